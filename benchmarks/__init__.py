@@ -1,0 +1,1 @@
+"""Speed against each framework's own optimizers. Run `python -m benchmarks --help`."""

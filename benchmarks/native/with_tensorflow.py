@@ -1,0 +1,34 @@
+import keras
+import tensorflow as tf
+
+from benchmarks.native import CLIP_NORM, LR, WEIGHT_DECAY
+from benchmarks.timing import Side
+
+tensor = tf.constant
+weight = keras.Variable
+
+
+def numpy(value):
+    return value.numpy()
+
+
+def wait(weights):
+    pass
+
+
+def sides(arrays, gradient_sets):
+    weights = [weight(array) for array in arrays]
+    optimizer = keras.optimizers.AdamW(LR, weight_decay=WEIGHT_DECAY, global_clipnorm=CLIP_NORM)
+    optimizer.build(weights)
+    sets = [[tensor(array) for array in each] for each in gradient_sets]
+    current = []
+
+    @tf.function(jit_compile=True)
+    def apply(grads):
+        optimizer.apply(grads, weights)
+
+    def prepare(number):
+        current[:] = [sets[number % len(sets)]]
+
+    # Keras adds its epsilon before the bias correction.
+    return [Side("AdamW under XLA", prepare, lambda: apply(current[0]), lambda: [*map(numpy, weights)], False)]

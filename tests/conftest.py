@@ -1,0 +1,71 @@
+"""Runs one test body on every backend.
+
+A test that takes the fixture `framework` runs on each backend named by `--backends`, and one that takes
+`autodiff` on those of them that can differentiate. `@pytest.mark.on(...)` narrows that. A test that takes
+neither runs with the NumPy backend, and one marked `across` runs when all backends are named. A framework that
+is named and not installed is an error, never a skip.
+"""
+
+import importlib
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import frameworks
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", default=",".join(frameworks.NAMES), help="comma-separated; all by default")
+
+
+def chosen(config):
+    return config.getoption("--backends").split(",")
+
+
+def pytest_configure(config):
+    if unknown := set(chosen(config)) - set(frameworks.NAMES):
+        raise pytest.UsageError(f"--backends: unknown {sorted(unknown)}; choose from {frameworks.NAMES}")
+    if {"paddle", "mindspore"} <= set(chosen(config)):
+        importlib.import_module("mindspore")  # It cannot be imported after Paddle.
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker("on")
+    names = marker.args if marker else frameworks.NAMES
+    if "framework" in metafunc.fixturenames:
+        metafunc.parametrize("framework", names, indirect=True)
+    if "autodiff" in metafunc.fixturenames:
+        metafunc.parametrize("autodiff", [name for name in names if name != "numpy"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def needs(item):
+        if item.get_closest_marker("across"):
+            return set(frameworks.NAMES)
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        return {parameters.get("framework") or parameters.get("autodiff") or "numpy"}
+
+    selected = set(chosen(config))
+    config.hook.pytest_deselected(items=[item for item in items if not needs(item) <= selected])
+    items[:] = [item for item in items if needs(item) <= selected]
+
+
+@pytest.fixture(scope="session")
+def framework(request):
+    return frameworks.load(request.param)
+
+
+@pytest.fixture(scope="session")
+def autodiff(request):
+    return frameworks.load(request.param)
+
+
+@pytest.fixture(scope="session", params=["auto", "ops"])
+def engine(request):
+    """Both engines: "auto" is the fused one wherever that exists."""
+    return request.param

@@ -1,0 +1,50 @@
+"""One optimizer and one training step for torch, TensorFlow/Keras, Paddle and MindSpore."""
+
+from unistep import clipping, maths, optimizers
+from unistep._errors import (
+    InvalidAttributeError,
+    InvalidTypeError,
+    InvalidValueError,
+    MissingFrameworkError,
+    NonFiniteError,
+    NonFiniteWarning,
+    TracingError,
+    UnistepError,
+    UnistepWarning,
+    UnsupportedError,
+)
+from unistep._steps.train_one_step import StepReport, TrainOneStep, TrainOneStepWithGradientClipping
+from unistep._steps.weights import named_weights, to_numpy, trainable_weights
+from unistep._steps.with_grad import WithGrad
+from unistep._steps.with_loss import WithLoss
+from unistep.backends._registry import SELECTED as _SELECTED
+
+__version__ = "0.1.0"
+
+BACKEND: str | None = _SELECTED
+"""The backend that `UNISTEP_BACKEND` chose at import, or None if each object takes its own from its model."""
+
+__all__ = [
+    "BACKEND",
+    "InvalidAttributeError",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "MissingFrameworkError",
+    "NonFiniteError",
+    "NonFiniteWarning",
+    "StepReport",
+    "TracingError",
+    "TrainOneStep",
+    "TrainOneStepWithGradientClipping",
+    "UnistepError",
+    "UnistepWarning",
+    "UnsupportedError",
+    "WithGrad",
+    "WithLoss",
+    "clipping",
+    "maths",
+    "named_weights",
+    "optimizers",
+    "to_numpy",
+    "trainable_weights",
+]

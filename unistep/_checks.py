@@ -1,0 +1,71 @@
+"""Checks of single arguments. Each returns the value in its plain Python form, or raises."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+
+Check = Callable[[str, Any], Any]
+
+
+def number(
+    name: str,
+    value: object,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    infinite: bool = False,
+) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InvalidTypeError(f"{name} must be a number, not {type_name(value)} ({value!r}).")
+    result = float(value)
+    if math.isnan(result) or (math.isinf(result) and not infinite):
+        raise InvalidValueError(f"{name} must be {'a number' if infinite else 'finite'}, not {result}.")
+    if (
+        (at_least is not None and result < at_least)
+        or (above is not None and result <= above)
+        or (at_most is not None and result > at_most)
+        or (below is not None and result >= below)
+    ):
+        limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+        wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
+        raise InvalidValueError(f"{name} must be {wanted}, not {value}.")
+    return result
+
+
+def integer(name: str, value: object, *, at_least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidTypeError(f"{name} must be an integer, not {type_name(value)} ({value!r}).")
+    if int(value) < at_least:
+        raise InvalidValueError(f"{name} must be at least {at_least}, not {value}.")
+    return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidTypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[object]) -> Any:
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+        raise InvalidValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def rate(name: str, value: Any) -> float | Callable[[int], float]:
+    """A learning rate: a number, or a function of the count of applied updates."""
+    if isinstance(value, type):
+        raise InvalidTypeError(f"{name} is the class {value.__name__}. Call it to make a schedule.")
+    if callable(value):
+        schedule: Callable[[int], float] = value
+        return schedule
+    return number(name, value, at_least=0)

@@ -1,0 +1,204 @@
+"""Objects whose hyperparameters are declared once, as class attributes, and checked whenever they are set."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import inspect
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from unistep import _checks
+from unistep._errors import InvalidAttributeError, InvalidTypeError
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_):
+        return lambda target: target
+
+
+REQUIRED: Any = dataclasses.MISSING
+_Self = TypeVar("_Self", bound="Configurable")
+
+# What the frameworks call the same things.
+_SPELLINGS = {
+    "learning_rate": "lr",
+    "betas": "beta_1 and beta_2",
+    "epsilon": "eps",
+    "alpha": "rho",
+    "use_nesterov": "nesterov",
+    "max_norm": "clip_norm",
+}
+
+
+class Edits:
+    """Counts edits to all configurable objects, so that an update can see at a glance that there were none."""
+
+    count = 0
+
+
+def hyperparameter(
+    default: float | None = REQUIRED,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """Declare a finite number and its range. A default of None lets it be None; with none it is required.
+
+    >>> from unistep.optimizers import Optimizer, hyperparameter
+    >>> class Damped(Optimizer):
+    ...     damping: float = hyperparameter(0.5, at_least=0, below=1)
+    ...
+    ...     def update(self, weight, grad, state):
+    ...         return weight - self.lr * (1 - self.damping) * grad
+    >>> Damped(damping=2)
+    Traceback (most recent call last):
+    unistep._errors.InvalidValueError: Damped: damping must be at least 0 and below 1, not 2.
+    """
+    in_range = partial(_checks.number, at_least=at_least, above=above, at_most=at_most, below=below)
+    if default is None:
+        return checked(None, lambda name, value: None if value is None else in_range(name, value))
+    return checked(default, in_range)
+
+
+def checked(default: object, check: _checks.Check) -> Any:
+    return dataclasses.field(default=default, metadata={"check": check})
+
+
+def choice(*choices: object) -> Any:
+    """Declare one of a few values. The first is the default."""
+    return checked(choices[0], partial(_checks.one_of, choices=choices))
+
+
+def count(default: int = REQUIRED, *, at_least: int = 0) -> Any:
+    return checked(default, partial(_checks.integer, at_least=at_least))
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """What to write in place of an unknown argument."""
+    spelling = _SPELLINGS.get(name, "")
+    close = [spelling] if spelling.partition(" ")[0] in known else difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known) or 'none'}."
+
+
+@dataclass_transform(eq_default=False)
+class Configurable:
+    """Gives a subclass its constructor, repr and checks from its annotated class attributes."""
+
+    _fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+    _order: ClassVar[tuple[str, ...]] = ()  # The first arguments, where they are not in the order declared.
+    __signature__: ClassVar[inspect.Signature | None]
+    _declared_signature: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        inherited = cls._fields
+        for name in inherited.keys() & vars(cls).keys() - inspect.get_annotations(cls).keys():
+            # A new default without an annotation would otherwise be ignored.
+            cls.__annotations__ = {**inspect.get_annotations(cls), name: inherited[name].type}
+        declared: Any = dataclasses.dataclass(cls, init=False, eq=False, repr=False)
+        for field in dataclasses.fields(declared):
+            if field.name in inherited and not field.metadata:
+                field.metadata = inherited[field.name].metadata
+        fields = {field.name: field for field in dataclasses.fields(declared)}
+        names = sorted(dict.fromkeys([*cls._order, *fields]), key=lambda name: bool(fields[name].kw_only))
+        cls._fields = {name: fields[name] for name in names}
+        cls._declared_signature = inspect.Signature([_parameter(field) for field in cls._fields.values()])
+        cls.__signature__ = cls._declared_signature if cls.__init__ is Configurable.__init__ else None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for name in kwargs.keys() - self._fields.keys():
+            raise InvalidTypeError(self._unknown("argument", name))
+        try:
+            arguments = self._declared_signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidTypeError(f"{type(self).__name__}: {error}.") from None
+        arguments.apply_defaults()
+        vars(self).update({name: self._checked(name, value) for name, value in arguments.arguments.items()})
+        # Counts the edits that can change which formula is traced, rather than a number in it.
+        self._revision = 0
+        self._changed: set[str] = set()
+        self._check_whole()
+        self._start()
+
+    def validate(self) -> None:
+        """Raise if the hyperparameters do not fit together. Runs on construction and on every change."""
+
+    def _start(self) -> None:
+        """Make the private attributes."""
+
+    def _check_whole(self) -> None:
+        self.validate()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or "_revision" not in vars(self):
+            object.__setattr__(self, name, value)
+        elif name in self._fields:
+            self._change({name: value})
+        elif isinstance(attribute := getattr(type(self), name, None), property):
+            if attribute.fset is None:
+                raise InvalidAttributeError(f"{type(self).__name__}.{name} is read-only.")
+            attribute.fset(self, value)
+        elif type(self).__init__ is Configurable.__init__ and not hasattr(self, name):
+            raise InvalidAttributeError(self._unknown("hyperparameter", name))
+        else:
+            self._edit(name, value)
+
+    def _change(self, values: Mapping[str, Any]) -> None:
+        """Set hyperparameters: all of them, or none if they do not fit."""
+        for name in values.keys() - self._fields.keys():
+            raise InvalidAttributeError(self._unknown("hyperparameter", name))
+        values = {name: self._checked(name, value) for name, value in values.items()}
+        self._with(values)._check_whole()
+        for name, value in values.items():
+            self._edit(name, value)
+        self._changed.update(values)
+
+    def _edit(self, name: str, value: Any) -> None:
+        if not (name in self._fields and type(value) is float and type(getattr(self, name)) is float):
+            self._revision += 1
+        vars(self)[name] = value
+        Edits.count += 1
+
+    def _checked(self, name: str, value: Any) -> Any:
+        field, label = self._fields[name], f"{type(self).__name__}: {name}"
+        if "check" in field.metadata:
+            return field.metadata["check"](label, value)
+        if isinstance(field.default, bool):
+            return _checks.flag(label, value)
+        if isinstance(field.default, float):
+            return _checks.number(label, value)
+        # A list could be changed in place, unseen.
+        return tuple(value) if isinstance(value, list) else value
+
+    def _with(self: _Self, values: Mapping[str, Any]) -> _Self:
+        """A stand-in for this object with some attributes replaced, unchecked."""
+        stand_in = object.__new__(type(self))
+        vars(stand_in).update(vars(self), **values)
+        return stand_in
+
+    def _numbers(self) -> dict[str, float]:
+        """The hyperparameters that reach a kernel as run-time arguments."""
+        return {name: value for name in self._fields if type(value := getattr(self, name)) is float}
+
+    def _unknown(self, kind: str, name: str) -> str:
+        return f"{type(self).__name__} has no {kind} {name!r}. {suggestion(name, self._fields)}"
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={getattr(self, name)!r}"
+            for name, field in self._fields.items()
+            if not field.kw_only or getattr(self, name) != field.default
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY if field.kw_only else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    default = inspect.Parameter.empty if field.default is REQUIRED else field.default
+    return inspect.Parameter(field.name, kind, default=default)

@@ -1,0 +1,1 @@
+"""The fused engine: one generated, vectorised loop over all tensors, in place on their CPU memory."""

@@ -1,0 +1,33 @@
+"""Splits a program into passes over memory: those that only reduce, then the one that writes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from unistep._tracing.program import Program, Site
+
+_NO_SITE: Site = (-2, 0)
+
+
+class Pass(NamedTuple):
+    after: Site  # The last reduction across all weights that it needs.
+    reductions: tuple[int, ...]
+
+
+def reducing_passes(program: Program) -> list[Pass]:
+    """In an order in which they can run. Each recomputes what it needs, so that none stores a temporary."""
+    stages: list[tuple[Site, int]] = []
+    passes: dict[tuple[Site, int], list[int]] = {}
+    for index, node in enumerate(program.nodes):
+        site = max((stages[argument][0] for argument in node.arguments), default=_NO_SITE)
+        depth = max((stages[argument][1] for argument in node.arguments), default=0)
+        stages.append((node.attribute if node.operation == "total" else site, depth + node.is_reduction))
+        if node.is_reduction:
+            passes.setdefault(stages[-1], []).append(index)
+    return [Pass(site, tuple(reductions)) for (site, _), reductions in sorted(passes.items())]
+
+
+def reduction_rows(program: Program) -> dict[int, int]:
+    """Each reduction's row in the tables of results."""
+    indices = (index for index, node in enumerate(program.nodes) if node.is_reduction)
+    return {index: row for row, index in enumerate(indices)}

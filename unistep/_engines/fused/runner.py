@@ -1,0 +1,143 @@
+"""Lays out the tables that a kernel reads, and calls its passes."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from unistep._engines.fused import jit, threads
+from unistep._engines.fused.codegen import Job
+from unistep._engines.fused.passes import reducing_passes, reduction_rows
+from unistep._engines.sites import combine
+from unistep._engines.slots import Cohort, Task
+from unistep._tracing.program import Site
+from unistep.backends._tensors import Array, Tensors
+
+# Reductions are taken over chunks of a fixed size and combined in order, so threads cannot change a result.
+CHUNK = 1 << 13
+# Small updates are cut into one batch a thread, which then finds its tensors in its own cache next time.
+# Large ones are cut further, so that a thread that falls behind holds nothing up.
+_LARGEST_BATCH = 1 << 19
+_COMBINE = {"sum": np.add, "max": np.maximum, "norm": np.hypot}
+
+
+class FusedRunner:
+    """Runs one program on CPU weights. `indices` are the weights' places among the plan's gradients."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        tasks: Sequence[Task],
+        indices: Sequence[int],
+        cohorts: Sequence[Cohort],
+        grad_type: str,
+    ) -> None:
+        self._tensors = tensors
+        self._program = program = tasks[0].program
+        self._functions = jit.kernel(program, grad_type)
+        self._passes, self._rows = reducing_passes(program), reduction_rows(program)
+        self._sites = dict(program.sites)
+        self._read_later = {index for node in program.nodes for index in node.arguments} & self._rows.keys()
+        self._next_pass = 0
+
+        width = len(program.host_inputs)
+        places = {cohort: place * width for place, cohort in enumerate(dict.fromkeys(cohorts))}
+        self._cohorts = [(cohort, slice(start, start + width)) for cohort, start in places.items()]
+        self._scalars: Any = (ctypes.c_double * (width * len(places)))()
+        self._totals = (ctypes.c_double * len(program.sites))()
+
+        self._state = [[task.slot.state[entry.name] for entry in program.tensors] for task in tasks]
+        self._table = np.array(
+            [
+                [index, places[cohort], task.slot.address, *(array.ctypes.data for array in state)]
+                for task, index, cohort, state in zip(tasks, indices, cohorts, self._state, strict=True)
+            ],
+            np.int64,
+        )
+        self._chunks, self._first_chunks = _cut([math.prod(task.layout.native) for task in tasks])
+        self._elements = int(self._chunks[:, 2].sum())
+        self._by_chunk = np.zeros((len(self._rows), len(self._chunks)))
+        self._by_tensor = np.zeros((len(self._rows), len(tasks)))
+        self._grads = np.zeros(max(indices) + 1, np.int64)
+
+        self._job = (ctypes.c_int64 * len(Job))()
+        self._job_address = ctypes.addressof(self._job)
+        for field, value in {
+            Job.CHUNK_COUNT: len(self._chunks),
+            Job.TENSOR_COUNT: len(tasks),
+            Job.CHUNKS: self._chunks.ctypes.data,
+            Job.TENSORS: self._table.ctypes.data,
+            Job.GRADS: self._grads.ctypes.data,
+            Job.SCALARS: ctypes.addressof(self._scalars),
+            Job.TOTALS: ctypes.addressof(self._totals),
+            Job.BY_CHUNK: self._by_chunk.ctypes.data,
+            Job.BY_TENSOR: self._by_tensor.ctypes.data,
+        }.items():
+            self._job[field] = value
+        self._most_threads = max(1, self._elements // threads.ELEMENTS_PER_THREAD)
+        self._make_batches(1)
+
+    def _make_batches(self, thread_count: int) -> None:
+        count = thread_count * max(1, math.ceil(self._elements / (thread_count * _LARGEST_BATCH)))
+        lengths = self._chunks[:, 2]
+        cuts = (lengths.cumsum() - lengths / 2).searchsorted(np.arange(1, count) * self._elements / count)
+        batches = np.array([0, *cuts, len(lengths)], np.int64)
+        self._job[Job.BATCH_COUNT] = 0
+        self._batches, self._job[Job.BATCHES] = batches, batches.ctypes.data
+        self._job[Job.BATCH_COUNT], self._threads = count, thread_count
+
+    def start(self, grads: Sequence[Any], addresses: Array) -> None:
+        self._grads[:] = addresses[: len(self._grads)]
+        for cohort, place in self._cohorts:
+            self._scalars[place] = cohort.inputs
+        self._next_pass = 0
+        if self._most_threads > 1:
+            thread_count = min(self._most_threads, self._tensors.thread_count())
+            if thread_count != self._threads:
+                self._make_batches(thread_count)
+
+    def share(self, site: Site, totals: Mapping[Site, float]) -> float | None:
+        if site not in self._sites:
+            return None
+        self._reduce(totals, before=site)
+        node = self._sites[site]
+        return combine(self._program.nodes[node].operation, self._by_chunk[self._rows[node]].tolist())
+
+    def write(self, totals: Mapping[Site, float]) -> None:
+        self._reduce(totals, before=None)
+        self._launch(self._functions[-1])
+
+    def finish(self) -> None:
+        """It holds no gradient, so there is nothing to let go."""
+
+    def _reduce(self, totals: Mapping[Site, float], before: Site | None) -> None:
+        """Run the reducing passes that are left and that need no site from `before` on."""
+        if totals:
+            self._totals[:] = [totals.get(site, 0.0) for site in self._sites]
+        for after, reductions in self._passes[self._next_pass :]:
+            if before is not None and after >= before:
+                return
+            self._launch(self._functions[self._next_pass])
+            self._next_pass += 1
+            for index in self._read_later.intersection(reductions):
+                row, ufunc = self._rows[index], _COMBINE[self._program.nodes[index].operation]
+                with np.errstate(all="ignore"):
+                    ufunc.reduceat(self._by_chunk[row], self._first_chunks, out=self._by_tensor[row])
+
+    def _launch(self, function: jit.Function) -> None:
+        self._job[0] = 0  # Job.NEXT_BATCH
+        threads.run(self._tensors, function, self._job_address, self._threads, self._elements)
+
+
+def _cut(sizes: Sequence[int]) -> tuple[Array, Array]:
+    """The table of chunks, and each tensor's first. An empty tensor gets one empty chunk."""
+    lengths = np.array(sizes, np.int64)
+    counts = np.maximum(1, -(-lengths // CHUNK))
+    firsts = counts.cumsum() - counts
+    tensor = np.repeat(np.arange(len(lengths)), counts)
+    starts = (np.arange(len(tensor)) - firsts[tensor]) * CHUNK
+    return np.stack([tensor, starts, np.minimum(CHUNK, lengths[tensor] - starts)], axis=1).astype(np.int64), firsts

@@ -1,0 +1,85 @@
+"""Brings gradients into the form that their engine reads, without ever writing to them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unistep._engines import memory
+from unistep._engines.slots import Task
+from unistep._errors import UnsupportedError
+from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
+
+
+class GradientReader:
+    """Made for gradients described by `infos`. `orders` has the axis order that a fused weight needs."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        tasks: Sequence[Task],
+        infos: Sequence[TensorInfo],
+        orders: Sequence[tuple[int, ...] | None],
+    ) -> None:
+        self._tensors, self._orders, self._devices = tensors, orders, [task.info.device for task in tasks]
+        self._conversions: dict[int, Callable[[Tensor], Any]] = {}
+        self._addressed: list[int] = []
+        spans = []
+        for index, (task, info, order) in enumerate(zip(tasks, infos, orders, strict=True)):
+            if task.slot.by_rows:
+                self._conversions[index] = tensors.rows
+            elif order is not None and (info.obstacle or memory.axis_order(info) != order):
+                self._conversions[index] = functools.partial(_arranged, tensors, order)
+            elif info.sparse:
+                self._conversions[index] = tensors.dense
+            elif order is None and info.strides is None and task.slot.address is not None:
+                self._conversions[index] = tensors.copy  # Nothing says that it is not a view of a weight.
+            converted = index in self._conversions
+            if order is not None or not (converted or info.strides is None):
+                self._addressed.append(index)
+                spans.append(memory.Span(0, 0) if converted else memory.Span.of(info))
+        weights = [memory.Span.of(t.info, t.slot.address) for t in tasks if t.slot.address is not None]
+        self._aliases = memory.AliasCheck(weights, spans)
+        self._all_addressed = len(self._addressed) == len(tasks)
+
+    def read(self, grads: Sequence[Tensor]) -> tuple[list[Any], Array]:
+        """The gradients to use, and the addresses of those that have one. Keep the first to use the second."""
+        tensors, ready = self._tensors, list(grads)
+        for index, convert in self._conversions.items():
+            with tensors.evaluating(self._devices[index]):
+                ready[index] = convert(ready[index])
+        addressed = ready if self._all_addressed else [ready[index] for index in self._addressed]
+        addresses = np.array(tensors.addresses(addressed) if addressed else (), np.int64)
+        for place in self._aliases(addresses).tolist():
+            index = self._addressed[place]
+            order = self._orders[index]
+            with tensors.evaluating(self._devices[index]):
+                ready[index] = tensors.copy(ready[index]) if order is None else _arranged(tensors, order, ready[index])
+            addresses[place] = tensors.addresses([ready[index]])[0]
+        if self._all_addressed:
+            return ready, addresses
+        spread = np.zeros(len(ready), np.int64)
+        spread[self._addressed] = addresses
+        return ready, spread
+
+
+def _arranged(tensors: Tensors, order: tuple[int, ...], grad: Tensor) -> Tensor:
+    """A copy of `grad` in one block of plain memory, with its axes there in `order`."""
+    given = tensors.describe(grad)
+    if given.sparse:
+        grad = tensors.dense(grad)
+    elif given.obstacle:
+        grad = tensors.cast(tensors.from_numpy(tensors.to_numpy(grad), "cpu"), given.dtype)
+    identity = tuple(range(len(order)))
+    if order != identity:
+        grad = tensors.transpose(tensors.detach(grad), order)
+    if not (given.sparse and memory.axis_order(tensors.describe(grad)) == identity):
+        grad = tensors.copy(tensors.detach(grad))
+    info = tensors.describe(grad)
+    # The kernel trusts this layout, so it is checked rather than assumed of the framework.
+    if info.obstacle or memory.axis_order(info) != identity or (info.size, info.dtype) != (given.size, given.dtype):
+        raise UnsupportedError(f"A gradient could not be copied into plain memory ({info}). Use engine='ops'.")
+    return grad

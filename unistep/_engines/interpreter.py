@@ -1,0 +1,140 @@
+"""Evaluates a graph with a framework's operations."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, host_inputs
+from unistep._tracing.value import Level, Shape
+from unistep.backends._tensors import Axes, Tensor, Tensors
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "power": operator.pow,
+    "negative": operator.neg,
+}
+_COMPARISONS = {"less": operator.lt, "less_equal": operator.le, "equal": operator.eq}
+
+
+class _Instruction(NamedTuple):
+    result: int
+    node: Node
+    shared: bool  # Whether it is the same for all the weights of a cohort.
+    last_uses: tuple[int, ...]
+
+
+class Script:
+    """The order in which to evaluate some outputs of a graph, and when each temporary can go."""
+
+    def __init__(self, nodes: Nodes, outputs: tuple[int, ...]) -> None:
+        self.nodes, self.outputs = nodes, outputs
+        inputs = host_inputs(nodes)
+        order = [index for index in ancestors(nodes, outputs, known=inputs) if index not in inputs]
+        self.shared = set(inputs)
+        for index in order:
+            node = nodes[index]
+            if node.level is Level.REDUCED and self.shared.issuperset(node.arguments):
+                self.shared.add(index)
+        last_use = {argument: index for index in order for argument in nodes[index].arguments}
+        self.instructions = [
+            _Instruction(
+                index,
+                nodes[index],
+                index in self.shared,
+                tuple({a for a in nodes[index].arguments if last_use[a] == index} - self.shared - set(outputs)),
+            )
+            for index in order
+        ]
+
+
+script = functools.lru_cache(maxsize=1024)(Script)
+
+
+class Interpreter:
+    """Evaluates a graph for the weights of one cohort. Scalars are wide; tensors have the type `dtype`."""
+
+    def __init__(self, tensors: Tensors, device: str, dtype: str, scalars: dict[int, Tensor]) -> None:
+        self._tensors, self._device, self._dtype = tensors, device, dtype
+        self._wide = tensors.widest_type(device)
+        self._shared = scalars
+        self._narrowed: dict[int, Tensor] = {}
+
+    def run(self, script: Script, read: Callable[[Node], Tensor], shape: Shape) -> list[Tensor]:
+        """`read` gives the value of a node that has no arguments; `shape` is the weight's."""
+        values: dict[int, Tensor] = {}
+
+        def operand(index: int, narrow: bool) -> Tensor:
+            if index not in script.shared:
+                scalar = script.nodes[index].level is not Level.TENSOR
+                return self._tensors.cast(values[index], self._dtype) if narrow and scalar else values[index]
+            if narrow and index not in self._narrowed:
+                self._narrowed[index] = self._tensors.cast(self._shared[index], self._dtype)
+            return (self._narrowed if narrow else self._shared)[index]
+
+        for index, node, shared, last_uses in script.instructions:
+            if shared and index in self._shared:
+                continue
+            operands = [operand(argument, node.level is Level.TENSOR) for argument in node.arguments]
+            (self._shared if shared else values)[index] = self._apply(node, operands, shape) if operands else read(node)
+            for argument in last_uses:
+                del values[argument]
+        return [values[index] for index in script.outputs]
+
+    def _apply(self, node: Node, operands: Sequence[Tensor], shape: Shape) -> Tensor:
+        tensors, library, operation = self._tensors, self._tensors.library, node.operation
+        dtype = self._dtype if node.level is Level.TENSOR else self._wide
+        if operation in _OPERATORS:
+            return _OPERATORS[operation](*operands)
+        if operation in _COMPARISONS:
+            return tensors.cast(_COMPARISONS[operation](*operands), dtype)
+        if operation in REDUCTIONS:
+            result = reduce(tensors, self._device, operation, operands[0], self._dtype, node.attribute)
+            return tensors.cast(result, dtype)
+        if operation == "where":
+            return library.where(operands[0] != 0, *operands[1:])
+        if operation == "round":
+            return tensors.cast(tensors.cast(operands[0], node.attribute), dtype)
+        if operation == "broadcast":
+            wanted = shape if node.attribute is None else node.attribute
+            return library.broadcast_to(operands[0], wanted) if wanted else operands[0]
+        if operation == "reshape":
+            return library.reshape(operands[0], node.attribute)
+        if operation == "transpose":
+            return tensors.transpose(operands[0], node.attribute)
+        return getattr(library, operation)(*operands)
+
+
+def reduce(tensors: Tensors, device: str, operation: str, tensor: Tensor, dtype: str, axes: Axes | None) -> Tensor:
+    """A reduction of a tensor of type `dtype`, in the device's widest type. No `axes` gives a scalar."""
+    library, wide, shape = tensors.library, tensors.widest_type(device), tuple(tensor.shape)
+    if 0 in shape:
+        empty = tensors.scalar(-math.inf if operation == "max" else 0.0, device)
+        kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape)) if axes else ()
+        return library.broadcast_to(empty, kept) if kept else empty
+    if not shape:
+        return tensors.cast(library.abs(tensor) if operation == "norm" else tensor, wide)
+    over = tuple(range(len(shape))) if axes is None else axes
+    if operation == "max":
+        result = tensors.cast(tensors.max(tensor, over), wide)
+    elif operation == "sum":
+        result = tensors.sum(tensors.cast(tensor, wide), over)
+    elif dtype != wide:
+        widened = tensors.cast(tensor, wide)
+        result = library.sqrt(tensors.sum(widened * widened, over))
+    else:
+        # There is no wider type to square in, so bring the largest element near 1 first. The unit stays
+        # clear of the ends of the range, where a compiler's reciprocal of it would be flushed to zero.
+        largest, limit = tensors.max(library.abs(tensor), over), 2.0 ** (1000 if wide == "float64" else 100)
+        unit = library.minimum(
+            library.maximum(largest, tensors.scalar(1 / limit, device)), tensors.scalar(limit, device)
+        )
+        scaled = tensor / unit
+        result = unit * library.sqrt(tensors.sum(scaled * scaled, over))
+    return library.reshape(result, ()) if axes is None else result

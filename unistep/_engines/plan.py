@@ -1,0 +1,161 @@
+"""Everything about an update that stays the same from step to step, worked out once."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from unistep._engines import memory, placement
+from unistep._engines.fused.runner import FusedRunner
+from unistep._engines.gradients import GradientReader
+from unistep._engines.ops import Compilations, OpsRunner, Work
+from unistep._engines.sites import Sites
+from unistep._engines.slots import Cohort, Home, Settings, Task
+from unistep._engines.state import check_state, settle_state
+from unistep._errors import UnsupportedError
+from unistep._tracing.program import GRADIENT_NORM
+from unistep.backends._tensors import PART_TYPE, Tensor, TensorInfo, Tensors
+
+
+class Plan:
+    """Updates these weights from gradients like these. Making one changes no value."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        tasks: Sequence[Task],
+        grads: Sequence[Tensor],
+        infos: Sequence[TensorInfo],
+        settings: list[Settings],
+        engine: str,
+        compilations: Compilations,
+    ) -> None:
+        """`infos` describe `grads`, and come from `placement.describe_gradient`."""
+        self.tensors, self.tasks = tensors, tasks
+        for task, info in zip(tasks, infos, strict=True):
+            check_state(task)
+            task.slot.by_rows = _goes_by_rows(task, info)
+        choices = placement.choose_engines(tensors, tasks, engine)
+        orders = [
+            memory.axis_order(task.info) if choice.engine == "fused" else None
+            for task, choice in zip(tasks, choices, strict=True)
+        ]
+
+        by_key: dict[tuple[object, ...], Cohort] = {}
+        cohorts = []
+        for task, order in zip(tasks, orders, strict=True):
+            settle_state(tensors, task, _home(task, order), settings[task.group].hyperparameters)
+            key = Cohort.key(task)
+            cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
+            task.slot.clock = cohorts[-1].clock
+        self._cohorts = list(by_key.values())
+        self._sites = Sites(task.program for task in tasks)
+        self._runners = self._make_runners(infos, orders, cohorts, compilations)
+        self._reader = GradientReader(tensors, tasks, infos, orders)
+
+        self._weights = [task.slot.weight for task in tasks]
+        self._fused = [task.slot.weight for task, order in zip(tasks, orders, strict=True) if order is not None]
+        self._addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
+        self._addresses = [task.slot.address for task in tasks if task.slot.address is not None]
+        self._same_weights, self._same_grads = tensors.watch(self._weights), tensors.watch(grads)
+
+    def _make_runners(
+        self,
+        infos: Sequence[TensorInfo],
+        orders: Sequence[tuple[int, ...] | None],
+        cohorts: Sequence[Cohort],
+        compilations: Compilations,
+    ) -> list[FusedRunner | OpsRunner]:
+        by_kernel, by_device = defaultdict(list), defaultdict(list)
+        for index, task in enumerate(self.tasks):
+            if orders[index] is None:
+                by_device[task.info.device, task.slot.by_rows].append(index)
+            else:
+                by_kernel[task.program, infos[index].dtype].append(index)
+        runners: list[FusedRunner | OpsRunner] = []
+        for (_, grad_type), indices in by_kernel.items():
+            tasks, members = [self.tasks[i] for i in indices], [cohorts[i] for i in indices]
+            runners.append(FusedRunner(self.tensors, tasks, indices, members, grad_type))
+        for indices in by_device.values():
+            tasks, members = [self.tasks[i] for i in indices], [cohorts[i] for i in indices]
+            numbers = {cohort: number for number, cohort in enumerate(dict.fromkeys(members))}
+            work = compilations.reuse(Work(self.tensors, tasks, [numbers[c] for c in members], self._sites))
+            runners.append(OpsRunner(work, indices, members))
+        return runners
+
+    def fits(self, grads: Sequence[Tensor]) -> bool:
+        """Whether the weights are still as and where they were, and `grads` are like the first ones."""
+        return (
+            self._same_grads(grads)
+            and self._same_weights(self._weights)
+            and (not self._addressed or self.tensors.addresses(self._addressed) == self._addresses)
+        )
+
+    def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
+        """Update the weights, unless `guard` finds a gradient that is not finite.
+
+        Gives whether it did, and the gradients' norm if the programs measure it.
+        """
+        runners = self._runners
+        self.tensors.require_eager()
+        try:
+            keep_alive = self._start(grads, settings)
+            if len(runners) == 1 and isinstance(runners[0], OpsRunner):
+                norm = runners[0].whole(guard)
+                applied = not guard or math.isfinite(norm or 0.0)
+            else:
+                totals = self._sites.totals(runners, guard)
+                norm = totals.get(GRADIENT_NORM)
+                applied = not guard or math.isfinite(norm or 0.0)
+                if applied:
+                    for runner in runners:
+                        runner.write(totals)
+                    if self._fused:
+                        self.tensors.mark_written(self._fused)
+            del keep_alive
+        finally:
+            for runner in runners:
+                runner.finish()
+        if applied:
+            for cohort in self._cohorts:
+                cohort.advance()
+            self.tensors.constrain(self._weights)
+        return applied, norm
+
+    def results(self, grads: Sequence[Tensor], settings: list[Settings]) -> list[Tensor]:
+        """What `run` would give the weights, as new tensors. The plan must be for the ops engine."""
+        self._start(grads, settings)
+        totals = self._sites.totals(self._runners, guard=False)
+        found: dict[int, Tensor] = {}
+        for runner in self._runners:
+            assert isinstance(runner, OpsRunner)
+            found |= runner.results(totals)
+        return [found[index] for index in range(len(self.tasks))]
+
+    def _start(self, grads: Sequence[Tensor], settings: list[Settings]) -> object:
+        """Hand the runners their inputs. The result owns the memory behind the addresses that they got."""
+        for cohort in self._cohorts:
+            cohort.evaluate(settings)
+        ready, addresses = self._reader.read(grads)
+        for runner in self._runners:
+            runner.start(ready, addresses)
+        return ready
+
+
+def _home(task: Task, order: tuple[int, ...] | None) -> Home:
+    if order is None:
+        return Home(task.program.dtype, task.info.device)
+    return Home(task.program.dtype, None, (*order, len(order)) if task.info.dtype in PART_TYPE else order)
+
+
+def _goes_by_rows(task: Task, grad: TensorInfo) -> bool:
+    if not (task.lazy and grad.sparse):
+        return False
+    program = task.program
+    if problem := program.not_elementwise or (program.reduces_more_than_gradients and "reduces the whole weight"):
+        raise UnsupportedError(
+            f"lazy=True cannot update {task.slot.name!r} by rows, because its update {problem}. "
+            "Remove that clip or transform, or use lazy=False."
+        )
+    return True

@@ -1,0 +1,52 @@
+"""Reductions across all the weights of an update, whichever engines and devices hold them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol
+
+from unistep._tracing.program import GRADIENT_NORM, Program, Site
+
+
+class Contributor(Protocol):
+    def share(self, site: Site, totals: Mapping[Site, float]) -> float | None:
+        """Its weights' part of a reduction, given all earlier ones. None if they have no part in it."""
+
+
+def combine(operation: str, shares: Sequence[float]) -> float:
+    """Reduce results in order and in float64, so that the total does not depend on who worked them out."""
+    if operation == "norm":
+        return math.hypot(*shares)
+    if operation == "sum":
+        return sum(shares)
+    return math.nan if any(map(math.isnan, shares)) else max(shares)
+
+
+class Sites:
+    """The reductions that some programs ask for, in the order in which they can be worked out."""
+
+    def __init__(self, programs: Iterable[Program]) -> None:
+        programs = list(dict.fromkeys(programs))
+        operations = {site: p.nodes[node].operation for p in programs for site, node in p.sites}
+        self.operations = dict(sorted(operations.items()))
+        # The guard and a global clip ask for the same norm. It is worked out once.
+        self.same_as: dict[Site, Site] = {}
+        first: dict[tuple[int | None, ...], Site] = {}
+        for site in self.operations:
+            twin = first.setdefault(tuple(dict(program.sites).get(site) for program in programs), site)
+            if twin != site:
+                self.same_as[site] = twin
+
+    def totals(self, contributors: Sequence[Contributor], guard: bool) -> dict[Site, float]:
+        """Every total; or, under the guard, only the gradients' norm if that is not finite."""
+        totals: dict[Site, float] = {}
+        for site, operation in self.operations.items():
+            if site in self.same_as:
+                totals[site] = totals[self.same_as[site]]
+                continue
+            shares = [share for each in contributors if (share := each.share(site, totals)) is not None]
+            totals[site] = combine(operation, shares)
+            if guard and site == GRADIENT_NORM and not math.isfinite(totals[site]):
+                break
+        return totals

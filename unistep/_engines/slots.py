@@ -1,0 +1,105 @@
+"""What an optimizer keeps for each weight, and what the engines are given to do with it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from unistep._tracing.host import host_function
+from unistep._tracing.program import Program
+from unistep.backends._layout import Layout
+from unistep.backends._tensors import PART_TYPE, Array, Tensor, TensorInfo, Tensors
+
+
+@dataclasses.dataclass(eq=False)
+class Clock:
+    """A count of updates and the scalar state. Weights that are updated alike share one."""
+
+    step: int = 0
+    scalars: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+class Home(NamedTuple):
+    """Where tensors of state are kept."""
+
+    dtype: str
+    device: str | None = None  # None means NumPy arrays, whose addresses never move.
+    order: tuple[int, ...] | None = None  # The arrays' axes from slowest to fastest, if it matters.
+
+
+NOWHERE = Home("")  # NumPy arrays that no engine has taken yet.
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    """One weight and its state. State that is shaped like the weight is laid out like it too."""
+
+    weight: Tensor
+    name: str
+    position: int
+    layout: Layout | None = None
+    rate_scale: float = 1.0
+    clock: Clock = dataclasses.field(default_factory=Clock)
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    own_shaped: frozenset[str] = frozenset()  # The entries that are not.
+    home: Home = NOWHERE
+    address: int | None = None
+    by_rows: bool = False  # Whether its last update touched only the rows of a sparse gradient.
+
+    def real_layout(self, info: TensorInfo) -> Layout:
+        """The layout of the real numbers that a rule sees."""
+        layout = self.layout if self.layout and self.layout.native == info.shape else Layout.of(info.shape)
+        return layout.as_pairs() if info.dtype in PART_TYPE else layout
+
+    def array(self, tensors: Tensors, name: str) -> Array:
+        """An entry of the state on the host. It may be the entry itself."""
+        entry: Array = self.state[name]
+        return entry if self.home.device is None else tensors.to_numpy(entry)
+
+
+class Settings(NamedTuple):
+    """The numbers of one group of weights, for one update."""
+
+    hyperparameters: Mapping[str, float]
+    lr: float
+
+
+class Task(NamedTuple):
+    """One weight's part in an update."""
+
+    slot: Slot
+    info: TensorInfo
+    layout: Layout
+    program: Program
+    group: int  # Which `Settings` it takes.
+    lazy: bool = False  # Whether a sparse gradient updates only its own rows.
+
+
+class Cohort:
+    """Weights whose scalars are all equal, so that the host works them out once."""
+
+    def __init__(self, task: Task) -> None:
+        program, clock = task.program, task.slot.clock
+        self.clock = Clock(clock.step, dict(clock.scalars))
+        self.inputs: tuple[float, ...] = ()
+        self._group, self._rate_scale = task.group, task.slot.rate_scale
+        self._names = [entry.name for entry in program.scalars]
+        self._count = len(program.host_inputs)
+        self._function = host_function(program.nodes, (*program.host_inputs, *(e.next for e in program.scalars)))
+        self._next: tuple[float, ...] = ()
+
+    @staticmethod
+    def key(task: Task) -> tuple[object, ...]:
+        clock = task.slot.clock
+        return task.program, task.group, task.slot.rate_scale, clock.step, *clock.scalars.items()
+
+    def evaluate(self, settings: list[Settings]) -> None:
+        hyperparameters, lr = settings[self._group]
+        values = self._function(hyperparameters, lr * self._rate_scale, self.clock.step + 1.0, self.clock.scalars)
+        self.inputs, self._next = values[: self._count], values[self._count :]
+
+    def advance(self) -> None:
+        self.clock.step += 1
+        if self._names:
+            self.clock.scalars = dict(zip(self._names, self._next, strict=True))

@@ -1,0 +1,113 @@
+"""Makes a weight's state, and moves it to where its engine needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from unistep._engines.interpreter import Interpreter, script
+from unistep._engines.slots import Clock, Home, Task
+from unistep._errors import InvalidValueError
+from unistep._tracing.graph import host_inputs
+from unistep._tracing.host import host_function
+from unistep._tracing.program import Entry
+from unistep.backends._layout import Layout, inverse
+from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors
+
+_CACHE_LINE = 64
+
+
+def stored_shape(entry: Entry, layout: Layout) -> tuple[int, ...]:
+    return layout.native if entry.shape is None else entry.shape
+
+
+def as_reals(tensors: Tensors, tensor: Tensor, storage: str, dtype: str) -> Tensor:
+    """A weight or gradient stored as `storage`, as real numbers of the arithmetic type `dtype`."""
+    tensor = tensors.detach(tensor)
+    if storage in PART_TYPE:
+        return tensors.as_pairs(tensor)
+    return tensor if storage == dtype else tensors.cast(tensor, dtype)
+
+
+def check_state(task: Task) -> None:
+    slot = task.slot
+    for entry in task.program.tensors:
+        if slot.clock.step and entry.name in slot.state:
+            found, wanted = tuple(slot.state[entry.name].shape), stored_shape(entry, task.layout)
+            if found != wanted:
+                raise InvalidValueError(
+                    f"Weight {slot.name!r} has changed shape: its state {entry.name!r} is {found}, and {wanted} "
+                    "is needed. Make a new optimizer, or a new weight."
+                )
+
+
+def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapping[str, float]) -> None:
+    """Leave the slot with exactly the state that its program declares, at `home`."""
+    slot, program = task.slot, task.program
+    # Until an update has been applied, the state has nothing worth keeping, and the weight may have changed.
+    started = slot.clock.step > 0
+    if slot.home == home and started and slot.state.keys() == {entry.name for entry in program.tensors}:
+        state = slot.state
+    else:
+        missing = [entry for entry in program.tensors if not (started and entry.name in slot.state)]
+        with tensors.evaluating(task.info.device):
+            first = _first_values(tensors, task, missing, hyperparameters)
+            state = {entry.name: _store(tensors, task, entry, first.get(entry.name), home) for entry in program.tensors}
+    scalars = {}
+    if program.scalars:
+        firsts = host_function(program.initial, tuple(e.first for e in program.scalars))(hyperparameters, 0, 0, {})
+        kept = slot.clock.scalars if started else {}
+        scalars = {e.name: kept.get(e.name, value) for e, value in zip(program.scalars, firsts, strict=True)}
+    slot.state, slot.home, slot.clock = state, home, Clock(slot.clock.step, scalars)
+    slot.own_shaped = program.own_shaped
+
+
+def _first_values(
+    tensors: Tensors, task: Task, entries: Sequence[Entry], hyperparameters: Mapping[str, float]
+) -> dict[str, Tensor]:
+    if not entries:
+        return {}
+    program, device, inputs = task.program, task.info.device, host_inputs(task.program.initial)
+    numbers = host_function(program.initial, inputs)(hyperparameters, 0, 0, {})
+    scalars = {index: tensors.scalar(number, device) for index, number in zip(inputs, numbers, strict=True)}
+
+    def weight(_: object) -> Tensor:
+        reals = as_reals(tensors, task.slot.weight, task.info.dtype, program.dtype)
+        return tensors.to_torch_layout(reals, task.layout)
+
+    values = Interpreter(tensors, device, program.dtype, scalars).run(
+        script(program.initial, tuple(entry.first for entry in entries)), weight, task.layout.shape
+    )
+    return {
+        entry.name: tensors.from_torch_layout(value, task.layout) if entry.shape is None else value
+        for entry, value in zip(entries, values, strict=True)
+    }
+
+
+def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, home: Home) -> Tensor:
+    """Storage at `home` that holds `first`, or else the entry's present value."""
+    slot = task.slot
+    present = slot.state.get(entry.name) if slot.home == home else None
+    if first is None and present is not None:
+        return present
+    if home.device is None:
+        return _host_array(slot.array(tensors, entry.name) if first is None else tensors.to_numpy(first), home)
+    if first is None:
+        first = tensors.from_numpy(slot.array(tensors, entry.name).astype(home.dtype, copy=False), home.device)
+    if present is not None and tuple(present.shape) == tuple(first.shape):
+        tensors.assign(present, first)  # Keeps compiled updates, which hold the variable, valid.
+        return present
+    return tensors.variable(first, home.device)
+
+
+def _host_array(values: Array, home: Home) -> Array:
+    """A copy of `values` that starts on a cache line, with its axes in memory in `home.order`."""
+    order = home.order or tuple(range(values.ndim))
+    size = values.size * np.dtype(home.dtype).itemsize
+    block = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -block.ctypes.data % _CACHE_LINE
+    flat = block[start : start + size].view(home.dtype)
+    array = flat.reshape([values.shape[axis] for axis in order]).transpose(inverse(order))
+    array[...] = values
+    return array

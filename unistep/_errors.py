@@ -1,0 +1,62 @@
+"""Errors and warnings. Each also derives from the built-in that fits it."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+
+class UnistepError(Exception):
+    """The base of every error that unistep raises."""
+
+
+class InvalidValueError(UnistepError, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+class InvalidTypeError(UnistepError, TypeError):
+    """An argument has the wrong type, or comes from another framework."""
+
+
+class InvalidAttributeError(UnistepError, AttributeError):
+    """An attribute does not exist or cannot be set."""
+
+
+class MissingFrameworkError(UnistepError, ImportError):
+    """The framework that a backend needs is not installed."""
+
+
+class UnsupportedError(UnistepError, NotImplementedError):
+    """This backend or engine cannot do what was asked."""
+
+
+class NonFiniteError(UnistepError, FloatingPointError):
+    """A gradient holds an infinity or a NaN."""
+
+
+class TracingError(UnistepError, TypeError):
+    """A rule, clip or transform does something that cannot be traced."""
+
+
+class UnistepWarning(UserWarning):
+    """The base of every warning that unistep gives."""
+
+
+class NonFiniteWarning(UnistepWarning, RuntimeWarning):
+    """An update was skipped because a gradient holds an infinity or a NaN."""
+
+
+def warn(message: str, category: type[UnistepWarning] = UnistepWarning) -> None:
+    """Warn at the first line outside this package, however deep the call is."""
+    package = os.path.dirname(__file__) + os.sep
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def type_name(value: object) -> str:
+    """The type of `value` as an error message shows it."""
+    kind = type(value)
+    return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"

@@ -1,0 +1,114 @@
+"""Finds the backend and the weights of what the user passes, and checks a loss."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep.backends import _registry
+from unistep.backends._backend import Backend, Gradients, Module, WeightInfo
+from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Tensor
+
+NO_WEIGHTS = "There are no trainable weights. Unfreeze some, build the model by calling it once, or pass train_weights."
+
+
+class Composite(abc.ABC):
+    """Something of ours that holds networks."""
+
+    @abc.abstractmethod
+    def _parts(self) -> dict[str, Any]:
+        """Its attributes that may be networks, by the prefix of their weights' names. The main one has ""."""
+
+
+def root(net: object) -> object:
+    return net._parts()[""] if isinstance(net, Composite) else net
+
+
+def backend_hints(label: str, net: object) -> list[tuple[str, object]]:
+    """What `_registry.resolve` needs to find the backend of `net`."""
+    if not isinstance(net, Composite):
+        return [(label, net)]
+    return [(prefix.rstrip(".") or "The backbone", part) for prefix, part in net._parts().items() if callable(part)]
+
+
+def modules_of(backend: Backend, net: object) -> dict[str, Module]:
+    parts = net._parts() if isinstance(net, Composite) else {"": net}
+    return {prefix: part for prefix, part in parts.items() if backend.is_module(part)}
+
+
+def module_weights(backend: Backend, modules: Mapping[str, Module]) -> list[WeightInfo]:
+    found: dict[int, WeightInfo] = {}
+    for prefix, module in modules.items():
+        for info in backend.weights(module):
+            found.setdefault(backend.tensors.identity(info.weight), info._replace(name=prefix + info.name))
+    return list(found.values())
+
+
+def trainable(backend: Backend, modules: Mapping[str, Module]) -> list[Tensor]:
+    """The weights of `module_weights`, found more quickly."""
+    lists = [weights for module in modules.values() if (weights := backend.trainable(module))]
+    if len(lists) == 1:
+        return lists[0]
+    return list({backend.tensors.identity(weight): weight for weights in lists for weight in weights}.values())
+
+
+def weights_of(net: object) -> tuple[Backend, list[WeightInfo]]:
+    """The trainable weights of a model or a `WithLoss`, or the entries of a dict by name."""
+    if isinstance(net, Mapping):
+        names, weights = listed_weights("The dict of weights", net)
+        return backend_of_weights(weights), [WeightInfo(*each) for each in zip(names, weights, strict=True)]
+    backend = _registry.resolve(backend_hints("The model", net))
+    modules = modules_of(backend, net) if backend else {}
+    if backend is None or not modules:
+        raise InvalidTypeError(
+            f"Expected a model, a WithLoss of one, or a dict of weights by name, not {type_name(net)}."
+        )
+    return backend, module_weights(backend, modules)
+
+
+def listed_weights(label: str, weights: object) -> tuple[list[str], list[Tensor]]:
+    """The names, empty where there are none, and the weights of a list, a generator or a dict."""
+    if isinstance(weights, str) or not isinstance(weights, Iterable) or hasattr(weights, "shape"):
+        raise InvalidTypeError(f"{label} must be a list, a generator or a dict of weights, not {type_name(weights)}.")
+    items = list(weights.items() if hasattr(weights, "items") else weights)
+    if not items:
+        raise InvalidValueError(f"{label} is empty. If it was a generator, it has been used up. {NO_WEIGHTS}")
+    if not all(isinstance(item, tuple) and len(item) == 2 for item in items):
+        return [""] * len(items), items
+    for name, _ in items:
+        if not (isinstance(name, str) and name):
+            raise InvalidTypeError(f"{label}: a weight's name must be a string that is not empty, not {name!r}.")
+    return [name for name, _ in items], [weight for _, weight in items]
+
+
+def backend_of_weights(weights: Sequence[Tensor], hints: Iterable[tuple[str, object]] = ()) -> Backend:
+    backend = _registry.resolve([*hints, ("The first weight", weights[0])])
+    backend = backend or _registry.backend_of("The first weight", weights[0])
+    for index, weight in enumerate(weights):
+        _registry.require_tensor(backend, f"Weight {index}", weight)
+    return backend
+
+
+def check_loss(backend: Backend, loss: object) -> None:
+    if isinstance(loss, tuple | list):
+        raise InvalidTypeError(
+            f"The loss is a {type_name(loss)}, not a scalar. To return (loss, aux), pass has_aux=True."
+        )
+    if isinstance(loss, int | float) and not backend.tensors.owns(loss):
+        raise InvalidTypeError("The loss is a Python number, which depends on no weight. Return the tensor itself.")
+    _registry.require_tensor(backend, "The loss", loss)
+    info = backend.tensors.describe(loss)
+    if info.size != 1:
+        raise InvalidValueError(f"The loss must be a scalar, but has shape {info.shape}. Take its mean or its sum.")
+    if info.dtype not in ITEM_SIZE or info.dtype in PART_TYPE:
+        raise InvalidTypeError(f"The loss must be a real floating-point number, not {info.dtype}.")
+
+
+def check_dependence(grads: Gradients, target: str) -> None:
+    if all(grad is None for grad in grads):
+        raise InvalidValueError(
+            f"The loss depends on no {target} that is being differentiated. Look for a detach, a stop_gradient, a "
+            "trip through NumPy, an operation without a gradient such as argmax, or frozen weights."
+        )

@@ -1,0 +1,1 @@
+"""WithLoss, WithGrad and TrainOneStep. They are written once, over the interface of a backend."""

@@ -1,0 +1,155 @@
+"""A loss to differentiate: the part that `WithGrad` and `TrainOneStep` share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from unistep import _checks, _networks
+from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._steps.inputs import as_tensors, map_leaves
+from unistep._steps.with_loss import WithLoss, add_penalties
+from unistep.backends import _registry
+from unistep.backends._backend import Backend, Gradients, Module, Problem, Undo, WeightInfo
+from unistep.backends._tensors import ITEM_SIZE, Tensor
+
+
+class Differentiated(NamedTuple):
+    loss: Tensor
+    aux: Any
+    grads: Gradients
+    weights: list[Tensor]
+
+
+class Objective:
+    """A function that gives a loss, with the weights or the positional inputs `wrt` to differentiate it by."""
+
+    def __init__(
+        self,
+        label: str,
+        function: Any,
+        train_weights: Any,
+        has_aux: bool,
+        training: bool,
+        wrt: Sequence[int] = (),
+    ) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise InvalidTypeError(f"{label} must be a WithLoss, a model or a function, not {type_name(function)}.")
+        self.function, self._wrt = function, wrt
+        self.has_aux, self._training = _checks.flag("has_aux", has_aux), _checks.flag("training", training)
+        hints = _networks.backend_hints(label, function)
+        self._given: dict[int, WeightInfo] | None = None
+        if train_weights is None:
+            self._use(_registry.resolve(hints))
+        else:
+            names, weights = _networks.listed_weights("train_weights", train_weights)
+            backend = _networks.backend_of_weights(weights, hints)
+            self._use(backend)
+            self._given = {}
+            for name, weight in zip(names, weights, strict=True):
+                self._given.setdefault(backend.tensors.identity(weight), WeightInfo(name, weight))
+        if wrt:
+            return
+        if self._given is None and not self._modules():
+            raise InvalidValueError(
+                f"{label} holds no model that unistep can see, so there are no trainable weights. Pass train_weights."
+            )
+        if self.is_built() and not self.weights():
+            raise InvalidValueError(_networks.NO_WEIGHTS)
+
+    @property
+    def backend(self) -> Backend:
+        assert self._backend is not None
+        return self._backend
+
+    def is_built(self) -> bool:
+        """Whether the first forward pass will add no weights."""
+        return self._given is not None or all(map(self.backend.is_built, self._modules().values()))
+
+    def weights(self) -> list[Tensor]:
+        """As they are now: by default a weight counts from when it is made or thawed until it is frozen."""
+        if self._given is not None:
+            return [info.weight for info in self._given.values()]
+        return _networks.trainable(self.backend, self._modules()) if self._backend else []
+
+    def describe_weights(self) -> list[WeightInfo]:
+        infos = _networks.module_weights(self.backend, self._modules())
+        if self._given is None:
+            return infos
+        known = {self.backend.tensors.identity(info.weight): info for info in infos}
+        return [
+            known[key]._replace(name=given.name or known[key].name, weight=given.weight) if key in known else given
+            for key, given in self._given.items()
+        ]
+
+    def remember_statistics(self) -> list[Undo]:
+        return [self.backend.remember_statistics(module) for module in self._modules().values()]
+
+    def differentiate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Differentiated:
+        """One forward pass and one backward pass."""
+        if any(not -len(args) <= index < len(args) for index in self._wrt):
+            raise InvalidValueError(f"wrt={tuple(self._wrt)}, but the call has {len(args)} positional arguments.")
+        if self._backend is None:
+            self._use(_registry.backend_of(f"Argument {self._wrt[0]}", args[self._wrt[0]]))
+        backend, tensors = self.backend, self.backend.tensors
+        tensors.require_eager()
+        args, kwargs = as_tensors(tensors, (args, kwargs), self.weights)
+        inputs = [self._input(index, args[index]) for index in self._wrt]
+        if len({index % len(args) for index in self._wrt}) != len(inputs):
+            raise InvalidValueError(f"wrt={tuple(self._wrt)} names an argument twice.")
+        weights: list[Tensor] = []
+
+        def current_weights() -> list[Tensor]:
+            weights[:] = self.weights()
+            return weights
+
+        with self._mode() as function:
+
+            def forward(*stand_ins: Tensor) -> Any:
+                given = list(args)
+                for index, stand_in in zip(self._wrt, stand_ins, strict=True):
+                    given[index] = stand_in
+                output = function(*given, **kwargs)
+                return output if isinstance(function, WithLoss) else add_penalties(backend, self._modules(), output)
+
+            loss, aux, grads = backend.differentiate(Problem(forward, self._split, inputs, current_weights))
+        if not grads:
+            raise InvalidValueError(_networks.NO_WEIGHTS)
+        _networks.check_dependence(grads, "input" if inputs else "weight")
+        loss, aux = map_leaves(lambda leaf: tensors.detach(leaf) if tensors.owns(leaf) else leaf, (loss, aux))
+        return Differentiated(tensors.library.reshape(loss, ()) if tuple(loss.shape) else loss, aux, grads, weights)
+
+    def _use(self, backend: Backend | None) -> None:
+        self._backend = backend
+        if isinstance(self.function, WithLoss) and self.function._backend is None:
+            self.function._use(backend)
+
+    def _modules(self) -> dict[str, Module]:
+        return _networks.modules_of(self._backend, self.function) if self._backend else {}
+
+    def _mode(self) -> AbstractContextManager[Callable[..., Any]]:
+        """Lasts through the backward pass, in which checkpointed layers run again."""
+        if self._training and isinstance(self.function, WithLoss):
+            return self.function._training(self.backend)
+        if self._training and self.backend.is_module(self.function):
+            return self.backend.training(self.function)
+        return contextlib.nullcontext(self.function)
+
+    def _input(self, index: int, value: object) -> Tensor:
+        label = f"Argument {index}, which wrt names,"
+        _registry.require_tensor(self.backend, label, value)
+        if (dtype := self.backend.tensors.describe(value).dtype) not in ITEM_SIZE:
+            raise InvalidTypeError(f"{label} has type {dtype}. Only floating-point inputs have gradients.")
+        return value
+
+    def _split(self, output: Any) -> tuple[Tensor, Any]:
+        if self.has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+            length = f" of length {len(output)}" if isinstance(output, tuple | list) else ""
+            raise InvalidTypeError(
+                f"With has_aux=True the result must be (loss, aux), not a {type_name(output)}{length}."
+            )
+        loss, aux = output if self.has_aux else (output, None)
+        _networks.check_loss(self.backend, loss)
+        return loss, aux

@@ -1,0 +1,64 @@
+"""Gradients without an update."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from unistep import _checks
+from unistep._errors import InvalidValueError
+from unistep._steps.objective import Objective
+from unistep._steps.with_loss import WithLoss
+from unistep.backends._backend import Gradients
+from unistep.backends._tensors import Tensor
+
+
+class WithGrad:
+    """A call gives the gradients of the loss, in the order of `train_weights`, and changes no weight.
+
+    Args:
+        network: With `loss_fn`, the backbone of a `WithLoss`. Without, anything that returns a scalar loss.
+        loss_fn: A function of `(output, label)`, or a Keras loss.
+        optimizer: Unused. TensorLayerX's signature has it.
+        train_weights: A list, a generator or a dict by name. By default, the network's trainable weights.
+        wrt: Positions of the call's arguments to differentiate by, instead of the weights.
+        has_aux: The loss comes as `(loss, aux)`.
+        training: Run the network in training mode. False leaves its mode alone.
+
+    An unused or frozen weight's gradient is None; on MindSpore an unused weight's is zeros.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        loss_fn: Callable[..., Any] | None = None,
+        optimizer: object = None,
+        *,
+        train_weights: Any = None,
+        wrt: int | Iterable[int] | None = None,
+        has_aux: bool = False,
+        training: bool = True,
+    ) -> None:
+        given = [] if wrt is None else list(wrt) if isinstance(wrt, Iterable) else [wrt]
+        positions = [_checks.integer("wrt", index, at_least=-sys.maxsize) for index in given]
+        if wrt is not None and not positions:
+            raise InvalidValueError("wrt is empty. Give the positions of the inputs, such as (0,), or None.")
+        if positions and train_weights is not None:
+            raise InvalidValueError(
+                "wrt differentiates inputs instead of weights. Pass wrt or train_weights, not both."
+            )
+        function = network if loss_fn is None else WithLoss(network, loss_fn)
+        self._objective = Objective("network", function, train_weights, has_aux, training, positions)
+
+    @property
+    def train_weights(self) -> list[Tensor]:
+        return self._objective.weights()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Gradients:
+        return self._objective.differentiate(args, kwargs).grads
+
+    def value_and_grad(self, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
+        """`(loss, grads)`, or `((loss, aux), grads)`. The loss is the framework's scalar, detached."""
+        loss, aux, grads, _ = self._objective.differentiate(args, kwargs)
+        return ((loss, aux) if self._objective.has_aux else loss), grads

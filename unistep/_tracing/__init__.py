@@ -1,0 +1,1 @@
+"""Turns rules, clips and transforms into expression graphs. It knows no engine and no backend."""

@@ -1,0 +1,232 @@
+"""Traces the update of one weight: clip, transforms and rule, as a single graph."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from unistep._errors import TracingError, UnistepError, type_name
+from unistep._tracing.graph import REDUCTIONS, Nodes, ancestors, flatten, host_inputs
+from unistep._tracing.host import host_function
+from unistep._tracing.state import State
+from unistep._tracing.value import RECORDER, Level, Shape, Value, broadcast, elementwise, reduce
+
+# A reduction across all weights is known by where it is called: (index of the part, ordinal within it).
+Site: TypeAlias = tuple[int, int]
+GRADIENT_NORM: Site = (-1, 0)
+MASTER = "master.weight"
+HALF_TYPES = ("float16", "bfloat16")
+
+
+def arithmetic_type(storage: str) -> str:
+    """The type in which a weight stored as `storage` is updated, and its state kept."""
+    return "float64" if storage in ("float64", "complex128") else "float32"
+
+
+class Part(NamedTuple):
+    """A clip, a transform or a rule, ready to trace."""
+
+    label: str  # For errors.
+    prefix: str  # For the names of its state.
+    init: Callable[[Value, State], None]
+    apply: Callable[[Value, Value, State], Value]
+
+
+class Assumption(NamedTuple):
+    """An expression of hyperparameters that the code branched on, and its value at the time."""
+
+    nodes: Nodes
+    value: float
+
+    def holds(self, hyperparameters: Mapping[str, float]) -> bool:
+        return _evaluate(self.nodes, hyperparameters) == self.value
+
+
+class Entry(NamedTuple):
+    """One entry of a weight's state."""
+
+    name: str
+    first: int  # Its node in `Program.initial`.
+    next: int  # Its node in `Program.nodes`.
+    shape: Shape | None = None  # None is the weight's own.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What one update does to one weight. Weights with equal programs share a kernel."""
+
+    storage: str
+    nodes: Nodes
+    result: int
+    initial: Nodes
+    tensors: tuple[Entry, ...]
+    scalars: tuple[Entry, ...]
+    sites: tuple[tuple[Site, int], ...]  # Each with the reduction that is this weight's share.
+
+    @functools.cached_property
+    def dtype(self) -> str:
+        return arithmetic_type(self.storage)
+
+    @functools.cached_property
+    def host_inputs(self) -> tuple[int, ...]:
+        return host_inputs(self.nodes)
+
+    @functools.cached_property
+    def outputs(self) -> tuple[int, ...]:
+        return (self.result, *(entry.next for entry in self.tensors))
+
+    @functools.cached_property
+    def own_shaped(self) -> frozenset[str]:
+        """The entries of state that are not shaped like the weight."""
+        return frozenset(entry.name for entry in self.tensors if entry.shape is not None)
+
+    @functools.cached_property
+    def not_elementwise(self) -> str:
+        """What keeps it from being elementwise steps between whole-tensor reductions, or an empty string."""
+        for node in self.nodes:
+            if node.operation == "matmul":
+                return "multiplies matrices"
+            if node.operation == "noise":
+                return "draws random numbers"
+            if node.operation in REDUCTIONS and not node.is_reduction:
+                return "reduces along an axis"
+        for node in self.nodes:
+            if node.operation in ("transpose", "reshape", "broadcast") and node.attribute is not None:
+                return "changes a tensor's shape"
+        if self.own_shaped:
+            return "keeps state of another shape than the weight"
+        return ""
+
+    @functools.cached_property
+    def reduces_more_than_gradients(self) -> bool:
+        reductions = [index for index, node in enumerate(self.nodes) if node.is_reduction]
+        return any(self.nodes[i].operation in ("weight", "state") for i in ancestors(self.nodes, reductions))
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.storage, self.nodes))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def trace(
+    parts: Sequence[Part],
+    hyperparameters: Mapping[str, float],
+    shape: Shape,
+    storage: str,
+    *,
+    measure: bool,
+    updates_weight: bool = True,
+) -> tuple[Program, set[Assumption]]:
+    """Pass the gradient through `parts` in turn. If `updates_weight`, the last one gives the new weight.
+
+    `measure` adds the norm of the incoming gradients, at the site GRADIENT_NORM.
+    """
+    recording = _Recording(hyperparameters, arithmetic_type(storage))
+    stored = weight = Value("weight", (), Level.TENSOR, shape)
+    value = Value("grad", (), Level.TENSOR, shape)
+    first: dict[str, Value] = {}
+    following: dict[str, Value] = {}
+    if measure:
+        recording.sites[GRADIENT_NORM] = reduce("norm", value, None)
+    keeps_master = updates_weight and storage in HALF_TYPES
+    if keeps_master:
+        # A stored value that is no longer its master's rounding was overwritten by the user, and wins.
+        master = Value("state", (), Level.TENSOR, shape, MASTER)
+        rounded = Value("round", (master,), Level.TENSOR, shape, storage)
+        weight = elementwise("where", rounded == stored, master, stored)
+
+    for recording.part, part in enumerate(parts):
+        state = State()
+        with _tracing(recording, part.label):
+            part.init(stored, state)
+            for name, start in state._values.items():
+                first[part.prefix + name] = start
+                state._values[name] = _state_leaf(part.prefix + name, start)
+            vars(state)["_declaring"] = False
+            value = _checked_result(part.apply(weight, value, state), shape)
+        following.update({part.prefix + name: entry for name, entry in state._values.items()})
+    if keeps_master:
+        first[MASTER], following[MASTER] = stored, value
+    return _assemble(storage, shape, value, first, following, recording.sites), recording.assumptions
+
+
+def _assemble(
+    storage: str,
+    shape: Shape,
+    result: Value,
+    first: dict[str, Value],
+    following: dict[str, Value],
+    sites: dict[Site, Value],
+) -> Program:
+    nodes, indices = flatten([result, *(following[name] for name in first), *sites.values()], shape)
+    initial, starts = flatten(list(first.values()), shape)
+    if any(node.operation in ("lr", "step", "total", "noise") for node in initial):
+        raise TracingError("init() can use the weight and the hyperparameters only. Do the rest in the update.")
+    tensors, scalars = [], []
+    for (name, value), start, index in zip(first.items(), starts, indices[1:], strict=False):
+        if value._level is Level.TENSOR:
+            tensors.append(Entry(name, start, index, None if value.shape == shape else value.shape))
+        else:
+            scalars.append(Entry(name, start, index))
+    shares = tuple(zip(sites, indices[1 + len(first) :], strict=True))
+    return Program(storage, nodes, indices[0], initial, tuple(tensors), tuple(scalars), shares)
+
+
+def _state_leaf(name: str, first: Value) -> Value:
+    if first._level is Level.TENSOR:
+        return Value("state", (), Level.TENSOR, first.shape, name)
+    return Value("scalar", (), Level.HOST, attribute=name)
+
+
+def _checked_result(result: Any, shape: Shape) -> Value:
+    if not isinstance(result, Value):
+        raise TracingError(f"It must return the new tensor, but it returned {type_name(result)}.")
+    return broadcast(result, shape)
+
+
+def _evaluate(nodes: Nodes, hyperparameters: Mapping[str, float]) -> float:
+    return host_function(nodes, (len(nodes) - 1,))(hyperparameters, 0.0, 0.0, {})[0]
+
+
+class _Recording:
+    def __init__(self, hyperparameters: Mapping[str, float], dtype: str) -> None:
+        self.hyperparameters = hyperparameters
+        self.dtype = dtype
+        self.part = 0
+        self.sites: dict[Site, Value] = {}
+        self.assumptions: set[Assumption] = set()
+
+    def decide(self, value: Value) -> float:
+        nodes, _ = flatten([value])
+        result = _evaluate(nodes, self.hyperparameters)
+        self.assumptions.add(Assumption(nodes, result))
+        return result
+
+    def total(self, reduction: Value) -> Value:
+        site = (self.part, sum(part == self.part for part, _ in self.sites))
+        self.sites[site] = reduction
+        return Value("total", (), Level.REDUCED, attribute=site)
+
+
+@contextlib.contextmanager
+def _tracing(recording: _Recording, label: str) -> Iterator[None]:
+    token = RECORDER.set(recording)
+    try:
+        yield
+    except TracingError as error:
+        error.args = (f"{label}: {error}",)
+        raise
+    except UnistepError:
+        raise
+    except (TypeError, AttributeError) as error:
+        raise TracingError(
+            f"{label}: {error}. Its arguments are traced values, which have arithmetic and the functions of "
+            "unistep.maths, but not those of NumPy or of a framework."
+        ) from error
+    finally:
+        RECORDER.reset(token)

@@ -1,0 +1,275 @@
+"""The symbolic values that a rule computes with."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from enum import IntEnum
+from typing import NoReturn, Protocol, TypeAlias
+
+import numpy as np
+
+from unistep._errors import TracingError, type_name
+
+Shape: TypeAlias = tuple[int, ...]
+Operand: TypeAlias = "Value | float"
+Reducer: TypeAlias = Callable[[str, Operand], "Value"]
+
+
+class Level(IntEnum):
+    """When a value is known. An operation's level is the highest among its operands."""
+
+    FIXED = 0  # Constants and hyperparameters: known while tracing.
+    HOST = 1  # The rate, the count and scalar state: known before any tensor is read.
+    REDUCED = 2  # Scalars that come from tensors, such as norms.
+    TENSOR = 3
+
+
+class Recorder(Protocol):
+    """The trace in progress."""
+
+    dtype: str
+
+    def decide(self, value: Value) -> float:
+        """The present value of a FIXED expression. The trace holds only while it stays the same."""
+
+    def total(self, reduction: Value) -> Value:
+        """`reduction` carried on across all the weights of an update."""
+
+
+RECORDER: ContextVar[Recorder] = ContextVar("unistep_recorder")
+
+
+def recorder() -> Recorder:
+    try:
+        return RECORDER.get()
+    except LookupError:
+        raise TracingError(
+            "A traced value exists only while unistep runs init(), update() or transform(). "
+            "Call apply_gradients(), or the clip or transform itself, on real tensors."
+        ) from None
+
+
+class Value:
+    """A tensor or a scalar inside a rule. Arithmetic on it is recorded, and an engine runs the record.
+
+    It has `+ - * / ** @`, `abs`, comparisons (which give 0 or 1), `& | ~` on those, and NumPy's
+    broadcasting. `unistep.maths` has the functions.
+    """
+
+    __slots__ = ("_arguments", "_attribute", "_level", "_operation", "_shape")
+    __array_ufunc__ = None  # Makes NumPy's scalars use the reflected operators below.
+
+    def __init__(
+        self,
+        operation: str,
+        arguments: tuple[Value, ...],
+        level: Level,
+        shape: Shape = (),
+        attribute: Hashable = None,
+    ) -> None:
+        self._operation = operation
+        self._arguments = arguments
+        self._level = level
+        self._shape = shape
+        self._attribute = attribute
+
+    @property
+    def shape(self) -> Shape:
+        """The shape, in torch's layout."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def dtype(self) -> str:
+        """The type of the arithmetic: "float32" or "float64". Scalars are always "float64"."""
+        return recorder().dtype if self._level is Level.TENSOR else "float64"
+
+    @property
+    def T(self) -> Value:  # noqa: N802
+        """The value with its axes reversed."""
+        if self.ndim < 2:
+            return self
+        return Value("transpose", (self,), Level.TENSOR, self._shape[::-1], tuple(range(self.ndim))[::-1])
+
+    def reshape(self, *shape: int | Shape) -> Value:
+        sizes = tuple(n for part in shape for n in (part if isinstance(part, tuple) else (part,)))
+        try:
+            result = np.broadcast_to(False, self._shape).reshape(sizes).shape
+        except ValueError as error:
+            raise TracingError(f"Cannot reshape {self._shape} to {sizes}.") from error
+        if result == self._shape:
+            return self
+        return Value("reshape", (broadcast(self, self._shape),), Level.TENSOR, result, result)
+
+    def __matmul__(self, other: Value) -> Value:
+        other = lift(other)
+        if self.ndim != 2 or other.ndim != 2 or self._shape[1] != other._shape[0]:
+            raise TracingError(f"@ multiplies two matrices that fit, not {self._shape} and {other._shape}.")
+        return Value("matmul", (self, other), Level.TENSOR, (self._shape[0], other._shape[1]))
+
+    def __add__(self, other: Operand) -> Value:
+        return elementwise("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return elementwise("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return elementwise("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return elementwise("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return elementwise("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return elementwise("multiply", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return elementwise("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return elementwise("divide", other, self)
+
+    def __pow__(self, exponent: Operand) -> Value:
+        # A general power is a library call for each element; these are one or two instructions.
+        if not isinstance(exponent, Value):
+            if exponent == 1:
+                return self
+            if exponent == 2:
+                return self * self
+            if exponent == 0.5:
+                return elementwise("sqrt", self)
+            if exponent == -0.5:
+                return 1 / elementwise("sqrt", self)
+        return elementwise("power", self, exponent)
+
+    def __rpow__(self, base: Operand) -> Value:
+        return elementwise("power", base, self)
+
+    def __neg__(self) -> Value:
+        return elementwise("negative", self)
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return elementwise("abs", self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return elementwise("less", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return elementwise("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return elementwise("less", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return elementwise("less_equal", other, self)
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        if not isinstance(other, Value | numbers.Real):
+            return NotImplemented
+        return elementwise("equal", self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        if not isinstance(other, Value | numbers.Real):
+            return NotImplemented
+        return 1 - (self == other)
+
+    def __and__(self, other: Operand) -> Value:
+        return (self != 0) * (lift(other) != 0)
+
+    def __or__(self, other: Operand) -> Value:
+        return elementwise("maximum", self != 0, lift(other) != 0)
+
+    def __invert__(self) -> Value:
+        return self == 0
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __bool__(self) -> bool:
+        if self._level is not Level.FIXED:
+            self._refuse(
+                "Python cannot branch on it (if, while, and, or, not, min, max). Write "
+                "unistep.maths.where(condition, a, b), maximum(a, b) or minimum(a, b), and combine "
+                "conditions with & | ~"
+            )
+        return bool(recorder().decide(self != 0))
+
+    def __float__(self) -> float:
+        if self._level is not Level.FIXED:
+            self._refuse("it cannot become a Python number. Use the functions of unistep.maths, not of math")
+        return recorder().decide(self)
+
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def _refuse(self, advice: str) -> NoReturn:
+        raise TracingError(
+            f"This value depends on the weight, gradient, state, count or rate, so it changes from one update "
+            f"to the next and {advice}. Branching on a hyperparameter or a shape is fine."
+        )
+
+    def __repr__(self) -> str:
+        return f"<traced {self._operation}, shape {self._shape}>"
+
+
+def lift(operand: object) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, numbers.Real):
+        return Value("constant", (), Level.FIXED, attribute=float(operand))
+    raise TracingError(
+        f"A rule computes with traced values and Python numbers, not {type_name(operand)}. Keep tensors in its state."
+    )
+
+
+def elementwise(operation: str, *operands: Operand) -> Value:
+    values = tuple(map(lift, operands))
+    shapes = {value._shape for value in values} - {()}
+    try:
+        shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
+    except ValueError as error:
+        raise TracingError(f"{operation}: the shapes {sorted(shapes)} do not broadcast.") from error
+    return Value(operation, values, max(value._level for value in values), shape)
+
+
+def broadcast(operand: Operand, shape: Shape) -> Value:
+    """`operand` as a tensor of `shape`."""
+    value = lift(operand)
+    if value._level is Level.TENSOR and value._shape == shape:
+        return value
+    fits = value.ndim <= len(shape) and all(
+        size in (1, wanted) for size, wanted in zip(value._shape[::-1], shape[::-1], strict=False)
+    )
+    if not fits:
+        raise TracingError(f"A value of shape {value._shape} was given where {shape} is needed.")
+    return Value("broadcast", (value,), Level.TENSOR, shape, shape)
+
+
+def reduce(operation: str, operand: Operand, axis: int | Shape | None) -> Value:
+    """Reduce to a scalar, or along some axes, which stay with a length of one."""
+    value = lift(operand)
+    given = range(value.ndim) if axis is None else (axis,) if isinstance(axis, int) else axis
+    if any(not -value.ndim <= each < value.ndim for each in given):
+        raise TracingError(f"{operation}: axis {axis} is out of range for the shape {value._shape}.")
+    axes = tuple(sorted({each % value.ndim for each in given}))
+    if axis is not None and not axes:
+        return abs(value) if operation == "norm" else value
+    if axis is None:
+        return Value(operation, (broadcast(value, value._shape),), Level.REDUCED)
+    shape = tuple(1 if index in axes else size for index, size in enumerate(value._shape))
+    return Value(operation, (value,), Level.TENSOR, shape, axes)

@@ -1,0 +1,90 @@
+"""The base of clips and transforms, and what calling one by itself does."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from unistep import _checks
+from unistep._configurable import Configurable
+from unistep._engines import placement
+from unistep._engines.evaluate import evaluate
+from unistep._engines.slots import Clock, Settings, Slot, Task
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._tracing.program import Program, trace
+from unistep._tracing.state import State
+from unistep._tracing.symbols import hyperparameters_of, part_of
+from unistep._tracing.value import Value
+from unistep.backends import _registry
+from unistep.backends._tensors import Tensor
+
+_PREFIX = "transform."
+
+
+class Transform(Configurable, abc.ABC):
+    """Changes each gradient before the optimizer's rule sees it.
+
+    A subclass declares its hyperparameters as annotated class attributes and writes `transform` with
+    `unistep.maths`. It then runs on every backend, inside the same loop as the rule.
+    """
+
+    def init(self, weight: Value, state: State) -> None:
+        """Declare any state, by giving each entry its first value."""
+
+    @abc.abstractmethod
+    def transform(self, weight: Value, grad: Value, state: State) -> Value:
+        """The new gradient."""
+
+    def __call__(self, grads: Any, weights: Any = None, *, step: int = 1) -> Any:
+        """Apply it by itself: a new tensor for a tensor, and a new list for a list, in which None stays None.
+
+        `weights` is needed if the formula uses them. `step` is the value of `state.step`.
+        """
+        if grads is None:
+            return None
+        if _registry.name_of(grads) is not None:
+            return self._alone([grads], None if weights is None else [weights], step)[0]
+        return self._alone(_listed("grads", grads), None if weights is None else _listed("weights", weights), step)
+
+    def _alone(self, grads: list[Tensor], weights: list[Tensor] | None, step: int) -> list[Tensor]:
+        name, clock = type(self).__name__, Clock(_checks.integer("step", step, at_least=1) - 1)
+        if weights is not None and len(weights) != len(grads):
+            raise InvalidValueError(f"{name} got {len(grads)} gradients and {len(weights)} weights.")
+        present = [index for index, grad in enumerate(grads) if grad is not None]
+        if not present:
+            return list(grads)
+        backend = _registry.backend_of(f"Gradient {present[0]}", grads[present[0]])
+        backend.tensors.require_eager()
+        numbers = hyperparameters_of(self, _PREFIX)
+        programs: dict[tuple[object, ...], Program] = {}
+        tasks = []
+        for index in present:
+            weight = (weights or grads)[index]
+            info = placement.describe(backend, f"{'Weight' if weights else 'Gradient'} {index}", weight)
+            slot = Slot(weight, f"weight_{index}", index, clock=clock)
+            layout = slot.real_layout(info)
+            if (layout.shape, info.dtype) not in programs:
+                parts = [part_of(self, "transform", _PREFIX)]
+                program, _ = trace(parts, numbers, layout.shape, info.dtype, measure=False, updates_weight=False)
+                if program.tensors or program.scalars:
+                    raise UnsupportedError(f"{name} keeps state, so it works only inside an optimizer.")
+                if weights is None and any(node.operation == "weight" for node in program.nodes):
+                    raise InvalidValueError(f"{name} depends on the weights. Call it as transform(grads, weights).")
+                programs[layout.shape, info.dtype] = program
+            tasks.append(Task(slot, info, layout, programs[layout.shape, info.dtype], 0))
+        results = iter(evaluate(backend, tasks, [grads[index] for index in present], [Settings(numbers, 0.0)]))
+        return [None if grad is None else next(results) for grad in grads]
+
+
+def _listed(name: str, tensors: object) -> list[Tensor]:
+    if isinstance(tensors, Mapping | str) or not isinstance(tensors, Iterable):
+        raise InvalidTypeError(f"{name} must be a tensor or a list of tensors, not {type_name(tensors)}.")
+    listed = list(tensors)
+    if not listed and iter(tensors) is tensors:
+        raise InvalidValueError(f"{name} is an iterator with nothing left in it. Pass a list.")
+    return listed
+
+
+class Clip(Transform):
+    """A transform that bounds the gradients. It is what `grad_clip` takes, and it runs before the others."""

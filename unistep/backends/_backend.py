@@ -1,0 +1,180 @@
+"""What the steps need of a framework's models and autodiff."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from unistep._errors import UnsupportedError
+from unistep.backends._layout import Layout
+from unistep.backends._tensors import Tensor, Tensors
+
+Module: TypeAlias = Any
+Gradients: TypeAlias = list[Tensor | None]
+Undo: TypeAlias = Callable[[], None]
+
+
+class WeightInfo(NamedTuple):
+    """A weight, with what its owning layer says about it."""
+
+    name: str
+    weight: Tensor
+    layout: Layout | None = None  # None if it is laid out as in torch.
+    normalizes: bool = False  # Whether it belongs to a normalisation layer.
+
+
+class Problem(NamedTuple):
+    """One forward pass to differentiate."""
+
+    # Gives the model's output for stand-ins of `inputs`.
+    forward: Callable[..., Any]
+    # Checks that output and splits it into (loss, aux).
+    split: Callable[[Any], tuple[Tensor, Any]]
+    # Differentiate with respect to these if there are any, and otherwise to the weights.
+    inputs: Sequence[Tensor]
+    # The weights as they are now. A forward pass can add some.
+    weights: Callable[[], list[Tensor]]
+
+
+class Backend(abc.ABC):
+    """A framework, as unistep sees it. It holds no state."""
+
+    name: ClassVar[str]
+    tensors: Tensors
+
+    @abc.abstractmethod
+    def is_module(self, thing: object) -> bool: ...
+
+    @abc.abstractmethod
+    def weights(self, module: Module) -> list[WeightInfo]:
+        """The trainable weights, each once, under names that follow from the model's structure alone."""
+
+    def trainable(self, module: Module) -> list[Tensor]:
+        """The weights of `weights`. It runs on every step: override it for speed."""
+        return [info.weight for info in self.weights(module)]
+
+    def is_built(self, module: Module) -> bool:
+        """False if the module is known to make weights in its first forward pass."""
+        return True
+
+    @abc.abstractmethod
+    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        """One forward and one backward pass: (loss, aux, gradients).
+
+        A target that is frozen or unused gets None, where the framework can tell; all do if the loss depends on none.
+        """
+
+    def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
+        """The gradients of a loss that has already been computed."""
+        raise UnsupportedError(
+            f"{self.name} keeps no graph behind a loss, so gradient() cannot work. "
+            "Use unistep.WithGrad(network, loss_fn)(data, label)."
+        )
+
+    def training(self, module: Module) -> AbstractContextManager[Module]:
+        """A context in which calling what it yields runs `module` in training mode."""
+        return contextlib.nullcontext(module)
+
+    def remember_statistics(self, module: Module) -> Undo:
+        """A function that puts back whatever a forward pass can move, such as BatchNorm's averages."""
+        return lambda: None
+
+    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`loss_fn` as a function of (output, label)."""
+        return loss_fn
+
+    def penalties(self, module: Module) -> list[Tensor]:
+        """What the module's last forward pass asks to add to the loss."""
+        return []
+
+    def rate_scale(self, name: str, weight: Tensor) -> float:
+        """The factor on the learning rate that a weight carries itself. Called once, to warn of the rest."""
+        return 1.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from unistep.backends._registry import load
+
+        return load, (self.name,)
+
+
+class LayerTreeBackend(Backend):
+    """For frameworks whose models are trees of layers, each with a `training` flag."""
+
+    @abc.abstractmethod
+    def layers(self, module: Module) -> list[tuple[str, Module]]:
+        """The module and all below it, each once, parents first, by dotted name."""
+
+    @abc.abstractmethod
+    def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        """A layer's trainable weights, without its children's."""
+
+    @abc.abstractmethod
+    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
+        """The tensors of a layer that its forward pass can change, by attribute."""
+
+    @abc.abstractmethod
+    def set_mode(self, module: Module, training: bool) -> None:
+        """Set the mode of a module and of all below it."""
+
+    def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
+        return None
+
+    def weights(self, module: Module) -> list[WeightInfo]:
+        found: dict[int, WeightInfo] = {}
+        for path, layer in self.layers(module):
+            for name, weight in self.own_weights(layer):
+                layout = self.layout(layer, name, tuple(weight.shape))
+                info = WeightInfo(f"{path}.{name}" if path else name, weight, layout, normalizes(layer))
+                first = found.setdefault(id(weight), info)
+                if layout is None and first.layout is not None:
+                    # Tied between an embedding and a dense layer: torch has it as the embedding does.
+                    found[id(weight)] = first._replace(layout=None)
+        return list(found.values())
+
+    def trainable(self, module: Module) -> list[Tensor]:
+        found = {id(w): w for _, layer in self.layers(module) for _, w in self.own_weights(layer)}
+        return list(found.values())
+
+    @contextlib.contextmanager
+    def training(self, module: Module) -> Iterator[Module]:
+        if module.training:
+            yield module
+            return
+        modes = [(layer, layer.training) for _, layer in self.layers(module)]
+        self.set_mode(module, True)
+        try:
+            yield module
+        finally:
+            for layer, mode in modes:
+                if layer.training != mode:
+                    self.set_mode(layer, mode)
+
+    def remember_statistics(self, module: Module) -> Undo:
+        tensors = self.tensors
+        saved = [
+            (layer, name, tensor, tensors.copy(tensors.detach(tensor)))
+            for _, layer in self.layers(module)
+            for name, tensor in self.own_statistics(layer).items()
+        ]
+
+        def undo() -> None:
+            for layer, name, tensor, value in saved:
+                info = tensors.describe(tensor)
+                with tensors.evaluating(info.device):
+                    if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor):
+                        tensors.assign(tensor, value)
+                if getattr(layer, name) is not tensor:
+                    setattr(layer, name, tensor)
+
+        return undo
+
+
+def normalizes(layer: object) -> bool:
+    """Whether a layer is a normalisation. No framework gives these a common base, but all name them so."""
+    return any(kind.__name__.rstrip("123dD").endswith(_NORMS) for kind in type(layer).__mro__)
+
+
+_NORMS = ("Norm", "NormBase", "Normalization")

@@ -1,0 +1,33 @@
+"""How a framework's weight maps onto the same layer's weight in torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Layout(NamedTuple):
+    """Transposing a weight of shape `native` by `axes`, then reshaping it to `shape`, gives torch's."""
+
+    native: tuple[int, ...]
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, native: Sequence[int], axes: Sequence[int] | None = None, shape: Sequence[int] | None = None) -> Layout:
+        axes = range(len(native)) if axes is None else [axis % len(native) for axis in axes]
+        return cls(tuple(native), tuple(axes), tuple(native[a] for a in axes) if shape is None else tuple(shape))
+
+    @property
+    def transposed(self) -> tuple[int, ...]:
+        """The shape between the two steps."""
+        return tuple(self.native[axis] for axis in self.axes)
+
+    def as_pairs(self) -> Layout:
+        """The layout of a complex weight's real and imaginary parts, which form a last axis."""
+        return Layout((*self.native, 2), (*self.axes, len(self.axes)), (*self.shape, 2))
+
+
+def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    """The transposition that undoes `axes`."""
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))

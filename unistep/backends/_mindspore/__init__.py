@@ -1,0 +1,86 @@
+"""MindSpore's cells and autodiff."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import mindspore
+from mindspore import nn
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Gradients, LayerTreeBackend, Module, Problem, normalizes
+from unistep.backends._layout import Layout
+from unistep.backends._mindspore.tensors import MindSporeTensors
+from unistep.backends._tensors import Tensor
+
+
+class MindSporeBackend(LayerTreeBackend):
+    name = "mindspore"
+    tensors = MindSporeTensors()
+
+    def __init__(self) -> None:
+        # Under NumPy 2 some operations, such as Embedding, raise SystemError if they are the first to run.
+        mindspore.ops.ones(2) * 2
+
+    def is_module(self, thing: object) -> bool:
+        return isinstance(thing, nn.Cell)
+
+    def layers(self, module: Module) -> list[tuple[str, Module]]:
+        return list(module.cells_and_names())
+
+    def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        found = [(name, w) for name, w in layer.parameters_and_names(expand=False) if w.requires_grad]
+        if found and isinstance(layer, nn.EmbeddingLookup) and layer.sparse:
+            raise UnsupportedError(
+                "MindSpore gives the gradient of EmbeddingLookup(sparse=True) as rows without their indices. "
+                "Use sparse=False, or nn.Embedding."
+            )
+        return found
+
+    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
+        found = {name: b for name, b in layer.named_buffers(recurse=False) if b.dtype != mindspore.bool_}
+        if normalizes(layer):
+            # MindSpore keeps BatchNorm's averages as parameters that take no gradient.
+            found.update((name, w) for name, w in layer.parameters_and_names(expand=False) if not w.requires_grad)
+        return found
+
+    def set_mode(self, module: Module, training: bool) -> None:
+        module.set_train(training)
+
+    def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
+        if name != "weight" or len(shape) != 4:
+            return None
+        if isinstance(layer, nn.Conv1d | nn.Conv1dTranspose):
+            return Layout.of(shape, shape=(shape[0], shape[1], shape[3]))
+        if isinstance(layer, nn.Conv2d) and layer.data_format == "NHWC":
+            return Layout.of(shape, (0, 3, 1, 2))
+        return None
+
+    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        targets = list(problem.inputs) or problem.weights()
+        live = [w for w in targets if isinstance(w, mindspore.Parameter) and w.requires_grad]
+        # MindSpore's has_aux rejects None, floats and objects, so aux leaves by the side.
+        seen: list[Any] = []
+
+        def loss_alone(*inputs: Tensor) -> Tensor:
+            loss, aux = problem.split(problem.forward(*inputs))
+            seen.extend((aux, _depends_on_targets(loss)))
+            return loss
+
+        if problem.inputs:
+            live = targets = [self.tensors.copy(tensor) for tensor in targets]
+            loss, grads = mindspore.value_and_grad(loss_alone, tuple(range(len(targets))))(*targets)
+            grads = grads if isinstance(grads, tuple) else (grads,)
+        elif live:
+            loss, grads = mindspore.value_and_grad(loss_alone, None, live)()
+        else:
+            loss, grads = loss_alone(), ()
+        aux, depends = seen
+        found = dict(zip(map(id, live), grads, strict=True)) if depends else {}
+        return loss, aux, [found.get(id(target)) for target in targets]
+
+
+def _depends_on_targets(loss: Tensor) -> bool:
+    """Whether the recorded graph links `loss` to a target. The gradients cannot tell: they would be zeros."""
+    return bool(getattr(loss, "_requires_grad", True))

@@ -1,0 +1,78 @@
+"""MindSpore's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import mindspore
+import numpy as np
+from mindspore import ops
+
+from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
+
+
+class MindSporeTensors(Tensors):
+    library = ops
+
+    def owns(self, thing: object) -> bool:
+        return isinstance(thing, mindspore.Tensor)
+
+    def describe(self, tensor: Tensor) -> TensorInfo:
+        if tensor.has_init:
+            tensor.init_data()
+        # MindSpore moves a tensor to the process's one device when an operation needs it there.
+        on_cpu = mindspore.get_context("device_target") == "CPU"
+        info = TensorInfo(tuple(tensor.shape), str(tensor.dtype).lower(), "cpu" if on_cpu else "accelerator")
+        return info._replace(strides=tuple(tensor.stride())) if on_cpu else info
+
+    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
+        return [(t.shape, t.dtype, t.stride()) for t in tensors]
+
+    def why_not_writable(self, weight: Tensor) -> str:
+        return "" if isinstance(weight, mindspore.Parameter) else "is a plain Tensor; wrap it in a Parameter"
+
+    def claim(self, weight: Tensor) -> bool:
+        # After b.set_data(a), b shares a's buffer, and a write to either would change both.
+        weight.set_data(self.copy(weight))
+        return True
+
+    def thread_count(self) -> int:
+        # A limit given to threads_num() cannot be read back, and one thread is within any limit.
+        return (
+            1
+            if _has_thread_limit()
+            else min(int(mindspore.get_context("runtime_num_threads")) or 1, super().thread_count())
+        )
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        return np.array((tensor.astype(mindspore.float32) if tensor.dtype == mindspore.bfloat16 else tensor).asnumpy())
+
+    def from_numpy(self, array: Array, device: str) -> Tensor:
+        return mindspore.Tensor(np.array(array, order="C"))
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return ops.cast(tensor, getattr(mindspore, dtype))
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        # clone() has no CPU kernel, and a Parameter's copy() is another Parameter.
+        result = ops.zeros(tensor.shape, tensor.dtype)
+        return result.copy_(tensor)
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        target.copy_(value)
+
+    def as_pairs(self, tensor: Tensor) -> Tensor:
+        return ops.stack([ops.real(tensor), ops.imag(tensor)], axis=-1)
+
+    def from_pairs(self, tensor: Tensor) -> Tensor:
+        return ops.Complex()(tensor[..., 0], tensor[..., 1])
+
+    def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
+        return ops.sum(tensor, axes, keepdim=True)
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return ops.stop_gradient(tensor)
+
+
+def _has_thread_limit() -> bool:
+    return bool(mindspore._c_expression.RuntimeConf.get_instance().is_op_threads_num_configured())

@@ -1,0 +1,59 @@
+"""NumPy has no autodiff, so the user's function returns its own gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep.backends._backend import Backend, Gradients, Module, Problem, WeightInfo
+from unistep.backends._numpy.tensors import NumpyTensors
+from unistep.backends._tensors import Tensor
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+    tensors = NumpyTensors()
+
+    def is_module(self, thing: object) -> bool:
+        """A NumPy model is any object with `trainable_weights`: a list of arrays, or a dict of them by name."""
+        weights = getattr(thing, "trainable_weights", None)
+        values = weights.values() if isinstance(weights, Mapping) else weights
+        return isinstance(weights, Mapping | list | tuple) and all(isinstance(w, np.ndarray) for w in values or ())
+
+    def weights(self, module: Module) -> list[WeightInfo]:
+        weights = module.trainable_weights
+        named = weights.items() if isinstance(weights, Mapping) else enumerate(weights)
+        found: dict[int, WeightInfo] = {}
+        for name, weight in named:
+            found.setdefault(id(weight), WeightInfo(str(name), weight))
+        return list(found.values())
+
+    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        returned = problem.forward(*problem.inputs)
+        if not (isinstance(returned, tuple) and len(returned) == 2):
+            raise InvalidTypeError(
+                "NumPy has no autodiff, so the function must return (loss, grads), or ((loss, aux), grads) "
+                f"with has_aux=True. It returned {type_name(returned)}."
+            )
+        output, grads = returned
+        loss, aux = problem.split(_with_array_loss(output))
+        expected = len(problem.inputs or problem.weights())
+        if not isinstance(grads, list | tuple):
+            raise InvalidTypeError(
+                f"grads must be a list in the order of train_weights (or of wrt), not {type_name(grads)}."
+            )
+        if len(grads) != expected:
+            raise InvalidValueError(
+                f"The function returned {len(grads)} gradients where {expected} are needed. "
+                "Give one for each, or None for one that is unused."
+            )
+        return loss, aux, list(grads)
+
+
+def _with_array_loss(output: Any) -> Any:
+    if isinstance(output, tuple) and output:
+        return (_with_array_loss(output[0]), *output[1:])
+    return np.float64(output) if isinstance(output, int | float) else output

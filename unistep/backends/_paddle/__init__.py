@@ -1,0 +1,70 @@
+"""Paddle's layers and autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from unistep._errors import warn
+from unistep.backends._backend import Gradients, LayerTreeBackend, Module, Problem, normalizes
+from unistep.backends._layout import Layout
+from unistep.backends._paddle.tensors import PaddleTensors
+from unistep.backends._tensors import Tensor
+
+
+class PaddleBackend(LayerTreeBackend):
+    name = "paddle"
+    tensors = PaddleTensors()
+
+    def is_module(self, thing: object) -> bool:
+        return isinstance(thing, paddle.nn.Layer)
+
+    def layers(self, module: Module) -> list[tuple[str, Module]]:
+        return list(module.named_sublayers(include_self=True))
+
+    def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        return [(name, w) for name, w in layer.named_parameters(include_sublayers=False) if not w.stop_gradient]
+
+    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
+        found = {name: b for name, b in layer.named_buffers(include_sublayers=False) if b.dtype != paddle.bool}
+        if normalizes(layer):
+            # Paddle keeps BatchNorm's averages as parameters that take no gradient.
+            found.update((name, w) for name, w in layer.named_parameters(include_sublayers=False) if w.stop_gradient)
+        return found
+
+    def set_mode(self, module: Module, training: bool) -> None:
+        module.train() if training else module.eval()
+
+    def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
+        if isinstance(layer, paddle.nn.Linear) and name == "weight":
+            return Layout.of(shape, (1, 0))
+        if isinstance(layer, paddle.nn.Bilinear) and name == "bias":
+            return Layout.of(shape, shape=shape[-1:])
+        return None
+
+    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        with paddle.enable_grad():
+            inputs = [tensor.detach() for tensor in problem.inputs]
+            for tensor in inputs:
+                tensor.stop_gradient = False
+            loss, aux = problem.split(problem.forward(*inputs))
+            return loss, aux, self.gradient(loss, inputs or problem.weights())
+
+    def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
+        live = {id(weight): weight for weight in weights if not weight.stop_gradient}
+        if loss.stop_gradient or not live:
+            return [None] * len(weights)
+        found = dict(zip(live, paddle.grad([loss], list(live.values()), allow_unused=True), strict=True))
+        return [found.get(id(weight)) for weight in weights]
+
+    def rate_scale(self, name: str, weight: Tensor) -> float:
+        if getattr(weight, "regularizer", None) is not None:
+            warn(
+                f"Weight {name!r} carries a Paddle regularizer, which unistep does not apply. "
+                "Remove it and use Group(..., weight_decay=...), which works on every backend."
+            )
+        if not getattr(weight, "need_clip", True):
+            warn(f"Weight {name!r} has need_clip=False, but a unistep clip applies to every gradient.")
+        return float((getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0))

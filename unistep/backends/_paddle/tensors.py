@@ -1,0 +1,133 @@
+"""Paddle's tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import paddle
+
+from unistep._errors import UnsupportedError
+from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
+
+
+class PaddleTensors(Tensors):
+    library = paddle
+    has_sparse_gradients = True
+
+    def owns(self, thing: object) -> bool:
+        return isinstance(thing, paddle.Tensor)
+
+    def describe(self, tensor: Tensor) -> TensorInfo:
+        dtype = str(tensor.dtype).removeprefix("paddle.")
+        if not _has_memory(tensor) and 0 not in tensor.shape:
+            return TensorInfo(tuple(tensor.shape), dtype, "", defect="has no memory: it is uninitialised or freed")
+        info = TensorInfo(tuple(tensor.shape), dtype, _device(tensor))
+        if tensor.is_selected_rows():
+            # Its own shape is that of the rows that it holds.
+            shape = (tensor.get_selected_rows().height(), *info.shape[1:])
+            return info._replace(shape=shape, sparse=True, obstacle="it is sparse")
+        if tensor.is_sparse():
+            return info._replace(sparse=True, obstacle="it is sparse")
+        if not tensor.is_dense():
+            return info._replace(obstacle="it is distributed")
+        return info._replace(strides=tuple(tensor.strides))
+
+    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
+        return [t.is_dense() and _has_memory(t) and (t.shape, t.strides, t.dtype, t.place) for t in tensors]
+
+    def mark_written(self, weights: Sequence[Tensor]) -> None:
+        for weight in weights:
+            _bump_version(weight)
+
+    def thread_count(self) -> int:
+        # Paddle reads this variable and sets it to 1 if it is unset. It has no function that gives the count.
+        return super().thread_count() if "OMP_NUM_THREADS" in os.environ else 1
+
+    def require_eager(self) -> None:
+        if not paddle.in_dynamic_mode():
+            raise UnsupportedError("unistep needs Paddle's dynamic mode. Call it outside to_static functions.")
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        if tensor.is_selected_rows() or tensor.is_sparse():
+            tensor = self.dense(tensor)
+        return np.array((tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy())
+
+    def from_numpy(self, array: Array, device: str) -> Tensor:
+        # Paddle reads uint16 arrays as bfloat16, and has no kernels for the wider unsigned types.
+        if array.dtype.kind == "u" and array.itemsize > 1:
+            array = array.astype(np.int64)
+        return paddle.to_tensor(np.array(array, order="C"), place=device or None)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.astype(dtype)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        # contiguous() rewrites the tensor that it is called on, so it gets a view of its own.
+        return tensor.clone() if tensor.is_contiguous() else tensor.detach().contiguous()
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        paddle.assign(value, target)
+
+    def as_pairs(self, tensor: Tensor) -> Tensor:
+        return paddle.stack([paddle.real(tensor), paddle.imag(tensor)], axis=-1)
+
+    def from_pairs(self, tensor: Tensor) -> Tensor:
+        return paddle.complex(tensor[..., 0], tensor[..., 1])
+
+    def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
+        return paddle.sum(tensor, axis=axes, keepdim=True)
+
+    def max(self, tensor: Tensor, axes: Axes) -> Tensor:
+        return paddle.max(tensor, axis=axes, keepdim=True)
+
+    @contextlib.contextmanager
+    def evaluating(self, device: str) -> Iterator[None]:
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            yield
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        if tensor.is_sparse():
+            return tensor.to_dense()
+        return _add_rows(_row_values(tensor), np.array(tensor.rows(), np.int64), self.describe(tensor).shape[0])
+
+    def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        if tensor.is_sparse():
+            rows = paddle.unique(tensor.to_sparse_coo(tensor.ndim).indices()[0])
+            return rows, tensor.to_dense()[rows]
+        rows, places = np.unique(np.array(tensor.rows(), np.int64), return_inverse=True)
+        return paddle.to_tensor(rows, place=tensor.place), _add_rows(_row_values(tensor), places, len(rows))
+
+    def take_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
+        return paddle.gather(tensor, rows)
+
+    def assign_rows(self, target: Tensor, rows: Tensor, values: Tensor) -> None:
+        paddle.index_put_(target, (rows,), values)
+
+
+def _device(tensor: Tensor) -> str:
+    place = tensor.place
+    return "cpu" if place.is_cpu_place() else str(place).removeprefix("Place(").removesuffix(")")
+
+
+def _add_rows(values: Tensor, rows: Array, height: int) -> Tensor:
+    total = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
+    return paddle.index_add_(total, paddle.to_tensor(rows, place=values.place), 0, values) if rows.size else total
+
+
+# Private interfaces, for which Paddle has no public form.
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return bool(tensor._is_initialized())
+
+
+def _bump_version(weight: Tensor) -> None:
+    """Make a graph recorded before the write refuse to run."""
+    weight._bump_inplace_version()
+
+
+def _row_values(tensor: Tensor) -> Tensor:
+    return tensor._get_tensor_from_selected_rows()

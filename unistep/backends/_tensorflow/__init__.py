@@ -1,0 +1,142 @@
+"""Keras models and `tf.Module`s, differentiated with a tape."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Backend, Gradients, Module, Problem, Undo, WeightInfo, normalizes
+from unistep.backends._tensorflow import structure
+from unistep.backends._tensorflow.layouts import layout_of
+from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
+from unistep.backends._tensors import Tensor
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    tensors = TensorFlowTensors()
+
+    def is_module(self, thing: object) -> bool:
+        if isinstance(thing, keras.Layer) and keras.backend.backend() != "tensorflow":
+            raise UnsupportedError(
+                f"Keras is running on {keras.backend.backend()}, and unistep trains Keras models on TensorFlow "
+                "only. Set KERAS_BACKEND=tensorflow."
+            )
+        return isinstance(thing, keras.Layer | tf.Module)
+
+    def weights(self, module: Module) -> list[WeightInfo]:
+        return [
+            WeightInfo(found.path, found.variable, layout_of(found.owner, found.variable), normalizes(found.owner))
+            for found in structure.variables(module)
+            if found.trainable
+        ]
+
+    def trainable(self, module: Module) -> list[Tensor]:
+        return [found.variable for found in structure.variables(module) if found.trainable]
+
+    def is_built(self, module: Module) -> bool:
+        # A tf.Module cannot say, and by convention makes its variables in its first call.
+        return isinstance(module, keras.Layer) and all(
+            getattr(layer, "built", False) for _, layer in structure.layers(module)
+        )
+
+    def training(self, module: Module) -> AbstractContextManager[Module]:
+        takes_mode = isinstance(module, keras.Layer) or "training" in _parameters(module)
+        return contextlib.nullcontext(_Training(module) if takes_mode else module)
+
+    def remember_statistics(self, module: Module) -> Undo:
+        # A read shares the variable's buffer until the next write, so this copies nothing.
+        saved = [
+            (found.variable, unwrap(found.variable).read_value())
+            for found in structure.variables(module)
+            if not found.trainable and unwrap(found.variable).dtype.is_floating
+        ]
+        known = {id(variable) for variable, _ in saved}
+
+        def undo() -> None:
+            for variable, value in saved:
+                variable.assign(value)
+            for _, layer in structure.layers(module):
+                if isinstance(layer, keras.layers.BatchNormalization) and layer.built:
+                    for variable, initializer in (
+                        (layer.moving_mean, layer.moving_mean_initializer),
+                        (layer.moving_variance, layer.moving_variance_initializer),
+                    ):
+                        if id(variable) not in known:  # The pass to be undone built this layer.
+                            variable.assign(initializer(variable.shape, variable.dtype))
+
+        return undo
+
+    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        if isinstance(loss_fn, keras.losses.Loss):
+            return functools.partial(_label_first, loss_fn)
+        if _parameters(loss_fn)[:2] == ["y_true", "y_pred"]:
+            return functools.partial(_mean_label_first, loss_fn)
+        return loss_fn
+
+    def penalties(self, module: Module) -> list[Tensor]:
+        if isinstance(module, keras.Layer):
+            return list(module.losses)
+        outermost = structure.layers(module, enter_keras=False)
+        return [loss for _, layer in outermost if isinstance(layer, keras.Layer) for loss in layer.losses]
+
+    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        inputs = [tf.identity(tensor) for tensor in problem.inputs]
+        # The tape also watches by itself the weights that this pass builds.
+        with tf.GradientTape() as tape:
+            tape.watch(inputs or [unwrap(weight) for weight in problem.weights() if _is_trainable(weight)])
+            loss, aux = problem.split(problem.forward(*inputs))
+        if inputs:
+            return loss, aux, list(tape.gradient(loss, inputs))
+        sources = [unwrap(weight) if _is_trainable(weight) else None for weight in problem.weights()]
+        return loss, aux, list(tape.gradient(loss, sources))
+
+
+class _Training:
+    """A model that is called with `training=True` unless the caller says otherwise."""
+
+    def __init__(self, module: Module) -> None:
+        vars(self)["_module"] = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        names = _parameters(getattr(self._module, "call", self._module))
+        if "training" not in names[: len(args)]:
+            kwargs.setdefault("training", True)
+        return self._module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        # A forward pass may call the model's parts one by one.
+        return _Training(value) if isinstance(value, keras.Layer) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
+
+
+def _is_trainable(weight: Tensor) -> bool:
+    return bool(getattr(weight, "trainable", False))
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return []
+
+
+def _label_first(loss_fn: Callable[..., Any], output: Any, label: Any) -> Any:
+    return loss_fn(label, output)
+
+
+def _mean_label_first(loss_fn: Callable[..., Any], output: Any, label: Any) -> Any:
+    """Keras's loss functions give one value a sample, and `fit` averages them."""
+    loss = loss_fn(label, output)
+    return tf.reduce_mean(loss) if tf.is_tensor(loss) else loss

@@ -1,0 +1,95 @@
+"""Names a model's variables by its structure.
+
+Keras's own paths ("dense_7/kernel") come from a global counter, and `tf.Module` does not see the variables
+of Keras 3 layers, so the attributes are walked here.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from unistep.backends._backend import Module
+from unistep.backends._tensorflow.tensors import unwrap
+from unistep.backends._tensors import Tensor
+
+_VARIABLES = (keras.Variable, tf.Variable)
+_LAYERS = (keras.Layer, tf.Module)
+
+
+class Found(NamedTuple):
+    path: str
+    variable: Tensor
+    owner: Module
+    trainable: bool
+
+
+def layers(module: Module, *, enter_keras: bool = True) -> list[tuple[str, Module]]:
+    """The module and all below it, each once, parents first, with a prefix for their members' names."""
+    found: dict[int, tuple[str, Module]] = {}
+    pending = [("", module)]
+    while pending:
+        prefix, layer = pending.pop()
+        if id(layer) not in found:
+            found[id(layer)] = prefix, layer
+            if enter_keras or not isinstance(layer, keras.Layer):
+                pending.extend(reversed([(f"{prefix}{name}.", child) for name, child in _members(layer, _LAYERS)]))
+    return list(found.values())
+
+
+def variables(module: Module) -> list[Found]:
+    found: dict[int, Found] = {}
+    everything = layers(module)
+    enabled = getattr(module, "trainable", True)
+
+    def add(path: str, variable: Tensor, owner: Module) -> None:
+        # A frozen layer's plain tf.Variable still says that it is trainable.
+        thawed = isinstance(variable, keras.Variable) or getattr(owner, "trainable", True)
+        found.setdefault(
+            id(unwrap(variable)),
+            Found(path, variable, owner, bool(enabled and thawed and variable.trainable)),
+        )
+
+    for prefix, layer in everything:
+        for name, variable in _members(layer, _VARIABLES):
+            add(prefix + name, variable, layer)
+    # add_weight() tracks a variable even if no attribute holds it. The deepest layer that lists it owns it.
+    for prefix, layer in reversed(everything):
+        if isinstance(layer, keras.Layer):
+            for index, variable in enumerate(layer.weights):
+                if id(unwrap(variable)) not in found:
+                    add(f"{prefix}weights.{index}", variable, layer)
+    if not isinstance(module, keras.Layer):
+        return list(found.values())
+    order = {id(variable): index for index, variable in enumerate(module.weights)}
+    return sorted(found.values(), key=lambda each: order.get(id(each.variable), len(order)))
+
+
+def _members(layer: Module, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(layer, keras.Sequential | keras.Function):
+        # Numbered as in the other frameworks' Sequential, where the input is not a layer.
+        children = [child for child in layer.layers if not isinstance(child, keras.layers.InputLayer)]
+        yield from ((str(index), child) for index, child in enumerate(children) if isinstance(child, kinds))
+    skipped = _bookkeeping() if isinstance(layer, keras.Layer) else ()
+    for name, value in vars(layer).items():
+        hidden = name.startswith("_") and isinstance(layer, keras.Sequential | keras.Function)
+        if not (hidden or name in skipped or name.startswith("_self_")):
+            yield from _inside(name.lstrip("_"), value, kinds)
+
+
+def _inside(name: str, value: Any, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, kinds):
+        yield name, value
+    elif isinstance(value, list | tuple | Mapping):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _inside(f"{name}.{key}", item, kinds)
+
+
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
+    """The attributes in which Keras lists a layer's members a second time: those that an empty layer has."""
+    return frozenset(vars(keras.Layer(name="empty")))

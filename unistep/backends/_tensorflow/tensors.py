@@ -1,0 +1,143 @@
+"""TensorFlow's tensors and variables."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from unistep._errors import InvalidValueError, UnsupportedError
+from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
+
+_FUNCTIONS = "sqrt exp tanh floor abs maximum minimum where matmul reshape broadcast_to stack transpose"
+_SPARSE = (tf.IndexedSlices, tf.SparseTensor)
+# A raw write also changes the constant that a variable started from, and its twins.
+_COPY_ON_WRITE = "TensorFlow shares buffers between tensors, so only its own operations may write to them"
+
+
+def unwrap(tensor: Tensor) -> Tensor:
+    """The tf.Variable inside a Keras variable; anything else as it is."""
+    return tensor.value if isinstance(tensor, keras.Variable) else tensor
+
+
+class TensorFlowTensors(Tensors):
+    library = types.SimpleNamespace(log=tf.math.log, **{name: getattr(tf, name) for name in _FUNCTIONS.split()})
+    has_sparse_gradients = True
+
+    def owns(self, thing: object) -> bool:
+        return isinstance(thing, (tf.Tensor, tf.Variable, keras.Variable, *_SPARSE))
+
+    def describe(self, tensor: Tensor) -> TensorInfo:
+        tensor = unwrap(tensor)
+        if isinstance(tensor, tf.IndexedSlices):
+            if tensor.dense_shape is None:
+                return TensorInfo((), tensor.dtype.name, "", defect="is an IndexedSlices without a dense_shape")
+            shape = (int(tensor.dense_shape[0]), *tensor.values.shape[1:])
+        else:
+            shape = tuple(tensor.shape)
+        device = tensor.device if isinstance(tensor, tf.Variable) else ""
+        return TensorInfo(shape, tensor.dtype.name, device, None, _COPY_ON_WRITE, isinstance(tensor, _SPARSE))
+
+    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
+        return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+    def identity(self, weight: Tensor) -> int:
+        return id(unwrap(weight))
+
+    def why_not_writable(self, weight: Tensor) -> str:
+        return "" if isinstance(unwrap(weight), tf.Variable) else "is a constant; make it a tf.Variable"
+
+    def constrain(self, weights: Sequence[Tensor]) -> None:
+        for weight in weights:
+            if weight.constraint is not None:
+                weight.assign(weight.constraint(weight))
+
+    def require_eager(self) -> None:
+        if not tf.executing_eagerly():
+            raise UnsupportedError(
+                "unistep cannot run inside tf.function, where its counts and schedules would freeze. "
+                "Call it eagerly: it compiles the update itself."
+            )
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        tensor = self.dense(tensor) if isinstance(tensor, _SPARSE) else unwrap(tensor)
+        return np.array((tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor).numpy())
+
+    def from_numpy(self, array: Array, device: str) -> Tensor:
+        with self.evaluating(device):
+            return tf.convert_to_tensor(np.array(array))
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tf.cast(tensor, dtype)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        return tf.identity(tensor)  # Tensors never change, so sharing the memory is as good.
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        unwrap(target).assign(value, read_value=False)
+
+    def as_pairs(self, tensor: Tensor) -> Tensor:
+        return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], axis=-1)
+
+    def from_pairs(self, tensor: Tensor) -> Tensor:
+        return tf.complex(tensor[..., 0], tensor[..., 1])
+
+    def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
+        return tf.reduce_sum(tensor, axes, keepdims=True)
+
+    def max(self, tensor: Tensor, axes: Axes) -> Tensor:
+        return tf.reduce_max(tensor, axes, keepdims=True)
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, _SPARSE) else tf.convert_to_tensor(unwrap(tensor))
+
+    def variable(self, tensor: Tensor, device: str) -> Tensor:
+        with self.evaluating(device):
+            return tf.Variable(tensor, trainable=False)
+
+    def evaluating(self, device: str) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = tf.device(device) if device else contextlib.nullcontext()
+        return context
+
+    @property
+    def compiler(self) -> str:
+        return "XLA"
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled: Callable[..., Any] = tf.function(function, jit_compile=True, autograph=False)
+        return compiled
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        tf.cond(condition, action, lambda: None)
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, tf.SparseTensor):
+            return tf.scatter_nd(tensor.indices, tensor.values, tensor.dense_shape)
+        return tf.math.unsorted_segment_sum(tensor.values, _checked_rows(tensor), tensor.dense_shape[0])
+
+    def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(tensor, tf.SparseTensor):
+            rows = tf.unique(tensor.indices[:, 0]).y
+            return rows, tf.gather(self.dense(tensor), rows)
+        rows, places = tf.unique(_checked_rows(tensor))
+        return rows, tf.math.unsorted_segment_sum(tensor.values, places, tf.size(rows))
+
+    def take_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
+        return unwrap(tensor).sparse_read(rows)
+
+    def assign_rows(self, target: Tensor, rows: Tensor, values: Tensor) -> None:
+        unwrap(target).scatter_update(tf.IndexedSlices(values, rows))
+
+
+def _checked_rows(slices: Tensor) -> Tensor:
+    """TensorFlow would drop a negative row without a word."""
+    height = tf.cast(slices.dense_shape[0], slices.indices.dtype)
+    if tf.reduce_any((slices.indices < 0) | (slices.indices >= height)):
+        raise InvalidValueError(f"A sparse gradient names a row outside 0 to {int(height) - 1}.")
+    return slices.indices

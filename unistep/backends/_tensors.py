@@ -1,0 +1,215 @@
+"""What the engines need of a framework's tensors."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unistep._errors import UnsupportedError
+from unistep.backends._layout import Layout, inverse
+
+Tensor: TypeAlias = Any
+Array: TypeAlias = NDArray[Any]
+Axes: TypeAlias = tuple[int, ...]
+
+# The floating-point types that can be updated, with their sizes in bytes.
+ITEM_SIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+PART_TYPE = {"complex64": "float32", "complex128": "float64"}
+
+
+class TensorInfo(NamedTuple):
+    """Everything that decides how a tensor can be read or written, apart from its address."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    device: str  # "cpu" for the host's memory; empty if the framework moves the tensor by itself.
+    strides: tuple[int, ...] | None = None  # In elements. None if `addresses` cannot give its place.
+    obstacle: str = ""  # Why its memory cannot be used directly, even on the CPU.
+    sparse: bool = False
+    defect: str = ""  # Why it cannot be read at all.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Its lowest element and one past its highest, counted in elements from its first."""
+        if self.strides is None or self.size == 0:
+            return 0, 0
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + 1
+
+
+class Tensors(abc.ABC):
+    """A framework's tensors: their memory, for the fused engine, and their operations, for the ops engine."""
+
+    # A module with NumPy's sqrt, exp, log, tanh, floor, abs, maximum, minimum, where, matmul, reshape,
+    # stack and broadcast_to. Arithmetic and comparisons go through Python's operators.
+    library: Any
+    has_sparse_gradients = False
+
+    # Memory
+
+    @abc.abstractmethod
+    def owns(self, thing: object) -> bool:
+        """Whether `thing` is one of this framework's tensors or weights."""
+
+    @abc.abstractmethod
+    def describe(self, tensor: Tensor) -> TensorInfo: ...
+
+    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
+        """Equal only for tensors with equal descriptions. It runs on every update: override it for speed."""
+        return [self.describe(tensor) if self.owns(tensor) else None for tensor in tensors]
+
+    def watch(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+        """A test that other objects, of any type, are tensors described as these are now."""
+        plain = not any(self.describe(tensor).sparse for tensor in tensors)
+        fingerprint = type(self).fingerprint if plain else Tensors.fingerprint
+        kinds, expected = list(map(type, tensors)), fingerprint(self, tensors)
+        return lambda others: list(map(type, others)) == kinds and fingerprint(self, others) == expected
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Where the first element of each tensor with strides is now, once queued work on it is done."""
+        return [tensor.data_ptr() for tensor in tensors]
+
+    def identity(self, weight: Tensor) -> int:
+        """Equal for two handles on one weight."""
+        return id(weight)
+
+    def why_not_writable(self, weight: Tensor) -> str:
+        return ""
+
+    def claim(self, weight: Tensor) -> bool:
+        """Move a weight to memory of its own, if the framework shares memory unasked. Whether it moved."""
+        return False
+
+    def mark_written(self, weights: Sequence[Tensor]) -> None:
+        """Tell the framework that these weights have changed in place."""
+        return
+
+    def constrain(self, weights: Sequence[Tensor]) -> None:
+        """Apply the constraints that the weights carry, after an update."""
+        return
+
+    def thread_count(self) -> int:
+        """How many threads the framework's settings allow an operation."""
+        limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        if limit.isdigit() and int(limit) > 0:
+            return int(limit)
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def run_on_threads(self, function: int, argument: int, threads: int) -> bool:
+        """Call a C function once on each of the framework's own threads. False if it cannot lend them."""
+        return False
+
+    def require_eager(self) -> None:
+        """Raise if the framework is recording a graph, in which Python's bookkeeping would run only once."""
+        return
+
+    # Operations
+
+    @abc.abstractmethod
+    def to_numpy(self, tensor: Tensor) -> Array:
+        """A dense copy on the host. bfloat16, which NumPy lacks, becomes float32."""
+
+    @abc.abstractmethod
+    def from_numpy(self, array: Array, device: str) -> Tensor:
+        """A copy of `array`, of the same type, on `device`; empty means the default one."""
+
+    @abc.abstractmethod
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor: ...
+
+    @abc.abstractmethod
+    def copy(self, tensor: Tensor) -> Tensor:
+        """The same values in new, C-contiguous memory."""
+
+    @abc.abstractmethod
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        """Overwrite a weight, or a result of `variable`, in place."""
+
+    @abc.abstractmethod
+    def as_pairs(self, tensor: Tensor) -> Tensor:
+        """A complex tensor's real and imaginary parts, along a new last axis."""
+
+    @abc.abstractmethod
+    def from_pairs(self, tensor: Tensor) -> Tensor: ...
+
+    def transpose(self, tensor: Tensor, axes: Axes) -> Tensor:
+        return self.library.transpose(tensor, axes)
+
+    def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
+        """The sum over at least one axis. The axes stay, with a length of one."""
+        return self.library.sum(tensor, axes, keepdim=True)
+
+    def max(self, tensor: Tensor, axes: Axes) -> Tensor:
+        """As `sum`, for the largest element, or NaN if there is one."""
+        return self.library.amax(tensor, axes, True)
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        """The tensor's value, cut off from autodiff."""
+        return tensor.detach()
+
+    def variable(self, tensor: Tensor, device: str) -> Tensor:
+        """Storage for state, starting as a copy of `tensor`."""
+        return self.copy(tensor)
+
+    def widest_type(self, device: str) -> str:
+        return "float64"
+
+    def evaluating(self, device: str) -> AbstractContextManager[object]:
+        """The context for an engine's operations: no autodiff, no autocast, no floating-point warnings."""
+        return contextlib.nullcontext()
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` under the framework's compiler, if that pays. It takes and gives nests of tensors."""
+        return function
+
+    @property
+    def compiler(self) -> str:
+        """The name of what `compile` uses, if anything."""
+        return ""
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        """Run `action` if a scalar is true. It must work inside `compile`."""
+        if condition:
+            action()
+
+    # Sparse gradients
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        """A sparse gradient's dense form."""
+        raise UnsupportedError("This backend has no sparse gradients.")
+
+    def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """The distinct rows that a sparse gradient touches, and each one's summed values."""
+        raise UnsupportedError("This backend has no sparse gradients.")
+
+    def take_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
+        return tensor[rows]
+
+    def assign_rows(self, target: Tensor, rows: Tensor, values: Tensor) -> None:
+        target[rows] = values
+
+    # Built from the above
+
+    def to_torch_layout(self, tensor: Tensor, layout: Layout) -> Tensor:
+        if layout.axes != tuple(sorted(layout.axes)):
+            tensor = self.transpose(tensor, layout.axes)
+        return tensor if layout.transposed == layout.shape else self.library.reshape(tensor, layout.shape)
+
+    def from_torch_layout(self, tensor: Tensor, layout: Layout) -> Tensor:
+        if layout.transposed != layout.shape:
+            tensor = self.library.reshape(tensor, layout.transposed)
+        return tensor if layout.axes == tuple(sorted(layout.axes)) else self.transpose(tensor, inverse(layout.axes))
+
+    def scalar(self, value: float, device: str) -> Tensor:
+        return self.from_numpy(np.array(value, self.widest_type(device)), device)

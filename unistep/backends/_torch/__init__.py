@@ -1,0 +1,79 @@
+"""torch's modules and autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from unistep.backends._backend import Gradients, LayerTreeBackend, Module, Problem, Undo
+from unistep.backends._tensors import Tensor
+from unistep.backends._torch import autograd
+from unistep.backends._torch.tensors import TorchTensors
+
+
+class TorchBackend(LayerTreeBackend):
+    name = "torch"
+    tensors = TorchTensors()
+
+    def is_module(self, thing: object) -> bool:
+        return isinstance(thing, torch.nn.Module)
+
+    def layers(self, module: Module) -> list[tuple[str, Module]]:
+        return [(_without_compile(path), layer) for path, layer in module.named_modules()]
+
+    def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        return [(name, w) for name, w in _registered(layer, "_parameters") if w.requires_grad and not _is_lazy(w)]
+
+    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
+        return {
+            name: buffer
+            for name, buffer in _registered(layer, "_buffers")
+            # Boolean buffers are masks, often large ones. An expanded buffer cannot be written, so never moves.
+            if not _is_lazy(buffer)
+            and buffer.dtype != torch.bool
+            and buffer.layout == torch.strided
+            and 0 not in buffer.stride()
+        }
+
+    def remember_statistics(self, module: Module) -> Undo:
+        put_back = super().remember_statistics(module)
+        unbuilt = [
+            layer for layer in module.modules() if _is_lazy(dict(_registered(layer, "_buffers")).get("running_mean"))
+        ]
+
+        def undo() -> None:
+            put_back()
+            for layer in unbuilt:
+                layer.reset_running_stats()
+
+        return undo
+
+    def is_built(self, module: Module) -> bool:
+        return not any(map(_is_lazy, module.parameters()))
+
+    def set_mode(self, module: Module, training: bool) -> None:
+        module.train(training)
+
+    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        with torch.enable_grad():
+            inputs = [tensor.detach().requires_grad_() for tensor in problem.inputs]
+            loss, aux = problem.split(problem.forward(*inputs))
+            return loss, aux, autograd.gradients(loss, inputs or problem.weights())
+
+    def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
+        return autograd.gradients(loss, weights)
+
+
+_is_lazy = torch.nn.parameter.is_lazy
+
+
+def _registered(layer: Module, table: str) -> list[tuple[str, Tensor]]:
+    """A layer's own "_parameters" or "_buffers". The public iterators cost ten times as much, on every step."""
+    return [entry for entry in vars(layer)[table].items() if entry[1] is not None]
+
+
+def _without_compile(path: str) -> str:
+    """A layer's name without the level that torch.compile adds."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod") if "_orig_mod" in path else path

@@ -1,0 +1,61 @@
+"""torch's private interfaces. Each has a slower public way round it, taken if it is missing."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from unistep.backends._tensors import Tensor
+
+_FIRST_PROCESS = os.getpid()
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A C++ test that other tensors have the class, kind, type, device, shape and strides of these.
+
+    It is the guard that torch.compile uses, and is ten times as fast as asking each tensor from Python.
+    """
+    try:
+        check: Callable[..., bool] = torch._C._dynamo.guards.TensorGuards(
+            *tensors,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+        ).check
+    except (AttributeError, TypeError):
+        return None
+    return check if check(*tensors) else None
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for the wrappers of torch.func and for autograd's symbolic zeros."""
+    try:
+        return bool(tensor.data_ptr() or not tensor._is_zerotensor())
+    except RuntimeError:
+        return False
+
+
+@functools.cache
+def _openmp() -> Any:
+    try:
+        # Looking through torch's own library finds the OpenMP that it is linked to, and no other.
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return parallel
+
+
+def run_on_openmp(function: int, argument: int, threads: int) -> bool:
+    """Run on torch's threads, which are still spinning after the backward pass and would fight any others."""
+    parallel = _openmp()
+    # OpenMP's threads do not survive a fork, and waiting for them hangs.
+    if parallel is None or os.getpid() != _FIRST_PROCESS:
+        return False
+    parallel(function, argument, threads, 0)
+    return True

@@ -1,0 +1,195 @@
+"""What every optimizer shares."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from unistep import _checks, _networks
+from unistep._configurable import Configurable, checked
+from unistep._engines.placement import EngineChoice, choose_engines
+from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._tracing.state import State
+from unistep._tracing.value import Value
+from unistep._transform import Clip, Transform
+from unistep.backends._backend import Backend, Gradients, WeightInfo
+from unistep.backends._tensors import Tensor
+from unistep.optimizers import _pairs, _state_dict
+from unistep.optimizers._groups import Group
+from unistep.optimizers._guard import Guard
+from unistep.optimizers._planner import Planner
+from unistep.optimizers._recipes import for_group, rate_at
+
+# A number or a schedule to the user; a traced scalar inside `update`.
+Rate: TypeAlias = Any
+_Self = TypeVar("_Self", bound="Optimizer")
+
+
+class UpdateReport(NamedTuple):
+    """What one call of `apply_gradients` did."""
+
+    grad_norm: float | None  # Before clipping. None under on_nonfinite="ignore", which does not measure it.
+    lr: float
+    updated: bool
+    skipped: bool  # Whether a gradient that was not finite stopped the update.
+
+
+def check_clip(name: str, value: object) -> Clip | None:
+    if value is None or isinstance(value, Clip):
+        return value
+    raise InvalidTypeError(
+        f"{name} must be a clip from unistep.clipping, such as ClipByGlobalNorm(1.0), not {type_name(value)}."
+    )
+
+
+def _check_all(kind: type, name: str, value: object) -> tuple[Any, ...]:
+    items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else (value,)
+    for item in items:
+        if not isinstance(item, kind):
+            raise InvalidTypeError(f"{name} must be a list of {kind.__name__} objects, not of {type_name(item)}.")
+    return items
+
+
+def _shared(default: object, check: _checks.Check) -> Any:
+    """An argument that every optimizer has and that no group can override."""
+    return dataclasses.field(default=default, metadata={"check": check, "shared": True})
+
+
+class Optimizer(Configurable, abc.ABC):
+    """The base of all optimizers. A subclass declares hyperparameters and writes `init` and `update`.
+
+    Args:
+        lr: A number, or a function of the number of applied updates, counted from 0.
+        grad_clip: A clip from `unistep.clipping`.
+        transforms: Applied to the gradients in order, after the clip.
+        groups: `Group`s of weights with hyperparameters of their own.
+        on_nonfinite: What an infinite or NaN gradient does. "skip" changes nothing and warns the first time,
+            "raise" changes nothing and raises, and "ignore" does not look.
+        max_skips: The skip that makes this many in a row raises.
+        engine: "fused" raises for a weight that the fused engine cannot take, "auto" gives such a weight to
+            the ops engine, and "ops" gives it all of them.
+
+    Every argument is an attribute that can be set at any time, and is checked when it is.
+    """
+
+    lr: Rate = checked(1e-3, _checks.rate)
+    _: dataclasses.KW_ONLY
+    grad_clip: Clip | None = _shared(None, check_clip)
+    transforms: Sequence[Transform] = _shared((), partial(_check_all, Transform))
+    groups: Sequence[Group] = _shared((), partial(_check_all, Group))
+    on_nonfinite: str = _shared("skip", partial(_checks.one_of, choices=("skip", "raise", "ignore")))
+    max_skips: int = _shared(50, partial(_checks.integer, at_least=1))
+    engine: str = _shared("auto", partial(_checks.one_of, choices=("auto", "fused", "ops")))
+
+    def init(self, weight: Value, state: State) -> None:
+        """Declare a weight's state, by giving each entry its first value."""
+
+    @abc.abstractmethod
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        """The new weight. It is traced, not run: here `self.lr` and the other numbers are symbols too."""
+
+    @property
+    def step_count(self) -> int:
+        """The number of updates applied."""
+        return self._count
+
+    @property
+    def skip_count(self) -> int:
+        """The number of updates skipped for a gradient that was not finite."""
+        return self._guard.total
+
+    @property
+    def current_lr(self) -> float:
+        """The rate of the next update, before any group changes it."""
+        return rate_at(self.lr, self._count)
+
+    def bind(self: _Self, net: Any) -> _Self:
+        """Take the weights' names and layouts from a model, or their names from a dict. Steps call this."""
+        backend, infos = _networks.weights_of(net)
+        if not infos:
+            raise InvalidValueError(_networks.NO_WEIGHTS)
+        self._bind(backend, infos, None if isinstance(net, Mapping) else _networks.root(net))
+        return self
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
+        """Update the weights in place from `(gradient, weight)` pairs. A None gradient leaves its weight alone."""
+        grads, weights = _pairs.unzip(grads_and_vars)
+        return self._apply(grads, weights)
+
+    def gradient(self, loss: Tensor, weights: Iterable[Tensor], grad_clip: Clip | None = None) -> Gradients:
+        """The gradients of a computed loss, on torch and Paddle. Elsewhere use `unistep.WithGrad`."""
+        clip = check_clip("grad_clip", grad_clip)
+        listed = _networks.listed_weights("weights", weights)[1]
+        backend = _networks.backend_of_weights(listed)
+        _networks.check_loss(backend, loss)
+        grads = backend.gradient(loss, listed)
+        _networks.check_dependence(grads, "weight")
+        return grads if clip is None else list(clip(grads, listed))
+
+    def engines(self) -> dict[str, EngineChoice]:
+        """The engine of each weight that is known and not frozen, with the reason, by name."""
+        with self._planner.lock:
+            backend, tasks = self._planner.roster.backend, self._planner.active_tasks(self)
+            choices = choose_engines(backend.tensors, tasks, self.engine) if backend else []
+        return {task.slot.name: choice for task, choice in zip(tasks, choices, strict=True)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that the run has changed, as dicts, numbers and NumPy arrays."""
+        with self._planner.lock:
+            return _state_dict.state_dict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore a `state_dict()`, whole or not at all. State waits for a weight that has not appeared yet."""
+        with self._planner.lock:
+            _state_dict.load_state_dict(self, state)
+
+    def _start(self) -> None:
+        self._count = 0
+        self._guard = Guard()
+        self._planner = Planner()
+
+    def _check_whole(self) -> None:
+        super()._check_whole()
+        for group in self.groups:
+            for_group(self, group)
+
+    def _edit(self, name: str, value: Any) -> None:
+        if name == "lr":  # Read afresh on every update, so that nothing need be made again.
+            vars(self)[name] = value
+        else:
+            super()._edit(name, value)
+
+    def _updates_rows_only(self) -> bool:
+        return False
+
+    def _bind(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> None:
+        with self._planner.lock:
+            self._planner.adopt(self, self._planner.roster.binding(backend, infos, model))
+
+    def _apply(
+        self, grads: list[Tensor], weights: Sequence[Tensor], clip: Clip | None = None, measure: bool = False
+    ) -> UpdateReport:
+        """One update. A step can bring its own clip, and can ask for the norm even without the guard."""
+        planner, guard = self._planner, self.on_nonfinite != "ignore"
+        with planner.lock:
+            recipes = planner.recipes(self, clip, guard or measure)
+            plan, grads = planner.plan(self, recipes, grads, weights)
+            lr = rate_at(self.lr, self._count)
+            if plan is None:
+                return UpdateReport(0.0 if guard or measure else None, lr, False, False)
+            applied, norm = plan.run(grads, recipes.settings(lr, self._count), guard)
+            if applied:
+                self._count += 1
+                self._guard.in_a_row = 0
+            else:
+                planner.after_skip()
+                self._guard.skipped(self.on_nonfinite, self.max_skips, plan.tensors, plan.tasks, grads)
+        return UpdateReport(norm, lr, applied, not applied)
+
+    def __copy__(self) -> Any:
+        raise InvalidTypeError(
+            "A shallow copy would share this optimizer's state. Use state_dict() or copy.deepcopy()."
+        )

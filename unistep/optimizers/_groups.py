@@ -1,0 +1,177 @@
+"""Groups of weights with hyperparameters of their own."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from unistep import _checks
+from unistep._configurable import Edits
+from unistep._errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
+from unistep.backends import _registry
+from unistep.backends._backend import Backend
+from unistep.optimizers._roster import Member
+
+_OWN: dict[str, _checks.Check] = {
+    "lr_scale": lambda name, value: _checks.number(name, value, at_least=0),
+    "frozen": _checks.flag,
+    "optional": _checks.flag,
+}
+
+
+class _BiasesAndNorms:
+    def __repr__(self) -> str:
+        return "<biases and norms>"
+
+
+class Group:
+    """Some weights, and what differs for them. A weight belongs to the first group that selects it.
+
+    Args:
+        select: A glob on the weights' names, a predicate on `(name, weight)`, a layer, or a list of globs,
+            layers and weights.
+        lr_scale: A factor on the rate.
+        frozen: Leave these weights and their state alone, and keep their gradients out of norms.
+        optional: Do not raise if it selects nothing, for weights that arrive later.
+        **overrides: Any of the optimizer's hyperparameters.
+
+    All but `select` are attributes, and can be set during a run.
+
+    >>> import numpy as np
+    >>> from unistep.optimizers import SGD
+    >>> weights = {"body": np.zeros(1), "head": np.zeros(1)}
+    >>> body = Group("body", frozen=True)
+    >>> optimizer = SGD(lr=1.0, groups=[body, Group("head", lr_scale=10)]).bind(weights)
+    >>> _ = optimizer.apply_gradients([(np.ones(1), weight) for weight in weights.values()])
+    >>> weights
+    {'body': array([0.]), 'head': array([-10.])}
+    >>> body.frozen = False
+    """
+
+    lr_scale: float
+    frozen: bool
+    optional: bool
+
+    def __init__(
+        self,
+        select: Any,
+        *,
+        lr_scale: float = 1.0,
+        frozen: bool = False,
+        optional: bool = False,
+        **overrides: Any,
+    ) -> None:
+        self._selectors = _selectors(select)
+        self._overrides: dict[str, Any] = {}
+        self._revision = 0
+        self._changed: set[str] = set()
+        for name, value in {
+            "lr_scale": lr_scale,
+            "frozen": frozen,
+            "optional": optional,
+            **overrides,
+        }.items():
+            if name.startswith("_"):
+                raise InvalidTypeError(f"Group has no argument {name!r}.")
+            setattr(self, name, value)
+        self._changed.clear()
+
+    @classmethod
+    def no_decay(cls, **overrides: Any) -> Group:
+        """`weight_decay=0` for biases, norm layers' weights, and anything else with fewer than two axes."""
+        return cls(_BiasesAndNorms(), weight_decay=0.0, **overrides)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_overrides", ()):
+            return self._overrides[name]
+        raise InvalidAttributeError(f"This group does not override {name!r}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            vars(self)[name] = value
+            return
+        if name == "select":
+            raise InvalidAttributeError("A group's selection is fixed. Give the optimizer new groups instead.")
+        values = vars(self) if name in _OWN else self._overrides
+        if name in _OWN:
+            value = _OWN[name](f"Group: {name}", value)
+        if not (name == "lr" or (type(value) is float and type(values.get(name)) is float)):
+            self._revision += 1
+        values[name] = value
+        self._changed.add(name)
+        Edits.count += 1
+
+    def _change(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def _matcher(self, backend: Backend) -> Callable[[Member], bool]:
+        tensors, tests = backend.tensors, []
+        identities: set[int] = set()
+        for selector in self._selectors:
+            if backend.is_module(selector):
+                identities.update(map(tensors.identity, backend.trainable(selector)))
+            elif _is_predicate(selector) or isinstance(selector, str | _BiasesAndNorms):
+                tests.append(selector)
+            else:
+                _registry.require_tensor(backend, "A weight in a Group", selector)
+                identities.add(tensors.identity(selector))
+        return lambda member: (
+            tensors.identity(member.weight) in identities or any(_passes(test, member) for test in tests)
+        )
+
+    def __repr__(self) -> str:
+        shown = [repr(s) if isinstance(s, str | _BiasesAndNorms) else f"<{type(s).__name__}>" for s in self._selectors]
+        select = shown[0] if len(shown) == 1 else f"[{', '.join(shown[:4])}{', ...' if shown[4:] else ''}]"
+        defaults = {"lr_scale": 1.0, "frozen": False, "optional": False}
+        values = {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
+        return f"Group({', '.join([select, *(f'{k}={v!r}' for k, v in (values | self._overrides).items())])})"
+
+
+def _is_predicate(thing: object) -> bool:
+    return callable(thing) and _registry.name_of(thing) is None
+
+
+def _selectors(select: Any) -> tuple[Any, ...]:
+    if isinstance(select, str | _BiasesAndNorms) or callable(select) or _registry.name_of(select) is not None:
+        return (select,)
+    if not isinstance(select, Iterable):
+        raise InvalidTypeError(
+            f"A Group selects with a glob, a predicate, a layer or a list of weights, not {type_name(select)}."
+        )
+    selectors = tuple(select.values() if isinstance(select, Mapping) else select)
+    if not selectors:
+        raise InvalidValueError("A Group was given no weights. If that was a generator, it has been used up.")
+    return selectors
+
+
+def _passes(test: Any, member: Member) -> bool:
+    if isinstance(test, _BiasesAndNorms):
+        return member.normalizes or len(member.layout.shape if member.layout else member.weight.shape) < 2
+    if not isinstance(test, str):
+        return bool(test(member.name, member.weight))
+    if not member.named:
+        raise InvalidValueError(
+            f"Group({test!r}) selects by name, but {member.name} has no name of its own. "
+            "Call optimizer.bind(net), or bind a dict of weights by name."
+        )
+    return fnmatch.fnmatchcase(member.name, test)
+
+
+def assign(groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> list[int]:
+    """Each member's group, counted from 1; 0 for none. Raises if a group that needs a member has none."""
+    matchers = list(enumerate((group._matcher(backend) for group in groups), start=1))
+    if not matchers:
+        return [0] * len(members)
+    numbers = [next((number for number, matches in matchers if matches(member)), 0) for member in members]
+    for (number, matches), group in zip(matchers, groups, strict=True):
+        if number not in numbers and not group.optional:
+            names = ", ".join(member.name for member in members[:8]) + (", ..." if members[8:] else "")
+            problem = (
+                "selects only weights that an earlier group has taken. The first match wins, so move it up"
+                if any(map(matches, members))
+                else f"selects no weight. The weights are: {names}. If its weights arrive later, give it optional=True"
+            )
+            raise InvalidValueError(f"{group!r} {problem}.")
+    return numbers

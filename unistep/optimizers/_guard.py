@@ -1,0 +1,46 @@
+"""What happens after an update is refused for a gradient that is not finite."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unistep._engines.slots import Task
+from unistep._errors import NonFiniteError, NonFiniteWarning, warn
+from unistep.backends._tensors import Tensor, Tensors
+
+
+class Guard:
+    def __init__(self) -> None:
+        self.total = 0
+        self.in_a_row = 0
+        self._warned = False
+
+    def skipped(
+        self, policy: str, max_skips: int, tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor]
+    ) -> None:
+        self.total += 1
+        self.in_a_row += 1
+        if policy == "raise":
+            raise NonFiniteError(f"{_cause(tensors, tasks, grads)}. Nothing was updated.")
+        if self.in_a_row >= max_skips:
+            raise NonFiniteError(
+                f"{self.in_a_row} updates in a row were skipped, so the run is not recovering. "
+                f"{_cause(tensors, tasks, grads)}. Check the data and the loss, or lower the rate."
+            )
+        if not self._warned:
+            self._warned = True
+            warn(
+                f"{_cause(tensors, tasks, grads)}, so this update was skipped. Later skips are only counted, in "
+                f"optimizer.skip_count, and {max_skips} in a row raise.",
+                NonFiniteWarning,
+            )
+
+
+def _cause(tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor]) -> str:
+    for task, grad in zip(tasks, grads, strict=True):
+        values = tensors.to_numpy(grad)
+        if not np.isfinite(values).all():
+            return f"The gradient of {task.slot.name!r} holds {'a NaN' if np.isnan(values).any() else 'an infinity'}"
+    return "The norm of the gradients is beyond the range of float64"

@@ -1,0 +1,156 @@
+"""Keeps an optimizer's plan, and makes another when weights, gradients or settings no longer fit it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from unistep._configurable import Edits
+from unistep._engines import placement
+from unistep._engines.ops import Compilations
+from unistep._engines.plan import Plan
+from unistep._engines.slots import Task
+from unistep._errors import UnsupportedError, warn
+from unistep._transform import Transform
+from unistep.backends._tensors import Tensor
+from unistep.optimizers import _groups, _saved
+from unistep.optimizers._pairs import Selection
+from unistep.optimizers._recipes import Recipes
+from unistep.optimizers._roster import Member, Roster
+
+if TYPE_CHECKING:
+    from unistep.optimizers._base import Optimizer
+
+
+class Planner:
+    """Its methods take the optimizer as an argument: holding it would make a reference cycle."""
+
+    def __init__(self, roster: Roster | None = None, waiting: _saved.Waiting | None = None) -> None:
+        self.roster = roster or Roster()
+        self.waiting = waiting or {}  # Loaded state whose weight has not appeared yet.
+        # Kernels run without the GIL, on tables that the next call would rewrite.
+        self.lock = threading.RLock()
+        self._recipes: Recipes | None = None
+        self._edits = -1
+        self._warned_of_lazy = False
+        self.forget()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Planner, (self.roster, self.waiting)  # A copied plan would point at the original's memory.
+
+    def forget(self) -> None:
+        """Drop all that holds on to the present state."""
+        self._current: tuple[Selection, Plan | None] | None = None
+        self._compilations = Compilations()
+
+    def after_skip(self) -> None:
+        """State made for a first update may copy its weight, which can change before the next try."""
+        plan = self._current and self._current[1]
+        if plan and any(task.slot.clock.step == 0 for task in plan.tasks):
+            self._current = None
+
+    def recipes(self, optimizer: Optimizer, clip: Transform | None, measure: bool) -> Recipes:
+        recipes, edits = self._recipes, Edits.count
+        if (
+            recipes is None
+            or recipes.clip is not clip
+            or recipes.measure != measure
+            or (self._edits != edits and not recipes.refresh(optimizer))
+        ):
+            self._current = self._recipes = None
+            self._recipes = recipes = Recipes(optimizer, clip, measure)
+        self._edits = edits
+        return recipes
+
+    def last_recipes(self, optimizer: Optimizer) -> Recipes:
+        """The recipes of the last update, brought up to date."""
+        last = self._recipes
+        return self.recipes(optimizer, last.clip if last else None, last.measure if last else True)
+
+    def adopt(self, optimizer: Optimizer, roster: Roster) -> None:
+        """Take a roster with new weights or names, once the groups and any loaded state suit it."""
+        if roster.members != self.roster.members:
+            self.groups(optimizer, roster)
+            if self.waiting:
+                self.waiting = _saved.deliver(self, optimizer, roster, self.waiting)
+            if {id(m.weight) for m in self.roster.members} - {id(m.weight) for m in roster.members}:
+                self.forget()
+            self.roster, self._current = roster, None
+
+    def groups(self, optimizer: Optimizer, roster: Roster) -> dict[Member, int]:
+        if roster.backend is None:
+            return {}
+        return dict(zip(roster.members, _groups.assign(optimizer.groups, roster.backend, roster.members), strict=True))
+
+    def task(self, optimizer: Optimizer, recipes: Recipes, roster: Roster, member: Member, group: int) -> Task:
+        assert roster.backend is not None
+        info = placement.describe_weight(roster.backend, member)
+        layout = member.real_layout(info)
+        program = recipes.program(optimizer, group, layout.shape, info.dtype)
+        return Task(member, info, layout, program, group, recipes.lazy[group])
+
+    def active_tasks(self, optimizer: Optimizer) -> list[Task]:
+        """A task for each weight that is not frozen. Making them may move a weight, so the plan goes."""
+        recipes, self._current = self.last_recipes(optimizer), None
+        return [
+            self.task(optimizer, recipes, self.roster, member, group)
+            for member, group in self.groups(optimizer, self.roster).items()
+            if not _is_frozen(optimizer, group)
+        ]
+
+    def plan(
+        self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
+    ) -> tuple[Plan | None, list[Tensor]]:
+        """The plan for these pairs, or None if none takes part; and the gradients to run it on."""
+        if self._current is not None:
+            selection, plan = self._current
+            picked = selection.pick(grads, weights)
+            if picked is not None and (plan is None or plan.fits(picked)):
+                return plan, picked
+            del selection, plan  # The old plan holds state that the new one may replace.
+        self._current = None
+        return self._replan(optimizer, recipes, grads, weights)
+
+    def _replan(
+        self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
+    ) -> tuple[Plan | None, list[Tensor]]:
+        roster = self.roster.including(weights)
+        backend = roster.backend
+        assert backend is not None
+        backend.tensors.require_eager()
+        groups = self.groups(optimizer, roster)
+        members = [roster.member(weight) for weight in weights]
+        selection = Selection(
+            backend, grads, weights, [None if _is_frozen(optimizer, groups[m]) else m for m in members]
+        )
+        picked = selection.pick(grads, weights)
+        assert picked is not None
+        tasks = [self.task(optimizer, recipes, roster, member, groups[member]) for member in selection.members]
+        infos = [
+            placement.describe_gradient(backend, t.slot.name, t.info, g) for t, g in zip(tasks, picked, strict=True)
+        ]
+        if any(task.lazy for task in tasks):
+            self._check_lazy(roster, any(task.lazy and info.sparse for task, info in zip(tasks, infos, strict=True)))
+        # Only now, so that a call with bad pairs leaves no weights behind.
+        self.adopt(optimizer, roster)
+        settings = recipes.settings(0.0, optimizer.step_count)
+        plan = (
+            Plan(backend.tensors, tasks, picked, infos, settings, optimizer.engine, self._compilations)
+            if tasks
+            else None
+        )
+        self._current = selection, plan
+        return plan, picked
+
+    def _check_lazy(self, roster: Roster, takes_effect: bool) -> None:
+        assert roster.backend is not None
+        if not roster.backend.tensors.has_sparse_gradients:
+            raise UnsupportedError(f"lazy=True needs sparse gradients, and {roster.backend.name} has none.")
+        if not (takes_effect or self._warned_of_lazy):
+            warn("lazy=True has no effect on this update: no gradient is sparse. Is the embedding's sparse=True set?")
+        self._warned_of_lazy = True
+
+
+def _is_frozen(optimizer: Optimizer, group: int) -> bool:
+    return group > 0 and optimizer.groups[group - 1].frozen

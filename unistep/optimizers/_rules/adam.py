@@ -1,0 +1,86 @@
+"""Adam, and the rules that keep its two moving averages."""
+
+from __future__ import annotations
+
+from unistep._configurable import hyperparameter
+from unistep.maths import Operand, State, Value, maximum, moving_average, sqrt, zeros_like
+from unistep.optimizers._base import Optimizer
+
+
+def adam_step(
+    grad: Value, state: State, lr: Operand, beta_1: float, beta_2: float, eps: float, amsgrad: bool = False
+) -> Value:
+    """Move `state.mean` and `state.variance`, and give lr·(m/c1) / (√(v/c2) + eps)."""
+    state.mean = moving_average(state.mean, grad, beta_1)
+    state.variance = variance = moving_average(state.variance, grad**2, beta_2)
+    if amsgrad:
+        state.max_variance = variance = maximum(state.max_variance, variance)
+    # Both bias corrections are folded into scalars, which leaves one root and one division an element.
+    root = sqrt(1 - beta_2**state.step)
+    return lr * root / (1 - beta_1**state.step) * state.mean / (sqrt(variance) + eps * root)
+
+
+class _AdamBase(Optimizer):
+    beta_1: float = hyperparameter(0.9, at_least=0, below=1)
+    beta_2: float = hyperparameter(0.999, at_least=0, below=1)
+    eps: float = hyperparameter(1e-8, at_least=0)
+    weight_decay: float = hyperparameter(0.0, at_least=0)
+
+    def init(self, weight: Value, state: State) -> None:
+        state.mean = zeros_like(weight)
+        state.variance = zeros_like(weight)
+
+
+class _AmsgradBase(_AdamBase):
+    amsgrad: bool = False
+
+    def init(self, weight: Value, state: State) -> None:
+        super().init(weight, state)
+        if self.amsgrad:
+            state.max_variance = zeros_like(weight)
+
+
+class Adam(_AmsgradBase):
+    """Adam (Kingma and Ba, 2015), as in `torch.optim.Adam`.
+
+        g ← g + weight_decay·w
+        m ← beta_1·m + (1 − beta_1)·g
+        v ← beta_2·v + (1 − beta_2)·g²
+        w ← w − lr·(m / (1 − beta_1ᵗ)) / (√(v / (1 − beta_2ᵗ)) + eps)
+
+    `amsgrad` divides by the largest v so far (Reddi et al., 2018). Keras and MindSpore add eps before
+    correcting v, so they take smaller early steps on small gradients.
+
+    >>> import numpy as np
+    >>> weight = np.zeros(2)
+    >>> _ = Adam(lr=0.1).apply_gradients([(np.array([5.0, -0.5]), weight)])
+    >>> weight.round(6)
+    array([-0.1,  0.1])
+    """
+
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        if self.weight_decay:
+            grad = grad + self.weight_decay * weight
+        return weight - adam_step(grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad)
+
+
+class AdamW(_AmsgradBase):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as in `torch.optim.AdamW`.
+
+        w ← (1 − lr·weight_decay)·w, then Adam's step on the undecayed gradient
+
+    MindSpore's `AdamWeightDecay` has no bias correction.
+
+    >>> import numpy as np
+    >>> weight = np.ones(1)
+    >>> _ = AdamW(lr=0.1, weight_decay=0.1).apply_gradients([(np.zeros(1), weight)])
+    >>> weight
+    array([0.99])
+    """
+
+    weight_decay: float = 0.01
+
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        if self.weight_decay:
+            weight = (1 - self.lr * self.weight_decay) * weight
+        return weight - adam_step(grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad)

@@ -1,0 +1,66 @@
+"""Gradient descent, with and without momentum."""
+
+from __future__ import annotations
+
+from unistep._configurable import hyperparameter
+from unistep._errors import InvalidValueError
+from unistep.maths import State, Value, where, zeros_like
+from unistep.optimizers._base import Optimizer
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, as in `torch.optim.SGD`.
+
+        g ← g + weight_decay·w
+        b ← momentum·b + (1 − dampening)·g      (b ← g the first time)
+        w ← w − lr·b                            (with nesterov: w − lr·(g + momentum·b))
+
+    Keras keeps the rate inside b, so it differs once the rate changes.
+
+    >>> import numpy as np
+    >>> weight = np.array([1.0, 2.0])
+    >>> _ = SGD(lr=0.1).apply_gradients([(np.ones(2), weight)])
+    >>> weight
+    array([0.9, 1.9])
+    """
+
+    momentum: float = hyperparameter(0.0, at_least=0, at_most=1)
+    weight_decay: float = hyperparameter(0.0, at_least=0)
+    nesterov: bool = False
+    dampening: float = hyperparameter(0.0, at_least=0, at_most=1)
+
+    def validate(self) -> None:
+        name = type(self).__name__
+        if not self.momentum and (self.nesterov or self.dampening):
+            raise InvalidValueError(f"{name}: nesterov and dampening need a momentum above 0.")
+        if self.nesterov and self.dampening:
+            raise InvalidValueError(f"{name}: nesterov needs dampening=0.")
+
+    def init(self, weight: Value, state: State) -> None:
+        if self.momentum:
+            state.velocity = zeros_like(weight)
+
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        if self.weight_decay:
+            grad = grad + self.weight_decay * weight
+        if self.momentum:
+            push = where(state.step > 1, 1 - self.dampening, 1) * grad if self.dampening else grad
+            state.velocity = self.momentum * state.velocity + push
+            grad = grad + self.momentum * state.velocity if self.nesterov else state.velocity
+        return weight - self.lr * grad
+
+
+class Momentum(SGD):
+    """`SGD` with a momentum of 0.9, and its arguments in TensorLayerX's order.
+
+    >>> import numpy as np
+    >>> weight, optimizer = np.zeros(1), Momentum(lr=0.1)
+    >>> for _ in range(2):
+    ...     _ = optimizer.apply_gradients([(np.ones(1), weight)])
+    >>> weight
+    array([-0.29])
+    """
+
+    _order = ("lr", "momentum", "nesterov", "weight_decay")
+
+    momentum: float = 0.9
