@@ -58,7 +58,7 @@ class Plan:
         self._fused = [task.slot.weight for task, order in zip(tasks, orders, strict=True) if order is not None]
         self._addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
         self._addresses = [task.slot.address for task in tasks if task.slot.address is not None]
-        self._same_weights, self._same_grads = tensors.watch(self._weights), tensors.watch(grads)
+        self._same_weights, self._same_grads = tensors.watch_weights(self._weights), tensors.watch_gradients(grads)
 
     def _make_runners(
         self,
@@ -88,7 +88,7 @@ class Plan:
         """Whether the weights are still as and where they were, and `grads` are like the first ones."""
         return (
             self._same_grads(grads)
-            and self._same_weights(self._weights)
+            and self._same_weights()
             and (not self._addressed or self.tensors.addresses(self._addressed) == self._addresses)
         )
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import math
+import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -49,6 +51,19 @@ class TensorInfo(NamedTuple):
         return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + 1
 
 
+def same_traits(
+    tensors: Sequence[Tensor], traits: Sequence[Callable[[Tensor], object]]
+) -> Callable[[Sequence[Tensor]], bool]:
+    """A test that other tensors read as these do. Each trait is read only if those before it agree."""
+    columns, count = [(trait, list(map(trait, tensors))) for trait in traits], len(tensors)
+
+    def test(others: Sequence[Tensor]) -> bool:
+        # It runs on every update. Readings are dropped one by one: lists of them would wake the collector.
+        return len(others) == count and all(all(map(operator.eq, map(t, others), seen)) for t, seen in columns)
+
+    return test
+
+
 class Tensors(abc.ABC):
     """A framework's tensors: their memory, for the fused engine, and their operations, for the ops engine."""
 
@@ -56,6 +71,8 @@ class Tensors(abc.ABC):
     # stack and broadcast_to. Arithmetic and comparisons go through Python's operators.
     library: Any
     has_sparse_gradients = False
+    # Quick readings that, between them, change whenever a dense tensor's description does.
+    traits: tuple[Callable[[Tensor], object], ...] = ()
 
     # Memory
 
@@ -66,16 +83,14 @@ class Tensors(abc.ABC):
     @abc.abstractmethod
     def describe(self, tensor: Tensor) -> TensorInfo: ...
 
-    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
-        """Equal only for tensors with equal descriptions. It runs on every update: override it for speed."""
-        return [self.describe(tensor) if self.owns(tensor) else None for tensor in tensors]
-
-    def watch(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    def watch_gradients(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
         """A test that other objects, of any type, are tensors described as these are now."""
-        plain = not any(self.describe(tensor).sparse for tensor in tensors)
-        fingerprint = type(self).fingerprint if plain else Tensors.fingerprint
-        kinds, expected = list(map(type, tensors)), fingerprint(self, tensors)
-        return lambda others: list(map(type, others)) == kinds and fingerprint(self, others) == expected
+        plain = self.traits and not any(self.describe(tensor).sparse for tensor in tensors)
+        return same_traits(tensors, (type, *(self.traits if plain else (self.describe,))))
+
+    def watch_weights(self, tensors: Sequence[Tensor]) -> Callable[[], bool]:
+        """A test that these tensors are still described as they are now, if their addresses are the same."""
+        return functools.partial(same_traits(tensors, self.traits or (self.describe,)), tensors)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         """Where the first element of each tensor with strides is now, once queued work on it is done."""

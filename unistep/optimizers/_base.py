@@ -163,6 +163,7 @@ class Optimizer(Configurable, abc.ABC):
             super()._edit(name, value)
 
     def _updates_rows_only(self) -> bool:
+        """Whether a sparse gradient updates only the rows that it touches."""
         return False
 
     def _bind(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> None:

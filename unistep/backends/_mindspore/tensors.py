@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from operator import attrgetter
 
 import mindspore
 import numpy as np
@@ -13,6 +13,7 @@ from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
 
 class MindSporeTensors(Tensors):
     library = ops
+    traits = (attrgetter("shape", "dtype"), mindspore.Tensor.stride)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, mindspore.Tensor)
@@ -24,9 +25,6 @@ class MindSporeTensors(Tensors):
         on_cpu = mindspore.get_context("device_target") == "CPU"
         info = TensorInfo(tuple(tensor.shape), str(tensor.dtype).lower(), "cpu" if on_cpu else "accelerator")
         return info._replace(strides=tuple(tensor.stride())) if on_cpu else info
-
-    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
-        return [(t.shape, t.dtype, t.stride()) for t in tensors]
 
     def why_not_writable(self, weight: Tensor) -> str:
         return "" if isinstance(weight, mindspore.Parameter) else "is a plain Tensor; wrap it in a Parameter"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
 
 class NumpyTensors(Tensors):
     library = np
+    traits = (attrgetter("shape", "strides", "dtype", "flags.writeable"),)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, np.ndarray | np.generic)
@@ -31,9 +33,6 @@ class NumpyTensors(Tensors):
         if any(stride % size for stride in tensor.strides):
             return info._replace(strides=strides, obstacle="its elements have gaps between them")
         return info._replace(strides=strides)
-
-    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
-        return [(t.shape, t.strides, t.dtype, t.flags.writeable) for t in tensors]
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return [tensor.ctypes.data for tensor in tensors]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 import paddle
@@ -12,10 +13,16 @@ import paddle
 from unistep._errors import UnsupportedError
 from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
 
+# Private interfaces, for which Paddle has no public form.
+_has_memory = paddle.Tensor._is_initialized
+_bump_version = paddle.Tensor._bump_inplace_version  # Makes a graph recorded before a write refuse to run.
+_row_values = paddle.Tensor._get_tensor_from_selected_rows
+
 
 class PaddleTensors(Tensors):
     library = paddle
     has_sparse_gradients = True
+    traits = (paddle.Tensor.is_dense, _has_memory, attrgetter("shape", "strides", "dtype", "place"))
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, paddle.Tensor)
@@ -34,9 +41,6 @@ class PaddleTensors(Tensors):
         if not tensor.is_dense():
             return info._replace(obstacle="it is distributed")
         return info._replace(strides=tuple(tensor.strides))
-
-    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
-        return [t.is_dense() and _has_memory(t) and (t.shape, t.strides, t.dtype, t.place) for t in tensors]
 
     def mark_written(self, weights: Sequence[Tensor]) -> None:
         for weight in weights:
@@ -115,19 +119,3 @@ def _device(tensor: Tensor) -> str:
 def _add_rows(values: Tensor, rows: Array, height: int) -> Tensor:
     total = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
     return paddle.index_add_(total, paddle.to_tensor(rows, place=values.place), 0, values) if rows.size else total
-
-
-# Private interfaces, for which Paddle has no public form.
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    return bool(tensor._is_initialized())
-
-
-def _bump_version(weight: Tensor) -> None:
-    """Make a graph recorded before the write refuse to run."""
-    weight._bump_inplace_version()
-
-
-def _row_values(tensor: Tensor) -> Tensor:
-    return tensor._get_tensor_from_selected_rows()

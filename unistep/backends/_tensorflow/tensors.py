@@ -6,6 +6,7 @@ import contextlib
 import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import keras
@@ -29,6 +30,7 @@ def unwrap(tensor: Tensor) -> Tensor:
 class TensorFlowTensors(Tensors):
     library = types.SimpleNamespace(log=tf.math.log, **{name: getattr(tf, name) for name in _FUNCTIONS.split()})
     has_sparse_gradients = True
+    traits = (attrgetter("shape", "dtype"),)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, (tf.Tensor, tf.Variable, keras.Variable, *_SPARSE))
@@ -43,9 +45,6 @@ class TensorFlowTensors(Tensors):
             shape = tuple(tensor.shape)
         device = tensor.device if isinstance(tensor, tf.Variable) else ""
         return TensorInfo(shape, tensor.dtype.name, device, None, _COPY_ON_WRITE, isinstance(tensor, _SPARSE))
-
-    def fingerprint(self, tensors: Sequence[Tensor]) -> object:
-        return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
     def identity(self, weight: Tensor) -> int:
         return id(unwrap(weight))

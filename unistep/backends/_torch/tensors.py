@@ -13,6 +13,7 @@ from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_nbytes = torch.UntypedStorage.nbytes
 
 
 class TorchTensors(Tensors):
@@ -39,19 +40,37 @@ class TorchTensors(Tensors):
         if not (tensor.is_cpu or tensor.is_cuda) or not internals.has_memory(tensor):
             return info._replace(obstacle="it has no memory of its own")
         info = info._replace(strides=tensor.stride())
-        if info.size and (tensor.storage_offset() + info.extent[1]) * tensor.itemsize > _capacity(tensor):
+        if info.size and (tensor.storage_offset() + info.extent[1]) * tensor.itemsize > _nbytes(
+            tensor.untyped_storage()
+        ):
             return info._replace(defect="is larger than its storage, which has been freed or shrunk")
         if tensor.is_neg() or tensor.is_conj():
             return info._replace(obstacle="it is a negated or conjugated view")
         return info
 
-    def watch(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-        have_memory = all(self.describe(tensor).strides is not None for tensor in tensors)
-        guard = internals.tensor_guard(tensors) if have_memory else None
+    def watch_gradients(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+        guard = self._guard(tensors)
         if guard is None:
-            return super().watch(tensors)
-        room = _room(tensors)
-        return lambda others: len(others) == len(room) and guard(*others) and _room(others) == room
+            return super().watch_gradients(tensors)
+        # A storage can shrink under its tensor, which the guard does not see.
+        count, room = len(tensors), _room(tensors)
+        return lambda others: len(others) == count and guard(*others) and _room(others) == room
+
+    def watch_weights(self, tensors: Sequence[Tensor]) -> Callable[[], bool]:
+        guard = self._guard(tensors)
+        if guard is None:
+            return super().watch_weights(tensors)
+        # While a storage is held here no other can have its address, so it need not be looked up again.
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        sizes = list(map(_nbytes, storages))
+        return lambda: guard(*tensors) and list(map(_nbytes, storages)) == sizes
+
+    def _guard(self, tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+        have_memory = all(self.describe(tensor).strides is not None for tensor in tensors)
+        return internals.tensor_guard(tensors) if have_memory else None
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, tensors))
 
     def why_not_writable(self, weight: Tensor) -> str:
         # torch does not record that memory borrowed from NumPy or from a file is read-only.
@@ -126,10 +145,7 @@ class TorchTensors(Tensors):
         return tensor.indices()[0], tensor.values()
 
 
-def _capacity(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage().nbytes())
-
-
-def _room(tensors: Sequence[Tensor]) -> list[int]:
-    """The bytes from each tensor's start to its storage's end. A storage can shrink under its tensor."""
-    return [t.untyped_storage().nbytes() - t.storage_offset() * t.itemsize for t in tensors]
+def _room(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+    """The size of each tensor's storage, and where in it the tensor starts."""
+    storages = map(torch.Tensor.untyped_storage, tensors)
+    return list(map(_nbytes, storages)), list(map(torch.Tensor.storage_offset, tensors))
