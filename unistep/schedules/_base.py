@@ -1,0 +1,162 @@
+"""What every schedule shares: checked, immutable arguments, stepping, and saved state."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import copy
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from unistep import _checks
+from unistep._configurable import Configurable
+from unistep._errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
+from unistep.schedules._arguments import scalar
+
+_Self = TypeVar("_Self", bound="Schedule")
+
+_REMOVED = {
+    "last_epoch": "To resume, load the optimizer's state_dict(), which holds the count. "
+    "To start at count n, use lr=lambda t: schedule(t + n).",
+    "verbose": "Print optimizer.current_lr to see the rate.",
+}
+
+
+class Schedule(Configurable, abc.ABC):
+    """The base of all schedules. `schedule(t)` is the rate of the update that follows `t` applied ones.
+
+    A subclass declares its arguments as annotated attributes and writes `rate`. It gets a constructor, a repr and
+    checks of `t` and of its result. One that keeps state also writes `state_dict` and `load_state_dict`.
+
+    >>> class Harmonic(Schedule):
+    ...     learning_rate: float = 1.0
+    ...
+    ...     def rate(self, t):
+    ...         return self.learning_rate / (1 + t)
+    >>> Harmonic(0.5), Harmonic(0.5)(3)
+    (Harmonic(learning_rate=0.5), 0.125)
+    """
+
+    def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
+        # Ported code may pass TensorLayerX's last two arguments by position.
+        if cls.__init__ is Configurable.__init__ and len(args) > len(cls._fields):
+            raise InvalidTypeError(
+                f"{cls.__name__} takes at most {len(cls._fields)} arguments ({', '.join(cls._fields)}), "
+                f"not {len(args)}. It has no last_epoch or verbose. {' '.join(_REMOVED.values())}"
+            )
+        return super().__new__(cls)
+
+    @abc.abstractmethod
+    def rate(self, t: int) -> float:
+        """The formula. It must change nothing: an optimizer may ask for one `t` many times."""
+
+    def __call__(self, t: int) -> float:
+        if type(t) is not int or t < 0:
+            t = _checks.integer(f"{type(self).__name__}: the count t", t)
+        value = self.rate(t)
+        if type(value) is float and 0 <= value < math.inf:
+            return value
+        label = f"The rate that {self!r} gives for update {t}"
+        return _checks.number(label, scalar(label, value), at_least=0)
+
+    def step(self, metric: Any = None, **unknown: Any) -> None:
+        """Move the `Manual` or `ReduceOnPlateau` that this schedule is or holds. Any other schedule raises.
+
+        Args:
+            metric: A number or a scalar tensor, if and only if there is a `ReduceOnPlateau` to take it.
+        """
+        name, moving = type(self).__name__, self._moving(None)
+        if not moving:
+            raise InvalidTypeError(
+                f"{name} follows the optimizer's count of updates, so it cannot be stepped. Remove the call to "
+                f"step(), or use Manual({name}(...)) to move it yourself, such as once an epoch."
+            )
+        if unknown or (metric is not None) != self._takes_metric():
+            usage = "step(metric), such as the validation loss" if self._takes_metric() else "step(), with no argument"
+            found = next(iter(unknown), "no metric" if metric is None else repr(metric))
+            raise InvalidTypeError(
+                f"{name} is moved by {usage}; got {found}. Each call moves it by one; load_state_dict() makes it jump."
+            )
+        value = math.nan if metric is None else scalar(f"{name}: metric", metric)
+        for schedule in moving:
+            schedule._move(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `step` has changed, here and in the schedules inside, as JSON can hold it. Empty if nothing can."""
+        return self._own_state() | {key: part.state_dict() for key, part in self._stateful_parts().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore a `state_dict()`, whole or not at all."""
+        name, parts = type(self).__name__, self._stateful_parts()
+        if not isinstance(state, Mapping):
+            raise InvalidTypeError(f"{name}: the state must be a dict from state_dict(), not {type_name(state)}.")
+        if set(state) != (keys := self._own_state().keys() | parts.keys()):
+            raise InvalidValueError(
+                f"{name}: the state has the keys {sorted(map(str, state))}, where this schedule's has {sorted(keys)}. "
+                "Build the schedule as it was when the state was saved."
+            )
+        with contextlib.ExitStack() as undo:
+            for key, part in parts.items():
+                undo.callback(part.load_state_dict, copy.deepcopy(part.state_dict()))
+                part.load_state_dict(state[key])
+            self._load_own_state(state)
+            undo.pop_all()
+
+    def _parts(self) -> dict[str, Any]:
+        """The numbers and functions that this schedule is built from, by their key in its state."""
+        return {}
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        # The optimizer's own test, so that a function with state is saved here exactly if it would be there.
+        return {key: p for key, p in self._parts().items() if hasattr(p, "load_state_dict") and p.state_dict()}
+
+    def _own_state(self) -> dict[str, Any]:
+        return {}
+
+    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+        """Check all of this schedule's own entries, then take them."""
+
+    def _moving(self, t: int | None) -> list[Schedule]:
+        """The schedules that a `step` moves, innermost first. Only a `Manual` around this one knows its count `t`."""
+        return []
+
+    def _move(self, metric: float) -> None:
+        """This schedule's own share of a `step`."""
+
+    def _takes_metric(self) -> bool:
+        return any(isinstance(part, Schedule) and part._takes_metric() for part in self._parts().values())
+
+    def _unknown(self, kind: str, name: str) -> str:
+        advice = _REMOVED.get(name)
+        if name in ("lr", "max_lr", "learning_rate"):
+            advice = next((f"Did you mean {f}?" for f in ("learning_rate", "max_lr") if f in self._fields), None)
+        return f"{type(self).__name__} has no {kind} {name!r}. {advice}" if advice else super()._unknown(kind, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._require_writable(name)
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._require_writable(name)
+        object.__delattr__(self, name)
+
+    def _require_writable(self, name: str) -> None:
+        # A subclass with its own constructor keeps the attributes that it has not declared as it likes.
+        declared = name in self._fields or type(self).__init__ is Configurable.__init__
+        if declared and not name.startswith("_"):
+            raise InvalidAttributeError(
+                f"{type(self).__name__}.{name} cannot be changed: a schedule is immutable. "
+                "Make a new one and assign it to optimizer.lr."
+            )
+
+    def __repr__(self) -> str:
+        arguments = (f"{name}={_as_code(getattr(self, name))}" for name in self._fields)
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+def _as_code(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_as_code, value))}]"
+    return value.__name__ if inspect.isfunction(value) else repr(value)

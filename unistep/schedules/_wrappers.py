@@ -1,0 +1,168 @@
+"""Schedules that are built from others."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from unistep import _checks
+from unistep._configurable import REQUIRED, checked, count, hyperparameter
+from unistep._errors import InvalidTypeError
+from unistep.schedules._arguments import (
+    Rate,
+    function,
+    increasing_counts,
+    list_of,
+    require_at_most,
+    require_one_more,
+    scalar,
+)
+from unistep.schedules._base import Schedule
+from unistep.schedules._curves import linear
+
+
+class LambdaDecay(Schedule):
+    """learning_rate · lr_lambda(t)
+
+    It pickles if `lr_lambda` does: a function defined in a module does, and a lambda does not.
+
+    >>> [LambdaDecay(1.0, lambda t: 0.5**t)(t) for t in range(3)]
+    [1.0, 0.5, 0.25]
+    """
+
+    learning_rate: float = hyperparameter(at_least=0)
+    lr_lambda: Callable[[int], float] = checked(REQUIRED, function)
+
+    def rate(self, t: int) -> float:
+        return self.learning_rate * scalar("LambdaDecay: the result of lr_lambda", self.lr_lambda(t))
+
+    def _parts(self) -> dict[str, Any]:
+        return {"lr_lambda": self.lr_lambda}
+
+    def _moving(self, t: int | None) -> list[Schedule]:
+        return _moving_in(self.lr_lambda, t)
+
+
+class LinearWarmup(Schedule):
+    """start_lr + (end_lr − start_lr) · t / warmup_steps while t < warmup_steps, then `learning_rate`.
+
+    `learning_rate` is a number, or a schedule that is counted from the end of the warm-up.
+
+    >>> from unistep.schedules import ExponentialDecay
+    >>> schedule = LinearWarmup(ExponentialDecay(1.0, 0.5), warmup_steps=2, start_lr=0, end_lr=1.0)
+    >>> [schedule(t) for t in range(5)]
+    [0.0, 0.5, 1.0, 0.5, 0.25]
+    """
+
+    learning_rate: Rate = checked(REQUIRED, _checks.rate)
+    warmup_steps: int = count(at_least=1)
+    start_lr: float = hyperparameter(at_least=0)
+    end_lr: float = hyperparameter(at_least=0)
+
+    def validate(self) -> None:
+        require_at_most(self, "start_lr", "end_lr")
+
+    def rate(self, t: int) -> float:
+        if t < self.warmup_steps:
+            return linear(self.start_lr, self.end_lr, t / self.warmup_steps)
+        return _value(self.learning_rate, t - self.warmup_steps)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"learning_rate": self.learning_rate}
+
+    def _moving(self, t: int | None) -> list[Schedule]:
+        if t is None:
+            return _moving_in(self.learning_rate, None)
+        return _moving_in(self.learning_rate, t - self.warmup_steps) if t >= self.warmup_steps else []
+
+
+class Join(Schedule):
+    """schedules[n](t − b), where n boundaries are at most t and b is the last of them, or 0.
+
+    So each piece is counted from its own start. A piece is a number, a schedule or any function of the count.
+
+    >>> from unistep.schedules import ExponentialDecay
+    >>> [Join([2.0, ExponentialDecay(1.0, 0.5)], boundaries=[2])(t) for t in range(5)]
+    [2.0, 2.0, 1.0, 0.5, 0.25]
+    """
+
+    schedules: Sequence[Rate] = list_of(_checks.rate)
+    boundaries: Sequence[int] = increasing_counts(at_least=1)
+
+    def validate(self) -> None:
+        require_one_more(self, "schedules", self.schedules, self.boundaries)
+
+    def rate(self, t: int) -> float:
+        return _value(*self._piece_at(t))
+
+    def _piece_at(self, t: int) -> tuple[Rate, int]:
+        index = bisect.bisect_right(self.boundaries, t)
+        return self.schedules[index], t - self.boundaries[index - 1] if index else t
+
+    def _parts(self) -> dict[str, Any]:
+        return {f"schedules.{index}": piece for index, piece in enumerate(self.schedules)}
+
+    def _moving(self, t: int | None) -> list[Schedule]:
+        if t is not None:
+            return _moving_in(*self._piece_at(t))
+        # Keyed by the outermost, since one schedule can serve in several pieces and must move only once.
+        found = {id(moving[-1]): moving for piece in self.schedules if (moving := _moving_in(piece, None))}
+        if len(found) > 1:
+            raise InvalidTypeError(
+                "This Join has several pieces that step() moves, and only the optimizer knows which is in use. "
+                "Step that piece itself, or use Manual(Join(...)), whose boundaries count calls of step()."
+            )
+        return next(iter(found.values()), [])
+
+
+class Manual(Schedule):
+    """schedule(n), where n is the number of calls of `step()`, whatever the optimizer's count.
+
+    Call `step()` once an epoch to have a schedule count epochs. If a `ReduceOnPlateau` is inside, call
+    `step(metric)`: it gets the metric while it is the piece in use.
+
+    >>> from unistep.schedules import ExponentialDecay
+    >>> schedule = Manual(ExponentialDecay(1.0, 0.5))
+    >>> schedule(0), schedule(1000)
+    (1.0, 1.0)
+    >>> schedule.step()
+    >>> schedule(1000), schedule.state_dict()
+    (0.5, {'count': 1})
+    """
+
+    schedule: Callable[[int], float] = checked(REQUIRED, function)
+
+    @property
+    def step_count(self) -> int:
+        """The number of calls of `step()`."""
+        return self._count
+
+    def rate(self, t: int) -> float:
+        return self.schedule(self._count)
+
+    def _start(self) -> None:
+        self._count = 0
+
+    def _parts(self) -> dict[str, Any]:
+        return {"schedule": self.schedule}
+
+    def _moving(self, t: int | None) -> list[Schedule]:
+        return [*_moving_in(self.schedule, self._count), self]
+
+    def _move(self, metric: float) -> None:
+        self._count += 1
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"count": self._count}
+
+    def _load_own_state(self, state: Mapping[str, Any]) -> None:
+        self._count = _checks.integer("Manual: the saved count", state["count"])
+
+
+def _value(part: Rate, t: int) -> float:
+    return part(t) if callable(part) else part
+
+
+def _moving_in(part: Rate, t: int | None) -> list[Schedule]:
+    return part._moving(t) if isinstance(part, Schedule) else []
