@@ -1,6 +1,6 @@
 """One optimizer and one training step for torch, TensorFlow/Keras, Paddle and MindSpore."""
 
-from unistep import clipping, maths, optimizers
+from unistep import clipping, maths, optimizers, schedules, transforms
 from unistep._errors import (
     InvalidAttributeError,
     InvalidTypeError,
@@ -45,6 +45,8 @@ __all__ = [
     "maths",
     "named_weights",
     "optimizers",
+    "schedules",
     "to_numpy",
     "trainable_weights",
+    "transforms",
 ]

@@ -12,7 +12,7 @@ from unistep._errors import InvalidValueError
 from unistep._transform import Clip
 from unistep.maths import Operand, State, Value
 
-__all__ = ["Clip", "ClipByGlobalNorm", "ClipByNorm", "ClipByValue"]
+__all__ = ["AdaptiveClip", "Clip", "ClipByGlobalNorm", "ClipByNorm", "ClipByValue", "ClipGradByNorm", "ClipGradByValue"]
 
 _BOUND = _partial(_checks.number, infinite=True)
 _ORDER = _partial(_checks.number, above=0, infinite=True)
@@ -78,3 +78,38 @@ class ClipByGlobalNorm(Clip):
 
     def transform(self, weight: Value, grad: Value, state: State) -> Value:
         return _limited(grad, maths.global_norm(grad, order=self.norm_type), self.clip_norm)
+
+
+class AdaptiveClip(Clip):
+    """Bound each unit's gradient norm by ratio·max(its weights' norm, eps).
+
+    Brock et al. (2021), "High-performance large-scale image recognition without normalization". A unit is a
+    slice along the first axis of torch's layout: one output of a dense or convolution layer, or one row of an
+    embedding. A vector or a scalar is one unit.
+
+    >>> import numpy as np
+    >>> AdaptiveClip(0.1)(np.array([[3.0, 4.0], [0.0, 0.5]]), weights=np.array([[0.0, 10.0], [0.0, 10.0]]))
+    array([[0.6, 0.8],
+           [0. , 0.5]])
+    """
+
+    ratio: float = hyperparameter(above=0)
+    eps: float = hyperparameter(1e-3, above=0)
+
+    def transform(self, weight: Value, grad: Value, state: State) -> Value:
+        unit = tuple(range(1, weight.ndim)) or None
+        limit = self.ratio * maths.maximum(maths.norm(weight, unit), self.eps)
+        return _limited(grad, maths.norm(grad, unit), limit)
+
+
+class ClipGradByValue(ClipByValue):
+    """`ClipByValue` under TensorLayerX's name, with its defaults."""
+
+    clip_min: float = -1.0
+    clip_max: float = 1.0
+
+
+class ClipGradByNorm(ClipByNorm):
+    """`ClipByNorm` under TensorLayerX's name, with its default."""
+
+    clip_norm: float = 0.1

@@ -55,7 +55,6 @@ class Plan:
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
         self._weights = [task.slot.weight for task in tasks]
-        self._fused = [task.slot.weight for task, order in zip(tasks, orders, strict=True) if order is not None]
         self._addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
         self._addresses = [task.slot.address for task in tasks if task.slot.address is not None]
         self._same_weights, self._same_grads = tensors.watch_weights(self._weights), tensors.watch_gradients(grads)
@@ -111,8 +110,6 @@ class Plan:
                 if applied:
                     for runner in runners:
                         runner.write(totals)
-                    if self._fused:
-                        self.tensors.mark_written(self._fused)
             del keep_alive
         finally:
             for runner in runners:
@@ -120,7 +117,7 @@ class Plan:
         if applied:
             for cohort in self._cohorts:
                 cohort.advance()
-            self.tensors.constrain(self._weights)
+            self.tensors.after_update(self._weights)
         return applied, norm
 
     def results(self, grads: Sequence[Tensor], settings: list[Settings]) -> list[Tensor]:

@@ -107,12 +107,8 @@ class Tensors(abc.ABC):
         """Move a weight to memory of its own, if the framework shares memory unasked. Whether it moved."""
         return False
 
-    def mark_written(self, weights: Sequence[Tensor]) -> None:
-        """Tell the framework that these weights have changed in place."""
-        return
-
-    def constrain(self, weights: Sequence[Tensor]) -> None:
-        """Apply the constraints that the weights carry, after an update."""
+    def after_update(self, weights: Sequence[Tensor]) -> None:
+        """Tell the framework that these weights have changed in place, and apply any constraints they carry."""
         return
 
     def thread_count(self) -> int:

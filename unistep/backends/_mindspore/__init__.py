@@ -62,10 +62,17 @@ class MindSporeBackend(LayerTreeBackend):
         live = [w for w in targets if isinstance(w, mindspore.Parameter) and w.requires_grad]
         # MindSpore's has_aux rejects None, floats and objects, so aux leaves by the side.
         seen: list[Any] = []
+        failure: list[BaseException] = []
 
         def loss_alone(*inputs: Tensor) -> Tensor:
-            loss, aux = problem.split(problem.forward(*inputs))
-            seen.extend((aux, _depends_on_targets(loss)))
+            try:
+                loss, aux = problem.split(problem.forward(*inputs))
+                seen.extend((aux, _depends_on(loss, inputs or live)))
+            except BaseException as error:
+                # An error that passes through value_and_grad leaves MindSpore recording for good, and later
+                # even indexing fails. So the call ends normally, and the error is raised after it.
+                failure.append(error)
+                return mindspore.Tensor(0.0)
             return loss
 
         if problem.inputs:
@@ -76,11 +83,26 @@ class MindSporeBackend(LayerTreeBackend):
             loss, grads = mindspore.value_and_grad(loss_alone, None, live)()
         else:
             loss, grads = loss_alone(), ()
+        if failure:
+            raise failure.pop()
         aux, depends = seen
         found = dict(zip(map(id, live), grads, strict=True)) if depends else {}
         return loss, aux, [found.get(id(target)) for target in targets]
 
 
-def _depends_on_targets(loss: Tensor) -> bool:
-    """Whether the recorded graph links `loss` to a target. The gradients cannot tell: they would be zeros."""
-    return bool(getattr(loss, "_requires_grad", True))
+def _depends_on(loss: Tensor, targets: Sequence[Tensor]) -> bool:
+    """Whether the recorded graph links `loss` to a target. The gradients cannot tell: they would be zeros.
+
+    The graph is private, and its nodes have no identity but their text. Parameters with equal names are taken
+    for one, which errs towards True.
+    """
+    wanted = {str(target._grad_node) for target in targets}
+    pending, seen = [loss._grad_node], {str(None)}
+    while pending:
+        node = pending.pop()
+        if (text := str(node)) not in seen:
+            if text in wanted:
+                return True
+            seen.add(text)
+            pending.extend(child for child, _ in node.next_functions)
+    return False

@@ -54,10 +54,10 @@ class MindSporeTensors(Tensors):
     def copy(self, tensor: Tensor) -> Tensor:
         # clone() has no CPU kernel, and a Parameter's copy() is another Parameter.
         result = ops.zeros(tensor.shape, tensor.dtype)
-        return result.copy_(tensor)
+        return result.copy_(tensor.contiguous())
 
     def assign(self, target: Tensor, value: Tensor) -> None:
-        target.copy_(value)
+        target.copy_(value.contiguous())
 
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return ops.stack([ops.real(tensor), ops.imag(tensor)], axis=-1)

@@ -42,7 +42,7 @@ class PaddleTensors(Tensors):
             return info._replace(obstacle="it is distributed")
         return info._replace(strides=tuple(tensor.strides))
 
-    def mark_written(self, weights: Sequence[Tensor]) -> None:
+    def after_update(self, weights: Sequence[Tensor]) -> None:
         for weight in weights:
             _bump_version(weight)
 
@@ -69,8 +69,7 @@ class PaddleTensors(Tensors):
         return tensor.astype(dtype)
 
     def copy(self, tensor: Tensor) -> Tensor:
-        # contiguous() rewrites the tensor that it is called on, so it gets a view of its own.
-        return tensor.clone() if tensor.is_contiguous() else tensor.detach().contiguous()
+        return tensor.clone()  # Always contiguous. contiguous() would rewrite the tensor that it is called on.
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         paddle.assign(value, target)

@@ -96,8 +96,9 @@ class TensorFlowBackend(Backend):
             loss, aux = problem.split(problem.forward(*inputs))
         if inputs:
             return loss, aux, list(tape.gradient(loss, inputs))
-        sources = [unwrap(weight) if _is_trainable(weight) else None for weight in problem.weights()]
-        return loss, aux, list(tape.gradient(loss, sources))
+        weights = problem.weights()
+        found = iter(tape.gradient(loss, [unwrap(weight) for weight in weights if _is_trainable(weight)]))
+        return loss, aux, [next(found) if _is_trainable(weight) else None for weight in weights]
 
 
 class _Training:

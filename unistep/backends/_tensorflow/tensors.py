@@ -52,7 +52,7 @@ class TensorFlowTensors(Tensors):
     def why_not_writable(self, weight: Tensor) -> str:
         return "" if isinstance(unwrap(weight), tf.Variable) else "is a constant; make it a tf.Variable"
 
-    def constrain(self, weights: Sequence[Tensor]) -> None:
+    def after_update(self, weights: Sequence[Tensor]) -> None:
         for weight in weights:
             if weight.constraint is not None:
                 weight.assign(weight.constraint(weight))

@@ -79,7 +79,7 @@ class TorchTensors(Tensors):
             return "is in read-only memory; train a clone of it"
         return ""
 
-    def mark_written(self, weights: Sequence[Tensor]) -> None:
+    def after_update(self, weights: Sequence[Tensor]) -> None:
         # A graph recorded before the write must refuse to run, and autocast must cast the weights again.
         torch.autograd.graph.increment_version(weights)
         torch.clear_autocast_cache()
@@ -91,8 +91,8 @@ class TorchTensors(Tensors):
         return internals.run_on_openmp(function, argument, threads)
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        tensor = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
-        return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
+        tensor = tensor.detach().to_dense()
+        return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         return torch.from_numpy(np.array(array)).to(device or torch.get_default_device())

@@ -1,0 +1,63 @@
+"""The hazards that are Paddle's own."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import unistep
+from unistep import TrainOneStep, WithLoss
+from unistep.optimizers import SGD
+
+pytestmark = pytest.mark.on("paddle")
+
+
+@pytest.fixture
+def paddle(framework):
+    return framework.library
+
+
+def test_a_graph_recorded_before_an_update_refuses_to_run(framework, engine):
+    weight = framework.weight([1, 2])
+    loss = (weight * weight).sum()
+    SGD(engine=engine).apply_gradients([(framework.tensor([1, 1]), weight)])
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_weights_own_rate_is_honoured(paddle, engine):
+    zero = paddle.nn.initializer.Constant(0)
+    layer = paddle.nn.Linear(1, 1, weight_attr=paddle.ParamAttr(initializer=zero, learning_rate=0.25))
+    TrainOneStep(WithLoss(layer, lambda output, _: output.sum()), SGD(lr=1, engine=engine))(np.ones((1, 1)), None)
+    assert (layer.weight.item(), layer.bias.item()) == (-0.25, -1)
+
+
+def test_a_weights_own_regularizer_and_need_clip_are_not_dropped_silently(paddle):
+    for options, message in (
+        ({"regularizer": paddle.regularizer.L2Decay(0.1)}, "regularizer"),
+        ({"need_clip": False}, "need_clip"),
+    ):
+        with pytest.warns(unistep.UnistepWarning, match=f"'weight'.*{message}"):
+            SGD().bind(paddle.nn.Linear(1, 1, weight_attr=paddle.ParamAttr(**options)))
+
+
+def test_all_parameters_can_be_listed_and_statistics_do_not_decay(framework):
+    norm = framework.batch_norm(1)
+    step = TrainOneStep(WithLoss(norm, framework.mse), SGD(lr=1, weight_decay=0.5), norm.parameters(), training=False)
+    norm.eval()
+    step(np.ones((2, 1)), np.ones((2, 1)))
+    assert_array_equal(framework.statistics(norm), [[0], [1]])
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_tensor_without_memory_is_refused(framework, victim):
+    pair, optimizer = (framework.tensor([1, 1]), framework.weight([1, 1])), SGD()
+    optimizer.apply_gradients([pair])
+    pair[victim]._clear_dataptr()
+    with pytest.raises(unistep.InvalidValueError, match="has no memory"):
+        optimizer.apply_gradients([pair])
+
+
+def test_a_strided_gradient_keeps_its_strides(framework, engine):
+    grad = framework.tensor([[1, 2], [3, 4]]).T
+    SGD(engine=engine).apply_gradients([(grad, framework.weight(np.zeros((2, 2))))])
+    assert grad.strides == [1, 2]

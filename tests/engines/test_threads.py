@@ -1,0 +1,67 @@
+import multiprocessing
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from tests import frameworks
+from unistep._engines.fused import threads
+from unistep.backends import _registry
+from unistep.clipping import ClipByGlobalNorm, ClipByNorm
+from unistep.optimizers import SGD, AdamW
+
+SHAPES = [(1_000_003,), (300, 701), (17,), (5, 5)]
+
+
+@pytest.mark.on("numpy", "torch", "paddle", "mindspore")
+@pytest.mark.parametrize("clip", [ClipByGlobalNorm(1), ClipByNorm(1)])
+def test_the_result_does_not_depend_on_the_thread_count(framework, monkeypatch, clip):
+    def run(count):
+        monkeypatch.setattr(type(_registry.load(framework.name).tensors), "thread_count", lambda self: count)
+        random, optimizer = np.random.default_rng(0), AdamW(lr=0.1, grad_clip=clip, engine="fused")
+        weights, norms = [framework.weight(random.random(shape)) for shape in SHAPES], []
+        for _ in range(2):
+            grads = [framework.tensor(random.random(shape) - 0.5) for shape in SHAPES]
+            norms.append(optimizer.apply_gradients(zip(grads, weights, strict=True)).grad_norm)
+        return [norms, *map(framework.numpy, weights)]
+
+    expected = run(1)
+    for count in (2, 3, 7):
+        for found, wanted in zip(run(count), expected, strict=True):
+            assert_array_equal(found, wanted)
+
+
+def large_update(framework):
+    weight = framework.weight(np.zeros(4 * threads.ELEMENTS_PER_POOL_THREAD))
+    SGD(lr=1).apply_gradients([(framework.tensor(np.ones(weight.shape)), weight)])
+    return bool((framework.numpy(weight) == -1).all())
+
+
+@pytest.mark.on("numpy", "paddle")
+@pytest.mark.parametrize("limit", [1, 3])
+def test_threads_stay_within_omp_num_threads(framework, monkeypatch, limit):
+    def workers():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("unistep")}
+
+    monkeypatch.setenv("OMP_NUM_THREADS", str(limit))
+    before = workers()
+    threads._pool.cache_clear()
+    assert large_update(framework)
+    assert min(1, limit - 1) <= len(workers() - before) <= limit - 1
+
+
+def _exit_with_large_update(name):
+    raise SystemExit(0 if large_update(frameworks.load(name)) else 1)
+
+
+@pytest.mark.on("numpy", "torch")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_update(framework, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert large_update(framework)
+    child = multiprocessing.get_context("fork").Process(target=_exit_with_large_update, args=[framework.name])
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
