@@ -1,29 +1,38 @@
-"""Adam, and the rules that keep its two moving averages."""
+"""Adam and AdamW, and what the rules that keep their two moving averages share."""
 
 from __future__ import annotations
 
 from unistep._configurable import hyperparameter
 from unistep.maths import Operand, State, Value, maximum, moving_average, sqrt, zeros_like
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._rules.terms import decayed, penalized
+
+
+def move_moments(grad: Value, state: State, beta_1: float, beta_2: float, amsgrad: bool = False) -> Value:
+    """Move `state.mean` and `state.variance`, and give the variance to divide by."""
+    state.mean = moving_average(state.mean, grad, beta_1)
+    state.variance = variance = moving_average(state.variance, grad**2, beta_2)
+    if amsgrad:
+        state.max_variance = variance = maximum(state.max_variance, variance)
+    return variance
 
 
 def adam_step(
     grad: Value, state: State, lr: Operand, beta_1: float, beta_2: float, eps: float, amsgrad: bool = False
 ) -> Value:
     """Move `state.mean` and `state.variance`, and give lr·(m/c1) / (√(v/c2) + eps)."""
-    state.mean = moving_average(state.mean, grad, beta_1)
-    state.variance = variance = moving_average(state.variance, grad**2, beta_2)
-    if amsgrad:
-        state.max_variance = variance = maximum(state.max_variance, variance)
+    variance = move_moments(grad, state, beta_1, beta_2, amsgrad)
     # Both bias corrections are folded into scalars, which leaves one root and one division an element.
     root = sqrt(1 - beta_2**state.step)
     return lr * root / (1 - beta_1**state.step) * state.mean / (sqrt(variance) + eps * root)
 
 
-class _AdamBase(Optimizer):
+class AdamBase(Optimizer):
+    """Adam's hyperparameters and its two moving averages."""
+
     beta_1: float = hyperparameter(0.9, at_least=0, below=1)
     beta_2: float = hyperparameter(0.999, at_least=0, below=1)
-    eps: float = hyperparameter(1e-8, at_least=0)
+    eps: float = hyperparameter(1e-8, above=0)
     weight_decay: float = hyperparameter(0.0, at_least=0)
 
     def init(self, weight: Value, state: State) -> None:
@@ -31,7 +40,9 @@ class _AdamBase(Optimizer):
         state.variance = zeros_like(weight)
 
 
-class _AmsgradBase(_AdamBase):
+class AmsgradBase(AdamBase):
+    """Adds the largest variance so far, if `amsgrad` asks for it."""
+
     amsgrad: bool = False
 
     def init(self, weight: Value, state: State) -> None:
@@ -40,7 +51,7 @@ class _AmsgradBase(_AdamBase):
             state.max_variance = zeros_like(weight)
 
 
-class Adam(_AmsgradBase):
+class Adam(AmsgradBase):
     """Adam (Kingma and Ba, 2015), as in `torch.optim.Adam`.
 
         g ← g + weight_decay·w
@@ -51,6 +62,8 @@ class Adam(_AmsgradBase):
     `amsgrad` divides by the largest v so far (Reddi et al., 2018). Keras and MindSpore add eps before
     correcting v, so they take smaller early steps on small gradients.
 
+    With `lazy`, a sparse gradient moves only its own rows of w, m and v. t still counts every update.
+
     >>> import numpy as np
     >>> weight = np.zeros(2)
     >>> _ = Adam(lr=0.1).apply_gradients([(np.array([5.0, -0.5]), weight)])
@@ -58,13 +71,17 @@ class Adam(_AmsgradBase):
     array([-0.1,  0.1])
     """
 
+    lazy: bool = False
+
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        if self.weight_decay:
-            grad = grad + self.weight_decay * weight
+        grad = penalized(grad, weight, self.weight_decay)
         return weight - adam_step(grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad)
 
+    def _updates_rows_only(self) -> bool:
+        return self.lazy
 
-class AdamW(_AmsgradBase):
+
+class AdamW(AmsgradBase):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as in `torch.optim.AdamW`.
 
         w ← (1 − lr·weight_decay)·w, then Adam's step on the undecayed gradient
@@ -81,6 +98,5 @@ class AdamW(_AmsgradBase):
     weight_decay: float = 0.01
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        if self.weight_decay:
-            weight = (1 - self.lr * self.weight_decay) * weight
+        weight = decayed(weight, self.lr, self.weight_decay)
         return weight - adam_step(grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from unistep._configurable import hyperparameter
 from unistep._errors import InvalidValueError
 from unistep.maths import State, Value, where, zeros_like
-from unistep.optimizers._base import Optimizer
+from unistep.optimizers._base import Optimizer, Rate
+from unistep.optimizers._rules.terms import penalized
 
 
 class SGD(Optimizer):
@@ -41,8 +42,7 @@ class SGD(Optimizer):
             state.velocity = zeros_like(weight)
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        if self.weight_decay:
-            grad = grad + self.weight_decay * weight
+        grad = penalized(grad, weight, self.weight_decay)
         if self.momentum:
             push = where(state.step > 1, 1 - self.dampening, 1) * grad if self.dampening else grad
             state.velocity = self.momentum * state.velocity + push
@@ -64,3 +64,32 @@ class Momentum(SGD):
     _order = ("lr", "momentum", "nesterov", "weight_decay")
 
     momentum: float = 0.9
+
+
+class NesterovAG(Optimizer):
+    """Nesterov's accelerated gradient in the form of Bengio et al. (2013), as in Chainer.
+
+        g ← g + weight_decay·w
+        b ← momentum·b − lr·g
+        w ← w + momentum²·b − (1 + momentum)·lr·g
+
+    The last line takes the new b, as Chainer does, so this is not `SGD(nesterov=True)`, which is torch's.
+
+    >>> import numpy as np
+    >>> weight = np.zeros(1)
+    >>> _ = NesterovAG(lr=0.1).apply_gradients([(np.ones(1), weight)])
+    >>> weight
+    array([-0.271])
+    """
+
+    lr: Rate = 0.01
+    momentum: float = hyperparameter(0.9, at_least=0, at_most=1)
+    weight_decay: float = hyperparameter(0.0, at_least=0)
+
+    def init(self, weight: Value, state: State) -> None:
+        state.velocity = zeros_like(weight)
+
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        push = self.lr * penalized(grad, weight, self.weight_decay)
+        state.velocity = self.momentum * state.velocity - push
+        return weight + (self.momentum**2 * state.velocity - (1 + self.momentum) * push)
