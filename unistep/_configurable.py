@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from unistep import _checks
-from unistep._errors import InvalidAttributeError, InvalidTypeError
+from unistep._errors import InvalidAttributeError, InvalidTypeError, TracingError
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -136,6 +136,10 @@ class Configurable:
         self.validate()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if "_traced" in vars(self):
+            raise TracingError(
+                f"self.{name} cannot be assigned here, for this code runs only once. Keep it in the state."
+            )
         if name.startswith("_") or "_revision" not in vars(self):
             object.__setattr__(self, name, value)
         elif name in self._fields:

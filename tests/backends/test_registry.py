@@ -61,7 +61,8 @@ def test_the_variable_is_read_once_and_refuses_another_frameworks_model(autodiff
         from tests import frameworks, reference
         os.environ["UNISTEP_BACKEND"] = "{autodiff.name}"
         model = frameworks.load("{autodiff.name}").mlp(reference.mlp_arrays())
-        for make in unistep.WithLoss, unistep.WithGrad, lambda net, _: unistep.TrainOneStep(net, unistep.optimizers.SGD()):
+        optimizer = unistep.optimizers.SGD()
+        for make in unistep.WithLoss, unistep.WithGrad, lambda net, _: unistep.TrainOneStep(net, optimizer):
             try:
                 make(model, print)
             except unistep.InvalidTypeError as error:

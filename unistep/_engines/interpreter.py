@@ -88,6 +88,13 @@ class Interpreter:
         return [values[index] for index in script.outputs]
 
     def _apply(self, node: Node, operands: Sequence[Tensor], shape: Shape) -> Tensor:
+        result = self._compute(node, operands, shape)
+        if node.operation in self._tensors.loses_nan and node.operation not in REDUCTIONS:
+            for operand in operands:
+                result = self._tensors.library.where(operand != operand, operand, result)
+        return result
+
+    def _compute(self, node: Node, operands: Sequence[Tensor], shape: Shape) -> Tensor:
         tensors, library, operation = self._tensors, self._tensors.library, node.operation
         dtype = self._dtype if node.level is Level.TENSOR else self._wide
         if operation in _OPERATORS:
@@ -97,6 +104,8 @@ class Interpreter:
         if operation in REDUCTIONS:
             result = reduce(tensors, self._device, operation, operands[0], self._dtype, node.attribute)
             return tensors.cast(result, dtype)
+        if operation == "sqrt":
+            return tensors.sqrt(operands[0])
         if operation == "where":
             return library.where(operands[0] != 0, *operands[1:])
         if operation == "round":
@@ -123,6 +132,9 @@ def reduce(tensors: Tensors, device: str, operation: str, tensor: Tensor, dtype:
     over = tuple(range(len(shape))) if axes is None else axes
     if operation == "max":
         result = tensors.cast(tensors.max(tensor, over), wide)
+        if "max" in tensors.loses_nan:
+            nans = tensors.sum(tensors.cast(tensor != tensor, wide), over)
+            result = library.where(nans > 0, tensors.scalar(math.nan, device), result)
     elif operation == "sum":
         result = tensors.sum(tensors.cast(tensor, wide), over)
     elif dtype != wide:

@@ -18,5 +18,5 @@ def part_of(owner: Configurable, method: str, prefix: str) -> Part:
     symbols = {name: Value("hyperparameter", (), Level.FIXED, attribute=prefix + name) for name in owner._numbers()}
     if not prefix:
         symbols["lr"] = Value("lr", (), Level.HOST)
-    stand_in: Any = owner._with(symbols)
+    stand_in: Any = owner._with(symbols | {"_traced": True})
     return Part(f"{type(owner).__name__}.{method}", prefix, stand_in.init, getattr(stand_in, method))

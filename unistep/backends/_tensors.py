@@ -71,6 +71,8 @@ class Tensors(abc.ABC):
     # stack and broadcast_to. Arithmetic and comparisons go through Python's operators.
     library: Any
     has_sparse_gradients = False
+    # The operations of a graph that this framework lets turn a NaN into a number. The engine puts it back.
+    loses_nan: frozenset[str] = frozenset()
     # Quick readings that, between them, change whenever a dense tensor's description does.
     traits: tuple[Callable[[Tensor], object], ...] = ()
 
@@ -157,12 +159,15 @@ class Tensors(abc.ABC):
     def transpose(self, tensor: Tensor, axes: Axes) -> Tensor:
         return self.library.transpose(tensor, axes)
 
+    def sqrt(self, tensor: Tensor) -> Tensor:
+        return self.library.sqrt(tensor)
+
     def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
         """The sum over at least one axis. The axes stay, with a length of one."""
         return self.library.sum(tensor, axes, keepdim=True)
 
     def max(self, tensor: Tensor, axes: Axes) -> Tensor:
-        """As `sum`, for the largest element, or NaN if there is one."""
+        """As `sum`, for the largest element."""
         return self.library.amax(tensor, axes, True)
 
     def detach(self, tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
 
 class MindSporeTensors(Tensors):
     library = ops
+    loses_nan = frozenset({"maximum", "minimum", "max", "divide"})
     traits = (attrgetter("shape", "dtype"), mindspore.Tensor.stride)
 
     def owns(self, thing: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -79,6 +80,10 @@ class PaddleTensors(Tensors):
 
     def from_pairs(self, tensor: Tensor) -> Tensor:
         return paddle.complex(tensor[..., 0], tensor[..., 1])
+
+    def sqrt(self, tensor: Tensor) -> Tensor:
+        # The CPU's float32 root of infinity is NaN, which would reach a weight whose variance has overflowed.
+        return paddle.where(tensor == math.inf, tensor, paddle.sqrt(tensor))
 
     def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
         return paddle.sum(tensor, axis=axes, keepdim=True)

@@ -30,6 +30,7 @@ def unwrap(tensor: Tensor) -> Tensor:
 class TensorFlowTensors(Tensors):
     library = types.SimpleNamespace(log=tf.math.log, **{name: getattr(tf, name) for name in _FUNCTIONS.split()})
     has_sparse_gradients = True
+    loses_nan = frozenset({"maximum", "minimum", "max", "exp"})  # Under XLA on the CPU.
     traits = (attrgetter("shape", "dtype"),)
 
     def owns(self, thing: object) -> bool:

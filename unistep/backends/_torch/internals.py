@@ -1,4 +1,4 @@
-"""torch's private interfaces. Each has a slower public way round it, taken if it is missing."""
+"""torch's private interfaces. Those that only bring speed are done without if they are missing."""
 
 from __future__ import annotations
 
@@ -37,6 +37,11 @@ def has_memory(tensor: Tensor) -> bool:
         return bool(tensor.data_ptr() or not tensor._is_zerotensor())
     except RuntimeError:
         return False
+
+
+def raw_indices(tensor: Tensor) -> Tensor:
+    """A sparse tensor's indices, duplicates and all. The public way first needs them to be valid."""
+    return tensor._indices()
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
+from unistep._errors import InvalidValueError
 from unistep.backends._memory import is_read_only
 from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals
@@ -134,15 +135,26 @@ class TorchTensors(Tensors):
             yield
 
     def dense(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to_dense()
+        return _checked_sparse(tensor).to_dense()
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        tensor = tensor.detach()
+        tensor = _checked_sparse(tensor)
         if tensor.layout != torch.sparse_coo or tensor.sparse_dim() != 1:
             rows = tensor.to_sparse_coo().coalesce().indices()[0].unique()
             return rows, tensor.to_dense()[rows]
         tensor = tensor.coalesce()
         return tensor.indices()[0], tensor.values()
+
+
+def _checked_sparse(tensor: Tensor) -> Tensor:
+    """torch does not check a sparse tensor's indices when it is made, and would write wherever they point."""
+    tensor = tensor.detach()
+    if tensor.layout == torch.sparse_coo:
+        indices = internals.raw_indices(tensor)
+        limits = indices.new_tensor(tensor.shape[: tensor.sparse_dim()])[:, None]
+        if ((indices < 0) | (indices >= limits)).any():
+            raise InvalidValueError(f"A sparse gradient has an index outside its shape, {tuple(tensor.shape)}.")
+    return tensor
 
 
 def _room(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
