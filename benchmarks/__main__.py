@@ -5,10 +5,15 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import suites
+from benchmarks import lazy, rules, suites
 from benchmarks.sizes import SIZES
 
-SUITES = {name: functools.partial(suites.adamw, name) for name in suites.TARGETS} | {"compile": suites.compile_time}
+SUITES = {
+    **{name: functools.partial(suites.adamw, name) for name in suites.TARGETS},
+    "rules": rules.rules,
+    **{f"lazy-{name}": functools.partial(lazy.lazy, name) for name in lazy.FRAMEWORKS},
+    "compile": suites.compile_time,
+}
 
 
 def main():

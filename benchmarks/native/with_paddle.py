@@ -40,3 +40,7 @@ def sides(arrays, gradient_sets):
         # Paddle's AdamW has no multi-tensor form. Its Adam does less work, which can only favour it.
         _side("Adam(use_multi_tensor=True)", optimizers.Adam, arrays, gradient_sets, False, use_multi_tensor=True),
     ]
+
+
+def sparse_gradient(table, rows):
+    return paddle.grad(paddle.nn.functional.embedding(tensor(rows), table, sparse=True).sum(), table)[0]

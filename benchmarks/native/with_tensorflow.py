@@ -32,3 +32,7 @@ def sides(arrays, gradient_sets):
 
     # Keras adds its epsilon before the bias correction.
     return [Side("AdamW under XLA", prepare, lambda: apply(current[0]), lambda: [*map(numpy, weights)], False)]
+
+
+def sparse_gradient(table, rows):
+    return tf.IndexedSlices(tf.ones((len(rows), table.shape[1])), tensor(rows), tensor(table.shape))

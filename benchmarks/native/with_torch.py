@@ -41,3 +41,7 @@ def sides(arrays, gradient_sets):
         return torch.optim.AdamW(weights, LR, weight_decay=WEIGHT_DECAY, fused=True)
 
     return [side("AdamW(fused=True)", fused, arrays, gradient_sets, CLIP_NORM)]
+
+
+def sparse_gradient(table, rows):
+    return torch.autograd.grad(torch.nn.functional.embedding(tensor(rows), table, sparse=True).sum(), table)[0]

@@ -186,7 +186,9 @@ class Tensors(abc.ABC):
         return contextlib.nullcontext()
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` under the framework's compiler, if that pays. It takes and gives nests of tensors."""
+        """`function` under the framework's compiler, if that pays. It takes and gives nests of tensors,
+        whose structure and shapes are the same in every call.
+        """
         return function
 
     @property

@@ -95,7 +95,7 @@ class TensorFlowTensors(Tensors):
         return tf.reduce_max(tensor, axes, keepdims=True)
 
     def detach(self, tensor: Tensor) -> Tensor:
-        return tensor if isinstance(tensor, _SPARSE) else tf.convert_to_tensor(unwrap(tensor))
+        return tensor if isinstance(tensor, (tf.Tensor, *_SPARSE)) else tf.convert_to_tensor(unwrap(tensor))
 
     def variable(self, tensor: Tensor, device: str) -> Tensor:
         with self.evaluating(device):
@@ -110,7 +110,21 @@ class TensorFlowTensors(Tensors):
         return "XLA"
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        compiled: Callable[..., Any] = tf.function(function, jit_compile=True, autograph=False)
+        # Calling a concrete function on a flat list skips tf.function's dispatch, a third of a small update.
+        traces: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+        def compiled(*arguments: Any) -> Any:
+            flat = [self.detach(tensor) for tensor in tf.nest.flatten(arguments)]
+            key = tuple(tensor.dtype for tensor in flat)
+            if key not in traces:
+                structure = tf.nest.map_structure(lambda _: None, arguments)
+
+                def update(*tensors: Tensor) -> Any:
+                    return function(*tf.nest.pack_sequence_as(structure, tensors))
+
+                traces[key] = tf.function(update, jit_compile=True, autograph=False).get_concrete_function(*flat)
+            return traces[key](*flat)
+
         return compiled
 
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
