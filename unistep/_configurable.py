@@ -101,6 +101,9 @@ class Configurable:
         for name in inherited.keys() & vars(cls).keys() - inspect.get_annotations(cls).keys():
             # A new default without an annotation would otherwise be ignored.
             cls.__annotations__ = {**inspect.get_annotations(cls), name: inherited[name].type}
+        for name, value in vars(cls).copy().items():
+            if isinstance(value, dataclasses.Field) and name not in inspect.get_annotations(cls):
+                cls.__annotations__ = {**inspect.get_annotations(cls), name: float}
         declared: Any = dataclasses.dataclass(cls, init=False, eq=False, repr=False)
         for field in dataclasses.fields(declared):
             if field.name in inherited and not field.metadata:
@@ -114,6 +117,8 @@ class Configurable:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for name in kwargs.keys() - self._fields.keys():
             raise InvalidTypeError(self._unknown("argument", name))
+        # A subclass's own constructor may have assigned some before calling this one.
+        kwargs = {name: vars(self)[name] for name in list(self._fields)[len(args) :] if name in vars(self)} | kwargs
         try:
             arguments = self._declared_signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -122,7 +127,7 @@ class Configurable:
         vars(self).update({name: self._checked(name, value) for name, value in arguments.arguments.items()})
         # Counts the edits that can change which formula is traced, rather than a number in it.
         self._revision = 0
-        self._changed: set[str] = set()
+        self._originals: dict[str, Any] = {}  # The first values of what has been assigned since.
         self._check_whole()
         self._start()
 
@@ -150,18 +155,30 @@ class Configurable:
             attribute.fset(self, value)
         elif type(self).__init__ is Configurable.__init__ and not hasattr(self, name):
             raise InvalidAttributeError(self._unknown("hyperparameter", name))
+        elif name in vars(self):
+            self._change({name: value})
         else:
             self._edit(name, value)
 
+    if not TYPE_CHECKING:  # It would hide misspelt attributes from the type checker.
+
+        def __getattr__(self, name):
+            if name.startswith("_") and not name.startswith("__") and "_revision" not in vars(self):
+                raise InvalidAttributeError(
+                    f"{type(self).__name__} was not set up. Its __init__ must call super().__init__(), and it "
+                    "needs no @dataclass."
+                )
+            return object.__getattribute__(self, name)
+
     def _change(self, values: Mapping[str, Any]) -> None:
         """Set hyperparameters: all of them, or none if they do not fit."""
-        for name in values.keys() - self._fields.keys():
+        for name in values.keys() - {name for name in vars(self) if not name.startswith("_")}:
             raise InvalidAttributeError(self._unknown("hyperparameter", name))
-        values = {name: self._checked(name, value) for name, value in values.items()}
+        values = {name: self._checked(name, value) if name in self._fields else value for name, value in values.items()}
         self._with(values)._check_whole()
         for name, value in values.items():
+            self._originals.setdefault(name, getattr(self, name))
             self._edit(name, value)
-        self._changed.update(values)
 
     def _edit(self, name: str, value: Any) -> None:
         if not (name in self._fields and type(value) is float and type(getattr(self, name)) is float):

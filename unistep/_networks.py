@@ -46,8 +46,24 @@ def module_weights(backend: Backend, modules: Mapping[str, Module]) -> list[Weig
     return list(found.values())
 
 
+class NamedWeights(dict[str, Tensor]):
+    """A dict of weights that remembers what their layers say of them, for `bind` and `train_weights`."""
+
+    def __init__(self, infos: Iterable[WeightInfo]) -> None:
+        self._infos = list(infos)
+        super().__init__((info.name, info.weight) for info in self._infos)
+
+
+def listed_infos(label: str, weights: object) -> list[WeightInfo]:
+    known = {id(info.weight): info for info in weights._infos} if isinstance(weights, NamedWeights) else {}
+    return [
+        known.get(id(weight), WeightInfo(name, weight))._replace(name=name)
+        for name, weight in zip(*listed_weights(label, weights), strict=True)
+    ]
+
+
 def trainable(backend: Backend, modules: Mapping[str, Module]) -> list[Tensor]:
-    """The weights of `module_weights`, found more quickly."""
+    """The trainable weights of `module_weights`, found more quickly."""
     lists = [weights for module in modules.values() if (weights := backend.trainable(module))]
     if len(lists) == 1:
         return lists[0]
@@ -55,10 +71,10 @@ def trainable(backend: Backend, modules: Mapping[str, Module]) -> list[Tensor]:
 
 
 def weights_of(net: object) -> tuple[Backend, list[WeightInfo]]:
-    """The trainable weights of a model or a `WithLoss`, or the entries of a dict by name."""
+    """The weights of a model or a `WithLoss`, or the entries of a dict by name."""
     if isinstance(net, Mapping):
-        names, weights = listed_weights("The dict of weights", net)
-        return backend_of_weights(weights), [WeightInfo(*each) for each in zip(names, weights, strict=True)]
+        infos = listed_infos("The dict of weights", net)
+        return backend_of_weights([info.weight for info in infos]), infos
     backend = _registry.resolve(backend_hints("The model", net))
     modules = modules_of(backend, net) if backend else {}
     if backend is None or not modules:

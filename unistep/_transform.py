@@ -36,6 +36,9 @@ class Transform(Configurable, abc.ABC):
     def transform(self, weight: Value, grad: Value, state: State) -> Value:
         """The new gradient."""
 
+    def _decays_weights(self) -> bool:
+        return False
+
     def __call__(self, grads: Any, weights: Any = None, *, step: int = 1) -> Any:
         """Apply it by itself: a new tensor for a tensor, and a new list for a list, in which None stays None.
 

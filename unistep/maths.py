@@ -17,6 +17,7 @@ __all__ = [
     "Operand",
     "State",
     "Value",
+    "abs",
     "clamp",
     "exp",
     "floor",
@@ -28,6 +29,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "min",
     "minimum",
     "moving_average",
     "norm",
@@ -42,6 +44,10 @@ __all__ = [
 ]
 
 _Axis = int | tuple[int, ...] | None
+
+
+def abs(x: Operand) -> Value:
+    return _value.elementwise("abs", x)
 
 
 def sqrt(x: Operand) -> Value:
@@ -131,6 +137,10 @@ def max(x: Operand, axis: _Axis = None) -> Value:
     return _value.reduce("max", x, axis)
 
 
+def min(x: Operand, axis: _Axis = None) -> Value:
+    return -max(-_value.lift(x), axis)
+
+
 def norm(x: Operand, axis: _Axis = None, *, order: Operand = 2) -> Value:
     """The vector norm of the given order. The powers inside it neither overflow nor underflow."""
     return _norm(x, order, lambda operation, value: _value.reduce(operation, value, axis))
@@ -158,7 +168,7 @@ def _total(operation: str, x: Operand) -> Value:
 def _norm(x: Operand, order: Operand, reduce: _value.Reducer) -> Value:
     if order == 2:
         return reduce("norm", x)
-    magnitude = abs(_value.lift(x))
+    magnitude = abs(x)
     if order == 1:
         return reduce("sum", magnitude)
     largest = maximum(reduce("max", magnitude), 0)

@@ -137,5 +137,7 @@ def test_a_skipped_first_update_leaves_no_state(framework, engine):
     weight, optimizer = framework.weight([1], "float16"), SGD(lr=1, engine=engine)
     with pytest.warns(unistep.NonFiniteWarning):
         optimizer.apply_gradients([(framework.tensor([np.nan], "float16"), weight)])
-    assert optimizer.state_dict()["weights"] == {"weight_0": {"position": 0, "step": 0, "state": {}}}
+    assert optimizer.state_dict()["weights"] == {
+        "weight_0": {"position": 0, "step": 0, "state": {}, "backend": "", "axes": []}
+    }
     assert_array_equal(framework.numpy(weight), 1)

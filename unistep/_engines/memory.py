@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from unistep.backends._tensors import ITEM_SIZE, Array, TensorInfo
 
 
+@functools.lru_cache(maxsize=4096)
 def axis_order(info: TensorInfo) -> tuple[int, ...] | None:
     """The axes from slowest to fastest, if the elements fill one block with no gap and no repeat."""
     if info.strides is None:
@@ -27,6 +29,7 @@ def axis_order(info: TensorInfo) -> tuple[int, ...] | None:
     return tuple(order)
 
 
+@functools.lru_cache(maxsize=4096)
 def overlaps_itself(info: TensorInfo) -> bool:
     """Whether two of its elements may be one place in memory, as after `expand`."""
     if info.strides is None or not info.size:

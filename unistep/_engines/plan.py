@@ -57,7 +57,8 @@ class Plan:
         self._weights = [task.slot.weight for task in tasks]
         self._addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
         self._addresses = [task.slot.address for task in tasks if task.slot.address is not None]
-        self._same_weights, self._same_grads = tensors.watch_weights(self._weights), tensors.watch_gradients(grads)
+        self._same_weights = tensors.watch_weights(self._weights, [task.info for task in tasks])
+        self._same_grads = tensors.watch_gradients(grads, infos)
 
     def _make_runners(
         self,

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
+from unistep._errors import TracingError
 from unistep._tracing.program import GRADIENT_NORM, Program, Site
 
 
@@ -28,6 +29,12 @@ class Sites:
 
     def __init__(self, programs: Iterable[Program]) -> None:
         programs = list(dict.fromkeys(programs))
+        origins = {origin for program in programs for origin in program.origins}
+        if len(origins) != len(dict(origins)):
+            raise TracingError(
+                "A rule or transform calls different global reductions for different weights, so they cannot be "
+                "matched up. Call each outside any `if`, and give it zeros for the weights that it should not count."
+            )
         operations = {site: p.nodes[node].operation for p in programs for site, node in p.sites}
         self.operations = dict(sorted(operations.items()))
         # The guard and a global clip ask for the same norm. It is worked out once.

@@ -38,7 +38,7 @@ def check_state(task: Task) -> None:
             if found != wanted:
                 raise InvalidValueError(
                     f"Weight {slot.name!r} has changed shape: its state {entry.name!r} is {found}, and {wanted} "
-                    "is needed. Make a new optimizer, or a new weight."
+                    "is needed. If it was bound only after its first update, bind it first; else make a new optimizer."
                 )
 
 

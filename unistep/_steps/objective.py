@@ -44,12 +44,12 @@ class Objective:
         if train_weights is None:
             self._use(_registry.resolve(hints))
         else:
-            names, weights = _networks.listed_weights("train_weights", train_weights)
-            backend = _networks.backend_of_weights(weights, hints)
+            infos = _networks.listed_infos("train_weights", train_weights)
+            backend = _networks.backend_of_weights([info.weight for info in infos], hints)
             self._use(backend)
             self._given = {}
-            for name, weight in zip(names, weights, strict=True):
-                self._given.setdefault(backend.tensors.identity(weight), WeightInfo(name, weight))
+            for info in infos:
+                self._given.setdefault(backend.tensors.identity(info.weight), info)
         if wrt:
             return
         if self._given is None and not self._modules():

@@ -13,12 +13,12 @@ from unistep.backends._tensors import Array, Tensor
 
 def named_weights(net: Any) -> dict[str, Tensor]:
     """A model's trainable weights, by names that follow from its structure. A tied weight comes once."""
-    return {info.name: info.weight for info in _networks.weights_of(net)[1]}
+    return _networks.NamedWeights(info for info in _networks.weights_of(net)[1] if info.trainable)
 
 
 def trainable_weights(net: Any) -> list[Tensor]:
     """A model's trainable weights, in the order of `named_weights`."""
-    return [info.weight for info in _networks.weights_of(net)[1]]
+    return list(named_weights(net).values())
 
 
 def to_numpy(tensor: Tensor) -> Array:

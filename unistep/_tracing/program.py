@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,6 +68,7 @@ class Program:
     tensors: tuple[Entry, ...]
     scalars: tuple[Entry, ...]
     sites: tuple[tuple[Site, int], ...]  # Each with the reduction that is this weight's share.
+    origins: tuple[tuple[Site, object], ...] = ()  # Where in the code each site is called.
 
     @functools.cached_property
     def dtype(self) -> str:
@@ -152,7 +156,8 @@ def trace(
         following.update({part.prefix + name: entry for name, entry in state._values.items()})
     if keeps_master:
         first[MASTER], following[MASTER] = stored, value
-    return _assemble(storage, shape, value, first, following, recording.sites), recording.assumptions
+    program = _assemble(storage, shape, value, first, following, recording.sites)
+    return dataclasses.replace(program, origins=tuple(recording.origins)), recording.assumptions
 
 
 def _assemble(
@@ -199,6 +204,7 @@ class _Recording:
         self.dtype = dtype
         self.part = 0
         self.sites: dict[Site, Value] = {}
+        self.origins: list[tuple[Site, object]] = []
         self.assumptions: set[Assumption] = set()
 
     def decide(self, value: Value) -> float:
@@ -210,6 +216,12 @@ class _Recording:
     def total(self, reduction: Value) -> Value:
         site = (self.part, sum(part == self.part for part, _ in self.sites))
         self.sites[site] = reduction
+        calls = itertools.takewhile(
+            lambda call: call[0].f_code is not trace.__code__, traceback.walk_stack(sys._getframe())
+        )
+        self.origins.append(
+            (site, tuple((frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti) for frame, _ in calls))
+        )
         return Value("total", (), Level.REDUCED, attribute=site)
 
 

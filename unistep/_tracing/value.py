@@ -55,7 +55,7 @@ def recorder() -> Recorder:
 class Value:
     """A tensor or a scalar inside a rule. Arithmetic on it is recorded, and an engine runs the record.
 
-    It has `+ - * / ** @`, `abs`, comparisons (which give 0 or 1), `& | ~` on those, and NumPy's
+    It has `+ - * / // % ** @`, `abs`, comparisons (which give 0 or 1), `& | ~` on those, and NumPy's
     broadcasting. `unistep.maths` has the functions.
     """
 
@@ -140,6 +140,12 @@ class Value:
 
     def __rtruediv__(self, other: Operand) -> Value:
         return elementwise("divide", other, self)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return elementwise("floor", self / other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self - self // other * other
 
     def __pow__(self, exponent: Operand) -> Value:
         # A general power is a library call for each element; these are one or two instructions.

@@ -24,6 +24,8 @@ class WeightInfo(NamedTuple):
     weight: Tensor
     layout: Layout | None = None  # None if it is laid out as in torch.
     normalizes: bool = False  # Whether it belongs to a normalisation layer.
+    trainable: bool = True
+    from_layer: bool = False  # Whether its layer is known, without which `layout` and `normalizes` say nothing.
 
 
 class Problem(NamedTuple):
@@ -50,11 +52,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def weights(self, module: Module) -> list[WeightInfo]:
-        """The trainable weights, each once, under names that follow from the model's structure alone."""
+        """The weights, frozen ones too, each once, under names that follow from the model's structure alone."""
 
     def trainable(self, module: Module) -> list[Tensor]:
-        """The weights of `weights`. It runs on every step: override it for speed."""
-        return [info.weight for info in self.weights(module)]
+        """The trainable ones among `weights`. It runs on every step: override it for speed."""
+        return [info.weight for info in self.weights(module) if info.trainable]
 
     def is_built(self, module: Module) -> bool:
         """False if the module is known to make weights in its first forward pass."""
@@ -109,7 +111,10 @@ class LayerTreeBackend(Backend):
 
     @abc.abstractmethod
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        """A layer's trainable weights, without its children's."""
+        """A layer's weights, without its children's."""
+
+    def is_trainable(self, weight: Tensor) -> bool:
+        return bool(weight.requires_grad)
 
     @abc.abstractmethod
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:
@@ -127,7 +132,8 @@ class LayerTreeBackend(Backend):
         for path, layer in self.layers(module):
             for name, weight in self.own_weights(layer):
                 layout = self.layout(layer, name, tuple(weight.shape))
-                info = WeightInfo(f"{path}.{name}" if path else name, weight, layout, normalizes(layer))
+                full_name, trainable = f"{path}.{name}" if path else name, self.is_trainable(weight)
+                info = WeightInfo(full_name, weight, layout, normalizes(layer), trainable, from_layer=True)
                 first = found.setdefault(id(weight), info)
                 if layout is None and first.layout is not None:
                     # Tied between an embedding and a dense layer: torch has it as the embedding does.
@@ -136,7 +142,7 @@ class LayerTreeBackend(Backend):
 
     def trainable(self, module: Module) -> list[Tensor]:
         found = {id(w): w for _, layer in self.layers(module) for _, w in self.own_weights(layer)}
-        return list(found.values())
+        return list(filter(self.is_trainable, found.values()))
 
     @contextlib.contextmanager
     def training(self, module: Module) -> Iterator[Module]:
@@ -164,7 +170,7 @@ class LayerTreeBackend(Backend):
             for layer, name, tensor, value in saved:
                 info = tensors.describe(tensor)
                 with tensors.evaluating(info.device):
-                    if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor):
+                    if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor, info):
                         tensors.assign(tensor, value)
                 if getattr(layer, name) is not tensor:
                     setattr(layer, name, tensor)

@@ -15,7 +15,9 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, native: Sequence[int], axes: Sequence[int] | None = None, shape: Sequence[int] | None = None) -> Layout:
-        axes = range(len(native)) if axes is None else [axis % len(native) for axis in axes]
+        if axes is None:
+            return cls(tuple(native), tuple(range(len(native))), tuple(native if shape is None else shape))
+        axes = [axis % len(native) for axis in axes]
         return cls(tuple(native), tuple(axes), tuple(native[a] for a in axes) if shape is None else tuple(shape))
 
     @property
@@ -24,8 +26,9 @@ class Layout(NamedTuple):
         return tuple(self.native[axis] for axis in self.axes)
 
     def as_pairs(self) -> Layout:
-        """The layout of a complex weight's real and imaginary parts, which form a last axis."""
-        return Layout((*self.native, 2), (*self.axes, len(self.axes)), (*self.shape, 2))
+        """The layout of a complex weight's parts. They double the last axis, so a matrix stays a matrix."""
+        doubled = (*self.shape[:-1], 2 * (self.shape[-1] if self.shape else 1))
+        return Layout((*self.native, 2), (*self.axes, len(self.axes)), doubled)
 
 
 def inverse(axes: Sequence[int]) -> tuple[int, ...]:

@@ -45,10 +45,15 @@ class TensorInfo(NamedTuple):
     @property
     def extent(self) -> tuple[int, int]:
         """Its lowest element and one past its highest, counted in elements from its first."""
-        if self.strides is None or self.size == 0:
-            return 0, 0
-        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + 1
+        return _extent(self.shape, self.strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> tuple[int, int]:
+    if strides is None or 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + 1
 
 
 def same_traits(
@@ -85,12 +90,14 @@ class Tensors(abc.ABC):
     @abc.abstractmethod
     def describe(self, tensor: Tensor) -> TensorInfo: ...
 
-    def watch_gradients(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    def watch_gradients(
+        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
+    ) -> Callable[[Sequence[Tensor]], bool]:
         """A test that other objects, of any type, are tensors described as these are now."""
-        plain = self.traits and not any(self.describe(tensor).sparse for tensor in tensors)
+        plain = self.traits and not any(info.sparse for info in infos)
         return same_traits(tensors, (type, *(self.traits if plain else (self.describe,))))
 
-    def watch_weights(self, tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
         """A test that these tensors are still described as they are now, if their addresses are the same."""
         return functools.partial(same_traits(tensors, self.traits or (self.describe,)), tensors)
 
@@ -102,7 +109,7 @@ class Tensors(abc.ABC):
         """Equal for two handles on one weight."""
         return id(weight)
 
-    def why_not_writable(self, weight: Tensor) -> str:
+    def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return ""
 
     def claim(self, weight: Tensor) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from unistep import _checks, _networks
 from unistep._configurable import Configurable, checked
 from unistep._engines.placement import EngineChoice, choose_engines
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._errors import InvalidTypeError, InvalidValueError, TracingError, type_name
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._transform import Clip, Transform
@@ -94,22 +94,25 @@ class Optimizer(Configurable, abc.ABC):
     @property
     def step_count(self) -> int:
         """The number of updates applied."""
+        self._refuse_while_traced("step_count", "state.step, which counts from 1")
         return self._count
 
     @property
     def skip_count(self) -> int:
         """The number of updates skipped for a gradient that was not finite."""
+        self._refuse_while_traced("skip_count", "the state")
         return self._guard.total
 
     @property
     def current_lr(self) -> float:
         """The rate of the next update, before any group changes it."""
+        self._refuse_while_traced("current_lr", "self.lr")
         return rate_at(self.lr, self._count)
 
     def bind(self: _Self, net: Any) -> _Self:
         """Take the weights' names and layouts from a model, or their names from a dict. Steps call this."""
         backend, infos = _networks.weights_of(net)
-        if not infos:
+        if not any(info.trainable for info in infos):
             raise InvalidValueError(_networks.NO_WEIGHTS)
         self._bind(backend, infos, None if isinstance(net, Mapping) else _networks.root(net))
         return self
@@ -155,6 +158,16 @@ class Optimizer(Configurable, abc.ABC):
         super()._check_whole()
         for group in self.groups:
             for_group(self, group)
+        decays = [each for each in self.transforms if each._decays_weights()]
+        if decays and any(group._exempts_from_decay for group in self.groups):
+            raise InvalidValueError(
+                f"Group.no_decay() turns off the optimizer's weight_decay, but {decays[0]!r} would still decay every "
+                "weight. Use the optimizer's weight_decay instead."
+            )
+
+    def _refuse_while_traced(self, name: str, instead: str) -> None:
+        if "_traced" in vars(self):
+            raise TracingError(f"self.{name} would be read only once, when the rule is traced. Use {instead}.")
 
     def _edit(self, name: str, value: Any) -> None:
         if name == "lr":  # Read afresh on every update, so that nothing need be made again.

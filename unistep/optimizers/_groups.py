@@ -20,6 +20,9 @@ _OWN: dict[str, _checks.Check] = {
 }
 
 
+_NOT_OVERRIDDEN = ...  # Unlike a new object, it survives copying and pickling.
+
+
 class _BiasesAndNorms:
     def __repr__(self) -> str:
         return "<biases and norms>"
@@ -65,7 +68,7 @@ class Group:
         self._selectors = _selectors(select)
         self._overrides: dict[str, Any] = {}
         self._revision = 0
-        self._changed: set[str] = set()
+        self._originals: dict[str, Any] = {}  # The first values of what has been assigned since.
         for name, value in {
             "lr_scale": lr_scale,
             "frozen": frozen,
@@ -75,7 +78,7 @@ class Group:
             if name.startswith("_"):
                 raise InvalidTypeError(f"Group has no argument {name!r}.")
             setattr(self, name, value)
-        self._changed.clear()
+        self._originals.clear()
 
     @classmethod
     def no_decay(cls, **overrides: Any) -> Group:
@@ -96,11 +99,17 @@ class Group:
         values = vars(self) if name in _OWN else self._overrides
         if name in _OWN:
             value = _OWN[name](f"Group: {name}", value)
-        if not (name == "lr" or (type(value) is float and type(values.get(name)) is float)):
+        if not ((name == "lr" and name in values) or (type(value) is float and type(values.get(name)) is float)):
             self._revision += 1
+        self._originals.setdefault(name, values.get(name, _NOT_OVERRIDDEN))
         values[name] = value
-        self._changed.add(name)
+        if value is _NOT_OVERRIDDEN:
+            del values[name]
         Edits.count += 1
+
+    @property
+    def _exempts_from_decay(self) -> bool:
+        return isinstance(self._selectors[0], _BiasesAndNorms)
 
     def _change(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -111,7 +120,7 @@ class Group:
         identities: set[int] = set()
         for selector in self._selectors:
             if backend.is_module(selector):
-                identities.update(map(tensors.identity, backend.trainable(selector)))
+                identities.update(tensors.identity(info.weight) for info in backend.weights(selector))
             elif _is_predicate(selector) or isinstance(selector, str | _BiasesAndNorms):
                 tests.append(selector)
             else:
@@ -150,13 +159,13 @@ def _passes(test: Any, member: Member) -> bool:
     if isinstance(test, _BiasesAndNorms):
         return member.normalizes or len(member.layout.shape if member.layout else member.weight.shape) < 2
     if not isinstance(test, str):
-        return bool(test(member.name, member.weight))
-    if not member.named:
+        return bool(test(member.given_name or member.name, member.weight))
+    if not member.given_name:
         raise InvalidValueError(
             f"Group({test!r}) selects by name, but {member.name} has no name of its own. "
             "Call optimizer.bind(net), or bind a dict of weights by name."
         )
-    return fnmatch.fnmatchcase(member.name, test)
+    return fnmatch.fnmatchcase(member.name, test) or fnmatch.fnmatchcase(member.given_name, test)
 
 
 def assign(groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> list[int]:
@@ -166,12 +175,19 @@ def assign(groups: Sequence[Group], backend: Backend, members: Sequence[Member])
         return [0] * len(members)
     numbers = [next((number for number, matches in matchers if matches(member)), 0) for member in members]
     for (number, matches), group in zip(matchers, groups, strict=True):
-        if number not in numbers and not group.optional:
-            names = ", ".join(member.name for member in members[:8]) + (", ..." if members[8:] else "")
-            problem = (
-                "selects only weights that an earlier group has taken. The first match wins, so move it up"
-                if any(map(matches, members))
-                else f"selects no weight. The weights are: {names}. If its weights arrive later, give it optional=True"
+        globs = (each for each in group._selectors if isinstance(each, str))
+        if group.optional:
+            continue
+        if idle := [glob for glob in globs if not any(_passes(glob, member) for member in members)]:
+            raise InvalidValueError(f"{group!r}: {idle[0]!r} {_selects_nothing(members)}")
+        if number not in numbers:
+            shadowed = "selects only weights that an earlier group has taken. The first match wins, so move it up."
+            raise InvalidValueError(
+                f"{group!r} {shadowed if any(map(matches, members)) else _selects_nothing(members)}"
             )
-            raise InvalidValueError(f"{group!r} {problem}.")
     return numbers
+
+
+def _selects_nothing(members: Sequence[Member]) -> str:
+    names = ", ".join(member.name for member in members[:8]) + (", ..." if members[8:] else "")
+    return f"selects no weight. The weights are: {names}. If its weights arrive later, give it optional=True."

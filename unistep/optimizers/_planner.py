@@ -12,7 +12,9 @@ from unistep._engines.ops import Compilations
 from unistep._engines.plan import Plan
 from unistep._engines.slots import Task
 from unistep._errors import UnsupportedError, warn
+from unistep._tracing.program import Program
 from unistep._transform import Transform
+from unistep.backends._layout import Layout
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _groups, _saved
 from unistep.optimizers._pairs import Selection
@@ -73,10 +75,27 @@ class Planner:
         if roster.members != self.roster.members:
             self.groups(optimizer, roster)
             if self.waiting:
-                self.waiting = _saved.deliver(self, optimizer, roster, self.waiting)
+                if not self.roster.members:
+                    _saved.check_names(roster, self.waiting)
+                self.deliver(optimizer, roster, self.waiting, replace=False)
             if {id(m.weight) for m in self.roster.members} - {id(m.weight) for m in roster.members}:
                 self.forget()
             self.roster, self._current = roster, None
+
+    def deliver(self, optimizer: Optimizer, roster: Roster, loaded: _saved.Waiting, *, replace: bool) -> None:
+        self.waiting = _saved.deliver(roster, loaded, self.program_of(optimizer, roster), replace=replace)
+        self.forget()
+
+    def program_of(self, optimizer: Optimizer, roster: Roster) -> _saved.ProgramOf:
+        recipes, groups = self.last_recipes(optimizer), self.groups(optimizer, roster)
+
+        def program(member: Member) -> tuple[Program, Layout]:
+            assert roster.backend is not None
+            info = placement.describe(roster.backend, f"Weight {member.name!r}", member.weight)
+            layout = member.real_layout(info)
+            return recipes.program(optimizer, groups[member], layout.shape, info.dtype), layout
+
+        return program
 
     def groups(self, optimizer: Optimizer, roster: Roster) -> dict[Member, int]:
         if roster.backend is None:
@@ -96,7 +115,7 @@ class Planner:
         return [
             self.task(optimizer, recipes, self.roster, member, group)
             for member, group in self.groups(optimizer, self.roster).items()
-            if not _is_frozen(optimizer, group)
+            if member.trainable and not _is_frozen(optimizer, group)
         ]
 
     def plan(

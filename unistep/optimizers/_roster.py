@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from unistep._engines.slots import NOWHERE, Slot
@@ -13,16 +13,21 @@ from unistep.backends import _registry
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._tensors import Tensor
 
+NO_POSITION = -1
+
 
 @dataclasses.dataclass(eq=False)
 class Member(Slot):
-    named: bool = False  # Whether its name comes from a model or from the user.
+    """A weight that the framework has frozen is a member too, so that groups and saved state can name it."""
+
+    given_name: str = ""  # From a model or from the user. `name` has a suffix if another member has it too.
     normalizes: bool = False
+    trainable: bool = True
     model: int | None = None  # The id of the model that named it.
 
 
 class Roster:
-    """Members in order of first appearance. It never changes: adding to it gives a new one."""
+    """Members in order of first appearance. Adding to it, or renaming in it, gives a new one."""
 
     def __init__(self, backend: Backend | None = None, members: Iterable[Member] = ()) -> None:
         self.backend = backend
@@ -42,60 +47,65 @@ class Roster:
         return self._by_identity[self.backend.tensors.identity(weight)]
 
     def including(self, weights: Sequence[Tensor]) -> Roster:
-        """With any new weights, named by first appearance."""
+        """With these weights as trainable members. New ones are named by first appearance."""
         backend = self.backend or _registry.backend_of("The first weight", weights[0])
-        identity = backend.tensors.identity
-        new = [WeightInfo("", weight) for weight in weights if identity(weight) not in self._by_identity]
+        known = (self._by_identity.get(backend.tensors.identity(weight)) for weight in weights)
+        new = [WeightInfo("", w) for w, member in zip(weights, known, strict=True) if not (member and member.trainable)]
         return self.binding(backend, new, None) if new else self
 
     def binding(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> Roster:
         """With these names and layouts. An empty name asks for one by first appearance."""
-        if self.backend not in (None, backend):
-            assert self.backend is not None
+        if self.backend is not None and self.backend is not backend:
             raise InvalidTypeError(
                 f"This optimizer updates {self.backend.name} weights, and these are {backend.name} weights. "
                 "Make an optimizer for each framework."
             )
-        identity, owner = backend.tensors.identity, None if model is None else id(model)
-        members = dict(self._by_identity)
-        holders = {member.name: key for key, member in members.items()}
-        positions = itertools.count(max((member.position for member in self.members), default=-1) + 1)
-        given = {identity(info.weight): info for info in reversed(infos)}
-        for key in dict.fromkeys(identity(info.weight) for info in infos):
-            info, member = given[key], members.get(key)
+        given: dict[int, WeightInfo] = {}
+        for info in infos:
             _registry.require_tensor(backend, f"Weight {info.name!r}" if info.name else "A weight", info.weight)
-            if member is not None and (not info.name or (member.named and member.model not in (None, owner))):
-                continue  # A weight that two models share keeps its first name.
-            holder = holders.get(info.name)
-            if holder is not None and holder not in given and owner is not None and members[holder].model == owner:
-                # The model has a new tensor under this name. If it only moved, it is the same weight.
-                former = members.pop(holders.pop(info.name))
-                if member is None and _moved(backend, former.weight, info.weight):
-                    member = dataclasses.replace(former, weight=info.weight, address=None)
-            if member is None:
-                member = Member(info.weight, "", next(positions))
-                member.rate_scale = backend.rate_scale(info.name or f"weight_{member.position}", info.weight)
-            holders.pop(member.name, None)
-            name = _free(info.name or f"weight_{member.position}", holders)
-            holders[name] = key
-            facts = {
-                "name": name,
-                "named": bool(info.name),
-                "layout": info.layout if model is not None else info.layout or member.layout,
-                "normalizes": info.normalizes or member.normalizes,
-                "model": owner,
-            }
+            given.setdefault(backend.tensors.identity(info.weight), info)
+        owner, members = None if model is None else id(model), dict(self._by_identity)
+        if owner is not None:
+            _retire_replaced(backend, members, given, owner)
+        # Another model keeps the weights that it has named, unless this one contains all of it.
+        rivals = {member.model for key, member in members.items() if key not in given} - {None, owner}
+        renamed = {
+            key for key, info in given.items() if key not in members or (info.name and members[key].model not in rivals)
+        }
+        taken = {member.name for key, member in members.items() if key not in renamed}
+        positions = itertools.count(max((member.position for member in self.members), default=NO_POSITION) + 1)
+        for key, info in given.items():
+            member = members.get(key) or Member(info.weight, "", NO_POSITION)
+            facts: dict[str, Any] = {"trainable": info.trainable}
+            position = next(positions) if info.trainable and member.position == NO_POSITION else member.position
+            name = info.name or f"weight_{position}"
+            if key in renamed:
+                kept = member.given_name == info.name and member.name and member.name not in taken
+                facts.update(name=member.name if kept else _free(name, taken), given_name=info.name, model=owner)
+                taken.add(facts["name"])
+            if info.from_layer:
+                facts.update(layout=info.layout, normalizes=info.normalizes)
+            if position != member.position or (info.trainable and not member.trainable):
+                facts.update(position=position, rate_scale=backend.rate_scale(name, info.weight))
             unchanged = all(getattr(member, fact) == value for fact, value in facts.items())
-            members[key] = member if unchanged else dataclasses.replace(member, **facts)  # type: ignore[arg-type]
+            members[key] = member if unchanged else dataclasses.replace(member, **facts)
         return Roster(backend, members.values())
 
 
-def _moved(backend: Backend, old: Tensor, new: Tensor) -> bool:
-    before, after = backend.tensors.describe(old), backend.tensors.describe(new)
-    return before.shape == after.shape and (before.device, before.dtype) != (after.device, after.dtype)
+def _retire_replaced(backend: Backend, members: dict[int, Member], given: dict[int, WeightInfo], owner: int) -> None:
+    """Drop the members for whose name their model has a new tensor. One that only moved hands on its state."""
+    by_name = {info.name: key for key, info in given.items() if info.name}
+    for key, member in list(members.items()):
+        if member.model == owner and key not in given and member.given_name in by_name:
+            del members[key]
+            heir = by_name[member.given_name]
+            before, after = (backend.tensors.describe(each.weight) for each in (member, given[heir]))
+            moved = before.shape == after.shape and (before.device, before.dtype) != (after.device, after.dtype)
+            if moved and heir not in members:
+                members[heir] = dataclasses.replace(member, weight=given[heir].weight, address=None)
 
 
-def _free(name: str, taken: dict[str, int]) -> str:
+def _free(name: str, taken: Container[str]) -> str:
     """`name`, or `name#2` and so on where two models under one optimizer use it."""
     candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
     return next(candidate for candidate in candidates if candidate not in taken)

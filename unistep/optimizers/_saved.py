@@ -2,50 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from unistep import _checks
-from unistep._engines import placement
 from unistep._engines.slots import NOWHERE, Clock
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._errors import InvalidTypeError, InvalidValueError, type_name, warn
 from unistep._tracing.program import MASTER, Program
 from unistep.backends import _registry
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Array
-from unistep.optimizers._roster import Member, Roster
+from unistep.optimizers._roster import NO_POSITION, Member, Roster
 
-if TYPE_CHECKING:
-    from unistep.optimizers._base import Optimizer
-    from unistep.optimizers._planner import Planner
+# What a member's next update would run.
+ProgramOf: TypeAlias = Callable[[Member], tuple[Program, Layout]]
 
 
 class Saved(NamedTuple):
     position: int
-    step: int
-    scalars: dict[str, float]
-    arrays: dict[str, Array]
+    step: int = 0
+    # An entry is None if the rule has come to need it since the weight's last update.
+    state: Mapping[str, Array | float | None] = {}
+    backend: str = ""
+    axes: tuple[int, ...] = ()  # How the backend's weight was transposed into torch's layout.
 
     def as_dict(self) -> dict[str, Any]:
-        arrays = {name: np.array(array, order="C") for name, array in self.arrays.items()}
-        return {"position": self.position, "step": self.step, "state": self.scalars | arrays}
+        state = {k: np.array(v, order="C") if isinstance(v, np.ndarray) else v for k, v in self.state.items()}
+        return self._asdict() | {"state": state, "axes": list(self.axes)}
 
     @classmethod
     def from_dict(cls, name: str, data: object) -> Saved:
         label = f"The saved state of {name!r}"
-        data = require_keys(label, data, ("position", "step", "state"))
-        position, step = (_checks.integer(f"{label}: {key}", data[key]) for key in ("position", "step"))
-        saved = cls(position, step, {}, {})
+        data = require_keys(label, data, cls._fields)
+        state: dict[str, Array | float | None] = {}
         for key, value in require_keys(label, data["state"]).items():
             if not isinstance(value, np.ndarray):
-                saved.scalars[key] = _checks.number(f"{label}: {key}", value, infinite=True)
+                state[key] = value if value is None else _checks.number(f"{label}: {key}", value, infinite=True)
             elif value.dtype.kind == "f":
-                saved.arrays[key] = np.array(value)
+                state[key] = np.array(value)
             else:
                 raise InvalidTypeError(f"{label}: {key} must hold floats, not {value.dtype}.")
-        return saved
+        if not isinstance(data["axes"], list | tuple):
+            raise InvalidTypeError(f"{label}: axes must be a list, not {type_name(data['axes'])}.")
+        position, step = (_checks.integer(f"{label}: {key}", data[key]) for key in ("position", "step"))
+        return cls(position, step, state, str(data["backend"]), tuple(data["axes"]))
 
 
 Waiting: TypeAlias = dict[str, Saved]
@@ -61,82 +63,106 @@ def require_keys(label: str, data: object, keys: tuple[str, ...] | None = None) 
     return data
 
 
-def collect(roster: Roster) -> dict[str, Saved]:
-    """The members' state. The arrays may be views of it."""
-    if roster.backend is None:
-        return {}
-    tensors, host, found = roster.backend.tensors, _registry.load("numpy").tensors, {}
+def collect(roster: Roster, program_of: ProgramOf) -> dict[str, Saved]:
+    """The state that the members' next update would use. The arrays may be views of it."""
+    host, found = _registry.load("numpy").tensors, {}
     for member in roster.members:
-        saved = found[member.name] = Saved(member.position, member.clock.step, {}, {})
-        if saved.step:
-            layout = member.real_layout(tensors.describe(member.weight))
-            saved.scalars.update(member.clock.scalars)
-            for name in member.state:
-                array = member.array(tensors, name)
-                like_weight = name not in member.own_shaped and array.shape == layout.native
-                saved.arrays[name] = host.to_torch_layout(array, layout) if like_weight else array
+        if not member.clock.step:
+            if member.position != NO_POSITION:
+                found[member.name] = Saved(member.position)
+            continue
+        assert roster.backend is not None
+        program, layout = program_of(member)
+        state: dict[str, Any] = dict.fromkeys(_entries(program))
+        state.update((name, value) for name, value in member.clock.scalars.items() if _is_kept(name, program))
+        for name in (name for name in member.state if _is_kept(name, program)):
+            array = member.array(roster.backend.tensors, name)
+            like_weight = name not in member.own_shaped and array.shape == layout.native
+            state[name] = host.to_torch_layout(array, layout) if like_weight else array
+        found[member.name] = Saved(member.position, member.clock.step, state, roster.backend.name, layout.axes)
     return found
 
 
-def deliver(
-    planner: Planner, optimizer: Optimizer, roster: Roster, loaded: Waiting, *, replace: bool = False
-) -> Waiting:
+def check_names(roster: Roster, loaded: Waiting) -> None:
+    """Raise if state is left over on one side and weights on the other, which is no mere late arrival."""
+    names = {member.name for member in roster.members}
+    left = [name for name, saved in loaded.items() if saved.step and name not in names]
+    strangers = [member.name for member in roster.members if member.trainable and member.name not in loaded]
+    if left and strangers:
+        raise InvalidValueError(
+            f"The loaded state is for other weights: it has {_some(left)}, which this optimizer lacks, and "
+            f"nothing for {_some(strangers)}. Bind the same model, or the same names, as when it was saved."
+        )
+    if twins := [name for name in left if name.rpartition("#")[0] in names]:
+        warn(
+            f"The loaded state was saved from several models with equal names. This model gets the first one's, and "
+            f"{_some(twins)} will wait for the next. Bind the models in the order in which they were bound then."
+        )
+
+
+def deliver(roster: Roster, loaded: Waiting, program_of: ProgramOf, *, replace: bool) -> Waiting:
     """Give the members their loaded state, if all of it fits. Gives what is left to wait for its weight.
 
     With `replace`, a member that has none starts afresh; otherwise it keeps what it has.
     """
-    names = {member.name for member in roster.members}
-    left = {name: saved for name, saved in loaded.items() if name not in names}
-    strangers = [
-        m.name
-        for m in roster.members
-        if m.name not in loaded and (replace or (not m.clock.step and m not in planner.roster.members))
-    ]
-    if strangers and any(saved.step for saved in left.values()):
-        raise InvalidValueError(
-            f"The loaded state is for other weights: it has {_some(list(left))}, which this optimizer lacks, and "
-            f"nothing for {_some(strangers)}. Bind the same model, or the same names, as when it was saved."
-        )
-    recipes, groups, deliveries = planner.last_recipes(optimizer), planner.groups(optimizer, roster), []
+    left, deliveries = dict(loaded), []
     for member in roster.members:
         if replace or member.name in loaded:
             assert roster.backend is not None
-            saved = loaded.get(member.name, Saved(member.position, 0, {}, {}))
-            state: dict[str, Array] = {}
+            saved = left.pop(member.name, Saved(member.position))
+            arrays: dict[str, Array] = {}
             own_shaped: frozenset[str] = frozenset()
             if saved.step:
-                info = placement.describe(roster.backend, f"Weight {member.name!r}", member.weight)
-                layout = member.real_layout(info)
-                program = recipes.program(optimizer, groups[member], layout.shape, info.dtype)
-                state, own_shaped = _fitted(member, saved, program, layout), program.own_shaped
-            deliveries.append((member, saved, state, own_shaped))
-    for member, saved, state, own_shaped in deliveries:
-        member.position, member.clock = saved.position, Clock(saved.step, dict(saved.scalars))
-        member.state, member.own_shaped, member.home = state, own_shaped, NOWHERE
-    planner.forget()
+                program, layout = program_of(member)
+                _check_fit(member.name, saved, program, layout, roster.backend.name)
+                arrays, own_shaped = _in_own_layout(saved, program, layout), program.own_shaped
+            deliveries.append((member, saved, arrays, own_shaped))
+    for member, saved, arrays, own_shaped in deliveries:
+        scalars = {name: value for name, value in saved.state.items() if isinstance(value, float)}
+        member.position, member.clock = saved.position, Clock(saved.step, scalars)
+        member.state, member.own_shaped, member.home = arrays, own_shaped, NOWHERE
     return left
 
 
-def _fitted(member: Member, saved: Saved, program: Program, layout: Layout) -> dict[str, Array]:
-    """The saved arrays in the weight's own layout, once they are seen to be what the program keeps."""
-    shapes = {entry.name: layout.shape if entry.shape is None else entry.shape for entry in program.tensors}
-    wanted = {*shapes, *(entry.name for entry in program.scalars)} - {MASTER}
-    # The state of a step's own clip is known only once that step runs.
-    found = {name for name in (*saved.arrays, *saved.scalars) if name in wanted or not name.startswith("grad_clip.")}
-    if found - {MASTER} != wanted or not saved.arrays.keys() >= shapes.keys() - {MASTER}:
+def _entries(program: Program) -> list[str]:
+    return [entry.name for entry in (*program.tensors, *program.scalars) if entry.name != MASTER]
+
+
+def _is_kept(name: str, program: Program) -> bool:
+    # A weight may be cast between saving and loading, and a step's own clip is known only once that step runs.
+    return name == MASTER or name.startswith("grad_clip.") or name in _entries(program)
+
+
+def _check_fit(name: str, saved: Saved, program: Program, layout: Layout, backend: str) -> None:
+    arrays = {key: value for key, value in saved.state.items() if isinstance(value, np.ndarray)}
+    misplaced = [e for e in program.tensors if isinstance(saved.state.get(e.name), float)]
+    misplaced += [e for e in program.scalars if e.name in arrays]
+    wanted = _entries(program)
+    if misplaced or not (all(_is_kept(key, program) for key in saved.state) and saved.state.keys() >= set(wanted)):
         raise InvalidValueError(
-            f"The saved state of {member.name!r} has {sorted(found - {MASTER})}, but this optimizer keeps "
+            f"The saved state of {name!r} has {sorted(saved.state.keys() - {MASTER})}, but this optimizer keeps "
             f"{sorted(wanted)}. Build it with the arguments that it had when it was saved."
         )
-    host, state = _registry.load("numpy").tensors, {}
-    for name, array in saved.arrays.items():
-        if array.shape != shapes.get(name, array.shape):
+    if arrays and saved.backend == backend and len(saved.axes) == len(layout.axes) and saved.axes != layout.axes:
+        raise InvalidValueError(
+            f"The state of {name!r} was saved with its axes in the order {saved.axes}, and they are now taken as "
+            f"{layout.axes}. Its layer is known on one side only: bind the model, or named_weights(model), on both."
+        )
+    for entry in program.tensors:
+        shape = layout.shape if entry.shape is None else entry.shape
+        if entry.name in arrays and arrays[entry.name].shape != shape:
             raise InvalidValueError(
-                f"The saved {name!r} of {member.name!r} has shape {array.shape}, but {shapes[name]} is needed."
+                f"The saved {entry.name!r} of {name!r} has shape {arrays[entry.name].shape}, but {shape} is needed."
             )
-        like_weight = name not in program.own_shaped and array.shape == layout.shape
-        state[name] = host.from_torch_layout(array, layout) if like_weight else array
-    return state
+
+
+def _in_own_layout(saved: Saved, program: Program, layout: Layout) -> dict[str, Array]:
+    host, arrays = _registry.load("numpy").tensors, {}
+    for name, array in saved.state.items():
+        if isinstance(array, np.ndarray):
+            like_weight = name not in program.own_shaped and array.shape == layout.shape
+            arrays[name] = host.from_torch_layout(array, layout) if like_weight else array
+    return arrays
 
 
 def _some(names: list[str]) -> str:

@@ -30,8 +30,8 @@ class MindSporeBackend(LayerTreeBackend):
         return list(module.cells_and_names())
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        found = [(name, w) for name, w in layer.parameters_and_names(expand=False) if w.requires_grad]
-        if found and isinstance(layer, nn.EmbeddingLookup) and layer.sparse:
+        found = list(layer.parameters_and_names(expand=False))
+        if isinstance(layer, nn.EmbeddingLookup) and layer.sparse and layer.embedding_table.requires_grad:
             raise UnsupportedError(
                 "MindSpore gives the gradient of EmbeddingLookup(sparse=True) as rows without their indices. "
                 "Use sparse=False, or nn.Embedding."

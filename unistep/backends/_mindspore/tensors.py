@@ -27,7 +27,7 @@ class MindSporeTensors(Tensors):
         info = TensorInfo(tuple(tensor.shape), str(tensor.dtype).lower(), "cpu" if on_cpu else "accelerator")
         return info._replace(strides=tuple(tensor.stride())) if on_cpu else info
 
-    def why_not_writable(self, weight: Tensor) -> str:
+    def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return "" if isinstance(weight, mindspore.Parameter) else "is a plain Tensor; wrap it in a Parameter"
 
     def claim(self, weight: Tensor) -> bool:

@@ -37,7 +37,7 @@ class NumpyTensors(Tensors):
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return [tensor.ctypes.data for tensor in tensors]
 
-    def why_not_writable(self, weight: Tensor) -> str:
+    def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         if isinstance(weight, np.generic):
             return "is a NumPy scalar, which cannot change; use np.array(value)"
         return "" if weight.flags.writeable else "is read-only; train a copy of it"

@@ -25,7 +25,10 @@ class PaddleBackend(LayerTreeBackend):
         return list(module.named_sublayers(include_self=True))
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        return [(name, w) for name, w in layer.named_parameters(include_sublayers=False) if not w.stop_gradient]
+        return list(layer.named_parameters(include_sublayers=False))
+
+    def is_trainable(self, weight: Tensor) -> bool:
+        return not weight.stop_gradient
 
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:
         found = {name: b for name, b in layer.named_buffers(include_sublayers=False) if b.dtype != paddle.bool}
@@ -38,7 +41,7 @@ class PaddleBackend(LayerTreeBackend):
         module.train() if training else module.eval()
 
     def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
-        if isinstance(layer, paddle.nn.Linear) and name == "weight":
+        if isinstance(layer, paddle.nn.Linear) and name in ("weight", "weight_v", "weight_orig"):  # As norms rename it.
             return Layout.of(shape, (1, 0))
         if isinstance(layer, paddle.nn.Bilinear) and name == "bias":
             return Layout.of(shape, shape=shape[-1:])

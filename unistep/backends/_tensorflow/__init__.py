@@ -34,9 +34,8 @@ class TensorFlowBackend(Backend):
 
     def weights(self, module: Module) -> list[WeightInfo]:
         return [
-            WeightInfo(found.path, found.variable, layout_of(found.owner, found.variable), normalizes(found.owner))
-            for found in structure.variables(module)
-            if found.trainable
+            WeightInfo(path, variable, layout_of(owner, variable), normalizes(owner), trainable, from_layer=True)
+            for path, variable, owner, trainable in structure.variables(module)
         ]
 
     def trainable(self, module: Module) -> list[Tensor]:

@@ -38,7 +38,8 @@ def layout_of(layer: Module, weight: Tensor) -> Layout | None:
         return None
     if isinstance(layer, _DEPTHWISE) or (isinstance(layer, _SEPARABLE) and weight is layer.depthwise_kernel):
         return Layout.of(shape, (-2, -1, *window), (shape[-2] * shape[-1], 1, *shape[:-2]))
-    if isinstance(layer, (*_CONVOLUTIONS, *_SEPARABLE)):
+    # Keras does not export the class of ConvLSTM's cell.
+    if isinstance(layer, (*_CONVOLUTIONS, *_SEPARABLE)) or type(layer).__name__ == "ConvLSTMCell":
         return Layout.of(shape, (-1, -2, *window))
     return None
 

@@ -50,7 +50,7 @@ class TensorFlowTensors(Tensors):
     def identity(self, weight: Tensor) -> int:
         return id(unwrap(weight))
 
-    def why_not_writable(self, weight: Tensor) -> str:
+    def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return "" if isinstance(unwrap(weight), tf.Variable) else "is a constant; make it a tf.Variable"
 
     def after_update(self, weights: Sequence[Tensor]) -> None:

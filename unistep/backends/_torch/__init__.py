@@ -24,7 +24,7 @@ class TorchBackend(LayerTreeBackend):
         return [(_without_compile(path), layer) for path, layer in module.named_modules()]
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        return [(name, w) for name, w in _registered(layer, "_parameters") if w.requires_grad and not _is_lazy(w)]
+        return [(name, w) for name, w in _registered(layer, "_parameters") if not _is_lazy(w)]
 
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:
         return {

@@ -49,33 +49,31 @@ class TorchTensors(Tensors):
             return info._replace(obstacle="it is a negated or conjugated view")
         return info
 
-    def watch_gradients(self, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-        guard = self._guard(tensors)
+    def watch_gradients(
+        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
+    ) -> Callable[[Sequence[Tensor]], bool]:
+        guard = _guard(tensors, infos)
         if guard is None:
-            return super().watch_gradients(tensors)
+            return super().watch_gradients(tensors, infos)
         # A storage can shrink under its tensor, which the guard does not see.
         count, room = len(tensors), _room(tensors)
         return lambda others: len(others) == count and guard(*others) and _room(others) == room
 
-    def watch_weights(self, tensors: Sequence[Tensor]) -> Callable[[], bool]:
-        guard = self._guard(tensors)
+    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
+        guard = _guard(tensors, infos)
         if guard is None:
-            return super().watch_weights(tensors)
+            return super().watch_weights(tensors, infos)
         # While a storage is held here no other can have its address, so it need not be looked up again.
         storages = [tensor.untyped_storage() for tensor in tensors]
         sizes = list(map(_nbytes, storages))
         return lambda: guard(*tensors) and list(map(_nbytes, storages)) == sizes
 
-    def _guard(self, tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-        have_memory = all(self.describe(tensor).strides is not None for tensor in tensors)
-        return internals.tensor_guard(tensors) if have_memory else None
-
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, tensors))
 
-    def why_not_writable(self, weight: Tensor) -> str:
+    def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         # torch does not record that memory borrowed from NumPy or from a file is read-only.
-        has_bytes = weight.is_cpu and self.describe(weight).strides is not None and weight.numel()
+        has_bytes = info.device == "cpu" and info.strides is not None and info.size
         if has_bytes and not weight.untyped_storage().resizable() and is_read_only(weight.data_ptr()):
             return "is in read-only memory; train a clone of it"
         return ""
@@ -144,6 +142,10 @@ class TorchTensors(Tensors):
             return rows, tensor.to_dense()[rows]
         tensor = tensor.coalesce()
         return tensor.indices()[0], tensor.values()
+
+
+def _guard(tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[..., bool] | None:
+    return internals.tensor_guard(tensors) if all(info.strides is not None for info in infos) else None
 
 
 def _checked_sparse(tensor: Tensor) -> Tensor:
