@@ -31,6 +31,7 @@ FUNCTIONS = {
     "exp": (lambda a, b: maths.exp(a) + maths.log(b), lambda a, b: np.exp(a) + np.log(b)),
     "tanh": (lambda a, b: maths.tanh(a) + maths.floor(b), lambda a, b: np.tanh(a) + np.floor(b)),
     "sign": (lambda a, b: maths.sign(a) + 0 * maths.sign(b), lambda a, b: np.nan_to_num(np.sign(a))),
+    "remainder": (lambda a, b: maths.abs(a) // 2 + b % 2, lambda a, b: np.floor(np.abs(a) / 2) + np.mod(b, 2)),
     "maximum": (maths.maximum, np.maximum),
     "minimum": (maths.minimum, np.minimum),
     "order": (lambda a, b: (a < b) + 2 * (a >= b), lambda a, b: (a < b) + 2.0 * (a >= b)),
@@ -82,6 +83,7 @@ REDUCTIONS = {
     "sum": (maths.sum, np.sum),
     "mean": (maths.mean, np.mean),
     "max": (maths.max, np.max),
+    "min": (maths.min, np.min),
     "norm": (maths.norm, lambda x: np.sqrt(np.sum(x * x))),
 }
 TOTALS = {
@@ -249,6 +251,8 @@ def declare(self, weight, state):
         (lambda self, w, g, s: w if self.lr else g, "cannot branch"),
         (lambda self, w, g, s: max(maths.norm(g), 1), r"maximum\(a, b\)"),
         (lambda self, w, g, s: math.sqrt(s.step), "functions of unistep.maths"),
+        (lambda self, w, g, s: w / (1 + self.step_count), "Use state.step"),
+        (lambda self, w, g, s: w * self.current_lr, "Use self.lr"),
         (lambda self, w, g, s: np.sqrt(g), "not those of NumPy"),
         (lambda self, w, g, s: g.abs(), "functions of unistep.maths"),
         (lambda self, w, g, s: g + np.ones(3), "traced values and Python numbers"),
@@ -289,3 +293,28 @@ def test_assigning_to_self_in_a_rule_is_refused():
 
     with pytest.raises(TracingError, match="Keep it in the state"):
         Counting().apply_gradients([(np.ones(1), np.ones(1))])
+
+
+def test_global_reductions_that_differ_by_weight_are_refused():
+    def update(self, weight, grad, state):
+        return (grad / maths.global_norm(grad) if grad.ndim > 1 else grad) / maths.global_max(grad)
+
+    with pytest.raises(TracingError, match="different global reductions"):
+        rule(update).apply_gradients([(np.ones(shape), np.ones(shape)) for shape in ((1, 2), (1,))])
+
+
+def test_other_ways_to_write_a_constructor():
+    class Early(SGD):
+        extra = hyperparameter(0.5, above=0)
+
+        def __init__(self, lr):
+            self.lr = lr
+            super().__init__()
+
+    class Forgetful(SGD):
+        def __init__(self):
+            pass
+
+    assert (Early(0.25).lr, Early(1).extra) == (0.25, 0.5)
+    with pytest.raises(unistep.InvalidAttributeError, match=r"must call super\(\)\.__init__\(\)"):
+        Forgetful().apply_gradients([(np.ones(1), np.ones(1))])

@@ -59,4 +59,5 @@ def warn(message: str, category: type[UnistepWarning] = UnistepWarning) -> None:
 def type_name(value: object) -> str:
     """The type of `value` as an error message shows it."""
     kind = type(value)
-    return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
+    public_module = kind.__module__.partition("._")[0]
+    return kind.__name__ if public_module == "builtins" else f"{public_module}.{kind.__name__}"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
@@ -17,32 +19,48 @@ NO_WEIGHTS = "There are no trainable weights. Unfreeze some, build the model by 
 class Composite(abc.ABC):
     """Something of ours that holds networks."""
 
+    @property
     @abc.abstractmethod
-    def _parts(self) -> dict[str, Any]:
-        """Its attributes that may be networks, by the prefix of their weights' names. The main one has ""."""
+    def backbone_network(self) -> Any: ...
+
+    @abc.abstractmethod
+    def _parts(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+        """Those of its members that are `wanted`, by the prefix of their weights' names. The main one has ""."""
+
+
+def _parts(net: object, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    net = net.__self__ if inspect.ismethod(net) else net
+    return net._parts(wanted) if isinstance(net, Composite) else {"": net} if wanted(net) else {}
 
 
 def root(net: object) -> object:
-    return net._parts()[""] if isinstance(net, Composite) else net
+    """The main network: a `WithLoss`'s backbone, or the model of a bound method."""
+    net = net.__self__ if inspect.ismethod(net) else net
+    return root(net.backbone_network) if isinstance(net, Composite) else net
 
 
 def backend_hints(label: str, net: object) -> list[tuple[str, object]]:
     """What `_registry.resolve` needs to find the backend of `net`."""
     if not isinstance(net, Composite):
-        return [(label, net)]
-    return [(prefix.rstrip(".") or "The backbone", part) for prefix, part in net._parts().items() if callable(part)]
+        return [(label, root(net))]
+    return [(prefix.rstrip(".") or "The backbone", part) for prefix, part in net._parts(callable).items()]
 
 
 def modules_of(backend: Backend, net: object) -> dict[str, Module]:
-    parts = net._parts() if isinstance(net, Composite) else {"": net}
-    return {prefix: part for prefix, part in parts.items() if backend.is_module(part)}
+    return _parts(net, backend.is_module)
 
 
-def module_weights(backend: Backend, modules: Mapping[str, Module]) -> list[WeightInfo]:
+def _loose_weights(backend: Backend, net: object) -> dict[str, Tensor]:
+    """The variables that a `WithLoss` holds itself, such as a learnt temperature."""
+    return {prefix.rstrip("."): weight for prefix, weight in _parts(net, backend.is_trainable).items()}
+
+
+def all_weights(backend: Backend, net: object) -> list[WeightInfo]:
+    modules = modules_of(backend, net).items()
+    infos = [info._replace(name=prefix + info.name) for prefix, module in modules for info in backend.weights(module)]
     found: dict[int, WeightInfo] = {}
-    for prefix, module in modules.items():
-        for info in backend.weights(module):
-            found.setdefault(backend.tensors.identity(info.weight), info._replace(name=prefix + info.name))
+    for info in (*infos, *itertools.starmap(WeightInfo, _loose_weights(backend, net).items())):
+        found.setdefault(backend.tensors.identity(info.weight), info)
     return list(found.values())
 
 
@@ -62,9 +80,10 @@ def listed_infos(label: str, weights: object) -> list[WeightInfo]:
     ]
 
 
-def trainable(backend: Backend, modules: Mapping[str, Module]) -> list[Tensor]:
-    """The trainable weights of `module_weights`, found more quickly."""
-    lists = [weights for module in modules.values() if (weights := backend.trainable(module))]
+def trainable(backend: Backend, net: object) -> list[Tensor]:
+    """The trainable ones among `all_weights`, found more quickly."""
+    lists = [*map(backend.trainable, modules_of(backend, net).values()), list(_loose_weights(backend, net).values())]
+    lists = [weights for weights in lists if weights]
     if len(lists) == 1:
         return lists[0]
     return list({backend.tensors.identity(weight): weight for weights in lists for weight in weights}.values())
@@ -81,7 +100,7 @@ def weights_of(net: object) -> tuple[Backend, list[WeightInfo]]:
         raise InvalidTypeError(
             f"Expected a model, a WithLoss of one, or a dict of weights by name, not {type_name(net)}."
         )
-    return backend, module_weights(backend, modules)
+    return backend, all_weights(backend, net)
 
 
 def listed_weights(label: str, weights: object) -> tuple[list[str], list[Tensor]]:

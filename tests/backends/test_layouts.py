@@ -127,6 +127,9 @@ def test_keras_layers_with_several_kernels(autodiff):
     for layer, shapes in ((layers.LSTM(5), [(20, 3), (20, 5), (20,)]), (layers.GRU(5), [(15, 3), (15, 5), (30,)])):
         layer.build(x.shape)
         assert [weight.shape for weight in as_seen(autodiff, layer)] == shapes
+    layer = layers.ConvLSTM1D(5, 2)
+    layer.build((1, 4, 6, 3))
+    assert [weight.shape for weight in as_seen(autodiff, layer)] == [(20, 3, 2), (20, 5, 2), (20,)]
 
 
 def test_shape_dependent_transforms_train_a_model_as_they_train_torchs_arrays(autodiff):

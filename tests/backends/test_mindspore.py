@@ -25,13 +25,45 @@ def test_a_queued_operation_reads_the_weight_before_the_update(framework):
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_set_data_does_not_tie_two_parameters(framework, engine, warm):
-    source, weight, optimizer = framework.weight([5]), framework.weight([0]), SGD(lr=1, engine=engine)
+def test_parameters_that_set_data_has_tied_are_refused(framework, engine, warm):
+    a, b, optimizer = framework.weight([5]), framework.weight([0]), SGD(lr=1, engine=engine)
     if warm:
-        optimizer.apply_gradients([(framework.tensor([1]), weight)])
-    weight.set_data(source)
-    optimizer.apply_gradients([(framework.tensor([1]), weight)])
-    assert (framework.numpy(source), framework.numpy(weight)) == (5, 4)
+        optimizer.apply_gradients([(framework.tensor([0]), a), (framework.tensor([0]), b)])
+    b.set_data(a)
+    with pytest.raises(unistep.InvalidValueError, match=r"share memory.*b\.copy_\(a\)"):
+        optimizer.apply_gradients([(framework.tensor([1]), a), (framework.tensor([1]), b)])
+    assert framework.numpy(a) == 5
+
+
+def test_a_graph_compiled_before_training_sees_every_update(framework, engine):
+    import mindspore
+
+    class Compiled(mindspore.nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.w = mindspore.Parameter(framework.tensor([8]), name="w")
+
+        @mindspore.jit
+        def construct(self, x):
+            return (self.w * self.w * x).sum()
+
+    model, x = Compiled(), framework.tensor([1])
+    assert framework.numpy(model(x)) == 64
+    step = TrainOneStep(model, SGD(lr=0.25, engine=engine))
+    assert [step(x) for _ in range(3)] == [64, 16, 4]
+    assert framework.numpy(model(x)) == 1
+
+
+def test_graph_mode_is_refused_with_advice(framework):
+    import mindspore
+
+    weight = framework.weight([1])
+    mindspore.set_context(mode=mindspore.GRAPH_MODE)
+    try:
+        with pytest.raises(unistep.UnsupportedError, match="PYNATIVE_MODE"):
+            TrainOneStep(lambda: weight.sum(), SGD(), [weight])()
+    finally:
+        mindspore.set_context(mode=mindspore.PYNATIVE_MODE)
 
 
 def test_a_plain_tensor_is_not_a_weight(framework):

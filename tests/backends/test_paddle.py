@@ -61,3 +61,38 @@ def test_a_strided_gradient_keeps_its_strides(framework, engine):
     grad = framework.tensor([[1, 2], [3, 4]]).T
     SGD(engine=engine).apply_gradients([(grad, framework.weight(np.zeros((2, 2))))])
     assert grad.strides == [1, 2]
+
+
+def test_recurrent_layers_train(paddle):
+    lstm = paddle.nn.LSTM(2, 3)
+    step = TrainOneStep(WithLoss(lstm, lambda output, _: (output[0] ** 2).sum()), SGD(lr=0.1))
+    assert step(np.ones((1, 4, 2)), None) > step(np.ones((1, 4, 2)), None)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recompute_and_hooks_count_and_grad_stays_as_it_was(framework, reentrant):
+    from paddle.distributed.fleet.utils import recompute
+
+    def forward(self, x):
+        return recompute(lambda hidden: hidden * self.inside, x * self.before, use_reentrant=reentrant).sum()
+
+    model = framework.module(forward, before=framework.weight([2]), inside=framework.weight([3]))
+    (model.inside * 7).sum().backward()
+    model.before.register_hook(lambda grad: grad * 10)
+    for _ in range(2):
+        assert [grad.item() for grad in unistep.WithGrad(model)(np.ones(1))] == [30, 2]
+    assert (model.before.grad, model.inside.grad.item()) == (None, 7)
+
+
+def test_a_sparse_grad_stays_as_it_was(framework):
+    table = framework.embedding(np.zeros((3, 1)), sparse=True)
+    table(framework.tensor([2], "int64")).sum().backward()
+    (grad,) = unistep.WithGrad(table, lambda output, _: output.sum())(np.array([0]), None)
+    assert (grad.rows(), table.weight.grad.rows()) == ([0], [2])
+
+
+def test_a_dense_layer_under_weight_norm_keeps_its_layout(paddle):
+    layer = paddle.nn.utils.weight_norm(paddle.nn.Linear(2, 3), dim=1)
+    step = TrainOneStep(WithLoss(layer, lambda output, _: output.sum()), SGD(momentum=0.5))
+    step(np.ones((1, 2)), None)
+    assert step.optimizer.state_dict()["weights"]["weight_v"]["state"]["velocity"].shape == (3, 2)

@@ -178,3 +178,47 @@ def test_inside_tf_function_it_raises_rather_than_freeze(tf):
 def test_a_constant_is_not_a_weight(tf):
     with pytest.raises(unistep.InvalidValueError, match="is a constant"):
         SGD().apply_gradients([(tf.ones(1), tf.ones(1))])
+
+
+def test_layers_train_however_they_are_reached_unless_told_not_to(framework, tf, keras):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.norms = [framework.batch_norm(1) for _ in range(4)]
+
+        def encode(self, x):
+            return self.norms[0](x)
+
+    class Mine(WithLoss):
+        def forward(self, x):
+            net = self.backbone_network
+            return tf.reduce_sum(net.encode(x) + net.norms[1](x, training=False) + net.layers[2](x) + outside(x))
+
+    net, outside, x = Net(), framework.batch_norm(1), np.array([[1.0], [3.0]])
+    TrainOneStep(Mine(net, None), SGD())(x)
+    net.norms[3](x)
+    assert [bool(framework.statistics(norm)[0]) for norm in (*net.norms, outside)] == [True, False, True, False, False]
+
+
+def test_every_call_adds_its_losses_once(tf, keras):
+    class Twice(WithLoss):
+        def forward(self, a, b):
+            return [0 * tf.reduce_sum(self.backbone_network(a) + self.inner(b)), "aux"]
+
+    layer = keras.layers.Dense(
+        1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L1(0.5), activity_regularizer="l1"
+    )
+    with_loss = Twice(keras.Sequential([keras.Input((1,)), layer]), None)
+    with_loss.inner = layer
+    step = TrainOneStep(with_loss, SGD(lr=0), has_aux=True)
+    for _ in range(2):
+        assert step(np.full((1, 1), 100.0), np.full((1, 1), 1000.0)) == (pytest.approx(0.5 + 1 + 10), "aux")
+
+
+def test_a_loss_function_ignores_masked_positions_as_fit_does(keras):
+    model = keras.Sequential(
+        [keras.Input((3,)), keras.layers.Embedding(4, 4, mask_zero=True), keras.layers.Activation("softmax")]
+    )
+    batch, loss = (np.array([[1, 2, 0]]), np.array([[3, 1, 2]])), keras.losses.sparse_categorical_crossentropy
+    model.compile(loss=loss, run_eagerly=True)
+    assert_allclose(WithLoss(model, loss)(*batch), model.test_on_batch(*batch), rtol=1e-6)

@@ -203,3 +203,9 @@ def test_the_kernel_runs_on_torchs_threads_and_leaves_their_count(torch):
         torch.set_num_threads(before)
     assert internals._openmp() is not None
     assert_array_equal(weight, -1)
+
+
+def test_a_step_under_inference_mode_names_the_cause(framework, torch):
+    weight = framework.weight([0])
+    with torch.inference_mode(), pytest.raises(unistep.UnsupportedError, match="inference_mode"):
+        TrainOneStep(lambda: weight.sum(), SGD(), [weight])()

@@ -236,3 +236,9 @@ def test_a_step_moves_a_complex_weight_downhill(autodiff):
 
     TrainOneStep(loss, SGD(lr=0.25), [weight])(np.array([2 + 4j]))
     assert_allclose(autodiff.numpy(weight), 1 + 2j, rtol=1e-6)
+
+
+def test_a_complex_weight_keeps_its_number_of_axes(framework):
+    grads = [framework.tensor(values, "complex64") for values in ([1 + 3j, 4], [[1 + 3j, 4]])]
+    vector, matrix = map(framework.numpy, unistep.transforms.Centralize()(grads))
+    assert_array_equal([vector, matrix[0]], [[1 + 3j, 4], [-1 + 1j, 2 - 2j]])

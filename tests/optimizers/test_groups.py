@@ -126,6 +126,8 @@ WEIGHTS = {"a": np.zeros(1), "b": np.zeros(1)}
         (lambda: SGD(groups=[Group("a", momentum=-1)]), r"Group\('a', momentum=-1\).*at least 0"),
         (lambda: SGD(groups=[Group("a", nesterov=True)]), "need a momentum"),
         (lambda: SGD(groups=[Group([1.0])]).bind(WEIGHTS), "must be a numpy tensor"),
+        (lambda: SGD(groups=[Group(["a", "bb"])]).bind(WEIGHTS), "'bb' selects no weight"),
+        (lambda: SGD(transforms=[unistep.transforms.WeightDecay(1)], groups=[Group.no_decay()]), "would still decay"),
         (lambda: Group(iter([])), "used up"),
         (lambda: Group(3), "a glob, a predicate"),
         (lambda: Group("a", lr_scale=-1), "at least 0"),
@@ -150,3 +152,44 @@ def test_a_bad_change_to_a_group_stops_every_update_until_it_is_mended():
     group.weight_decay = 0.0
     optimizer.apply_gradients([(np.ones(1), weight)])
     assert weight == -2
+
+
+def two_weights(framework):
+    parts = {name: framework.module(None, w=framework.weight([0])) for name in ("body", "head")}
+    return framework.module(lambda self, x: framework.sum((self.body.w + self.head.w) * x), **parts)
+
+
+def test_globs_reach_the_second_model_under_an_optimizer(autodiff):
+    optimizer = SGD(lr=1, groups=[Group("body.w", frozen=True)])
+    for model in [two_weights(autodiff), two_weights(autodiff)]:
+        TrainOneStep(model, optimizer)(np.ones(1))
+        assert (autodiff.numpy(model.body.w), autodiff.numpy(model.head.w)) == (0, -1)
+
+
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_a_groups_layer_can_be_frozen_in_the_framework_across_a_resume(autodiff, by_layer):
+    def make():
+        return TrainOneStep(model, SGD(lr=1, groups=[Group(model.body if by_layer else "body.*", momentum=0.5)]))
+
+    model = two_weights(autodiff)
+    first = make()
+    first(np.ones(1))
+    autodiff.set_trainable(model.body.w, False)
+    first(np.ones(1))
+    second = make()
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    second(np.ones(1))
+    assert list(second.optimizer.engines()) == ["head.w"]
+    autodiff.set_trainable(model.body.w, True)
+    second(np.ones(1))
+    assert (autodiff.numpy(model.body.w), autodiff.numpy(model.head.w)) == (-2.5, -4)
+
+
+@pytest.mark.on("torch")
+def test_names_follow_a_model_that_grows_or_is_wrapped(framework):
+    model, optimizer = framework.sequential(framework.dense([[0]], [0])), Momentum()
+    TrainOneStep(unistep.WithLoss(model, framework.mse), optimizer)(np.ones((1, 1)), np.ones((1, 1)))
+    model.insert(0, framework.dense([[0]], [0]))
+    for net, prefix in ((model, ""), (framework.module(None, body=model), "body.")):
+        steps = {name: saved["step"] for name, saved in optimizer.bind(net).state_dict()["weights"].items()}
+        assert steps == {f"{prefix}{layer}.{name}": layer for layer in (0, 1) for name in ("weight", "bias")}

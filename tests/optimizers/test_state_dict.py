@@ -141,3 +141,58 @@ def test_a_skipped_first_update_leaves_no_state(framework, engine):
         "weight_0": {"position": 0, "step": 0, "state": {}, "backend": "", "axes": []}
     }
     assert_array_equal(framework.numpy(weight), 1)
+
+
+def test_an_object_assigned_during_the_run_must_be_assigned_again():
+    first, second = SGD(), SGD()
+    first.lr, first.grad_clip = unistep.schedules.ExponentialDecay(0.1, 0.5), ClipByGlobalNorm(1)
+    first.grad_clip.clip_norm = 2
+    second.grad_clip = ClipByGlobalNorm(1)
+    with pytest.raises(InvalidValueError, match=r"optimizer\.lr was set to ExponentialDecay.*Set it before loading"):
+        second.load_state_dict(first.state_dict())
+    assert second.grad_clip.clip_norm == 1
+    second.lr = unistep.schedules.ExponentialDecay(0.1, 0.5)
+    second.load_state_dict(first.state_dict())
+    assert second.grad_clip.clip_norm == 2
+
+
+def test_loading_an_earlier_state_takes_back_later_changes():
+    weight, group = np.zeros(1), Group(lambda name, weight: True)
+    optimizer = Momentum(1, 0.5, groups=[group])
+    optimizer.apply_gradients([(np.ones(1), weight)])
+    state = optimizer.state_dict()
+    optimizer.lr, optimizer.grad_clip, group.frozen, group.lr = 5, ClipByGlobalNorm(0.1), True, 7
+    optimizer.load_state_dict(state)
+    assert_equal(optimizer.state_dict(), state)
+    optimizer.apply_gradients([(np.ones(1), weight)])
+    assert weight == -2.5
+
+
+@pytest.mark.parametrize(("before", "after", "expected"), [(0, 0.5, -2), (0.5, 0, -2), (0.5, 0.25, -2.25)])
+def test_a_state_saved_just_after_a_change_of_formula_loads(before, after, expected):
+    weight, first, second = np.zeros(1), SGD(1, before), SGD(1, before)
+    first.apply_gradients([(np.ones(1), weight)])
+    first.momentum = after
+    second.load_state_dict(first.state_dict())
+    second.apply_gradients([(np.ones(1), weight)])
+    assert weight == expected
+
+
+@pytest.mark.on("tensorflow", "paddle")
+def test_a_square_matrixs_state_is_never_transposed_by_mistake(framework):
+    layer = framework.dense(np.zeros((2, 2)), np.zeros(2))
+    weights, first = unistep.named_weights(layer), Momentum().bind(layer)
+    train(framework, first, weights, [0])
+    with pytest.raises(InvalidValueError, match="known on one side only"):
+        Momentum().bind(dict(weights)).load_state_dict(first.state_dict())
+    second = Momentum().bind(weights)
+    second.load_state_dict(first.state_dict())
+    assert_equal(second.state_dict(), first.state_dict())
+
+
+def test_a_state_of_two_models_with_equal_names_warns_when_one_is_bound():
+    first = Momentum()
+    for weight in np.zeros((2, 1)):
+        first.bind({"w": weight}).apply_gradients([(np.ones(1), weight)])
+    with pytest.warns(unistep.UnistepWarning, match="'w#2' will wait"):
+        Momentum().bind({"w": np.zeros(1)}).load_state_dict(first.state_dict())

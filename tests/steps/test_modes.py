@@ -1,7 +1,9 @@
+import types
+
 import numpy as np
 import pytest
 
-from unistep import TrainOneStep, WithGrad, WithLoss
+from unistep import NonFiniteWarning, TrainOneStep, WithGrad, WithLoss
 from unistep.optimizers import SGD
 
 DATA, LABEL = np.array([[1.0], [3.0]]), np.zeros((2, 1))
@@ -85,3 +87,13 @@ def test_under_an_evaluating_root_all_trains_and_modes_come_back(autodiff, run, 
         run(WithLoss(model, autodiff.mse))
         assert (moved(autodiff, model.first), moved(autodiff, model.second)) == (True, True)
     assert [autodiff.is_training(layer) for layer in (model, model.first, model.second)] == [False, False, True]
+
+
+def test_a_method_of_a_model_is_trained_and_guarded_like_the_model(autodiff):
+    model = two_norms(autodiff)
+    step = TrainOneStep(types.MethodType(lambda self, x, y: autodiff.mse(self.first(x), y), model), SGD())
+    with pytest.warns(NonFiniteWarning):
+        step(DATA * np.nan, LABEL)
+    assert not moved(autodiff, model.first)
+    step(DATA, LABEL)
+    assert moved(autodiff, model.first)

@@ -151,3 +151,18 @@ def test_gradient_works_where_the_framework_keeps_a_graph(framework):
     else:
         with pytest.raises(unistep.UnsupportedError, match="WithGrad"):
             SGD().gradient(loss, [weight])
+
+
+def test_a_subclass_can_hold_a_variable_set_its_loss_and_keep_plain_data(autodiff):
+    class WithTemperature(WithLoss):
+        def __init__(self, net):
+            super().__init__(net, None)
+            self.loss_fn, self.temperature, self.history = autodiff.mse, autodiff.weight([3]), [1.0, 2.0]
+
+        def forward(self, data, label):
+            return self.loss_fn(self.backbone_network(data) * self.temperature, label), self.temperature
+
+    with_loss = WithTemperature(autodiff.module(lambda self, x: self.w * x, w=autodiff.weight([1])))
+    _, temperature = TrainOneStep(with_loss, SGD(lr=0.25), has_aux=True)(np.ones(1), np.ones(1))
+    found = {name: to_numpy(weight)[0] for name, weight in unistep.named_weights(with_loss).items()}
+    assert (found, to_numpy(temperature)) == ({"w": 1 - 3, "temperature": 3 - 1}, 3)

@@ -41,10 +41,7 @@ def describe_weight(backend: Backend, slot: Slot) -> TensorInfo:
         raise InvalidValueError(f"{label} {problem}.")
     if info.sparse:
         raise InvalidValueError(f"{label} is sparse. Weights must be dense; gradients may be sparse.")
-    address = None if info.strides is None else tensors.addresses([slot.weight])[0]
-    if address is not None and address != slot.address and tensors.claim(slot.weight):
-        info, address = tensors.describe(slot.weight), tensors.addresses([slot.weight])[0]
-    slot.address = address
+    slot.address = None if info.strides is None else tensors.addresses([slot.weight])[0]
     if memory.overlaps_itself(info):
         raise InvalidValueError(
             f"{label} has elements that share memory (shape {info.shape}, strides {info.strides}), as after "
@@ -78,6 +75,11 @@ def choose_engines(tensors: Tensors, tasks: Sequence[Task], wanted: str) -> list
                 for index, task in enumerate(tasks)
                 if task.slot.address is not None and task.info.device == device
             }
+        )
+    if shared and tensors.overlap_advice:
+        names = " and ".join(repr(tasks[index].slot.name) for index in min(shared.items()))
+        raise InvalidValueError(
+            f"Weights {names} share memory, so each update would move both. {tensors.overlap_advice}"
         )
     choices = []
     for index, task in enumerate(tasks):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unistep import _checks, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._steps.inputs import as_tensors, map_leaves
-from unistep._steps.with_loss import WithLoss, add_penalties
+from unistep._steps.with_loss import WithLoss, with_penalties
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Gradients, Module, Problem, Undo, WeightInfo
 from unistep.backends._tensors import ITEM_SIZE, Tensor
@@ -52,7 +51,7 @@ class Objective:
                 self._given.setdefault(backend.tensors.identity(info.weight), info)
         if wrt:
             return
-        if self._given is None and not self._modules():
+        if self._given is None and not (self._modules() or self.weights()):
             raise InvalidValueError(
                 f"{label} holds no model that unistep can see, so there are no trainable weights. Pass train_weights."
             )
@@ -72,10 +71,10 @@ class Objective:
         """As they are now: by default a weight counts from when it is made or thawed until it is frozen."""
         if self._given is not None:
             return [info.weight for info in self._given.values()]
-        return _networks.trainable(self.backend, self._modules()) if self._backend else []
+        return _networks.trainable(self.backend, self.function) if self._backend else []
 
     def describe_weights(self) -> list[WeightInfo]:
-        infos = _networks.module_weights(self.backend, self._modules())
+        infos = _networks.all_weights(self.backend, self.function)
         if self._given is None:
             return infos
         known = {self.backend.tensors.identity(info.weight): info for info in infos}
@@ -111,14 +110,15 @@ class Objective:
                 given = list(args)
                 for index, stand_in in zip(self._wrt, stand_ins, strict=True):
                     given[index] = stand_in
-                output = function(*given, **kwargs)
-                return output if isinstance(function, WithLoss) else add_penalties(backend, self._modules(), output)
+                if isinstance(function, WithLoss):
+                    return function(*given, **kwargs)
+                return with_penalties(backend, self._modules(), lambda: function(*given, **kwargs))
 
             loss, aux, grads = backend.differentiate(Problem(forward, self._split, inputs, current_weights))
         if not grads:
             raise InvalidValueError(_networks.NO_WEIGHTS)
         _networks.check_dependence(grads, "input" if inputs else "weight")
-        loss, aux = map_leaves(lambda leaf: tensors.detach(leaf) if tensors.owns(leaf) else leaf, (loss, aux))
+        loss, aux = map_leaves(self._detached, (loss, aux))
         return Differentiated(tensors.library.reshape(loss, ()) if tuple(loss.shape) else loss, aux, grads, weights)
 
     def _use(self, backend: Backend | None) -> None:
@@ -129,13 +129,25 @@ class Objective:
     def _modules(self) -> dict[str, Module]:
         return _networks.modules_of(self._backend, self.function) if self._backend else {}
 
-    def _mode(self) -> AbstractContextManager[Callable[..., Any]]:
-        """Lasts through the backward pass, in which checkpointed layers run again."""
-        if self._training and isinstance(self.function, WithLoss):
-            return self.function._training(self.backend)
-        if self._training and self.backend.is_module(self.function):
-            return self.backend.training(self.function)
-        return contextlib.nullcontext(self.function)
+    @contextlib.contextmanager
+    def _mode(self) -> Iterator[Callable[..., Any]]:
+        """Yields what to call. It lasts through the backward pass, in which checkpointed layers run again."""
+        function, model = self.function, _networks.root(self.function)
+        if self._training and isinstance(function, WithLoss):
+            with function._training(self.backend):
+                yield function
+        elif self._training and self.backend.is_module(model):
+            with self.backend.training(model) as stand_in:
+                yield stand_in if function is model else function
+        else:
+            yield function
+
+    def _detached(self, leaf: Any) -> Any:
+        tensors = self.backend.tensors
+        if not tensors.owns(leaf):
+            return leaf
+        # A weight would go on changing after it has been returned.
+        return tensors.copy(tensors.detach(leaf)) if self.backend.is_trainable(leaf) else tensors.detach(leaf)
 
     def _input(self, index: int, value: object) -> Tensor:
         label = f"Argument {index}, which wrt names,"

@@ -20,7 +20,8 @@ class WithLoss(_networks.Composite):
     A Keras loss is recognised and gets `(label, output)`, and Keras's `model.losses` are added.
 
     For anything else, subclass it and override `forward`. A step trains the backbone, and also the weights of
-    `loss_fn` and of any other network that the subclass holds as an attribute. It sets only the backbone's mode.
+    `loss_fn` and any other network or variable that the subclass holds as an attribute. It sets only the
+    backbone's mode.
     """
 
     def __init__(self, backbone: Any, loss_fn: Callable[..., Any] | None) -> None:
@@ -34,8 +35,8 @@ class WithLoss(_networks.Composite):
             if isinstance(given, type):
                 raise InvalidTypeError(f"{label} is the class {given.__name__}. Call it to make an instance.")
         self._backbone = backbone
-        self._given_loss = loss_fn
-        self._stand_in = None
+        self._given_loss = vars(self).get("_given_loss") if loss_fn is None else loss_fn
+        self._stand_in: Any = None
         self._use(backend)
 
     def forward(self, data: Any, label: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,10 +51,15 @@ class WithLoss(_networks.Composite):
         """The loss as a function of `(output, label)`, even if it was given as a Keras loss."""
         return self._loss_fn
 
+    @loss_fn.setter
+    def loss_fn(self, loss_fn: Callable[..., Any] | None) -> None:
+        self._given_loss = loss_fn
+        if "_backbone" in vars(self):
+            self._use(self._backend or _registry.resolve([("loss_fn", loss_fn)]))
+
     @property
     def trainable_weights(self) -> list[Tensor]:
-        backend = self._backend
-        return _networks.trainable(backend, _networks.modules_of(backend, self)) if backend else []
+        return _networks.trainable(self._backend, self) if self._backend else []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         backend = self._backend
@@ -61,66 +67,70 @@ class WithLoss(_networks.Composite):
             return self.forward(*args, **kwargs)
         modules = _networks.modules_of(backend, self)
         if modules:
-            args, kwargs = as_tensors(backend.tensors, (args, kwargs), lambda: _networks.trainable(backend, modules))
-        if self._stand_in is None:
-            return add_penalties(backend, modules, self.forward(*args, **kwargs))
-        # Keras takes its mode as an argument. A subclass may reach the backbone by any attribute of its own.
-        backbone = self._backbone
-        names = [name for name, value in vars(self).items() if value is backbone]
-        vars(self).update(dict.fromkeys(names, self._stand_in))
-        try:
-            output = self.forward(*args, **kwargs)
-        finally:
-            vars(self).update(dict.fromkeys(names, backbone))
-        return add_penalties(backend, modules, output)
+            args, kwargs = as_tensors(backend.tensors, (args, kwargs), lambda: self.trainable_weights)
+        with self._standing_in():
+            return with_penalties(backend, modules, lambda: self.forward(*args, **kwargs))
 
     def _use(self, backend: Backend | None) -> None:
         """Plain functions have no backend until a step finds one from its weights."""
         self._backend, loss_fn = backend, self._given_loss
         self._loss_fn = backend.adapt_loss(loss_fn) if backend and loss_fn is not None else loss_fn
 
-    def _parts(self) -> dict[str, Any]:
-        attributes = vars(self)
-        if "_given_loss" not in attributes:
+    def _parts(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+        if "_backbone" not in vars(self):
             raise InvalidTypeError(f"{type(self).__name__}.__init__ must call super().__init__(backbone, loss_fn).")
-        parts = {"": self._backbone, "loss_fn.": self._given_loss}
-        for name, value in attributes.items():
-            if name not in _OWN_ATTRIBUTES:
-                members = (
-                    value.items()
-                    if isinstance(value, dict)
-                    else enumerate(value)
-                    if isinstance(value, list | tuple)
-                    else ()
-                )
-                for suffix, member in (("", value), *((f"{key}.", item) for key, item in members)):
-                    if not any(member is part for part in (self._backbone, self._given_loss)):
-                        parts[f"{name.lstrip('_')}.{suffix}"] = member
-        return parts
+        parts = {"": _networks.root(self), "loss_fn.": self._given_loss}
+        for name, value in vars(self).items():
+            if name not in _OWN_ATTRIBUTES and value is not parts[""] and value is not self._given_loss:
+                parts.update(_members(f"{name.lstrip('_')}.", value, wanted))
+        return {prefix: part for prefix, part in parts.items() if wanted(part)}
 
     @contextlib.contextmanager
-    def _training(self, backend: Backend) -> Iterator[WithLoss]:
-        backbone, before = self._backbone, self._stand_in
-        with backend.training(backbone) if backend.is_module(backbone) else contextlib.nullcontext(backbone) as called:
-            self._stand_in = None if called is backbone else called
+    def _training(self, backend: Backend) -> Iterator[None]:
+        model, before = _networks.root(self), self._stand_in
+        with backend.training(model) if backend.is_module(model) else contextlib.nullcontext(model) as called:
+            self._stand_in = None if called is model else called
             try:
-                yield self
+                yield
             finally:
                 self._stand_in = before
+
+    @contextlib.contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """A `tf.Module` takes its mode as an argument, and `forward` may reach it by any attribute."""
+        model = _networks.root(self)
+        names = [] if self._stand_in is None else [name for name, value in vars(self).items() if value is model]
+        vars(self).update(dict.fromkeys(names, self._stand_in))
+        try:
+            yield
+        finally:
+            vars(self).update(dict.fromkeys(names, model))
 
 
 _OWN_ATTRIBUTES = frozenset({"_backbone", "_given_loss", "_loss_fn", "_stand_in", "_backend"})
 
 
-def add_penalties(backend: Backend, modules: Mapping[str, Module], output: Any) -> Any:
-    """`output`, a loss or `(loss, aux)`, with what the modules ask to add to the loss."""
-    penalties = {id(penalty): penalty for module in modules.values() for penalty in backend.penalties(module)}
-    loss = output[0] if isinstance(output, tuple) and output else output
-    if not (penalties and backend.tensors.owns(loss)):
+def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    """`value`, or its items. This runs on every step, so a container of plain data is judged by its first."""
+    if not isinstance(value, dict | list | tuple):
+        return {prefix: value}
+    first = next(iter(value.values() if isinstance(value, dict) else value), None)
+    if not (callable(first) or wanted(first)):
+        return {}
+    return {f"{prefix}{key}.": item for key, item in (value.items() if isinstance(value, dict) else enumerate(value))}
+
+
+def with_penalties(backend: Backend, modules: Mapping[str, Module], forward: Callable[[], Any]) -> Any:
+    """The result of `forward`, a loss or `(loss, aux)`, with what the modules ask to add to the loss."""
+    with backend.penalties(list(modules.values())) as penalties:
+        output = forward()
+    paired = isinstance(output, tuple | list) and len(output) > 0
+    loss, tensors = output[0] if paired else output, backend.tensors
+    if not (penalties and tensors.owns(loss)):
         return output
-    tensors = backend.tensors
     dtype = tensors.describe(loss).dtype
-    for penalty in penalties.values():
+    for penalty in penalties:
         axes = tuple(range(len(penalty.shape)))
-        loss = loss + tensors.cast(tensors.library.reshape(tensors.sum(penalty, axes), ()) if axes else penalty, dtype)
-    return (loss, *output[1:]) if isinstance(output, tuple) else loss
+        total = tensors.library.reshape(tensors.sum(penalty, axes), ()) if axes else penalty
+        loss = loss + tensors.cast(total, dtype)
+    return (loss, *output[1:]) if paired else loss

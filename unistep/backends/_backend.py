@@ -58,6 +58,10 @@ class Backend(abc.ABC):
         """The trainable ones among `weights`. It runs on every step: override it for speed."""
         return [info.weight for info in self.weights(module) if info.trainable]
 
+    def is_trainable(self, thing: object) -> bool:
+        """Whether `thing` is a variable that the framework would train."""
+        return False
+
     def is_built(self, module: Module) -> bool:
         """False if the module is known to make weights in its first forward pass."""
         return True
@@ -77,7 +81,7 @@ class Backend(abc.ABC):
         )
 
     def training(self, module: Module) -> AbstractContextManager[Module]:
-        """A context in which calling what it yields runs `module` in training mode."""
+        """A context in which `module` trains. It yields what to call in its place, which is mostly itself."""
         return contextlib.nullcontext(module)
 
     def remember_statistics(self, module: Module) -> Undo:
@@ -88,9 +92,9 @@ class Backend(abc.ABC):
         """`loss_fn` as a function of (output, label)."""
         return loss_fn
 
-    def penalties(self, module: Module) -> list[Tensor]:
-        """What the module's last forward pass asks to add to the loss."""
-        return []
+    def penalties(self, modules: Sequence[Module]) -> AbstractContextManager[list[Tensor]]:
+        """A context for a forward pass. After it, the list holds what the modules ask to add to the loss."""
+        return contextlib.nullcontext([])
 
     def rate_scale(self, name: str, weight: Tensor) -> float:
         """The factor on the learning rate that a weight carries itself. Called once, to warn of the rest."""
@@ -112,9 +116,6 @@ class LayerTreeBackend(Backend):
     @abc.abstractmethod
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         """A layer's weights, without its children's."""
-
-    def is_trainable(self, weight: Tensor) -> bool:
-        return bool(weight.requires_grad)
 
     @abc.abstractmethod
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:

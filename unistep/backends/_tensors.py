@@ -76,6 +76,8 @@ class Tensors(abc.ABC):
     # stack and broadcast_to. Arithmetic and comparisons go through Python's operators.
     library: Any
     has_sparse_gradients = False
+    # Set if weights come to share memory only by accident: what to do about it.
+    overlap_advice = ""
     # The operations of a graph that this framework lets turn a NaN into a number. The engine puts it back.
     loses_nan: frozenset[str] = frozenset()
     # Quick readings that, between them, change whenever a dense tensor's description does.
@@ -111,10 +113,6 @@ class Tensors(abc.ABC):
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return ""
-
-    def claim(self, weight: Tensor) -> bool:
-        """Move a weight to memory of its own, if the framework shares memory unasked. Whether it moved."""
-        return False
 
     def after_update(self, weights: Sequence[Tensor]) -> None:
         """Tell the framework that these weights have changed in place, and apply any constraints they carry."""

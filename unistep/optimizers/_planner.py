@@ -110,8 +110,8 @@ class Planner:
         return Task(member, info, layout, program, group, recipes.lazy[group])
 
     def active_tasks(self, optimizer: Optimizer) -> list[Task]:
-        """A task for each weight that is not frozen. Making them may move a weight, so the plan goes."""
-        recipes, self._current = self.last_recipes(optimizer), None
+        """A task for each weight that is not frozen."""
+        recipes = self.last_recipes(optimizer)
         return [
             self.task(optimizer, recipes, self.roster, member, group)
             for member, group in self.groups(optimizer, self.roster).items()

@@ -38,6 +38,9 @@ class MindSporeBackend(LayerTreeBackend):
             )
         return found
 
+    def is_trainable(self, thing: object) -> bool:
+        return isinstance(thing, mindspore.Parameter) and bool(thing.requires_grad)
+
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:
         found = {name: b for name, b in layer.named_buffers(recurse=False) if b.dtype != mindspore.bool_}
         if normalizes(layer):
@@ -58,8 +61,12 @@ class MindSporeBackend(LayerTreeBackend):
         return None
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        if mindspore.get_context("mode") == mindspore.GRAPH_MODE:
+            raise UnsupportedError(
+                "A step needs MindSpore's PYNATIVE_MODE. To compile the model, put @mindspore.jit on its construct."
+            )
         targets = list(problem.inputs) or problem.weights()
-        live = [w for w in targets if isinstance(w, mindspore.Parameter) and w.requires_grad]
+        live = [w for w in targets if self.is_trainable(w)]
         # MindSpore's has_aux rejects None, floats and objects, so aux leaves by the side.
         seen: list[Any] = []
         failure: list[BaseException] = []

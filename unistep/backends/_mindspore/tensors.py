@@ -13,6 +13,8 @@ from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
 
 class MindSporeTensors(Tensors):
     library = ops
+    # Moving the weight to a buffer of its own is no cure: compiled graphs would go on reading the old one.
+    overlap_advice = "b.set_data(a) makes b use a's buffer. Copy the values with b.copy_(a) instead."
     loses_nan = frozenset({"maximum", "minimum", "max", "divide"})
     traits = (attrgetter("shape", "dtype"), mindspore.Tensor.stride)
 
@@ -29,11 +31,6 @@ class MindSporeTensors(Tensors):
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return "" if isinstance(weight, mindspore.Parameter) else "is a plain Tensor; wrap it in a Parameter"
-
-    def claim(self, weight: Tensor) -> bool:
-        # After b.set_data(a), b shares a's buffer, and a write to either would change both.
-        weight.set_data(self.copy(weight))
-        return True
 
     def thread_count(self) -> int:
         # A limit given to threads_num() cannot be read back, and one thread is within any limit.

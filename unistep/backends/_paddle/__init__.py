@@ -10,6 +10,7 @@ import paddle
 from unistep._errors import warn
 from unistep.backends._backend import Gradients, LayerTreeBackend, Module, Problem, normalizes
 from unistep.backends._layout import Layout
+from unistep.backends._paddle import autograd
 from unistep.backends._paddle.tensors import PaddleTensors
 from unistep.backends._tensors import Tensor
 
@@ -27,11 +28,13 @@ class PaddleBackend(LayerTreeBackend):
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return list(layer.named_parameters(include_sublayers=False))
 
-    def is_trainable(self, weight: Tensor) -> bool:
-        return not weight.stop_gradient
+    def is_trainable(self, thing: object) -> bool:
+        return isinstance(thing, paddle.Tensor) and not thing.stop_gradient and bool(thing.is_leaf)
 
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:
-        found = {name: b for name, b in layer.named_buffers(include_sublayers=False) if b.dtype != paddle.bool}
+        # An RNN has a buffer without memory.
+        buffers = layer.named_buffers(include_sublayers=False)
+        found = {name: b for name, b in buffers if b.dtype != paddle.bool and not self.tensors.describe(b).defect}
         if normalizes(layer):
             # Paddle keeps BatchNorm's averages as parameters that take no gradient.
             found.update((name, w) for name, w in layer.named_parameters(include_sublayers=False) if w.stop_gradient)
@@ -53,14 +56,10 @@ class PaddleBackend(LayerTreeBackend):
             for tensor in inputs:
                 tensor.stop_gradient = False
             loss, aux = problem.split(problem.forward(*inputs))
-            return loss, aux, self.gradient(loss, inputs or problem.weights())
+            return loss, aux, autograd.gradients(loss, inputs or problem.weights(), are_weights=not inputs)
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
-        live = {id(weight): weight for weight in weights if not weight.stop_gradient}
-        if loss.stop_gradient or not live:
-            return [None] * len(weights)
-        found = dict(zip(live, paddle.grad([loss], list(live.values()), allow_unused=True), strict=True))
-        return [found.get(id(weight)) for weight in weights]
+        return autograd.gradients(loss, weights, are_weights=True)
 
     def rate_scale(self, name: str, weight: Tensor) -> float:
         if getattr(weight, "regularizer", None) is not None:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -14,7 +11,7 @@ import tensorflow as tf
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Backend, Gradients, Module, Problem, Undo, WeightInfo, normalizes
-from unistep.backends._tensorflow import structure
+from unistep.backends._tensorflow import calls, losses, structure
 from unistep.backends._tensorflow.layouts import layout_of
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
 from unistep.backends._tensors import Tensor
@@ -47,9 +44,14 @@ class TensorFlowBackend(Backend):
             getattr(layer, "built", False) for _, layer in structure.layers(module)
         )
 
-    def training(self, module: Module) -> AbstractContextManager[Module]:
-        takes_mode = isinstance(module, keras.Layer) or "training" in _parameters(module)
-        return contextlib.nullcontext(_Training(module) if takes_mode else module)
+    def is_trainable(self, thing: object) -> bool:
+        return isinstance(thing, keras.Variable | tf.Variable) and bool(thing.trainable)
+
+    @contextlib.contextmanager
+    def training(self, module: Module) -> Iterator[Module]:
+        takes_mode = not isinstance(module, keras.Layer) and "training" in losses.parameter_names(module)
+        with calls.training_by_default(_keras_layers([module])):
+            yield _Training(module) if takes_mode else module
 
     def remember_statistics(self, module: Module) -> Undo:
         # A read shares the variable's buffer until the next write, so this copies nothing.
@@ -75,68 +77,49 @@ class TensorFlowBackend(Backend):
         return undo
 
     def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
-        if isinstance(loss_fn, keras.losses.Loss):
-            return functools.partial(_label_first, loss_fn)
-        if _parameters(loss_fn)[:2] == ["y_true", "y_pred"]:
-            return functools.partial(_mean_label_first, loss_fn)
-        return loss_fn
+        return losses.output_first(loss_fn)
 
-    def penalties(self, module: Module) -> list[Tensor]:
-        if isinstance(module, keras.Layer):
-            return list(module.losses)
-        outermost = structure.layers(module, enter_keras=False)
-        return [loss for _, layer in outermost if isinstance(layer, keras.Layer) for loss in layer.losses]
+    @contextlib.contextmanager
+    def penalties(self, modules: Sequence[Module]) -> Iterator[list[Tensor]]:
+        found: list[Tensor] = []
+        with calls.keeping_losses(_keras_layers(modules)):
+            yield found
+        # A layer's losses include those of the layers inside it.
+        layers = _keras_layers(modules)
+        inner = {id(each) for layer in layers for _, each in structure.layers(layer)[1:]}
+        found.extend(loss for layer in layers if id(layer) not in inner for loss in layer.losses)
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         inputs = [tf.identity(tensor) for tensor in problem.inputs]
         # The tape also watches by itself the weights that this pass builds.
         with tf.GradientTape() as tape:
-            tape.watch(inputs or [unwrap(weight) for weight in problem.weights() if _is_trainable(weight)])
+            tape.watch(inputs or [unwrap(weight) for weight in problem.weights() if self.is_trainable(weight)])
             loss, aux = problem.split(problem.forward(*inputs))
         if inputs:
             return loss, aux, list(tape.gradient(loss, inputs))
         weights = problem.weights()
-        found = iter(tape.gradient(loss, [unwrap(weight) for weight in weights if _is_trainable(weight)]))
-        return loss, aux, [next(found) if _is_trainable(weight) else None for weight in weights]
+        found = iter(tape.gradient(loss, [unwrap(weight) for weight in weights if self.is_trainable(weight)]))
+        return loss, aux, [next(found) if self.is_trainable(weight) else None for weight in weights]
 
 
 class _Training:
-    """A model that is called with `training=True` unless the caller says otherwise."""
+    """A `tf.Module` that is called with `training=True` unless the caller says otherwise."""
 
     def __init__(self, module: Module) -> None:
         vars(self)["_module"] = module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        names = _parameters(getattr(self._module, "call", self._module))
-        if "training" not in names[: len(args)]:
+        if "training" not in losses.parameter_names(self._module)[: len(args)]:
             kwargs.setdefault("training", True)
         return self._module(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._module, name)
-        # A forward pass may call the model's parts one by one.
-        return _Training(value) if isinstance(value, keras.Layer) else value
+        return getattr(self._module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._module, name, value)
 
 
-def _is_trainable(weight: Tensor) -> bool:
-    return bool(getattr(weight, "trainable", False))
-
-
-def _parameters(function: Any) -> list[str]:
-    try:
-        return list(inspect.signature(function).parameters)
-    except (TypeError, ValueError):
-        return []
-
-
-def _label_first(loss_fn: Callable[..., Any], output: Any, label: Any) -> Any:
-    return loss_fn(label, output)
-
-
-def _mean_label_first(loss_fn: Callable[..., Any], output: Any, label: Any) -> Any:
-    """Keras's loss functions give one value a sample, and `fit` averages them."""
-    loss = loss_fn(label, output)
-    return tf.reduce_mean(loss) if tf.is_tensor(loss) else loss
+def _keras_layers(modules: Sequence[Module]) -> list[Module]:
+    layers = (layer for module in modules for _, layer in structure.layers(module))
+    return list({id(layer): layer for layer in layers if isinstance(layer, keras.Layer)}.values())

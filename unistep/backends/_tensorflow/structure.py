@@ -28,7 +28,7 @@ class Found(NamedTuple):
     trainable: bool
 
 
-def layers(module: Module, *, enter_keras: bool = True) -> list[tuple[str, Module]]:
+def layers(module: Module) -> list[tuple[str, Module]]:
     """The module and all below it, each once, parents first, with a prefix for their members' names."""
     found: dict[int, tuple[str, Module]] = {}
     pending = [("", module)]
@@ -36,8 +36,7 @@ def layers(module: Module, *, enter_keras: bool = True) -> list[tuple[str, Modul
         prefix, layer = pending.pop()
         if id(layer) not in found:
             found[id(layer)] = prefix, layer
-            if enter_keras or not isinstance(layer, keras.Layer):
-                pending.extend(reversed([(f"{prefix}{name}.", child) for name, child in _members(layer, _LAYERS)]))
+            pending.extend(reversed([(f"{prefix}{name}.", child) for name, child in _members(layer, _LAYERS)]))
     return list(found.values())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from unistep._errors import UnsupportedError
 from unistep.backends._backend import Gradients, LayerTreeBackend, Module, Problem, Undo
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd
@@ -25,6 +26,9 @@ class TorchBackend(LayerTreeBackend):
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return [(name, w) for name, w in _registered(layer, "_parameters") if not _is_lazy(w)]
+
+    def is_trainable(self, thing: object) -> bool:
+        return isinstance(thing, torch.Tensor) and bool(thing.requires_grad and thing.is_leaf)
 
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:
         return {
@@ -57,6 +61,8 @@ class TorchBackend(LayerTreeBackend):
         module.train(training)
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        if torch.is_inference_mode_enabled():
+            raise UnsupportedError("There are no gradients inside torch.inference_mode(). Call the step outside it.")
         with torch.enable_grad():
             inputs = [tensor.detach().requires_grad_() for tensor in problem.inputs]
             loss, aux = problem.split(problem.forward(*inputs))
