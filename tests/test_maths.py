@@ -318,3 +318,9 @@ def test_other_ways_to_write_a_constructor():
     assert (Early(0.25).lr, Early(1).extra) == (0.25, 0.5)
     with pytest.raises(unistep.InvalidAttributeError, match=r"must call super\(\)\.__init__\(\)"):
         Forgetful().apply_gradients([(np.ones(1), np.ones(1))])
+
+
+def test_a_global_reduction_is_one_however_often_it_is_traced():
+    weights = [np.zeros(size) for size in range(1, 100)]
+    rule(lambda self, w, g, s: w + maths.global_sum(g)).apply_gradients([(np.ones_like(w), w) for w in weights])
+    assert_array_equal(np.concatenate(weights), 4950)

@@ -10,7 +10,7 @@ from unistep import _checks
 from unistep._configurable import Configurable
 from unistep._engines import placement
 from unistep._engines.evaluate import evaluate
-from unistep._engines.slots import Clock, Settings, Slot, Task
+from unistep._engines.slots import Clock, Slot, Task
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
@@ -76,7 +76,7 @@ class Transform(Configurable, abc.ABC):
                     raise InvalidValueError(f"{name} depends on the weights. Call it as transform(grads, weights).")
                 programs[layout.shape, info.dtype] = program
             tasks.append(Task(slot, info, layout, programs[layout.shape, info.dtype], 0))
-        results = iter(evaluate(backend, tasks, [grads[index] for index in present], [Settings(numbers, 0.0)]))
+        results = iter(evaluate(backend, tasks, [grads[index] for index in present], [(numbers, 0.0)]))
         return [None if grad is None else next(results) for grad in grads]
 
 

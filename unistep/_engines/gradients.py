@@ -6,12 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from unistep._engines import memory
 from unistep._engines.slots import Task
 from unistep._errors import UnsupportedError
-from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import Tensor, TensorInfo, Tensors
 
 
 class GradientReader:
@@ -45,15 +43,15 @@ class GradientReader:
         self._aliases = memory.AliasCheck(weights, spans)
         self._all_addressed = len(self._addressed) == len(tasks)
 
-    def read(self, grads: Sequence[Tensor]) -> tuple[list[Any], Array]:
+    def read(self, grads: Sequence[Tensor]) -> tuple[list[Any], list[int]]:
         """The gradients to use, and the addresses of those that have one. Keep the first to use the second."""
         tensors, ready = self._tensors, list(grads)
         for index, convert in self._conversions.items():
             with tensors.evaluating(self._devices[index]):
                 ready[index] = convert(ready[index])
         addressed = ready if self._all_addressed else [ready[index] for index in self._addressed]
-        addresses = np.array(tensors.addresses(addressed) if addressed else (), np.int64)
-        for place in self._aliases(addresses).tolist():
+        addresses = tensors.addresses(addressed)
+        for place in self._aliases(addresses):
             index = self._addressed[place]
             order = self._orders[index]
             with tensors.evaluating(self._devices[index]):
@@ -61,9 +59,8 @@ class GradientReader:
             addresses[place] = tensors.addresses([ready[index]])[0]
         if self._all_addressed:
             return ready, addresses
-        spread = np.zeros(len(ready), np.int64)
-        spread[self._addressed] = addresses
-        return ready, spread
+        found = dict(zip(self._addressed, addresses, strict=True))
+        return ready, [found.get(index, 0) for index in range(len(ready))]
 
 
 def _arranged(tensors: Tensors, order: tuple[int, ...], grad: Tensor) -> Tensor:

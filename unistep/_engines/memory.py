@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from unistep.backends._tensors import ITEM_SIZE, Array, TensorInfo
+from unistep.backends._tensors import ITEM_SIZE, TensorInfo
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,13 +74,14 @@ class AliasCheck:
     def __init__(self, weights: Sequence[Span], gradients: Sequence[Span]) -> None:
         """`gradients` are counted from each one's own address."""
         ordered = sorted(span for span in weights if span.end > span.start)
-        self._starts = np.array([*(span.start for span in ordered), np.iinfo(np.int64).max], np.int64)
-        self._ends = np.maximum.accumulate(np.array([span.end for span in ordered], np.int64))
-        self._low = np.array([span.start for span in gradients], np.int64)
-        self._high = np.array([span.end for span in gradients], np.int64)
-        self._reversed = bool(self._low.any())
+        self._starts = [*(span.start for span in ordered), math.inf]
+        self._ends = list(itertools.accumulate((span.end for span in ordered), max))
+        self._gradients = [(place, *span) for place, span in enumerate(gradients)]
 
-    def __call__(self, addresses: Array) -> Array:
-        first_weight_after = self._ends.searchsorted(addresses + self._low if self._reversed else addresses, "right")
-        found: Array = (self._starts[first_weight_after] < addresses + self._high).nonzero()[0]
-        return found
+    def __call__(self, addresses: Sequence[int]) -> list[int]:
+        starts, ends = self._starts, self._ends
+        return [
+            place
+            for place, low, high in self._gradients
+            if starts[bisect_right(ends, addresses[place] + low)] < addresses[place] + high
+        ]

@@ -45,7 +45,7 @@ class Plan:
         by_key: dict[tuple[object, ...], Cohort] = {}
         cohorts = []
         for task, order in zip(tasks, orders, strict=True):
-            settle_state(tensors, task, _home(task, order), settings[task.group].hyperparameters)
+            settle_state(tensors, task, _home(task, order), settings[task.group][0])
             key = Cohort.key(task)
             cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
             task.slot.clock = cohorts[-1].clock

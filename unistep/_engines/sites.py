@@ -53,7 +53,7 @@ class Sites:
                 totals[site] = totals[self.same_as[site]]
                 continue
             shares = [share for each in contributors if (share := each.share(site, totals)) is not None]
-            totals[site] = combine(operation, shares)
+            totals[site] = shares[0] if len(shares) == 1 else combine(operation, shares)
             if guard and site == GRADIENT_NORM and not math.isfinite(totals[site]):
                 break
         return totals

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from unistep._tracing.host import host_function
 from unistep._tracing.program import Program
@@ -58,11 +58,8 @@ class Slot:
         return entry if self.home.device is None else tensors.to_numpy(entry)
 
 
-class Settings(NamedTuple):
-    """The numbers of one group of weights, for one update."""
-
-    hyperparameters: Mapping[str, float]
-    lr: float
+# The hyperparameters and the rate of one group of weights, for one update.
+Settings: TypeAlias = tuple[Mapping[str, float], float]
 
 
 class Task(NamedTuple):

@@ -216,11 +216,10 @@ class _Recording:
     def total(self, reduction: Value) -> Value:
         site = (self.part, sum(part == self.part for part, _ in self.sites))
         self.sites[site] = reduction
-        calls = itertools.takewhile(
-            lambda call: call[0].f_code is not trace.__code__, traceback.walk_stack(sys._getframe())
-        )
+        stack = traceback.walk_stack(sys._getframe())
+        calls = itertools.takewhile(lambda call: call[0].f_code is not trace.__code__, stack)
         self.origins.append(
-            (site, tuple((frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti) for frame, _ in calls))
+            (site, (reduction._operation, *((frame.f_code.co_filename, line) for frame, line in calls)))
         )
         return Value("total", (), Level.REDUCED, attribute=site)
 

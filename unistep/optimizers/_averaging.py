@@ -98,7 +98,7 @@ class AveragingOptimizer(Optimizer):
             if key not in programs:
                 # Traced as an update, so that a half-precision weight is read from its float32 master.
                 part = recipes.rule(self, group, "_traced_average")
-                programs[key], _ = trace([part], settings[group].hyperparameters, *key[1:], measure=False)
+                programs[key], _ = trace([part], settings[group][0], *key[1:], measure=False)
             tasks.append(task._replace(program=programs[key], lazy=False))
         tensors = self._backend().tensors
         unread_grads = [tensors.detach(task.slot.weight) for task in tasks]

@@ -66,10 +66,10 @@ class Recipes:
         return all(assumption.holds(self._numbers[group]) for group, assumption in self._assumptions)
 
     def settings(self, lr: float, count: int) -> list[Settings]:
-        return [
-            Settings(numbers, (lr if rate is None else rate_at(rate, count)) * scale)
-            for numbers, (rate, scale) in zip(self._numbers, self._rates, strict=True)
-        ]
+        settings: list[Settings] = [(self._numbers[0], lr)]
+        for numbers, rate, scale in self._groups:
+            settings.append((numbers, (lr if rate is None else rate_at(rate, count)) * scale))
+        return settings
 
     def program(self, optimizer: Optimizer, group: int, shape: tuple[int, ...], storage: str) -> Program:
         key = (group, shape, storage)
@@ -104,7 +104,7 @@ class Recipes:
         variants = [for_group(optimizer, group) for group in (None, *optimizer.groups)]
         self._numbers = [common | hyperparameters_of(variant, "") for variant in variants]
         self.lazy = [variant._updates_rows_only() for variant in variants]
-        self._rates = [(None, 1.0)] + [
-            (variant.lr if "lr" in group._overrides else None, group.lr_scale)
-            for group, variant in zip(optimizer.groups, variants[1:], strict=True)
+        self._groups = [
+            (numbers, variant.lr if "lr" in group._overrides else None, group.lr_scale)
+            for group, variant, numbers in zip(optimizer.groups, variants[1:], self._numbers[1:], strict=True)
         ]

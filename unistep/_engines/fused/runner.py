@@ -37,12 +37,9 @@ class FusedRunner:
         grad_type: str,
     ) -> None:
         self._tensors = tensors
-        self._program = program = tasks[0].program
+        program = tasks[0].program
         self._functions = jit.kernel(program, grad_type)
-        self._passes, self._rows = reducing_passes(program), reduction_rows(program)
-        self._sites = dict(program.sites)
-        self._read_later = {index for node in program.nodes for index in node.arguments} & self._rows.keys()
-        self._next_pass = 0
+        rows = reduction_rows(program)
 
         width = len(program.host_inputs)
         places = {cohort: place * width for place, cohort in enumerate(dict.fromkeys(cohorts))}
@@ -60,9 +57,19 @@ class FusedRunner:
         )
         self._chunks, self._first_chunks = _cut([math.prod(task.layout.native) for task in tasks])
         self._elements = int(self._chunks[:, 2].sum())
-        self._by_chunk = np.zeros((len(self._rows), len(self._chunks)))
-        self._by_tensor = np.zeros((len(self._rows), len(tasks)))
-        self._grads = np.zeros(max(indices) + 1, np.int64)
+        self._by_chunk = np.zeros((len(rows), len(self._chunks)))
+        self._by_tensor = np.zeros((len(rows), len(tasks)))
+        self._grads: Any = (ctypes.c_int64 * (max(indices) + 1))()
+
+        self._sites = {site: (program.nodes[i].operation, self._by_chunk[rows[i]]) for site, i in program.sites}
+        self._places = {site: place for place, site in enumerate(self._sites)}
+        # Each pass, with the site that it must wait for and the reductions that later ones read by tensor.
+        read_later = {index for node in program.nodes for index in node.arguments}
+        self._passes = [
+            (function, after, [(_COMBINE[program.nodes[i].operation], rows[i]) for i in reductions if i in read_later])
+            for function, (after, reductions) in zip(self._functions, reducing_passes(program), strict=False)
+        ]
+        self._next_pass = 0
 
         self._job = (ctypes.c_int64 * len(Job))()
         self._job_address = ctypes.addressof(self._job)
@@ -71,7 +78,7 @@ class FusedRunner:
             Job.TENSOR_COUNT: len(tasks),
             Job.CHUNKS: self._chunks.ctypes.data,
             Job.TENSORS: self._table.ctypes.data,
-            Job.GRADS: self._grads.ctypes.data,
+            Job.GRADS: ctypes.addressof(self._grads),
             Job.SCALARS: ctypes.addressof(self._scalars),
             Job.TOTALS: ctypes.addressof(self._totals),
             Job.BY_CHUNK: self._by_chunk.ctypes.data,
@@ -90,7 +97,7 @@ class FusedRunner:
         self._batches, self._job[Job.BATCHES] = batches, batches.ctypes.data
         self._job[Job.BATCH_COUNT], self._threads = count, thread_count
 
-    def start(self, grads: Sequence[Any], addresses: Array) -> None:
+    def start(self, grads: Sequence[Any], addresses: list[int]) -> None:
         self._grads[:] = addresses[: len(self._grads)]
         for cohort, place in self._cohorts:
             self._scalars[place] = cohort.inputs
@@ -104,8 +111,8 @@ class FusedRunner:
         if site not in self._sites:
             return None
         self._reduce(totals, before=site)
-        node = self._sites[site]
-        return combine(self._program.nodes[node].operation, self._by_chunk[self._rows[node]].tolist())
+        operation, by_chunk = self._sites[site]
+        return combine(operation, by_chunk.tolist())
 
     def write(self, totals: Mapping[Site, float]) -> None:
         self._reduce(totals, before=None)
@@ -116,15 +123,16 @@ class FusedRunner:
 
     def _reduce(self, totals: Mapping[Site, float], before: Site | None) -> None:
         """Run the reducing passes that are left and that need no site from `before` on."""
-        if totals:
-            self._totals[:] = [totals.get(site, 0.0) for site in self._sites]
-        for after, reductions in self._passes[self._next_pass :]:
+        for site, total in totals.items():
+            if site in self._places:
+                self._totals[self._places[site]] = total
+        while self._next_pass < len(self._passes):
+            function, after, combinations = self._passes[self._next_pass]
             if before is not None and after >= before:
                 return
-            self._launch(self._functions[self._next_pass])
+            self._launch(function)
             self._next_pass += 1
-            for index in self._read_later.intersection(reductions):
-                row, ufunc = self._rows[index], _COMBINE[self._program.nodes[index].operation]
+            for ufunc, row in combinations:
                 with np.errstate(all="ignore"):
                     ufunc.reduceat(self._by_chunk[row], self._first_chunks, out=self._by_tensor[row])
 

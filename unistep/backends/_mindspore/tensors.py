@@ -67,7 +67,8 @@ class MindSporeTensors(Tensors):
         return ops.sum(tensor, axes, keepdim=True)
 
     def detach(self, tensor: Tensor) -> Tensor:
-        return ops.stop_gradient(tensor)
+        # Nothing is recorded outside value_and_grad, and stop_gradient would wait for all queued work.
+        return tensor
 
 
 def _has_thread_limit() -> bool:

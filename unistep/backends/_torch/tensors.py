@@ -14,7 +14,7 @@ from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_nbytes = torch.UntypedStorage.nbytes
+_storage, _offset, _nbytes = torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.UntypedStorage.nbytes
 
 
 class TorchTensors(Tensors):
@@ -161,5 +161,4 @@ def _checked_sparse(tensor: Tensor) -> Tensor:
 
 def _room(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
     """The size of each tensor's storage, and where in it the tensor starts."""
-    storages = map(torch.Tensor.untyped_storage, tensors)
-    return list(map(_nbytes, storages)), list(map(torch.Tensor.storage_offset, tensors))
+    return list(map(_nbytes, map(_storage, tensors))), list(map(_offset, tensors))
