@@ -3,7 +3,7 @@
 import functools
 import inspect
 
-from benchmarks import update
+from benchmarks import timing, update
 from unistep import optimizers
 
 TARGET = 4  # For an elementwise rule of which torch has no fused form, on the large size.
@@ -58,8 +58,31 @@ def _compare(name, size, arrays, gradient_sets, rounds):
     ]
     ours = update.unistep_side(with_torch, getattr(optimizers, name)(), arrays, gradient_sets)
     has_target = size == "large" and name not in NOT_ELEMENTWISE and "fused" not in settings[0]
-    result = update.compare(ours, others, rounds, tolerance)
+    reference = None
+    if name == "Adafactor":
+        # torch's float32 norm of millions of elements is off by 2e-4, and its step with it.
+        wide = [[array.astype("float64") for array in each] for each in (arrays, *gradient_sets)]
+        reference = with_torch.side("Adafactor in float64", theirs, wide[0], wide[1:])
+    result = update.compare(ours, others, rounds, tolerance, reference)
     return update.row(f"{name}, {size}", result, TARGET if has_target else None)
+
+
+def _streaming(size, arrays, gradient_sets, rounds):
+    """RMSprop against torch's plainest operations over the same bytes, which is as fast as memory allows."""
+    import torch
+
+    from benchmarks.native import with_torch
+
+    weight, state, grad = (torch.ones(sum(array.size for array in arrays)) for _ in range(3))
+
+    def stream():
+        grad.sum()  # The guard's read. Then one more read of it, and a read and a write of the other two.
+        weight.add_(grad)
+        state.neg_()
+
+    plain = timing.Side("plain streaming", lambda number: None, stream, None, same_maths=False)
+    ours = update.unistep_side(with_torch, optimizers.RMSprop(), arrays, gradient_sets)
+    return update.row(f"RMSprop's bytes, {size}", update.compare(ours, [plain], rounds), None)
 
 
 def rules(options):
@@ -69,3 +92,4 @@ def rules(options):
         arrays, gradient_sets = update.data(size)
         for name in RULES:
             yield _compare(name, size, arrays, gradient_sets, options.rounds)
+        yield _streaming(size, arrays, gradient_sets, options.rounds)

@@ -29,11 +29,14 @@ def unistep_side(native, optimizer, arrays, gradient_sets):
     return timing.Side("unistep", prepare, update, lambda: [native.numpy(weight) for weight in weights])
 
 
-def compare(ours, others, rounds, tolerance=1e-5):
-    """Check the weights after three updates, then time. Gives the fastest other side's name and the spreads."""
-    for side in (ours, *others):
+def compare(ours, others, rounds, tolerance=1e-5, reference=None):
+    """Check the weights after three updates, then time. Gives the fastest other side's name and the spreads.
+
+    A `reference` is not timed, and stands in for the other sides in the check.
+    """
+    for side in (ours, *others, *filter(None, [reference])):
         timing.run(side, 3)
-    for side in others:
+    for side in [reference] if reference else others:
         if side.same_maths:
             for found, expected in zip(ours.weights(), side.weights(), strict=True):
                 np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, err_msg=side.name)
