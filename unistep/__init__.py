@@ -2,9 +2,12 @@
 
 from unistep import clipping, maths, optimizers, schedules, transforms
 from unistep._errors import (
+    CheckpointError,
+    FileError,
     InvalidAttributeError,
     InvalidTypeError,
     InvalidValueError,
+    MissingFileError,
     MissingFrameworkError,
     NonFiniteError,
     NonFiniteWarning,
@@ -13,6 +16,7 @@ from unistep._errors import (
     UnistepWarning,
     UnsupportedError,
 )
+from unistep._steps.saving import LoadReport
 from unistep._steps.train_one_step import StepReport, TrainOneStep, TrainOneStepWithGradientClipping
 from unistep._steps.weights import named_weights, to_numpy, trainable_weights
 from unistep._steps.with_grad import WithGrad
@@ -26,9 +30,13 @@ BACKEND: str | None = _SELECTED
 
 __all__ = [
     "BACKEND",
+    "CheckpointError",
+    "FileError",
     "InvalidAttributeError",
     "InvalidTypeError",
     "InvalidValueError",
+    "LoadReport",
+    "MissingFileError",
     "MissingFrameworkError",
     "NonFiniteError",
     "NonFiniteWarning",

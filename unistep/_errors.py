@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from types import FrameType
 
 
@@ -38,6 +39,18 @@ class TracingError(UnistepError, TypeError):
     """A rule, clip or transform does something that cannot be traced."""
 
 
+class CheckpointError(UnistepError, ValueError):
+    """A checkpoint is damaged, or is not one for this step or model."""
+
+
+class FileError(UnistepError, OSError):
+    """The system could not read or write a file. `errno` says why."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or its folder does not exist."""
+
+
 class UnistepWarning(UserWarning):
     """The base of every warning that unistep gives."""
 
@@ -61,3 +74,8 @@ def type_name(value: object) -> str:
     kind = type(value)
     public_module = kind.__module__.partition("._")[0]
     return kind.__name__ if public_module == "builtins" else f"{public_module}.{kind.__name__}"
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few names, as an error message shows them."""
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")

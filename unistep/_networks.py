@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
@@ -124,6 +124,12 @@ def backend_of_weights(weights: Sequence[Tensor], hints: Iterable[tuple[str, obj
     for index, weight in enumerate(weights):
         _registry.require_tensor(backend, f"Weight {index}", weight)
     return backend
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """`name`, or `name#2` and so on where two models use it."""
+    candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def check_loss(backend: Backend, loss: object) -> None:

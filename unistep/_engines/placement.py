@@ -37,7 +37,7 @@ def describe_weight(backend: Backend, slot: Slot) -> TensorInfo:
     """The description of a weight that an engine can write. Notes its address in the slot."""
     tensors, label = backend.tensors, f"Weight {slot.name!r}"
     info = describe(backend, label, slot.weight)
-    if problem := tensors.why_not_writable(slot.weight, info):
+    if problem := tensors.why_not_trainable(slot.weight, info):
         raise InvalidValueError(f"{label} {problem}.")
     if info.sparse:
         raise InvalidValueError(f"{label} is sparse. Weights must be dense; gradients may be sparse.")

@@ -31,6 +31,19 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
 
 
+def batch_size(tensors: Tensors, nest: Any) -> int:
+    """The leading dimension of the first array that has one, or else 1."""
+    sizes: list[int] = []
+
+    def note(leaf: Any) -> Any:
+        if (isinstance(leaf, np.ndarray) or tensors.owns(leaf)) and len(leaf.shape):
+            sizes.append(int(leaf.shape[0]))
+        return leaf
+
+    map_leaves(note, nest)
+    return sizes[0] if sizes else 1
+
+
 def as_tensors(tensors: Tensors, nest: Any, weights: Callable[[], Sequence[Tensor]]) -> Any:
     """Arrays go to the first weight's device, and float64 ones take its type. `weights` is called if needed."""
     found: list[str] = []

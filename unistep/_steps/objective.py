@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from unistep import _checks, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._steps.inputs import as_tensors, map_leaves
-from unistep._steps.with_loss import WithLoss, with_penalties
+from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
+from unistep._tracing.program import HALF_TYPES
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, Gradients, Module, Problem, Undo, WeightInfo
+from unistep.backends._backend import Backend, Caster, Gradients, Module, Problem, Statistics, WeightInfo
 from unistep.backends._tensors import ITEM_SIZE, Tensor
 
 
@@ -33,11 +35,13 @@ class Objective:
         has_aux: bool,
         training: bool,
         wrt: Sequence[int] = (),
+        precision: str | None = None,
     ) -> None:
         if not callable(function) or isinstance(function, type):
             raise InvalidTypeError(f"{label} must be a WithLoss, a model or a function, not {type_name(function)}.")
         self.function, self._wrt = function, wrt
         self.has_aux, self._training = _checks.flag("has_aux", has_aux), _checks.flag("training", training)
+        self._precision = _checks.one_of("precision", precision, (None, "bfloat16", "float16"))
         hints = _networks.backend_hints(label, function)
         self._given: dict[int, WeightInfo] | None = None
         if train_weights is None:
@@ -51,12 +55,14 @@ class Objective:
                 self._given.setdefault(backend.tensors.identity(info.weight), info)
         if wrt:
             return
-        if self._given is None and not (self._modules() or self.weights()):
+        if self._given is None and not (self.modules() or self.weights()):
             raise InvalidValueError(
                 f"{label} holds no model that unistep can see, so there are no trainable weights. Pass train_weights."
             )
         if self.is_built() and not self.weights():
             raise InvalidValueError(_networks.NO_WEIGHTS)
+        with self._mixed_precision():
+            pass  # A precision that cannot be had raises now, rather than at the first batch.
 
     @property
     def backend(self) -> Backend:
@@ -65,7 +71,7 @@ class Objective:
 
     def is_built(self) -> bool:
         """Whether the first forward pass will add no weights."""
-        return self._given is not None or all(map(self.backend.is_built, self._modules().values()))
+        return self._given is not None or all(map(self.backend.is_built, self.modules().values()))
 
     def weights(self) -> list[Tensor]:
         """As they are now: by default a weight counts from when it is made or thawed until it is frozen."""
@@ -83,11 +89,30 @@ class Objective:
             for key, given in self._given.items()
         ]
 
-    def remember_statistics(self) -> list[Undo]:
-        return [self.backend.remember_statistics(module) for module in self._modules().values()]
+    def modules(self) -> dict[str, Module]:
+        return _networks.modules_of(self._backend, self.function) if self._backend else {}
 
-    def differentiate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Differentiated:
-        """One forward pass and one backward pass."""
+    def uses_float16(self) -> bool:
+        backend = self.backend
+        return (
+            self._precision == "float16"
+            or any(map(backend.computes_in_float16, self.modules().values()))
+            or any(backend.tensors.describe(weight).dtype == "float16" for weight in self.weights())
+        )
+
+    def remember_statistics(self) -> Statistics:
+        parts = {prefix: self.backend.remember_statistics(module) for prefix, module in self.modules().items()}
+
+        def undo() -> None:
+            for part in parts.values():
+                part.undo()
+
+        return Statistics({prefix + k: v for prefix, part in parts.items() for k, v in part.values.items()}, undo)
+
+    def differentiate(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float = 1.0, weight_penalties: bool = True
+    ) -> Differentiated:
+        """One forward pass and one backward pass. The gradients carry `loss_scale`, and the loss does not."""
         if any(not -len(args) <= index < len(args) for index in self._wrt):
             raise InvalidValueError(f"wrt={tuple(self._wrt)}, but the call has {len(args)} positional arguments.")
         if self._backend is None:
@@ -104,7 +129,14 @@ class Objective:
             weights[:] = self.weights()
             return weights
 
-        with self._mode() as function:
+        def split(output: Any) -> tuple[Tensor, Any]:
+            loss, aux = self._split(output)
+            if loss_scale == 1:
+                return loss, (loss, aux)
+            is_half = tensors.describe(loss).dtype in HALF_TYPES
+            return (tensors.cast(loss, "float32") if is_half else loss) * loss_scale, (loss, aux)
+
+        with self._mode() as function, self._mixed_precision() as cast:
 
             def forward(*stand_ins: Tensor) -> Any:
                 given = list(args)
@@ -112,9 +144,13 @@ class Objective:
                     given[index] = stand_in
                 if isinstance(function, WithLoss):
                     return function(*given, **kwargs)
-                return with_penalties(backend, self._modules(), lambda: function(*given, **kwargs))
+                return with_penalties(backend, self.modules(), lambda: function(*given, **kwargs))
 
-            loss, aux, grads = backend.differentiate(Problem(forward, self._split, inputs, current_weights))
+            token = WEIGHT_PENALTIES.set(weight_penalties)
+            try:
+                _, (loss, aux), grads = backend.differentiate(Problem(cast(forward), split, inputs, current_weights))
+            finally:
+                WEIGHT_PENALTIES.reset(token)
         if not grads:
             raise InvalidValueError(_networks.NO_WEIGHTS)
         _networks.check_dependence(grads, "input" if inputs else "weight")
@@ -126,8 +162,14 @@ class Objective:
         if isinstance(self.function, WithLoss) and self.function._backend is None:
             self.function._use(backend)
 
-    def _modules(self) -> dict[str, Module]:
-        return _networks.modules_of(self._backend, self.function) if self._backend else {}
+    def _mixed_precision(self) -> AbstractContextManager[Caster]:
+        if self._precision is None:
+            return contextlib.nullcontext(lambda forward: forward)
+        first = next(map(self.backend.tensors.describe, self.weights()), None)
+        if first is not None and first.dtype in ("float64", "complex128"):
+            raise InvalidValueError(f"No autocast narrows {first.dtype} weights, so precision cannot take effect.")
+        networks = [module for prefix, module in self.modules().items() if prefix != "loss_fn."]
+        return self.backend.mixed_precision(self._precision, networks, first.device if first else "")
 
     @contextlib.contextmanager
     def _mode(self) -> Iterator[Callable[..., Any]]:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from unistep import _networks
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep import _checks, _networks
+from unistep._checkpoint.file import as_path
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._interrupts import Uninterrupted
+from unistep._steps import saving
+from unistep._steps.ema import MovingAverage
+from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
+from unistep._steps.window import MicroBatch, Window
 from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
 from unistep.optimizers._base import Optimizer, check_clip
@@ -23,7 +31,7 @@ class StepReport(NamedTuple):
     """What the last call of a step did."""
 
     loss: np.floating[Any]
-    grad_norm: float  # Before clipping.
+    grad_norm: float | None  # Before clipping. None for a micro-batch that does not end its window.
     lr: float
     updated: bool
     skipped: bool  # Whether a gradient that was not finite stopped the update.
@@ -40,11 +48,30 @@ class TrainOneStep:
             time of each call.
         has_aux: The loss comes as `(loss, aux)`.
         training: Run the model in training mode. False leaves its mode alone.
+        accumulate: The number of calls, or micro-batches, that make one update.
+        loss_reduction: What the loss is over its batch: a "mean" or a "sum". Micro-batches are combined likewise.
+        batch_weight: A function of the call's arguments that gives the number of items in the mean, such as
+            tokens. By default, the leading dimension of the first array.
+        precision: "bfloat16" or "float16", through the framework's autocast.
+        loss_scale: A number, or "dynamic". By default it is dynamic for float16, and otherwise 1.
+        ema: The decay of a moving average of the weights. See `averaged_weights`.
 
     If a gradient is not finite or the call raises, the model's normalisation statistics are put back too.
+    Ctrl-C leaves all of a call's effects or none.
     """
 
-    __slots__ = ("__weakref__", "_bound", "_clip", "_last", "_objective", "_optimizer")
+    __slots__ = (
+        "__weakref__",
+        "_averaged",
+        "_bound",
+        "_clip",
+        "_ema",
+        "_last",
+        "_loss_scale",
+        "_objective",
+        "_optimizer",
+        "_window",
+    )
 
     def __init__(
         self,
@@ -54,17 +81,28 @@ class TrainOneStep:
         *,
         has_aux: bool = False,
         training: bool = True,
+        accumulate: int = 1,
+        loss_reduction: Literal["mean", "sum"] = "mean",
+        batch_weight: Callable[..., Any] | None = None,
+        precision: Literal["bfloat16", "float16"] | None = None,
+        loss_scale: float | Literal["dynamic"] | None = None,
+        ema: float | None = None,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             found = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else type_name(optimizer)
             raise InvalidTypeError(f"optimizer must be one from unistep.optimizers, such as AdamW(), not {found}.")
-        self._objective = Objective("net_with_loss", net_with_loss, train_weights, has_aux, training)
-        self._optimizer = optimizer
+        objective = Objective("net_with_loss", net_with_loss, train_weights, has_aux, training, precision=precision)
+        self._objective, self._optimizer, backend = objective, optimizer, objective.backend
+        self._window = Window(backend, accumulate, loss_reduction, batch_weight)
+        self._loss_scale = LossScale.chosen(loss_scale, objective)
+        self._ema = None if ema is None else MovingAverage(backend, ema)
         self._clip: Clip | None = None
         self._last: StepReport | None = None
         self._bound: Sequence[Tensor] = ()
-        if self._objective.is_built():
-            self._bind(self._objective.weights())
+        self._averaged = False
+        self._check_ready()
+        if objective.is_built():
+            self._bind(objective.weights())
 
     @property
     def net_with_loss(self) -> Any:
@@ -80,32 +118,126 @@ class TrainOneStep:
 
     @property
     def last(self) -> StepReport | None:
-        """The report of the last call that returned, or None before the first."""
+        """The report of the last call or flush that returned, or None before the first and after a load."""
         return self._last
 
+    @property
+    def pending(self) -> int:
+        """The number of micro-batches that are waiting for their update."""
+        return self._window.count
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that the next loss will get."""
+        return self._loss_scale.value
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        objective, optimizer = self._objective, self._optimizer
-        _refuse_two_clips(self._clip, optimizer)
-        count, undos = optimizer.step_count, objective.remember_statistics()
-        keep_statistics = False
+        objective, window, scale = self._objective, self._window, self._loss_scale.value
+        self._check_ready()
+        share, statistics, is_taken = window.share_of(args, kwargs), objective.remember_statistics(), False
         try:
-            loss, aux, grads, weights = objective.differentiate(args, kwargs)
+            loss, aux, grads, weights = objective.differentiate(args, kwargs, scale, window.wants_weight_penalties)
             value: Any = objective.backend.tensors.to_numpy(loss)[()]
-            self._bind(weights)
-            update = optimizer._apply(grads, weights, self._clip, measure=True)
-            keep_statistics = not update.skipped
+            with Uninterrupted():
+                self._bind(weights)
+                window.add(MicroBatch(value, grads, weights, scale, share, statistics))
+                is_taken = True
+                self._last = self._update() if window.is_full else self._report_waiting()
         finally:
-            if not keep_statistics and optimizer.step_count == count:
-                for undo in undos:
-                    undo()
-        assert update.grad_norm is not None
-        self._last = StepReport(value, update.grad_norm, update.lr, update.updated, update.skipped)
+            if not is_taken:
+                with Uninterrupted():
+                    statistics.undo()
         return (value, aux) if objective.has_aux else value
+
+    def flush(self) -> StepReport | None:
+        """Update from the micro-batches so far, as at the end of the data. With none, do nothing and give None."""
+        self._check_ready()
+        if not self._window.count:
+            return None
+        with Uninterrupted():
+            self._last = self._update()
+        return self._last
+
+    @contextlib.contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Inside this block the weights hold their moving averages. Leaving it restores them bit for bit."""
+        if self._ema is None:
+            raise UnsupportedError("This step keeps no average of the weights. Make it with ema=, such as 0.999.")
+        self._refuse_while_averaged("averaged_weights() cannot be entered again")
+        self._averaged = True
+        try:
+            with self._ema.swapped_in():
+                yield
+        finally:
+            self._averaged = False
+
+    def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
+        """Write all that the run needs to go on to one file, whole or not at all. `extra` is any JSON data."""
+        self._refuse_while_averaged("a run cannot be saved")
+        self._bind_present_weights()
+        with self._optimizer._planner.lock:
+            saving.save(self, as_path(path), extra)
+
+    def load(self, path: str | os.PathLike[str], *, random_state: bool = True) -> saving.LoadReport:
+        """Go on from a checkpoint of a step like this one. A file that does not fit raises and changes nothing.
+
+        `random_state=False` leaves the random generators as they are.
+        """
+        self._refuse_while_averaged("a run cannot be loaded")
+        self._bind_present_weights()
+        with self._optimizer._planner.lock:
+            return saving.load(self, as_path(path), _checks.flag("random_state", random_state))
+
+    def _update(self) -> StepReport:
+        """Use up the window, whatever comes of it."""
+        optimizer, window, loss_scale, ema = self._optimizer, self._window, self._loss_scale, self._ema
+        count, loss = optimizer.step_count, window.loss
+        may_overflow = loss_scale.can_explain_overflow(window.losses_are_finite)
+        try:
+            grads, weights, factor = window.gradients(self._objective.weights)
+            if ema is not None:
+                ema.include(weights)
+            update = optimizer._apply(grads, weights, self._clip, True, factor, may_overflow)
+        finally:
+            window.close(applied=optimizer.step_count > count)
+        if update.updated:
+            loss_scale.after_update()
+            if ema is not None:
+                ema.update()
+        elif update.skipped and may_overflow:
+            loss_scale.after_overflow()
+        return StepReport(loss, *update)
+
+    def _report_waiting(self) -> StepReport:
+        return StepReport(self._window.loss, None, self._optimizer.current_lr, updated=False, skipped=False)
+
+    def _check_ready(self) -> None:
+        _refuse_two_clips(self._clip, self._optimizer)
+        self._refuse_while_averaged("the weights cannot be updated")
+        if self._loss_scale.is_dynamic and self._optimizer.on_nonfinite == "ignore":
+            raise InvalidValueError(
+                "A dynamic loss scale, the default for float16, finds its size by skipping updates that overflow, "
+                "and on_nonfinite='ignore' would apply them. Drop that, or give loss_scale a number."
+            )
+
+    def _refuse_while_averaged(self, what: str) -> None:
+        self._optimizer._refuse_while_averaged(what)
+        if self._averaged:
+            raise UnsupportedError(
+                f"TrainOneStep: {what} inside `with step.averaged_weights():`. Leave the block first."
+            )
+
+    def _bind_present_weights(self) -> None:
+        if weights := self._objective.weights():
+            self._bind(weights)
 
     def _bind(self, weights: Sequence[Tensor]) -> None:
         if len(weights) != len(self._bound) or not all(map(is_, weights, self._bound)):
-            objective = self._objective
-            self._optimizer._bind(objective.backend, objective.describe_weights(), _networks.root(objective.function))
+            objective, infos = self._objective, self._objective.describe_weights()
+            self._optimizer._bind(objective.backend, infos, _networks.root(objective.function))
+            self._window.sums.track(infos)
+            if self._ema is not None:
+                self._ema.shadows.track(infos)
             self._bound = weights
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from unistep import _networks
@@ -12,6 +13,9 @@ from unistep._steps.inputs import as_tensors
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Module
 from unistep.backends._tensors import Tensor
+
+# False while a step runs a micro-batch whose window has counted the weights' regularizers already.
+WEIGHT_PENALTIES: ContextVar[bool] = ContextVar("weight_penalties", default=True)
 
 
 class WithLoss(_networks.Composite):
@@ -122,7 +126,7 @@ def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str
 
 def with_penalties(backend: Backend, modules: Mapping[str, Module], forward: Callable[[], Any]) -> Any:
     """The result of `forward`, a loss or `(loss, aux)`, with what the modules ask to add to the loss."""
-    with backend.penalties(list(modules.values())) as penalties:
+    with backend.penalties(list(modules.values()), WEIGHT_PENALTIES.get()) as penalties:
         output = forward()
     paired = isinstance(output, tuple | list) and len(output) > 0
     loss, tensors = output[0] if paired else output, backend.tensors

@@ -21,6 +21,7 @@ from unistep._tracing.value import RECORDER, Level, Shape, Value, broadcast, ele
 Site: TypeAlias = tuple[int, int]
 GRADIENT_NORM: Site = (-1, 0)
 MASTER = "master.weight"
+GRADIENT_FACTOR = "step.factor"
 HALF_TYPES = ("float16", "bfloat16")
 
 
@@ -125,14 +126,18 @@ def trace(
     *,
     measure: bool,
     updates_weight: bool = True,
+    scaled: bool = False,
 ) -> tuple[Program, set[Assumption]]:
     """Pass the gradient through `parts` in turn. If `updates_weight`, the last one gives the new weight.
 
-    `measure` adds the norm of the incoming gradients, at the site GRADIENT_NORM.
+    `scaled` first multiplies it by the hyperparameter GRADIENT_FACTOR, which undoes a loss scale or makes a sum
+    a mean. `measure` adds the norm of the gradients after that, at the site GRADIENT_NORM.
     """
     recording = _Recording(hyperparameters, arithmetic_type(storage))
     stored = weight = Value("weight", (), Level.TENSOR, shape)
     value = Value("grad", (), Level.TENSOR, shape)
+    if scaled:
+        value = value * Value("hyperparameter", (), Level.HOST, attribute=GRADIENT_FACTOR)
     first: dict[str, Value] = {}
     following: dict[str, Value] = {}
     if measure:

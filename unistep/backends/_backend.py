@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from unistep._errors import UnsupportedError
 from unistep.backends._layout import Layout
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._tensors import Array, Tensor, Tensors
 
 Module: TypeAlias = Any
 Gradients: TypeAlias = list[Tensor | None]
-Undo: TypeAlias = Callable[[], None]
+# Takes a forward pass, and gives one that runs in mixed precision.
+Caster: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class WeightInfo(NamedTuple):
@@ -26,6 +27,20 @@ class WeightInfo(NamedTuple):
     normalizes: bool = False  # Whether it belongs to a normalisation layer.
     trainable: bool = True
     from_layer: bool = False  # Whether its layer is known, without which `layout` and `normalizes` say nothing.
+
+
+class Statistics(NamedTuple):
+    """What a forward pass can move, such as BatchNorm's averages, as it was at one moment."""
+
+    values: dict[str, Tensor]  # Under the names that `weights` and `buffers` give.
+    undo: Callable[[], None]  # Puts them back.
+
+
+class RandomSource(NamedTuple):
+    """A random generator whose state can be read."""
+
+    read: Callable[[], Array | None]  # None if it has not been made yet.
+    write: Callable[[Array], None]
 
 
 class Problem(NamedTuple):
@@ -45,6 +60,7 @@ class Backend(abc.ABC):
     """A framework, as unistep sees it. It holds no state."""
 
     name: ClassVar[str]
+    has_autodiff: ClassVar[bool] = True
     tensors: Tensors
 
     @abc.abstractmethod
@@ -57,6 +73,18 @@ class Backend(abc.ABC):
     def trainable(self, module: Module) -> list[Tensor]:
         """The trainable ones among `weights`. It runs on every step: override it for speed."""
         return [info.weight for info in self.weights(module) if info.trainable]
+
+    def buffers(self, module: Module) -> dict[str, Tensor]:
+        """By name, the tensors besides `weights` that belong in a checkpoint."""
+        return {}
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        """By name, the generators that these modules can draw from. The modules come by their names' prefix."""
+        return {}
+
+    def unreadable_random_layers(self, module: Module) -> list[str]:
+        """The names of the layers that are known to draw from a generator that `random_sources` cannot give."""
+        return []
 
     def is_trainable(self, thing: object) -> bool:
         """Whether `thing` is a variable that the framework would train."""
@@ -84,16 +112,30 @@ class Backend(abc.ABC):
         """A context in which `module` trains. It yields what to call in its place, which is mostly itself."""
         return contextlib.nullcontext(module)
 
-    def remember_statistics(self, module: Module) -> Undo:
-        """A function that puts back whatever a forward pass can move, such as BatchNorm's averages."""
-        return lambda: None
+    def predicting(self, module: Module) -> AbstractContextManager[Module]:
+        """As `training`, for evaluation: all of `module` is in that mode, and no gradient is recorded."""
+        return contextlib.nullcontext(module)
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        """A context for a forward and a backward pass under the framework's autocast. Raises if it has none."""
+        raise UnsupportedError(f"{self.name} has no autocast, so precision={dtype!r} cannot take effect.")
+
+    def computes_in_float16(self, module: Module) -> bool:
+        """Whether a module is set to do so by itself, whatever the type of its weights."""
+        return False
+
+    def remember_statistics(self, module: Module) -> Statistics:
+        return Statistics({}, lambda: None)
 
     def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """`loss_fn` as a function of (output, label)."""
         return loss_fn
 
-    def penalties(self, modules: Sequence[Module]) -> AbstractContextManager[list[Tensor]]:
-        """A context for a forward pass. After it, the list holds what the modules ask to add to the loss."""
+    def penalties(self, modules: Sequence[Module], of_weights: bool) -> AbstractContextManager[list[Tensor]]:
+        """A context for a forward pass. After it, the list holds what the modules ask to add to the loss.
+
+        Without `of_weights` it lacks the weights' regularizers.
+        """
         return contextlib.nullcontext([])
 
     def rate_scale(self, name: str, weight: Tensor) -> float:
@@ -122,6 +164,13 @@ class LayerTreeBackend(Backend):
         """The tensors of a layer that its forward pass can change, by attribute."""
 
     @abc.abstractmethod
+    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        """The buffers of a layer that the framework itself would save."""
+
+    @abc.abstractmethod
+    def no_gradients(self) -> AbstractContextManager[object]: ...
+
+    @abc.abstractmethod
     def set_mode(self, module: Module, training: bool) -> None:
         """Set the mode of a module and of all below it."""
 
@@ -133,7 +182,7 @@ class LayerTreeBackend(Backend):
         for path, layer in self.layers(module):
             for name, weight in self.own_weights(layer):
                 layout = self.layout(layer, name, tuple(weight.shape))
-                full_name, trainable = f"{path}.{name}" if path else name, self.is_trainable(weight)
+                full_name, trainable = _joined(path, name), self.is_trainable(weight)
                 info = WeightInfo(full_name, weight, layout, normalizes(layer), trainable, from_layer=True)
                 first = found.setdefault(id(weight), info)
                 if layout is None and first.layout is not None:
@@ -145,13 +194,22 @@ class LayerTreeBackend(Backend):
         found = {id(w): w for _, layer in self.layers(module) for _, w in self.own_weights(layer)}
         return list(filter(self.is_trainable, found.values()))
 
+    def buffers(self, module: Module) -> dict[str, Tensor]:
+        layers = self.layers(module)
+        return {_joined(path, name): buffer for path, layer in layers for name, buffer in self.own_buffers(layer)}
+
+    def training(self, module: Module) -> AbstractContextManager[Module]:
+        return contextlib.nullcontext(module) if module.training else self._in_mode(module, True)
+
     @contextlib.contextmanager
-    def training(self, module: Module) -> Iterator[Module]:
-        if module.training:
+    def predicting(self, module: Module) -> Iterator[Module]:
+        with self.no_gradients(), self._in_mode(module, False):
             yield module
-            return
+
+    @contextlib.contextmanager
+    def _in_mode(self, module: Module, training: bool) -> Iterator[Module]:
         modes = [(layer, layer.training) for _, layer in self.layers(module)]
-        self.set_mode(module, True)
+        self.set_mode(module, training)
         try:
             yield module
         finally:
@@ -159,16 +217,16 @@ class LayerTreeBackend(Backend):
                 if layer.training != mode:
                     self.set_mode(layer, mode)
 
-    def remember_statistics(self, module: Module) -> Undo:
+    def remember_statistics(self, module: Module) -> Statistics:
         tensors = self.tensors
         saved = [
-            (layer, name, tensor, tensors.copy(tensors.detach(tensor)))
-            for _, layer in self.layers(module)
+            (path, layer, name, tensor, tensors.copy(tensors.detach(tensor)))
+            for path, layer in self.layers(module)
             for name, tensor in self.own_statistics(layer).items()
         ]
 
         def undo() -> None:
-            for layer, name, tensor, value in saved:
+            for _, layer, name, tensor, value in saved:
                 info = tensors.describe(tensor)
                 with tensors.evaluating(info.device):
                     if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor, info):
@@ -176,7 +234,11 @@ class LayerTreeBackend(Backend):
                 if getattr(layer, name) is not tensor:
                     setattr(layer, name, tensor)
 
-        return undo
+        return Statistics({_joined(path, name): value for path, _, name, _, value in saved}, undo)
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
 
 
 def normalizes(layer: object) -> bool:

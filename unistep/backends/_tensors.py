@@ -114,9 +114,16 @@ class Tensors(abc.ABC):
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return ""
 
-    def after_update(self, weights: Sequence[Tensor]) -> None:
-        """Tell the framework that these weights have changed in place, and apply any constraints they carry."""
+    def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
+        return self.why_not_writable(weight, info)
+
+    def after_write(self, weights: Sequence[Tensor]) -> None:
+        """Tell the framework that these weights have changed in place."""
         return
+
+    def after_update(self, weights: Sequence[Tensor]) -> None:
+        """As `after_write`, and apply any constraints that the weights carry."""
+        self.after_write(weights)
 
     def thread_count(self) -> int:
         """How many threads the framework's settings allow an operation."""
@@ -154,6 +161,14 @@ class Tensors(abc.ABC):
     def assign(self, target: Tensor, value: Tensor) -> None:
         """Overwrite a weight, or a result of `variable`, in place."""
 
+    def read_block(self, tensor: Tensor, rows: slice) -> Tensor:
+        """A range of the first axis."""
+        return self.detach(tensor)[rows]
+
+    def assign_block(self, target: Tensor, rows: slice, value: Tensor) -> None:
+        """As `assign`, for a range of the first axis."""
+        target[rows] = value
+
     @abc.abstractmethod
     def as_pairs(self, tensor: Tensor) -> Tensor:
         """A complex tensor's real and imaginary parts, along a new last axis."""
@@ -183,6 +198,10 @@ class Tensors(abc.ABC):
         """Storage for state, starting as a copy of `tensor`."""
         return self.copy(tensor)
 
+    def new_weight(self, tensor: Tensor, device: str) -> Tensor:
+        """Something that an optimizer can update, starting as a copy of `tensor`."""
+        return self.variable(tensor, device)
+
     def widest_type(self, device: str) -> str:
         return "float64"
 
@@ -208,12 +227,19 @@ class Tensors(abc.ABC):
 
     # Sparse gradients
 
+    def is_sparse(self, thing: object) -> bool:
+        return self.has_sparse_gradients and self.owns(thing) and self.describe(thing).sparse
+
     def dense(self, tensor: Tensor) -> Tensor:
         """A sparse gradient's dense form."""
         raise UnsupportedError("This backend has no sparse gradients.")
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct rows that a sparse gradient touches, and each one's summed values."""
+        raise UnsupportedError("This backend has no sparse gradients.")
+
+    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
+        """A sparse gradient that is the sum of some results of `rows`."""
         raise UnsupportedError("This backend has no sparse gradients.")
 
     def take_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from unistep._engines.evaluate import evaluate
 from unistep._engines.slots import Task
 from unistep._errors import InvalidValueError, UnsupportedError
+from unistep._interrupts import Uninterrupted
 from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
@@ -38,13 +39,8 @@ class AveragingOptimizer(Optimizer):
                 self._averaged = True
                 on_exit.callback(setattr, self, "_averaged", False)
                 if tasks:
-                    tensors = self._backend().tensors
                     weights = [task.slot.weight for task in tasks]
-                    on_exit.callback(_write, tensors, tasks, [_copy(tensors, task) for task in tasks])
-                    # This runs before the weights go back: a constraint applied to them twice could move them.
-                    on_exit.callback(tensors.after_update, weights)
-                    _write(tensors, tasks, averages)
-                    tensors.after_update(weights)
+                    on_exit.enter_context(swapped(self._backend().tensors, weights, averages))
                 del averages
             yield
 
@@ -105,13 +101,26 @@ class AveragingOptimizer(Optimizer):
         return tasks, evaluate(self._backend(), tasks, unread_grads, settings)
 
 
-def _copy(tensors: Tensors, task: Task) -> Tensor:
-    with tensors.evaluating(task.info.device):
-        return tensors.copy(tensors.detach(task.slot.weight))
+@contextlib.contextmanager
+def swapped(tensors: Tensors, weights: Sequence[Tensor], values: Iterable[Tensor]) -> Iterator[None]:
+    """Inside this block the weights hold `values`, rounded to their types. Leaving it restores them bit for bit."""
+    infos, originals = [tensors.describe(weight) for weight in weights], []
+    for weight, info in zip(weights, infos, strict=True):
+        with tensors.evaluating(info.device):
+            originals.append(tensors.copy(tensors.detach(weight)))
 
+    def write(values: Iterable[Tensor]) -> None:
+        for weight, info, value in zip(weights, infos, values, strict=True):
+            if info.size:
+                with tensors.evaluating(info.device):
+                    tensors.assign(weight, tensors.cast(tensors.detach(value), info.dtype))
 
-def _write(tensors: Tensors, tasks: Sequence[Task], values: Sequence[Tensor]) -> None:
-    for task, value in zip(tasks, values, strict=True):
-        if task.info.size:
-            with tensors.evaluating(task.info.device):
-                tensors.assign(task.slot.weight, value)
+    try:
+        write(values)
+        tensors.after_update(weights)
+        del values
+        yield
+    finally:
+        with Uninterrupted():
+            write(originals)
+            tensors.after_write(weights)  # A constraint applied to them a second time could move them.

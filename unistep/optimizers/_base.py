@@ -175,6 +175,9 @@ class Optimizer(Configurable, abc.ABC):
         else:
             super()._edit(name, value)
 
+    def _refuse_while_averaged(self, what: str) -> None:
+        """Raise if the weights are now standing in for others."""
+
     def _updates_rows_only(self) -> bool:
         """Whether a sparse gradient updates only the rows that it touches."""
         return False
@@ -184,23 +187,35 @@ class Optimizer(Configurable, abc.ABC):
             self._planner.adopt(self, self._planner.roster.binding(backend, infos, model))
 
     def _apply(
-        self, grads: list[Tensor], weights: Sequence[Tensor], clip: Clip | None = None, measure: bool = False
+        self,
+        grads: list[Tensor],
+        weights: Sequence[Tensor],
+        clip: Clip | None = None,
+        measure: bool = False,
+        factor: float | None = None,
+        may_overflow: bool = False,
     ) -> UpdateReport:
-        """One update. A step can bring its own clip, and can ask for the norm even without the guard."""
+        """One update. The other arguments are a step's.
+
+        It can bring its own clip, ask for the norm even without the guard, have the gradients multiplied by
+        `factor`, and say that a skip is a dynamic loss scale's ordinary overflow, which needs no alarm.
+        """
         planner, guard = self._planner, self.on_nonfinite != "ignore"
         with planner.lock:
-            recipes = planner.recipes(self, clip, guard or measure)
+            recipes = planner.recipes(self, clip, guard or measure, factor is not None)
             plan, grads = planner.plan(self, recipes, grads, weights)
             lr = rate_at(self.lr, self._count)
             if plan is None:
                 return UpdateReport(0.0 if guard or measure else None, lr, False, False)
-            applied, norm = plan.run(grads, recipes.settings(lr, self._count), guard)
+            applied, norm = plan.run(grads, recipes.settings(lr, self._count, factor), guard)
             if applied:
                 self._count += 1
                 self._guard.in_a_row = 0
             else:
                 planner.after_skip()
-                self._guard.skipped(self.on_nonfinite, self.max_skips, plan.tensors, plan.tasks, grads)
+                self._guard.total += 1
+                if not may_overflow:
+                    self._guard.raise_alarm(self.on_nonfinite, self.max_skips, plan.tensors, plan.tasks, grads)
         return UpdateReport(norm, lr, applied, not applied)
 
     def __copy__(self) -> Any:

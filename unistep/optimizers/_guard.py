@@ -17,10 +17,9 @@ class Guard:
         self.in_a_row = 0
         self._warned = False
 
-    def skipped(
+    def raise_alarm(
         self, policy: str, max_skips: int, tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor]
     ) -> None:
-        self.total += 1
         self.in_a_row += 1
         if policy == "raise":
             raise NonFiniteError(f"{_cause(tensors, tasks, grads)}. Nothing was updated.")

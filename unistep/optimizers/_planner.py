@@ -52,23 +52,24 @@ class Planner:
         if plan and any(task.slot.clock.step == 0 for task in plan.tasks):
             self._current = None
 
-    def recipes(self, optimizer: Optimizer, clip: Transform | None, measure: bool) -> Recipes:
+    def recipes(self, optimizer: Optimizer, clip: Transform | None, measure: bool, scaled: bool) -> Recipes:
         recipes, edits = self._recipes, Edits.count
         if (
             recipes is None
             or recipes.clip is not clip
             or recipes.measure != measure
+            or recipes.scaled != scaled
             or (self._edits != edits and not recipes.refresh(optimizer))
         ):
             self._current = self._recipes = None
-            self._recipes = recipes = Recipes(optimizer, clip, measure)
+            self._recipes = recipes = Recipes(optimizer, clip, measure, scaled)
         self._edits = edits
         return recipes
 
     def last_recipes(self, optimizer: Optimizer) -> Recipes:
         """The recipes of the last update, brought up to date."""
         last = self._recipes
-        return self.recipes(optimizer, last.clip if last else None, last.measure if last else True)
+        return self.recipes(optimizer, *((last.clip, last.measure, last.scaled) if last else (None, True, False)))
 
     def adopt(self, optimizer: Optimizer, roster: Roster) -> None:
         """Take a roster with new weights or names, once the groups and any loaded state suit it."""
@@ -83,8 +84,8 @@ class Planner:
             self.roster, self._current = roster, None
 
     def deliver(self, optimizer: Optimizer, roster: Roster, loaded: _saved.Waiting, *, replace: bool) -> None:
+        self.forget()  # First, so that each weight's old state is freed as its new state comes in.
         self.waiting = _saved.deliver(roster, loaded, self.program_of(optimizer, roster), replace=replace)
-        self.forget()
 
     def program_of(self, optimizer: Optimizer, roster: Roster) -> _saved.ProgramOf:
         recipes, groups = self.last_recipes(optimizer), self.groups(optimizer, roster)

@@ -9,7 +9,7 @@ from unistep import _checks
 from unistep._configurable import Configurable, suggestion
 from unistep._engines.slots import Settings
 from unistep._errors import InvalidTypeError, UnistepError
-from unistep._tracing.program import Assumption, Part, Program, trace
+from unistep._tracing.program import GRADIENT_FACTOR, Assumption, Part, Program, trace
 from unistep._tracing.symbols import hyperparameters_of, part_of
 from unistep._transform import Transform
 
@@ -50,8 +50,8 @@ def rate_at(rate: Any, count: int) -> float:
 class Recipes:
     """Holds no reference to the optimizer, which owns it."""
 
-    def __init__(self, optimizer: Optimizer, clip: Transform | None, measure: bool) -> None:
-        self.clip, self.measure = clip, measure
+    def __init__(self, optimizer: Optimizer, clip: Transform | None, measure: bool, scaled: bool) -> None:
+        self.clip, self.measure, self.scaled = clip, measure, scaled
         self._structure = self._read_structure(optimizer)
         self._programs: dict[tuple[int, tuple[int, ...], str], Program] = {}
         self._interned: dict[Program, Program] = {}
@@ -65,7 +65,10 @@ class Recipes:
         self._read_numbers(optimizer)
         return all(assumption.holds(self._numbers[group]) for group, assumption in self._assumptions)
 
-    def settings(self, lr: float, count: int) -> list[Settings]:
+    def settings(self, lr: float, count: int, factor: float | None = None) -> list[Settings]:
+        if factor is not None:
+            for numbers in self._numbers:
+                numbers[GRADIENT_FACTOR] = factor
         settings: list[Settings] = [(self._numbers[0], lr)]
         for numbers, rate, scale in self._groups:
             settings.append((numbers, (lr if rate is None else rate_at(rate, count)) * scale))
@@ -76,7 +79,8 @@ class Recipes:
         if key not in self._programs:
             parts = [part_of(each, "transform", prefix) for prefix, each in self._transforms(optimizer)]
             parts.append(self.rule(optimizer, group, "update"))
-            program, assumptions = trace(parts, self._numbers[group], shape, storage, measure=self.measure)
+            numbers = self._numbers[group]
+            program, assumptions = trace(parts, numbers, shape, storage, measure=self.measure, scaled=self.scaled)
             self._assumptions.update((group, assumption) for assumption in assumptions)
             self._programs[key] = self._interned.setdefault(program, program)
         return self._programs[key]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from unistep._engines.slots import NOWHERE, Slot
 from unistep._errors import InvalidTypeError
+from unistep._networks import free_name
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._tensors import Tensor
@@ -81,7 +82,7 @@ class Roster:
             name = info.name or f"weight_{position}"
             if key in renamed:
                 kept = member.given_name == info.name and member.name and member.name not in taken
-                facts.update(name=member.name if kept else _free(name, taken), given_name=info.name, model=owner)
+                facts.update(name=member.name if kept else free_name(name, taken), given_name=info.name, model=owner)
                 taken.add(facts["name"])
             if info.from_layer:
                 facts.update(layout=info.layout, normalizes=info.normalizes)
@@ -103,9 +104,3 @@ def _retire_replaced(backend: Backend, members: dict[int, Member], given: dict[i
             moved = before.shape == after.shape and (before.device, before.dtype) != (after.device, after.dtype)
             if moved and heir not in members:
                 members[heir] = dataclasses.replace(member, weight=given[heir].weight, address=None)
-
-
-def _free(name: str, taken: Container[str]) -> str:
-    """`name`, or `name#2` and so on where two models under one optimizer use it."""
-    candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
-    return next(candidate for candidate in candidates if candidate not in taken)

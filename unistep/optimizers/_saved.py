@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from unistep import _checks
+from unistep._deferred import Deferred, fetched
 from unistep._engines.slots import NOWHERE, Clock
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name, warn
+from unistep._errors import InvalidTypeError, InvalidValueError, some, type_name, warn
 from unistep._tracing.program import MASTER, Program
 from unistep.backends import _registry
 from unistep.backends._layout import Layout
-from unistep.backends._tensors import Array
+from unistep.backends._tensors import Array, Tensors
 from unistep.optimizers._roster import NO_POSITION, Member, Roster
 
 # What a member's next update would run.
@@ -24,24 +26,31 @@ class Saved(NamedTuple):
     position: int
     step: int = 0
     # An entry is None if the rule has come to need it since the weight's last update.
-    state: Mapping[str, Array | float | None] = {}
+    state: Mapping[str, Array | Deferred | float | None] = {}
     backend: str = ""
     axes: tuple[int, ...] = ()  # How the backend's weight was transposed into torch's layout.
 
-    def as_dict(self) -> dict[str, Any]:
-        state = {k: np.array(v, order="C") if isinstance(v, np.ndarray) else v for k, v in self.state.items()}
-        return self._asdict() | {"state": state, "axes": list(self.axes)}
+    @property
+    def arrays(self) -> dict[str, Array | Deferred]:
+        return {name: value for name, value in self.state.items() if isinstance(value, np.ndarray | Deferred)}
+
+    def as_dict(self, deferred: bool) -> dict[str, Any]:
+        copies = {} if deferred else {name: np.array(fetched(value), order="C") for name, value in self.arrays.items()}
+        return self._asdict() | {"state": {**self.state, **copies}, "axes": list(self.axes)}
+
+    def in_memory(self) -> Saved:
+        return self._replace(state={**self.state, **{name: fetched(value) for name, value in self.arrays.items()}})
 
     @classmethod
     def from_dict(cls, name: str, data: object) -> Saved:
         label = f"The saved state of {name!r}"
         data = require_keys(label, data, cls._fields)
-        state: dict[str, Array | float | None] = {}
+        state: dict[str, Array | Deferred | float | None] = {}
         for key, value in require_keys(label, data["state"]).items():
-            if not isinstance(value, np.ndarray):
+            if not isinstance(value, np.ndarray | Deferred):
                 state[key] = value if value is None else _checks.number(f"{label}: {key}", value, infinite=True)
-            elif value.dtype.kind == "f":
-                state[key] = np.array(value)
+            elif np.dtype(value.dtype).kind == "f":
+                state[key] = value if isinstance(value, Deferred) else np.array(value)
             else:
                 raise InvalidTypeError(f"{label}: {key} must hold floats, not {value.dtype}.")
         if not isinstance(data["axes"], list | tuple):
@@ -64,8 +73,8 @@ def require_keys(label: str, data: object, keys: tuple[str, ...] | None = None) 
 
 
 def collect(roster: Roster, program_of: ProgramOf) -> dict[str, Saved]:
-    """The state that the members' next update would use. The arrays may be views of it."""
-    host, found = _registry.load("numpy").tensors, {}
+    """The state that the members' next update would use. What is read of it may be a view."""
+    found = {}
     for member in roster.members:
         if not member.clock.step:
             if member.position != NO_POSITION:
@@ -76,11 +85,17 @@ def collect(roster: Roster, program_of: ProgramOf) -> dict[str, Saved]:
         state: dict[str, Any] = dict.fromkeys(_entries(program))
         state.update((name, value) for name, value in member.clock.scalars.items() if _is_kept(name, program))
         for name in (name for name in member.state if _is_kept(name, program)):
-            array = member.array(roster.backend.tensors, name)
-            like_weight = name not in member.own_shaped and array.shape == layout.native
-            state[name] = host.to_torch_layout(array, layout) if like_weight else array
+            state[name] = _in_torch_layout(roster.backend.tensors, member, name, layout)
         found[member.name] = Saved(member.position, member.clock.step, state, roster.backend.name, layout.axes)
     return found
+
+
+def _in_torch_layout(tensors: Tensors, member: Member, name: str, layout: Layout) -> Deferred:
+    entry, read = member.state[name], functools.partial(member.array, tensors, name)
+    dtype = member.home.dtype or entry.dtype.name
+    if name in member.own_shaped or tuple(entry.shape) != layout.native:
+        return Deferred(tuple(entry.shape), dtype, read)
+    return Deferred(layout.shape, dtype, lambda: _registry.load("numpy").tensors.to_torch_layout(read(), layout))
 
 
 def check_names(roster: Roster, loaded: Waiting) -> None:
@@ -90,13 +105,13 @@ def check_names(roster: Roster, loaded: Waiting) -> None:
     strangers = [member.name for member in roster.members if member.trainable and member.name not in loaded]
     if left and strangers:
         raise InvalidValueError(
-            f"The loaded state is for other weights: it has {_some(left)}, which this optimizer lacks, and "
-            f"nothing for {_some(strangers)}. Bind the same model, or the same names, as when it was saved."
+            f"The loaded state is for other weights: it has {some(left)}, which this optimizer lacks, and "
+            f"nothing for {some(strangers)}. Bind the same model, or the same names, as when it was saved."
         )
     if twins := [name for name in left if name.rpartition("#")[0] in names]:
         warn(
             f"The loaded state was saved from several models with equal names. This model gets the first one's, and "
-            f"{_some(twins)} will wait for the next. Bind the models in the order in which they were bound then."
+            f"{some(twins)} will wait for the next. Bind the models in the order in which they were bound then."
         )
 
 
@@ -110,18 +125,18 @@ def deliver(roster: Roster, loaded: Waiting, program_of: ProgramOf, *, replace: 
         if replace or member.name in loaded:
             assert roster.backend is not None
             saved = left.pop(member.name, Saved(member.position))
-            arrays: dict[str, Array] = {}
-            own_shaped: frozenset[str] = frozenset()
-            if saved.step:
-                program, layout = program_of(member)
-                _check_fit(member.name, saved, program, layout, roster.backend.name)
-                arrays, own_shaped = _in_own_layout(saved, program, layout), program.own_shaped
-            deliveries.append((member, saved, arrays, own_shaped))
-    for member, saved, arrays, own_shaped in deliveries:
+            needs = program_of(member) if saved.step else None
+            if needs:
+                _check_fit(member.name, saved, *needs, roster.backend.name)
+            deliveries.append((member, saved, needs))
+    waiting = {name: saved.in_memory() for name, saved in left.items()}
+    for member, saved, needs in deliveries:
         scalars = {name: value for name, value in saved.state.items() if isinstance(value, float)}
         member.position, member.clock = saved.position, Clock(saved.step, scalars)
-        member.state, member.own_shaped, member.home = arrays, own_shaped, NOWHERE
-    return left
+        member.state, member.own_shaped, member.home = {}, frozenset(), NOWHERE
+        if needs:
+            member.state, member.own_shaped = _in_own_layout(saved.in_memory(), *needs), needs[0].own_shaped
+    return waiting
 
 
 def _entries(program: Program) -> list[str]:
@@ -134,7 +149,7 @@ def _is_kept(name: str, program: Program) -> bool:
 
 
 def _check_fit(name: str, saved: Saved, program: Program, layout: Layout, backend: str) -> None:
-    arrays = {key: value for key, value in saved.state.items() if isinstance(value, np.ndarray)}
+    arrays = saved.arrays
     misplaced = [e for e in program.tensors if isinstance(saved.state.get(e.name), float)]
     misplaced += [e for e in program.scalars if e.name in arrays]
     wanted = _entries(program)
@@ -163,7 +178,3 @@ def _in_own_layout(saved: Saved, program: Program, layout: Layout) -> dict[str, 
             like_weight = name not in program.own_shaped and array.shape == layout.shape
             arrays[name] = host.from_torch_layout(array, layout) if like_weight else array
     return arrays
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")

@@ -19,7 +19,8 @@ _KEYS = ("version", "optimizer", "step_count", "skip_count", "changed", "schedul
 _VERSION = 1
 
 
-def state_dict(optimizer: Optimizer) -> dict[str, Any]:
+def state_dict(optimizer: Optimizer, *, deferred: bool = False) -> dict[str, Any]:
+    """With `deferred`, each array is a `Deferred`, to be read before the next update."""
     planner = optimizer._planner
     return {
         "version": _VERSION,
@@ -29,7 +30,7 @@ def state_dict(optimizer: Optimizer) -> dict[str, Any]:
         "changed": _changes.collect(optimizer),
         "schedules": {path: copy.deepcopy(each.state_dict()) for path, each in _schedules(optimizer).items()},
         "weights": {
-            name: saved.as_dict()
+            name: saved.as_dict(deferred)
             for name, saved in (
                 _saved.collect(planner.roster, planner.program_of(optimizer, planner.roster)) | planner.waiting
             ).items()

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mindspore
 from mindspore import nn
 
 from unistep._errors import UnsupportedError
-from unistep.backends._backend import Gradients, LayerTreeBackend, Module, Problem, normalizes
+from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, normalizes
 from unistep.backends._layout import Layout
+from unistep.backends._mindspore import generators, precision
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._tensors import Tensor
 
@@ -47,6 +50,22 @@ class MindSporeBackend(LayerTreeBackend):
             # MindSpore keeps BatchNorm's averages as parameters that take no gradient.
             found.update((name, w) for name, w in layer.parameters_and_names(expand=False) if not w.requires_grad)
         return found
+
+    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        transient = layer._non_persistent_buffers_set
+        return [(name, buffer) for name, buffer in layer.named_buffers(recurse=False) if name not in transient]
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()  # Nothing is recorded outside value_and_grad.
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        return generators.sources()
+
+    def unreadable_random_layers(self, module: Module) -> list[str]:
+        return [path for path, layer in self.layers(module) if generators.draws_unseen(layer)]
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        return precision.mixed(dtype, device)
 
     def set_mode(self, module: Module, training: bool) -> None:
         module.set_train(training)

@@ -29,7 +29,7 @@ class MindSporeTensors(Tensors):
         info = TensorInfo(tuple(tensor.shape), str(tensor.dtype).lower(), "cpu" if on_cpu else "accelerator")
         return info._replace(strides=tuple(tensor.stride())) if on_cpu else info
 
-    def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
+    def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
         return "" if isinstance(weight, mindspore.Parameter) else "is a plain Tensor; wrap it in a Parameter"
 
     def thread_count(self) -> int:
@@ -56,6 +56,9 @@ class MindSporeTensors(Tensors):
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         target.copy_(value.contiguous())
+
+    def new_weight(self, tensor: Tensor, device: str) -> Tensor:
+        return mindspore.Parameter(self.copy(tensor), requires_grad=False)
 
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return ops.stack([ops.real(tensor), ops.imag(tensor)], axis=-1)

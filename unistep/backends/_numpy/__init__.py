@@ -15,6 +15,7 @@ from unistep.backends._tensors import Tensor
 
 class NumpyBackend(Backend):
     name = "numpy"
+    has_autodiff = False
     tensors = NumpyTensors()
 
     def is_module(self, thing: object) -> bool:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
 
 from unistep._errors import warn
-from unistep.backends._backend import Gradients, LayerTreeBackend, Module, Problem, normalizes
+from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, normalizes
 from unistep.backends._layout import Layout
-from unistep.backends._paddle import autograd
+from unistep.backends._paddle import autograd, generators, precision
 from unistep.backends._paddle.tensors import PaddleTensors
 from unistep.backends._tensors import Tensor
 
@@ -39,6 +40,20 @@ class PaddleBackend(LayerTreeBackend):
             # Paddle keeps BatchNorm's averages as parameters that take no gradient.
             found.update((name, w) for name, w in layer.named_parameters(include_sublayers=False) if w.stop_gradient)
         return found
+
+    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        kept, buffers = layer.state_dict(include_sublayers=False), layer.named_buffers(include_sublayers=False)
+        return [(name, b) for name, b in buffers if name in kept and not self.tensors.describe(b).defect]
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = paddle.no_grad()
+        return context
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        return generators.sources()
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        return precision.mixed(dtype, device)
 
     def set_mode(self, module: Module, training: bool) -> None:
         module.train() if training else module.eval()

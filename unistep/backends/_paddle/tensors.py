@@ -43,7 +43,7 @@ class PaddleTensors(Tensors):
             return info._replace(obstacle="it is distributed")
         return info._replace(strides=tuple(tensor.strides))
 
-    def after_update(self, weights: Sequence[Tensor]) -> None:
+    def after_write(self, weights: Sequence[Tensor]) -> None:
         for weight in weights:
             _bump_version(weight)
 
@@ -58,7 +58,7 @@ class PaddleTensors(Tensors):
     def to_numpy(self, tensor: Tensor) -> Array:
         if tensor.is_selected_rows() or tensor.is_sparse():
             tensor = self.dense(tensor)
-        return np.array((tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy())
+        return np.asarray((tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy())
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         # Paddle reads uint16 arrays as bfloat16, and has no kernels for the wider unsigned types.
@@ -97,16 +97,20 @@ class PaddleTensors(Tensors):
             yield
 
     def dense(self, tensor: Tensor) -> Tensor:
-        if tensor.is_sparse():
+        if (found := _by_rows(tensor)) is None:
             return tensor.to_dense()
-        return _add_rows(_row_values(tensor), np.array(tensor.rows(), np.int64), self.describe(tensor).shape[0])
+        return _add_rows(found[1], found[0], self.describe(tensor).shape[0])
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        if tensor.is_sparse():
+        if (found := _by_rows(tensor)) is None:
             rows = paddle.unique(tensor.to_sparse_coo(tensor.ndim).indices()[0])
             return rows, tensor.to_dense()[rows]
-        rows, places = np.unique(np.array(tensor.rows(), np.int64), return_inverse=True)
-        return paddle.to_tensor(rows, place=tensor.place), _add_rows(_row_values(tensor), places, len(rows))
+        rows, places = np.unique(found[0], return_inverse=True)
+        return paddle.to_tensor(rows, place=tensor.place), _add_rows(found[1], places, len(rows))
+
+    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
+        rows, values = map(paddle.concat, zip(*parts, strict=True))
+        return paddle.sparse.sparse_coo_tensor(rows[None], values, list(shape))
 
     def take_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
         return paddle.gather(tensor, rows)
@@ -118,6 +122,15 @@ class PaddleTensors(Tensors):
 def _device(tensor: Tensor) -> str:
     place = tensor.place
     return "cpu" if place.is_cpu_place() else str(place).removeprefix("Place(").removesuffix(")")
+
+
+def _by_rows(tensor: Tensor) -> tuple[Array, Tensor] | None:
+    """A sparse tensor's rows, with repeats, and their values. None if it is not stored by rows."""
+    if tensor.is_selected_rows():
+        return np.array(tensor.rows(), np.int64), _row_values(tensor)
+    if tensor.is_sparse_coo() and tensor.indices().shape[0] == 1:
+        return tensor.indices().numpy()[0].astype(np.int64), tensor.values()
+    return None
 
 
 def _add_rows(values: Tensor, rows: Array, height: int) -> Tensor:

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from unistep._errors import UnsupportedError
-from unistep.backends._backend import Backend, Gradients, Module, Problem, Undo, WeightInfo, normalizes
-from unistep.backends._tensorflow import calls, losses, structure
+from unistep.backends._backend import (
+    Backend,
+    Caster,
+    Gradients,
+    Module,
+    Problem,
+    RandomSource,
+    Statistics,
+    WeightInfo,
+    normalizes,
+)
+from unistep.backends._tensorflow import calls, generators, losses, precision, structure
 from unistep.backends._tensorflow.layouts import layout_of
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
 from unistep.backends._tensors import Tensor
@@ -49,21 +60,32 @@ class TensorFlowBackend(Backend):
 
     @contextlib.contextmanager
     def training(self, module: Module) -> Iterator[Module]:
-        takes_mode = not isinstance(module, keras.Layer) and "training" in losses.parameter_names(module)
-        with calls.training_by_default(_keras_layers([module])):
-            yield _Training(module) if takes_mode else module
+        with calls.training_by_default(structure.keras_layers([module])):
+            yield _in_mode(module, True)
 
-    def remember_statistics(self, module: Module) -> Undo:
+    def predicting(self, module: Module) -> AbstractContextManager[Module]:
+        return contextlib.nullcontext(_in_mode(module, False))
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        return generators.sources(modules)
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        return precision.mixed(dtype, modules)
+
+    def computes_in_float16(self, module: Module) -> bool:
+        return any(layer.compute_dtype == "float16" for layer in structure.keras_layers([module]))
+
+    def remember_statistics(self, module: Module) -> Statistics:
         # A read shares the variable's buffer until the next write, so this copies nothing.
         saved = [
-            (found.variable, unwrap(found.variable).read_value())
+            (found.path, found.variable, unwrap(found.variable).read_value())
             for found in structure.variables(module)
             if not found.trainable and unwrap(found.variable).dtype.is_floating
         ]
-        known = {id(variable) for variable, _ in saved}
+        known = {id(variable) for _, variable, _ in saved}
 
         def undo() -> None:
-            for variable, value in saved:
+            for _, variable, value in saved:
                 variable.assign(value)
             for _, layer in structure.layers(module):
                 if isinstance(layer, keras.layers.BatchNormalization) and layer.built:
@@ -74,20 +96,21 @@ class TensorFlowBackend(Backend):
                         if id(variable) not in known:  # The pass to be undone built this layer.
                             variable.assign(initializer(variable.shape, variable.dtype))
 
-        return undo
+        return Statistics({path: value for path, _, value in saved}, undo)
 
     def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         return losses.output_first(loss_fn)
 
     @contextlib.contextmanager
-    def penalties(self, modules: Sequence[Module]) -> Iterator[list[Tensor]]:
+    def penalties(self, modules: Sequence[Module], of_weights: bool) -> Iterator[list[Tensor]]:
         found: list[Tensor] = []
-        with calls.keeping_losses(_keras_layers(modules)):
+        with calls.keeping_losses(structure.keras_layers(modules)):
             yield found
         # A layer's losses include those of the layers inside it.
-        layers = _keras_layers(modules)
-        inner = {id(each) for layer in layers for _, each in structure.layers(layer)[1:]}
-        found.extend(loss for layer in layers if id(layer) not in inner for loss in layer.losses)
+        for layer in structure.outermost(structure.keras_layers(modules)):
+            terms = layer.losses  # Those of the weights' regularizers come last.
+            unwanted = 0 if of_weights else sum(weight.regularizer is not None for weight in layer.trainable_weights)
+            found.extend(terms[: len(terms) - unwanted])
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         inputs = [tf.identity(tensor) for tensor in problem.inputs]
@@ -102,15 +125,20 @@ class TensorFlowBackend(Backend):
         return loss, aux, [next(found) if self.is_trainable(weight) else None for weight in weights]
 
 
-class _Training:
-    """A `tf.Module` that is called with `training=True` unless the caller says otherwise."""
+def _in_mode(module: Module, training: bool) -> Module:
+    takes_mode = not isinstance(module, keras.Layer) and "training" in losses.parameter_names(module)
+    return _InMode(module, training) if takes_mode else module
 
-    def __init__(self, module: Module) -> None:
-        vars(self)["_module"] = module
+
+class _InMode:
+    """A `tf.Module` that is called with `training=` unless the caller says otherwise."""
+
+    def __init__(self, module: Module, training: bool) -> None:
+        vars(self).update(_module=module, _training=training)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if "training" not in losses.parameter_names(self._module)[: len(args)]:
-            kwargs.setdefault("training", True)
+            kwargs.setdefault("training", self._training)
         return self._module(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -118,8 +146,3 @@ class _Training:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._module, name, value)
-
-
-def _keras_layers(modules: Sequence[Module]) -> list[Module]:
-    layers = (layer for module in modules for _, layer in structure.layers(module))
-    return list({id(layer): layer for layer in layers if isinstance(layer, keras.Layer)}.values())

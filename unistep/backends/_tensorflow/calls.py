@@ -16,7 +16,7 @@ from unistep.backends._backend import Module
 
 
 @contextlib.contextmanager
-def _overriding(layers: Sequence[Module], name: str, method: Callable[[Module], Any]) -> Iterator[None]:
+def overriding(layers: Sequence[Module], name: str, method: Callable[..., Any]) -> Iterator[None]:
     fresh = [layer for layer in layers if name not in vars(layer)]
     try:
         for layer in fresh:
@@ -36,11 +36,11 @@ def training_by_default(layers: Sequence[Module]) -> contextlib.AbstractContextM
             context.training = True
         return context
 
-    return _overriding(layers, "_get_call_context", get_call_context)
+    return overriding(layers, "_get_call_context", get_call_context)
 
 
 def keeping_losses(layers: Sequence[Module]) -> contextlib.AbstractContextManager[None]:
     """Start with no `add_loss` terms, and keep those of every call rather than of the last."""
     for layer in layers:
         layer._clear_losses()
-    return _overriding(layers, "_clear_losses", lambda layer: None)
+    return overriding(layers, "_clear_losses", lambda layer: None)

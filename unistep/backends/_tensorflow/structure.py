@@ -7,7 +7,7 @@ of Keras 3 layers, so the attributes are walked here.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -36,8 +36,19 @@ def layers(module: Module) -> list[tuple[str, Module]]:
         prefix, layer = pending.pop()
         if id(layer) not in found:
             found[id(layer)] = prefix, layer
-            pending.extend(reversed([(f"{prefix}{name}.", child) for name, child in _members(layer, _LAYERS)]))
+            pending.extend(reversed([(f"{prefix}{name}.", child) for name, child in members(layer, _LAYERS)]))
     return list(found.values())
+
+
+def keras_layers(modules: Iterable[Module]) -> list[Module]:
+    found = (layer for module in modules for _, layer in layers(module))
+    return list({id(layer): layer for layer in found if isinstance(layer, keras.Layer)}.values())
+
+
+def outermost(among: Sequence[Module]) -> list[Module]:
+    """Those that are inside none of the others."""
+    inner = {id(child) for layer in among for _, child in layers(layer)[1:]}
+    return [layer for layer in among if id(layer) not in inner]
 
 
 def variables(module: Module) -> list[Found]:
@@ -54,7 +65,7 @@ def variables(module: Module) -> list[Found]:
         )
 
     for prefix, layer in everything:
-        for name, variable in _members(layer, _VARIABLES):
+        for name, variable in members(layer, _VARIABLES):
             add(prefix + name, variable, layer)
     # add_weight() tracks a variable even if no attribute holds it. The deepest layer that lists it owns it.
     for prefix, layer in reversed(everything):
@@ -68,7 +79,7 @@ def variables(module: Module) -> list[Found]:
     return sorted(found.values(), key=lambda each: order.get(id(each.variable), len(order)))
 
 
-def _members(layer: Module, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
+def members(layer: Module, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
     if isinstance(layer, keras.Sequential | keras.Function):
         # Numbered as in the other frameworks' Sequential, where the input is not a layer.
         children = [child for child in layer.layers if not isinstance(child, keras.layers.InputLayer)]

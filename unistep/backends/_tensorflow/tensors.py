@@ -82,6 +82,9 @@ class TensorFlowTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         unwrap(target).assign(value, read_value=False)
 
+    def assign_block(self, target: Tensor, rows: slice, value: Tensor) -> None:
+        unwrap(target)[rows].assign(value)
+
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], axis=-1)
 
@@ -130,6 +133,9 @@ class TensorFlowTensors(Tensors):
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
         tf.cond(condition, action, lambda: None)
 
+    def is_sparse(self, thing: object) -> bool:
+        return isinstance(thing, _SPARSE)
+
     def dense(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, tf.SparseTensor):
             return tf.scatter_nd(tensor.indices, tensor.values, tensor.dense_shape)
@@ -141,6 +147,10 @@ class TensorFlowTensors(Tensors):
             return rows, tf.gather(self.dense(tensor), rows)
         rows, places = tf.unique(_checked_rows(tensor))
         return rows, tf.math.unsorted_segment_sum(tensor.values, places, tf.size(rows))
+
+    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
+        rows = tf.concat([tf.cast(rows, tf.int64) for rows, _ in parts], 0)
+        return tf.IndexedSlices(tf.concat([values for _, values in parts], 0), rows, tf.constant(shape, tf.int64))
 
     def take_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
         return unwrap(tensor).sparse_read(rows)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from unistep._errors import UnsupportedError
-from unistep.backends._backend import Gradients, LayerTreeBackend, Module, Problem, Undo
+from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, Statistics
 from unistep.backends._tensors import Tensor
-from unistep.backends._torch import autograd
+from unistep.backends._torch import autograd, generators, precision
 from unistep.backends._torch.tensors import TorchTensors
 
 
@@ -34,15 +35,29 @@ class TorchBackend(LayerTreeBackend):
         return {
             name: buffer
             for name, buffer in _registered(layer, "_buffers")
-            # Boolean buffers are masks, often large ones. An expanded buffer cannot be written, so never moves.
-            if not _is_lazy(buffer)
-            and buffer.dtype != torch.bool
-            and buffer.layout == torch.strided
-            and 0 not in buffer.stride()
+            # Boolean buffers are masks, often large ones.
+            if not _is_lazy(buffer) and buffer.dtype != torch.bool and _can_move(buffer)
         }
 
-    def remember_statistics(self, module: Module) -> Undo:
-        put_back = super().remember_statistics(module)
+    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        return [
+            (name, buffer)
+            for name, buffer in _registered(layer, "_buffers")
+            if name not in vars(layer)["_non_persistent_buffers_set"] and not _is_lazy(buffer) and _can_move(buffer)
+        ]
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = torch.no_grad()
+        return context
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        return generators.sources()
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        return precision.mixed(dtype, device)
+
+    def remember_statistics(self, module: Module) -> Statistics:
+        values, put_back = super().remember_statistics(module)
         unbuilt = [
             layer for layer in module.modules() if _is_lazy(dict(_registered(layer, "_buffers")).get("running_mean"))
         ]
@@ -52,7 +67,7 @@ class TorchBackend(LayerTreeBackend):
             for layer in unbuilt:
                 layer.reset_running_stats()
 
-        return undo
+        return Statistics(values, undo)
 
     def is_built(self, module: Module) -> bool:
         return not any(map(_is_lazy, module.parameters()))
@@ -78,6 +93,11 @@ _is_lazy = torch.nn.parameter.is_lazy
 def _registered(layer: Module, table: str) -> list[tuple[str, Tensor]]:
     """A layer's own "_parameters" or "_buffers". The public iterators cost ten times as much, on every step."""
     return [entry for entry in vars(layer)[table].items() if entry[1] is not None]
+
+
+def _can_move(buffer: Tensor) -> bool:
+    """A sparse buffer is a constant, such as a graph's edges. An expanded one cannot be written at all."""
+    return buffer.layout == torch.strided and (0 not in buffer.stride() or bool(buffer.is_contiguous()))
 
 
 def _without_compile(path: str) -> str:

@@ -78,7 +78,7 @@ class TorchTensors(Tensors):
             return "is in read-only memory; train a clone of it"
         return ""
 
-    def after_update(self, weights: Sequence[Tensor]) -> None:
+    def after_write(self, weights: Sequence[Tensor]) -> None:
         # A graph recorded before the write must refuse to run, and autocast must cast the weights again.
         torch.autograd.graph.increment_version(weights)
         torch.clear_autocast_cache()
@@ -111,6 +111,9 @@ class TorchTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         (target.data if target.is_inference() else target).copy_(value)
 
+    def assign_block(self, target: Tensor, rows: slice, value: Tensor) -> None:
+        target.data[rows].copy_(value)
+
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj())
 
@@ -132,6 +135,9 @@ class TorchTensors(Tensors):
         ):
             yield
 
+    def is_sparse(self, thing: object) -> bool:
+        return isinstance(thing, torch.Tensor) and thing.layout != torch.strided
+
     def dense(self, tensor: Tensor) -> Tensor:
         return _checked_sparse(tensor).to_dense()
 
@@ -142,6 +148,10 @@ class TorchTensors(Tensors):
             return rows, tensor.to_dense()[rows]
         tensor = tensor.coalesce()
         return tensor.indices()[0], tensor.values()
+
+    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
+        rows, values = map(torch.cat, zip(*parts, strict=True))
+        return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
 
 
 def _guard(tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[..., bool] | None:

@@ -1,0 +1,74 @@
+"""Replaces a file in one step, so that a crash leaves the old contents or the new."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import glob
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+_SUFFIX = ".partial"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a file beside `path`, which takes its place if the block ends well and is removed otherwise."""
+    path = Path(os.path.realpath(path))  # A link goes on pointing at the file.
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EISDIR if path.is_dir() else errno.EINVAL, "It exists and is not a regular file")
+    stem = f".{path.name[:60]}."  # The longest name must leave room for the rest.
+    for leftover in path.parent.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 8}{_SUFFIX}"):
+        _remove_if_abandoned(leftover)
+    partial = path.with_name(f"{stem}{secrets.token_hex(4)}{_SUFFIX}")
+    try:
+        with open(partial, "xb") as file:
+            _lock(file)
+            if path.exists():
+                shutil.copymode(path, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":
+                file.close()  # There an open file cannot be renamed.
+            os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    _sync_folder(path.parent)
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """Mark a file as in use until it is closed. False if another has, or if the file system has no locks."""
+    if sys.platform != "win32":  # There an open file cannot be removed anyway.
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
+def _remove_if_abandoned(partial: Path) -> None:
+    """A save that was killed leaves its file behind. An empty one may be about to be locked."""
+    with contextlib.suppress(OSError):
+        with open(partial, "r+b") as file:
+            abandoned = bool(file.read(1)) and _lock(file)
+        if abandoned:
+            partial.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the rename outlive a power cut, where the system can sync a folder."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,212 @@
+"""A safetensors file with a format version, a checksum and a JSON manifest.
+
+The safetensors package checks the header of a file to be read. It does not write ours: it needs all the tensors
+on the host at once, which for a GPU's optimizer state is several copies of the weights.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from unistep._checkpoint import atomic, blocks
+from unistep._checkpoint.blocks import Source
+from unistep._deferred import Deferred
+from unistep._errors import CheckpointError, FileError, InvalidTypeError, InvalidValueError, MissingFileError, type_name
+from unistep.backends._tensors import Array
+
+VERSION = 1
+_NO_CHECKSUM = "0" * 64
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000  # safetensors reads no more.
+_START = b'{"__metadata__":{"format":"unistep","version":"'
+_FIELDS = re.compile(rb'(\d{1,9})"(?:,"sha256":"([0-9a-f]{64})","data_bytes":"(\d{1,20})")?')
+_FOREIGN = {
+    b"PK\x03\x04": "a zip archive, as torch.save and Keras write",
+    b"\x89HDF": "an HDF5 file",
+    b"\x93NUMPY": "a NumPy array",
+    **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
+}
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidTypeError(f"path must be a string or a Path, not {type_name(path)}.")
+    return Path(path)
+
+
+def write(path: Path, manifest: Mapping[str, Any], sources: Mapping[str, Source]) -> None:
+    # The widest types come first, so that every tensor is aligned for a reader that maps the file.
+    ordered = sorted(sources.items(), key=lambda item: -blocks.item_size(item[1].dtype))
+    header = _header(manifest, ordered)
+    with (
+        _named_errors(f"Could not save {path}", "Any earlier file there is unchanged."),
+        atomic.replacing(path) as file,
+    ):
+        checksum = hashlib.sha256(header)
+        file.write(header)
+        for name, source in ordered:
+            start = file.tell()
+            for block in source.read():
+                raw = blocks.encoded(block, source.dtype).data
+                checksum.update(raw)
+                file.write(raw)
+            if file.tell() - start != blocks.byte_count(source.shape, source.dtype):
+                raise InvalidValueError(f"{name!r} changed its size while it was being saved.")
+        file.seek(header.index(_NO_CHECKSUM.encode()))
+        file.write(checksum.hexdigest().encode())
+
+
+def _header(manifest: Mapping[str, Any], sources: list[tuple[str, Source]]) -> bytes:
+    entries, end = {}, 0
+    for name, source in sources:
+        start, end = end, end + blocks.byte_count(source.shape, source.dtype)
+        entries[name] = {"dtype": blocks.TYPES[source.dtype][0], "shape": source.shape, "data_offsets": [start, end]}
+    metadata = {"format": "unistep", "version": str(VERSION), "sha256": _NO_CHECKSUM, "data_bytes": str(end)}
+    metadata["manifest"] = json.dumps(manifest, separators=(",", ":"))
+    text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LONGEST_HEADER:
+        raise InvalidValueError(f"The header would take {len(text):,} bytes, too many for safetensors. Shorten extra.")
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+class Stored(NamedTuple):
+    """A tensor in an open file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    file: IO[bytes]
+    offset: int
+
+    def read(self, rows: slice | None = None) -> Array:
+        """With bfloat16 as float32."""
+        start, shape = (0, self.shape) if rows is None else (rows.start, (rows.stop - rows.start, *self.shape[1:]))
+        raw = np.empty(shape, blocks.TYPES[self.dtype][1])
+        self.file.seek(self.offset + start * blocks.byte_count(self.shape[1:], self.dtype))
+        if self.file.readinto(raw.reshape(-1).view(np.uint8)) != raw.nbytes:  # type: ignore[attr-defined]
+            raise OSError("It was cut short while it was being read")
+        return blocks.decoded(raw, self.dtype)
+
+    def deferred(self) -> Deferred:
+        return Deferred(self.shape, self.dtype, self.read)
+
+
+class Contents(NamedTuple):
+    manifest: dict[str, Any]
+    tensors: dict[str, Stored]
+
+    def section(self, name: str) -> dict[str, Stored]:
+        """The tensors under `name/`, without that prefix."""
+        prefix = f"{name}/"
+        return {key.removeprefix(prefix): each for key, each in self.tensors.items() if key.startswith(prefix)}
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[Contents]:
+    """Yields what a file holds, once every byte of it has been checked. A `CheckpointError` gains its path."""
+    try:
+        with _named_errors(f"Could not load {path}"):
+            contents = None
+            while contents is None:
+                if not stat.S_ISREG(path.stat().st_mode):
+                    raise OSError("It is not a regular file")
+                with open(path, "rb") as file:
+                    if (contents := _contents(path, file)) is not None:
+                        yield contents
+    except CheckpointError as error:
+        error.args = (f"Could not load {path}. {error} Nothing was changed.",)
+        raise
+
+
+def _contents(path: Path, file: IO[bytes]) -> Contents | None:
+    """None if a save replaced the file meanwhile."""
+    from safetensors import SafetensorError, safe_open
+
+    offset, checksum = _check_start(file)
+    names = {code: name for name, (code, _) in blocks.TYPES.items()}
+    try:
+        with safe_open(path, "numpy") as parsed:
+            metadata = parsed.metadata()
+            slices = {name: parsed.get_slice(name) for name in parsed.offset_keys()}
+            described = {name: (names[each.get_dtype()], tuple(each.get_shape())) for name, each in slices.items()}
+    except (SafetensorError, KeyError) as error:
+        raise CheckpointError(f"Its header is damaged or has been altered ({error}).") from None
+    if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+        return None
+    if _checksum(file, checksum) != checksum:
+        raise CheckpointError("It is damaged or has been altered: its checksum does not match.")
+    tensors = {}
+    for name, (dtype, shape) in described.items():  # safetensors allows no gaps between them.
+        tensors[name] = Stored(dtype, shape, file, offset)
+        offset += blocks.byte_count(shape, dtype)
+    with well_formed():
+        return Contents(dict(json.loads(metadata["manifest"])), tensors)
+
+
+def _check_start(file: IO[bytes]) -> tuple[int, bytes]:
+    """Judge a file by its first bytes and its size. Gives the offset of the tensors, and the checksum."""
+    size, first = os.fstat(file.fileno()).st_size, file.read(256)
+    length, text = int.from_bytes(first[:_LENGTH_BYTES], "little"), first[_LENGTH_BYTES:]
+    if size < 256 and _START.startswith(text[: len(_START)]):
+        raise CheckpointError(f"It is truncated: it has only {size} bytes.")
+    if not text.startswith(_START):
+        kinds = [kind for magic, kind in _FOREIGN.items() if first.startswith(magic)]
+        kind = "a safetensors file that unistep did not write" if text[:2] == b'{"' else kinds[0] if kinds else ""
+        raise CheckpointError(f"It is not a unistep checkpoint{f', but {kind}' if kind else ''}.")
+    fields = _FIELDS.match(text, len(_START))
+    if fields and int(fields[1]) > VERSION:
+        raise CheckpointError(
+            f"It has the newer format version {int(fields[1])}, and this unistep reads up to {VERSION}. Upgrade it."
+        )
+    if not (fields and fields[2]):
+        raise CheckpointError("Its header is damaged or has been altered.")
+    if length > _LONGEST_HEADER:
+        raise CheckpointError(f"Its header is damaged or has been altered: it claims to be {length:,} bytes long.")
+    expected = _LENGTH_BYTES + length + int(fields[3])
+    if size != expected:
+        cause = "is truncated" if size < expected else "is damaged or has been altered"
+        raise CheckpointError(f"It {cause}: it has {size:,} bytes, and its header claims {expected:,}.")
+    return _LENGTH_BYTES + length, fields[2]
+
+
+def _checksum(file: IO[bytes], recorded: bytes) -> bytes:
+    file.seek(0)
+    checksum = hashlib.sha256(file.read(256).replace(recorded, _NO_CHECKSUM.encode(), 1))
+    while block := file.read(1 << 20):
+        checksum.update(block)
+    return checksum.hexdigest().encode()
+
+
+@contextlib.contextmanager
+def well_formed() -> Iterator[None]:
+    """A context for reading a manifest. Another program may have written it, checksum and all."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (InvalidValueError, InvalidTypeError) as error:
+        raise CheckpointError(str(error)) from None
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"Its manifest is malformed ({error!r}).") from error
+
+
+@contextlib.contextmanager
+def _named_errors(what: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except FileError:
+        raise
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        message = f"{what}: {error.strerror or error}. {advice}".rstrip()
+        raise (kind(error.errno, message) if error.errno else kind(message)) from error

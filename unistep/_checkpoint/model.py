@@ -1,0 +1,119 @@
+"""A model's weights and buffers in a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from unistep import _networks
+from unistep._checkpoint import file, transfer
+from unistep._checkpoint.blocks import Source
+from unistep._checkpoint.extra import as_json
+from unistep._checkpoint.file import Contents
+from unistep._errors import CheckpointError, InvalidValueError, some
+from unistep._interrupts import Uninterrupted
+from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._tensors import Tensor
+
+_UNBUILT = "The model has not made its weights yet. Call it once on a batch first."
+
+
+class ModelTensors(NamedTuple):
+    """What a checkpoint holds of a model, by name."""
+
+    backend: Backend
+    weights: dict[str, WeightInfo]
+    buffers: dict[str, WeightInfo]
+    is_built: bool
+
+    @classmethod
+    def of(cls, backend: Backend, net: object, others: Iterable[WeightInfo] = ()) -> ModelTensors:
+        """`others` are weights that train, which `net` may not hold."""
+        modules, identity = _networks.modules_of(backend, net), backend.tensors.identity
+        weights = {identity(info.weight): info for info in _networks.all_weights(backend, net)}
+        for index, info in enumerate(others):
+            weights.setdefault(identity(info.weight), info._replace(name=info.name or f"weight_{index}"))
+        buffers: dict[int, WeightInfo] = {}
+        for prefix, module in modules.items():
+            for name, buffer in backend.buffers(module).items():
+                if identity(buffer) not in weights:
+                    buffers.setdefault(identity(buffer), WeightInfo(prefix + name, buffer, trainable=False))
+        is_built = bool(weights) and all(map(backend.is_built, modules.values()))
+        return cls(backend, _by_name(weights.values()), _by_name(buffers.values()), is_built)
+
+    @property
+    def sections(self) -> dict[str, dict[str, WeightInfo]]:
+        return {"weights": self.weights, "buffers": self.buffers}
+
+    def manifest(self) -> dict[str, Any]:
+        if not self.weights:
+            raise InvalidValueError(_UNBUILT)
+        described = {name: self._describe(info) for name, info in self.weights.items()}
+        return {"backend": self.backend.name, "weights": described, "buffers": list(self.buffers)}
+
+    def sources(self) -> dict[str, Source]:
+        return {
+            f"{section}/{name}": transfer.source(self.backend.tensors, name, info.weight)
+            for section, infos in self.sections.items()
+            for name, info in infos.items()
+        }
+
+    def check(self, contents: Contents) -> None:
+        """Raise unless `fill` can take all of a file's model, and leave nothing of this one as it was."""
+        tensors, origin = self.backend.tensors, contents.manifest["backend"]
+        if origin != self.backend.name:
+            raise CheckpointError(f"It was saved from {origin}, and this model is on {self.backend.name}.")
+        for section, infos in self.sections.items():
+            stored = contents.section(section)
+            extra, missing = [n for n in stored if n not in infos], [n for n in infos if n not in stored]
+            if extra and not self.is_built:
+                raise CheckpointError(f"It has {some(extra)}, which this model lacks. {_UNBUILT}")
+            if extra or missing:
+                sides = [f"it has {some(extra)}, which this one lacks"] * bool(extra)
+                sides += [f"it lacks {some(missing)}"] * bool(missing)
+                raise CheckpointError(f"It is for another model: among its {section}, {', and '.join(sides)}.")
+            for name, info in infos.items():
+                described = tensors.describe(info.weight)
+                transfer.check_fit(name, stored[name], described)
+                if problem := described.defect or tensors.why_not_writable(info.weight, described):
+                    raise CheckpointError(f"{name!r} {problem}.")
+
+    def fill(self, contents: Contents) -> None:
+        for section, infos in self.sections.items():
+            for name, info in infos.items():
+                transfer.fill(self.backend.tensors, info.weight, contents.tensors[f"{section}/{name}"])
+        self.backend.tensors.after_write([info.weight for info in self.weights.values()])
+
+    def named(self) -> dict[str, Tensor]:
+        return {name: info.weight for name, info in (self.buffers | self.weights).items()}
+
+    def _describe(self, info: WeightInfo) -> dict[str, Any]:
+        layout = info.layout and {"axes": info.layout.axes, "shape": info.layout.shape}
+        dtype = self.backend.tensors.describe(info.weight).dtype
+        return {"dtype": dtype, "trainable": info.trainable, "layout": layout}
+
+
+def _by_name(infos: Iterable[WeightInfo]) -> dict[str, WeightInfo]:
+    found: dict[str, WeightInfo] = {}
+    for info in infos:
+        found[_networks.free_name(info.name, found)] = info
+    return found
+
+
+def save_weights(net: object, path: object, extra: object = None) -> None:
+    """Write a model's weights and buffers, with no state of its training."""
+    model = ModelTensors.of(_networks.weights_of(net)[0], net)
+    manifest: Mapping[str, Any] = model.manifest() | {"step": None, "extra": as_json(extra)}
+    file.write(file.as_path(path), manifest, model.sources())
+
+
+def load_weights(net: object, path: object) -> Any:
+    """Take the weights and buffers from any checkpoint of this model. Gives its `extra`."""
+    model = ModelTensors.of(_networks.weights_of(net)[0], net)
+    with file.reading(file.as_path(path)) as contents:
+        with file.well_formed():
+            model.check(contents)
+            extra = contents.manifest["extra"]
+        with Uninterrupted():
+            model.fill(contents)
+    return extra

@@ -1,0 +1,48 @@
+"""An exponential moving average of the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from unistep import _checks
+from unistep._steps.shadows import Shadows
+from unistep._tracing.state import State
+from unistep._tracing.value import Value
+from unistep.backends._backend import Backend
+from unistep.backends._tensors import Tensor
+from unistep.optimizers._averaging import swapped
+from unistep.optimizers._base import Optimizer
+
+
+class _Approach(Optimizer):
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        # In float32, decay and 1 - decay do not add up to 1, and their weighted sum would drift.
+        result: Value = weight + self.lr * (grad - weight)
+        return result
+
+
+class MovingAverage:
+    """It has a pass of its own, after the update, so that it sees constraints and weights without a gradient."""
+
+    def __init__(self, backend: Backend, decay: object) -> None:
+        self.decay = _checks.number("ema", decay, at_least=0, below=1)
+        self.shadows = Shadows(backend)
+
+    def include(self, weights: Sequence[Tensor]) -> None:
+        """Before an update: a weight's average starts from its value before its first."""
+        identity = self.shadows.backend.tensors.identity
+        averaged = {key: shadow.weight for key, shadow in self.shadows.by_identity.items()}
+        self.shadows.follow(list((averaged | {identity(weight): weight for weight in weights}).values()))
+
+    def update(self) -> None:
+        weights = self._weights()
+        self.shadows.apply(_Approach, 1 - self.decay, weights, weights)
+
+    def swapped_in(self) -> AbstractContextManager[None]:
+        self.include(())
+        weights = self._weights()
+        return swapped(self.shadows.backend.tensors, weights, (self.shadows[weight] for weight in weights))
+
+    def _weights(self) -> list[Tensor]:
+        return [shadow.weight for shadow in self.shadows.by_identity.values()]

@@ -1,0 +1,61 @@
+"""The factor on the loss that keeps float16 gradients from underflowing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from unistep import _checks
+from unistep._errors import InvalidValueError, UnsupportedError
+from unistep._steps.objective import Objective
+
+# As in torch's GradScaler.
+FIRST, GROWTH_INTERVAL = 2.0**16, 2000
+# Without limits a run that has diverged would halve it for ever, and zero gradients would double it for ever.
+SMALLEST, LARGEST = 1.0, 2.0**64
+
+
+class LossScale:
+    def __init__(self, setting: object) -> None:
+        if isinstance(setting, str) and setting != "dynamic":
+            raise InvalidValueError(f"loss_scale must be a number or 'dynamic', not {setting!r}.")
+        self.is_dynamic = isinstance(setting, str)
+        first = FIRST if self.is_dynamic else setting
+        self.value = _checks.number("loss_scale", first, at_least=1 / LARGEST, at_most=LARGEST)
+        self._good_updates = 0
+
+    @classmethod
+    def chosen(cls, setting: object, objective: Objective) -> LossScale:
+        backend = objective.backend
+        if setting is None:
+            return cls("dynamic" if backend.has_autodiff and objective.uses_float16() else 1.0)
+        scale = cls(setting)
+        if scale.value != 1 and not backend.has_autodiff:
+            raise UnsupportedError(f"On {backend.name} your function computes the gradients, so no loss can be scaled.")
+        return scale
+
+    def can_explain_overflow(self, losses_are_finite: bool) -> bool:
+        """Whether a smaller scale is the cure for gradients that are not finite. For a bad batch it is not."""
+        return self.is_dynamic and losses_are_finite and self.value > SMALLEST
+
+    def after_overflow(self) -> None:
+        self.value, self._good_updates = max(self.value / 2, SMALLEST), 0
+
+    def after_update(self) -> None:
+        if self.is_dynamic:
+            self._good_updates += 1
+            if self._good_updates >= GROWTH_INTERVAL:
+                self.value, self._good_updates = min(self.value * 2, LARGEST), 0
+
+    def as_json(self) -> dict[str, Any] | None:
+        return {"value": self.value, "good_updates": self._good_updates} if self.is_dynamic else None
+
+    def restored(self, saved: Mapping[str, Any] | None) -> LossScale:
+        """The scale with which to go on from a checkpoint. A fixed one stays."""
+        if not self.is_dynamic:
+            return self
+        scale = LossScale("dynamic")
+        if saved is not None:
+            scale.value = _checks.number("The loss scale", saved["value"], at_least=SMALLEST, at_most=LARGEST)
+            scale._good_updates = _checks.integer("The loss scale's count", saved["good_updates"])
+        return scale

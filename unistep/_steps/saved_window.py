@@ -1,0 +1,98 @@
+"""An open accumulation window in a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unistep import _checks
+from unistep._checkpoint import transfer
+from unistep._checkpoint.blocks import Source
+from unistep._checkpoint.file import Contents
+from unistep._checkpoint.model import ModelTensors
+from unistep._errors import CheckpointError
+from unistep._steps import saved_shadows
+from unistep._steps.shadows import widened
+from unistep._steps.window import Window
+from unistep.backends._backend import Statistics
+
+_SUMS, _ROWS, _VALUES, _STATISTICS = (f"window/{part}" for part in ("sums", "rows", "values", "statistics"))
+
+
+def manifest(window: Window) -> dict[str, Any] | None:
+    if not window.count:
+        return None
+    return {
+        "count": window.count,
+        "reduction": window.reduction,
+        "total_share": window.total_share,
+        "loss": float(window.loss),
+        "losses_are_finite": window.losses_are_finite,
+    }
+
+
+def sources(window: Window, model: ModelTensors) -> dict[str, Source]:
+    tensors, sums, named = model.backend.tensors, window.sums, model.named()
+    sums.shadows.follow([info.weight for info in model.weights.values() if tensors.identity(info.weight) in sums.dense])
+    found = saved_shadows.sources(_SUMS, model, sums.shadows, sums.dense)
+    for name, info in model.weights.items():
+        if (total := sums.sparse.get(tensors.identity(info.weight))) is not None:
+            rows, values = tensors.rows(total)
+            found[f"{_ROWS}/{name}"] = Source.of(tensors.to_numpy(rows).astype(np.int64))
+            found[f"{_VALUES}/{name}"] = transfer.source(tensors, name, values)
+    # They are what the model goes back to if a later micro-batch spoils the window.
+    for name, value in (window.statistics.values if window.statistics else {}).items():
+        if name in named and tuple(value.shape) == tuple(named[name].shape):
+            found[f"{_STATISTICS}/{name}"] = transfer.source(tensors, name, value)
+    return found
+
+
+def check(window: Window, model: ModelTensors, contents: Contents) -> None:
+    saved, tensors, named = contents.manifest["step"]["window"], model.backend.tensors, model.named()
+    if saved is None:
+        return
+    count, reduction = _checks.integer("The window's count", saved["count"], at_least=1), saved["reduction"]
+    if count >= window.size or reduction != window.reduction:
+        raise CheckpointError(
+            f"It was saved {count} micro-batches into an accumulation window with loss_reduction={reduction!r}. "
+            f"This step, with accumulate={window.size} and loss_reduction={window.reduction!r}, cannot finish that."
+        )
+    _checks.number("The window's share", saved["total_share"], at_least=0)
+    _checks.flag("The window's flag", saved["losses_are_finite"])
+    float(saved["loss"])
+    saved_shadows.check(_SUMS, model, contents)
+    for name, stored in contents.section(_STATISTICS).items():
+        transfer.check_fit(name, stored, tensors.describe(named[name]))
+    for name, stored in contents.section(_ROWS).items():
+        info, rows = widened(tensors.describe(model.weights[name].weight)), stored.read()
+        if not (stored.dtype == "int64" and rows.ndim == 1 and ((rows >= 0) & (rows < info.shape[0])).all()):
+            raise CheckpointError(f"The sparse gradient of {name!r} names rows that its weight lacks.")
+        wanted = info._replace(shape=(len(rows), *info.shape[1:]))
+        transfer.check_fit(name, contents.tensors[f"{_VALUES}/{name}"], wanted)
+
+
+def restore(window: Window, model: ModelTensors, contents: Contents, remember: Callable[[], Statistics]) -> None:
+    """It leaves the model with the statistics from the window's start, so the model's own must be loaded after."""
+    saved, tensors, named = contents.manifest["step"]["window"], model.backend.tensors, model.named()
+    window.clear()
+    if saved is None:
+        return
+    window.count, window.total_share = saved["count"], float(saved["total_share"])
+    window.loss, window.losses_are_finite = np.float64(saved["loss"]), saved["losses_are_finite"]
+    summed = saved_shadows.restore(_SUMS, model, window.sums.shadows, contents)
+    window.sums.dense.update(map(tensors.identity, summed))
+    for name, stored in contents.section(_ROWS).items():
+        weight = model.weights[name].weight
+        info = widened(tensors.describe(weight))
+        with tensors.evaluating(info.device):
+            values = transfer.as_tensor(tensors, contents.tensors[f"{_VALUES}/{name}"].read(), info)
+            part = tensors.from_numpy(stored.read(), info.device), values
+            window.sums.sparse[tensors.identity(weight)] = tensors.from_rows([part], info.shape)
+    if window.total_share:
+        statistics = contents.section(_STATISTICS)
+        for name in named.keys() & (statistics.keys() | remember().values.keys()):
+            section = _STATISTICS if name in statistics else "weights" if name in model.weights else "buffers"
+            transfer.fill(tensors, named[name], contents.tensors[f"{section}/{name}"])
+        window.statistics = remember()

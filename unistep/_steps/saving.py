@@ -1,0 +1,107 @@
+"""A step's whole run in a checkpoint, and the way back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from unistep._checkpoint import file, random_state
+from unistep._checkpoint.blocks import Source
+from unistep._checkpoint.extra import as_json
+from unistep._checkpoint.file import Contents
+from unistep._checkpoint.model import ModelTensors
+from unistep._deferred import Deferred
+from unistep._errors import CheckpointError, some, warn
+from unistep._interrupts import Uninterrupted
+from unistep._steps import saved_shadows, saved_window
+from unistep.optimizers import _state_dict
+
+if TYPE_CHECKING:
+    from unistep._steps.train_one_step import TrainOneStep
+
+
+class LoadReport(NamedTuple):
+    """What `step.load` found."""
+
+    extra: Any  # What was given to `step.save`.
+    not_carried: tuple[str, ...]  # What the saved run had that this one could not be given.
+
+
+def _model(step: TrainOneStep) -> ModelTensors:
+    objective = step._objective
+    return ModelTensors.of(objective.backend, objective.function, objective.describe_weights())
+
+
+def save(step: TrainOneStep, path: Path, extra: object) -> None:
+    model, ema = _model(step), step._ema
+    manifest, sources = model.manifest() | {"extra": as_json(extra)}, model.sources()
+    optimizer = _state_dict.state_dict(step.optimizer, deferred=True)
+    for name, saved in optimizer["weights"].items():
+        for entry, value in saved["state"].items():
+            if isinstance(value, Deferred | np.ndarray):
+                sources[f"optimizer/{name}/{entry}"] = Source.of(value)
+                saved["state"][entry] = {"tensor": f"optimizer/{name}/{entry}"}
+    as_json(optimizer["schedules"], "The schedules' state")
+    manifest["step"] = {
+        "optimizer": optimizer,
+        "loss_scale": step._loss_scale.as_json(),
+        "ema": ema and ema.decay,
+        "window": saved_window.manifest(step._window),
+    }
+    if ema is not None:
+        ema.include(())
+        sources |= saved_shadows.sources("ema", model, ema.shadows, ema.shadows.by_identity)
+    sources |= saved_window.sources(step._window, model)
+    sources |= random_state.sources(model.backend, step._objective.modules())
+    file.write(path, manifest, sources)
+
+
+def load(step: TrainOneStep, path: Path, restores_random_state: bool) -> LoadReport:
+    model, objective = _model(step), step._objective
+    with file.reading(path) as contents, contextlib.ExitStack() as held:
+        with file.well_formed(), contextlib.ExitStack() as undo:
+            saved, extra = contents.manifest["step"], contents.manifest["extra"]
+            _check(step, model, contents, saved)
+            loss_scale = step._loss_scale.restored(saved["loss_scale"])
+            optimizer = _with_tensors(saved["optimizer"], contents)
+            dropped = ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
+            held.enter_context(Uninterrupted())
+            if restores_random_state:
+                dropped += random_state.restore(model.backend, objective.modules(), contents, undo)
+            # The last check and the first write for good: it takes all of its state, or raises and takes none.
+            step.optimizer.load_state_dict(optimizer)
+            undo.pop_all()
+        saved_window.restore(step._window, model, contents, objective.remember_statistics)
+        model.fill(contents)
+        if step._ema is not None:
+            step._ema.shadows.clear()
+            saved_shadows.restore("ema", model, step._ema.shadows, contents)
+        step._loss_scale, step._last = loss_scale, None
+    if dropped:
+        warn(f"The run will not go on exactly as it would have: {some(dropped)} could not be carried over from {path}.")
+    return LoadReport(extra, tuple(dropped))
+
+
+def _check(step: TrainOneStep, model: ModelTensors, contents: Contents, saved: Mapping[str, Any] | None) -> None:
+    if saved is None:
+        raise CheckpointError("It holds a model's weights, but no run to resume. Read it with Model.load_weights.")
+    model.check(contents)
+    if saved["ema"] is not None and step._ema is None:
+        raise CheckpointError(f"It has averaged weights, which this step would lose. Pass ema={saved['ema']}.")
+    saved_shadows.check("ema", model, contents)
+    saved_window.check(step._window, model, contents)
+
+
+def _with_tensors(state: Mapping[str, Any], contents: Contents) -> dict[str, Any]:
+    def resolved(value: Any) -> Any:
+        return contents.tensors[value["tensor"]].deferred() if isinstance(value, dict) else value
+
+    weights = {
+        name: saved | {"state": {entry: resolved(value) for entry, value in saved["state"].items()}}
+        for name, saved in state["weights"].items()
+    }
+    return {**state, "weights": weights}

@@ -1,0 +1,101 @@
+"""A tensor beside each weight, for sums of gradients and for averages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import NamedTuple
+
+from unistep._tracing.program import HALF_TYPES
+from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._tensors import Tensor, TensorInfo
+from unistep.optimizers._base import Optimizer
+
+
+class Shadow(NamedTuple):
+    weight: Tensor
+    tensor: Tensor
+    info: TensorInfo  # Of `tensor`.
+
+
+def widened(info: TensorInfo) -> TensorInfo:
+    """The shape, type and device of a weight's shadow."""
+    return TensorInfo(info.shape, "float32" if info.dtype in HALF_TYPES else info.dtype, info.device)
+
+
+class Shadows:
+    """Shadows are float32 or wider, and follow their weights to another device or type.
+
+    They are written by rules, as weights are, so that their arithmetic too runs on the engines.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.by_identity: dict[int, Shadow] = {}
+        self._names: dict[int, str] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drop all that holds on to the present shadows."""
+        self._rules: dict[type[Optimizer], Optimizer] = {}
+        self._last: tuple[Sequence[Tensor], Callable[[], bool]] = ((), lambda: True)
+
+    def __getstate__(self) -> object:
+        return self.backend, list(self.by_identity.values())  # Copied weights have new identities.
+
+    def __setstate__(self, state: tuple[Backend, list[Shadow]]) -> None:
+        self.backend, self._names = state[0], {}
+        self.by_identity = {self.backend.tensors.identity(shadow.weight): shadow for shadow in state[1]}
+        self._forget()
+
+    def track(self, infos: Sequence[WeightInfo]) -> None:
+        """Take the names of all of a step's weights, and let go of those that it no longer has."""
+        identity = self.backend.tensors.identity
+        self._names = {identity(info.weight): info.name for info in infos}
+        if self.by_identity.keys() - self._names.keys():
+            self.by_identity = {key: shadow for key, shadow in self.by_identity.items() if key in self._names}
+            self._forget()
+
+    def name(self, weight: Tensor) -> str:
+        return self._names.get(self.backend.tensors.identity(weight), "")
+
+    def clear(self) -> None:
+        self.by_identity = {}
+        self._forget()
+
+    def follow(self, weights: Sequence[Tensor]) -> None:
+        """Give each weight a shadow that suits it. A new one starts as a copy of its weight."""
+        seen, unchanged = self._last
+        if len(weights) == len(seen) and all(map(is_, weights, seen)) and unchanged():
+            return
+        tensors = self.backend.tensors
+        infos = [tensors.describe(weight) for weight in weights]
+        for weight, info in zip(weights, infos, strict=True):
+            old, wanted = self.by_identity.get(tensors.identity(weight)), widened(info)
+            if old is not None and old.info == wanted:
+                continue
+            with tensors.evaluating(info.device):
+                if old is not None and old.info.shape == info.shape:
+                    value = tensors.from_numpy(tensors.to_numpy(old.tensor), info.device)
+                else:
+                    value = tensors.detach(weight)
+                tensor = tensors.new_weight(tensors.cast(value, wanted.dtype), info.device)
+            self.by_identity[tensors.identity(weight)] = Shadow(weight, tensor, wanted)
+            if old is not None:
+                self._forget()
+        self._last = list(weights), tensors.watch_weights(weights, infos)
+
+    def __getitem__(self, weight: Tensor) -> Tensor:
+        return self.by_identity[self.backend.tensors.identity(weight)].tensor
+
+    def apply(self, rule: type[Optimizer], factor: float, sources: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        """Update some weights' shadows, with `sources` as the rule's gradients and `factor` as its rate."""
+        if not weights:
+            return
+        targets = [self[weight] for weight in weights]
+        if rule not in self._rules:
+            self._rules[rule] = optimizer = rule(on_nonfinite="ignore")
+            named = [WeightInfo(self.name(shadow.weight), shadow.tensor) for shadow in self.by_identity.values()]
+            optimizer._bind(self.backend, named, None)
+        self._rules[rule]._edit("lr", factor)
+        self._rules[rule]._apply(list(sources), targets)

@@ -1,0 +1,80 @@
+"""Weighted sums of gradients, one for each weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from unistep._engines.placement import describe_gradient
+from unistep._steps.shadows import Shadows, widened
+from unistep._tracing.state import State
+from unistep._tracing.value import Value
+from unistep.backends._backend import Backend, Gradients, WeightInfo
+from unistep.backends._tensors import Tensor
+from unistep.optimizers._base import Optimizer
+
+
+class _Start(Optimizer):
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        result: Value = self.lr * grad
+        return result
+
+
+class _Add(Optimizer):
+    def update(self, weight: Value, grad: Value, state: State) -> Value:
+        result: Value = weight + self.lr * grad
+        return result
+
+
+class GradientSums:
+    """A dense sum is kept in its weight's shadow. A sparse one stays sparse, for lazy updates."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.shadows = Shadows(backend)
+        self.dense: set[int] = set()  # The identities of the weights whose shadows hold a sum.
+        self.sparse: dict[int, Tensor] = {}
+
+    def clear(self) -> None:
+        self.dense, self.sparse = set(), {}
+
+    def track(self, infos: Sequence[WeightInfo]) -> None:
+        """Let go of the sums of weights that the step no longer has."""
+        self.shadows.track(infos)
+        self.dense &= self.shadows.by_identity.keys()
+        known = {self.shadows.backend.tensors.identity(info.weight) for info in infos}
+        self.sparse = {key: total for key, total in self.sparse.items() if key in known}
+
+    def add(self, grads: Gradients, weights: Sequence[Tensor], factor: float) -> None:
+        """Add all of the gradients, or raise and add none."""
+        tensors = self.shadows.backend.tensors
+        dense, sparse = {}, {}
+        for grad, weight in zip(grads, weights, strict=True):
+            if grad is not None and tensors.is_sparse(grad):
+                sparse[tensors.identity(weight)] = self._sparse_sum(grad, weight, factor)
+            elif grad is not None:
+                dense[tensors.identity(weight)] = grad, weight
+        self.shadows.follow([weight for _, weight in dense.values()])
+        # Starting comes first: if it is the adding that raises, what was started is not yet part of any sum.
+        for rule, present in ((_Start, False), (_Add, True)):
+            pairs = [pair for key, pair in dense.items() if (key in self.dense) == present]
+            self.shadows.apply(rule, factor, [grad for grad, _ in pairs], [weight for _, weight in pairs])
+        self.dense.update(dense)
+        self.sparse.update(sparse)
+
+    def totals(self, weights: Sequence[Tensor]) -> Gradients:
+        """None for a weight that has had no gradient."""
+        keys = list(map(self.shadows.backend.tensors.identity, weights))
+        self.shadows.follow([weight for key, weight in zip(keys, weights, strict=True) if key in self.dense])
+        both = {key: w for key, w in zip(keys, weights, strict=True) if key in self.dense and key in self.sparse}
+        self.shadows.apply(_Add, 1.0, [self.sparse.pop(key) for key in both], list(both.values()))
+        return [self.shadows.by_identity[key].tensor if key in self.dense else self.sparse.get(key) for key in keys]
+
+    def _sparse_sum(self, grad: Tensor, weight: Tensor, factor: float) -> Tensor:
+        backend, tensors = self.shadows.backend, self.shadows.backend.tensors
+        info = tensors.describe(weight)
+        describe_gradient(backend, self.shadows.name(weight), info, grad)
+        with tensors.evaluating(info.device):
+            rows, values = tensors.rows(grad)
+            parts = [(rows, tensors.cast(values, widened(info).dtype) * factor)]
+            if (before := self.sparse.get(tensors.identity(weight))) is not None:
+                parts.append(tensors.rows(before))  # Which merges repeated rows, so that they never pile up.
+            return tensors.from_rows(parts, info.shape)

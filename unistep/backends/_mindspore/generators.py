@@ -1,0 +1,28 @@
+"""MindSpore's default random generator. The operations of `nn` and `ops` have their own, inside their kernels."""
+
+from __future__ import annotations
+
+import mindspore
+from mindspore import nn, ops
+
+from unistep.backends._backend import Module, RandomSource
+from unistep.backends._tensors import Array
+
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+def sources() -> dict[str, RandomSource]:
+    return {"mindspore": RandomSource(lambda: mindspore.get_rng_state().asnumpy().copy(), _write)}
+
+
+def _write(state: Array) -> None:
+    if state.shape != mindspore.get_rng_state().shape or state.dtype != "uint8":
+        raise ValueError("it has another size or type")
+    mindspore.set_rng_state(mindspore.Tensor(state))
+
+
+def draws_unseen(layer: Module) -> bool:
+    if not isinstance(layer, _DROPOUTS):
+        return False
+    operation = getattr(layer, "dropout", None)
+    return bool(operation.keep_prob < 1 if isinstance(operation, ops.Dropout) else layer.p)

@@ -1,0 +1,50 @@
+"""Keras's mixed precision, for the length of one step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Caster, Module
+from unistep.backends._tensorflow import calls, structure
+
+
+@contextlib.contextmanager
+def mixed(dtype: str, modules: Sequence[Module]) -> Iterator[Caster]:
+    """Layers with the policy "float32" get the mixed one, and the outermost give float32 for the loss."""
+    layers = structure.keras_layers(modules)
+    if not any(layer.compute_dtype == dtype or layer.dtype_policy.name == "float32" for layer in layers):
+        raise UnsupportedError(
+            f"On TensorFlow, precision={dtype!r} is a policy of Keras layers, and this step sees none that could "
+            "take it. Pass a Keras model whose layers are float32, or cast inside your own function."
+        )
+    before = [(layer, layer.dtype_policy) for layer in layers if layer.dtype_policy.name == "float32"]
+    policy = keras.DTypePolicy(f"mixed_{dtype}")
+    try:
+        for layer, _ in before:
+            layer.dtype_policy = policy
+        with calls.overriding(structure.outermost(layers), "call", _call_and_widen):
+            yield lambda forward: forward
+    finally:
+        for layer, own in before:
+            layer.dtype_policy = own
+
+
+def _call_and_widen(layer: Module, /, *args: Any, **kwargs: Any) -> Any:
+    return keras.tree.map_structure(_widened, type(layer).call(layer, *args, **kwargs))
+
+
+def _widened(output: Any) -> Any:
+    if not (isinstance(output, tf.Tensor) and output.dtype in (tf.float16, tf.bfloat16)):
+        return output
+    wide = tf.cast(output, tf.float32)
+    # Keras's losses look on the tensor for its mask, and for the logits behind a softmax.
+    for name in ("_keras_mask", "_keras_logits"):
+        if (value := getattr(output, name, None)) is not None:
+            setattr(wide, name, _widened(value))
+    return wide
