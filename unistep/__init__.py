@@ -16,6 +16,7 @@ from unistep._errors import (
     UnistepWarning,
     UnsupportedError,
 )
+from unistep._steps.passes import CompileChoice
 from unistep._steps.saving import LoadReport
 from unistep._steps.train_one_step import StepReport, TrainOneStep, TrainOneStepWithGradientClipping
 from unistep._steps.weights import named_weights, to_numpy, trainable_weights
@@ -31,6 +32,7 @@ BACKEND: str | None = _SELECTED
 __all__ = [
     "BACKEND",
     "CheckpointError",
+    "CompileChoice",
     "FileError",
     "InvalidAttributeError",
     "InvalidTypeError",

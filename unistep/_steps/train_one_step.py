@@ -19,6 +19,7 @@ from unistep._steps import saving
 from unistep._steps.ema import MovingAverage
 from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
+from unistep._steps.passes import CompileChoice, Passes
 from unistep._steps.window import MicroBatch, Window
 from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
@@ -55,6 +56,8 @@ class TrainOneStep:
         precision: "bfloat16" or "float16", through the framework's autocast.
         loss_scale: A number, or "dynamic". By default it is dynamic for float16, and otherwise 1.
         ema: The decay of a moving average of the weights. See `averaged_weights`.
+        compile: Whether to compile the forward and backward passes. "auto" does where that pays and is safe.
+            `compilation` says what was chosen.
 
     If a gradient is not finite or the call raises, the model's normalisation statistics are put back too.
     Ctrl-C leaves all of a call's effects or none.
@@ -70,6 +73,7 @@ class TrainOneStep:
         "_loss_scale",
         "_objective",
         "_optimizer",
+        "_passes",
         "_window",
     )
 
@@ -87,12 +91,14 @@ class TrainOneStep:
         precision: Literal["bfloat16", "float16"] | None = None,
         loss_scale: float | Literal["dynamic"] | None = None,
         ema: float | None = None,
+        compile: bool | Literal["auto"] = "auto",
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             found = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else type_name(optimizer)
             raise InvalidTypeError(f"optimizer must be one from unistep.optimizers, such as AdamW(), not {found}.")
         objective = Objective("net_with_loss", net_with_loss, train_weights, has_aux, training, precision=precision)
         self._objective, self._optimizer, backend = objective, optimizer, objective.backend
+        self._passes = Passes(objective, compile)
         self._window = Window(backend, accumulate, loss_reduction, batch_weight)
         self._loss_scale = LossScale.chosen(loss_scale, objective)
         self._ema = None if ema is None else MovingAverage(backend, ema)
@@ -131,12 +137,17 @@ class TrainOneStep:
         """The factor that the next loss will get."""
         return self._loss_scale.value
 
+    @property
+    def compilation(self) -> CompileChoice:
+        """Whether the forward and backward passes are compiled, and why."""
+        return self._passes.choice
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         objective, window, scale = self._objective, self._window, self._loss_scale.value
         self._check_ready()
         share, statistics, is_taken = window.share_of(args, kwargs), objective.remember_statistics(), False
         try:
-            loss, aux, grads, weights = objective.differentiate(args, kwargs, scale, window.wants_weight_penalties)
+            loss, aux, grads, weights = self._passes.differentiate(args, kwargs, scale, window.wants_weight_penalties)
             value: Any = objective.backend.tensors.to_numpy(loss)[()]
             with Uninterrupted():
                 self._bind(weights)
