@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import importlib
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -141,6 +143,15 @@ class Backend(abc.ABC):
     def rate_scale(self, name: str, weight: Tensor) -> float:
         """The factor on the learning rate that a weight carries itself. Called once, to warn of the rest."""
         return 1.0
+
+    def part(self, name: str, purpose: str) -> Any:
+        """A module of this backend's folder that few programs need, such as its side of a bridge."""
+        module = f"{type(self).__module__}.{name}"
+        if not hasattr(importlib.import_module(type(self).__module__), "__path__") or not importlib.util.find_spec(
+            module
+        ):
+            raise UnsupportedError(f"The {self.name} backend cannot {purpose}.")
+        return importlib.import_module(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from unistep.backends._registry import load
