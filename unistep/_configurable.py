@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
+import math
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -212,11 +213,18 @@ class Configurable:
 
     def __repr__(self) -> str:
         shown = (
-            f"{name}={getattr(self, name)!r}"
+            f"{name}={as_code(getattr(self, name))}"
             for name, field in self._fields.items()
             if not field.kw_only or getattr(self, name) != field.default
         )
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def as_code(value: object) -> str:
+    """A value's repr, mended where that is not code."""
+    if isinstance(value, float) and math.isinf(value):
+        return f"float('{value}')"
+    return value.__name__ if inspect.isfunction(value) else repr(value)
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:

@@ -8,7 +8,7 @@ from unistep._configurable import hyperparameter
 from unistep._transform import Transform
 from unistep.maths import State, Value
 
-__all__ = ["Centralize", "GradientLARS", "GradientNoise", "Lasso", "Transform", "WeightDecay"]
+__all__ = ["Centralize", "GradientLARS", "GradientNoise", "Lasso", "Maximize", "Transform", "WeightDecay"]
 
 
 class WeightDecay(Transform):
@@ -40,6 +40,18 @@ class Lasso(Transform):
 
     def transform(self, weight: Value, grad: Value, state: State) -> Value:
         return grad + self.rate * maths.sign(weight)
+
+
+class Maximize(Transform):
+    """−g, so that the optimizer climbs. A weight decay still shrinks the weights, as with torch's `maximize=True`.
+
+    >>> import numpy as np
+    >>> Maximize()(np.array([1.0, -2.0]))
+    array([-1.,  2.])
+    """
+
+    def transform(self, weight: Value, grad: Value, state: State) -> Value:
+        return -grad
 
 
 class GradientNoise(Transform):

@@ -35,7 +35,7 @@ from unistep.optimizers import SGD, Adam, AdamW, Momentum
         (lambda: Adam(engine="cuda"), ValueError, "'auto', 'fused', 'ops'"),
         (lambda: Adam(max_skips=0), ValueError, "max_skips must be at least 1"),
         (lambda: Adam(groups=[{"params": []}]), TypeError, "list of Group objects"),
-        (lambda: SGD(1, 0, 0, False, 0, None), TypeError, "too many positional"),
+        (lambda: SGD(1, 0, 0, False, 0, False, False, None), TypeError, "too many positional"),
         (lambda: ClipByValue(1, -1), ValueError, "must be below clip_max"),
         (lambda: ClipByGlobalNorm(), TypeError, "clip_norm"),
         (lambda: setattr(Adam(), "learning_rate", 0.1), AttributeError, "Did you mean lr?"),

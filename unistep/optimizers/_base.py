@@ -71,6 +71,8 @@ class Optimizer(Configurable, abc.ABC):
         max_skips: The skip that makes this many in a row raises.
         engine: "fused" raises for a weight that the fused engine cannot take, "auto" gives such a weight to
             the ops engine, and "ops" gives it all of them.
+        weight_attributes: Whether to read what a weight itself says of its training, as Paddle's can. Its own rate
+            then multiplies the optimizer's.
 
     Every argument is an attribute that can be set at any time, and is checked when it is.
     """
@@ -83,6 +85,7 @@ class Optimizer(Configurable, abc.ABC):
     on_nonfinite: str = _shared("skip", partial(_checks.one_of, choices=("skip", "raise", "ignore")))
     max_skips: int = _shared(50, partial(_checks.integer, at_least=1))
     engine: str = _shared("auto", partial(_checks.one_of, choices=("auto", "fused", "ops")))
+    weight_attributes: bool = _shared(True, _checks.flag)
 
     def init(self, weight: Value, state: State) -> None:
         """Declare a weight's state, by giving each entry its first value."""
@@ -174,6 +177,8 @@ class Optimizer(Configurable, abc.ABC):
             vars(self)[name] = value
         else:
             super()._edit(name, value)
+        if name == "weight_attributes":
+            self._planner.roster.read_rate_scales(value)
 
     def _refuse_while_averaged(self, what: str) -> None:
         """Raise if the weights are now standing in for others."""
@@ -184,7 +189,7 @@ class Optimizer(Configurable, abc.ABC):
 
     def _bind(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> None:
         with self._planner.lock:
-            self._planner.adopt(self, self._planner.roster.binding(backend, infos, model))
+            self._planner.adopt(self, self._planner.roster.binding(backend, infos, model, self.weight_attributes))
 
     def _apply(
         self,

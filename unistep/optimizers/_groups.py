@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from unistep import _checks
-from unistep._configurable import Edits
+from unistep._configurable import Edits, as_code
 from unistep._errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Backend
+from unistep.backends._backend import Backend, WeightInfo
+from unistep.optimizers import _globs
 from unistep.optimizers._roster import Member
 
 _OWN: dict[str, _checks.Check] = {
@@ -24,8 +24,7 @@ _NOT_OVERRIDDEN = ...  # Unlike a new object, it survives copying and pickling.
 
 
 class _BiasesAndNorms:
-    def __repr__(self) -> str:
-        return "<biases and norms>"
+    """The selector of `Group.no_decay`."""
 
 
 class Group:
@@ -33,7 +32,7 @@ class Group:
 
     Args:
         select: A glob on the weights' names, a predicate on `(name, weight)`, a layer, or a list of globs,
-            layers and weights.
+            layers and weights. In a glob, `{a,b}` matches either.
         lr_scale: A factor on the rate.
         frozen: Leave these weights and their state alone, and keep their gradients out of norms.
         optional: Do not raise if it selects nothing, for weights that arrive later.
@@ -83,7 +82,7 @@ class Group:
     @classmethod
     def no_decay(cls, **overrides: Any) -> Group:
         """`weight_decay=0` for biases, norm layers' weights, and anything else with fewer than two axes."""
-        return cls(_BiasesAndNorms(), weight_decay=0.0, **overrides)
+        return cls(_BiasesAndNorms(), **{"weight_decay": 0.0, **overrides})
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_overrides", ()):
@@ -116,12 +115,15 @@ class Group:
             setattr(self, name, value)
 
     def _matcher(self, backend: Backend) -> Callable[[Member], bool]:
-        tensors, tests = backend.tensors, []
+        tensors = backend.tensors
+        tests: list[object] = []
         identities: set[int] = set()
-        for selector in self._selectors:
+        if globs := tuple(each for each in self._selectors if isinstance(each, str)):
+            tests.append(globs)  # As one pattern, for a group may name hundreds of weights.
+        for selector in (each for each in self._selectors if not isinstance(each, str)):
             if backend.is_module(selector):
                 identities.update(tensors.identity(info.weight) for info in backend.weights(selector))
-            elif _is_predicate(selector) or isinstance(selector, str | _BiasesAndNorms):
+            elif _is_predicate(selector) or isinstance(selector, _BiasesAndNorms):
                 tests.append(selector)
             else:
                 _registry.require_tensor(backend, "A weight in a Group", selector)
@@ -131,11 +133,16 @@ class Group:
         )
 
     def __repr__(self) -> str:
-        shown = [repr(s) if isinstance(s, str | _BiasesAndNorms) else f"<{type(s).__name__}>" for s in self._selectors]
-        select = shown[0] if len(shown) == 1 else f"[{', '.join(shown[:4])}{', ...' if shown[4:] else ''}]"
         defaults = {"lr_scale": 1.0, "frozen": False, "optional": False}
         values = {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
-        return f"Group({', '.join([select, *(f'{k}={v!r}' for k, v in (values | self._overrides).items())])})"
+        arguments = [f"{name}={as_code(value)}" for name, value in (values | self._overrides).items()]
+        if self._exempts_from_decay:
+            return f"Group.no_decay({', '.join(each for each in arguments if each != 'weight_decay=0.0')})"
+        shown = [repr(s) if isinstance(s, str) else f"<{type(s).__name__}>" for s in self._selectors]
+        if shown[4:] and not all(isinstance(each, str) for each in self._selectors):
+            shown[4:] = ["..."]  # Globs are all shown, for then the repr is code.
+        select = shown[0] if len(shown) == 1 else f"[{', '.join(shown)}]"
+        return f"Group({', '.join([select, *arguments])})"
 
 
 def _is_predicate(thing: object) -> bool:
@@ -155,17 +162,22 @@ def _selectors(select: Any) -> tuple[Any, ...]:
     return selectors
 
 
+def is_bias_or_norm(weight: Member | WeightInfo) -> bool:
+    return weight.normalizes or len(weight.layout.shape if weight.layout else weight.weight.shape) < 2
+
+
 def _passes(test: Any, member: Member) -> bool:
     if isinstance(test, _BiasesAndNorms):
-        return member.normalizes or len(member.layout.shape if member.layout else member.weight.shape) < 2
-    if not isinstance(test, str):
+        return is_bias_or_norm(member)
+    if not isinstance(test, tuple):
         return bool(test(member.given_name or member.name, member.weight))
     if not member.given_name:
         raise InvalidValueError(
-            f"Group({test!r}) selects by name, but {member.name} has no name of its own. "
+            f"Group({test[0]!r}) selects by name, but {member.name} has no name of its own. "
             "Call optimizer.bind(net), or bind a dict of weights by name."
         )
-    return fnmatch.fnmatchcase(member.name, test) or fnmatch.fnmatchcase(member.given_name, test)
+    pattern = _globs.pattern(test)
+    return bool(pattern.match(member.name) or pattern.match(member.given_name))
 
 
 def assign(groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> list[int]:
@@ -178,7 +190,7 @@ def assign(groups: Sequence[Group], backend: Backend, members: Sequence[Member])
         globs = (each for each in group._selectors if isinstance(each, str))
         if group.optional:
             continue
-        if idle := [glob for glob in globs if not any(_passes(glob, member) for member in members)]:
+        if idle := [glob for glob in globs if not any(_passes((glob,), member) for member in members)]:
             raise InvalidValueError(f"{group!r}: {idle[0]!r} {_selects_nothing(members)}")
         if number not in numbers:
             shadowed = "selects only weights that an earlier group has taken. The first match wins, so move it up."

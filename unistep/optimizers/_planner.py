@@ -135,7 +135,7 @@ class Planner:
     def _replan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
     ) -> tuple[Plan | None, list[Tensor]]:
-        roster = self.roster.including(weights)
+        roster = self.roster.including(weights, optimizer.weight_attributes)
         backend = roster.backend
         assert backend is not None
         backend.tensors.require_eager()

@@ -47,15 +47,24 @@ class Roster:
         assert self.backend is not None
         return self._by_identity[self.backend.tensors.identity(weight)]
 
-    def including(self, weights: Sequence[Tensor]) -> Roster:
+    def read_rate_scales(self, attributes: bool) -> None:
+        for member in self.members:
+            assert self.backend is not None
+            reads = attributes and member.position != NO_POSITION
+            member.rate_scale = self.backend.rate_scale(member.name, member.weight) if reads else 1.0
+
+    def including(self, weights: Sequence[Tensor], attributes: bool = True) -> Roster:
         """With these weights as trainable members. New ones are named by first appearance."""
         backend = self.backend or _registry.backend_of("The first weight", weights[0])
         known = (self._by_identity.get(backend.tensors.identity(weight)) for weight in weights)
         new = [WeightInfo("", w) for w, member in zip(weights, known, strict=True) if not (member and member.trainable)]
-        return self.binding(backend, new, None) if new else self
+        return self.binding(backend, new, None, attributes) if new else self
 
-    def binding(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> Roster:
-        """With these names and layouts. An empty name asks for one by first appearance."""
+    def binding(self, backend: Backend, infos: Sequence[WeightInfo], model: object, attributes: bool = True) -> Roster:
+        """With these names and layouts. An empty name asks for one by first appearance.
+
+        `attributes` is the optimizer's `weight_attributes`.
+        """
         if self.backend is not None and self.backend is not backend:
             raise InvalidTypeError(
                 f"This optimizer updates {self.backend.name} weights, and these are {backend.name} weights. "
@@ -87,7 +96,7 @@ class Roster:
             if info.from_layer:
                 facts.update(layout=info.layout, normalizes=info.normalizes)
             if position != member.position or (info.trainable and not member.trainable):
-                facts.update(position=position, rate_scale=backend.rate_scale(name, info.weight))
+                facts.update(position=position, rate_scale=backend.rate_scale(name, info.weight) if attributes else 1.0)
             unchanged = all(getattr(member, fact) == value for fact, value in facts.items())
             members[key] = member if unchanged else dataclasses.replace(member, **facts)
         return Roster(backend, members.values())

@@ -5,13 +5,12 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
-import inspect
 import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from unistep import _checks
-from unistep._configurable import Configurable
+from unistep._configurable import Configurable, as_code
 from unistep._errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
 from unistep.schedules._arguments import scalar
 
@@ -159,4 +158,4 @@ class Schedule(Configurable, abc.ABC):
 def _as_code(value: object) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_as_code, value))}]"
-    return value.__name__ if inspect.isfunction(value) else repr(value)
+    return as_code(value)

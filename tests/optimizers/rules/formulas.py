@@ -16,17 +16,49 @@ def ema(old, new, decay):
     return decay * old + (1 - decay) * new
 
 
-def sgd(w, steps, momentum=0, weight_decay=0, nesterov=False, dampening=0):
+def decay(w, g, lr, weight_decay, decoupled):
+    return (w - lr * weight_decay * w, g) if decoupled else (w, g + weight_decay * w)
+
+
+def adam_direction(m, v, t, beta_1, beta_2, eps, bias_correction):
+    c1, c2 = 1 - beta_1**t, 1 - beta_2**t
+    return {
+        "moments": m / c1 / (sqrt(v / c2) + eps),
+        "rate": sqrt(c2) / c1 * m / (sqrt(v) + eps),
+        "none": m / (sqrt(v) + eps),
+    }[bias_correction]
+
+
+def sgd(
+    w,
+    steps,
+    momentum=0,
+    weight_decay=0,
+    nesterov=False,
+    dampening=0,
+    decoupled_weight_decay=False,
+    lr_in_momentum=False,
+):
     b = 0
     for t, g, lr in steps:
-        g = g + weight_decay * w
+        w, g = decay(w, g, lr, weight_decay, decoupled_weight_decay)
+        g, lr = (lr * g, 1) if lr_in_momentum else (g, lr)
         b = g if t == 1 else momentum * b + (1 - dampening) * g
         w = w - lr * (g + momentum * b if nesterov else b)
         yield w
 
 
-def momentum(w, steps, momentum=0.9, nesterov=False, weight_decay=0, dampening=0):
-    return sgd(w, steps, momentum, weight_decay, nesterov, dampening)
+def momentum(
+    w,
+    steps,
+    momentum=0.9,
+    nesterov=False,
+    weight_decay=0,
+    dampening=0,
+    decoupled_weight_decay=False,
+    lr_in_momentum=False,
+):
+    return sgd(w, steps, momentum, weight_decay, nesterov, dampening, decoupled_weight_decay, lr_in_momentum)
 
 
 def nesterov_ag(w, steps, momentum=0.9, weight_decay=0):
@@ -38,31 +70,34 @@ def nesterov_ag(w, steps, momentum=0.9, weight_decay=0):
         yield w
 
 
-def adam(w, steps, beta_1=0.9, beta_2=0.999, eps=1e-8, weight_decay=0, amsgrad=False):
+def adam(w, steps, beta_1=0.9, beta_2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, bias_correction="moments"):
     m = v = top = 0
     for t, g, lr in steps:
         g = g + weight_decay * w
         m, v = ema(m, g, beta_1), ema(v, g**2, beta_2)
         top = np.maximum(top, v) if amsgrad else v
-        w = w - lr * m / (1 - beta_1**t) / (sqrt(top / (1 - beta_2**t)) + eps)
+        w = w - lr * adam_direction(m, top, t, beta_1, beta_2, eps, bias_correction)
         yield w
 
 
-def adamw(w, steps, beta_1=0.9, beta_2=0.999, eps=1e-8, weight_decay=0.01, amsgrad=False):
+def adamw(w, steps, beta_1=0.9, beta_2=0.999, eps=1e-8, weight_decay=0.01, amsgrad=False, bias_correction="moments"):
     m = v = top = 0
     for t, g, lr in steps:
         m, v = ema(m, g, beta_1), ema(v, g**2, beta_2)
         top = np.maximum(top, v) if amsgrad else v
-        w = w - lr * (m / (1 - beta_1**t) / (sqrt(top / (1 - beta_2**t)) + eps) + weight_decay * w)
+        w = w - lr * (adam_direction(m, top, t, beta_1, beta_2, eps, bias_correction) + weight_decay * w)
         yield w
 
 
-def adamax(w, steps, beta_1=0.9, beta_2=0.999, eps=1e-8, weight_decay=0):
+def adamax(
+    w, steps, beta_1=0.9, beta_2=0.999, eps=1e-8, weight_decay=0, decoupled_weight_decay=False, eps_placement="gradient"
+):
     m = u = 0
+    a, b, c = (eps * (eps_placement == place) for place in ("peak", "gradient", "denominator"))
     for t, g, lr in steps:
-        g = g + weight_decay * w
-        m, u = ema(m, g, beta_1), np.maximum(beta_2 * u, abs(g) + eps)
-        w = w - lr * m / ((1 - beta_1**t) * u)
+        w, g = decay(w, g, lr, weight_decay, decoupled_weight_decay)
+        m, u = ema(m, g, beta_1), np.maximum(beta_2 * u + a, abs(g) + b)
+        w = w - lr * m / ((1 - beta_1**t) * (u + c))
         yield w
 
 
@@ -128,12 +163,21 @@ def adabound(
         yield w
 
 
-def adagrad(w, steps, initial_accumulator_value=0, eps=1e-10, weight_decay=0, lr_decay=0):
+def adagrad(
+    w,
+    steps,
+    initial_accumulator_value=0,
+    eps=1e-10,
+    weight_decay=0,
+    lr_decay=0,
+    decoupled_weight_decay=False,
+    eps_in_root=False,
+):
     s = initial_accumulator_value
     for t, g, lr in steps:
-        g = g + weight_decay * w
+        w, g = decay(w, g, lr, weight_decay, decoupled_weight_decay)
         s = s + g**2
-        w = w - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+        w = w - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s + eps) if eps_in_root else sqrt(s) + eps)
         yield w
 
 
@@ -147,22 +191,36 @@ def ftrl(
     beta=0,
     l2_shrinkage_regularization_strength=0,
     weight_decay=0,
+    decoupled_weight_decay=False,
 ):
     n, z, l1, l2 = initial_accumulator_value, 0, l1_regularization_strength, l2_regularization_strength
     for _, g, lr in steps:
-        g = g + weight_decay * w
+        w, g = decay(w, g, lr, weight_decay, decoupled_weight_decay)
         sigma = ((n + g**2) ** -lr_power - n**-lr_power) / lr
         n, z = n + g**2, z + g + 2 * l2_shrinkage_regularization_strength * w - sigma * w
         w = np.where(abs(z) <= l1, 0, (np.sign(z) * l1 - z) / ((beta + n**-lr_power) / lr + 2 * l2))
         yield w
 
 
-def rmsprop(w, steps, rho=0.99, momentum=0, eps=1e-8, centered=False, weight_decay=0):
-    m = v = b = 0
+def rmsprop(
+    w,
+    steps,
+    rho=0.99,
+    momentum=0,
+    eps=1e-8,
+    centered=False,
+    weight_decay=0,
+    decoupled_weight_decay=False,
+    eps_in_root=False,
+    lr_in_momentum=False,
+    initial_variance=0,
+):
+    m, v, b = 0, initial_variance, 0
     for _, g, lr in steps:
-        g = g + weight_decay * w
+        w, g = decay(w, g, lr, weight_decay, decoupled_weight_decay)
+        inner, lr = (lr, 1) if lr_in_momentum else (1, lr)
         m, v = ema(m, g, rho) if centered else 0, ema(v, g**2, rho)
-        b = momentum * b + g / (sqrt(v - m**2) + eps)
+        b = momentum * b + inner * g / (sqrt(v - m**2 + eps) if eps_in_root else sqrt(v - m**2) + eps)
         w = w - lr * b
         yield w
 
@@ -177,10 +235,10 @@ def rmsprop_graves(w, steps, rho=0.95, momentum=0.9, eps=1e-4, weight_decay=0):
         yield w
 
 
-def adadelta(w, steps, rho=0.9, eps=1e-6, weight_decay=0):
+def adadelta(w, steps, rho=0.9, eps=1e-6, weight_decay=0, decoupled_weight_decay=False):
     u = v = 0
     for _, g, lr in steps:
-        g = g + weight_decay * w
+        w, g = decay(w, g, lr, weight_decay, decoupled_weight_decay)
         v = ema(v, g**2, rho)
         d = sqrt(u + eps) / sqrt(v + eps) * g
         u, w = ema(u, d**2, rho), w - lr * d
@@ -215,12 +273,13 @@ def lion(w, steps, beta_1=0.9, beta_2=0.99, weight_decay=0):
         yield w
 
 
-def lamb(w, steps, beta_1=0.9, beta_2=0.999, eps=1e-6, weight_decay=0):
+def lamb(w, steps, beta_1=0.9, beta_2=0.999, eps=1e-6, weight_decay=0, decoupled_weight_decay=False, trust_ratio=True):
     m = v = 0
     for t, g, lr in steps:
         m, v = ema(m, g, beta_1), ema(v, g**2, beta_2)
-        u = m / (1 - beta_1**t) / (sqrt(v / (1 - beta_2**t)) + eps) + weight_decay * w
-        w = w - lr * norm(w) / norm(u) * u
+        u = m / (1 - beta_1**t) / (sqrt(v / (1 - beta_2**t)) + eps)
+        w, u = decay(w, u, lr, weight_decay, decoupled_weight_decay)
+        w = w - lr * (norm(w) / norm(u) if trust_ratio else 1) * u
         yield w
 
 

@@ -7,10 +7,25 @@ from tests import frameworks
 
 TORCH_NAMES = {"Momentum": "SGD", "Nadam": "NAdam"}
 
+# The options that give another framework's rule, at the values that give the library's own.
+NEUTRAL = {
+    "decoupled_weight_decay": False,
+    "lr_in_momentum": False,
+    "eps_in_root": False,
+    "initial_variance": 0,
+    "bias_correction": "moments",
+    "eps_placement": "gradient",
+    "trust_ratio": True,
+}
+
+
+def _without_neutral(arguments):
+    return {key: value for key, value in arguments.items() if (key, value) not in NEUTRAL.items()}
+
 
 def torch_keywords(name, arguments):
     """A full set of our arguments, as torch spells them."""
-    keywords = dict(arguments)
+    keywords = dict(arguments) if name in ("Nadam", "RAdam") else _without_neutral(arguments)
     keywords.pop("lazy", None)
     if name == "Muon":
         return {key: keywords[key] for key in keywords.keys() - {"adamw", "beta_1", "beta_2", "adamw_eps"}}
@@ -82,7 +97,7 @@ def keras_class(name):
 
 def keras_keywords(arguments):
     spellings = {"lr": "learning_rate", "lr_power": "learning_rate_power", "eps": "epsilon"}
-    return {spellings.get(key, key): value for key, value in arguments.items()}
+    return {spellings.get(key, key): value for key, value in _without_neutral(arguments).items()}
 
 
 def in_keras(name, w, steps, **arguments):

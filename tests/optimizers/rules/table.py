@@ -63,6 +63,17 @@ ADAMW = Case("AdamW", formulas.adamw, in_torch, MOMENTS, DECOUPLED)
 NADAM = Case("Nadam", formulas.nadam, in_torch, MOMENTS | {"momentum_decay": 0.5}, COUPLED)
 RADAM = Case("RAdam", formulas.radam, in_torch, MOMENTS, COUPLED)
 RMSPROP = Case("RMSprop", formulas.rmsprop, in_torch, DECAY | {"rho": 0.8, "eps": 0.1}, COUPLED)
+ADAMAX = Case("Adamax", formulas.adamax, in_torch, MOMENTS, COUPLED)
+ADAGRAD = Case(
+    "Adagrad",
+    formulas.adagrad,
+    in_torch,
+    DECAY | {"lr": 0.25, "initial_accumulator_value": 0.5, "eps": 0.1, "lr_decay": 0.05},
+    COUPLED | {"initial_accumulator_value": 2},
+)
+ADADELTA = Case(
+    "Adadelta", formulas.adadelta, in_torch, DECAY | {"lr": 0.5, "rho": 0.8, "eps": 0.01}, PLAIN | {"eps": 2}
+)
 LAMB = Case("Lamb", formulas.lamb, None, MOMENTS, DECOUPLED)
 ADEMAMIX = Case("AdEMAMix", formulas.ademamix, None, MOMENTS | {"beta_3": 0.97, "alpha": 2.0}, DECOUPLED)
 ADABOUND = Case(
@@ -108,6 +119,12 @@ def decoupled(case):
     return dataclasses.replace(case.but("decoupled", decoupled_weight_decay=True), units=DECOUPLED)
 
 
+def ported(case, variant, units=None, **arguments):
+    """With options that give another framework's rule. tests/porting compares those with the frameworks."""
+    return dataclasses.replace(case.but(variant, **arguments), library=None, units=units or case.units)
+
+
+KERAS = {"decoupled_weight_decay": True}
 CASES = [
     SGD,
     SGD.but("dampened", nesterov=False, dampening=0.3),
@@ -119,7 +136,7 @@ CASES = [
     ADAM.but("amsgrad", amsgrad=True),
     ADAMW,
     ADAMW.but("amsgrad", amsgrad=True),
-    Case("Adamax", formulas.adamax, in_torch, MOMENTS, COUPLED),
+    ADAMAX,
     NADAM,
     decoupled(NADAM),
     RADAM,
@@ -129,13 +146,7 @@ CASES = [
     ADEMAMIX.but("warmup", warmup_steps=12),
     ADABOUND,
     ADABOUND.but("amsgrad", amsgrad=True, base_lr=0.1),
-    Case(
-        "Adagrad",
-        formulas.adagrad,
-        in_torch,
-        DECAY | {"lr": 0.25, "initial_accumulator_value": 0.5, "eps": 0.1, "lr_decay": 0.05},
-        COUPLED | {"initial_accumulator_value": 2},
-    ),
+    ADAGRAD,
     FTRL,
     FTRL.but("power", lr_power=-0.375),
     RMSPROP,
@@ -147,7 +158,7 @@ CASES = [
         DECAY | {"rho": 0.8, "momentum": 0.6, "eps": 0.1},
         COUPLED | {"eps": 2},
     ),
-    Case("Adadelta", formulas.adadelta, in_torch, DECAY | {"lr": 0.5, "rho": 0.8, "eps": 0.01}, PLAIN | {"eps": 2}),
+    ADADELTA,
     Case("SMORMS3", formulas.smorms3, None, DECAY | {"lr": 0.125, "eps": 0.1}, COUPLED | {"eps": 2}),
     Case("MSVAG", formulas.msvag, None, DECAY | {"beta": 0.8}, PLAIN),
     Case("Lion", formulas.lion, in_keras, DECAY | {"beta_1": 0.75, "beta_2": 0.875}),
@@ -186,4 +197,25 @@ CASES = [
         MOMENTS | {"warmup_steps": 6, "r": 0.5, "weight_lr_power": 1.5},
         DECOUPLED,
     ),
+    ported(SGD, "keras", **KERAS, lr_in_momentum=True),
+    ported(MOMENTUM, "keras", **KERAS, lr_in_momentum=True),
+    ported(ADAM, "mindspore", bias_correction="rate"),
+    ported(ADAMW, "mindspore", bias_correction="none"),
+    ported(ADAMAX, "keras", DECOUPLED, **KERAS, eps_placement="denominator"),
+    ported(ADAMAX, "paddle", eps_placement="peak"),
+    ported(ADAGRAD, "keras", {"eps": 2, "initial_accumulator_value": 2}, **KERAS, eps_in_root=True),
+    ported(FTRL, "keras", **KERAS),
+    ported(
+        RMSPROP,
+        "all-options",
+        {"eps": 2, "initial_variance": 2},
+        **KERAS,
+        eps_in_root=True,
+        momentum=0.6,
+        lr_in_momentum=True,
+        initial_variance=1.0,
+    ),
+    ported(ADADELTA, "keras", **KERAS),
+    ported(LAMB, "keras", **KERAS),
+    ported(LAMB, "without-ratio", trust_ratio=False),
 ]

@@ -6,7 +6,7 @@ from unistep._configurable import hyperparameter
 from unistep._errors import InvalidValueError
 from unistep.maths import State, Value, clamp, full_like, sqrt, where, zeros_like
 from unistep.optimizers._base import Optimizer, Rate
-from unistep.optimizers._rules.terms import penalized
+from unistep.optimizers._rules.terms import root, with_decay
 
 
 class Adagrad(Optimizer):
@@ -16,7 +16,8 @@ class Adagrad(Optimizer):
         s ← s + g²                                      (s starts at initial_accumulator_value)
         w ← w − lr / (1 + (t − 1)·lr_decay) · g / (√s + eps)
 
-    With `lazy`, a sparse gradient moves only its own rows. Keras and MindSpore put eps inside the root.
+    With `lazy`, a sparse gradient moves only its own rows. `eps_in_root` divides by √(s + eps), as Keras and
+    MindSpore do. `decoupled_weight_decay` takes AdamW's decay, as Keras does.
 
     >>> import numpy as np
     >>> weight, optimizer = np.zeros(1), Adagrad(lr=1.0)
@@ -32,15 +33,17 @@ class Adagrad(Optimizer):
     weight_decay: float = hyperparameter(0.0, at_least=0)
     lr_decay: float = hyperparameter(0.0, at_least=0)
     lazy: bool = False
+    decoupled_weight_decay: bool = False
+    eps_in_root: bool = False
 
     def init(self, weight: Value, state: State) -> None:
         state.sum_of_squares = full_like(weight, self.initial_accumulator_value)
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        grad = penalized(grad, weight, self.weight_decay)
+        weight, grad = with_decay(weight, grad, self.lr, self.weight_decay, self.decoupled_weight_decay)
         state.sum_of_squares = state.sum_of_squares + grad**2
         rate = self.lr / (1 + (state.step - 1) * self.lr_decay)
-        return weight - rate * grad / (sqrt(state.sum_of_squares) + self.eps)
+        return weight - rate * grad / root(state.sum_of_squares, self.eps, self.eps_in_root)
 
     def _updates_rows_only(self) -> bool:
         return self.lazy
@@ -55,7 +58,8 @@ class Ftrl(Optimizer):
         w ← (clamp(z, −l1, l1) − z) / ((s′^−lr_power + beta) / lr + 2·l2)
 
     It solves for w from z, so it forgets most of the starting weights: a zero first gradient gives w = 0.
-    A rate of 0 leaves w, s and z alone, where Keras gives NaN. The decay is TensorLayerX's; Keras's is decoupled.
+    A rate of 0 leaves w, s and z alone, where Keras gives NaN. The decay is TensorLayerX's;
+    `decoupled_weight_decay` gives Keras's.
 
     >>> import numpy as np
     >>> weight = np.zeros(2)
@@ -72,6 +76,7 @@ class Ftrl(Optimizer):
     beta: float = hyperparameter(0.0, at_least=0)
     l2_shrinkage_regularization_strength: float = hyperparameter(0.0, at_least=0)
     weight_decay: float = hyperparameter(0.0, at_least=0)
+    decoupled_weight_decay: bool = False
 
     def validate(self) -> None:
         if not self.lr_power and self.initial_accumulator_value != Ftrl.initial_accumulator_value:
@@ -86,7 +91,8 @@ class Ftrl(Optimizer):
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         moves = self.lr > 0
         inverse_lr = where(moves, 1 / self.lr, 0)
-        grad = moves * penalized(grad, weight, self.weight_decay)
+        weight, grad = with_decay(weight, grad, self.lr, self.weight_decay, self.decoupled_weight_decay)
+        grad = moves * grad
         before = self._curvature(state.sum_of_squares)
         state.sum_of_squares = state.sum_of_squares + grad**2
         after = self._curvature(state.sum_of_squares)

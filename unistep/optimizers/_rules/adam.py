@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from unistep._configurable import hyperparameter
+from unistep._configurable import choice, hyperparameter
 from unistep.maths import Operand, State, Value, maximum, moving_average, sqrt, zeros_like
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._rules.terms import decayed, penalized
+
+_CORRECTIONS = ("moments", "rate", "none")
 
 
 def move_moments(grad: Value, state: State, beta_1: float, beta_2: float, amsgrad: bool = False) -> Value:
@@ -18,13 +20,23 @@ def move_moments(grad: Value, state: State, beta_1: float, beta_2: float, amsgra
 
 
 def adam_step(
-    grad: Value, state: State, lr: Operand, beta_1: float, beta_2: float, eps: float, amsgrad: bool = False
+    grad: Value,
+    state: State,
+    lr: Operand,
+    beta_1: float,
+    beta_2: float,
+    eps: float,
+    amsgrad: bool = False,
+    bias_correction: str = "moments",
 ) -> Value:
-    """Move `state.mean` and `state.variance`, and give lr·(m/c1) / (√(v/c2) + eps)."""
+    """Move `state.mean` and `state.variance`, and give lr·(m/c1) / (√(v/c2) + eps), or one of its variants."""
     variance = move_moments(grad, state, beta_1, beta_2, amsgrad)
+    if bias_correction == "none":
+        return lr * state.mean / (sqrt(variance) + eps)
     # Both bias corrections are folded into scalars, which leaves one root and one division an element.
     root = sqrt(1 - beta_2**state.step)
-    return lr * root / (1 - beta_1**state.step) * state.mean / (sqrt(variance) + eps * root)
+    numerator = lr * root / (1 - beta_1**state.step) * state.mean
+    return numerator / (sqrt(variance) + (eps * root if bias_correction == "moments" else eps))
 
 
 class AdamBase(Optimizer):
@@ -59,8 +71,10 @@ class Adam(AmsgradBase):
         v ← beta_2·v + (1 − beta_2)·g²
         w ← w − lr·(m / (1 − beta_1ᵗ)) / (√(v / (1 − beta_2ᵗ)) + eps)
 
-    `amsgrad` divides by the largest v so far (Reddi et al., 2018). Keras and MindSpore add eps before
-    correcting v, so they take smaller early steps on small gradients.
+    `amsgrad` divides by the largest v so far (Reddi et al., 2018).
+
+    `bias_correction="rate"` corrects the rate and adds eps to the uncorrected √v, as Keras and MindSpore do. That
+    takes smaller early steps on small gradients. "none" corrects nothing.
 
     With `lazy`, a sparse gradient moves only its own rows of w, m and v. t still counts every update.
 
@@ -72,10 +86,13 @@ class Adam(AmsgradBase):
     """
 
     lazy: bool = False
+    bias_correction: str = choice(*_CORRECTIONS)
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         grad = penalized(grad, weight, self.weight_decay)
-        return weight - adam_step(grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad)
+        return weight - adam_step(
+            grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad, self.bias_correction
+        )
 
     def _updates_rows_only(self) -> bool:
         return self.lazy
@@ -86,7 +103,7 @@ class AdamW(AmsgradBase):
 
         w ← (1 − lr·weight_decay)·w, then Adam's step on the undecayed gradient
 
-    MindSpore's `AdamWeightDecay` has no bias correction.
+    `bias_correction` is as in `Adam`: Keras's AdamW has "rate", and MindSpore's `AdamWeightDecay` has "none".
 
     >>> import numpy as np
     >>> weight = np.ones(1)
@@ -96,7 +113,10 @@ class AdamW(AmsgradBase):
     """
 
     weight_decay: float = 0.01
+    bias_correction: str = choice(*_CORRECTIONS)
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         weight = decayed(weight, self.lr, self.weight_decay)
-        return weight - adam_step(grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad)
+        return weight - adam_step(
+            grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad, self.bias_correction
+        )

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from unistep._configurable import count, hyperparameter
+from unistep._configurable import choice, count, hyperparameter
 from unistep._errors import InvalidValueError
 from unistep.maths import State, Value, clamp, exp, log, maximum, minimum, moving_average, sqrt, where, zeros_like
 from unistep.optimizers._base import Rate
 from unistep.optimizers._rules.adam import AdamBase, AmsgradBase, move_moments
-from unistep.optimizers._rules.terms import decayed, penalized
+from unistep.optimizers._rules.terms import decayed, with_decay
 
 
-class Adamax(AdamBase):
+class _EitherDecay(AdamBase):
+    decoupled_weight_decay: bool = False
+
+    def _with_decay(self, weight: Value, grad: Value) -> tuple[Value, Value]:
+        return with_decay(weight, grad, self.lr, self.weight_decay, self.decoupled_weight_decay)
+
+
+class Adamax(_EitherDecay):
     """Adam with the infinity norm (Kingma and Ba, 2015), as in `torch.optim.Adamax`.
 
         g ← g + weight_decay·w
@@ -18,7 +25,8 @@ class Adamax(AdamBase):
         u ← max(beta_2·u, |g| + eps)
         w ← w − lr·m / ((1 − beta_1ᵗ)·u)
 
-    Keras and MindSpore divide by u + eps instead. Paddle adds eps to beta_2·u.
+    `eps_placement="peak"` adds eps to beta_2·u instead, as Paddle does, and "denominator" divides by u + eps, as
+    Keras and MindSpore do. The decay is Adam's, or AdamW's with `decoupled_weight_decay`.
 
     >>> import numpy as np
     >>> weight = np.zeros(2)
@@ -28,25 +36,20 @@ class Adamax(AdamBase):
     """
 
     lr: Rate = 2e-3
+    eps_placement: str = choice("gradient", "peak", "denominator")
 
     def init(self, weight: Value, state: State) -> None:
         state.mean = zeros_like(weight)
         state.peak = zeros_like(weight)
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        grad = penalized(grad, weight, self.weight_decay)
+        weight, grad = self._with_decay(weight, grad)
         state.mean = moving_average(state.mean, grad, self.beta_1)
-        state.peak = maximum(self.beta_2 * state.peak, abs(grad) + self.eps)
-        return weight - self.lr / (1 - self.beta_1**state.step) * state.mean / state.peak
+        state.peak = maximum(self._padded("peak", self.beta_2 * state.peak), self._padded("gradient", abs(grad)))
+        return weight - self.lr / (1 - self.beta_1**state.step) * state.mean / self._padded("denominator", state.peak)
 
-
-class _EitherDecay(AdamBase):
-    decoupled_weight_decay: bool = False
-
-    def _with_decay(self, weight: Value, grad: Value) -> tuple[Value, Value]:
-        if self.decoupled_weight_decay:
-            return decayed(weight, self.lr, self.weight_decay), grad
-        return weight, penalized(grad, weight, self.weight_decay)
+    def _padded(self, place: str, value: Value) -> Value:
+        return value + self.eps if place == self.eps_placement else value
 
 
 class Nadam(_EitherDecay):

@@ -6,7 +6,7 @@ from unistep._configurable import hyperparameter
 from unistep._errors import InvalidValueError
 from unistep.maths import State, Value, full_like, minimum, moving_average, sqrt, zeros_like
 from unistep.optimizers._base import Optimizer, Rate
-from unistep.optimizers._rules.terms import move_centered_moments, penalized
+from unistep.optimizers._rules.terms import move_centered_moments, penalized, root, with_decay
 
 
 class RMSprop(Optimizer):
@@ -18,8 +18,11 @@ class RMSprop(Optimizer):
         b ← momentum·b + g / (√(v − m²) + eps)
         w ← w − lr·b
 
-    The state holds v − m² itself, so rounding cannot make it negative. Keras and Paddle put eps inside the root.
-    They and MindSpore keep the rate inside b, and MindSpore starts v at 1.
+    The state holds v − m² itself, so rounding cannot make it negative.
+
+    The last four arguments give other frameworks' rules. `decoupled_weight_decay` takes AdamW's decay, `eps_in_root`
+    divides by √(v − m² + eps), `lr_in_momentum` multiplies g by the rate rather than b, and v starts at
+    `initial_variance`.
 
     >>> import numpy as np
     >>> weight = np.zeros(1)
@@ -34,28 +37,36 @@ class RMSprop(Optimizer):
     eps: float = hyperparameter(1e-8, above=0)
     centered: bool = False
     weight_decay: float = hyperparameter(0.0, at_least=0)
+    decoupled_weight_decay: bool = False
+    eps_in_root: bool = False
+    lr_in_momentum: bool = False
+    initial_variance: float = hyperparameter(0.0, at_least=0)
 
     def validate(self) -> None:
+        if self.lr_in_momentum and not self.momentum:
+            raise InvalidValueError(f"{type(self).__name__}: lr_in_momentum needs a momentum above 0.")
+        if self.initial_variance and not self.rho:
+            raise InvalidValueError(f"{type(self).__name__}: initial_variance needs a rho above 0.")
         if self.centered and not self.rho:
             raise InvalidValueError(f"{type(self).__name__}: centered needs a rho above 0, or the variance is 0.")
 
     def init(self, weight: Value, state: State) -> None:
-        state.variance = zeros_like(weight)
+        state.variance = full_like(weight, self.initial_variance) if self.initial_variance else zeros_like(weight)
         if self.centered:
             state.mean = zeros_like(weight)
         if self.momentum:
             state.velocity = zeros_like(weight)
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        grad = penalized(grad, weight, self.weight_decay)
+        weight, grad = with_decay(weight, grad, self.lr, self.weight_decay, self.decoupled_weight_decay)
         if self.centered:
             move_centered_moments(grad, state, self.rho)
         else:
             state.variance = moving_average(state.variance, grad**2, self.rho)
-        step = grad / (sqrt(state.variance) + self.eps)
+        step = (self.lr * grad if self.lr_in_momentum else grad) / root(state.variance, self.eps, self.eps_in_root)
         if self.momentum:
             state.velocity = step = self.momentum * state.velocity + step
-        return weight - self.lr * step
+        return weight - (step if self.lr_in_momentum else self.lr * step)
 
 
 class RMSpropGraves(Optimizer):
@@ -103,7 +114,8 @@ class Adadelta(Optimizer):
         u ← rho·u + (1 − rho)·d²
         w ← w − lr·d
 
-    The paper has no rate, which is lr=1. TensorLayerX defaults to a rate of 0.001.
+    The paper has no rate, which is lr=1. TensorLayerX defaults to a rate of 0.001. `decoupled_weight_decay` takes
+    AdamW's decay, as Keras does.
 
     >>> import numpy as np
     >>> weight = np.zeros(1)
@@ -116,13 +128,14 @@ class Adadelta(Optimizer):
     rho: float = hyperparameter(0.9, at_least=0, below=1)
     eps: float = hyperparameter(1e-6, above=0)
     weight_decay: float = hyperparameter(0.0, at_least=0)
+    decoupled_weight_decay: bool = False
 
     def init(self, weight: Value, state: State) -> None:
         state.variance = zeros_like(weight)
         state.step_variance = zeros_like(weight)
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        grad = penalized(grad, weight, self.weight_decay)
+        weight, grad = with_decay(weight, grad, self.lr, self.weight_decay, self.decoupled_weight_decay)
         state.variance = moving_average(state.variance, grad**2, self.rho)
         step = grad * sqrt((state.step_variance + self.eps) / (state.variance + self.eps))
         state.step_variance = moving_average(state.step_variance, step**2, self.rho)

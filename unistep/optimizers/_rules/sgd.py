@@ -6,7 +6,7 @@ from unistep._configurable import hyperparameter
 from unistep._errors import InvalidValueError
 from unistep.maths import State, Value, where, zeros_like
 from unistep.optimizers._base import Optimizer, Rate
-from unistep.optimizers._rules.terms import penalized
+from unistep.optimizers._rules.terms import penalized, with_decay
 
 
 class SGD(Optimizer):
@@ -16,7 +16,8 @@ class SGD(Optimizer):
         b ← momentum·b + (1 − dampening)·g      (b ← g the first time)
         w ← w − lr·b                            (with nesterov: w − lr·(g + momentum·b))
 
-    Keras keeps the rate inside b, so it differs once the rate changes.
+    For Keras's rule, `decoupled_weight_decay` takes AdamW's decay, and `lr_in_momentum` multiplies g by the rate
+    rather than b, which differs once the rate changes.
 
     >>> import numpy as np
     >>> weight = np.array([1.0, 2.0])
@@ -29,11 +30,13 @@ class SGD(Optimizer):
     weight_decay: float = hyperparameter(0.0, at_least=0)
     nesterov: bool = False
     dampening: float = hyperparameter(0.0, at_least=0, at_most=1)
+    decoupled_weight_decay: bool = False
+    lr_in_momentum: bool = False
 
     def validate(self) -> None:
         name = type(self).__name__
-        if not self.momentum and (self.nesterov or self.dampening):
-            raise InvalidValueError(f"{name}: nesterov and dampening need a momentum above 0.")
+        if not self.momentum and (self.nesterov or self.dampening or self.lr_in_momentum):
+            raise InvalidValueError(f"{name}: nesterov, dampening and lr_in_momentum need a momentum above 0.")
         if self.nesterov and self.dampening:
             raise InvalidValueError(f"{name}: nesterov needs dampening=0.")
 
@@ -42,12 +45,13 @@ class SGD(Optimizer):
             state.velocity = zeros_like(weight)
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        grad = penalized(grad, weight, self.weight_decay)
+        weight, grad = with_decay(weight, grad, self.lr, self.weight_decay, self.decoupled_weight_decay)
+        grad = self.lr * grad if self.lr_in_momentum else grad
         if self.momentum:
             push = where(state.step > 1, 1 - self.dampening, 1) * grad if self.dampening else grad
             state.velocity = self.momentum * state.velocity + push
             grad = grad + self.momentum * state.velocity if self.nesterov else state.velocity
-        return weight - self.lr * grad
+        return weight - (grad if self.lr_in_momentum else self.lr * grad)
 
 
 class Momentum(SGD):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unistep.maths import Operand, State, Value
+from unistep.maths import Operand, State, Value, sqrt
 
 
 def penalized(grad: Value, weight: Value, weight_decay: float) -> Value:
@@ -13,6 +13,18 @@ def penalized(grad: Value, weight: Value, weight_decay: float) -> Value:
 def decayed(weight: Value, lr: Operand, weight_decay: float) -> Value:
     """Decoupled weight decay: the weight, shrunk."""
     return (1 - lr * weight_decay) * weight if weight_decay else weight
+
+
+def with_decay(weight: Value, grad: Value, lr: Operand, weight_decay: float, decoupled: bool) -> tuple[Value, Value]:
+    """The weight and the gradient, with the decay in one or the other."""
+    if decoupled:
+        return decayed(weight, lr, weight_decay), grad
+    return weight, penalized(grad, weight, weight_decay)
+
+
+def root(squares: Value, eps: float, eps_in_root: bool) -> Value:
+    """√squares, kept away from zero."""
+    return sqrt(squares + eps) if eps_in_root else sqrt(squares) + eps
 
 
 def move_centered_moments(grad: Value, state: State, decay: Operand) -> None:

@@ -7,7 +7,7 @@ from unistep._errors import InvalidValueError
 from unistep.maths import Operand, State, Value, norm, where, zeros_like
 from unistep.optimizers._base import Optimizer, Rate
 from unistep.optimizers._rules.adam import AdamBase, adam_step
-from unistep.optimizers._rules.terms import penalized
+from unistep.optimizers._rules.terms import penalized, with_decay
 
 
 def _trust_ratio(weight: Value, step: Value, coefficient: Operand = 1, eps: Operand = 0) -> Value:
@@ -22,7 +22,8 @@ class Lamb(AdamBase):
         u = (m / (1 − beta_1ᵗ)) / (√(v / (1 − beta_2ᵗ)) + eps) + weight_decay·w
         w ← w − lr·u·‖w‖ / ‖u‖                          (the ratio is 1 if either norm is 0)
 
-    Keras decays outside the ratio. Paddle drops the ratio when there is no decay.
+    `decoupled_weight_decay` shrinks w first and keeps the decay out of u, as Keras does. `trust_ratio=False` leaves
+    the ratio out, as Paddle does where there is no decay.
 
     >>> import numpy as np
     >>> weight = np.array([3.0, 4.0])
@@ -32,10 +33,13 @@ class Lamb(AdamBase):
     """
 
     eps: float = 1e-6
+    decoupled_weight_decay: bool = False
+    trust_ratio: bool = True
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        step = penalized(adam_step(grad, state, 1, self.beta_1, self.beta_2, self.eps), weight, self.weight_decay)
-        return weight - self.lr * _trust_ratio(weight, step) * step
+        step = adam_step(grad, state, 1, self.beta_1, self.beta_2, self.eps)
+        weight, step = with_decay(weight, step, self.lr, self.weight_decay, self.decoupled_weight_decay)
+        return weight - (self.lr * _trust_ratio(weight, step) if self.trust_ratio else self.lr) * step
 
 
 class LARS(Optimizer):

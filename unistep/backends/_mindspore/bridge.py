@@ -1,0 +1,99 @@
+"""MindSpore's side of a bridge.
+
+The public `vjp` runs the function again for a second backward pass, so this uses the private autograd under it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from mindspore._c_expression import run_backward
+from mindspore.common._grad_function import _Function
+from mindspore.common.api import _pynative_executor as executor
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Gradients
+from unistep.backends._tensors import Array, Tensor
+
+Pullback = Callable[[Gradients], Gradients]
+
+
+def view(tensor: Tensor) -> Array:
+    return np.asarray(tensor.asnumpy())  # It waits for queued work, and on the CPU shares a contiguous tensor.
+
+
+def borrow(array: Array, device: str) -> Tensor | None:
+    return None  # A write to it could not be seen, and a queued operation could read it after the call.
+
+
+def watch(tensor: Tensor) -> Callable[[], bool] | None:
+    return None  # `_version` misses `assign` and writes by index.
+
+
+def wants_gradient(tensor: Tensor) -> bool:
+    return bool(executor.requires_grad() and tensor._requires_grad)
+
+
+def uncompiled(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+@contextlib.contextmanager
+def _recording(on: bool) -> Iterator[None]:
+    flag, enabled = executor.grad_flag(), executor.enable_grad()
+    executor.set_grad_flag(on)
+    executor.set_enable_grad(True)  # A function that takes gradients itself needs it.
+    try:
+        yield
+    finally:
+        executor.set_grad_flag(flag)
+        executor.set_enable_grad(enabled)
+
+
+class _Bridged(_Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, outputs: Callable[[], Any], pullback: Pullback, *inputs: Tensor) -> Any:
+        context.pullback = pullback
+        context.save_for_backward(*inputs)
+        context.set_materialize_grads(False)
+        return outputs()
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor | None) -> Any:
+        with _recording(False):
+            found = context.pullback(list(grads))
+        if executor.requires_grad() and (live := [grad for grad in found if grad is not None]):
+            sources = [*context.saved_tensors, *(grad for grad in grads if grad is not None)]
+            guarded = iter(attach(sources, live, _refuse))
+            found = [None if grad is None else next(guarded) for grad in found]
+        return None, None, *found
+
+
+def _refuse(grads: Gradients) -> Gradients:
+    raise UnsupportedError("A bridge gives first derivatives only. Port the bridged function to go further.")
+
+
+def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
+    linked = _Bridged.apply(lambda: tuple(outputs), pullback, *inputs)
+    return list(linked) if isinstance(linked, tuple) else [linked]
+
+
+def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:
+    for tensor in inputs:
+        tensor._requires_grad = True
+    targets = (*inputs, *weights)
+    with _recording(bool(targets)):
+        outputs = function()
+
+    def pullback(grads: Gradients) -> Gradients:
+        pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None and y._requires_grad]
+        if not pairs:
+            return [None] * len(targets)
+        used, given = zip(*pairs, strict=True)
+        keep_graph, create_graph, allow_unused = True, False, True
+        return list(run_backward(used, given, keep_graph, create_graph, targets, allow_unused, accumulate_grad=False))
+
+    return pullback

@@ -1,0 +1,48 @@
+"""NumPy's side of a bridge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Gradients
+from unistep.backends._tensors import Array, Tensor
+
+
+def view(tensor: Tensor) -> Array:
+    return np.asarray(tensor)
+
+
+def borrow(array: Array, device: str) -> Tensor | None:
+    array = array.view()
+    array.flags.writeable = False
+    return array
+
+
+def watch(tensor: Tensor) -> Callable[[], bool] | None:
+    return None
+
+
+def wants_gradient(tensor: Tensor) -> bool:
+    return False
+
+
+def uncompiled(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+def record(
+    function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
+) -> Callable[[Gradients], Gradients]:
+    function()
+    return _no_pullback
+
+
+def _no_pullback(grads: Gradients) -> Gradients:
+    raise UnsupportedError(
+        "NumPy has no autodiff. Give its gradient with bridge(fn, backend='numpy', backward=...), "
+        "or cut the function's arguments off from autodiff."
+    )

@@ -1,0 +1,91 @@
+"""Paddle's side of a bridge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Gradients
+from unistep.backends._tensors import Array, Tensor
+
+Pullback = Callable[[Gradients], Gradients]
+
+
+def view(tensor: Tensor) -> Array:
+    return np.from_dlpack(tensor.detach()) if tensor.place.is_cpu_place() else np.asarray(tensor.numpy())
+
+
+def borrow(array: Array, device: str) -> Tensor | None:
+    # Paddle has no read-only tensors, and no kernels for the wider unsigned types.
+    known = array.dtype.kind != "u" or array.itemsize == 1
+    safe = device == "cpu" and array.flags.writeable and min(array.strides, default=1) > 0
+    return paddle.from_dlpack(array) if known and safe else None
+
+
+def watch(tensor: Tensor) -> Callable[[], bool] | None:
+    alias = tensor.detach()  # It counts writes with the tensor, and holds no graph.
+    version = alias.inplace_version
+    return lambda: bool(alias.inplace_version == version)
+
+
+def wants_gradient(tensor: Tensor) -> bool:
+    return bool(paddle.is_grad_enabled() and not tensor.stop_gradient)
+
+
+def uncompiled(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, outputs: Callable[[], Any], pullback: Pullback, *inputs: Tensor) -> Any:
+        context.pullback = pullback
+        context.save_for_backward(*inputs)
+        context.set_materialize_grads(False)
+        return outputs()
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor | None) -> Any:
+        inputs = context.saved_tensor()
+        with paddle.no_grad():
+            # Paddle crashes if an operation before this one is given None.
+            found = [
+                paddle.zeros_like(tensor) if grad is None and not tensor.is_leaf else grad
+                for tensor, grad in zip(inputs, context.pullback(list(grads)), strict=True)
+            ]
+        if paddle.is_grad_enabled() and (live := [grad for grad in found if grad is not None]):
+            sources = [*inputs, *(grad for grad in grads if grad is not None and not grad.stop_gradient)]
+            guarded = iter(attach(sources, live, _refuse))
+            found = [None if grad is None else next(guarded) for grad in found]
+        return tuple(found)
+
+
+def _refuse(grads: Gradients) -> Gradients:
+    raise UnsupportedError("A bridge gives first derivatives only. Port the bridged function to go further.")
+
+
+def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
+    linked = _Bridged.apply(lambda: tuple(outputs), pullback, *inputs)
+    return [linked] if isinstance(linked, paddle.Tensor) else list(linked)
+
+
+def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:
+    for tensor in inputs:
+        tensor.stop_gradient = False
+    targets = [*inputs, *weights]
+    with paddle.set_grad_enabled(bool(targets)):
+        # paddle.grad goes wrong on an output that is listed twice, is an input, or leads to another output.
+        outputs = [y.clone() if targets else y for y in function()]
+
+    def pullback(grads: Gradients) -> Gradients:
+        pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None and not y.stop_gradient]
+        if not pairs:
+            return [None] * len(targets)
+        used, given = map(list, zip(*pairs, strict=True))
+        return list(paddle.grad(used, targets, given, retain_graph=True, allow_unused=True))
+
+    return pullback

@@ -1,0 +1,96 @@
+"""TensorFlow's side of a bridge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Gradients
+from unistep.backends._tensorflow.tensors import unwrap
+from unistep.backends._tensors import Array, Tensor
+
+Pullback = Callable[[Gradients], Gradients]
+_ALIGNMENT = 64  # TensorFlow's kernels end the process on a buffer with less.
+
+
+def _value(tensor: Tensor) -> Tensor:
+    return tf.convert_to_tensor(unwrap(tensor))
+
+
+def view(tensor: Tensor) -> Array:
+    tensor = _value(tensor)
+    shares = "CPU" in tensor.backing_device and hasattr(tensor, "__dlpack__")
+    array = np.from_dlpack(tensor) if shares else np.array(tensor.numpy())
+    array.flags.writeable = False  # Constants and variables may be using the same buffer.
+    return array
+
+
+def borrow(array: Array, device: str) -> Tensor | None:
+    # The form of DLPack that TensorFlow reads cannot describe a read-only array.
+    safe = array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % _ALIGNMENT == 0
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__()) if safe else None
+
+
+def watch(tensor: Tensor) -> Callable[[], bool] | None:
+    return lambda: True  # A tensor never changes, and a variable leaves a buffer that is in use to write to a new one.
+
+
+def wants_gradient(tensor: Tensor) -> bool:
+    # Private: nothing public says whether a tape or a forward accumulator is watching a tensor.
+    return bool(PossibleTapeGradientTypes([_value(tensor)]))
+
+
+def uncompiled(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
+    """A tape would give an unused output a gradient of zeros, and 0·inf is NaN.
+
+    So each output is an operation of its own on a token, and only notes its gradient. The token's operation
+    comes after them all in a backward pass, and makes the one joint call.
+    """
+    values, count = [_value(tensor) for tensor in inputs], len(outputs)
+    noted: dict[int, Tensor] = {}
+
+    def joint(_: Tensor) -> Gradients:
+        grads = [noted.pop(place, None) for place in range(count)]
+        found = pullback(grads)
+        sources = [*values, *(grad for grad in grads if grad is not None)]
+        if PossibleTapeGradientTypes(sources) and (live := [grad for grad in found if grad is not None]):
+            guarded = iter(attach(sources, live, _refuse))
+            found = [None if grad is None else next(guarded) for grad in found]
+        return found
+
+    def link(place: int, output: Tensor) -> Tensor:
+        def note(grad: Tensor) -> Tensor:
+            noted[place] = tf.convert_to_tensor(grad)
+            return tf.zeros(())
+
+        return tf.custom_gradient(lambda _: (output, note))(token)
+
+    token = tf.custom_gradient(lambda *_: (tf.zeros(()), joint))(*values)
+    return [link(place, output) for place, output in enumerate(outputs)]
+
+
+def _refuse(grads: Gradients) -> Gradients:
+    raise UnsupportedError("A bridge gives first derivatives only. Port the bridged function to go further.")
+
+
+def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:
+    targets = [*inputs, *map(unwrap, weights)]
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(targets)
+        # A tape keeps only one of the gradients that are given for an output listed twice.
+        outputs = [tf.identity(_value(y)) for y in function()]
+
+    def pullback(grads: Gradients) -> Gradients:
+        used, given = zip(*((y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None), strict=True)
+        return list(tape.gradient(list(used), targets, list(given)))
+
+    return pullback

@@ -1,0 +1,100 @@
+"""torch's side of a bridge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Gradients
+from unistep.backends._tensors import Array, Tensor
+from unistep.backends._torch import internals
+
+Pullback = Callable[[Gradients], Gradients]
+_FIRST_ORDER = "A bridge gives first derivatives only, in reverse mode. Port the bridged function to go further."
+
+
+def view(tensor: Tensor) -> Array:
+    if not internals.has_memory(tensor):
+        raise UnsupportedError("A bridge needs tensors with memory. It cannot run under torch.func or torch.export.")
+    return np.from_dlpack(tensor.detach().cpu().resolve_conj().resolve_neg())
+
+
+def borrow(array: Array, device: str) -> Tensor | None:
+    # torch has no read-only tensors, and a negative stride ends the process.
+    safe = device == "cpu" and array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_dlpack(array) if safe else None
+
+
+def watch(tensor: Tensor) -> Callable[[], bool] | None:
+    if tensor.is_inference():
+        return None
+    alias, version = tensor.detach(), tensor._version  # They count together, and the alias holds no graph.
+    return lambda: bool(alias._version == version)
+
+
+def wants_gradient(tensor: Tensor) -> bool:
+    if torch.jit.is_tracing():
+        raise UnsupportedError("torch.jit.trace would take a bridged function's result for a constant.")
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise UnsupportedError(_FIRST_ORDER)
+    return bool(tensor.requires_grad and torch.is_grad_enabled())
+
+
+def uncompiled(function: Callable[[], Any]) -> Any:
+    # Asking first spares an eager program the compiler's slow import.
+    return torch.compiler.disable(function)() if torch.compiler.is_compiling() else function()
+
+
+class _Bridged(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, outputs: Callable[[], Any], pullback: Pullback, *inputs: Tensor) -> Any:
+        context.pullback = pullback
+        context.save_for_backward(*inputs)
+        context.set_materialize_grads(False)
+        return outputs()
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor | None) -> Any:
+        if context.pullback is None:
+            raise UnsupportedError("A backward pass has freed this bridged call. Give the first one retain_graph=True.")
+        with torch.no_grad():
+            found = context.pullback(list(grads))
+        if torch.is_grad_enabled() and (live := [grad for grad in found if grad is not None]):
+            sources = [*context.saved_tensors, *(grad for grad in grads if grad is not None)]
+            guarded = iter(attach(sources, live, _refuse))
+            found = [None if grad is None else next(guarded) for grad in found]
+        if not _keeps_graph():
+            context.pullback = None  # It holds the other framework's activations, and the loss may live on.
+        return None, None, *found
+
+
+def _keeps_graph() -> bool:
+    """The `retain_graph` of the backward pass that is running."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def _refuse(grads: Gradients) -> Gradients:
+    raise UnsupportedError(_FIRST_ORDER)
+
+
+def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
+    return list(_Bridged.apply(lambda: tuple(outputs), pullback, *inputs))
+
+
+def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:
+    targets = [*(tensor.requires_grad_() for tensor in inputs), *weights]
+    with torch.set_grad_enabled(bool(targets)):
+        outputs = function()
+
+    def pullback(grads: Gradients) -> Gradients:
+        pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None and y.requires_grad]
+        if not pairs:
+            return [None] * len(targets)
+        used, given = zip(*pairs, strict=True)
+        return list(torch.autograd.grad(used, targets, given, retain_graph=True, allow_unused=True))
+
+    return pullback
