@@ -103,11 +103,20 @@ def test_types_and_shapes(pair, dtype, shape):
 def test_complex_gradients_follow_one_convention(pair):
     caller, callee = pair
     values = np.array([1 + 2j, -0.5 + 0.25j])
-    real, imag = [getattr(getattr(caller.library, "math", None), n, None) or getattr(caller.library, n) for n in ("real", "imag")]
+
+    def parts(framework, z):
+        library = framework.library.math if framework.name == "tensorflow" else framework.library
+        return library.real(z), library.imag(z)
+
+    def square(z):
+        if callee.name != "mindspore":
+            return z * z
+        a, b = parts(callee, z)  # It cannot differentiate a complex product.
+        return callee.library.Complex()(a * a - b * b, 2 * a * b)
 
     def loss(z):
-        y = bridge(lambda z: z * z, callee.name)(z)
-        return caller.sum(real(y) + imag(y) * 3)
+        real, imaginary = parts(caller, bridge(square, callee.name)(z))
+        return caller.sum(real + imaginary * 3)
 
     (found,) = gradients(caller, loss, caller.tensor(values, "complex64"))
     a, b = values.real, values.imag  # The loss is a² − b² + 6ab.
@@ -165,9 +174,9 @@ def test_a_write_to_an_argument(pair):
         assert_array_equal(caller.numpy(x), X)
 
 
-@pytest.mark.parametrize("name", ["torch", "tensorflow", "paddle", "mindspore"])
+@pytest.mark.parametrize("name", ["tensorflow", "paddle", "mindspore"])
 def test_two_backward_passes_use_one_dropout_mask(name):
-    caller, callee = frameworks.load("paddle" if name == "torch" else "torch"), frameworks.load(name)
+    caller, callee = frameworks.load("torch"), frameworks.load(name)
     layer = bridge(callee.dropout(0.5)).as_layer(caller.name)
     x = tracked(caller, caller.tensor(np.ones(200)))
     y = layer(x)

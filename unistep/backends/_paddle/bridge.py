@@ -69,8 +69,25 @@ def _refuse(grads: Gradients) -> Gradients:
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
-    linked = _Bridged.apply(lambda: tuple(outputs), pullback, *inputs)
-    return [linked] if isinstance(linked, paddle.Tensor) else list(linked)
+    pending = [pullback]
+
+    def once(grads: Gradients) -> Gradients:
+        found = pending[0](grads)
+        pending.clear()
+        return found
+
+    def check(grad: Tensor) -> None:
+        # Paddle frees a PyLayer in its first backward pass, even with retain_graph, and crashes in a second.
+        if not pending:
+            raise UnsupportedError(
+                "Paddle cannot go back through a bridged call twice. Add up the losses, or call the function again."
+            )
+
+    returned = _Bridged.apply(lambda: tuple(outputs), once, *inputs)
+    linked = [returned] if isinstance(returned, paddle.Tensor) else list(returned)
+    for tensor in linked:
+        tensor.register_hook(check)
+    return linked
 
 
 def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:

@@ -15,8 +15,8 @@ from unistep.backends._tensors import ITEM_SIZE, Tensor, TensorInfo
 from unistep.porting._bridge import by_hand, memory, nests
 from unistep.porting._bridge.sides import Pullback, owner, require_eager, side
 
-# How torch, Paddle and NumPy refuse a write to an argument.
-_REFUSED_WRITE = re.compile(r"leaf var.*in-?place|(destination|array) is read-only", re.IGNORECASE)
+# How the frameworks refuse a write to an argument.
+_REFUSED_WRITE = re.compile(r"(?i)leaf (variable|tensor).*in-?place|modify tensor id of input|is read-only")
 _WRITES = (
     "The bridged function writes to one of its arguments, which a bridge cannot pass back to the caller. "
     "Use bridge(..., copy=True) to give it copies to write to, and return whatever the caller needs."

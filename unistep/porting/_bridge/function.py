@@ -65,7 +65,9 @@ class Bridge:
 
     def __repr__(self) -> str:
         function = self._callee.function
-        return f"bridge({getattr(function, '__name__', type(function).__name__)}, backend={self._callee.backend.name!r})"
+        return (
+            f"bridge({getattr(function, '__name__', type(function).__name__)}, backend={self._callee.backend.name!r})"
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         caller = sides.find_caller(self._callee.backend, nests.leaves((args, kwargs)))
@@ -97,7 +99,9 @@ class Bridge:
         From then on the layer's values count: each call writes them to the module, as does `layer.write_back()`.
         """
         caller = sides.named("backend", backend)
-        return caller.part("bridge_layer", "hold a bridged module as a layer").BridgedLayer(Mirror(self._callee, caller))
+        return caller.part("bridge_layer", "hold a bridged module as a layer").BridgedLayer(
+            Mirror(self._callee, caller)
+        )
 
 
 def _weights(backend: Backend, things: dict[str, Any]) -> list[WeightInfo]:
