@@ -73,6 +73,8 @@ def error(found, wanted, start):
 class Run:
     """A native optimizer on a small model. `make(weights)` gives it, alone or with a scheduler to step."""
 
+    native_scale = 1  # The loss scale that the native optimizer expects in its gradients.
+
     def __init__(self, framework, make, model=None, period=1):
         self.framework, self.model, self.period = framework, model or make_model(framework), period
         self.weights = unistep.trainable_weights(self.model)
@@ -83,7 +85,8 @@ class Run:
 
     def advance(self, steps):
         for _ in range(steps):
-            native_update(self.framework, self.native, self.weights, self.grads[len(self.trajectory)])
+            grads = [None if grad is None else self.native_scale * grad for grad in self.grads[len(self.trajectory)]]
+            native_update(self.framework, self.native, self.weights, grads)
             self.trajectory.append(flat(self.framework, self.weights))
             if self.scheduler is not None and len(self.trajectory) % self.period == 0:
                 self.scheduler.step()

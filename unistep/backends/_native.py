@@ -64,9 +64,12 @@ class NativeOptimizer(NamedTuple):
 class Request:
     """What the user has said besides the optimizer."""
 
-    def __init__(self, scheduler: Any, weights: Sequence[Tensor], without: Collection[str]) -> None:
+    def __init__(
+        self, scheduler: Any, weights: Sequence[Tensor], modules: Sequence[Any], without: Collection[str]
+    ) -> None:
         self._scheduler, self.took_scheduler = scheduler, False
         self.weights = weights  # The model's trainable ones, for an optimizer that does not know its own yet.
+        self.modules = modules  # Empty unless a model was given.
         self.without = frozenset(without)
         self.left_out: set[str] = set()
 

@@ -135,9 +135,12 @@ class Group:
     def __repr__(self) -> str:
         defaults = {"lr_scale": 1.0, "frozen": False, "optional": False}
         values = {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
-        arguments = [f"{name}={as_code(value)}" for name, value in (values | self._overrides).items()]
+        values |= self._overrides
+        if self._exempts_from_decay and values.get("weight_decay") == 0:
+            del values["weight_decay"]
+        arguments = [f"{name}={as_code(value)}" for name, value in values.items()]
         if self._exempts_from_decay:
-            return f"Group.no_decay({', '.join(each for each in arguments if each != 'weight_decay=0.0')})"
+            return f"Group.no_decay({', '.join(arguments)})"
         shown = [repr(s) if isinstance(s, str) else f"<{type(s).__name__}>" for s in self._selectors]
         if shown[4:] and not all(isinstance(each, str) for each in self._selectors):
             shown[4:] = ["..."]  # Globs are all shown, for then the repr is code.

@@ -108,7 +108,8 @@ def _arguments(kind: str, optimizer: Any) -> dict[str, Any]:
     if kind == "AdaMax":
         return moments | {"eps_placement": "denominator"}
     if kind == "AdamWeightDecay":
-        return moments | {"bias_correction": "none"}
+        # No correction cancels the rounding of 1 − beta2 here, so the rounded number is the one that counts.
+        return moments | {"bias_correction": "none", "beta_2": optimizer.beta2.item()}
     for option in ("use_nesterov", "use_lazy", "use_offload"):
         if getattr(optimizer, option):
             refuse(f"Adam({option}=True)")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
 
+from unistep._errors import InvalidValueError, warn
 from unistep.backends._native import NativeOptimizer, NativeWeight, Request, Spec, known_class, refuse, spec
 from unistep.backends._paddle import native_schedules
 from unistep.backends._paddle.native_state import Accumulators
@@ -42,6 +43,7 @@ def read(optimizer: Any, request: Request) -> NativeOptimizer:
     clips = [_clip(group) for group in groups]
     if len(groups) > 1 and any(clip and clip.kind == "ClipByGlobalNorm" for clip in clips):
         refuse("ClipGradByGlobalNorm with several parameter groups, for Paddle takes each group's norm by itself")
+    ahead = _one_update_ahead(groups, request) if kind == "Adam" else set()
     weights = []
     for group, clip in zip(groups, clips, strict=True):
         shared = {_SPELLINGS.get(key, key): _plain(key, group[key]) for key in keys.split()} | options
@@ -52,6 +54,7 @@ def read(optimizer: Any, request: Request) -> NativeOptimizer:
         for weight in group["params"]:
             own, transforms = _own_arguments(optimizer, kind, group, weight)
             step, state = accumulators.progress(weight, shared)
+            step += id(weight) in ahead
             scale, attributes = _rate_scale(optimizer, weight), _has_attributes(weight)
             weights.append(
                 NativeWeight(
@@ -70,6 +73,21 @@ def _groups(optimizer: Any) -> list[dict[str, Any]]:
         return [defaults | group for group in optimizer._param_groups]
     present = {key: getattr(optimizer, f"_{key}", getattr(optimizer, key, value)) for key, value in defaults.items()}
     return [present | {"params": optimizer._param_groups}]
+
+
+def _one_update_ahead(groups: Sequence[Mapping[str, Any]], request: Request) -> set[int]:
+    """The ids of the weights with sparse gradients, for which Adam's CPU kernel moves its powers before using them."""
+    on_cpu = {id(weight) for group in groups for weight in group["params"] if weight.place.is_cpu_place()}
+    if on_cpu and not request.modules and any(group["lazy_mode"] for group in groups):
+        raise InvalidValueError("With lazy_mode, pass the model too: only it shows which gradients are sparse.")
+    layers = (layer for module in request.modules for layer in module.sublayers(include_self=True))
+    found = on_cpu & {id(layer.weight) for layer in layers if isinstance(layer, paddle.nn.Embedding) and layer._sparse}
+    if found:
+        warn(
+            "On the CPU, Paddle's Adam corrects the bias of a sparse gradient as for the update after. The "
+            "embeddings are taken over with their counts one ahead, to match."
+        )
+    return found
 
 
 def _plain(key: str, value: Any) -> Any:

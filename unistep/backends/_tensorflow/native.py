@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from unistep._errors import InvalidValueError
+from unistep._errors import InvalidValueError, warn
 from unistep.backends._native import (
     NativeOptimizer,
     NativeWeight,
@@ -74,7 +74,17 @@ def read(optimizer: Any, request: Request) -> NativeOptimizer:
         weights.append(
             NativeWeight(weight, rule, own, rate, current, count if optimizer.built else 0, state, clip=clip)
         )
+    # These three rules are linear in a gradient, or make it dense first.
+    if (clip or kind not in ("SGD", "Adamax", "Lion")) and any(_is_embedding(each.weight) for each in weights):
+        warn(
+            "Where a batch uses a row of an embedding twice, Keras squares and clips the two gradients apart. "
+            "unistep adds them up first, so updates will differ there."
+        )
     return NativeOptimizer(weights, count)
+
+
+def _is_embedding(weight: Tensor | None) -> bool:
+    return getattr(weight, "name", None) == "embeddings"
 
 
 def _check_step_options(optimizer: Any, request: Request) -> None:

@@ -41,7 +41,8 @@ def from_native(
     _checks.one_of("cadence", cadence, ("update", "manual", None))
     backend = _backend_of(optimizer, model)
     infos = None if model is None else _networks.weights_of(model)[1]
-    request = Request(scheduler, [info.weight for info in infos or () if info.trainable], _features(without))
+    trainable = [info.weight for info in infos or () if info.trainable]
+    request = Request(scheduler, trainable, list(_networks.modules_of(backend, model).values()), _features(without))
     native = backend.part("native", "take over a native optimizer").read(optimizer, request)
     if scheduler is not None and not request.took_scheduler:
         raise InvalidValueError("scheduler= is for torch's schedulers. Leave it out: other optimizers hold their own.")
