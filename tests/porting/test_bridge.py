@@ -49,7 +49,8 @@ def test_any_shape_and_order_of_axes(autodiff, shape, dtype, data):
 
 
 def test_one_backward_call_for_all_outputs(autodiff):
-    Pair, seen = namedtuple("Pair", "left right"), []
+    Pair = namedtuple("Pair", "left right")
+    seen = []
 
     @dataclasses.dataclass(frozen=True)
     class Result:
@@ -86,7 +87,7 @@ def test_two_calls_with_one_work_buffer(autodiff):
 @pytest.mark.parametrize(
     ("backward", "message"),
     [
-        (None, "NumPy has no autodiff"),
+        (None, "Give its gradient"),
         (lambda grad, *_: grad, "for each entry of args"),
         (lambda grad, *_: (grad, grad, grad), "for each entry of args"),
         (lambda grad, *_: (grad, grad.sum(0)), r"shape \(4,\) for args\[1\]"),
@@ -98,15 +99,16 @@ def test_a_wrong_backward_is_named(autodiff, backward, message):
     gradient = WithGrad(lambda x, y: autodiff.sum(bridge(np.add, "numpy", backward=backward)(x, y)), wrt=(0, 1))
     # Paddle turns whatever is raised in a backward pass into an OSError.
     with pytest.raises(OSError if autodiff.name == "paddle" else UnistepError, match=message):
-        gradient(X, X)
+        gradient(autodiff.tensor(X), autodiff.tensor(X))
     close(gradients(autodiff, lambda x: autodiff.sum(square(x)), autodiff.tensor(X))[0], 2 * X)
 
 
 def test_a_keyword_cannot_lose_its_gradient(autodiff):
     bridged = bridge(lambda x, by: x * by, "numpy", backward=lambda grad, output, x, by: grad * by)
-    close(autodiff.numpy(WithGrad(lambda x, y: autodiff.sum(bridged(x, by=y)), wrt=0)(X, X * 2)[0]), X * 2)
+    x = autodiff.tensor(X)
+    close(autodiff.numpy(WithGrad(lambda x, y: autodiff.sum(bridged(x, by=y)), wrt=0)(x, x * 2)[0]), X * 2)
     with pytest.raises(ValueError, match="keyword argument 'by'"):
-        WithGrad(lambda x: autodiff.sum(bridged(x, by=x)), wrt=0)(X)
+        WithGrad(lambda x: autodiff.sum(bridged(x, by=x)), wrt=0)(x)
 
 
 def test_numpy_reads_the_callers_memory_and_cannot_write_to_it(autodiff):
@@ -159,17 +161,21 @@ def test_a_second_backward_pass(autodiff):
         with autodiff.library.GradientTape(persistent=True) as tape:
             y = square(x)
         close([tape.gradient(y, x), tape.gradient(y, x)], [2 * X, 2 * X])
+        close(tape.jacobian(y, x, experimental_use_pfor=False), np.diag(2 * X.ravel()).reshape(3, 4, 3, 4))
         return
     x = tracked(autodiff, autodiff.tensor(X))
     loss = square(x).sum()
     loss.backward(retain_graph=True)
-    if autodiff.name == "torch":
-        loss.backward()
-        close(x.grad, 4 * X)
-    with pytest.raises(Exception, match="retain_graph" if autodiff.name == "torch" else "twice"):
-        square_again = loss if autodiff.name == "paddle" else square(x)
-        for _ in range(2):
-            square_again.backward(*([] if autodiff.name == "paddle" else [x.detach()]))
+    if autodiff.name == "paddle":
+        with pytest.raises(OSError, match="twice"):
+            loss.backward()
+        return
+    loss.backward()
+    close(x.grad, 4 * X)
+    y = square(x)
+    y.backward(x.detach())
+    with pytest.raises(UnistepError, match="retain_graph"):
+        y.backward(x.detach())
 
 
 def test_a_second_derivative_raises(autodiff):
@@ -253,7 +259,7 @@ def test_a_result_that_could_hide_a_tensor_is_refused(autodiff):
 @pytest.mark.on("tensorflow")
 def test_in_tensorflows_other_modes(autodiff):
     tf, x = autodiff.library, autodiff.tensor(X)
-    with pytest.raises(NotImplementedError, match="runs eagerly"):
+    with pytest.raises(Exception, match="runs eagerly"):  # AutoGraph changes the type.
         tf.function(lambda x: square(x))(x)
     with pytest.raises(NotImplementedError, match="first derivatives only"), tf.autodiff.ForwardAccumulator(x, x):
         square(x)
@@ -300,8 +306,10 @@ def test_in_torchs_other_modes(autodiff):
 
 
 @pytest.mark.on("mindspore")
-def test_mindspores_jit_is_refused(autodiff):
+def test_mindspores_graphs_are_refused(autodiff, tmp_path, monkeypatch):
     import mindspore
+
+    monkeypatch.chdir(tmp_path)  # A failed compilation leaves a file.
 
     @mindspore.jit
     def function(x):
@@ -309,6 +317,14 @@ def test_mindspores_jit_is_refused(autodiff):
 
     with pytest.raises(Exception, match="runs eagerly"):
         function(autodiff.tensor(X))
+    layer = bridge(autodiff.dense(W.T.copy(), C[0])).as_layer("ms")
+
+    @mindspore.jit
+    def model(x):
+        return layer(x)
+
+    with pytest.raises(Exception, match="runs eagerly"):
+        model(autodiff.tensor(X))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import gc
 import re
-import weakref
 
 import numpy as np
 import pytest
@@ -197,13 +196,13 @@ def test_an_error_in_the_function_leaves_both_usable(pair):
 
     gradient = WithGrad(lambda x, fail: caller.sum(bridge(function, callee.name)(x, fail)), wrt=0)
     with pytest.raises(KeyError, match="mine"):
-        gradient(X, True)
-    close(caller.numpy(gradient(X, False)[0]), 2 * X * [[1], [0], [0]])
+        gradient(caller.tensor(X), True)
+    close(caller.numpy(gradient(caller.tensor(X), False)[0]), 2 * X * [[1], [0], [0]])
 
 
 def test_a_call_holds_no_memory_afterwards(pair):
     caller, callee = pair
-    bridged, alive = bridge(lambda x, mask: x * x * mask, callee.name), []
+    bridged = bridge(lambda x, mask: x * x * mask, callee.name)
 
     def loss(x):
         y = bridged(x, placed(X, 0))
@@ -214,10 +213,10 @@ def test_a_call_holds_no_memory_afterwards(pair):
     try:
         for _ in range(2):
             gradients(caller, loss, caller.tensor(X))
-        alive = [weakref.ref(thing) for thing in gc.get_objects(0) if type(thing).__name__ in ("_Backward", "_Call")]
+        young = [type(thing).__name__ for thing in gc.get_objects(0)]
     finally:
         gc.enable()
-    assert alive == []
+    assert not {"_Call", "_Backward", "_Argument"} & set(young)
 
 
 def test_trainable_weights_are_not_left_out_silently(pair):
@@ -235,7 +234,7 @@ def test_a_layer_trains_as_its_port_does(pair):
     layer, losses = bridge(module).as_layer(caller.name), []
     for first in (layer, ported):
         net = caller.module(lambda s, x: s.last(s.first(s.first(x))), first=first, last=caller.dense(*MLP[2:]))
-        step = TrainOneStep(WithLoss(net, caller.mse), SGD(0.1, grad_clip=ClipByGlobalNorm(1.0), engine="auto"))
+        step = TrainOneStep(WithLoss(net, caller.mse), SGD(0.1, grad_clip=ClipByGlobalNorm(1.0)))
         losses.append([step(X, C) for _ in range(3)])
     close(*losses, 1e-5)
     layer.write_back()
@@ -260,6 +259,19 @@ def test_a_layer_carries_mode_and_statistics(pair, tmp_path):
     resumed.load(tmp_path / "run.safetensors")
     close(caller.evaluate(fresh_layer, caller.tensor(X)), caller.evaluate(layer, caller.tensor(X)))
     close(callee.statistics(fresh)[0], 0.1 * X.mean(0))
+
+
+def test_mindspores_graph_mode_is_refused():
+    """A cell would run there without recording anything."""
+    import mindspore
+
+    torch, layer = frameworks.load("torch"), bridge(frameworks.load("mindspore").mlp(MLP)).as_layer("torch")
+    mindspore.set_context(mode=mindspore.GRAPH_MODE)
+    try:
+        with pytest.raises(NotImplementedError, match="PYNATIVE_MODE"):
+            layer(torch.tensor(X))
+    finally:
+        mindspore.set_context(mode=mindspore.PYNATIVE_MODE)
 
 
 def test_three_frameworks_in_one_call_are_refused():

@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import mindspore
 import numpy as np
 from mindspore._c_expression import run_backward
 from mindspore.common._grad_function import _Function
@@ -82,9 +83,14 @@ def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullba
 
 
 def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:
+    targets = (*inputs, *weights)
+    if targets and mindspore.get_context("mode") == mindspore.GRAPH_MODE:
+        raise UnsupportedError(
+            "A bridge needs MindSpore's PYNATIVE_MODE to record a cell. To compile it, put @mindspore.jit on its "
+            "construct."
+        )
     for tensor in inputs:
         tensor._requires_grad = True
-    targets = (*inputs, *weights)
     with _recording(bool(targets)):
         outputs = function()
 

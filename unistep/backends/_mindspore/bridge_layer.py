@@ -23,7 +23,8 @@ class BridgedLayer(mindspore.nn.Cell):  # type: ignore[misc]
         return [getattr(self, name) for name in self._mirror.names]
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
-        return self._mirror.call(self._twins(), self.training, args, kwargs)
+        # The compiler stops in this call and quotes its line, so the comment there is for the user.
+        return self._mirror.call(self._twins(), self.training, args, kwargs)  # A bridge runs eagerly, not under jit.
 
     def write_back(self) -> None:
         """Give the bridged module this layer's weights, as each call does first."""

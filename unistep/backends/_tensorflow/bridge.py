@@ -57,8 +57,11 @@ def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullba
     """
     values, count = [_value(tensor) for tensor in inputs], len(outputs)
     noted: dict[int, Tensor] = {}
+    attached = False
 
     def joint(_: Tensor) -> Gradients:
+        if not attached:  # Only a ForwardAccumulator asks so soon, and it would get zeros.
+            _refuse([])
         grads = [noted.pop(place, None) for place in range(count)]
         found = pullback(grads)
         sources = [*values, *(grad for grad in grads if grad is not None)]
@@ -75,11 +78,13 @@ def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullba
         return tf.custom_gradient(lambda _: (output, note))(token)
 
     token = tf.custom_gradient(lambda *_: (tf.zeros(()), joint))(*values)
-    return [link(place, output) for place, output in enumerate(outputs)]
+    linked = [link(place, output) for place, output in enumerate(outputs)]
+    attached = True
+    return linked
 
 
 def _refuse(grads: Gradients) -> Gradients:
-    raise UnsupportedError("A bridge gives first derivatives only. Port the bridged function to go further.")
+    raise UnsupportedError("A bridge gives first derivatives only, in reverse mode. Port the function to go further.")
 
 
 def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:

@@ -70,7 +70,8 @@ class Bridge:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        caller = sides.find_caller(self._callee.backend, nests.leaves((args, kwargs)))
+        # MindSpore's compiler stops in this call and quotes its line, so the comment there is for the user.
+        caller = sides.find_caller(self._callee.backend, (args, kwargs))  # A bridge runs eagerly, not under jit.
         if caller is self._callee.backend and self._callee.backward is None and not self._callee.copy:
             return self._callee.function(*args, **kwargs)
         return sides.side(caller).uncompiled(functools.partial(self._cross, caller, args, kwargs))
@@ -88,8 +89,8 @@ class Bridge:
             if names := [info.name for info in _weights(backend, things) if info.trainable]:
                 warn(
                     f"The bridged function has trainable {backend.name} weights ({some(names)}), which get no "
-                    f"gradients through it. To train them, use bridge(module).as_layer({caller.name!r}). "
-                    "If they are meant to stay as they are, freeze them."
+                    f"gradients through it. To train them, use bridge(module).as_layer({caller.name!r}), or pass "
+                    f"them as arguments from {caller.name}. If they are meant to stay as they are, freeze them."
                 )
         return result
 
@@ -108,7 +109,11 @@ def _weights(backend: Backend, things: dict[str, Any]) -> list[WeightInfo]:
     """The weights of a framework among some things, and in the modules among them."""
     found: list[WeightInfo] = []
     for label, thing in things.items():
-        for leaf in nests.leaves(thing):
+        try:
+            leaves = nests.leaves(thing)
+        except RecursionError:  # An outer variable may contain itself.
+            continue
+        for leaf in leaves:
             if backend.is_module(module := _networks.root(leaf)):
                 found += (info._replace(name=f"{label}.{info.name}") for info in backend.weights(module))
             elif backend.is_trainable(leaf):

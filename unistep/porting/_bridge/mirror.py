@@ -14,7 +14,7 @@ from typing import Any
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name, warn
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._tensors import Tensor
-from unistep.porting._bridge import memory, nests, sides
+from unistep.porting._bridge import memory, sides
 from unistep.porting._bridge.crossing import Callee, cross
 
 
@@ -71,10 +71,10 @@ class Mirror:
 
     def _call(self, twins: Sequence[Tensor], training: bool, args: Any, kwargs: Any) -> Any:
         backend, module, caller = self._callee.backend, self._callee.function, self._caller
+        found = sides.find_caller(backend, (args, kwargs))
+        if found.has_autodiff and found not in (caller, backend):
+            raise InvalidTypeError(f"This layer was made for {caller.name}, but is given a {found.name} tensor.")
         sides.require_eager(caller)
-        for leaf in nests.leaves((args, kwargs)):
-            if (found := sides.owner(leaf)) and found.has_autodiff and found not in (caller, backend):
-                raise InvalidTypeError(f"This layer was made for {caller.name}, but is given a {found.name} tensor.")
         state = self.write(twins)
         pairs = [(twin, info.weight) for twin, info in zip(twins, state, strict=True) if info.trainable]
         device = backend.tensors.describe(state[0].weight).device if state else "cpu"

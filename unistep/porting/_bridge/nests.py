@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from unistep._steps.inputs import map_leaves
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     """`nest` with `function` applied to each leaf, in order. What is unchanged is not copied."""
-    return map_leaves(lambda leaf: _through_fields(function, leaf), nest)
+    return map_leaves(functools.partial(_through_fields, function), nest)
 
 
 def _through_fields(function: Callable[[Any], Any], leaf: Any) -> Any:

@@ -13,6 +13,7 @@ from unistep._errors import InvalidTypeError, InvalidValueError, MissingFramewor
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Gradients
 from unistep.backends._tensors import Array, Tensor
+from unistep.porting._bridge import nests
 
 # From the gradients of some outputs, the gradients of the inputs. None stands for one that is unused.
 Pullback = Callable[[Gradients], Gradients]
@@ -85,9 +86,9 @@ def owner(leaf: object) -> Backend | None:
     return None
 
 
-def find_caller(callee: Backend, leaves: Sequence[object]) -> Backend:
+def find_caller(callee: Backend, arguments: Any) -> Backend:
     """The framework that a call comes from."""
-    found = {backend for leaf in leaves if (backend := owner(leaf))}
+    found = {backend for leaf in nests.leaves(arguments) if (backend := owner(leaf))}
     foreign = [backend for backend in found if backend.has_autodiff and backend is not callee]
     if len(foreign) > 1:
         names = " and ".join(sorted(backend.name for backend in foreign))
