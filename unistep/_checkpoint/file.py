@@ -158,7 +158,7 @@ def _check_start(file: IO[bytes]) -> tuple[int, bytes]:
     size, first = os.fstat(file.fileno()).st_size, file.read(256)
     length, text = int.from_bytes(first[:_LENGTH_BYTES], "little"), first[_LENGTH_BYTES:]
     if size < 256 and _START.startswith(text[: len(_START)]):
-        raise CheckpointError(f"It is truncated: it has only {size} bytes.")
+        raise CheckpointError(f"It has only {size} bytes: it is truncated, or is not a unistep checkpoint.")
     if not text.startswith(_START):
         kinds = [kind for magic, kind in _FOREIGN.items() if first.startswith(magic)]
         kind = "a safetensors file that unistep did not write" if text[:2] == b'{"' else kinds[0] if kinds else ""

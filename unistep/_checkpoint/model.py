@@ -100,16 +100,21 @@ def _by_name(infos: Iterable[WeightInfo]) -> dict[str, WeightInfo]:
     return found
 
 
+def _alone(net: object) -> ModelTensors:
+    backend, infos = _networks.weights_of(net)
+    return ModelTensors.of(backend, net, infos)
+
+
 def save_weights(net: object, path: object, extra: object = None) -> None:
     """Write a model's weights and buffers, with no state of its training."""
-    model = ModelTensors.of(_networks.weights_of(net)[0], net)
+    model = _alone(net)
     manifest: Mapping[str, Any] = model.manifest() | {"step": None, "extra": as_json(extra)}
     file.write(file.as_path(path), manifest, model.sources())
 
 
 def load_weights(net: object, path: object) -> Any:
     """Take the weights and buffers from any checkpoint of this model. Gives its `extra`."""
-    model = ModelTensors.of(_networks.weights_of(net)[0], net)
+    model = _alone(net)
     with file.reading(file.as_path(path)) as contents:
         with file.well_formed():
             model.check(contents)

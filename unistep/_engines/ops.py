@@ -144,7 +144,7 @@ class Work:
                 if node.operation == "noise":
                     return inputs.noise[index][repr(node.attribute)]
                 if node.operation == "grad":
-                    value = as_reals(tensors, grad, task.info.dtype, program.dtype)
+                    value = as_reals(tensors, grad, task.gradient_info.dtype, program.dtype)
                 else:
                     is_weight = node.operation == "weight"
                     source = task.slot.weight if is_weight else self._states[index][node.attribute]

@@ -45,6 +45,7 @@ class Slot:
     own_shaped: frozenset[str] = frozenset()  # The entries that are not.
     home: Home = NOWHERE
     address: int | None = None
+    narrow_type: str = ""  # A half type in which a float32 weight takes its gradients too.
     by_rows: bool = False  # Whether its last update touched only the rows of a sparse gradient.
 
     def real_layout(self, info: TensorInfo) -> Layout:
@@ -71,6 +72,11 @@ class Task(NamedTuple):
     program: Program
     group: int  # Which `Settings` it takes.
     lazy: bool = False  # Whether a sparse gradient updates only its own rows.
+
+    @property
+    def gradient_info(self) -> TensorInfo:
+        """The weight's description, as its gradient must fit it."""
+        return self.info._replace(dtype=self.slot.narrow_type) if self.slot.narrow_type else self.info
 
 
 class Cohort:

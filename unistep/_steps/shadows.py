@@ -15,7 +15,7 @@ from unistep.optimizers._base import Optimizer
 class Shadow(NamedTuple):
     weight: Tensor
     tensor: Tensor
-    info: TensorInfo  # Of `tensor`.
+    info: TensorInfo  # The weight's shape, type and device.
 
 
 def widened(info: TensorInfo) -> TensorInfo:
@@ -71,18 +71,17 @@ class Shadows:
         tensors = self.backend.tensors
         infos = [tensors.describe(weight) for weight in weights]
         for weight, info in zip(weights, infos, strict=True):
-            old, wanted = self.by_identity.get(tensors.identity(weight)), widened(info)
-            if old is not None and old.info == wanted:
+            old, kind = self.by_identity.get(tensors.identity(weight)), TensorInfo(info.shape, info.dtype, info.device)
+            if old is not None and old.info == kind:
                 continue
             with tensors.evaluating(info.device):
                 if old is not None and old.info.shape == info.shape:
                     value = tensors.from_numpy(tensors.to_numpy(old.tensor), info.device)
                 else:
                     value = tensors.detach(weight)
-                tensor = tensors.new_weight(tensors.cast(value, wanted.dtype), info.device)
-            self.by_identity[tensors.identity(weight)] = Shadow(weight, tensor, wanted)
-            if old is not None:
-                self._forget()
+                tensor = tensors.new_weight(tensors.cast(value, widened(info).dtype), info.device)
+            self.by_identity[tensors.identity(weight)] = Shadow(weight, tensor, kind)
+            self._forget()
         self._last = list(weights), tensors.watch_weights(weights, infos)
 
     def __getitem__(self, weight: Tensor) -> Tensor:
@@ -97,5 +96,8 @@ class Shadows:
             self._rules[rule] = optimizer = rule(on_nonfinite="ignore")
             named = [WeightInfo(self.name(shadow.weight), shadow.tensor) for shadow in self.by_identity.values()]
             optimizer._bind(self.backend, named, None)
+            for shadow in self.by_identity.values():
+                if shadow.info.dtype in HALF_TYPES:
+                    optimizer._planner.roster.member(shadow.tensor).narrow_type = shadow.info.dtype
         self._rules[rule]._edit("lr", factor)
         self._rules[rule]._apply(list(sources), targets)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep import _checks
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._steps.inputs import batch_size
 from unistep._steps.sums import GradientSums
 from unistep.backends._backend import Backend, Gradients, Statistics
@@ -45,6 +45,11 @@ class Window:
         self.statistics: Statistics | None = None  # From before its first micro-batch.
         self._only: MicroBatch | None = None
         self.sums.clear()
+
+    def __getstate__(self) -> object:
+        if self.count:  # What would put its statistics back belongs to the original model.
+            raise UnsupportedError("A step cannot be copied in mid-window. Call flush() first, or save and load it.")
+        return vars(self)
 
     @property
     def is_full(self) -> bool:

@@ -148,7 +148,8 @@ class Planner:
         assert picked is not None
         tasks = [self.task(optimizer, recipes, roster, member, groups[member]) for member in selection.members]
         infos = [
-            placement.describe_gradient(backend, t.slot.name, t.info, g) for t, g in zip(tasks, picked, strict=True)
+            placement.describe_gradient(backend, t.slot.name, t.gradient_info, g)
+            for t, g in zip(tasks, picked, strict=True)
         ]
         if any(task.lazy for task in tasks):
             self._check_lazy(roster, any(task.lazy and info.sparse for task, info in zip(tasks, infos, strict=True)))
