@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from unistep.backends._tensors import Array
 
@@ -13,6 +13,8 @@ class Deferred:
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], Array]
+    # Ranges of its first axis with their values, if it is large and can be read so.
+    blocks: Callable[[], Iterator[tuple[slice, Array]]] | None = None
 
 
 def fetched(array: Array | Deferred) -> Array:

@@ -71,6 +71,19 @@ def test_every_kind_of_state_comes_back(autodiff, make, path):
     assert_identical(found(), expected())
 
 
+def test_state_on_a_device_is_refilled_in_blocks(autodiff, path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 40)
+    step, weights = small.mlp(autodiff, Adam(lr=0.1, engine="ops"))
+    step(*reference.batch(0))
+    step.save(path)
+    results = []
+    for _ in range(2):
+        step(*reference.batch(1))
+        results.append(weights())
+        step.load(path)
+    assert_identical(*results)
+
+
 def test_state_is_restored(framework, path):
     (step, _), (resumed, weight) = (small.linear(framework, Momentum(lr=0.1)) for _ in range(2))
     step(rows(1))

@@ -98,7 +98,9 @@ class Stored(NamedTuple):
         return blocks.decoded(raw, self.dtype)
 
     def deferred(self) -> Deferred:
-        return Deferred(self.shape, self.dtype, self.read)
+        ranges = [rows for rows in blocks.row_blocks(self.shape, self.dtype) if rows is not None]
+        by_blocks = (lambda: ((rows, self.read(rows)) for rows in ranges)) if ranges else None
+        return Deferred(self.shape, self.dtype, self.read, by_blocks)
 
 
 class Contents(NamedTuple):

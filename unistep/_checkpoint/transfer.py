@@ -55,7 +55,7 @@ def fill(tensors: Tensors, target: Tensor, stored: Stored) -> None:
     for rows in _row_blocks(info):
         with tensors.evaluating(info.device):
             value = as_tensor(tensors, stored.read(rows), info)
-            tensors.assign(target, value) if rows is None else tensors.assign_block(target, rows, value)
+            tensors.assign(target, value) if rows is None else tensors.assign_block(target, (rows,), value)
 
 
 def as_tensor(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:

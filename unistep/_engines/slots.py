@@ -56,7 +56,7 @@ class Slot:
     def array(self, tensors: Tensors, name: str) -> Array:
         """An entry of the state on the host. It may be the entry itself."""
         entry: Array = self.state[name]
-        return entry if self.home.device is None else tensors.to_numpy(entry)
+        return entry if self.home.device is None else tensors.read_on_host(entry)
 
 
 # The hyperparameters and the rate of one group of weights, for one update.

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from unistep._deferred import Deferred
 from unistep._engines.interpreter import Interpreter, script
-from unistep._engines.slots import Clock, Home, Task
+from unistep._engines.slots import Clock, Home, Slot, Task
 from unistep._errors import InvalidValueError
 from unistep._tracing.graph import host_inputs
 from unistep._tracing.host import host_function
@@ -61,6 +62,34 @@ def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapp
         scalars = {e.name: kept.get(e.name, value) for e, value in zip(program.scalars, firsts, strict=True)}
     slot.state, slot.home, slot.clock = state, home, Clock(slot.clock.step, scalars)
     slot.own_shaped = program.own_shaped
+
+
+def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | Deferred], layout: Layout) -> bool:
+    """Overwrite large state on a device from blocks in torch's layout. False, with nothing done, if that cannot be.
+
+    Replacing it instead would take the memory twice, for a framework's allocator keeps what it is given back.
+    """
+    device, readers = slot.home.device, {}
+    if device is None or not arrays or arrays.keys() != slot.state.keys():
+        return False
+    for name, array in arrays.items():
+        fits = (array.shape, array.dtype, tuple(slot.state[name].shape)) == (
+            layout.shape,
+            slot.home.dtype,
+            layout.native,
+        )
+        if not (fits and isinstance(array, Deferred) and array.blocks and name not in slot.own_shaped):
+            return False
+        readers[name] = array.blocks
+    if layout.transposed[0] != layout.shape[0]:  # Then a range of torch's first axis is none of the weight's.
+        return False
+    for name, blocks in readers.items():
+        for rows, values in blocks():
+            ranges = tuple(rows if axis == layout.axes[0] else slice(0, n) for axis, n in enumerate(layout.native))
+            native = values.reshape(-1, *layout.transposed[1:]).transpose(inverse(layout.axes))
+            with tensors.evaluating(device):
+                tensors.assign_block(slot.state[name], ranges, tensors.from_numpy(native, device))
+    return True
 
 
 def _first_values(

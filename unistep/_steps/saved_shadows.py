@@ -28,9 +28,10 @@ def check(section: str, model: ModelTensors, contents: Contents) -> None:
 
 
 def restore(section: str, model: ModelTensors, shadows: Shadows, contents: Contents) -> list[Tensor]:
-    """Gives the weights that the section has something for."""
+    """Leaves shadows for just the weights that the section has, and gives those."""
     stored = contents.section(section)
     weights = {name: info.weight for name, info in model.weights.items() if name in stored}
+    shadows.keep_only(set(map(model.backend.tensors.identity, weights.values())))
     shadows.follow(list(weights.values()))
     for name, weight in weights.items():
         transfer.fill(model.backend.tensors, shadows[weight], stored[name])

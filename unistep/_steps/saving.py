@@ -78,7 +78,6 @@ def load(step: TrainOneStep, path: Path, restores_random_state: bool) -> LoadRep
         saved_window.restore(step._window, model, contents, objective.remember_statistics)
         model.fill(contents)
         if step._ema is not None:
-            step._ema.shadows.clear()
             saved_shadows.restore("ema", model, step._ema.shadows, contents)
         step._loss_scale, step._last = loss_scale, None
     if dropped:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from operator import is_
 from typing import NamedTuple
 
@@ -52,16 +52,15 @@ class Shadows:
         """Take the names of all of a step's weights, and let go of those that it no longer has."""
         identity = self.backend.tensors.identity
         self._names = {identity(info.weight): info.name for info in infos}
-        if self.by_identity.keys() - self._names.keys():
-            self.by_identity = {key: shadow for key, shadow in self.by_identity.items() if key in self._names}
+        self.keep_only(self._names.keys())
+
+    def keep_only(self, identities: Set[int]) -> None:
+        if self.by_identity.keys() - identities:
+            self.by_identity = {key: shadow for key, shadow in self.by_identity.items() if key in identities}
             self._forget()
 
     def name(self, weight: Tensor) -> str:
         return self._names.get(self.backend.tensors.identity(weight), "")
-
-    def clear(self) -> None:
-        self.by_identity = {}
-        self._forget()
 
     def follow(self, weights: Sequence[Tensor]) -> None:
         """Give each weight a shadow that suits it. A new one starts as a copy of its weight."""

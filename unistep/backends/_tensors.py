@@ -146,6 +146,10 @@ class Tensors(abc.ABC):
     def to_numpy(self, tensor: Tensor) -> Array:
         """A dense copy on the host. bfloat16, which NumPy lacks, becomes float32."""
 
+    def read_on_host(self, tensor: Tensor) -> Array:
+        """As `to_numpy`, for float32 or float64 state. It need not be a copy, and must not be written."""
+        return self.to_numpy(tensor)
+
     @abc.abstractmethod
     def from_numpy(self, array: Array, device: str) -> Tensor:
         """A copy of `array`, of the same type, on `device`; empty means the default one."""
@@ -165,9 +169,9 @@ class Tensors(abc.ABC):
         """A range of the first axis."""
         return self.detach(tensor)[rows]
 
-    def assign_block(self, target: Tensor, rows: slice, value: Tensor) -> None:
-        """As `assign`, for a range of the first axis."""
-        target[rows] = value
+    def assign_block(self, target: Tensor, block: tuple[slice, ...], value: Tensor) -> None:
+        """As `assign`, for ranges of the first axes. Each has a start and a stop."""
+        target[block] = value
 
     @abc.abstractmethod
     def as_pairs(self, tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import numpy as np
 from unistep import _checks
 from unistep._deferred import Deferred, fetched
 from unistep._engines.slots import NOWHERE, Clock
+from unistep._engines.state import refill
 from unistep._errors import InvalidTypeError, InvalidValueError, some, type_name, warn
 from unistep._tracing.program import MASTER, Program
 from unistep.backends import _registry
@@ -133,6 +134,8 @@ def deliver(roster: Roster, loaded: Waiting, program_of: ProgramOf, *, replace: 
     for member, saved, needs in deliveries:
         scalars = {name: value for name, value in saved.state.items() if isinstance(value, float)}
         member.position, member.clock = saved.position, Clock(saved.step, scalars)
+        if needs and roster.backend and refill(roster.backend.tensors, member, saved.arrays, needs[1]):
+            continue
         member.state, member.own_shaped, member.home = {}, frozenset(), NOWHERE
         if needs:
             member.state, member.own_shaped = _in_own_layout(saved.in_memory(), *needs), needs[0].own_shaped

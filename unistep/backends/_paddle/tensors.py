@@ -75,6 +75,9 @@ class PaddleTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         paddle.assign(value, target)
 
+    def read_block(self, tensor: Tensor, rows: slice) -> Tensor:
+        return self.copy(tensor.detach()[rows])  # numpy() on a view copies all of the tensor behind it.
+
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return paddle.stack([paddle.real(tensor), paddle.imag(tensor)], axis=-1)
 

@@ -69,6 +69,9 @@ class TensorFlowTensors(Tensors):
         tensor = self.dense(tensor) if isinstance(tensor, _SPARSE) else unwrap(tensor)
         return np.array((tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor).numpy())
 
+    def read_on_host(self, tensor: Tensor) -> Array:
+        return np.asarray(memoryview(self.detach(tensor))) if "CPU" in tensor.device else self.to_numpy(tensor)
+
     def from_numpy(self, array: Array, device: str) -> Tensor:
         with self.evaluating(device):
             return tf.convert_to_tensor(np.array(array))
@@ -82,8 +85,10 @@ class TensorFlowTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         unwrap(target).assign(value, read_value=False)
 
-    def assign_block(self, target: Tensor, rows: slice, value: Tensor) -> None:
-        unwrap(target)[rows].assign(value)
+    def assign_block(self, target: Tensor, block: tuple[slice, ...], value: Tensor) -> None:
+        # Slicing a variable reads it, and while that read lives a write copies the whole buffer.
+        bounds = {"begin": [s.start for s in block], "end": [s.stop for s in block], "strides": [1] * len(block)}
+        tf.raw_ops.ResourceStridedSliceAssign(ref=unwrap(target).handle, value=value, **bounds)
 
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], axis=-1)

@@ -111,8 +111,8 @@ class TorchTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         (target.data if target.is_inference() else target).copy_(value)
 
-    def assign_block(self, target: Tensor, rows: slice, value: Tensor) -> None:
-        target.data[rows].copy_(value)
+    def assign_block(self, target: Tensor, block: tuple[slice, ...], value: Tensor) -> None:
+        target.data[block].copy_(value)
 
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj())
