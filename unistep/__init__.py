@@ -1,6 +1,6 @@
 """One optimizer and one training step for torch, TensorFlow/Keras, Paddle and MindSpore."""
 
-from unistep import clipping, maths, optimizers, schedules, transforms
+from unistep import callbacks, clipping, maths, metrics, optimizers, schedules, transforms
 from unistep._errors import (
     CheckpointError,
     FileError,
@@ -16,6 +16,8 @@ from unistep._errors import (
     UnistepWarning,
     UnsupportedError,
 )
+from unistep._model.history import History
+from unistep._model.model import Model
 from unistep._steps.passes import CompileChoice
 from unistep._steps.saving import LoadReport
 from unistep._steps.train_one_step import StepReport, TrainOneStep, TrainOneStepWithGradientClipping
@@ -34,12 +36,14 @@ __all__ = [
     "CheckpointError",
     "CompileChoice",
     "FileError",
+    "History",
     "InvalidAttributeError",
     "InvalidTypeError",
     "InvalidValueError",
     "LoadReport",
     "MissingFileError",
     "MissingFrameworkError",
+    "Model",
     "NonFiniteError",
     "NonFiniteWarning",
     "StepReport",
@@ -51,8 +55,10 @@ __all__ = [
     "UnsupportedError",
     "WithGrad",
     "WithLoss",
+    "callbacks",
     "clipping",
     "maths",
+    "metrics",
     "named_weights",
     "optimizers",
     "schedules",

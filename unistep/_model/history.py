@@ -1,0 +1,84 @@
+"""What each epoch of a run came to."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from unistep._checkpoint.file import as_path
+from unistep._errors import InvalidValueError, MissingFrameworkError
+
+_NOT_PLOTTED = ("epoch", "nonfinite", "seconds")
+
+
+class History(Mapping[str, list[float]]):
+    """A list of figures for each name, with one for each finished epoch. `pandas.DataFrame(dict(history))` works.
+
+    >>> History([{"epoch": 1, "loss": 0.5}, {"epoch": 2, "loss": 0.25}])["loss"]
+    [0.5, 0.25]
+    """
+
+    def __init__(self, rows: Iterable[Mapping[str, float]] = ()) -> None:
+        self._rows = [dict(row) for row in rows]
+
+    @property
+    def rows(self) -> list[dict[str, float]]:
+        """A dict for each epoch."""
+        return [dict(row) for row in self._rows]
+
+    def __getitem__(self, name: str) -> list[float]:
+        if name not in self._names():
+            raise KeyError(f"{name!r} is not in this history, which has {list(self)}.")
+        return [row.get(name, math.nan) for row in self._rows]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return f"<History of {len(self._rows)} epochs: {', '.join(self)}>"
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, names: Iterable[str] | None = None) -> Any:
+        """A matplotlib figure, with a panel for each of `names`, in which training and validation lie together.
+
+        With `path` it is saved there. Without, it belongs to pyplot, so a notebook or `pyplot.show()` shows it.
+        """
+        if not self._rows:
+            raise InvalidValueError("No epoch has finished, so there is nothing to plot.")
+        if names is None:
+            names = [name for name in self if name not in _NOT_PLOTTED and not name.startswith("val_")]
+        names = [names] if isinstance(names, str) else list(names)
+        if not names or any(name not in self for name in names):
+            raise InvalidValueError(f"names must be some of {list(self)}; got {names}.")
+        target = None if path is None else as_path(path)
+        figure = _figure(target is None, figsize=(4 * len(names), 3.2), layout="constrained")
+        for panel, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
+            for line in filter(self.__contains__, (name, f"val_{name}")):
+                panel.plot(range(1, len(self._rows) + 1), self[line], marker=".", label=line)
+            panel.set(xlabel="epoch", title=name)
+            panel.xaxis.get_major_locator().set_params(integer=True)
+            panel.grid(alpha=0.3)
+            if len(panel.lines) > 1:
+                panel.legend()
+        if target is not None:
+            figure.savefig(target)
+        return figure
+
+    def _names(self) -> dict[str, None]:
+        return dict.fromkeys(name for row in self._rows for name in row)
+
+
+def _figure(for_screen: bool, **options: Any) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise MissingFrameworkError("History.plot needs matplotlib: pip install 'unistep[plot]'") from error
+    if not for_screen:
+        return Figure(**options)
+    from matplotlib import pyplot
+
+    return pyplot.figure(**options)

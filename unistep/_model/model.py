@@ -1,0 +1,211 @@
+"""The training loop's public face."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from unistep import _checks
+from unistep._checkpoint.file import as_path
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
+from unistep._model import evaluation, progress, weights
+from unistep._model.feed import Feed
+from unistep._model.generators import Generators, of_loader
+from unistep._model.history import History
+from unistep._model.loop import Loop
+from unistep._model.meters import meters_of
+from unistep._model.network import Network
+from unistep._model.progress import Progress, Saved
+from unistep._model.report import Report
+from unistep._model.resuming import take_up
+from unistep._model.run import Callback, Run, by_key
+from unistep._model.tally import Tally
+from unistep._steps.saving import LoadReport
+from unistep._steps.train_one_step import TrainOneStep
+from unistep.optimizers._base import Optimizer
+from unistep.schedules import Schedule
+
+
+class Model:
+    """A network with a loop that trains, evaluates and resumes it.
+
+    Args:
+        network: A model of any backend, or a `WithLoss`.
+        loss_fn: A function of `(output, label)`. Without one, the network gets the whole batch and returns its loss.
+        optimizer: One from `unistep.optimizers`. Only `train` needs it.
+        metrics: A metric, a list of them, or a dict by name.
+        **step_options: Passed to `TrainOneStep`, such as `accumulate`, `batch_weight`, `precision` and `ema`.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        loss_fn: Any = None,
+        optimizer: Optimizer | None = None,
+        metrics: Any = None,
+        **step_options: Any,
+    ) -> None:
+        meters = meters_of(metrics)
+        self._given = network, loss_fn, optimizer
+        self._network = Network(network, loss_fn, optimizer, bool(meters), step_options)
+        self._tally = Tally(self._network, meters)
+        self._progress, self._is_training = Progress(), False
+        self._callbacks: dict[str, Callback] = {}
+        self._generators: Generators | None = None
+
+    @property
+    def network(self) -> Any:
+        return self._given[0]
+
+    @property
+    def loss_fn(self) -> Any:
+        return self._given[1]
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._given[2]
+
+    @property
+    def step(self) -> TrainOneStep:
+        """The step that `train` calls on each batch. With metrics, it returns `(loss, output)`."""
+        if self._network.step is None:
+            raise UnsupportedError("This Model has no optimizer, so it cannot train. Pass one, such as AdamW().")
+        return self._network.step
+
+    @property
+    def history(self) -> History:
+        """That of the latest run, even one that was interrupted."""
+        return self._progress.history
+
+    def train(
+        self,
+        n_epoch: int,
+        train_dataset: Any,
+        test_dataset: Any = None,
+        print_train_batch: bool = False,
+        print_freq: int = 1,
+        *,
+        callbacks: Callback | Sequence[Callback] | None = None,
+        resume: str | os.PathLike[str] | bool | None = None,
+        averaged: bool = True,
+        verbose: bool = True,
+    ) -> History:
+        """Train until `n_epoch` epochs are finished, and evaluate on `test_dataset` after each.
+
+        Args:
+            train_dataset: An iterable of batches, or a function that returns one for each epoch.
+            print_train_batch: Print the epoch's figures so far after every batch.
+            print_freq: Print every so many epochs, and the first and the last.
+            resume: A checkpoint to go on from, or True for this model's own latest run. Its epochs count
+                towards `n_epoch`. By default a new run starts, from the present weights and optimizer.
+            averaged: Evaluate the averaged weights, if the step or the optimizer keeps any.
+            verbose: False prints nothing.
+        """
+        step, n_epoch = self.step, _checks.integer("n_epoch", n_epoch)
+        if self._is_training:
+            raise UnsupportedError("This Model is training already. A callback cannot call train().")
+        if not isinstance(resume, str | os.PathLike | bool | None):
+            raise InvalidTypeError(f"resume must be a checkpoint's path or True, not {type_name(resume)}.")
+        report, keyed = Report(n_epoch, verbose, print_train_batch, print_freq), by_key(callbacks)
+        feed = Feed("train_dataset", train_dataset)
+        test_feed = None if test_dataset is None or test_dataset is False else Feed("test_dataset", test_dataset)
+        path = None if isinstance(resume, bool | None) else as_path(resume)
+        saved = progress.read(step, path) if path is not None else self._saved() if resume else None
+        names = ["loss", *(meter.name for meter in self._tally.meters)]
+        names = ["epoch", *names, *(f"val_{name}" for name in names if test_feed), "lr", "nonfinite", "seconds"]
+        begun = saved.progress if saved else Progress()
+        run = Run(self, begun, n_epoch, names, saved is not None, _checks.flag("averaged", averaged))
+        _check_run(run, feed, test_feed, list(keyed.values()))
+        lengths = feed.length(), test_feed.length() if test_feed else None
+        of_loaders = of_loader("train", train_dataset) | of_loader("test", test_dataset)
+        generators, rest = Generators(self._network.backend, self._network.function, of_loaders), None
+        try:
+            self._is_training = True
+            with report:
+                if saved is not None:
+                    rest = take_up(self, saved, path, feed, keyed, generators, report.say)
+                    report.say(f"Resuming after {run.epoch} epochs and {run.batch} batches")
+                loop = Loop(run, list(keyed.values()), feed, test_feed, generators, report)
+                if saved is None:
+                    self._start(loop, begun, keyed, generators)
+                else:
+                    loop.begin()
+                loop.finish(rest, *lengths)
+        finally:
+            self._is_training = False
+        return History(self.history.rows)
+
+    def eval(self, test_dataset: Any, *, averaged: bool = True) -> dict[str, float]:
+        """The loss and the metrics over all the batches, in evaluation mode."""
+        feed = Feed("test_dataset", test_dataset)
+        return evaluation.evaluate(self._network, self._tally, feed, _checks.flag("averaged", averaged))
+
+    def predict(self, data: Any, *, batch_size: int | None = None, averaged: bool = True) -> Any:
+        """The network's outputs in evaluation mode, as NumPy arrays joined along their first axis.
+
+        `data` is an iterable of batches, whose labels are left out; or an array or a dict of arrays, which
+        `batch_size` splits.
+        """
+        return evaluation.predict(self._network, data, batch_size, _checks.flag("averaged", averaged))
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write the latest run, as far as it has come, for `train(..., resume=path)`."""
+        generators = self._generators or Generators(self._network.backend, self._network.function)
+        progress.save(self.step, as_path(path), self._saved(), generators)
+
+    def save_weights(
+        self, file_path: str | os.PathLike[str], format: str | None = None, *, averaged: bool = True
+    ) -> None:
+        """Write the weights and buffers that `eval` would use to a safetensors file, whole or not at all."""
+        weights.check_format(format, as_path(file_path))
+        weights.save(self._network, as_path(file_path), _checks.flag("averaged", averaged))
+
+    def load_weights(
+        self, file_path: str | os.PathLike[str], format: str | None = None, in_order: bool = False, skip: bool = False
+    ) -> LoadReport:
+        """Take the weights and buffers, by name, from a file of `save_weights` or from any checkpoint.
+
+        A file that does not fit raises and changes nothing. With `skip`, names that only one side has are left out,
+        and listed in the report's `not_carried`.
+        """
+        weights.check_format(format)
+        if _checks.flag("in_order", in_order):
+            raise UnsupportedError("in_order=True: weights are matched by their structural names. Leave it out.")
+        return weights.load(self._network, as_path(file_path), _checks.flag("skip", skip))
+
+    def _saved(self) -> Saved:
+        states = progress.states_of(self._callbacks)
+        return Saved(self._progress, self._tally.state(), states, self._network.overwritten_at)
+
+    def _start(self, loop: Loop, begun: Progress, callbacks: dict[str, Callback], generators: Generators) -> None:
+        """If a callback refuses the new run, the last one is still there to be saved or resumed."""
+        before = self._progress, self._callbacks, self._generators
+        try:
+            self._progress, self._callbacks, self._generators = begun, callbacks, generators
+            loop.begin()
+        except BaseException:
+            self._progress, self._callbacks, self._generators = before
+            raise
+        self.step.flush()  # An abandoned run's open window would put every later window out of line.
+
+
+def _check_run(run: Run, feed: Feed, test_feed: Feed | None, callbacks: list[Callback]) -> None:
+    left = run.n_epoch - run.epoch
+    if left < 0 or (left == 0 and run.batch):
+        raise InvalidValueError(
+            f"The run is past epoch {run.n_epoch} already, with {run.epoch} finished. n_epoch counts from its start."
+        )
+    feed.require_passes(left - (run._progress.trained is not None))
+    if test_feed is not None and left:
+        test_feed.require_passes(left)
+        if test_feed.is_one_shot and test_feed.source is feed.source:
+            raise InvalidValueError("train_dataset and test_dataset are one iterator, which training would use up.")
+        test_feed.require_batches()
+    for callback in callbacks:
+        callback._check(run)
+    schedule = run.model.step.optimizer.lr
+    may_be_stepped = left < 2 or not all(callback._leaves_schedules_alone for callback in callbacks)
+    if not may_be_stepped and isinstance(schedule, Schedule) and schedule._moving(None):
+        advice = "Plateau()" if schedule._takes_metric() else "StepSchedule()"
+        warn(f"Nothing steps {schedule!r}, so the rate will not change. Add unistep.callbacks.{advice}.")

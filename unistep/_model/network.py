@@ -1,0 +1,207 @@
+"""A `Model`'s network: how a batch reaches it, and how it runs outside training."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unistep import _networks
+from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._interrupts import Uninterrupted
+from unistep._model import with_output
+from unistep._model.with_output import LABEL_KEYS
+from unistep._scores import on_host
+from unistep._steps.inputs import as_tensors, map_leaves
+from unistep._steps.train_one_step import TrainOneStep
+from unistep._steps.window import Window
+from unistep._steps.with_loss import WithLoss
+from unistep.backends import _registry
+from unistep.backends._backend import Backend
+from unistep.backends._tensors import Tensor
+
+_FORWARD_NAMES = ("construct", "forward", "call")
+_FOR_EVALUATION = ("batch_weight", "loss_reduction", "has_aux")
+
+
+class Batch(NamedTuple):
+    """A batch as the arguments of a step."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def label(self) -> Any:
+        if len(self.args) > 1:
+            return self.args[1]
+        return next((self.kwargs[key] for key in LABEL_KEYS if key in self.kwargs), None)
+
+    def without_label(self) -> Batch:
+        inputs = {key: value for key, value in self.kwargs.items() if key not in LABEL_KEYS}
+        if len(inputs) == 1:
+            return Batch(tuple(inputs.values()), {})
+        return Batch(self.args[:1] + self.args[2:], inputs)
+
+
+class Network:
+    def __init__(self, network: Any, loss_fn: Any, optimizer: Any, has_metrics: bool, options: dict[str, Any]) -> None:
+        if optimizer is None and (unused := [name for name in options if name not in _FOR_EVALUATION]):
+            raise InvalidTypeError(f"Model got {unused[0]}=, but with no optimizer it has no step to pass that to.")
+        if isinstance(network, WithLoss) and loss_fn is not None:
+            raise InvalidValueError("The network is a WithLoss, which has its loss already. Leave loss_fn out.")
+        if type(network) is WithLoss:
+            network, loss_fn = network.backbone_network, network._given_loss
+        if unknown := [name for name in options if name not in inspect.signature(TrainOneStep).parameters]:
+            known = ", ".join(list(inspect.signature(TrainOneStep).parameters)[2:])
+            raise InvalidTypeError(f"Model has no option {unknown[0]!r}. Those of its step are: {known}.")
+        is_custom = isinstance(network, WithLoss)
+        if "has_aux" in options and not (is_custom and (options["has_aux"] or not has_metrics)):
+            raise InvalidValueError("Model sets has_aux itself: with metrics, the network's output is the aux.")
+        self._has_aux: bool = options.pop("has_aux", has_metrics)
+        self._needs_label = loss_fn is not None
+        self.backend = _backend_of(network, loss_fn, options)
+        self.function: WithLoss = network if is_custom else _with_loss(self.backend, network, loss_fn, has_metrics)
+        self.step: TrainOneStep | None = None
+        if optimizer is None:
+            self.window = Window(self.backend, 1, options.get("loss_reduction", "mean"), options.get("batch_weight"))
+        else:
+            self.step = TrainOneStep(self.function, optimizer, has_aux=self._has_aux, **options)
+            self.window = self.step._window
+        # The count of updates when the weights were last overwritten. Until the next, no average is about them.
+        self.overwritten_at: int | None = None
+
+    def weights(self) -> list[Tensor]:
+        if self.step is not None:
+            return self.step.train_weights
+        return [info.weight for info in _networks.all_weights(self.backend, self.function)]
+
+    def reader(self, label: str, *, labelled: bool = True) -> Callable[[Any], Batch]:
+        """A function that checks a batch, and brings tensors of other frameworks or devices within reach."""
+        tensors = self.backend.tensors
+        home = next((tensors.describe(weight).device for weight in self.weights()), "")
+
+        def reachable(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                return leaf
+            if not tensors.owns(leaf):
+                return on_host(leaf)
+            if home in ("", "cpu") or (info := tensors.describe(leaf)).device != "cpu" or info.sparse:
+                return leaf
+            return tensors.cast(tensors.from_numpy(tensors.to_numpy(leaf), home), info.dtype)
+
+        checked: list[bool] = []
+
+        def read(batch: Any) -> Batch:
+            if isinstance(batch, Mapping):
+                result = Batch((), map_leaves(reachable, dict(batch)))
+            else:
+                result = Batch(map_leaves(reachable, tuple(batch) if isinstance(batch, tuple | list) else (batch,)), {})
+            if labelled and self._needs_label:
+                _require_label(label, batch, result)
+            elif labelled and isinstance(self.function, with_output.OwnLoss) and not checked:
+                _require_fit(label, self.function.backbone_network, result)
+                checked.append(True)
+            return result
+
+        return read
+
+    def as_tensors(self, nest: Any) -> Any:
+        return as_tensors(self.backend.tensors, nest, self.weights)
+
+    def loss_and_output(self, batch: Batch) -> tuple[float, Any]:
+        args, kwargs = self.as_tensors(tuple(batch))
+        result = self.function(*args, **kwargs)
+        if not self.backend.has_autodiff and isinstance(result, tuple):
+            result = result[0]
+        if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise InvalidTypeError(f"For the metrics, the result must be (loss, output), not {type_name(result)}.")
+        loss, output = result if self._has_aux else (result, None)
+        if not isinstance(loss, float):
+            _networks.check_loss(self.backend, loss)
+        return float(np.asarray(on_host(loss)).item()), output
+
+    def averaged(self, wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+        """A context in which the weights hold the step's average, or else the optimizer's, if there is one."""
+        step = self.step
+        if step is None or not wanted or step.optimizer.step_count in (0, self.overwritten_at):
+            return contextlib.nullcontext()
+        if step._averaged or getattr(step.optimizer, "_averaged", False):
+            return contextlib.nullcontext()
+        if step._ema is not None:
+            return step.averaged_weights()
+        context: contextlib.AbstractContextManager[None]
+        context = getattr(step.optimizer, "averaged_weights", contextlib.nullcontext)()
+        return context
+
+    @contextlib.contextmanager
+    def evaluating(self, averaged: bool) -> Iterator[Callable[..., Any]]:
+        """Yields what to call in the backbone's place. Ctrl-C cannot leave modes or weights half put back."""
+        function, backend, stack = self.function, self.backend, contextlib.ExitStack()
+        try:
+            with Uninterrupted():
+                stack.enter_context(self.averaged(averaged))
+                root = called = _networks.root(function)
+                if backend.is_module(root):
+                    # Some layers, such as Paddle's SpectralNorm, move their buffers in every mode.
+                    stack.callback(backend.remember_statistics(root).undo)
+                    called = stack.enter_context(backend.predicting(root))
+                stack.callback(setattr, function, "_stand_in", function._stand_in)
+                function._stand_in = None if called is root else called
+            yield called if function.backbone_network is root else function.backbone_network  # type: ignore[misc]
+        finally:
+            with Uninterrupted():
+                stack.close()
+
+
+def _backend_of(network: Any, loss_fn: Any, options: dict[str, Any]) -> Backend:
+    hints = [*_networks.backend_hints("The network", network), ("loss_fn", loss_fn)]
+    if (backend := _registry.resolve(hints)) is not None:
+        return backend
+    if options.get("train_weights") is None:
+        raise InvalidTypeError(
+            f"The network must be a model of one of the backends, not {type_name(network)}. "
+            "A plain function needs train_weights."
+        )
+    if isinstance(options["train_weights"], Iterator):
+        options["train_weights"] = list(options["train_weights"])
+    return _networks.backend_of_weights(_networks.listed_weights("train_weights", options["train_weights"])[1])
+
+
+def _with_loss(backend: Backend, network: Any, loss_fn: Any, gives_output: bool) -> WithLoss:
+    if loss_fn is None:
+        own = with_output.OwnLoss if backend.has_autodiff else with_output.OwnLossAndGradients
+        return own(network, gives_output)
+    kind = with_output.WithOutput if backend.has_autodiff else with_output.WithOutputAndGradients
+    return kind(network, loss_fn, gives_output)
+
+
+def _require_fit(label: str, network: Any, batch: Batch) -> None:
+    """A forgotten loss_fn would otherwise show as the framework's complaint about a spare argument."""
+    method = next((found for name in _FORWARD_NAMES if callable(found := getattr(network, name, None))), network)
+    try:
+        inspect.signature(method).bind_partial(*batch.args, **batch.kwargs)
+    except ValueError:
+        return  # It has no signature.
+    except TypeError as error:
+        raise InvalidTypeError(
+            f"This Model has no loss_fn, so its network must take a whole batch of {label} and return the loss. "
+            f"It cannot take this one ({error}). Pass loss_fn."
+        ) from None
+
+
+def _require_label(label: str, given: Any, batch: Batch) -> None:
+    if isinstance(given, Mapping):
+        if sum(key in given for key in LABEL_KEYS) != 1 or len(given) < 2:
+            raise InvalidValueError(
+                f"A batch of {label} has the keys {list(given)}. For loss_fn it needs either 'label' or 'labels', "
+                "beside the network's inputs. Rename that entry, or give batches of (data, label)."
+            )
+    elif len(batch.args) < 2:
+        length = f" of length {len(given)}" if isinstance(given, tuple | list) else ""
+        raise InvalidTypeError(
+            f"A batch of {label} must be (data, label) or a dict, not a {type_name(given)}{length}. "
+            "To use all of the data as one batch, pass [(data, label)]."
+        )

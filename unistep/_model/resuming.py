@@ -1,0 +1,67 @@
+"""Takes up a stopped run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unistep._interrupts import Uninterrupted
+from unistep._model.feed import Feed
+from unistep._model.generators import Generators
+from unistep._model.progress import Saved
+from unistep._model.replay import replay
+from unistep._model.run import Callback
+
+if TYPE_CHECKING:
+    from unistep._model.model import Model
+
+
+def take_up(
+    model: Model,
+    saved: Saved,
+    path: Path | None,
+    feed: Feed,
+    callbacks: dict[str, Callback],
+    generators: Generators,
+    say: Callable[[str], None],
+) -> Iterator[Any] | None:
+    """Load the run from `path`, unless it is the model's own. Gives the remaining batches of an open pass.
+
+    The generators are left as they were. `progress.random` says what the loop must set them to.
+    """
+    progress, objective, is_loaded = saved.progress, model.step._objective, False
+
+    def load(batch: Any = None) -> None:
+        nonlocal is_loaded
+        if is_loaded:
+            return
+        if path is not None and batch is not None:
+            # A training pass makes every weight, even of layers that an evaluation goes round.
+            statistics = objective.remember_statistics()
+            try:
+                objective.differentiate(*model._network.reader(feed.label)(batch))
+            finally:
+                statistics.undo()
+            generators.find()
+        with Uninterrupted(), generators.set_to({}):
+            if path is not None:
+                model.step.load(path)
+                progress.random = generators.read() | (progress.random or {})
+                model._network.overwritten_at = saved.overwritten_at
+            model._progress, model._callbacks, model._generators, is_loaded = progress, callbacks, generators, True
+            for key in callbacks.keys() & saved.callbacks.keys():
+                callbacks[key].load_state_dict(saved.callbacks[key])
+            if path is not None:
+                model._tally.load_state(saved.tally)
+
+    if path is None or objective.is_built():
+        load()
+    # Between passes there is nothing to skip, but a new loader may have a generator of its own to catch up.
+    is_new = path is not None and not feed.is_one_shot and bool(progress.fingerprints)
+    with generators.set_to({}):
+        if progress.pass_is_open or is_new:
+            return replay(feed, progress, generators, load, say)
+        if not is_loaded:
+            load(feed.peek())
+    return None

@@ -1,0 +1,82 @@
+"""Brings the many forms of a classifier's outputs and labels to one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep.backends import _registry
+from unistep.backends._tensors import Array
+
+
+def on_host(value: Any) -> Any:
+    """A tensor of any framework as a NumPy array. Anything else stays as it is."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "shape") or (name := _registry.name_of(value)) is None:
+        return value
+    tensors = _registry.load(name).tensors
+    return tensors.to_numpy(value) if tensors.owns(value) else value
+
+
+def as_array(label: str, value: Any) -> Array:
+    is_nest = isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) for item in value)
+    array = np.asarray(None if is_nest else on_host(value))
+    if array.dtype.kind not in "biufc":
+        raise InvalidTypeError(
+            f"{label} must be one tensor of numbers, not {type_name(value)}. To pick a part of it, write the metric "
+            "as a function of (output, label), or as a subclass."
+        )
+    return array
+
+
+def classified(
+    who: str, output: Any, label: Any, axis: int, threshold: float | None, ignored: int | None
+) -> tuple[Array, Array]:
+    """Scores of shape (items, classes), and each item's class."""
+    scores, truth = as_array(f"{who}: the output", output), as_array(f"{who}: the label", label)
+    misfit = f"{who}: an output of shape {scores.shape} does not go with a label of shape {truth.shape}."
+    if scores.ndim == 1:
+        scores, axis = scores[:, None], -1
+    if not -scores.ndim <= axis < scores.ndim:
+        raise InvalidValueError(f"{who}: axis={axis}, and the output has shape {scores.shape}.")
+    if truth.ndim == scores.ndim:
+        truth = _indices(who, np.moveaxis(truth, axis, -1), scores.shape[axis], misfit)
+    scores = np.moveaxis(scores, axis, -1)
+    if truth.shape != scores.shape[:-1]:
+        raise InvalidValueError(f"{misfit} The classes are taken to lie along axis={axis}.")
+    scores, truth = scores.reshape(-1, scores.shape[-1]), truth.ravel()
+    if ignored is not None:
+        scores, truth = scores[truth != ignored], truth[truth != ignored]
+    if scores.shape[1] == 1:
+        scores = _two_classes(who, scores, threshold)
+    elif threshold is not None:
+        raise InvalidValueError(f"{who}: threshold is for one score an item, and the output has {scores.shape[1]}.")
+    if (wrong := (truth < 0) | (truth >= scores.shape[1]) | (truth != np.round(truth))).any():
+        raise InvalidValueError(
+            f"{who}: the label {truth[wrong][0]} is not one of the classes 0 to {scores.shape[1] - 1}. "
+            "If it marks padding, pass it as ignore_label."
+        )
+    return scores, truth.astype(np.int64)
+
+
+def _indices(who: str, truth: Array, classes: int, misfit: str) -> Array:
+    if truth.shape[-1] == 1:
+        return truth[..., 0]
+    if truth.shape[-1] != classes:
+        raise InvalidValueError(misfit)
+    if not np.allclose(truth.sum(axis=-1, dtype=np.float64), 1, atol=0.01):
+        raise InvalidValueError(
+            f"{who}: a label of the output's shape must be one-hot, or sum to 1 over the classes. For independent "
+            "yes-or-no outputs, give the output and the label a last axis of length 1."
+        )
+    indices: Array = truth.argmax(axis=-1)
+    return indices
+
+
+def _two_classes(who: str, scores: Array, threshold: float | None) -> Array:
+    if threshold is None and (outside := (scores < 0) | (scores > 1)).any():
+        raise InvalidValueError(
+            f"{who}: the score {scores[outside][0]:g} is not a probability. For logits, pass threshold=0."
+        )
+    return np.concatenate([np.full(scores.shape, 0.5 if threshold is None else threshold), scores], axis=1)

@@ -1,0 +1,146 @@
+"""The callbacks that write files."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from unistep import _checks
+from unistep._checkpoint import atomic
+from unistep._checkpoint.file import _named_errors, as_path
+from unistep._errors import InvalidValueError
+from unistep._model.run import Callback, Run
+from unistep.callbacks._monitor import Monitor
+
+
+class Checkpoint(Callback):
+    """Saves the run for `train(..., resume=path)`: after every epoch by default, at its end, and on Ctrl-C.
+
+    Args:
+        path: `{epoch}` and `{batches}` in it stand for the numbers finished. Without them, each file replaces the
+            last. Its folder is made if need be.
+        every_epochs: Save after every so many epochs.
+        every_batches: Save after every so many batches, counted from the run's start.
+        best: A figure's name, such as "val_loss". Save only after the epochs in which it is the best so far.
+        mode: For `best`: "min" or "max". The loss and the built-in metrics need none.
+    """
+
+    _turn, _leaves_schedules_alone = 2, True  # Last, to see whether another has stopped the run.
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        every_epochs: int | None = None,
+        every_batches: int | None = None,
+        best: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+    ) -> None:
+        self._path = str(as_path(path))
+        try:
+            self._path.format(epoch=0, batches=0)
+        except (LookupError, ValueError, AttributeError, TypeError) as error:
+            raise InvalidValueError(
+                f"Checkpoint: the path {self._path!r} can hold only {{epoch}} and {{batches}}. Double any other brace."
+            ) from error
+        self._epochs = None if every_epochs is None else _checks.integer("every_epochs", every_epochs, at_least=1)
+        self._batches = None if every_batches is None else _checks.integer("every_batches", every_batches, at_least=1)
+        if best is not None and (self._epochs or self._batches):
+            raise InvalidValueError("Checkpoint saves either the best epochs or at intervals. Use one for each.")
+        if best is None and mode is not None:
+            raise InvalidValueError("Checkpoint: mode says which way `best` improves. Pass best, or leave mode out.")
+        self._monitor = None if best is None else Monitor("Checkpoint", best, mode)
+        if best is not None:
+            self._turn = 1  # A checkpoint that knows of a new best must not be written before that best is.
+        elif self._batches is None:
+            self._epochs = self._epochs or 1
+
+    def on_train_begin(self, run: Run) -> None:
+        if self._monitor is not None and not run.resumed:
+            self._monitor.best = None
+
+    def on_batch_end(self, run: Run) -> None:
+        if self._monitor is None and (run.stopping or _is_due(run.batches, self._batches)):
+            self._save(run)
+
+    def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
+        if self._monitor is not None:
+            if self._monitor.improves(run, logs):
+                self._save(run)
+        elif run.stopping or run.epoch == run.n_epoch or _is_due(run.epoch, self._epochs):
+            self._save(run)
+
+    def on_interrupt(self, run: Run) -> None:
+        if self._monitor is None and run.batches:
+            self._save(run)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._monitor is None else {"best": self._monitor.best}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._monitor is not None:
+            self._monitor.best = state["best"]
+
+    def _save(self, run: Run) -> None:
+        run.save(self._prepared(run))
+
+    def _prepared(self, run: Run) -> Path:
+        return _with_folder(Path(self._path.format(epoch=run.epoch, batches=run.batches)))
+
+    def _check(self, run: Run) -> None:
+        if self._monitor is not None:
+            self._monitor.mode(run)
+        if "{" not in str(Path(self._path).parent):
+            self._prepared(run)
+
+    def _key(self) -> str:
+        return f"{type(self).__name__}({self._monitor.name if self._monitor else ''})"
+
+
+class CSVLog(Callback):
+    """Keeps the history in a CSV file, a row for each epoch.
+
+    The file is written anew from the history as `train` starts. So after a resume it has each of the checkpoint's
+    epochs once, and none that came later.
+    """
+
+    _leaves_schedules_alone = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = as_path(path)
+
+    def on_train_begin(self, run: Run) -> None:
+        self._names = list(dict.fromkeys([*run.names, *run.history]))
+        with _named_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
+            file.write(self._lines([dict(zip(self._names, self._names, strict=True)), *run.history.rows]))
+
+    def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
+        with _named_errors(f"Could not write {self._path}"), open(self._path, "ab") as file:
+            file.write(self._lines([logs]))
+
+    def _lines(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
+        text = io.StringIO()
+        csv.DictWriter(text, self._names, lineterminator="\n").writerows(rows)
+        return text.getvalue().encode()
+
+    def _check(self, run: Run) -> None:
+        _with_folder(self._path)
+
+
+def _is_due(count: int, interval: int | None) -> bool:
+    return interval is not None and count % interval == 0
+
+
+def _with_folder(path: Path) -> Path:
+    """Raises now what a write would raise after an epoch's work."""
+    with _named_errors(f"Cannot write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise OSError("It is a folder. Name a file in it")
+        if not os.access(path.parent, os.W_OK):
+            raise OSError("Its folder is read-only")
+    return path

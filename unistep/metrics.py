@@ -1,0 +1,222 @@
+"""Metrics for `Model`, the same on every backend. Each covers all that it has seen since `reset()`."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from unistep import _checks
+from unistep._errors import InvalidValueError
+from unistep._scores import as_array, classified
+from unistep.backends._tensors import Array
+
+__all__ = [
+    "F1",
+    "Accuracy",
+    "MeanAbsoluteError",
+    "MeanSquaredError",
+    "Metric",
+    "Precision",
+    "Recall",
+    "RootMeanSquaredError",
+]
+
+
+class Metric(abc.ABC):
+    """The base of the metrics. Attributes that hold numbers, arrays or lists of them go into checkpoints."""
+
+    name: str = ""  # Its column in the history. By default, the class's name in snake case.
+    higher_is_better: ClassVar[bool | None] = None  # With None, a callback that monitors it needs `mode`.
+
+    @abc.abstractmethod
+    def update(self, output: Any, label: Any) -> None:
+        """Take in one batch, as tensors of any backend or as NumPy arrays."""
+
+    @abc.abstractmethod
+    def result(self) -> float:
+        """The figure for all the batches so far. The built-in metrics give NaN if there are none."""
+
+    @abc.abstractmethod
+    def reset(self) -> None: ...
+
+
+class _Classification(Metric):
+    higher_is_better = True
+
+    def __init__(self, axis: int, threshold: float | None, ignore_label: int | None) -> None:
+        self._axis = _checks.integer("axis", axis, at_least=-64)
+        self._threshold = None if threshold is None else _checks.number("threshold", threshold)
+        self._ignored = (
+            None if ignore_label is None else _checks.integer("ignore_label", ignore_label, at_least=-(2**63))
+        )
+        self.reset()
+
+    def _classified(self, output: Any, label: Any) -> tuple[Array, Array]:
+        return classified(type(self).__name__, output, label, self._axis, self._threshold, self._ignored)
+
+
+class Accuracy(_Classification):
+    """The share of items whose label is among the `topk` highest scores. Of equal scores, the first is the higher.
+
+    Args:
+        topk: How many guesses count.
+        axis: The output's axis of classes. A label is a class's index, or one-hot along this axis.
+        threshold: For an output of one score an item: above it, the class is 1. By default it is 0.5, and the
+            scores must be probabilities. Pass 0 for logits.
+        ignore_label: Leave out the items with this label, such as -100 for padding.
+
+    >>> accuracy = Accuracy()
+    >>> accuracy.update([[0.1, 0.9], [0.8, 0.2]], [1, 1])
+    >>> accuracy.result()
+    0.5
+    """
+
+    def __init__(
+        self, topk: int = 1, *, axis: int = -1, threshold: float | None = None, ignore_label: int | None = None
+    ) -> None:
+        self._topk = _checks.integer("topk", topk, at_least=1)
+        self.name = "accuracy" if topk == 1 else f"top{topk}_accuracy"
+        super().__init__(axis, threshold, ignore_label)
+
+    def update(self, output: Any, label: Any) -> None:
+        scores, truth = self._classified(output, label)
+        if self._topk > scores.shape[1]:
+            raise InvalidValueError(f"Accuracy: topk is {self._topk}, and there are {scores.shape[1]} classes.")
+        truth = truth[:, None]
+        own = np.take_along_axis(scores, truth, axis=1)
+        ahead = (scores > own) | ((scores == own) & (np.arange(scores.shape[1]) < truth))
+        self._correct += int(((ahead.sum(axis=1) < self._topk) & ~np.isnan(scores).any(axis=1)).sum())
+        self._count += len(truth)
+
+    def result(self) -> float:
+        return self._correct / self._count if self._count else math.nan
+
+    def reset(self) -> None:
+        self._correct = self._count = 0
+
+
+class _FromCounts(_Classification):
+    _counts: Array  # For each class: the right guesses, all guesses, and the items.
+
+    def __init__(
+        self,
+        average: Literal["binary", "macro", "micro", "weighted"] | None = None,
+        *,
+        axis: int = -1,
+        threshold: float | None = None,
+        ignore_label: int | None = None,
+    ) -> None:
+        self._average = _checks.one_of("average", average, (None, "binary", "macro", "micro", "weighted"))
+        super().__init__(axis, threshold, ignore_label)
+
+    @abc.abstractmethod
+    def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]: ...
+
+    def update(self, output: Any, label: Any) -> None:
+        scores, truth = self._classified(output, label)
+        classes, guess = scores.shape[1], scores.argmax(axis=1)
+        if self._average == "binary" and classes != 2:
+            raise InvalidValueError(f"{type(self).__name__}: average='binary' needs two classes, not {classes}.")
+        if self._counts.shape[1] not in (0, classes):
+            raise InvalidValueError(
+                f"{type(self).__name__}: this batch has {classes} classes, and earlier ones {self._counts.shape[1]}."
+            )
+        counts = np.stack([np.bincount(items, minlength=classes) for items in (truth[guess == truth], guess, truth)])
+        self._counts = self._counts + counts if self._counts.size else counts
+
+    def result(self) -> float:
+        counts = self._counts
+        if not counts.any():
+            return math.nan
+        average = self._average or ("binary" if counts.shape[1] == 2 else "macro")
+        if average == "binary":
+            counts = counts[:, 1:]
+        elif average == "micro":
+            counts = counts.sum(axis=1, keepdims=True)
+        else:
+            counts = counts[:, counts.any(axis=0)]
+        above, below = self._fraction(*counts)
+        return float(np.average(above / np.maximum(below, 1), weights=counts[2] if average == "weighted" else None))
+
+    def reset(self) -> None:
+        self._counts = np.zeros((3, 0), np.int64)
+
+
+class Precision(_FromCounts):
+    """The share of the guesses of a class that are right, as in scikit-learn, with 0 where there are none.
+
+    `average` is "binary" (class 1 alone) by default for two classes, and "macro" for more. The other arguments are
+    those of `Accuracy`.
+    """
+
+    name = "precision"
+
+    def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]:
+        return hits, guessed
+
+
+class Recall(_FromCounts):
+    """The share of a class's items that are found. The arguments are those of `Precision`."""
+
+    name = "recall"
+
+    def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]:
+        return hits, present
+
+
+class F1(_FromCounts):
+    """The harmonic mean of a class's precision and recall. The arguments are those of `Precision`."""
+
+    name = "f1"
+
+    def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]:
+        return 2 * hits, guessed + present
+
+
+class _MeanError(Metric):
+    higher_is_better = False
+    _power: ClassVar[int]
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def update(self, output: Any, label: Any) -> None:
+        who = type(self).__name__
+        output, label = as_array(f"{who}: the output", output), as_array(f"{who}: the label", label)
+        # Broadcasting (n, 1) against (n,) would compare every output with every label.
+        if output.shape not in (label.shape, (*label.shape, 1)) and label.shape != (*output.shape, 1):
+            raise InvalidValueError(f"{who}: the output has shape {output.shape}, and the label {label.shape}.")
+        wide = np.result_type(output, label, np.float64)
+        with np.errstate(all="ignore"):
+            self._total += float((np.abs(output.ravel().astype(wide) - label.ravel()) ** self._power).sum())
+        self._count += output.size
+
+    def result(self) -> float:
+        return self._total / self._count if self._count else math.nan
+
+    def reset(self) -> None:
+        self._total, self._count = 0.0, 0
+
+
+class MeanAbsoluteError(_MeanError):
+    """The mean of |output − label| over all elements."""
+
+    name, _power = "mae", 1
+
+
+class MeanSquaredError(_MeanError):
+    """The mean of (output − label)² over all elements."""
+
+    name, _power = "mse", 2
+
+
+class RootMeanSquaredError(MeanSquaredError):
+    """The root of the mean over all elements, which is not the mean of the batches' roots."""
+
+    name = "rmse"
+
+    def result(self) -> float:
+        return math.sqrt(super().result())
