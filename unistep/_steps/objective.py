@@ -14,6 +14,7 @@ from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
 from unistep._tracing.program import HALF_TYPES
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Caster, Gradients, Module, Problem, Statistics, WeightInfo
+from unistep.backends._compilers import Outcome
 from unistep.backends._tensors import ITEM_SIZE, Tensor
 
 
@@ -110,16 +111,36 @@ class Objective:
         return Statistics({prefix + k: v for prefix, part in parts.items() for k, v in part.values.items()}, undo)
 
     def differentiate(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float = 1.0, weight_penalties: bool = True
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        loss_scale: float = 1.0,
+        weight_penalties: bool = True,
+        compiled: Callable[..., Any] | None = None,
     ) -> Differentiated:
-        """One forward pass and one backward pass. The gradients carry `loss_scale`, and the loss does not."""
+        """One forward pass and one backward pass. The gradients carry `loss_scale`, and the loss does not.
+
+        `compiled` is called in place of `bare_function`.
+        """
         if any(not -len(args) <= index < len(args) for index in self._wrt):
             raise InvalidValueError(f"wrt={tuple(self._wrt)}, but the call has {len(args)} positional arguments.")
         if self._backend is None:
             self._use(_registry.backend_of(f"Argument {self._wrt[0]}", args[self._wrt[0]]))
+        self.backend.tensors.require_eager()
+        args, kwargs = as_tensors(self.backend.tensors, (args, kwargs), self.weights)
+        loss, aux, grads, weights = self.run(args, kwargs, loss_scale, weight_penalties, compiled)
+        return self.finished((loss, aux, grads), weights)
+
+    def run(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        loss_scale: Any,
+        weight_penalties: bool,
+        compiled: Callable[..., Any] | None = None,
+    ) -> Differentiated:
+        """The part of `differentiate` that a graph can hold. There `loss_scale` is a tensor."""
         backend, tensors = self.backend, self.backend.tensors
-        tensors.require_eager()
-        args, kwargs = as_tensors(tensors, (args, kwargs), self.weights)
         inputs = [self._input(index, args[index]) for index in self._wrt]
         if len({index % len(args) for index in self._wrt}) != len(inputs):
             raise InvalidValueError(f"wrt={tuple(self._wrt)} names an argument twice.")
@@ -131,10 +152,12 @@ class Objective:
 
         def split(output: Any) -> tuple[Tensor, Any]:
             loss, aux = self._split(output)
-            if loss_scale == 1:
+            is_number = isinstance(loss_scale, int | float)
+            if is_number and loss_scale == 1:
                 return loss, (loss, aux)
-            is_half = tensors.describe(loss).dtype in HALF_TYPES
-            return (tensors.cast(loss, "float32") if is_half else loss) * loss_scale, (loss, aux)
+            dtype = tensors.describe(loss).dtype
+            wide, dtype = (tensors.cast(loss, "float32"), "float32") if dtype in HALF_TYPES else (loss, dtype)
+            return wide * (loss_scale if is_number else tensors.cast(loss_scale, dtype)), (loss, aux)
 
         with self._mode() as function, self._mixed_precision() as cast:
 
@@ -142,9 +165,9 @@ class Objective:
                 given = list(args)
                 for index, stand_in in zip(self._wrt, stand_ins, strict=True):
                     given[index] = stand_in
-                if isinstance(function, WithLoss):
+                if isinstance(function, WithLoss) and compiled is None:
                     return function(*given, **kwargs)
-                return with_penalties(backend, self.modules(), lambda: function(*given, **kwargs))
+                return with_penalties(backend, self.modules(), lambda: (compiled or function)(*given, **kwargs))
 
             token = WEIGHT_PENALTIES.set(weight_penalties)
             try:
@@ -154,8 +177,25 @@ class Objective:
         if not grads:
             raise InvalidValueError(_networks.NO_WEIGHTS)
         _networks.check_dependence(grads, "input" if inputs else "weight")
+        return Differentiated(loss, aux, grads, weights)
+
+    def finished(self, outcome: Outcome, weights: list[Tensor]) -> Differentiated:
+        loss, aux, grads = outcome
         loss, aux = map_leaves(self._detached, (loss, aux))
-        return Differentiated(tensors.library.reshape(loss, ()) if tuple(loss.shape) else loss, aux, grads, weights)
+        loss = self.backend.tensors.library.reshape(loss, ()) if tuple(loss.shape) else loss
+        return Differentiated(loss, aux, grads, weights)
+
+    @property
+    def bare_function(self) -> Any:
+        """The user's code alone, for a compiler that would stumble over what `WithLoss` does around it."""
+        function = self.function
+        return function.forward if type(function).__call__ is WithLoss.__call__ else function
+
+    @contextlib.contextmanager
+    def bare_forward(self) -> Iterator[tuple[Callable[..., Any], Caster]]:
+        """`bare_function` in its mode, with what makes it run in its precision."""
+        with self._mode(), self._mixed_precision() as cast:
+            yield self.bare_function, cast
 
     def _use(self, backend: Backend | None) -> None:
         self._backend = backend

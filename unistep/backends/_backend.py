@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from unistep._errors import UnsupportedError
+from unistep.backends._compilers import ForwardCompiler, GraphCompiler
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Array, Tensor, Tensors
 
@@ -100,6 +101,10 @@ class Backend(abc.ABC):
 
         A target that is frozen or unused gets None, where the framework can tell; all do if the loss depends on none.
         """
+
+    def compiler(self) -> ForwardCompiler | GraphCompiler | None:
+        """What compiles a step's passes. compile="auto" uses only a `GraphCompiler`."""
+        return None
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         """The gradients of a loss that has already been computed."""

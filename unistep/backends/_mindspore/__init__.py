@@ -14,6 +14,7 @@ from unistep._errors import UnsupportedError
 from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, normalizes
 from unistep.backends._layout import Layout
 from unistep.backends._mindspore import generators, precision
+from unistep.backends._mindspore.compiling import MindSporeCompiler
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._tensors import Tensor
 
@@ -78,6 +79,9 @@ class MindSporeBackend(LayerTreeBackend):
         if isinstance(layer, nn.Conv2d) and layer.data_format == "NHWC":
             return Layout.of(shape, (0, 3, 1, 2))
         return None
+
+    def compiler(self) -> MindSporeCompiler:
+        return MindSporeCompiler()
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         if mindspore.get_context("mode") == mindspore.GRAPH_MODE:

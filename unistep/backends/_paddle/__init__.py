@@ -12,6 +12,7 @@ from unistep._errors import warn
 from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, normalizes
 from unistep.backends._layout import Layout
 from unistep.backends._paddle import autograd, generators, precision
+from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
 from unistep.backends._tensors import Tensor
 
@@ -64,6 +65,9 @@ class PaddleBackend(LayerTreeBackend):
         if isinstance(layer, paddle.nn.Bilinear) and name == "bias":
             return Layout.of(shape, shape=shape[-1:])
         return None
+
+    def compiler(self) -> PaddleCompiler:
+        return PaddleCompiler()
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         with paddle.enable_grad():

@@ -23,6 +23,7 @@ from unistep.backends._backend import (
     normalizes,
 )
 from unistep.backends._tensorflow import calls, generators, losses, precision, structure
+from unistep.backends._tensorflow.compiling import TensorFlowCompiler
 from unistep.backends._tensorflow.layouts import layout_of
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
 from unistep.backends._tensors import Tensor
@@ -111,6 +112,9 @@ class TensorFlowBackend(Backend):
             terms = layer.losses  # Those of the weights' regularizers come last.
             unwanted = 0 if of_weights else sum(weight.regularizer is not None for weight in layer.trainable_weights)
             found.extend(terms[: len(terms) - unwanted])
+
+    def compiler(self) -> TensorFlowCompiler:
+        return TensorFlowCompiler()
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         inputs = [tf.identity(tensor) for tensor in problem.inputs]

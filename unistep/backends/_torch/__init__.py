@@ -12,6 +12,7 @@ from unistep._errors import UnsupportedError
 from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, Statistics
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, generators, precision
+from unistep.backends._torch.compiling import TorchCompiler
 from unistep.backends._torch.tensors import TorchTensors
 
 
@@ -74,6 +75,9 @@ class TorchBackend(LayerTreeBackend):
 
     def set_mode(self, module: Module, training: bool) -> None:
         module.train(training)
+
+    def compiler(self) -> TorchCompiler:
+        return TorchCompiler()
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         if torch.is_inference_mode_enabled():

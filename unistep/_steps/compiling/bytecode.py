@@ -1,0 +1,137 @@
+"""What one function reads and changes, from its bytecode, which exists even where its source does not."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from unistep.backends._compilers import nested_code
+
+_MUTATORS = frozenset({"append", "extend", "insert", "pop", "popitem", "remove", "clear", "update", "setdefault"})
+_NEW_CONTAINER = frozenset({"BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "LIST_EXTEND"})
+_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"})
+_VARIABLE = frozenset({"LOAD_FAST", "LOAD_DEREF"})
+_NOISE = frozenset({"EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"})
+_EFFECTS = {
+    "STORE_ATTR": "sets the attribute {!r}",
+    "DELETE_ATTR": "deletes the attribute {!r}",
+    "STORE_GLOBAL": "sets the global {!r}",
+    "DELETE_GLOBAL": "deletes the global {!r}",
+    "IMPORT_NAME": "imports {!r}",
+    "LOAD_BUILD_CLASS": "defines a class",
+    # A handler could swallow the very error that says that the code cannot be traced.
+    "CHECK_EXC_MATCH": "catches exceptions",
+    "JUMP_IF_NOT_EXC_MATCH": "catches exceptions",
+}
+
+
+class Reference(NamedTuple):
+    """A name from outside the function, with the attributes that follow it at once, as in `np.random.rand`."""
+
+    is_global: bool
+    name: str
+    attributes: tuple[str, ...]
+
+
+class Scan(NamedTuple):
+    references: tuple[Reference, ...]
+    attributes: tuple[str, ...]  # Those read from anything else.
+    effects: tuple[str, ...]
+
+
+class _Instruction(NamedTuple):
+    name: str
+    value: Any
+    is_jump_target: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def scan(code: CodeType) -> Scan:
+    """The functions and comprehensions inside `code` count as part of it."""
+    bodies = [list(_instructions(each)) for each in nested_code(code)]
+    own = _own_containers(code, bodies)
+    references: list[Reference] = []
+    attributes: list[str] = []
+    effects: list[str] = []
+    for body in bodies:
+        chained = 0
+        for index, (name, value, _) in enumerate(body):
+            before = body[max(index - 3, 0) : index]
+            if name == "LOAD_GLOBAL" or (name == "LOAD_DEREF" and value in code.co_freevars):
+                chain = tuple(each.value for each in itertools.takewhile(_continues_chain, body[index + 1 :]))
+                chained = index + len(chain)
+                if value != "__class__" and not _only_names_a_class(before):
+                    references.append(Reference(name == "LOAD_GLOBAL", value, chain))
+            elif name in _ATTRIBUTE and index > chained:
+                attributes.append(value)
+            if effect := _effect(body[index], before, own, code):
+                effects.append(effect)
+    return Scan(tuple(dict.fromkeys(references)), tuple(dict.fromkeys(attributes)), tuple(effects))
+
+
+def _instructions(code: CodeType) -> Iterator[_Instruction]:
+    """Without the differences between versions of Python that do not matter here."""
+    is_target = False
+    for each in dis.get_instructions(code):
+        is_target |= each.is_jump_target
+        if each.opname in _NOISE:
+            continue
+        if "_FAST" in each.opname:  # Such as LOAD_FAST_BORROW, or the pair STORE_FAST_LOAD_FAST.
+            verbs = [word for word in each.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
+            names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+            yield from (_Instruction(f"{verb}_FAST", name, is_target) for verb, name in zip(verbs, names, strict=False))
+        else:
+            yield _Instruction("LOAD_CONST" if each.opname == "LOAD_SMALL_INT" else each.opname, each.argval, is_target)
+        is_target = False
+
+
+def _continues_chain(instruction: _Instruction) -> bool:
+    return instruction.name in ("LOAD_ATTR", "LOAD_METHOD") and not instruction.is_jump_target
+
+
+def _only_names_a_class(before: Sequence[_Instruction]) -> bool:
+    """Whether what comes next is the class in `super(Class, self)` or in `isinstance(variable, Class)`."""
+    last = [(each.name, each.value) for each in before[-2:]]
+    if last[-1:] == [("LOAD_GLOBAL", "super")]:
+        return True
+    return len(last) == 2 and last[0] == ("LOAD_GLOBAL", "isinstance") and last[1][0] in _VARIABLE
+
+
+def _own_containers(code: CodeType, bodies: Sequence[Sequence[_Instruction]]) -> set[str]:
+    """The variables that only ever hold a list or a dict that this call has made, and so may change."""
+    made: set[str] = set()
+    other = set(code.co_freevars)
+    for each in nested_code(code):
+        arguments = inspect.getargs(each)
+        other.update(arguments.args)
+        made.update([arguments.varkw] if arguments.varkw else [])
+    for body in bodies:
+        for before, (name, value, is_jump_target) in itertools.pairwise(body):
+            if name in ("STORE_FAST", "STORE_DEREF"):
+                (made if before.name in _NEW_CONTAINER and not is_jump_target else other).add(value)
+    return made - other
+
+
+def _effect(instruction: _Instruction, before: Sequence[_Instruction], own: set[str], code: CodeType) -> str:
+    name, value, _ = instruction
+
+    def is_own(place: int) -> bool:
+        return len(before) >= -place and before[place].name in _VARIABLE and before[place].value in own
+
+    if name in ("STORE_DEREF", "DELETE_DEREF") and value in code.co_freevars:
+        return f"sets the outer variable {value!r}"
+    if name in _ATTRIBUTE and value in _MUTATORS and not is_own(-1):
+        return f"calls {value}() on an object from outside"
+    if name in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
+        has_simple_key = name != "STORE_SLICE" and before[-1].name in (*_VARIABLE, "LOAD_CONST")
+        return "" if has_simple_key and is_own(-2) else "assigns to an item of an object from outside"
+    if name == "POP_TOP" and [each.name for each in before[-2:]] == ["POP_TOP"] * 2 and before[-2].is_jump_target:
+        return "catches exceptions"  # A bare `except:` in Python 3.10.
+    if name == "POP_TOP" and before and before[-1].name == "PUSH_EXC_INFO":
+        return "catches exceptions"
+    return _EFFECTS.get(name, "").format(value)

@@ -1,0 +1,198 @@
+"""What a step needs of a framework's compiler. There are two kinds."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from unistep._nests import Structure
+from unistep.backends._tensors import Tensor
+
+Shape: TypeAlias = tuple[int | None, ...]  # None stands for any size.
+Outcome: TypeAlias = tuple[Tensor, Any, list[Tensor | None]]  # The loss, aux and the gradients.
+# Takes the tensors among a call's arguments, and the loss scale.
+Program: TypeAlias = Callable[[Sequence[Tensor], float], Outcome]
+
+_NUMBERS = itertools.count()
+
+
+class ForwardCompiler(abc.ABC):
+    """Compiles a forward pass, notices changes of Python state by itself, and leaves the rest to autograd."""
+
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def compile(self, function: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+        """A stand-in for `function`. Dropping it frees what was compiled."""
+
+    @abc.abstractmethod
+    def may_have_raised(self, error: Exception) -> bool:
+        """Whether `error` may be the compiler's, rather than the model's."""
+
+
+def entry_point(function: Callable[..., Any], has_aux: bool, tensor_class: type) -> Callable[..., Any]:
+    """`function`, taking `(args, kwargs)`, with code of its own: compilers keep their graphs, and limits, by code.
+
+    It detaches aux. A graph would give zeros instead of None to a weight that only aux depends on.
+    """
+
+    def forward(args: Any, kwargs: Any) -> Any:
+        output = function(*args, **kwargs)
+        if has_aux and isinstance(output, (tuple, list)) and len(output) == 2:
+            return output[0], _detached(output[1], tensor_class)
+        return output
+
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
+    return forward
+
+
+def _detached(nest: Any, tensor_class: Any) -> Any:
+    if isinstance(nest, tensor_class):
+        return nest.detach()
+    if type(nest) is dict:
+        return {key: _detached(item, tensor_class) for key, item in nest.items()}
+    if type(nest) is list:
+        return [_detached(item, tensor_class) for item in nest]
+    if isinstance(nest, tuple):
+        items = [_detached(item, tensor_class) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
+    return nest
+
+
+class Job(NamedTuple):
+    """Both passes, to be compiled for arguments like those of one call."""
+
+    # Runs them as an eager step does. The loss scale may be a tensor.
+    run: Callable[[Sequence[Tensor], Any], Outcome]
+    inputs: Sequence[Tensor]
+    shapes: Sequence[Shape]
+    weights: Sequence[Tensor]
+    objects: Sequence[Any]  # The layers and other objects that the passes can reach.
+    # The rest is for a compiler that reads source code, and so cannot be given `run`.
+    # Sets the mode and the precision, and yields the user's function and what makes it run in that precision.
+    setting: Callable[[], AbstractContextManager[tuple[Callable[..., Any], Callable[..., Any]]]]
+    has_aux: bool
+    structure: Structure | None  # Of `(args, kwargs)`.
+    constants: Mapping[int, Any]  # The leaves that are not `inputs`, by position.
+    functions: Sequence[types.FunctionType]  # The user's functions that the passes can reach.
+    tensors: Sequence[Tensor]  # Likewise the variables and the constant tensors.
+
+
+class CompilerError(Exception):
+    """Nothing was compiled. The model may be at fault, which running it eagerly will show."""
+
+
+class NotBuiltError(CompilerError):
+    """A layer has yet to make its weights, and must do so eagerly."""
+
+
+class GraphCompiler(abc.ABC):
+    """Turns both passes into a graph, in which Python state is frozen. The step has to watch that state."""
+
+    name: ClassVar[str]
+    advice: ClassVar[str]  # On what it cannot compile.
+    packages: ClassVar[tuple[str, ...]]  # The framework's own, whose code is not read.
+    pure_modules: ClassVar[tuple[str, ...]]  # Prefixes of those whose functions and classes only make operations.
+    impure_names: ClassVar[frozenset[str]]  # Functions and methods that do more, wherever they are.
+    static_shape_names: ClassVar[frozenset[str]] = frozenset()  # These would not see a size that can vary.
+    has_penalties: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def compile(self, job: Job) -> Program:
+        """Leaves the variables and the generators as they were. Raises `CompilerError`, or the model's own error."""
+
+    @abc.abstractmethod
+    def input_type(self, thing: object) -> object | None:
+        """The element type, if `thing` is a tensor that a graph can take as an input."""
+
+    @abc.abstractmethod
+    def is_variable(self, thing: object) -> bool: ...
+
+    @abc.abstractmethod
+    def attributes(self, thing: object) -> Iterable[str] | None:
+        """What the framework's own code reads or calls on one of its layers, losses and so on. Otherwise None."""
+
+    def wrapped(self, thing: object) -> Iterable[object]:
+        """The functions that one of the framework's callable objects calls."""
+        return ()
+
+    def state_reader(self, tensor: Tensor) -> Callable[[], object] | None:
+        """Reads what a graph freezes of a tensor, besides its identity and its attributes."""
+        return None
+
+    def is_impure(self, name: str) -> bool:
+        return name in self.impure_names
+
+    def makes_state(self, kind: type) -> bool:
+        """Whether a class from `pure_modules` is one of variables or generators."""
+        return False
+
+    def obstacle(self, thing: object) -> str:
+        """Why a graph would not do what this layer or tensor does eagerly."""
+        return ""
+
+    def why_disabled(self) -> str:
+        """The framework's switch that turns compiling off, if it is set."""
+        return ""
+
+    def owns_module(self, name: object) -> bool:
+        return isinstance(name, str) and name.partition(".")[0] in (*self.packages, "unistep")
+
+
+def hides_tensors(leaf: object, is_tensor: Callable[[object], bool], depth: int = 3) -> bool:
+    """Whether an object that `flatten` does not take apart has tensors or arrays inside."""
+    if callable(leaf) or not depth:
+        return False
+    members: Iterable[object]
+    if isinstance(leaf, Mapping | list | tuple):
+        members = leaf.values() if isinstance(leaf, Mapping) else leaf
+    else:
+        slots = [getattr(leaf, name, None) for name in getattr(type(leaf), "__slots__", ())]
+        members = [*getattr(leaf, "__dict__", {}).values(), *slots]
+    return any(
+        is_tensor(member) or isinstance(member, np.ndarray) or hides_tensors(member, is_tensor, depth - 1)
+        for member in members
+    )
+
+
+def names_behind(kind: type, entries: tuple[str, ...], packages: tuple[str, ...], base: type) -> frozenset[str]:
+    """`entries`, and every name in the methods that they lead to in the framework's classes below `base`."""
+    stock = [each for each in kind.__mro__ if each.__module__.partition(".")[0] in packages]
+    return _names_behind(tuple(each for each in stock if each not in base.__mro__), entries)
+
+
+@functools.cache
+def _names_behind(classes: tuple[type, ...], entries: tuple[str, ...]) -> frozenset[str]:
+    names, pending = set(entries), list(entries)
+    while pending:
+        name = pending.pop()
+        for kind in classes:
+            method = vars(kind).get(name)
+            for attribute in ("fget", "__func__", "__wrapped__"):
+                method = getattr(method, attribute, method)
+            codes = nested_code(method.__code__) if isinstance(method, types.FunctionType) else ()
+            new = {name for code in codes for name in code.co_names} - names - {"build", "__init__", "__class__"}
+            names |= new
+            pending.extend(new)
+    return frozenset(names)
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """`code`, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+def summary(error: BaseException) -> str:
+    """The type of a compiler's error, and the first sentence of the pages that it may have."""
+    first = next((line.strip() for line in str(error).splitlines() if any(map(str.isalpha, line))), "")
+    return f"{type(error).__name__}: {first.partition('. ')[0].rstrip('.:')[:200]}"

@@ -1,0 +1,173 @@
+"""Both passes as one `tf.function`.
+
+It uses neither XLA nor the graph optimizer. XLA compiles again for each shape, makes sparse gradients dense and
+does not check indices. The optimizer rewrites by what it knows of the shapes, so the numbers for a batch would
+depend on which batches came before it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from unistep import _nests
+from unistep._errors import type_name
+from unistep.backends._backend import Module
+from unistep.backends._compilers import (
+    CompilerError,
+    GraphCompiler,
+    Job,
+    NotBuiltError,
+    Outcome,
+    Program,
+    hides_tensors,
+    names_behind,
+    summary,
+)
+from unistep.backends._tensorflow import calls
+from unistep.backends._tensors import Tensor
+
+_PACKAGES = ("tensorflow", "keras")
+# What Keras's base classes read. They also keep much that changes without consequence, such as `history`.
+_OF_A_LAYER = (
+    *("_layers", "_trainable_variables", "_non_trainable_variables", "_trainable", "built"),
+    *("_dtype_policy", "autocast", "activity_regularizer", "_supports_masking", "_remat_mode"),
+)
+_ENTRIES = {
+    keras.losses.Loss: ("__call__", "call"),
+    keras.Regularizer: ("__call__",),
+    keras.Metric: ("__call__", "update_state", "result"),
+}
+_IMPURE = (
+    "Variable add_weight add_variable build compile fit evaluate predict predict_on_batch train_on_batch get_weights "
+    "set_weights load_weights save save_weights convert_to_numpy get_static_value constant_value executing_eagerly "
+    "inside_function init_scope set_seed set_random_seed set_global_generator set_floatx set_epsilon clear_session"
+)
+
+
+class TensorFlowCompiler(GraphCompiler):
+    name = "tf.function"
+    advice = "A graph cannot branch or loop on a tensor in Python, or call .numpy(): use tf.cond or tf.while_loop."
+    packages = _PACKAGES
+    pure_modules = (
+        *(f"tensorflow.python.{name}" for name in ("ops", "framework", "util.nest", "eager.backprop")),
+        "tensorflow.python.eager.polymorphic_function",
+        *(f"keras.src.{name}" for name in ("ops", "activations", "losses", "metrics", "random", "regularizers")),
+        *(f"keras.src.{name}" for name in ("backend", "legacy.backend", "tree", "layers.merging")),
+    )
+    impure_names = frozenset(_IMPURE.split())
+    static_shape_names = frozenset({"shape", "get_shape", "len"})
+    has_penalties = True
+
+    def compile(self, job: Job) -> Program:
+        layers = [thing for thing in job.objects if isinstance(thing, keras.Layer)]
+        aux_layout: list[Any] = []
+        # The graph is freed only by the cycle collector, so it must not hold the model.
+        runs = [job.run]
+
+        def passes(scale: Tensor, *inputs: Tensor) -> Any:
+            loss, aux, grads = runs[0](inputs, scale)
+            leaves, structure = _nests.flatten(aux)
+            constants = {index: leaf for index, leaf in enumerate(leaves) if not _is_tensor(leaf)}
+            for leaf in constants.values():
+                if hides_tensors(leaf, _is_tensor):
+                    raise CompilerError(f"aux has tensors in a {type_name(leaf)}, not in a tuple, a list or a dict")
+            aux_layout[:] = structure, constants, len(leaves)
+            return loss, [leaf for leaf in leaves if _is_tensor(leaf)], grads
+
+        specs = [tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(job.shapes, job.inputs, strict=True)]
+        try:
+            with calls.overriding([layer for layer in layers if not layer.built], "_maybe_build", _refuse_to_build):
+                graph = tf.function(passes, autograph=False).get_concrete_function(
+                    tf.TensorSpec((), tf.float64), *specs
+                )
+        except CompilerError:
+            raise
+        except Exception as error:
+            raise CompilerError(summary(error)) from error
+        finally:
+            runs.clear()
+            for layer in layers:
+                layer._clear_losses()  # They are symbolic, and `model.losses` would hand them out.
+        return _Program(graph, *aux_layout)
+
+    def input_type(self, thing: object) -> object | None:
+        is_plain = isinstance(thing, tf.Tensor) and getattr(thing, "_keras_mask", None) is None
+        return thing.dtype if is_plain else None  # type: ignore[attr-defined]
+
+    def is_variable(self, thing: object) -> bool:
+        return isinstance(thing, keras.Variable | tf.Variable)
+
+    def attributes(self, thing: object) -> Iterable[str] | None:
+        if isinstance(thing, keras.Layer):
+            return (*_OF_A_LAYER, *sorted(names_behind(type(thing), ("call", "compute_mask"), _PACKAGES, keras.Model)))
+        if isinstance(thing, keras.Variable):
+            return ("_trainable", "_regularizer", "_value")
+        for base, entries in _ENTRIES.items():
+            if isinstance(thing, base):
+                return sorted(names_behind(type(thing), entries, _PACKAGES, object))
+        return ("trainable",) if isinstance(thing, tf.Module) else None
+
+    def wrapped(self, thing: object) -> Iterable[object]:
+        if isinstance(thing, tf.types.experimental.PolymorphicFunction):
+            return [thing.python_function]
+        return [vars(thing)["__wrapped__"]] if "__wrapped__" in getattr(thing, "__dict__", ()) else []
+
+    def makes_state(self, kind: type) -> bool:
+        return issubclass(
+            kind, keras.Variable | tf.Variable | keras.Metric | keras.random.SeedGenerator | tf.random.Generator
+        )
+
+    def why_disabled(self) -> str:
+        return "tf.config.run_functions_eagerly(True) is set" if tf.config.functions_run_eagerly() else ""
+
+
+class _Program:
+    def __init__(self, graph: Any, structure: _nests.Structure | None, constants: dict[int, Any], count: int) -> None:
+        self._graph, self._structure, self._constants, self._count = graph, structure, constants, count
+
+    def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
+        with _without_graph_optimizer():
+            loss, tensors, grads = self._graph(_scalar(loss_scale), *inputs)
+        rest, constants = iter(tensors), self._constants
+        leaves = [constants[index] if index in constants else next(rest) for index in range(self._count)]
+        return loss, _nests.unflatten(self._structure, leaves), list(grads)
+
+
+def _is_tensor(thing: object) -> bool:
+    return isinstance(thing, keras.Variable) or bool(tf.is_tensor(thing))
+
+
+def _scalar(value: float) -> Tensor:
+    return tf.convert_to_tensor(np.float64(value))
+
+
+def _refuse_to_build(layer: Module, call_spec: object) -> None:
+    """`build` can run any code, and make layers that have not been read."""
+    raise NotBuiltError(f"the layer {layer.name!r} is not built")
+
+
+@contextlib.contextmanager
+def _without_graph_optimizer() -> Iterator[None]:
+    """The public switch is for the whole process. This private one is for the calls of one thread."""
+    eager = context.context()
+    before = eager.function_call_options
+    eager.function_call_options = _unoptimized(before.executor_type, before.config_proto_serialized)
+    try:
+        yield
+    finally:
+        eager.function_call_options = before
+
+
+@functools.lru_cache(maxsize=4)
+def _unoptimized(executor_type: str, serialized: bytes) -> Any:
+    config = tf.compat.v1.ConfigProto.FromString(serialized)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return context.FunctionCallOptions(executor_type, config)

@@ -1,0 +1,39 @@
+"""torch.compile, which derives the backward pass from the forward one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from unistep import _nests
+from unistep.backends._compilers import ForwardCompiler, entry_point
+
+
+class TorchCompiler(ForwardCompiler):
+    name = "torch.compile"
+
+    def compile(self, function: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+        entry = entry_point(function, has_aux, torch.Tensor)
+        compiled = torch.compile(entry)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            leaves, structure = _nests.flatten((args, kwargs))
+            return compiled(*_nests.unflatten(structure, map(_of_any_batch_size, leaves)))
+
+        weakref.finalize(forward, torch._dynamo.reset_code, entry.__code__).atexit = False
+        return forward
+
+    def may_have_raised(self, error: Exception) -> bool:
+        return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def _of_any_batch_size(leaf: Any) -> Any:
+    """Left alone, torch compiles for the first size and then for any, so results would depend on what came before."""
+    if type(leaf) is not torch.Tensor or not leaf.ndim or leaf.requires_grad or leaf.layout != torch.strided:
+        return leaf
+    alias = leaf.detach()  # The mark is an attribute, which must not stay on the user's tensor.
+    torch._dynamo.maybe_mark_dynamic(alias, 0)
+    return alias
