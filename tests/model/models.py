@@ -7,6 +7,8 @@ from unistep import Model, to_numpy
 from unistep.callbacks import Callback
 from unistep.optimizers import SGD
 
+EAGER = {"compile": False}  # Compiling takes longer than these runs do. The tutorials compile.
+
 
 class NumpyMLP:
     def __init__(self, arrays):
@@ -30,7 +32,7 @@ def mlp(framework=None, optimizer=None, metrics=None, seed=0, **options):
     if framework is None or framework.name == "numpy":
         net = NumpyMLP([np.array(array, float) for array in arrays])
         return Model(net, net.loss, optimizer, metrics, **options)
-    return Model(framework.mlp(arrays), framework.mse, optimizer, metrics, **options)
+    return Model(framework.mlp(arrays), framework.mse, optimizer, metrics, **EAGER | options)
 
 
 def normalised(framework, optimizer, metrics=None, seed=0, dropout=0.25, **options):
@@ -40,7 +42,7 @@ def normalised(framework, optimizer, metrics=None, seed=0, dropout=0.25, **optio
     arrays = reference.mlp_arrays(seed)
     layers = framework.dense(*arrays[:2]), framework.batch_norm(6), framework.dense(*arrays[2:])
     net = framework.sequential(*layers[:2], framework.dropout(dropout * (framework.name != "mindspore")), layers[2])
-    return Model(net, framework.mse, optimizer, metrics, **options)
+    return Model(net, framework.mse, optimizer, metrics, **EAGER | options)
 
 
 def data(count=11, seed=0):

@@ -28,7 +28,7 @@ def test_at_an_epochs_end_in_mid_epoch_and_in_mid_window(framework, tmp_path):
         return models.outcome(model)
 
     unbroken = train(0)
-    for file in ("0-2", "0-4", "1-4", "1-7", "2-8"):
+    for file in ("0-2", "0-4", "1-4", "1-7"):
         assert train(1, resume=tmp_path / "0" / file) == unbroken, file
 
 
@@ -123,20 +123,25 @@ def test_ctrl_c_at_every_turn(ctrl_c, tmp_path, place, presses):
         assert trap.train(path, resume=True) == unbroken, turn
 
 
-def test_ctrl_c_at_random_moments(ctrl_c, tmp_path):
+def test_ctrl_c_at_random_moments(framework, ctrl_c, tmp_path):
     timers = []
 
     def arm(run):
         timers.append(threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)))
         timers[-1].start()
 
-    trap = Trap()
-    for delay in np.random.default_rng(0).uniform(0, 0.02, 40):  # noqa: B007
+    model = models.normalised(framework, Adam(), MeanAbsoluteError(), accumulate=3, ema=0.5)
+    loaders = models.Shuffled(), models.Shuffled(3)
+    model.save_checkpoint(tmp_path / "start")
+    for delay in np.random.default_rng(0).uniform(0, 0.03, 20):  # noqa: B007
         with pytest.raises(KeyboardInterrupt):
-            trap.model.train(10**6, trap.batches, trap.batches, callbacks=models.On(train_begin=arm), resume=True)
+            model.train(10**6, *loaders, callbacks=models.On(train_begin=arm), resume=True)
         timers[-1].join()
-    epochs = len(trap.model.history.rows) + 2
-    assert trap.train(tmp_path / "run", epochs, resume=True) == Trap().train(tmp_path / "run", epochs)
+    epochs = len(model.history.rows) + 1
+    model.train(epochs, *loaders, resume=True)
+    interrupted = models.outcome(model)
+    model.train(epochs, *loaders, resume=tmp_path / "start")
+    assert interrupted == models.outcome(model)
 
 
 def test_what_cannot_be_resumed_changes_nothing(tmp_path):

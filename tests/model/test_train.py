@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 
-from tests import reference
+from tests import processes, reference
 from tests.model import models
 from unistep import (
     InvalidTypeError,
@@ -39,7 +39,7 @@ def test_epochs_are_those_of_a_plain_loop_with_a_short_last_window(framework):
         losses.append(total / 11)
         after.append(error_of(arrays, data, label))
 
-    model = models.mlp(framework, SGD(lr=0.1), MeanSquaredError(), accumulate=2)
+    model = models.mlp(framework, SGD(lr=0.1), MeanSquaredError(), accumulate=2, compile="auto")
     history = model.train(2, models.batches((5, 3, 3)), models.batches((10, 1)))
     assert list(history) == ["epoch", "loss", "mse", "val_loss", "val_mse", "lr", "nonfinite", "seconds"]
     assert (history["epoch"], history["lr"], model.optimizer.step_count) == ([1, 2], [0.1, 0.1], 4)
@@ -153,8 +153,28 @@ def test_forms_of_batch_and_of_network(autodiff):
         (WithLoss(plain, mse), None, (data, label)),
         (Custom(plain, mse), None, (data, label)),
     ]:
-        (row,) = Model(network, loss_fn, SGD(lr=0.0), MeanSquaredError()).train(1, [batch], [batch]).rows
+        (row,) = Model(network, loss_fn, SGD(lr=0.0), MeanSquaredError(), compile=False).train(1, [batch], [batch]).rows
         assert [row[name] for name in ("loss", "mse", "val_loss", "val_mse")] == pytest.approx([expected] * 4, rel=1e-5)
+
+
+@pytest.mark.on("tensorflow", "mindspore")
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_nothing_in_a_model_keeps_its_step_from_compiling(framework, as_dict):
+    (data, label), model = models.data(), models.mlp(framework, metrics=MeanSquaredError(), compile="auto")
+    model.train(1, [{"image": data, "label": label} if as_dict else (data, label)] * 2)
+    assert model.step.compilation.compiled
+
+
+@pytest.mark.on("torch")
+def test_a_loaders_tensors_go_to_the_weights_device(framework):
+    """The lazy device refuses tensors of the CPU. A process can start it only once, and another test does."""
+    program = """if True:
+        import torch, torch._lazy.ts_backend, unistep
+        torch._lazy.ts_backend.init()
+        net = torch.nn.Embedding.from_pretrained(torch.tensor([[1.0], [3.0]])).to("lazy")
+        print(unistep.Model(net, torch.nn.MSELoss()).eval([(torch.tensor([0, 1]), torch.zeros(2, 1))]))
+    """
+    assert processes.output("-c", program) == "{'loss': 5.0}"
 
 
 @pytest.mark.on("tensorflow")

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+import random
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from unistep import _networks
-from unistep._checkpoint import random_state
 from unistep._interrupts import Uninterrupted
 from unistep.backends._backend import Backend, RandomSource
 from unistep.backends._tensors import Array
 
-RandomState: TypeAlias = dict[str, Array]
+RandomState: TypeAlias = dict[str, Any]
 
 
 class Generators:
@@ -23,16 +26,22 @@ class Generators:
     def find(self) -> None:
         """Look again, since a layer can make a generator in its first call."""
         modules = _networks.modules_of(self._backend, self._function)
-        self._sources = self._others | random_state._generators(self._backend, modules)
+        self._sources: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+            **self._others,
+            **self._backend.random_sources(modules),
+            # These are read before every batch, so they stay in their own form, which is the quickest.
+            "numpy": (functools.partial(np.random.get_state, legacy=False), np.random.set_state),
+            "python": (random.getstate, random.setstate),  # Last: making a framework's generator can draw from it.
+        }
 
     def read(self) -> RandomState:
-        return {name: state for name, source in self._sources.items() if (state := source.read()) is not None}
+        return {name: state for name, (read, _) in self._sources.items() if (state := read()) is not None}
 
     def write(self, states: RandomState) -> None:
         with Uninterrupted():
-            for name, source in self._sources.items():
+            for name, (_, write) in self._sources.items():
                 if name in states:
-                    source.write(states[name])
+                    write(states[name])
 
     @contextlib.contextmanager
     def set_to(self, states: RandomState) -> Iterator[None]:

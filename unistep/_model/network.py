@@ -145,8 +145,6 @@ class Network:
                 stack.enter_context(self.averaged(averaged))
                 root = called = _networks.root(function)
                 if backend.is_module(root):
-                    # Some layers, such as Paddle's SpectralNorm, move their buffers in every mode.
-                    stack.callback(backend.remember_statistics(root).undo)
                     called = stack.enter_context(backend.predicting(root))
                 stack.callback(setattr, function, "_stand_in", function._stand_in)
                 function._stand_in = None if called is root else called
