@@ -5,13 +5,14 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import lazy, rules, suites
+from benchmarks import lazy, rules, step, suites
 from benchmarks.sizes import SIZES
 
 SUITES = {
     **{name: functools.partial(suites.adamw, name) for name in suites.TARGETS},
     "rules": rules.rules,
     **{f"lazy-{name}": functools.partial(lazy.lazy, name) for name in lazy.FRAMEWORKS},
+    **{f"step-{name}": functools.partial(step.step, name) for name in step.FRAMEWORKS},
     "compile": suites.compile_time,
 }
 

@@ -25,6 +25,7 @@ class Passes:
         setting = _checks.one_of("compile", setting, ("auto", True, False))
         self._objective, self._insists, backend = objective, setting is True, objective.backend
         self._compiler = compiler = None if setting is False else backend.compiler()
+        self._setting = setting
         self._traces: Traces | None = None
         self._forward: Callable[..., Any] | None = None
         if setting is False:
@@ -37,7 +38,9 @@ class Passes:
             self._traces = Traces(objective, compiler, needs_proof=not self._insists)
             self.choice = self._success if self._insists else CompileChoice(False, "the first call will decide")
         elif self._insists:
-            self._forward = compiler.compile(objective.bare_function, objective.has_aux)
+            self._forward = compiler.compile(
+                objective.bare_function, objective.has_aux, list(objective.modules().values())
+            )
             self.choice = CompileChoice(True, f"compile=True, with {compiler.name}")
         else:
             reason = f"{backend.name} is quick without {compiler.name}, which is slow to start; compile=True uses it"
@@ -71,6 +74,10 @@ class Passes:
                 return result
         self._give_up(failure)
         return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles for itself. These graphs would go on using the original's weights."""
+        return Passes, (self._objective, self._setting)
 
     @property
     def _success(self) -> CompileChoice:

@@ -29,7 +29,7 @@ class ForwardCompiler(abc.ABC):
     name: ClassVar[str]
 
     @abc.abstractmethod
-    def compile(self, function: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any], has_aux: bool, modules: Sequence[Any]) -> Callable[..., Any]:
         """A stand-in for `function`. Dropping it frees what was compiled."""
 
     @abc.abstractmethod

@@ -40,6 +40,7 @@ class Reference(NamedTuple):
 
 class Scan(NamedTuple):
     references: tuple[Reference, ...]
+    own_attributes: tuple[str, ...]  # Those read from `self`.
     attributes: tuple[str, ...]  # Those read from anything else.
     effects: tuple[str, ...]
 
@@ -57,7 +58,12 @@ def scan(code: CodeType) -> Scan:
     own = _own_containers(code, bodies)
     references: list[Reference] = []
     attributes: list[str] = []
+    own_attributes: list[str] = []
     effects: list[str] = []
+    has_self = code.co_varnames[:1] == ("self",) and not any(
+        "self" in inspect.getargs(each).args for each in list(nested_code(code))[1:]
+    )
+    has_self &= not any(name.startswith("STORE") and value == "self" for body in bodies for name, value, _ in body)
     for body in bodies:
         chained = 0
         for index, (name, value, _) in enumerate(body):
@@ -68,10 +74,11 @@ def scan(code: CodeType) -> Scan:
                 if value != "__class__" and not _only_names_a_class(before):
                     references.append(Reference(name == "LOAD_GLOBAL", value, chain))
             elif name in _ATTRIBUTE and index > chained:
-                attributes.append(value)
+                is_own = has_self and before[-1].name in _VARIABLE and before[-1].value == "self"
+                (own_attributes if is_own and _continues_chain(body[index]) else attributes).append(value)
             if effect := _effect(body[index], before, own, code):
                 effects.append(effect)
-    return Scan(tuple(dict.fromkeys(references)), tuple(dict.fromkeys(attributes)), tuple(effects))
+    return Scan(tuple(dict.fromkeys(references)), tuple(own_attributes), tuple(attributes), tuple(effects))
 
 
 def _instructions(code: CodeType) -> Iterator[_Instruction]:
@@ -111,9 +118,16 @@ def _own_containers(code: CodeType, bodies: Sequence[Sequence[_Instruction]]) ->
         other.update(arguments.args)
         made.update([arguments.varkw] if arguments.varkw else [])
     for body in bodies:
-        for before, (name, value, is_jump_target) in itertools.pairwise(body):
+        new = 0  # How many values on top of the stack are known to be new containers, as in `a, b = [], {}`.
+        for name, value, is_jump_target in body:
+            new = 0 if is_jump_target else new
             if name in ("STORE_FAST", "STORE_DEREF"):
-                (made if before.name in _NEW_CONTAINER and not is_jump_target else other).add(value)
+                (made if new else other).add(value)
+                new = max(new - 1, 0)
+            elif name in _NEW_CONTAINER:
+                new = 1 if value else new + 1
+            elif not (name in ("SWAP", "ROT_TWO") and new >= (value or 2)):
+                new = 0
     return made - other
 
 

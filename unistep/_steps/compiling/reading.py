@@ -2,7 +2,8 @@
 
 Code gets values from its globals, its closure, its arguments, and the attributes and items of those. The reading
 does not work out which value flows where. It takes every attribute name in the user's code to be read from every
-object that it has found, and every callable that it finds to be called. So it errs only by finding too much.
+object that it has found (or, after `self.`, from every instance of the method's class), and every callable that it
+finds to be called. So it errs by finding too much.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import builtins
 import collections
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ from unistep.backends._compilers import GraphCompiler
 from unistep.backends._tensors import Tensor
 
 _MISSING = object()
+_OF_WITH_LOSS = ("_backbone", "_given_loss", "forward")
 _CONTAINERS = (list, tuple, set, frozenset, dict)
 # Past these sizes, watching a container would cost more than compiling saves.
 _MOST_ITEMS, _MOST_BYTES = 10_000, 1 << 20
@@ -49,6 +52,8 @@ class Reading:
         self._seen: dict[int, Any] = {}
         self._looked_up: set[tuple[int, str, bool]] = set()
         self._objects: list[_Found] = []
+        self._wanted: dict[tuple[type, str], None] = {}  # Names, each with the class of objects to look them up on.
+        self._classes: dict[int, type] = {}  # Of methods.
         self._pending = collections.deque(_Found(value, label, True) for label, value in roots.items())
         while self._pending:
             found = self._pending.popleft()
@@ -69,7 +74,11 @@ class Reading:
             return
         if isinstance(value, types.FunctionType):
             self._visit_function(value, label)
+        elif isinstance(value, types.MethodType) and known.is_standard(getattr(value, "__module__", None)):
+            self._require_pure(value, label)
         elif isinstance(value, types.MethodType):
+            for kind in type(value.__self__).__mro__:
+                self._note_method(value.__func__, kind)
             self._add(value.__self__, type(value.__self__).__name__)
             if not self._compiler.owns_module(getattr(value.__func__, "__module__", None)):
                 self._add(value.__func__, label)
@@ -91,8 +100,7 @@ class Reading:
 
     def _visit_object(self, value: Any, label: str, is_users: bool) -> None:
         compiler = self._compiler
-        attributes = ("_backbone", "_given_loss", "forward") if isinstance(value, WithLoss) else None
-        attributes = attributes or compiler.attributes(value)
+        attributes = _OF_WITH_LOSS if isinstance(value, WithLoss) else compiler.attributes(value)
         is_stock = compiler.owns_module(type(value).__module__)
         if obstacle := compiler.obstacle(value):
             self.doubts.append(f"{label} {obstacle}")
@@ -105,17 +113,16 @@ class Reading:
             if type(value).__module__ in ("builtins", "collections"):
                 self._add(getattr(value, "default_factory", None), label)
                 return
-        elif attributes is None and not (is_stock or known.shows_its_state(value)):
+        elif attributes is None and (_is_ours(value) or not (is_stock or known.shows_its_state(value))):
             self.doubts.append(f"{label} is a {type_name(value)}, whose state cannot be watched")
             return
         for inner in compiler.wrapped(value):
             self._add(inner, label)
-        if attributes is None and is_stock and not isinstance(value, types.ModuleType):
-            return
         self._objects.append(found := _Found(value, label, is_users))
         for name in attributes or ():
             self._look_up(found, name, is_users=False)
-        for name in (*sorted(self.names), *(() if is_stock else known.IMPLICIT_METHODS)):
+        wanted = [name for kind, name in self._wanted if kind in type(value).__mro__]
+        for name in (*wanted, *(() if is_stock else known.IMPLICIT_METHODS)):
             self._look_up(found, name)
 
     def _visit_items(self, container: Any, label: str, is_users: bool) -> None:
@@ -158,6 +165,7 @@ class Reading:
         self._add((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), f"{name}'s defaults")
         for reference in found.references:
             self._follow(function, name, reference)
+        self._use_names(found.own_attributes, name, self._classes.get(id(function), object))
         self._use_names(found.attributes, name)
 
     def _follow(self, function: types.FunctionType, user: str, reference: Reference) -> None:
@@ -177,18 +185,25 @@ class Reading:
             label, read = f"{label}.{name}", functools.partial(getattr, owner, name, _MISSING)
             home = owner.__module__ if isinstance(owner, type) else owner.__name__
             is_fixed = self._compiler.owns_module(home) or known.is_standard(home)
-            value = read() if is_fixed or callable(read()) else self.guard.watch(label, read, is_users=True)
+            value = read() if is_fixed or inspect.ismethod(read()) else self.guard.watch(label, read, is_users=True)
         self._add(value, label)
         self._use_names(attributes, user)
 
-    def _use_names(self, names: Iterable[str], user: str) -> None:
+    def _use_names(self, names: Iterable[str], user: str, kind: type = object) -> None:
         for name in names:
             if name in known.IMPURE_ATTRIBUTES or self._compiler.is_impure(name):
                 self.doubts.append(f"{user} uses .{name}")
-            elif name not in self.names:
+            elif (kind, name) not in self._wanted:
                 self.names.add(name)
+                self._wanted[kind, name] = None
                 for found in self._objects:
-                    self._look_up(found, name)
+                    if kind in type(found.value).__mro__:
+                        self._look_up(found, name)
+
+    def _note_method(self, function: object, kind: type) -> None:
+        """Only if it was written in that class: a function that is merely assigned may serve others too."""
+        if isinstance(function, types.FunctionType) and function.__qualname__.rpartition(".")[0] == kind.__qualname__:
+            self._classes[id(function)] = kind
 
     def _look_up(self, found: _Found, name: str, is_users: bool = True) -> None:
         """Add what `name` can mean on an object, without running any of the object's code."""
@@ -204,6 +219,7 @@ class Reading:
         # super() can reach any of them.
         readable = [kind for kind in classes if not (compiler.owns_module(kind.__module__) or kind in _BUILT_IN)]
         for kind in readable:
+            self._note_method(vars(kind)[name], kind)
             if isinstance(vars(kind)[name], types.MemberDescriptorType):
                 self._add(self.guard.watch(label, functools.partial(getattr, thing, name, _MISSING), True), label)
             elif not (issubclass(kind, tuple) and name in getattr(kind, "_fields", ())):
@@ -213,6 +229,11 @@ class Reading:
 
 
 _BUILT_IN = (object, types.ModuleType, types.SimpleNamespace, collections.OrderedDict, *_CONTAINERS)
+
+
+def _is_ours(thing: object) -> bool:
+    """Such as an optimizer, whose count or rate a loss may read."""
+    return any(kind.__module__.partition(".")[0] == "unistep" for kind in type(thing).__mro__)
 
 
 def _contents(cell: types.CellType) -> Any:

@@ -33,11 +33,11 @@ class Script:
         if structure is None:
             return next(leaves)
         kind, items = structure.kind, [self.expression(child, leaves) for child in structure.children]
+        if hasattr(kind, "_fields"):
+            raise CompilerError(f"it cannot take the named tuple {kind.__name__} as an argument")
         if issubclass(kind, dict):
             items = [f"{self.key(key)}: {item}" for key, item in zip(structure.keys, items, strict=True)]
         listed = "".join(f"{item}, " for item in items)
-        if hasattr(kind, "_fields"):
-            return f"{self.name(kind)}({listed})"
         return f"({listed})" if kind is tuple else f"[{listed}]" if kind is list else f"{{{listed}}}"
 
     def key(self, key: object) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -65,6 +67,10 @@ class PaddleBackend(LayerTreeBackend):
         if isinstance(layer, paddle.nn.Bilinear) and name == "bias":
             return Layout.of(shape, shape=shape[-1:])
         return None
+
+    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        # to_static binds a method that it finds in an attribute to that attribute's owner.
+        return functools.partial(loss_fn.__func__, loss_fn.__self__) if inspect.ismethod(loss_fn) else loss_fn
 
     def compiler(self) -> PaddleCompiler:
         return PaddleCompiler()

@@ -7,6 +7,7 @@ of Keras 3 layers, so the attributes are walked here.
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from unistep.backends._tensors import Tensor
 
 _VARIABLES = (keras.Variable, tf.Variable)
 _LAYERS = (keras.Layer, tf.Module)
+_GRAPHS = (keras.Sequential, keras.Function)
+_PLAIN = frozenset({type(None), bool, int, float, str, types.FunctionType})
 
 
 class Found(NamedTuple):
@@ -80,14 +83,16 @@ def variables(module: Module) -> list[Found]:
 
 
 def members(layer: Module, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
-    if isinstance(layer, keras.Sequential | keras.Function):
+    """This runs for every layer on every step, so it passes over plain values first."""
+    is_graph = isinstance(layer, _GRAPHS)
+    if is_graph and kinds is not _VARIABLES:
         # Numbered as in the other frameworks' Sequential, where the input is not a layer.
         children = [child for child in layer.layers if not isinstance(child, keras.layers.InputLayer)]
         yield from ((str(index), child) for index, child in enumerate(children) if isinstance(child, kinds))
     skipped = _bookkeeping() if isinstance(layer, keras.Layer) else ()
+    hidden = "_" if is_graph else "_self_"
     for name, value in vars(layer).items():
-        hidden = name.startswith("_") and isinstance(layer, keras.Sequential | keras.Function)
-        if not (hidden or name in skipped or name.startswith("_self_")):
+        if name not in skipped and type(value) not in _PLAIN and not name.startswith(hidden):
             yield from _inside(name.lstrip("_"), value, kinds)
 
 

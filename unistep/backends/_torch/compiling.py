@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from unistep.backends._compilers import ForwardCompiler, entry_point
 class TorchCompiler(ForwardCompiler):
     name = "torch.compile"
 
-    def compile(self, function: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any], has_aux: bool, modules: Sequence[Any]) -> Callable[..., Any]:
         entry = entry_point(function, has_aux, torch.Tensor)
         compiled = torch.compile(entry)
 
