@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +14,7 @@ from unistep._errors import warn
 from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, normalizes
 from unistep.backends._layout import Layout
 from unistep.backends._paddle import autograd, generators, precision
+from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
 from unistep.backends._tensors import Tensor
 
@@ -64,6 +67,13 @@ class PaddleBackend(LayerTreeBackend):
         if isinstance(layer, paddle.nn.Bilinear) and name == "bias":
             return Layout.of(shape, shape=shape[-1:])
         return None
+
+    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        # to_static binds a method that it finds in an attribute to that attribute's owner.
+        return functools.partial(loss_fn.__func__, loss_fn.__self__) if inspect.ismethod(loss_fn) else loss_fn
+
+    def compiler(self) -> PaddleCompiler:
+        return PaddleCompiler()
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         with paddle.enable_grad():

@@ -1,0 +1,135 @@
+"""Both passes under `mindspore.jit`, in the mode that parses source code.
+
+Of its other modes, "bytecode" crashes the process and "trace" gives wrong gradients without a word.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import mindspore
+from mindspore import nn
+
+from unistep.backends._compilers import (
+    CompilerError,
+    GraphCompiler,
+    Job,
+    Program,
+    names_behind,
+    summary,
+)
+from unistep.backends._mindspore.program import GraphProgram
+from unistep.backends._mindspore.tensors import MindSporeTensors
+from unistep.backends._tensors import Tensor
+
+_TENSORS = MindSporeTensors()
+_HOOKS = ("_forward_pre_hook", "_forward_hook", "_backward_pre_hook", "_backward_hook")
+_OF_A_CELL = ("_cells", "_params", "_params_list", "_buffers", "training", "mixed_precision_type", "_recompute_cell")
+_NOT_IN_PLACE = ("bool_", "int_", "float_", "lambda_")
+_IMPURE = (
+    "asnumpy set_data assign_value set_train set_grad add_flags to_float set_seed manual_seed register_hook "
+    "register_buffer insert_child_to_cell insert_param_to_cell"
+)
+
+
+class MindSporeCompiler(GraphCompiler):
+    name = "mindspore.jit"
+    advice = "The code must be in a file, and keep to the syntax of MindSpore's graph mode."
+    packages = ("mindspore",)
+    pure_modules = tuple(
+        f"mindspore.{name}"
+        for name in ("ops", "mint", "numpy", "nn.loss", "common.tensor", "common.dtype", "common.recompute", "_c_")
+    )
+    impure_names = frozenset(_IMPURE.split())
+
+    def compile(self, job: Job) -> Program:
+        # One eager pass raises the model's own errors, and shows the form of its results.
+        with _leaving_no_trace(job):
+            rehearsal = job.run(job.inputs, 1.0)
+        try:
+            with _leaving_no_trace(job), _named_apart(job.tensors), _scratch_folder() as folder:
+                return GraphProgram(job, rehearsal, folder)
+        except CompilerError:
+            raise
+        except Exception as error:
+            raise CompilerError(summary(error)) from error
+
+    def input_type(self, thing: object) -> object | None:
+        is_plain = isinstance(thing, mindspore.Tensor) and not isinstance(thing, mindspore.Parameter)
+        return thing.dtype if is_plain and not thing.const_arg else None  # type: ignore[attr-defined]
+
+    def is_variable(self, thing: object) -> bool:
+        return isinstance(thing, mindspore.Parameter)
+
+    def attributes(self, thing: object) -> Iterable[str] | None:
+        if not isinstance(thing, nn.Cell):
+            return None
+        used = names_behind(type(thing), ("construct", "bprop"), self.packages, nn.Cell)
+        return (*_OF_A_CELL, *(f"_lazy{name}" for name in _HOOKS), *sorted(used))
+
+    def state_reader(self, tensor: Tensor) -> Callable[[], object]:
+        _TENSORS.describe(tensor)  # A parameter may have no memory yet.
+        # A graph goes on reading the buffer that `set_data` has replaced, and may fold a small constant.
+        if isinstance(tensor, mindspore.Parameter):
+            return lambda: (tensor.data_ptr(), tensor.requires_grad, bool(tensor.hooks()))
+        if getattr(tensor, "_is_buffer", False) or tensor.size > 1 << 16:
+            return lambda: tensor.data_ptr()
+        return lambda: (tensor.data_ptr(), _TENSORS.to_numpy(tensor).tobytes())
+
+    def is_impure(self, name: str) -> bool:
+        # In place: a graph would not write to the caller's tensor.
+        return name in self.impure_names or (
+            name.endswith("_") and not name.startswith("_") and name not in _NOT_IN_PLACE
+        )
+
+    def obstacle(self, thing: object) -> str:
+        if isinstance(thing, nn.Cell) and any(getattr(thing, name, None) for name in _HOOKS):
+            return f"({type(thing).__name__}) has a hook"
+        return "has a hook" if isinstance(thing, mindspore.Parameter) and thing.hooks() else ""
+
+    def why_disabled(self) -> str:
+        return "MS_JIT=0 is set" if os.environ.get("MS_JIT") == "0" else ""
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(job: Job) -> Iterator[None]:
+    """Put back what a pass can move: statistics, other parameters and buffers, and the default generator."""
+    movable = [tensor for tensor in job.tensors if isinstance(tensor, mindspore.Parameter)]
+    cells = [thing for thing in job.objects if isinstance(thing, nn.Cell)]
+    movable += [buffer for cell in cells for buffer in cell.buffers(recurse=False) if buffer.dtype != mindspore.bool_]
+    saved, random_state = [(tensor, _TENSORS.copy(tensor)) for tensor in movable], mindspore.get_rng_state()
+    try:
+        yield
+    finally:
+        for tensor, value in saved:
+            _TENSORS.assign(tensor, value)
+        mindspore.set_rng_state(random_state)
+
+
+@contextlib.contextmanager
+def _named_apart(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A graph tells parameters apart by name, and those of two networks can have the same."""
+    names = [(tensor, tensor.name) for tensor in tensors if isinstance(tensor, mindspore.Parameter)]
+    try:
+        for index, (parameter, name) in enumerate(names):
+            parameter.name = f"{name}_{index}"
+        yield
+    finally:
+        for parameter, name in names:
+            parameter.name = name
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """It also takes the report of a failure, which would go to the working directory."""
+    with tempfile.TemporaryDirectory(prefix="unistep_graph_") as folder:
+        is_ours = os.environ.setdefault("MS_OM_PATH", folder) == folder
+        try:
+            yield Path(folder)
+        finally:
+            if is_ours:
+                del os.environ["MS_OM_PATH"]
