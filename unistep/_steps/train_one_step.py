@@ -15,10 +15,11 @@ from unistep import _checks, _networks
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._interrupts import Uninterrupted
-from unistep._steps import saving
+from unistep._steps import recording, saving
 from unistep._steps.ema import MovingAverage
 from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
+from unistep._steps.observer import Observer
 from unistep._steps.passes import CompileChoice, Passes
 from unistep._steps.window import MicroBatch, Window
 from unistep.backends._tensors import Tensor
@@ -72,6 +73,7 @@ class TrainOneStep:
         "_last",
         "_loss_scale",
         "_objective",
+        "_observer",
         "_optimizer",
         "_passes",
         "_window",
@@ -106,6 +108,7 @@ class TrainOneStep:
         self._last: StepReport | None = None
         self._bound: Sequence[Tensor] = ()
         self._averaged = False
+        self._observer = Observer()
         self._check_ready()
         if objective.is_built():
             self._bind(objective.weights())
@@ -145,6 +148,7 @@ class TrainOneStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         objective, window, scale = self._objective, self._window, self._loss_scale.value
         self._check_ready()
+        self._observer.before_batch(args, kwargs)
         share, statistics, is_taken = window.share_of(args, kwargs), objective.remember_statistics(), False
         try:
             loss, aux, grads, weights = self._passes.differentiate(args, kwargs, scale, window.wants_weight_penalties)
@@ -153,6 +157,7 @@ class TrainOneStep:
                 self._bind(weights)
                 window.add(MicroBatch(value, grads, weights, scale, share, statistics))
                 is_taken = True
+                self._observer.after_batch(share)
                 self._last = self._update() if window.is_full else self._report_waiting()
         finally:
             if not is_taken:
@@ -182,6 +187,12 @@ class TrainOneStep:
         finally:
             self._averaged = False
 
+    def record(
+        self, path: str | os.PathLike[str], *, max_bytes: int = 100_000_000
+    ) -> contextlib.AbstractContextManager[None]:
+        """Inside this block each update is logged for `unistep compare`. At `max_bytes` the log ends, and warns."""
+        return recording.recording(self, as_path(path), max_bytes)
+
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Write all that the run needs to go on to one file, whole or not at all. `extra` is any JSON data."""
         self._refuse_while_averaged("a run cannot be saved")
@@ -208,9 +219,11 @@ class TrainOneStep:
             grads, weights, factor = window.gradients(self._objective.weights)
             if ema is not None:
                 ema.include(weights)
+            self._observer.before_update(grads, weights, factor)
             update = optimizer._apply(grads, weights, self._clip, True, factor, may_overflow)
         finally:
             window.close(applied=optimizer.step_count > count)
+            self._observer.after_update()
         if update.updated:
             loss_scale.after_update()
             if ema is not None:
