@@ -11,6 +11,7 @@ from typing import Any
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Gradients, Module, WeightInfo
+from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Tensor
 
 NO_WEIGHTS = "There are no trainable weights. Unfreeze some, build the model by calling it once, or pass train_weights."
@@ -57,7 +58,11 @@ def _loose_weights(backend: Backend, net: object) -> dict[str, Tensor]:
 
 def all_weights(backend: Backend, net: object) -> list[WeightInfo]:
     modules = modules_of(backend, net).items()
-    infos = [info._replace(name=prefix + info.name) for prefix, module in modules for info in backend.weights(module)]
+    infos = [
+        info._replace(name=prefix + info.name)
+        for prefix, module in modules
+        for info in with_layouts(backend, module, backend.weights(module))
+    ]
     found: dict[int, WeightInfo] = {}
     for info in (*infos, *itertools.starmap(WeightInfo, _loose_weights(backend, net).items())):
         found.setdefault(backend.tensors.identity(info.weight), info)

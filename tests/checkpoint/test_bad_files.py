@@ -58,6 +58,7 @@ def signed(header, body):
     """A file with a right checksum, made as the manual describes."""
     header["__metadata__"]["sha256"] = "0" * 64
     text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
     data = len(text).to_bytes(8, "little") + text + body
     return data.replace(b"0" * 64, hashlib.sha256(data).hexdigest().encode(), 1)
 

@@ -12,9 +12,11 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,22 +87,24 @@ class Stored(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
-    file: IO[bytes]
-    offset: int
+    reader: Callable[[slice | None], Array]
 
     def read(self, rows: slice | None = None) -> Array:
-        """With bfloat16 as float32."""
-        start, shape = (0, self.shape) if rows is None else (rows.start, (rows.stop - rows.start, *self.shape[1:]))
-        raw = np.empty(shape, blocks.TYPES[self.dtype][1])
-        self.file.seek(self.offset + start * blocks.byte_count(self.shape[1:], self.dtype))
-        if self.file.readinto(raw.reshape(-1).view(np.uint8)) != raw.nbytes:  # type: ignore[attr-defined]
-            raise OSError("It was cut short while it was being read")
-        return blocks.decoded(raw, self.dtype)
+        """A range of the first axis, or all; with bfloat16 as float32."""
+        return self.reader(rows)
 
     def deferred(self) -> Deferred:
         ranges = [rows for rows in blocks.row_blocks(self.shape, self.dtype) if rows is not None]
         by_blocks = (lambda: ((rows, self.read(rows)) for rows in ranges)) if ranges else None
         return Deferred(self.shape, self.dtype, self.read, by_blocks)
+
+
+def _read(file: BufferedReader, offset: int, dtype: str, shape: tuple[int, ...], rows: slice | None) -> Array:
+    raw = np.empty(shape if rows is None else (rows.stop - rows.start, *shape[1:]), blocks.TYPES[dtype][1])
+    file.seek(offset + (rows.start * blocks.byte_count(shape[1:], dtype) if rows else 0))
+    if file.readinto(raw.reshape(-1).view(np.uint8).data) != raw.nbytes:
+        raise OSError("It was cut short while it was being read")
+    return blocks.decoded(raw, dtype)
 
 
 class Contents(NamedTuple):
@@ -126,11 +130,11 @@ def reading(path: Path) -> Iterator[Contents]:
                     if (contents := _contents(path, file)) is not None:
                         yield contents
     except CheckpointError as error:
-        error.args = (f"Could not load {path}. {error} Nothing was changed.",)
+        error.args = (f"Could not load {path}, and nothing was changed. {error}",)
         raise
 
 
-def _contents(path: Path, file: IO[bytes]) -> Contents | None:
+def _contents(path: Path, file: BufferedReader) -> Contents | None:
     """None if a save replaced the file meanwhile."""
     from safetensors import SafetensorError, safe_open
 
@@ -149,13 +153,13 @@ def _contents(path: Path, file: IO[bytes]) -> Contents | None:
         raise CheckpointError("It is damaged or has been altered: its checksum does not match.")
     tensors = {}
     for name, (dtype, shape) in described.items():  # safetensors allows no gaps between them.
-        tensors[name] = Stored(dtype, shape, file, offset)
+        tensors[name] = Stored(dtype, shape, partial(_read, file, offset, dtype, shape))
         offset += blocks.byte_count(shape, dtype)
     with well_formed():
         return Contents(dict(json.loads(metadata["manifest"])), tensors)
 
 
-def _check_start(file: IO[bytes]) -> tuple[int, bytes]:
+def _check_start(file: BufferedReader) -> tuple[int, bytes]:
     """Judge a file by its first bytes and its size. Gives the offset of the tensors, and the checksum."""
     size, first = os.fstat(file.fileno()).st_size, file.read(256)
     length, text = int.from_bytes(first[:_LENGTH_BYTES], "little"), first[_LENGTH_BYTES:]
@@ -181,7 +185,7 @@ def _check_start(file: IO[bytes]) -> tuple[int, bytes]:
     return _LENGTH_BYTES + length, fields[2]
 
 
-def _checksum(file: IO[bytes], recorded: bytes) -> bytes:
+def _checksum(file: BufferedReader, recorded: bytes) -> bytes:
     file.seek(0)
     checksum = hashlib.sha256(file.read(256).replace(recorded, _NO_CHECKSUM.encode(), 1))
     while block := file.read(1 << 20):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unistep import _networks
-from unistep._checkpoint import file, transfer
+from unistep._checkpoint import file, structure, transfer
 from unistep._checkpoint.blocks import Source
+from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.extra import as_json
 from unistep._checkpoint.file import Contents
-from unistep._errors import CheckpointError, InvalidValueError, some
+from unistep._errors import CheckpointError, InvalidValueError, some, warn
 from unistep._interrupts import Uninterrupted
-from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._backend import Backend, Module, WeightInfo
+from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import Tensor
 
 _UNBUILT = "The model has not made its weights yet. Call it once on a batch first."
@@ -22,6 +25,7 @@ class ModelTensors(NamedTuple):
     """What a checkpoint holds of a model, by name."""
 
     backend: Backend
+    modules: dict[str, Module]
     weights: dict[str, WeightInfo]
     buffers: dict[str, WeightInfo]
     is_built: bool
@@ -35,21 +39,30 @@ class ModelTensors(NamedTuple):
             weights.setdefault(identity(info.weight), info._replace(name=info.name or f"weight_{index}"))
         buffers: dict[int, WeightInfo] = {}
         for prefix, module in modules.items():
-            for name, buffer in backend.buffers(module).items():
-                if identity(buffer) not in weights:
-                    buffers.setdefault(identity(buffer), WeightInfo(prefix + name, buffer, trainable=False))
+            found = [WeightInfo(*each, trainable=False, from_layer=True) for each in backend.buffers(module).items()]
+            for info in with_layouts(backend, module, found):
+                if identity(info.weight) not in weights:
+                    buffers.setdefault(identity(info.weight), info._replace(name=prefix + info.name))
         is_built = bool(weights) and all(map(backend.is_built, modules.values()))
-        return cls(backend, _by_name(weights.values()), _by_name(buffers.values()), is_built)
+        return cls(backend, modules, _by_name(weights.values()), _by_name(buffers.values()), is_built)
 
     @property
     def sections(self) -> dict[str, dict[str, WeightInfo]]:
         return {"weights": self.weights, "buffers": self.buffers}
 
-    def manifest(self) -> dict[str, Any]:
+    def require_built(self) -> None:
         if not self.weights:
             raise InvalidValueError(_UNBUILT)
-        described = {name: self._describe(info) for name, info in self.weights.items()}
-        return {"backend": self.backend.name, "weights": described, "buffers": list(self.buffers)}
+
+    def manifest(self) -> dict[str, Any]:
+        self.require_built()
+        infos = [info._replace(name=name) for name, info in (self.weights | self.buffers).items()]
+        layers = structure.describe(self.backend, self.modules, infos)
+        return {
+            "backend": self.backend.name,
+            **{title: {n: self._describe(i) for n, i in section.items()} for title, section in self.sections.items()},
+            "layers": {path: dataclasses.asdict(layer) for path, layer in layers.items()},
+        }
 
     def sources(self) -> dict[str, Source]:
         return {
@@ -60,9 +73,7 @@ class ModelTensors(NamedTuple):
 
     def check(self, contents: Contents) -> None:
         """Raise unless `fill` can take all of a file's model, and leave nothing of this one as it was."""
-        tensors, origin = self.backend.tensors, contents.manifest["backend"]
-        if origin != self.backend.name:
-            raise CheckpointError(f"It was saved from {origin}, and this model is on {self.backend.name}.")
+        tensors = self.backend.tensors
         for section, infos in self.sections.items():
             stored = contents.section(section)
             extra, missing = [n for n in stored if n not in infos], [n for n in infos if n not in stored]
@@ -112,13 +123,21 @@ def save_weights(net: object, path: object, extra: object = None) -> None:
     file.write(file.as_path(path), manifest, model.sources())
 
 
-def load_weights(net: object, path: object) -> Any:
+def load_weights(net: object, path: object, match: object = "name", mapping: object = None) -> Any:
     """Take the weights and buffers from any checkpoint of this model. Gives its `extra`."""
-    model = _alone(net)
-    with file.reading(file.as_path(path)) as contents:
+    model, fit = _alone(net), Fit(match, mapping)
+    with file.reading(file.as_path(path)) as saved:
         with file.well_formed():
+            contents, model, not_carried = fit(saved, model)
             model.check(contents)
             extra = contents.manifest["extra"]
         with Uninterrupted():
             model.fill(contents)
+    report_not_carried(path, not_carried)
     return extra
+
+
+def report_not_carried(path: object, names: Sequence[str]) -> None:
+    if names:
+        shown = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
+        warn(f"The run will not go on exactly as it would have. Not carried over from {path}: {shown}.")

@@ -13,18 +13,18 @@ from unistep._errors import CheckpointError, InvalidValueError, UnsupportedError
 from unistep.backends._tensors import PART_TYPE, Array, Tensor, TensorInfo, Tensors
 
 
-def _as_stored(info: TensorInfo) -> tuple[str, tuple[int, ...]]:
+def as_stored(info: TensorInfo) -> tuple[str, tuple[int, ...]]:
     return (PART_TYPE[info.dtype], (*info.shape, 2)) if info.dtype in PART_TYPE else (info.dtype, info.shape)
 
 
 def _row_blocks(info: TensorInfo) -> list[slice | None]:
-    dtype, shape = _as_stored(info)
+    dtype, shape = as_stored(info)
     return blocks.row_blocks(shape, dtype) if info.shape else [None]
 
 
 def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
     info = tensors.describe(tensor)
-    dtype, shape = _as_stored(info)
+    dtype, shape = as_stored(info)
     if info.defect:
         raise InvalidValueError(f"{name!r} cannot be saved: it {info.defect}.")
     if dtype not in blocks.TYPES or info.sparse:
@@ -42,7 +42,7 @@ def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
 
 
 def check_fit(name: str, stored: Stored, info: TensorInfo) -> None:
-    dtype, shape = _as_stored(info)
+    dtype, shape = as_stored(info)
     if stored.shape != shape:
         raise CheckpointError(f"It is for another model: {name!r} has shape {stored.shape} there and {shape} here.")
     if stored.dtype != dtype:

@@ -11,11 +11,12 @@ import numpy as np
 
 from unistep._checkpoint import file, random_state
 from unistep._checkpoint.blocks import Source
+from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.extra import as_json
 from unistep._checkpoint.file import Contents
-from unistep._checkpoint.model import ModelTensors
+from unistep._checkpoint.model import ModelTensors, report_not_carried
 from unistep._deferred import Deferred
-from unistep._errors import CheckpointError, some, warn
+from unistep._errors import CheckpointError
 from unistep._interrupts import Uninterrupted
 from unistep._steps import saved_shadows, saved_window
 from unistep.optimizers import _state_dict
@@ -36,6 +37,13 @@ def _model(step: TrainOneStep) -> ModelTensors:
     return ModelTensors.of(objective.backend, objective.function, objective.describe_weights())
 
 
+def _names_in_optimizer(step: TrainOneStep, model: ModelTensors) -> dict[str, str]:
+    """They differ from the model's where `train_weights` gave others, or two models share the optimizer."""
+    identity = model.backend.tensors.identity
+    members = {identity(member.weight): member.name for member in step.optimizer._planner.roster.members}
+    return {name: members[key] for name, info in model.weights.items() if (key := identity(info.weight)) in members}
+
+
 def save(step: TrainOneStep, path: Path, extra: object) -> None:
     model, ema = _model(step), step._ema
     manifest, sources = model.manifest() | {"extra": as_json(extra)}, model.sources()
@@ -48,6 +56,7 @@ def save(step: TrainOneStep, path: Path, extra: object) -> None:
     as_json(optimizer["schedules"], "The schedules' state")
     manifest["step"] = {
         "optimizer": optimizer,
+        "names": _names_in_optimizer(step, model),
         "loss_scale": step._loss_scale.as_json(),
         "ema": ema and ema.decay,
         "window": saved_window.manifest(step._window),
@@ -60,15 +69,18 @@ def save(step: TrainOneStep, path: Path, extra: object) -> None:
     file.write(path, manifest, sources)
 
 
-def load(step: TrainOneStep, path: Path, restores_random_state: bool) -> LoadReport:
+def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) -> LoadReport:
     model, objective = _model(step), step._objective
-    with file.reading(path) as contents, contextlib.ExitStack() as held:
+    with file.reading(path) as original, contextlib.ExitStack() as held:
         with file.well_formed(), contextlib.ExitStack() as undo:
+            if original.manifest["step"] is None:
+                raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
+            contents, model, dropped = fit(original, model, _names_in_optimizer(step, model))
             saved, extra = contents.manifest["step"], contents.manifest["extra"]
             _check(step, model, contents, saved)
             loss_scale = step._loss_scale.restored(saved["loss_scale"])
             optimizer = _with_tensors(saved["optimizer"], contents)
-            dropped = ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
+            dropped += ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
             held.enter_context(Uninterrupted())
             if restores_random_state:
                 dropped += random_state.restore(model.backend, objective.modules(), contents, undo)
@@ -80,14 +92,11 @@ def load(step: TrainOneStep, path: Path, restores_random_state: bool) -> LoadRep
         if step._ema is not None:
             saved_shadows.restore("ema", model, step._ema.shadows, contents)
         step._loss_scale, step._last = loss_scale, None
-    if dropped:
-        warn(f"The run will not go on exactly as it would have: {some(dropped)} could not be carried over from {path}.")
+    report_not_carried(path, dropped)
     return LoadReport(extra, tuple(dropped))
 
 
-def _check(step: TrainOneStep, model: ModelTensors, contents: Contents, saved: Mapping[str, Any] | None) -> None:
-    if saved is None:
-        raise CheckpointError("It holds a model's weights, but no run to resume. Read it with Model.load_weights.")
+def _check(step: TrainOneStep, model: ModelTensors, contents: Contents, saved: Mapping[str, Any]) -> None:
     model.check(contents)
     if saved["ema"] is not None and step._ema is None:
         raise CheckpointError(f"It has averaged weights, which this step would lose. Pass ema={saved['ema']}.")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import is_
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from unistep import _checks, _networks
+from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._interrupts import Uninterrupted
@@ -200,15 +201,27 @@ class TrainOneStep:
         with self._optimizer._planner.lock:
             saving.save(self, as_path(path), extra)
 
-    def load(self, path: str | os.PathLike[str], *, random_state: bool = True) -> saving.LoadReport:
-        """Go on from a checkpoint of a step like this one. A file that does not fit raises and changes nothing.
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        match: Literal["name", "order"] = "name",
+        mapping: Mapping[str, Any] | None = None,
+        random_state: bool = True,
+    ) -> saving.LoadReport:
+        """Go on from a checkpoint of a step like this one, on any backend. One that does not fit changes nothing.
 
-        `random_state=False` leaves the random generators as they are.
+        Args:
+            path: A file from `save`.
+            match: Pair the saved layers with this model's by "name", or in their "order".
+            mapping: Exceptions to that, by the file's name for a layer or a weight: this model's name for it, None
+                to leave it out, a `unistep.porting.FeatureMap`, or a list of those.
+            random_state: False leaves the random generators as they are.
         """
         self._refuse_while_averaged("a run cannot be loaded")
         self._bind_present_weights()
         with self._optimizer._planner.lock:
-            return saving.load(self, as_path(path), _checks.flag("random_state", random_state))
+            return saving.load(self, as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state))
 
     def _update(self) -> StepReport:
         """Use up the window, whatever comes of it."""

@@ -144,14 +144,16 @@ class Backend(abc.ABC):
         """The factor on the learning rate that a weight carries itself. Called once, to warn of the rest."""
         return 1.0
 
+    def has_part(self, name: str) -> bool:
+        package = type(self).__module__
+        is_folder = hasattr(importlib.import_module(package), "__path__")
+        return is_folder and importlib.util.find_spec(f"{package}.{name}") is not None
+
     def part(self, name: str, purpose: str) -> Any:
         """A module of this backend's folder that few programs need, such as its side of a bridge."""
-        module = f"{type(self).__module__}.{name}"
-        if not hasattr(importlib.import_module(type(self).__module__), "__path__") or not importlib.util.find_spec(
-            module
-        ):
+        if not self.has_part(name):
             raise UnsupportedError(f"The {self.name} backend cannot {purpose}.")
-        return importlib.import_module(module)
+        return importlib.import_module(f"{type(self).__module__}.{name}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         from unistep.backends._registry import load

@@ -1,0 +1,1 @@
+"""Loads a checkpoint into a model that is laid out or named otherwise, as one on another framework is."""

@@ -1,0 +1,138 @@
+"""What a backend's `layers` module says of a model, so that its weights can go to another framework.
+
+That module has `named(module)`, the layers by path; `piece(layer, name)`, the place of the tensor that has this
+name below a layer; `facts(layer)`; and `links(module)`, the pairs of layers of which the model shows that the
+first feeds the second, with None for its input and its output. The functions here serve the frameworks whose layers
+follow torch's.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from unistep.backends._backend import Module, normalizes
+
+Link: TypeAlias = tuple[Module | None, Module | None]
+
+
+class Piece(NamedTuple):
+    """A tensor's place in a neutral layer, which may be part of a framework's: one direction of an LSTM, say."""
+
+    kind: str  # Layers of one kind compute the same from the same parts.
+    parts: tuple[str, ...]  # The names of the equal blocks that make up its first axis, in torch's layout.
+    suffix: str = ""  # On the path of the framework's layer.
+
+
+class Facts(NamedTuple):
+    """What a layer does to the order of its features."""
+
+    # "keeps" leaves the channels where they are, and "vector" gives features that are not a map.
+    action: Literal["convolves", "flattens", "unflattens", "keeps", "vector", "unknown"] = "unknown"
+    channels_last: bool = False  # Of a convolution; or of a flatten that moves them there, wherever they were.
+    inputs: int = 0  # A convolution's channels.
+    outputs: int = 0
+    epsilon: float | None = None  # A normalisation's.
+
+
+_TORCH_NAMES = {
+    "weight": ("kernel", "gamma", "scale", "embeddings", "embedding_table", "depthwise_kernel"),
+    "bias": ("beta",),
+    "running_mean": ("moving_mean", "_mean"),
+    "running_var": ("moving_variance", "_variance"),
+}
+_SPELLINGS = {spelling: name for name, spellings in _TORCH_NAMES.items() for spelling in spellings}
+COUNTER = "num_batches_tracked"
+GATES = {"LSTM": "ifgo", "GRU": "rzn", "RNN": "h"}
+
+_KINDS = {
+    r"(Lazy)?Linear|Dense|EinsumDense|NonDynamicallyQuantizableLinear": "dense",
+    r"(Lazy|Depthwise)?Conv\d[dD]": "convolution",
+    r"(Lazy)?ConvTranspose\d[dD]|Conv\d[dD]Transpose": "transposed convolution",
+    r"Embedding(Ext|Bag|Lookup)?": "embedding",
+    r"Bilinear|BiDense": "bilinear",
+}
+_KEEPS = re.compile(
+    r"(Adaptive|Fractional|LP)?(Avg|Average|Max)?Pool\w*|\w*Dropout\w*|\w*Pad(ding)?(\d[dD])?|Cropping\dD|Up[sS]ampl\w+"
+    r"|Identity|Activation|Gaussian\w+|[RP]?ReLU6?|LeakyReLU|[CSG]?e?E?LU|Si?LU|Swish|Mish|Tanh|Sigmoid|Softplus"
+    r"|Softsign|H(ard)?(swish|Swish|sigmoid|Sigmoid|tanh)|Silu|SeLU|(Log)?Softmax"
+)
+_RECURRENT = re.compile(r"(weight|bias)_(ih|hh)(?:_l(\d+))?(_reverse)?")
+_ATTENTION = {"q": "query", "k": "key", "v": "value", "out": "output"}
+
+
+def torch_spelling(attribute: str) -> str:
+    return _SPELLINGS.get(attribute, attribute)
+
+
+def stock_name(layer: Module, package: str) -> str:
+    """The name of the framework's own class that a layer is, or derives from."""
+    return next((kind.__name__ for kind in type(layer).__mro__ if kind.__module__.partition(".")[0] == package), "")
+
+
+def is_stock(layer: Module, package: str) -> bool:
+    return type(layer).__module__.partition(".")[0] == package
+
+
+def simple_kind(layer: Module, package: str) -> str:
+    stock = stock_name(layer, package)
+    if normalizes(layer):
+        return "normalisation"
+    return next((kind for pattern, kind in _KINDS.items() if re.fullmatch(pattern, stock)), "")
+
+
+def simple_piece(layer: Module, name: str, package: str) -> Piece | None:
+    kind, part = simple_kind(layer, package), torch_spelling(name)
+    return Piece(kind, (part,)) if kind and part in (*_TORCH_NAMES, COUNTER) else None
+
+
+def gate_parts(role: str, gates: Iterable[str]) -> tuple[str, ...]:
+    return tuple(f"{role}.{gate}" for gate in gates)
+
+
+def attention_kind(heads: int) -> str:
+    return f"attention with {heads} heads"
+
+
+def piece_as_in_torch(layer: Module, name: str, package: str) -> Piece | None:
+    stock = stock_name(layer, package)
+    cell = stock.removeprefix("Simple").removesuffix("Cell")
+    if cell in GATES and (found := _RECURRENT.fullmatch(name)):
+        kind, side, depth, reverse = found.groups()
+        suffix = (f".l{depth}" if depth not in (None, "0") else "") + (".reverse" if reverse else "")
+        return Piece(cell, gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{kind}", GATES[cell]), suffix)
+    if stock.lower() == "multiheadattention" and (found := re.fullmatch(r"(in|q|k|v|out)_proj[._](weight|bias)", name)):
+        roles = ("query", "key", "value") if found[1] == "in" else (_ATTENTION[found[1]],)
+        return Piece(attention_kind(layer.num_heads), tuple(f"{role}.{found[2]}" for role in roles))
+    return simple_piece(layer, name, package)
+
+
+def common_facts(layer: Module, package: str) -> Facts:
+    """For all but convolutions. A subclass may have a forward pass of its own, so it is not known."""
+    if normalizes(layer):
+        values = (getattr(layer, name, None) for name in ("eps", "epsilon", "_epsilon"))
+        epsilon = next((value for value in values if isinstance(value, float)), None)
+        return Facts("keeps" if is_stock(layer, package) else "unknown", epsilon=epsilon)
+    name = type(layer).__name__ if is_stock(layer, package) else ""
+    if _KEEPS.fullmatch(name):
+        return Facts("keeps")
+    if name.startswith("Global") or (name and simple_kind(layer, package) in ("dense", "embedding")):
+        return Facts("vector")
+    return Facts("flattens" if name == "Flatten" else "unflattens" if name == "Unflatten" else "unknown")
+
+
+def sequence_links(layers: Iterable[Module], members: Callable[[Module], list[Module] | None]) -> Iterator[Link]:
+    """The links inside the sequences among a model's layers, of which the first is the model."""
+    inner: set[int] = set()
+
+    def unrolled(layer: Module) -> list[Module]:
+        if (children := members(layer)) is None:
+            return [layer]
+        inner.add(id(layer))
+        return [leaf for child in children for leaf in unrolled(child)]
+
+    for index, layer in enumerate(layers):
+        if id(layer) not in inner and members(layer) is not None:
+            yield from itertools.pairwise(unrolled(layer) if index else [None, *unrolled(layer), None])
