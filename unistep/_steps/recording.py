@@ -2,15 +2,189 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import contextlib
+import dataclasses
+import re
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
-from unistep._errors import UnsupportedError
+import numpy as np
+
+from unistep import _checks, _networks
+from unistep._checkpoint.spellings import canonical
+from unistep._errors import UnsupportedError, warn
+from unistep._recording import log, measure
+from unistep._recording.entries import Step, Weight
+from unistep._steps.inputs import map_leaves
+from unistep._steps.observer import Observer
+from unistep.backends._backend import Gradients, WeightInfo
+from unistep.backends._tensors import ITEM_SIZE, Tensor
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
 
+# The rate is logged as a number, and the others cannot change an update.
+_UNLOGGED_SETTINGS = ("lr", "engine", "max_skips")
 
-def recording(step: TrainOneStep, path: Path, max_bytes: object) -> AbstractContextManager[None]:
-    raise UnsupportedError("A step cannot be recorded.")
+
+@contextlib.contextmanager
+def recording(step: TrainOneStep, path: Path, max_bytes: object) -> Iterator[None]:
+    limit = _checks.integer("max_bytes", max_bytes, at_least=1000)
+    if isinstance(step._observer, Recorder):
+        raise UnsupportedError("This step is being recorded already. Leave that `with step.record(...):` block first.")
+    recorder = step._observer = Recorder(step, path, limit)
+    ending = "error"
+    try:
+        yield
+        ending = "finished"
+    finally:
+        step._observer = Observer()
+        recorder.stop(ending)
+        recorder.give_warning()
+
+
+@dataclasses.dataclass
+class _Draft:
+    """What has been seen of the step that is under way."""
+
+    batches: int = 0
+    loss: float = 0.0  # Summed by share.
+    inputs: Sequence[measure.Joined] = ()
+    offered: Sequence[measure.Joined] = ()  # With the present micro-batch too, which may yet raise.
+    entry: Step | None = None
+    weights: Sequence[measure.Started | Weight] = ()
+    trouble: Exception | None = None  # Held, so that the update can go ahead or raise an error of its own.
+
+
+class Recorder(Observer):
+    """Trouble ends the log, never the run. The warning waits for a moment at which it is safe for it to raise."""
+
+    def __init__(self, step: TrainOneStep, path: Path, max_bytes: int) -> None:
+        from unistep import __version__
+
+        self._step = cast("TrainOneStep", weakref.proxy(step))
+        self._path, self._max_bytes, self._tensors = path, max_bytes, step._objective.backend.tensors
+        header = {"unistep": __version__, "backend": step._objective.backend.name}
+        self._writer: log.Writer | None = log.Writer(path, header, max_bytes)
+        self._written, self._warning = 0, ""
+        self._frozen: dict[str, Weight] = {}
+        self._draft = _Draft()
+
+    def before_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.give_warning()
+        if self._writer is not None:
+            with self._guarded():
+                if self._step.pending != self._draft.batches:
+                    self._draft = _Draft()  # A checkpoint was loaded, or the recording began in mid-window.
+                self._draft.offered = measure.joined(self._tensors, self._draft.inputs, _leaves((args, kwargs)))
+
+    def after_batch(self, share: float) -> None:
+        self._draft.inputs = self._draft.offered
+        self._draft.batches += 1
+        if share:
+            self._draft.loss += share * float(self._step._window.loss)
+
+    def before_update(self, grads: Gradients, weights: Sequence[Tensor], factor: float | None) -> None:
+        if self._writer is None:
+            return
+        try:
+            with np.errstate(all="ignore"):
+                self._draft.weights = self._start_weights(grads, weights, factor)
+                self._draft.entry = self._describe_step()
+        except Exception as error:
+            self._draft.trouble = error
+
+    def after_update(self) -> None:
+        draft, self._draft = self._draft, _Draft()
+        if self._writer is None:
+            return
+        with self._guarded():
+            if draft.trouble is not None:
+                raise draft.trouble
+            if (entry := draft.entry) is not None:
+                weights = [each if isinstance(each, Weight) else each.finish(self._tensors) for each in draft.weights]
+                updated = self._step.optimizer.step_count > entry.count
+                if self._writer.add(entry._replace(updated=updated, weights=weights)):
+                    self._written += 1
+                else:
+                    self.stop("limit", f"another would pass max_bytes={self._max_bytes:,}")
+
+    def stop(self, ending: str, why: str = "") -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            try:
+                writer.close(ending)
+            except OSError as error:
+                why = why or f"it could not be closed ({error})"
+            if why:
+                self._warning = f"The log {self._path} ends after {self._written} steps: {why}. The run is unaffected."
+
+    def give_warning(self) -> None:
+        message, self._warning = self._warning, ""
+        if message:
+            warn(message)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except Exception as error:
+            self.stop("failed", f"the next could not be recorded ({type(error).__name__}: {error})")
+
+    def _describe_step(self) -> Step:
+        step, window, optimizer = self._step, self._step._window, self._step.optimizer
+        loss, inputs = None, []
+        if self._draft.batches == window.count:
+            loss = self._draft.loss / ((window.total_share or 1) if window.reduction == "mean" else 1)
+            inputs = [each.entry() for each in self._draft.inputs]
+        values = {name: getattr(optimizer, name) for name in optimizer._fields if name not in _UNLOGGED_SETTINGS}
+        values["grad_clip"] = step._clip or optimizer.grad_clip
+        settings = {name: re.sub(r" at 0x\w+", "", repr(value))[:200] for name, value in values.items()}
+        settings = {"rule": type(optimizer).__name__, **settings}
+        precision = step._objective._precision or ("float16" if step._objective.uses_float16() else None)
+        count, lr = optimizer.step_count, float(optimizer.current_lr)
+        return Step(count, loss, lr, False, float(step.loss_scale), precision, settings, inputs, [])
+
+    def _start_weights(
+        self, grads: Gradients, weights: Sequence[Tensor], factor: float | None
+    ) -> list[measure.Started | Weight]:
+        tensors = self._tensors
+        by_weight = dict(zip(map(tensors.identity, weights), grads, strict=True))
+        found: dict[str, measure.Started | Weight] = {}
+        for index, (key, info) in enumerate(self._all_weights().items()):
+            name = _networks.free_name(info.name or f"weight_{index}", found)
+            info = info._replace(name=name, trainable=info.trainable and key in by_weight)
+            if info.trainable:
+                found[name] = measure.Started.of(tensors, info, by_weight[key], factor)
+            elif name in self._frozen:
+                found[name] = self._frozen[name]  # A large frozen backbone is read once.
+            elif tensors.describe(info.weight).dtype in ITEM_SIZE and not _is_statistic(name):
+                found[name] = measure.Started.of(tensors, info, None, None).entry
+        self._frozen = {name: each for name, each in found.items() if isinstance(each, Weight)}
+        return list(found.values())
+
+    def _all_weights(self) -> dict[int, WeightInfo]:
+        objective = self._step._objective
+        found: dict[int, WeightInfo] = {}
+        for info in (*objective.describe_weights(), *_networks.all_weights(objective.backend, objective.function)):
+            found.setdefault(self._tensors.identity(info.weight), info)
+        return found
+
+
+def _leaves(nest: object) -> list[object]:
+    found: list[object] = []
+
+    def note(leaf: object) -> object:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, nest)
+    return found
+
+
+def _is_statistic(name: str) -> bool:
+    """BatchNorm's averages are weights in some frameworks only, and Keras estimates the variance in another way."""
+    return canonical(name).endswith(("running_mean", "running_var"))

@@ -1,0 +1,1 @@
+"""Logs of training runs, and their comparison. Nothing here needs a framework."""

@@ -1,0 +1,112 @@
+"""Says which weight of one log is which of the other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from unistep._checkpoint.spellings import canonical
+from unistep._errors import InvalidValueError, some
+from unistep._recording.entries import Weight
+from unistep._recording.sketch import ZEROS, Summary
+
+
+class Pair(NamedTuple):
+    a: Weight
+    b: Weight
+
+    @property
+    def name(self) -> str:
+        return self.a.name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.a.shape)
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.a.shape) == len(self.b.shape) == 2
+
+    @property
+    def starts(self) -> tuple[Summary, Summary]:
+        return self.a.start, self.b.start
+
+    @property
+    def gradients(self) -> tuple[Summary, Summary]:
+        """MindSpore gives zeros where the others give None."""
+        return self.a.gradient or ZEROS, self.b.gradient or ZEROS
+
+    @property
+    def updates(self) -> tuple[Summary, Summary]:
+        return self.a.update or ZEROS, self.b.update or ZEROS
+
+    def without_column_order(self) -> Pair:
+        """The matrices by their row sums, scaled so that no distance comes out larger than it is."""
+
+        def reduced(summary: Summary | None) -> Summary | None:
+            return summary and summary._replace(sketch=summary.views["rows"] / math.sqrt(self.a.shape[1]))
+
+        parts = ("start", "gradient", "update")
+        return Pair(*(w._replace(**{part: reduced(getattr(w, part)) for part in parts}) for w in self))  # type: ignore[arg-type]
+
+
+class Paired(NamedTuple):
+    pairs: list[Pair]
+    only_a: list[Weight]
+    only_b: list[Weight]
+
+
+class Pairing:
+    def __init__(self, match: str, mapping: Mapping[str, str], ignore: Sequence[str]) -> None:
+        if len(set(mapping.values())) < len(mapping):
+            raise InvalidValueError("mapping gives two weights of A the same weight of B.")
+        self.match, self._mapping, self._ignore = match, mapping, ignore
+        self._unused = {*mapping, *ignore}
+        self.ignored: set[str] = set()
+
+    def pair(self, a: Sequence[Weight], b: Sequence[Weight]) -> Paired:
+        left, right = {each.name: each for each in a}, {each.name: each for each in b}
+        partners = {x: y for x, y in self._mapping.items() if x in left and y in right}
+        self._unused -= partners.keys()
+        free_a = [each for each in a if each.name not in partners and not self._ignores(each)]
+        free_b = [each for each in b if each.name not in partners.values() and not self._ignores(each)]
+        partners |= _by_name(free_a, free_b) if self.match == "name" else _by_order(free_a, free_b)
+        taken = set(partners.values())
+        pairs = [Pair(each, right[partners[each.name]]) for each in a if each.name in partners]
+        return Paired(
+            [pair for pair in pairs if not any([self._ignores(pair.a), self._ignores(pair.b)])],
+            [each for each in free_a if each.name not in partners],
+            [each for each in free_b if each.name not in taken],
+        )
+
+    def check_all_used(self) -> None:
+        if unused := [f"{x}={y}" for x, y in self._mapping.items() if x in self._unused]:
+            raise InvalidValueError(f"The logs have no such pair of weights as {some(unused)}. Name A's, then B's.")
+        if self._unused:
+            raise InvalidValueError(f"No weight in either log matches {some(sorted(self._unused))}, to be ignored.")
+
+    def _ignores(self, weight: Weight) -> bool:
+        names = weight.name, canonical(weight.name)
+        if globs := {glob for glob in self._ignore if any(fnmatchcase(name, glob) for name in names)}:
+            self._unused -= globs
+            self.ignored.add(weight.name)
+        return bool(globs)
+
+
+def _by_name(a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
+    """Equal names go first, for one layer can have both a "scale" and a "weight"."""
+    equal = {each.name for each in a} & {each.name for each in b}
+    partners = {name: name for name in equal}
+    spelt = {canonical(each.name): each.name for each in b if each.name not in equal}
+    for each in a:
+        if each.name not in equal and canonical(each.name) in spelt:
+            partners[each.name] = spelt.pop(canonical(each.name))
+    return partners
+
+
+def _by_order(a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
+    if len(a) != len(b):  # What is a frozen weight in one framework can be a buffer in another.
+        a, b = [each for each in a if not each.frozen], [each for each in b if not each.frozen]
+    return {x.name: y.name for x, y in zip(a, b, strict=False)}
