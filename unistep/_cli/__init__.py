@@ -1,0 +1,53 @@
+"""The `unistep` command. As with diff, it exits with 0 if all is well, 1 for a finding and 2 for an error."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from unistep import __version__
+from unistep._cli import compare, doctor, inspect
+from unistep._errors import UnistepError
+
+_COMMANDS = {"compare": compare, "inspect": inspect, "doctor": doctor}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        outcome = _COMMANDS[options.command].run(options)
+        _show(json.dumps(outcome.data, indent=2, allow_nan=False) if options.json else outcome.text)
+    except Exception as error:  # Python's own exit code, 1, would pass for a finding.
+        if not isinstance(error, UnistepError):
+            traceback.print_exc()
+        message = getattr(error, "strerror", None) or str(error)
+        print(f"unistep {options.command}: {message}", file=sys.stderr)
+        if options.json:
+            _show(json.dumps({"error": message}))
+        return 2
+    return 0 if outcome.is_well else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="unistep", description="Tools for unistep's logs, checkpoints and backends.")
+    parser.add_argument("--version", action="version", version=f"unistep {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def _show(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A weight's name need not fit the terminal's encoding.
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,92 @@
+"""Try each installed framework in a process of its own, with one real step."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from unistep import __version__, _checks
+from unistep._cli.output import Outcome, table
+from unistep.backends import _installed
+
+# The child must find what this process finds, though it runs in an empty folder.
+_CHILD = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from unistep._cli import trial; trial.main(*sys.argv[2:])"
+)
+_LINES_OF_OUTPUT = 15
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 1 if an installed framework is broken, or if one that was named is not installed."
+    parser.add_argument("backends", nargs="*", metavar="BACKEND", help="the ones to try (default: all)")
+    parser.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each (default: 120)")
+
+
+def run(options: argparse.Namespace) -> Outcome:
+    timeout = _checks.number("--timeout", options.timeout, above=0, at_most=1e6)
+    names = list(dict.fromkeys(map(_installed.resolved, options.backends))) or _installed.names()
+    results = [_examine(name, timeout) for name in names]
+    accepted = ("ok",) if options.backends else ("ok", "not installed")
+    is_well = all(result["status"] in accepted for result in results)
+    system = {"unistep": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    rows = [("Backend", "Status", "Versions", "Engine", "Device")]
+    details = []
+    for result in results:
+        versions = ", ".join(f"{package} {version}" for package, version in result["versions"].items())
+        rows.append((result["backend"], result["status"], versions, result["engine"] or "", result["device"] or ""))
+        if result["status"] not in accepted:
+            details += ["", f"{result['backend']}: {result['problem']}", *(f"    {line}" for line in result["output"])]
+    heading = "unistep {unistep}, Python {python}, {platform}".format(**system)
+    text = "\n".join([heading, "", table(rows), *details])
+    return Outcome(text, {"ok": is_well, **system, "backends": results}, is_well)
+
+
+def _examine(name: str, timeout: float) -> dict[str, Any]:
+    result: dict[str, Any] = {"backend": name, "status": "broken", "versions": {}, "engine": None}
+    result |= {"engine_reason": None, "device": None, "problem": None, "output": []}
+    if not _installed.is_installed(name):
+        return result | {"status": "not installed", "problem": f"Install it with: pip install 'unistep[{name}]'"}
+    result["versions"] = _installed.versions(name)
+    with tempfile.TemporaryDirectory(prefix="unistep-doctor-", ignore_cleanup_errors=True) as folder:
+        report, output = Path(folder, "report.json"), Path(folder, "output.txt")
+        problem = _run_child(name, report, output, timeout)
+        if report.exists():
+            result |= json.loads(report.read_text(encoding="utf-8"))
+        elif problem is None:
+            problem = "Its process ended before the step did."
+        if (problem := result["problem"] or problem) is None:
+            return result | {"status": "ok"}
+        lines = output.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    return result | {"problem": problem, "output": lines[-_LINES_OF_OUTPUT:]}
+
+
+def _run_child(name: str, report: Path, output: Path, timeout: float) -> str | None:
+    """What went wrong with the process, if anything."""
+    path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+    environment = {key: value for key, value in os.environ.items() if key not in ("UNISTEP_BACKEND", "TL_BACKEND")}
+    # A file rather than a pipe, which a process that the framework starts could hold open past the timeout.
+    with open(output, "wb") as file:
+        try:
+            code = subprocess.run(
+                [sys.executable, "-X", "faulthandler", "-c", _CHILD, path, name, str(report)],
+                cwd=report.parent,  # Some frameworks leave files behind.
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                timeout=timeout,
+                check=False,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            return f"It did not finish within {timeout:g} seconds. --timeout gives it longer."
+    if code < 0:
+        return f"Its process was killed by signal {-code} ({signal.strsignal(-code)})."
+    return f"Its process exited with code {code}." if code else None
