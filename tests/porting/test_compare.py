@@ -266,6 +266,7 @@ def test_pairing(run):
     assert "--match order" in hints(compare(a, b))
     assert compare(a, b, match="order")
     assert compare(a, b, mapping={"fc.weight": "head.kernel"})
+    assert compare(a, b, mapping={"fc": "head"})
     assert compare(a, b, ignore="*.weight").notes == ("Left out: 'fc.weight', 'head.kernel'.",)
     longer = run(given_gradients({"fc.weight": [1, 2], "fc.bias": [3], "more": [0]}, [[1, 1], [2], [0]]))
     assert place(compare(a, longer, match="order")) == (1, "start weights", "more")

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("a", metavar="A", help="the reference run's log, from `with step.record(path):`")
     add("b", metavar="B", help="the port's log")
     add("--match", choices=("name", "order"), default="name", help="how to pair weights (default: name)")
-    add("--map", action="append", default=[], type=_pair, metavar="IN_A=IN_B", help="pair two weights; repeatable")
+    add(
+        "--map", action="append", default=[], type=_pair, metavar="IN_A=IN_B", help="pair weights or layers; repeatable"
+    )
     add("--ignore", action="append", default=[], metavar="GLOB", help="leave these weights out; repeatable")
     add("--steps", type=int, metavar="N", help="compare only the first N steps")
     add("--tolerance", type=float, default=1.0, metavar="FACTOR", help="scale every limit for rounding (default: 1)")

@@ -44,7 +44,7 @@ def compare(
         a: The log of the reference run. Weights are reported under its names.
         b: The log of the port.
         match: Pair the weights by "name", in any framework's spelling, or by "order".
-        mapping: Names in `a`, each with its weight's name in `b`. The rest follow `match`.
+        mapping: Names of weights or layers in `a`, each with its name in `b`. The rest follow `match`.
         ignore: Globs on the names of weights to leave out.
         steps: Compare only this many, which both logs must have. By default their lengths must agree.
         tolerance: A factor on every limit for rounding noise.

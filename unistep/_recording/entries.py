@@ -23,9 +23,10 @@ class Input(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """All in torch's layout."""
+    """A weight in torch's layout, or a block of one that frameworks pack in different ways, such as a gate's."""
 
     name: str
+    place: str  # Its name in any framework: a neutral layer's path, and a part of that layer.
     shape: tuple[int, ...]
     dtype: str
     frozen: bool
@@ -87,6 +88,7 @@ def _weight(fields: Mapping[str, Any]) -> Weight:
     views = ["rows"] * (len(shape) == 2)
     return Weight(
         str(fields["name"]),
+        str(fields["place"]),
         shape,
         str(fields["dtype"]),
         bool(fields["frozen"]),

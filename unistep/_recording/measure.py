@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from unistep._recording import strength
 from unistep._recording.entries import Input, Weight, is_square
-from unistep._recording.sketch import Sketcher, summarise
+from unistep._recording.sketch import Sketcher, Summary, summarise
 from unistep.backends import _registry
 from unistep.backends._backend import WeightInfo
 from unistep.backends._tensors import Array, Tensor, Tensors
@@ -20,39 +20,53 @@ def as_real(array: Array) -> Array:
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
-def _on_host(tensors: Tensors, tensor: Tensor, info: WeightInfo) -> Array:
+def _on_host(tensors: Tensors, tensor: Tensor, info: WeightInfo, blocks: int) -> list[Array]:
     array = tensors.to_numpy(tensor)
     if info.layout is not None:
         array = _registry.load("numpy").tensors.to_torch_layout(array, info.layout)
-    return np.asarray(as_real(array), order="C")
+    array = np.asarray(as_real(array), order="C")
+    return [array] if blocks == 1 else np.split(array, blocks)
+
+
+class Block(NamedTuple):
+    name: str
+    place: str
 
 
 class Started(NamedTuple):
-    """A weight whose update is to come."""
+    """A weight whose update is to come. Each list has an item for each of the equal blocks of its first axis."""
 
     info: WeightInfo
-    entry: Weight
-    values: Array
-    classes: Array | None
+    entries: list[Weight]
+    values: list[Array]
+    classes: list[Array | None]
 
     @classmethod
-    def of(cls, tensors: Tensors, info: WeightInfo, grad: Tensor | None, factor: float | None) -> Started:
-        gradient = classes = None
+    def of(
+        cls, tensors: Tensors, info: WeightInfo, blocks: Sequence[Block], grad: Tensor | None, factor: float | None
+    ) -> Started:
+        count, dtype = len(blocks), tensors.describe(info.weight).dtype
+        gradients: list[tuple[Summary | None, Array | None]] = [(None, None)] * count
         if grad is not None:
-            array = _on_host(tensors, grad, info)
-            gradient = summarise(array)
-            gradient, classes = gradient.scaled(factor or 1.0), strength.classify(array, gradient.norm)
-            del array
-        values, dtype = _on_host(tensors, info.weight, info), tensors.describe(info.weight).dtype
-        start = summarise(values, with_columns=is_square(values.shape))
-        entry = Weight(info.name, values.shape, dtype, not info.trainable, start, gradient, None, ())
-        return cls(info, entry, values, classes)
+            gradients = [_gradient(array, factor or 1.0) for array in _on_host(tensors, grad, info, count)]
+        values, entries = _on_host(tensors, info.weight, info, count), []
+        for block, array, (gradient, _) in zip(blocks, values, gradients, strict=True):
+            start = summarise(array, with_columns=is_square(array.shape))
+            entries.append(Weight(*block, array.shape, dtype, not info.trainable, start, gradient, None, ()))
+        return cls(info, entries, values, [classes for _, classes in gradients])
 
-    def finish(self, tensors: Tensors) -> Weight:
-        wide = np.promote_types(self.values.dtype, np.float32)
-        update = np.asarray(np.subtract(_on_host(tensors, self.info.weight, self.info), self.values, dtype=wide))
-        by_strength = () if self.classes is None else strength.norms_by_class(update, self.classes)
-        return self.entry._replace(update=summarise(update), by_strength=by_strength)
+    def finish(self, tensors: Tensors) -> Iterator[Weight]:
+        afterwards = _on_host(tensors, self.info.weight, self.info, len(self.entries))
+        for entry, before, after, classes in zip(self.entries, self.values, afterwards, self.classes, strict=True):
+            update = after.astype(np.promote_types(after.dtype, np.float32), copy=False)
+            update -= before  # In place, in what is already a copy.
+            by_strength = () if classes is None else strength.norms_by_class(update, classes)
+            yield entry._replace(update=summarise(update), by_strength=by_strength)
+
+
+def _gradient(array: Array, factor: float) -> tuple[Summary, Array]:
+    summary = summarise(array)
+    return summary.scaled(factor), strength.classify(array, summary.norm)
 
 
 class Joined(NamedTuple):

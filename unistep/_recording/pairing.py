@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from unistep._checkpoint.spellings import canonical
 from unistep._errors import InvalidValueError, some
 from unistep._recording.entries import Weight
 from unistep._recording.sketch import ZEROS, Summary
@@ -67,11 +66,11 @@ class Pairing:
         self.ignored: set[str] = set()
 
     def pair(self, a: Sequence[Weight], b: Sequence[Weight]) -> Paired:
-        left, right = {each.name: each for each in a}, {each.name: each for each in b}
-        partners = {x: y for x, y in self._mapping.items() if x in left and y in right}
-        self._unused -= partners.keys()
+        right = {each.name: each for each in b}
+        partners = self._mapped(a, b)
         free_a = [each for each in a if each.name not in partners and not self._ignores(each)]
-        free_b = [each for each in b if each.name not in partners.values() and not self._ignores(each)]
+        mapped = set(partners.values())
+        free_b = [each for each in b if each.name not in mapped and not self._ignores(each)]
         partners |= _by_name(free_a, free_b) if self.match == "name" else _by_order(free_a, free_b)
         taken = set(partners.values())
         pairs = [Pair(each, right[partners[each.name]]) for each in a if each.name in partners]
@@ -83,12 +82,30 @@ class Pairing:
 
     def check_all_used(self) -> None:
         if unused := [f"{x}={y}" for x, y in self._mapping.items() if x in self._unused]:
-            raise InvalidValueError(f"The logs have no such pair of weights as {some(unused)}. Name A's, then B's.")
+            raise InvalidValueError(
+                f"The logs have no such pair of weights or layers as {some(unused)}. Name A's, then B's."
+            )
         if self._unused:
             raise InvalidValueError(f"No weight in either log matches {some(sorted(self._unused))}, to be ignored.")
 
+    def _mapped(self, a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
+        """A name is a weight's or a layer's. The longer of two that apply to a weight wins."""
+        names, by_place = {each.name for each in b}, {each.place: each.name for each in b}
+        partners: dict[str, str] = {}
+        for old, new in sorted(self._mapping.items(), key=lambda item: -len(item[0])):
+            for each in a:
+                partner = None
+                if old in (each.name, each.name.partition(":")[0]):
+                    partner = new + each.name.removeprefix(old)
+                elif each.place.startswith(f"{old}."):
+                    partner = by_place.get(new + each.place.removeprefix(old))
+                if partner in names and each.name not in partners and partner not in partners.values():
+                    partners[each.name] = partner
+                    self._unused.discard(old)
+        return partners
+
     def _ignores(self, weight: Weight) -> bool:
-        names = weight.name, canonical(weight.name)
+        names = weight.name, weight.name.partition(":")[0], weight.place
         if globs := {glob for glob in self._ignore if any(fnmatchcase(name, glob) for name in names)}:
             self._unused -= globs
             self.ignored.add(weight.name)
@@ -99,10 +116,10 @@ def _by_name(a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
     """Equal names go first, for one layer can have both a "scale" and a "weight"."""
     equal = {each.name for each in a} & {each.name for each in b}
     partners = {name: name for name in equal}
-    spelt = {canonical(each.name): each.name for each in b if each.name not in equal}
+    spelt = {each.place: each.name for each in b if each.name not in equal}
     for each in a:
-        if each.name not in equal and canonical(each.name) in spelt:
-            partners[each.name] = spelt.pop(canonical(each.name))
+        if each.name not in equal and each.place in spelt:
+            partners[each.name] = spelt.pop(each.place)
     return partners
 
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from unistep import _checks, _networks
-from unistep._checkpoint.spellings import canonical
 from unistep._errors import UnsupportedError, warn
 from unistep._recording import log, measure
 from unistep._recording.entries import Step, Weight
+from unistep._recording.naming import Listing
 from unistep._steps.inputs import map_leaves
 from unistep._steps.observer import Observer
 from unistep.backends._backend import Gradients, WeightInfo
-from unistep.backends._tensors import ITEM_SIZE, Tensor
+from unistep.backends._tensors import Tensor
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
@@ -54,7 +54,7 @@ class _Draft:
     inputs: Sequence[measure.Joined] = ()
     offered: Sequence[measure.Joined] = ()  # With the present micro-batch too, which may yet raise.
     entry: Step | None = None
-    weights: Sequence[measure.Started | Weight] = ()
+    weights: Sequence[measure.Started] = ()
     trouble: Exception | None = None  # Held, so that the update can go ahead or raise an error of its own.
 
 
@@ -69,7 +69,9 @@ class Recorder(Observer):
         header = {"unistep": __version__, "backend": step._objective.backend.name}
         self._writer: log.Writer | None = log.Writer(path, header, max_bytes)
         self._written, self._warning = 0, ""
-        self._frozen: dict[str, Weight] = {}
+        self._roll: list[tuple[str, bool]] = []  # The weights from which the next two were made.
+        self._listing = Listing({}, [])
+        self._frozen: list[Weight] = []
         self._draft = _Draft()
 
     def before_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -104,7 +106,7 @@ class Recorder(Observer):
             if draft.trouble is not None:
                 raise draft.trouble
             if (entry := draft.entry) is not None:
-                weights = [each if isinstance(each, Weight) else each.finish(self._tensors) for each in draft.weights]
+                weights = self._finish_weights(draft.weights)
                 updated = self._step.optimizer.step_count > entry.count
                 if self._writer.add(entry._replace(updated=updated, weights=weights)):
                     self._written += 1
@@ -150,21 +152,32 @@ class Recorder(Observer):
 
     def _start_weights(
         self, grads: Gradients, weights: Sequence[Tensor], factor: float | None
-    ) -> list[measure.Started | Weight]:
-        tensors = self._tensors
+    ) -> list[measure.Started]:
+        tensors, objective = self._tensors, self._step._objective
         by_weight = dict(zip(map(tensors.identity, weights), grads, strict=True))
-        found: dict[str, measure.Started | Weight] = {}
+        infos: dict[str, WeightInfo] = {}
         for index, (key, info) in enumerate(self._all_weights().items()):
-            name = _networks.free_name(info.name or f"weight_{index}", found)
-            info = info._replace(name=name, trainable=info.trainable and key in by_weight)
-            if info.trainable:
-                found[name] = measure.Started.of(tensors, info, by_weight[key], factor)
-            elif name in self._frozen:
-                found[name] = self._frozen[name]  # A large frozen backbone is read once.
-            elif tensors.describe(info.weight).dtype in ITEM_SIZE and not _is_statistic(name):
-                found[name] = measure.Started.of(tensors, info, None, None).entry
-        self._frozen = {name: each for name, each in found.items() if isinstance(each, Weight)}
-        return list(found.values())
+            name = _networks.free_name(info.name or f"weight_{index}", infos)
+            infos[name] = info._replace(name=name, trainable=info.trainable and key in by_weight)
+        if (roll := [(name, info.trainable) for name, info in infos.items()]) != self._roll:
+            # A frozen backbone can be large, so it is read only when the model changes.
+            self._roll, self._listing = roll, Listing.of(objective.backend, objective.modules(), list(infos.values()))
+            self._frozen = [
+                entry
+                for name, blocks in self._listing.blocks.items()
+                if not infos[name].trainable
+                for entry in measure.Started.of(tensors, infos[name], blocks, None, None).entries
+            ]
+        return [
+            measure.Started.of(tensors, info, blocks, by_weight[tensors.identity(info.weight)], factor)
+            for name, blocks in self._listing.blocks.items()
+            if (info := infos[name]).trainable
+        ]
+
+    def _finish_weights(self, started: Sequence[measure.Started]) -> list[Weight]:
+        finished = [entry for weight in started for entry in weight.finish(self._tensors)]
+        by_name = {entry.name: entry for entry in (*self._frozen, *finished)}
+        return [by_name[name] for name in self._listing.order]
 
     def _all_weights(self) -> dict[int, WeightInfo]:
         objective = self._step._objective
@@ -183,8 +196,3 @@ def _leaves(nest: object) -> list[object]:
 
     map_leaves(note, nest)
     return found
-
-
-def _is_statistic(name: str) -> bool:
-    """BatchNorm's averages are weights in some frameworks only, and Keras estimates the variance in another way."""
-    return canonical(name).endswith(("running_mean", "running_var"))
