@@ -5,20 +5,22 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import is_
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from unistep import _checks, _networks
+from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._interrupts import Uninterrupted
-from unistep._steps import saving
+from unistep._steps import recording, saving
 from unistep._steps.ema import MovingAverage
 from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
+from unistep._steps.observer import Observer
 from unistep._steps.passes import CompileChoice, Passes
 from unistep._steps.window import MicroBatch, Window
 from unistep.backends._tensors import Tensor
@@ -72,6 +74,7 @@ class TrainOneStep:
         "_last",
         "_loss_scale",
         "_objective",
+        "_observer",
         "_optimizer",
         "_passes",
         "_window",
@@ -106,6 +109,7 @@ class TrainOneStep:
         self._last: StepReport | None = None
         self._bound: Sequence[Tensor] = ()
         self._averaged = False
+        self._observer = Observer()
         self._check_ready()
         if objective.is_built():
             self._bind(objective.weights())
@@ -145,6 +149,7 @@ class TrainOneStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         objective, window, scale = self._objective, self._window, self._loss_scale.value
         self._check_ready()
+        self._observer.before_batch(args, kwargs)
         share, statistics, is_taken = window.share_of(args, kwargs), objective.remember_statistics(), False
         try:
             loss, aux, grads, weights = self._passes.differentiate(args, kwargs, scale, window.wants_weight_penalties)
@@ -153,6 +158,7 @@ class TrainOneStep:
                 self._bind(weights)
                 window.add(MicroBatch(value, grads, weights, scale, share, statistics))
                 is_taken = True
+                self._observer.after_batch(share)
                 self._last = self._update() if window.is_full else self._report_waiting()
         finally:
             if not is_taken:
@@ -182,6 +188,12 @@ class TrainOneStep:
         finally:
             self._averaged = False
 
+    def record(
+        self, path: str | os.PathLike[str], *, max_bytes: int = 100_000_000
+    ) -> contextlib.AbstractContextManager[None]:
+        """Inside this block each update is logged for `unistep compare`. At `max_bytes` the log ends, and warns."""
+        return recording.recording(self, as_path(path), max_bytes)
+
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Write all that the run needs to go on to one file, whole or not at all. `extra` is any JSON data."""
         self._refuse_while_averaged("a run cannot be saved")
@@ -189,15 +201,27 @@ class TrainOneStep:
         with self._optimizer._planner.lock:
             saving.save(self, as_path(path), extra)
 
-    def load(self, path: str | os.PathLike[str], *, random_state: bool = True) -> saving.LoadReport:
-        """Go on from a checkpoint of a step like this one. A file that does not fit raises and changes nothing.
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        match: Literal["name", "order"] = "name",
+        mapping: Mapping[str, Any] | None = None,
+        random_state: bool = True,
+    ) -> saving.LoadReport:
+        """Go on from a checkpoint of a step like this one, on any backend. One that does not fit changes nothing.
 
-        `random_state=False` leaves the random generators as they are.
+        Args:
+            path: A file from `save`.
+            match: Pair the saved layers with this model's by "name", or in their "order".
+            mapping: Exceptions to that, by the file's name for a layer or a weight: this model's name for it, None
+                to leave it out, a `unistep.porting.FeatureMap`, or a list of those.
+            random_state: False leaves the random generators as they are.
         """
         self._refuse_while_averaged("a run cannot be loaded")
         self._bind_present_weights()
         with self._optimizer._planner.lock:
-            return saving.load(self, as_path(path), _checks.flag("random_state", random_state))
+            return saving.load(self, as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state))
 
     def _update(self) -> StepReport:
         """Use up the window, whatever comes of it."""
@@ -208,9 +232,11 @@ class TrainOneStep:
             grads, weights, factor = window.gradients(self._objective.weights)
             if ema is not None:
                 ema.include(weights)
+            self._observer.before_update(grads, weights, factor)
             update = optimizer._apply(grads, weights, self._clip, True, factor, may_overflow)
         finally:
             window.close(applied=optimizer.step_count > count)
+            self._observer.after_update()
         if update.updated:
             loss_scale.after_update()
             if ema is not None:

@@ -1,5 +1,9 @@
 """Tools for moving a model and its training from one framework to another."""
 
+from unistep._checkpoint.carrying.mapping import FeatureMap
+from unistep._recording.compare import compare
+from unistep.backends._registered import register_layout
+from unistep.porting._bridge import Bridge, bridge
 from unistep.porting._native import from_native
 
-__all__ = ["from_native"]
+__all__ = ["Bridge", "FeatureMap", "bridge", "compare", "from_native", "register_layout"]
