@@ -13,7 +13,7 @@ from tests import frameworks, reference
 from unistep import clipping, transforms
 from unistep.clipping import AdaptiveClip, ClipByGlobalNorm, ClipByNorm, ClipByValue, ClipGradByNorm, ClipGradByValue
 from unistep.optimizers import SGD
-from unistep.transforms import Centralize, GradientLARS, GradientNoise, Lasso, WeightDecay
+from unistep.transforms import Centralize, GradientLARS, GradientNoise, Lasso, Maximize, WeightDecay
 
 TOLERANCES = [("float32", 1e-6), ("float64", 1e-12)]
 SHAPES = [(4, 3), (5,), (2, 3, 2), ()]
@@ -52,6 +52,7 @@ def lars(g, w):
 
 
 CASES = [
+    (Maximize(), each(lambda g, w: -g)),
     (ClipByValue(-0.2, 0.7), each(lambda g, w: np.clip(g, -0.2, 0.7))),
     (ClipByValue(-np.inf, 0.1), each(lambda g, w: np.minimum(g, 0.1))),
     (ClipGradByValue(), each(lambda g, w: np.clip(g, -1, 1))),

@@ -17,8 +17,7 @@ from safetensors.numpy import save_file
 import unistep
 from tests import frameworks, reference
 from tests.steps import small
-from unistep import CheckpointError, TrainOneStep, WithLoss
-from unistep._checkpoint.model import load_weights, save_weights
+from unistep import CheckpointError, Model, TrainOneStep, WithLoss
 from unistep.optimizers import SGD, Adam, AdamW
 
 NUMPY = frameworks.load("numpy")
@@ -197,9 +196,10 @@ def test_a_model_that_is_not_built(framework, tmp_path):
 
 def test_weights_alone_are_not_a_run_but_a_run_has_weights(path):
     weights = {f"weight_{index}": np.zeros_like(weight) for index, weight in enumerate(trained(0).train_weights)}
-    load_weights(weights, path)
+    model = Model(type("Network", (), {"trainable_weights": weights, "__call__": None})())
+    model.load_weights(path)
     small.assert_identical(weights.values(), trained(5).train_weights)
-    save_weights(weights, path)
+    model.save_weights(path)
     assert_refused(trained(4), path, "no run to resume")
 
 

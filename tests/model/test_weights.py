@@ -29,7 +29,7 @@ def test_skip_leaves_out_names_but_not_shapes(tmp_path):
     holding(body=np.ones(2), old=np.ones(1)).save_weights(path)
     with pytest.raises(CheckpointError, match="another model"):
         holding(body=body, head=head).load_weights(path)
-    with pytest.raises(CheckpointError, match="has shape"):
+    with pytest.raises(CheckpointError, match=r"needs \(3,\)"):
         holding(body=body, old=np.zeros(3)).load_weights(path, skip=True)
     with pytest.raises(CheckpointError, match="none of this model's weights"):
         holding(head=head).load_weights(path, skip=True)
@@ -44,6 +44,13 @@ def test_other_formats_are_refused(tmp_path):
         model.save_weights(tmp_path / "weights", format="npz_dict")
     with pytest.raises(UnsupportedError, match="names another format"):
         model.save_weights(tmp_path / "weights.npz")
-    with pytest.raises(UnsupportedError, match="in_order"):
-        model.load_weights(tmp_path / "weights", in_order=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_in_order_ignores_names(tmp_path):
+    first, second = np.zeros(1), np.zeros(1)
+    holding(a=np.ones(1), b=np.full(1, 2.0)).save_weights(tmp_path / "weights")
+    with pytest.raises(ValueError, match="Pass one of them"):
+        holding(b=first, a=second).load_weights(tmp_path / "weights", in_order=True, match="name")
+    holding(b=first, a=second).load_weights(tmp_path / "weights", in_order=True)
+    assert (first, second) == (1, 2)

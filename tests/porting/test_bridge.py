@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.porting.bridging import address, gradients, laid_out, random, tracked
 from unistep import TrainOneStep, UnistepError, UnistepWarning, WithGrad, WithLoss
 from unistep.optimizers import SGD
-from unistep.porting._bridge import bridge
+from unistep.porting import bridge
 
 X, W, C = random(3, 4), random(4, 5, seed=1), random(3, 5, seed=2)
 close = functools.partial(assert_allclose, rtol=0, atol=1e-6)

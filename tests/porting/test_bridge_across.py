@@ -12,7 +12,7 @@ from tests.porting.bridging import PAIRS, address, gradients, laid_out, placed, 
 from unistep import TrainOneStep, UnistepError, UnistepWarning, WithGrad, WithLoss
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD
-from unistep.porting._bridge import bridge
+from unistep.porting import bridge
 
 pytestmark = pytest.mark.across
 X, W, C = random(3, 4), random(4, 5, seed=1), random(3, 5, seed=2)
@@ -287,7 +287,6 @@ def test_three_frameworks_in_one_call_are_refused():
 def test_the_manuals_samples_run_with_the_caller_selected():
     page = (processes.ROOT / "docs/bridge.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
-    code = code.replace("from unistep.porting import", "from unistep.porting._bridge import")
     code += "\nprint(step.optimizer.step_count, torch.equal(head.weight, start))"
     code = code.replace("\nnet = ", "\nstart = head.weight.detach().clone()\nnet = ")
     assert processes.output("-c", code, UNISTEP_BACKEND="paddle").endswith("10 False")

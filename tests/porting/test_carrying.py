@@ -13,8 +13,7 @@ from tests import frameworks, reference
 from tests.porting import layers
 from tests.porting.layers import NAMES, convolution, dense, nn, output, randomise, recurrent
 from tests.steps import small
-from unistep import CheckpointError, TrainOneStep, UnistepWarning, WithLoss
-from unistep._checkpoint.model import load_weights, save_weights
+from unistep import CheckpointError, Model, TrainOneStep, UnistepWarning, WithLoss
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, Adafactor, Adam, AdamW
 from unistep.porting import FeatureMap, register_layout
@@ -33,6 +32,14 @@ IMAGES = data(2, 2, 5, 6)
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"
+
+
+def save_weights(model, path):
+    Model(model).save_weights(path)
+
+
+def load_weights(model, path, **options):
+    return Model(model).load_weights(path, **options)
 
 
 def check_pairs(path, make, inputs, names=NAMES, options=None, **calling):

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from unistep import _networks
-from unistep._checkpoint import file, structure, transfer
+from unistep._checkpoint import structure, transfer
 from unistep._checkpoint.blocks import Source
-from unistep._checkpoint.carrying.fitting import Fit
-from unistep._checkpoint.extra import as_json
 from unistep._checkpoint.file import Contents
-from unistep._errors import CheckpointError, InvalidValueError, some, warn
-from unistep._interrupts import Uninterrupted
+from unistep._errors import CheckpointError, InvalidValueError, some
 from unistep.backends._backend import Backend, Module, WeightInfo
 from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import Tensor
@@ -109,35 +106,3 @@ def _by_name(infos: Iterable[WeightInfo]) -> dict[str, WeightInfo]:
     for info in infos:
         found[_networks.free_name(info.name, found)] = info
     return found
-
-
-def _alone(net: object) -> ModelTensors:
-    backend, infos = _networks.weights_of(net)
-    return ModelTensors.of(backend, net, infos)
-
-
-def save_weights(net: object, path: object, extra: object = None) -> None:
-    """Write a model's weights and buffers, with no state of its training."""
-    model = _alone(net)
-    manifest: Mapping[str, Any] = model.manifest() | {"step": None, "extra": as_json(extra)}
-    file.write(file.as_path(path), manifest, model.sources())
-
-
-def load_weights(net: object, path: object, match: object = "name", mapping: object = None) -> Any:
-    """Take the weights and buffers from any checkpoint of this model. Gives its `extra`."""
-    model, fit = _alone(net), Fit(match, mapping)
-    with file.reading(file.as_path(path)) as saved:
-        with file.well_formed():
-            contents, model, not_carried = fit(saved, model)
-            model.check(contents)
-            extra = contents.manifest["extra"]
-        with Uninterrupted():
-            model.fill(contents)
-    report_not_carried(path, not_carried)
-    return extra
-
-
-def report_not_carried(path: object, names: Sequence[str]) -> None:
-    if names:
-        shown = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
-        warn(f"The run will not go on exactly as it would have. Not carried over from {path}: {shown}.")

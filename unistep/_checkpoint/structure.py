@@ -53,6 +53,8 @@ def describe(backend: Backend, modules: Mapping[str, Module], infos: Iterable[We
         declared = registration(owners.get(path), attribute)
         claims = [] if declared or part is None else _claims(part, owners, info.name)
         path, piece = next(iter(claims), (path, Piece("", (torch_spelling(declared.name if declared else attribute),))))
+        if not (piece.kind or info.from_layer or path):
+            path = info.name  # A weight that nothing holds is a layer by itself, so that it has a place in the order.
         layer = layers.setdefault((path + piece.suffix).removeprefix("."), Layer())
         layer.parts[info.name] = list(piece.parts)
         if not piece.kind:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from unistep import _checks
+from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
 from unistep._model import evaluation, progress, weights
@@ -162,17 +163,27 @@ class Model:
         weights.save(self._network, as_path(file_path), _checks.flag("averaged", averaged))
 
     def load_weights(
-        self, file_path: str | os.PathLike[str], format: str | None = None, in_order: bool = False, skip: bool = False
+        self,
+        file_path: str | os.PathLike[str],
+        format: str | None = None,
+        in_order: bool = False,
+        skip: bool = False,
+        *,
+        match: Literal["name", "order"] | None = None,
+        mapping: Mapping[str, Any] | None = None,
     ) -> LoadReport:
-        """Take the weights and buffers, by name, from a file of `save_weights` or from any checkpoint.
+        """Take the weights and buffers from a file of `save_weights`, or from any checkpoint, of any backend.
 
-        A file that does not fit raises and changes nothing. With `skip`, names that only one side has are left out,
-        and listed in the report's `not_carried`.
+        A file that does not fit raises and changes nothing. With `skip`, what only one side has is left out, and
+        listed in the report's `not_carried`. `match` and `mapping` are as in `TrainOneStep.load`; `in_order=True` is
+        TensorLayerX's spelling of `match="order"`.
         """
         weights.check_format(format)
-        if _checks.flag("in_order", in_order):
-            raise UnsupportedError("in_order=True: weights are matched by their structural names. Leave it out.")
-        return weights.load(self._network, as_path(file_path), _checks.flag("skip", skip))
+        if _checks.flag("in_order", in_order) and match not in (None, "order"):
+            raise InvalidValueError(f"in_order=True means match='order', and match is {match!r}. Pass one of them.")
+        usual = "order" if in_order else "name"
+        fit = Fit(usual if match is None else match, mapping, skip=_checks.flag("skip", skip))
+        return weights.load(self._network, as_path(file_path), fit)
 
     def _saved(self) -> Saved:
         states = progress.states_of(self._callbacks)

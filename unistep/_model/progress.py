@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from unistep import _checks
 from unistep._checkpoint import file
-from unistep._checkpoint.blocks import Source
 from unistep._errors import CheckpointError
 from unistep._model import codec
 from unistep._model.generators import Generators, RandomState
 from unistep._model.history import History
 from unistep._model.run import Callback
+from unistep._steps import saving
 from unistep._steps.train_one_step import TrainOneStep
 from unistep.backends._tensors import Array
 
@@ -70,23 +69,7 @@ def save(step: TrainOneStep, path: Path, saved: Saved, generators: Generators) -
         "overwritten_at": saved.overwritten_at,
     }
     with generators.set_to(random):
-        _save_with_arrays(step, path, {_KEY: run}, arrays)
-
-
-def _save_with_arrays(step: TrainOneStep, path: Path, extra: Any, arrays: dict[str, Array]) -> None:
-    """A copy of the weights is too large for JSON, and in a second file it could part from its checkpoint."""
-    if not arrays:
-        step.save(path, extra)
-        return
-    draft = path.with_name(f".{path.name[:60]}.draft")
-    try:
-        step.save(draft, extra)
-        with file.reading(draft) as contents:
-            sources = {name: Source.of(stored.deferred()) for name, stored in contents.tensors.items()}
-            file.write(path, contents.manifest, sources | {name: Source.of(array) for name, array in arrays.items()})
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        saving.save(step, path, {_KEY: run}, arrays)
 
 
 def read(step: TrainOneStep, path: Path) -> Saved:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from unistep._checkpoint import file
+from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.model import ModelTensors
-from unistep._errors import CheckpointError, UnsupportedError, some
+from unistep._errors import UnsupportedError, warn
 from unistep._interrupts import Uninterrupted
 from unistep._model.network import Network
 from unistep._steps.saving import LoadReport
@@ -39,31 +40,19 @@ def save(network: Network, path: Path, averaged: bool) -> None:
         file.write(path, manifest, model.sources())
 
 
-def load(network: Network, path: Path, skip: bool) -> LoadReport:
+def load(network: Network, path: Path, fit: Fit) -> LoadReport:
     _refuse_while_averaged(network)
-    model, skipped = _tensors_of(network), list[str]()
-    with file.reading(path) as contents:
+    with file.reading(path) as saved:
         with file.well_formed():
-            if skip and model.is_built:
-                model, contents, skipped = _in_common(model, contents)
+            contents, model, not_carried, differences = fit(saved, _tensors_of(network))
             model.check(contents)
             extra = contents.manifest["extra"]
         with Uninterrupted():
             model.fill(contents)
             _forget_averages(network)
-    return LoadReport(extra, tuple(skipped))
-
-
-def _in_common(model: ModelTensors, contents: file.Contents) -> tuple[ModelTensors, file.Contents, list[str]]:
-    kept, stored, skipped = {}, dict[str, file.Stored](), []
-    for section, infos in model.sections.items():
-        theirs = contents.section(section)
-        kept[section] = {name: info for name, info in infos.items() if name in theirs}
-        stored |= {f"{section}/{name}": theirs[name] for name in kept[section]}
-        skipped += sorted(infos.keys() ^ theirs.keys())
-    if not kept["weights"]:
-        raise CheckpointError(f"It has none of this model's weights, but {some(list(contents.section('weights')))}.")
-    return model._replace(weights=kept["weights"], buffers=kept["buffers"]), contents._replace(tensors=stored), skipped
+    if differences:
+        warn(f"The model will not compute what the one in {path} did. It has another {', '.join(differences)}.")
+    return LoadReport(extra, (*not_carried, *differences))
 
 
 def copy(network: Network, averaged: bool) -> dict[str, Array]:

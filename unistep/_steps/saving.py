@@ -14,11 +14,12 @@ from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.extra import as_json
 from unistep._checkpoint.file import Contents
-from unistep._checkpoint.model import ModelTensors, report_not_carried
+from unistep._checkpoint.model import ModelTensors
 from unistep._deferred import Deferred
-from unistep._errors import CheckpointError
+from unistep._errors import CheckpointError, warn
 from unistep._interrupts import Uninterrupted
 from unistep._steps import saved_shadows, saved_window
+from unistep.backends._tensors import Array
 from unistep.optimizers import _state_dict
 
 if TYPE_CHECKING:
@@ -44,7 +45,14 @@ def _names_in_optimizer(step: TrainOneStep, model: ModelTensors) -> dict[str, st
     return {name: members[key] for name, info in model.weights.items() if (key := identity(info.weight)) in members}
 
 
-def save(step: TrainOneStep, path: Path, extra: object) -> None:
+def save(step: TrainOneStep, path: Path, extra: object, arrays: Mapping[str, Array]) -> None:
+    """`arrays` are further tensors, for a training loop's own state."""
+    with step._held_still("a run cannot be saved"):
+        manifest, sources = _gathered(step, extra)
+        file.write(path, manifest, sources | {name: Source.of(array) for name, array in arrays.items()})
+
+
+def _gathered(step: TrainOneStep, extra: object) -> tuple[dict[str, Any], dict[str, Source]]:
     model, ema = _model(step), step._ema
     manifest, sources = model.manifest() | {"extra": as_json(extra)}, model.sources()
     optimizer = _state_dict.state_dict(step.optimizer, deferred=True)
@@ -66,16 +74,17 @@ def save(step: TrainOneStep, path: Path, extra: object) -> None:
         sources |= saved_shadows.sources("ema", model, ema.shadows, ema.shadows.by_identity)
     sources |= saved_window.sources(step._window, model)
     sources |= random_state.sources(model.backend, step._objective.modules())
-    file.write(path, manifest, sources)
+    return manifest, sources
 
 
 def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) -> LoadReport:
     model, objective = _model(step), step._objective
-    with file.reading(path) as original, contextlib.ExitStack() as held:
+    with step._held_still("a run cannot be loaded"), file.reading(path) as original, contextlib.ExitStack() as held:
         with file.well_formed(), contextlib.ExitStack() as undo:
             if original.manifest["step"] is None:
                 raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
-            contents, model, dropped = fit(original, model, _names_in_optimizer(step, model))
+            contents, model, dropped, differences = fit(original, model, _names_in_optimizer(step, model))
+            dropped += differences
             saved, extra = contents.manifest["step"], contents.manifest["extra"]
             _check(step, model, contents, saved)
             loss_scale = step._loss_scale.restored(saved["loss_scale"])
@@ -92,7 +101,9 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
         if step._ema is not None:
             saved_shadows.restore("ema", model, step._ema.shadows, contents)
         step._loss_scale, step._last = loss_scale, None
-    report_not_carried(path, dropped)
+    if dropped:
+        shown = ", ".join(dropped[:8]) + (f" and {len(dropped) - 8} more" if dropped[8:] else "")
+        warn(f"The run will not go on exactly as it would have. Not carried over from {path}: {shown}.")
     return LoadReport(extra, tuple(dropped))
 
 

@@ -196,10 +196,7 @@ class TrainOneStep:
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Write all that the run needs to go on to one file, whole or not at all. `extra` is any JSON data."""
-        self._refuse_while_averaged("a run cannot be saved")
-        self._bind_present_weights()
-        with self._optimizer._planner.lock:
-            saving.save(self, as_path(path), extra)
+        saving.save(self, as_path(path), extra, {})
 
     def load(
         self,
@@ -218,10 +215,7 @@ class TrainOneStep:
                 to leave it out, a `unistep.porting.FeatureMap`, or a list of those.
             random_state: False leaves the random generators as they are.
         """
-        self._refuse_while_averaged("a run cannot be loaded")
-        self._bind_present_weights()
-        with self._optimizer._planner.lock:
-            return saving.load(self, as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state))
+        return saving.load(self, as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state))
 
     def _update(self) -> StepReport:
         """Use up the window, whatever comes of it."""
@@ -264,9 +258,14 @@ class TrainOneStep:
                 f"TrainOneStep: {what} inside `with step.averaged_weights():`. Leave the block first."
             )
 
-    def _bind_present_weights(self) -> None:
+    @contextlib.contextmanager
+    def _held_still(self, what: str) -> Iterator[None]:
+        """For a save or a load: the optimizer knows all of the present weights, and no other thread updates."""
+        self._refuse_while_averaged(what)
         if weights := self._objective.weights():
             self._bind(weights)
+        with self._optimizer._planner.lock:
+            yield
 
     def _bind(self, weights: Sequence[Tensor]) -> None:
         if len(weights) != len(self._bound) or not all(map(is_, weights, self._bound)):

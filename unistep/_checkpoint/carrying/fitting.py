@@ -12,7 +12,7 @@ from unistep._checkpoint.carrying.matching import Matching
 from unistep._checkpoint.carrying.sides import Side
 from unistep._checkpoint.carrying.translation import Translation
 from unistep._checkpoint.file import Contents
-from unistep._errors import CheckpointError
+from unistep._errors import CheckpointError, some
 
 if TYPE_CHECKING:
     from unistep._checkpoint.model import ModelTensors
@@ -22,28 +22,32 @@ class Fitted(NamedTuple):
     contents: Contents
     model: ModelTensors  # Without the tensors that stay as they are.
     not_carried: list[str]
+    differences: list[str]  # The settings that make this model compute something else.
 
 
 class Fit:
-    """The arguments `match` and `mapping` of a load."""
+    """The arguments `match` and `mapping` of a load. With `skip`, what only one side has is left out."""
 
-    def __init__(self, match: object, mapping: object) -> None:
-        self._by_order = _checks.one_of("match", match, ("name", "order")) == "order"
+    def __init__(self, match: object, mapping: object, *, skip: bool = False) -> None:
         self._instructions = Instructions.of(mapping)
+        self._instructions.by_order = _checks.one_of("match", match, ("name", "order")) == "order"
+        self._instructions.skip = skip
 
     def __call__(self, contents: Contents, model: ModelTensors, names: Mapping[str, str] | None = None) -> Fitted:
         """With `names`, the optimizer's for the model's weights, it fits the rest of the run too."""
         manifest, backend = contents.manifest, model.backend
-        if manifest["backend"] == backend.name and not (self._by_order or self._instructions):
-            return Fitted(contents, model, [])
+        if manifest["backend"] == backend.name and self._instructions == Instructions():
+            return Fitted(contents, model, [], [])
         model.require_built()
         saved_shapes = {name: each.shape for title in model.sections for name, each in contents.section(title).items()}
         shapes = {name: transfer.as_stored(backend.tensors.describe(each))[1] for name, each in model.named().items()}
         sides = Side.of(manifest, saved_shapes), Side.of(model.manifest(), shapes)
-        matching = Matching(*sides, self._by_order, self._instructions)
+        matching = Matching(*sides, self._instructions)
         translation = Translation(contents, matching)
         translation.model({name: title for title, infos in model.sections.items() for name in infos})
         step = names is not None and translation.run(manifest["step"], names, backend.tensors.has_sparse_gradients)
+        if not (matching.problems or matching.routes):
+            raise CheckpointError(f"It has none of this model's weights, but {some(list(saved_shapes))}.")
         if matching.problems:
             listed = "".join(f"\n- {problem}" for problem in dict.fromkeys(matching.problems))
             raise CheckpointError(f"Its {manifest['backend']} model cannot be mapped exactly onto this one:{listed}")
@@ -51,6 +55,5 @@ class Fit:
             title: {n: i for n, i in infos.items() if n in matching.routes} for title, infos in model.sections.items()
         }
         translated = Contents(manifest | {"step": step}, translation.tensors)
-        return Fitted(
-            translated, model._replace(weights=kept["weights"], buffers=kept["buffers"]), matching.not_carried
-        )
+        model = model._replace(weights=kept["weights"], buffers=kept["buffers"])
+        return Fitted(translated, model, sorted(matching.not_carried), matching.differences)

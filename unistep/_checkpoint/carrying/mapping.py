@@ -32,8 +32,10 @@ class FeatureMap:
 
 @dataclasses.dataclass
 class Instructions:
-    """By the file's names."""
+    """How to pair the layers. The dicts go by the file's names."""
 
+    by_order: bool = False
+    skip: bool = False
     renames: dict[str, str | None] = dataclasses.field(default_factory=dict)
     feature_maps: dict[tuple[str, str], FeatureMap] = dataclasses.field(default_factory=dict)
 
@@ -58,9 +60,6 @@ class Instructions:
                 else:
                     found.renames[name] = item
         return found
-
-    def __bool__(self) -> bool:
-        return bool(self.renames or self.feature_maps)
 
     def covering(self, path: str, exact: Collection[str] = ()) -> str | None:
         """The longest key that is `path` or a layer above it, leaving out the `exact` ones."""

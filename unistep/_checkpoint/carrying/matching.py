@@ -14,13 +14,14 @@ from unistep.backends._layers import COUNTER
 
 
 class Matching:
-    def __init__(self, saved: Side, here: Side, by_order: bool, instructions: Instructions) -> None:
+    def __init__(self, saved: Side, here: Side, instructions: Instructions) -> None:
         self.saved, self.here, self._instructions = saved, here, instructions
         self.routes: dict[str, Route] = {}  # By this model's names. A tensor without one stays as it is.
         self.problems: list[str] = []
         self.not_carried: list[str] = []
+        self.differences: list[str] = []
         self._unused = set(instructions.feature_maps)
-        for paths, (source, target) in self._pair_layers(*self._follow_tensor_renames(), by_order).items():
+        for paths, (source, target) in self._pair_layers(*self._follow_tensor_renames()).items():
             self._match_layer(paths, source, target)
         for path, side in sorted(self._unused):
             self.problems.append(
@@ -52,10 +53,10 @@ class Matching:
         return saved.without(theirs), here.without(ours)
 
     def _pair_layers(
-        self, sources: dict[str, Layer], targets: dict[str, Layer], by_order: bool
+        self, sources: dict[str, Layer], targets: dict[str, Layer]
     ) -> dict[tuple[str, str], tuple[Layer, Layer]]:
         pairs: dict[str, str] = {}  # The saved path by ours.
-        rest = []
+        rest, by_order = [], self._instructions.by_order
         for path in sources:
             key = self._instructions.covering(path, exact=self.saved.layouts)
             if key is None:
@@ -70,9 +71,13 @@ class Matching:
         found = dict(zip(free, rest, strict=False)) if by_order else {path: path for path in free if path in rest}
         advice = "" if by_order else " Pass match='order', or name it in mapping."
         for path in (path for path in rest if path not in found.values()):
-            self.problems.append(f"The saved {_label(path, sources[path])} has no counterpart here.{advice}")
+            self._lacks(
+                f"The saved {_label(path, sources[path])} has no counterpart here.{advice}", sources[path].parts
+            )
         for path in (path for path in free if path not in found):
-            self.problems.append(f"This model's {_label(path, targets[path])} has no counterpart in the file.")
+            self._lacks(
+                f"This model's {_label(path, targets[path])} has no counterpart in the file.", targets[path].parts
+            )
         return {(theirs, ours): (sources[theirs], targets[ours]) for ours, theirs in (pairs | found).items()}
 
     def _match_layer(self, paths: tuple[str, str], source: Layer, target: Layer) -> None:
@@ -80,18 +85,18 @@ class Matching:
             self.problems.append(f"The saved {_label(paths[0], source)} is not the same as {_label(paths[1], target)}.")
             return
         if source.epsilon and target.epsilon and not math.isclose(source.epsilon, target.epsilon, rel_tol=1e-6):
-            self.not_carried.append(f"epsilon of {paths[1]!r} ({source.epsilon:g} there, {target.epsilon:g} here)")
+            self.differences.append(f"epsilon of {paths[1]!r} ({source.epsilon:g} there, {target.epsilon:g} here)")
         blocks = {
             part: Block(name, i, len(parts)) for name, parts in source.parts.items() for i, part in enumerate(parts)
         }
-        if len(blocks) == len(target.parts) == 1 and not (source.kind or target.kind):
+        if self._instructions.by_order and len(blocks) == len(target.parts) == 1 and not (source.kind or target.kind):
             blocks = dict(zip(*target.parts.values(), blocks.values(), strict=False))  # Whatever each calls it.
         changes = self._feature_changes(paths)
         used: set[Block] = set()
         for name, parts in target.parts.items():
             route = _route(parts, blocks)
             if route is None:
-                self._lacks(f"This model's {name!r} has no counterpart in the file.", name, parts)
+                self._lacks(f"This model's {name!r} has no counterpart in the file.", {name: parts})
                 continue
             used.update(block for each in (*route.parts, *(route.gradient or ())) for block in each)
             shape = self.here.layouts[name].shape
@@ -104,10 +109,13 @@ class Matching:
             if self._layouts_are_known(source, target, route.sources[0], name):
                 self._add_route(name, route._replace(permutations=moves))
         for name in dict.fromkeys(block.name for block in blocks.values() if block not in used):
-            self._lacks(f"The saved {name!r} has no counterpart here.", name, source.parts[name])
+            self._lacks(f"The saved {name!r} has no counterpart here.", {name: source.parts[name]})
 
-    def _lacks(self, problem: str, name: str, parts: list[str]) -> None:
-        self.not_carried.append(name) if parts == [COUNTER] else self.problems.append(problem)
+    def _lacks(self, problem: str, tensors: dict[str, list[str]]) -> None:
+        if self._instructions.skip or list(tensors.values()) == [[COUNTER]]:
+            self.not_carried.extend(tensors)
+        else:
+            self.problems.append(problem)
 
     def _feature_changes(self, paths: tuple[str, str]) -> dict[str, FeatureMap]:
         changes = {}
