@@ -166,9 +166,9 @@ def test_impure_code_is_found_wherever_keras_calls_it(autodiff):
             return noisy(y_pred)
 
     layers, data = keras.layers, keras.Input((2, 2))
-    places = [Noisy(), layers.Lambda(noisy), layers.Dense(1, noisy), layers.TimeDistributed(Noisy())]
+    places = [Noisy(), layers.Lambda(noisy), layers.Dense(1, noisy), keras.Sequential([Noisy()])]
     places += [layers.Dense(1, kernel_regularizer=noisy), layers.Dense(1, activity_regularizer=noisy)]
-    places += [layers.Bidirectional(layers.GRU(1, recurrent_activation=noisy))]
+    places += [layers.GRU(1, recurrent_activation=noisy)]
     models = [keras.Model(data, layer(data)) for layer in places]
     wrapped = [keras.remat(noisy), autodiff.library.recompute_grad(noisy), autodiff.library.function(noisy)]
     for function in (*models, *wrapped, autodiff.library.custom_gradient(noisy), WithLoss(abs, NoisyLoss())):

@@ -12,7 +12,7 @@ from unistep._steps.compiling.guard import Guard
 from unistep._steps.compiling.reading import Reading
 from unistep._steps.inputs import as_tensors
 from unistep._steps.objective import Differentiated, Objective
-from unistep.backends._compilers import CompilerError, GraphCompiler, Job, Outcome, Program, Shape
+from unistep.backends._compilers import CompilerError, GraphCompiler, Job, NotBuiltError, Outcome, Program, Shape
 from unistep.backends._tensors import Tensor
 
 MOST_TRACES = 8
@@ -97,8 +97,8 @@ class Traces:
                 try:
                     program = compiler.compile(general := job._replace(shapes=covering([*alike, call.shapes])))
                     job = general
-                except CompilerError:
-                    self._may_vary_sizes = False
+                except CompilerError as error:
+                    self._may_vary_sizes = isinstance(error, NotBuiltError)
             program = program or compiler.compile(job)
         finally:
             # What a reading cannot see, such as `alias += [item]`, shows here.
