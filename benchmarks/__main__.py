@@ -5,7 +5,7 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import lazy, rules, step, suites
+from benchmarks import lazy, memory, rules, step, suites
 from benchmarks.sizes import SIZES
 
 SUITES = {
@@ -13,6 +13,7 @@ SUITES = {
     "rules": rules.rules,
     **{f"lazy-{name}": functools.partial(lazy.lazy, name) for name in lazy.FRAMEWORKS},
     **{f"step-{name}": functools.partial(step.step, name) for name in step.FRAMEWORKS},
+    **{f"memory-{name}": functools.partial(memory.memory, name) for name in memory.FRAMEWORKS},
     "compile": suites.compile_time,
 }
 

@@ -24,9 +24,8 @@ from unistep._steps.train_one_step import StepReport, TrainOneStep, TrainOneStep
 from unistep._steps.weights import named_weights, to_numpy, trainable_weights
 from unistep._steps.with_grad import WithGrad
 from unistep._steps.with_loss import WithLoss
+from unistep._version import __version__ as __version__
 from unistep.backends._registry import SELECTED as _SELECTED
-
-__version__ = "0.1.0"
 
 BACKEND: str | None = _SELECTED
 """The backend that `UNISTEP_BACKEND` chose at import, or None if each object takes its own from its model."""

@@ -19,6 +19,7 @@ from unistep._recording.entries import Step, Weight
 from unistep._recording.naming import Listing
 from unistep._steps.inputs import map_leaves
 from unistep._steps.observer import Observer
+from unistep._version import __version__
 from unistep.backends._backend import Gradients, WeightInfo
 from unistep.backends._tensors import Tensor
 
@@ -62,8 +63,6 @@ class Recorder(Observer):
     """Trouble ends the log, never the run. The warning waits for a moment at which it is safe for it to raise."""
 
     def __init__(self, step: TrainOneStep, path: Path, max_bytes: int) -> None:
-        from unistep import __version__
-
         self._step = cast("TrainOneStep", weakref.proxy(step))
         self._path, self._max_bytes, self._tensors = path, max_bytes, step._objective.backend.tensors
         header = {"unistep": __version__, "backend": step._objective.backend.name}
