@@ -62,7 +62,7 @@ def test_compare_as_json(command, logs):
 
 
 def test_compare_passes_its_options_on(command, logs):
-    assert command("compare", *logs, "--tolerance", 1e6)[0] == 0
+    assert command("compare", *logs, "--tolerance", 1e6, "--ignore", "optimizer.eps")[0] == 0
     assert "weight '0.bias'" in command("compare", *logs, "--ignore", "*.weight", "--match", "order")[1]
     assert "has shape (6,)" in command("compare", *logs, "--map", "0.bias=2.bias", "--map", "2.bias=0.bias")[1]
 

@@ -56,14 +56,15 @@ def test_another_epsilon(framework, run):
     assert "eps is 1e-08 in A and 1e-05 in B" in hints(result)
 
 
-def test_keras_default_epsilon_is_found_where_it_matters_and_noted_where_it_does_not(run):
-    def against_keras(factor):
-        return compare(*(run(mlp(NUMPY, Adam(0.001, eps=eps), factor=factor)) for eps in (1e-8, 1e-7)))
+def test_keras_default_epsilon_is_found_even_where_its_effect_is_below_the_noise(run):
+    def against_keras(factor, **options):
+        return compare(*(run(mlp(NUMPY, Adam(0.001, eps=eps), factor=factor)) for eps in (1e-8, 1e-7)), **options)
 
-    assert place(against_keras(0.001)) == (1, "update", "0.weight")
-    harmless = against_keras(1000)
-    assert harmless.same
-    assert harmless.notes == ("The optimizers' settings differ: eps is 1e-08 in A and 1e-07 in B.",)
+    assert place(against_keras(0.001, ignore="optimizer.eps")) == (1, "update", "0.weight")
+    assert place(hidden := against_keras(1000)) == (1, "update", None)
+    assert "eps is 1e-08 in A and 1e-07 in B" in hints(hidden)
+    assert against_keras(1000, ignore="optimizer.eps")
+    assert compare(run(mlp(NUMPY)), run(mlp(NUMPY, Adam(0.01, beta_1=float(np.float32(0.9))))))
 
 
 def test_a_transposed_square_weight(framework, run):
@@ -281,7 +282,7 @@ def test_pairing(run):
         ({"mapping": {"0.weight": "nothing"}}, "no such pair"),
         ({"mapping": {"0.bias": "2.bias", "2.bias": "2.bias"}}, "two weights of A"),
         ({"mapping": ["0.bias"]}, "mapping must be a dict"),
-        ({"ignore": ["nothing*"]}, "No weight in either log matches"),
+        ({"ignore": ["nothing*"]}, "No weight in either log"),
         ({"ignore": 3}, "ignore must be"),
         ({"steps": 0}, "steps must be at least 1"),
         ({"tolerance": 0}, "tolerance must be above 0"),

@@ -14,6 +14,7 @@ from unistep import _checks
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, InvalidValueError, some
 from unistep._recording import hints, noise
+from unistep._recording.entries import Step
 from unistep._recording.findings import Comparison, Difference, Finding, StepComparison
 from unistep._recording.findings import steps as in_words
 from unistep._recording.judge import Judge
@@ -45,7 +46,7 @@ def compare(
         b: The log of the port.
         match: Pair the weights by "name", in any framework's spelling, or by "order".
         mapping: Names of weights or layers in `a`, each with its name in `b`. The rest follow `match`.
-        ignore: Globs on the names of weights to leave out.
+        ignore: Globs on the names of weights to leave out, or of settings that may differ, as "optimizer.eps".
         steps: Compare only this many, which both logs must have. By default their lengths must agree.
         tolerance: A factor on every limit for rounding noise.
     """
@@ -55,6 +56,7 @@ def compare(
     wanted = None if steps is None else _checks.integer("steps", steps, at_least=1)
     history: list[StepComparison] = []
     finding, where = None, 0
+    latent: Difference | None = None
     with contextlib.closing(logs[0].steps()) as left, contextlib.closing(logs[1].steps()) as right:
         for number, (x, y) in enumerate(itertools.islice(zip(left, right, strict=False), wanted), start=1):
             paired = pairing.pair(x.weights, y.weights)
@@ -62,6 +64,7 @@ def compare(
                 raise InvalidValueError("No weight is left to compare. Ignore fewer.")
             if finding is None:
                 finding, where = judge.step(x, y, paired), number
+            latent = latent or _other_setting(number, x, y, pairing)
             pairs = judge.aligned(paired)
             gaps = [noise.relative(getattr(p, part) for p in pairs) for part in ("starts", "gradients", "updates")]
             history.append(StepComparison(number, (x.loss, y.loss), (x.lr, y.lr), *gaps))
@@ -76,12 +79,30 @@ def compare(
         finding, where = _lengths(logs, wanted), where + 1
     elif finding.phase == "update" and not finding.weights and not math.isclose(*history[where - 1].lr):
         finding = finding._replace(hints=tuple(filter(None, (hints.rates(history), *finding.hints))))
-    notes = [note for note in judge.notes.values() if finding is None or note not in finding.hints]
+    difference = _at(where, finding) if finding and not (latent and finding.phase == "length") else latent
+    notes = [note for note in judge.notes.values() if difference is None or note not in difference.hints]
     notes += [f"Left out: {some(sorted(pairing.ignored))}."] * bool(pairing.ignored)
     for side, log in zip("AB", logs, strict=True):
         if log.ending in _ENDINGS:
             notes.append(f"{side}'s log {_ENDINGS[log.ending]} after {in_words(log.count)}.")
-    return Comparison(finding and _at(where, finding), (logs[0].backend, logs[1].backend), tuple(notes), tuple(history))
+    return Comparison(difference, (logs[0].backend, logs[1].backend), tuple(notes), tuple(history))
+
+
+def _other_setting(step: int, a: Step, b: Step, pairing: Pairing) -> Difference | None:
+    """Another epsilon can hide in the noise while the gradients are large, and tell once they are small."""
+    if any(a.optimizer.get(key) != b.optimizer.get(key) for key in ("rule", "groups")):
+        return None  # They may be two ways to say the same.
+    names = []
+    for name, text in a.optimizer.items():
+        with contextlib.suppress(ValueError):  # Only numbers are sure to mean what they say.
+            are_close = math.isclose(float(text), float(b.optimizer.get(name, text)), rel_tol=1e-6)
+            if not are_close and not pairing.ignores(f"optimizer.{name}"):
+                names.append(name)
+    if not names:
+        return None
+    message = f"The runs have another {names[0]}, though its effect stays within rounding in these steps."
+    advice = f"If that is meant, use --ignore optimizer.{names[0]}."
+    return Difference(step, "update", None, (), message, (hints.settings(a, b) or "", advice))
 
 
 def _lengths(logs: tuple[Reader, Reader], wanted: int | None) -> Finding | None:

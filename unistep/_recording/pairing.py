@@ -86,7 +86,8 @@ class Pairing:
                 f"The logs have no such pair of weights or layers as {some(unused)}. Name A's, then B's."
             )
         if self._unused:
-            raise InvalidValueError(f"No weight in either log matches {some(sorted(self._unused))}, to be ignored.")
+            globs = some(sorted(self._unused))
+            raise InvalidValueError(f"No weight in either log matches {globs}, nor does a setting that differs.")
 
     def _mapped(self, a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
         """A name is a weight's or a layer's. The longer of two that apply to a weight wins."""
@@ -104,12 +105,15 @@ class Pairing:
                     self._unused.discard(old)
         return partners
 
-    def _ignores(self, weight: Weight) -> bool:
-        names = weight.name, weight.name.partition(":")[0], weight.place
+    def ignores(self, *names: str) -> bool:
+        """Whether a glob matches one of these names of one thing."""
         if globs := {glob for glob in self._ignore if any(fnmatchcase(name, glob) for name in names)}:
             self._unused -= globs
-            self.ignored.add(weight.name)
+            self.ignored.add(names[0])
         return bool(globs)
+
+    def _ignores(self, weight: Weight) -> bool:
+        return self.ignores(weight.name, weight.name.partition(":")[0], weight.place)
 
 
 def _by_name(a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
