@@ -9,7 +9,7 @@ import pytest
 
 from tests import frameworks, processes
 from tests.porting.recorded import arrays, batches, mlp, record
-from unistep._checkpoint.model import save_weights
+from unistep import Model
 from unistep._cli import main
 from unistep.optimizers import Adam
 
@@ -126,7 +126,7 @@ def test_inspect(framework, command, tmp_path):
 def test_inspect_a_model_alone(autodiff, command, tmp_path):
     weight, bias = arrays()[:2]
     bias[:2] = np.nan
-    save_weights(autodiff.sequential(autodiff.dense(weight, bias), autodiff.batch_norm(6)), tmp_path / "model")
+    Model(autodiff.sequential(autodiff.dense(weight, bias), autodiff.batch_norm(6))).save_weights(tmp_path / "model")
     code, text, err = command("inspect", tmp_path / "model")
     assert code == 0, err
     assert all(part in text for part in ("only a model", "2 not finite", "54 trainable"))
