@@ -148,3 +148,19 @@ def test_dropping_a_step_frees_its_model(autodiff):
     del model
     gc.collect()
     assert dead() is None
+
+
+@pytest.mark.on("paddle")
+def test_bound_methods_as_the_backbone_and_the_loss(autodiff):
+    class Criterion:
+        gain = 2.0
+
+        def compute(self, output, label):
+            return autodiff.mse(output, label) * self.gain
+
+    model = autodiff.module(lambda self, x: self.layer(x), layer=autodiff.dense([[1.0]], [0.0]))
+    with_loss = WithLoss(model.forward, Criterion().compute)
+    step, batch = TrainOneStep(with_loss, SGD(0.0625), compile=True), (np.ones((2, 1)), np.zeros((2, 1)))
+    first, count = step(*batch), graphs(autodiff)
+    assert (first, step(*batch), graphs(autodiff)) == (2, 0.5, count)
+    assert with_loss.backbone_network == model.forward

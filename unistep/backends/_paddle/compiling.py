@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
-from types import CodeType
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, MethodType
 from typing import Any
 
 import paddle
@@ -19,10 +20,13 @@ class PaddleCompiler(ForwardCompiler):
         entry = entry_point(function, has_aux, paddle.Tensor)
         compiled = paddle.jit.to_static(entry, full_graph=False)
         already_static = _static_layers(modules)
+        holder = function.__self__ if isinstance(function, MethodType) else function
+        stand_ins: dict[MethodType, MethodType] = {}  # Kept, since Paddle translates again for a new function.
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             try:
-                return compiled(args, kwargs)
+                with _methods_kept_bound(holder, stand_ins):
+                    return compiled(args, kwargs)
             except BaseException:
                 # Paddle makes a layer static to find its output's shape, and leaves it so if that fails.
                 for layer in _static_layers(modules) - already_static:
@@ -34,6 +38,28 @@ class PaddleCompiler(ForwardCompiler):
 
     def may_have_raised(self, error: Exception) -> bool:
         return True  # Its errors have the built-in types.
+
+
+@contextlib.contextmanager
+def _methods_kept_bound(holder: object, stand_ins: dict[MethodType, MethodType]) -> Iterator[None]:
+    """Paddle calls a method that an attribute holds, such as a `WithLoss`'s backbone, with the holder as `self`."""
+    own = getattr(holder, "__dict__", {})
+    methods = {name: each for name, each in own.items() if isinstance(each, MethodType) and each.__self__ is not holder}
+    try:
+        for name, method in methods.items():
+            own[name] = stand_ins.setdefault(method, _ignoring_self(method))
+        yield
+    finally:
+        own.update({name: method for name, method in methods.items() if own.get(name) is stand_ins.get(method)})
+
+
+def _ignoring_self(method: MethodType) -> MethodType:
+    """Still a method of the same object, by which a `WithLoss` finds its model."""
+
+    def call(_: object, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    return MethodType(call, method.__self__)
 
 
 def _static_layers(modules: Sequence[Any]) -> set[Any]:
