@@ -198,6 +198,14 @@ def test_a_value_that_changes_once_an_epoch_stays_compiled(autodiff, monkeypatch
     assert (step(ONES), step.compilation.compiled) == (2, True)
 
 
+def test_an_argument_that_changes_once_an_epoch_stays_compiled(autodiff, monkeypatch):
+    monkeypatch.setattr("unistep._steps.compiling.traces.MOST_TRACES", 1)
+    monkeypatch.setattr("unistep._steps.compiling.traces.CALLS_THAT_REPAY", 2)
+    layer = identity(autodiff)
+    step = still(lambda x, heat: autodiff.mean(layer(x)) * heat, trainable_weights(layer))
+    assert ([step(ONES, heat) for heat in (1, 1, 2)], step.compilation.compiled) == ([1, 1, 2], True)
+
+
 def test_a_side_effect_runs_once_a_call(autodiff, traces):
     seen, layer = [], identity(autodiff)
 

@@ -168,3 +168,50 @@ def test_the_switch_for_debugging_is_respected(autodiff):
     finally:
         autodiff.library.config.run_functions_eagerly(False)
     assert step.compilation == (False, "tf.config.run_functions_eagerly(True) is set")
+
+
+def test_what_a_graph_would_get_wrong_stays_eager(autodiff, keras):
+    tf, (used, unused) = autodiff.library, (autodiff.dense([[1.0]], [0.0]) for _ in range(2))
+    beta = tf.Variable(1.0, trainable=False)
+
+    def selects(x):
+        found = tf.boolean_mask(used(x), x > 0)
+        return tf.reduce_mean(found) * (1.0 if found.shape[0] else 0.0), None
+
+    cases = {
+        "reads .shape": selects,
+        "through a cond": lambda x: (tf.reduce_mean(tf.cond(x[0, 0] > 0, lambda: used(x), lambda: unused(x))), None),
+        "get_value": lambda x: (tf.reduce_mean(used(x)) * tf.keras.backend.get_value(beta), None),
+        "as text": lambda x: (tf.reduce_mean(used(x)), f"{x[0, 0]}"),
+    }
+    for reason, loss in cases.items():
+        step = TrainOneStep(loss, SGD(0.0), used.weights + unused.weights, has_aux=True)
+        assert step(np.ones((2, 1)))[0] == 1
+        assert reason in step.compilation.reason
+
+
+def test_constants_in_a_functional_model_and_a_schedule_are_watched(autodiff, keras):
+    class Scaled(keras.Layer):
+        def call(self, x, by=None):
+            return x * by
+
+    by, data = np.ones(1, "float32"), keras.Input((1,))
+    model = keras.Model(data, Scaled()(autodiff.dense([[1.0]], [0.0])(data), by=by))
+    schedule = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 1.0)
+    step = TrainOneStep(WithLoss(model, lambda output, _: autodiff.mean(output) * schedule(1)), SGD(0.0))
+    losses = [step(np.ones((2, 1)), None)]
+    by[0] = 2
+    losses.append(step(np.ones((2, 1)), None))
+    schedule.decay_rate = 2.0
+    assert ([*losses, step(np.ones((2, 1)), None)], step.compilation.compiled) == ([1, 2, 4], True)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_new_graph_draws_new_noise_and_a_new_seed_takes_effect(autodiff, keras, stateful):
+    layer, normal = autodiff.dense([[1.0]], [0.0]), (autodiff.library if stateful else keras).random.normal
+    step = TrainOneStep(lambda x, _: autodiff.mean(layer(x)) * normal(()), SGD(0.0), layer.weights)
+    draws = []
+    for seed in (1, 2, 1):
+        keras.utils.set_random_seed(seed)
+        draws += [step(np.ones((1, 1)), variant) for variant in "ab"]
+    assert (len(set(draws)), draws[4:], step.compilation.compiled) == (4, draws[:2], True)

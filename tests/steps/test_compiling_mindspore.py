@@ -89,3 +89,68 @@ def test_a_hook_that_comes_later_runs(autodiff, on_weight):
     with pytest.warns(UserWarning, match="has a hook"):
         step(np.ones((2, 1)), np.ones((2, 1)))
     assert seen == [1]
+
+
+def still(function, layer):
+    return TrainOneStep(function, SGD(0.0), layer.trainable_params())
+
+
+def test_an_augmented_assignment_makes_a_new_tensor(autodiff, mindspore):
+    class Halving(mindspore.nn.Dense):
+        def construct(self, x):
+            x /= 2
+            output = before = super().construct(x)
+            output += x
+            return (output * before).mean()
+
+    layer, data = Halving(1, 1, "ones", "zeros"), autodiff.tensor([[4.0]])
+    step = still(layer, layer)
+    assert [step(data), step(data), to_numpy(data).item()] == [8, 8, 4]
+    assert step.compilation.compiled, step.compilation.reason
+
+
+def test_a_loss_that_divides_by_len_of_the_batch(autodiff):
+    layer = autodiff.dense([[1.0]], [0.0])
+    step = still(lambda x: layer(x).sum() / len(x), layer)
+    assert ([step(np.ones((size, 1))) for size in (1, 2, 4)], step.compilation.compiled) == ([1, 1, 1], True)
+
+
+def test_buffers_and_large_constants_that_change_in_place_are_noticed(autodiff):
+    def forward(self, x):
+        return (self.layer(x) * (self.gain * 1)).mean() * self.table.mean()
+
+    model = autodiff.module(forward, layer=autodiff.dense([[1.0]], [0.0]), table=autodiff.tensor(np.ones(1 << 17)))
+    model.register_buffer("gain", autodiff.tensor([1.0]))
+    step, losses = still(model, model), []
+    for tensor in (model.gain, model.table, model.gain):
+        losses.append(step(np.ones((1, 1))))
+        tensor.copy_(tensor * 2)
+    assert (losses, step.compilation.compiled) == ([1, 2, 4], True)
+
+
+def test_what_a_graph_would_get_wrong_stays_eager(autodiff, mindspore):
+    layer, count = autodiff.dense([[1.0]], [0.0]), autodiff.tensor([0.0])
+    hook, decay = mindspore.ops.HookBackward(lambda grads: grads), 1 - 2**-30
+
+    def counts(x):
+        mindspore.ops.assign(count, count + 1)
+        return (layer(x) * count).mean()
+
+    cases = {
+        "not a Parameter": counts,
+        "is a hook": lambda x: hook(layer(x)).mean(),
+        # A graph does Python's arithmetic in single precision.
+        "differ from those of an eager pass": lambda x: layer(x).mean() * ((1 - decay) * 2.0**30),
+    }
+    for reason, loss in cases.items():
+        step = still(loss, layer)
+        assert step(np.ones((2, 1))) == 1
+        assert reason in step.compilation.reason
+
+
+def test_a_new_graph_draws_new_masks(autodiff, mindspore):
+    mindspore.set_seed(1)
+    layer, dropout = autodiff.dense([[1.0]], [0.0]), mindspore.nn.Dropout(p=0.5).set_train()
+    step, data = still(lambda x, _: layer(dropout(x)).sum(), layer), np.random.default_rng(0).normal(size=(64, 1))
+    assert step(data, "one graph") != step(data, "another")
+    assert step.compilation.compiled

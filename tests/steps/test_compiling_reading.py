@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import enum
 import itertools
 import logging
 import math
 import random
 import time
+import typing
 
 import numpy as np
 import pytest
@@ -44,6 +46,23 @@ class Holder(Base):
 
 
 HOLDER, FUNCTIONS = Holder(), {"noise": [np.random.rand]}
+
+
+class Output(typing.NamedTuple):
+    value: float
+
+    def jittered(self):
+        return self.value * random.gauss(1, 1)
+
+
+class Noise(enum.Enum):
+    UNIFORM = 1
+
+    def draw(self):
+        return random.uniform(0, self.value)
+
+
+WEIGHTED = {time.monotonic: 0.5}
 
 
 def sets_a_global():
@@ -109,6 +128,9 @@ IMPURE = {
     "sets the attribute 'total'": lambda: HOLDER[0],
     "FUNCTIONS['noise'][0]": lambda: FUNCTIONS["noise"][0](),
     "OPTIMIZER is a unistep": lambda: OPTIMIZER.step_count,
+    "random.gauss is not known": lambda: Output(1.0).jittered(),
+    "random.uniform is not known": lambda: Noise.UNIFORM.draw(),
+    "a key of": lambda: sum(weight * term() for term, weight in WEIGHTED.items()),
     "uses .__dict__": lambda: HOLDER.__dict__,
 }
 
@@ -165,10 +187,21 @@ def test_impure_code_is_found_wherever_keras_calls_it(autodiff):
         def call(self, y_true, y_pred):
             return noisy(y_pred)
 
+    class NoisyCell(keras.layers.SimpleRNNCell):
+        def get_initial_state(self, batch_size=None):
+            return [noisy(super().get_initial_state(batch_size)[0])]
+
+    class NoisyOperation(keras.Operation):
+        def call(self, x):
+            return noisy(x)
+
+        def compute_output_spec(self, x):
+            return keras.KerasTensor(x.shape)
+
     layers, data = keras.layers, keras.Input((2, 2))
     places = [Noisy(), layers.Lambda(noisy), layers.Dense(1, noisy), keras.Sequential([Noisy()])]
     places += [layers.Dense(1, kernel_regularizer=noisy), layers.Dense(1, activity_regularizer=noisy)]
-    places += [layers.GRU(1, recurrent_activation=noisy)]
+    places += [layers.GRU(1, recurrent_activation=noisy), layers.RNN(NoisyCell(1)), NoisyOperation()]
     models = [keras.Model(data, layer(data)) for layer in places]
     wrapped = [keras.remat(noisy), autodiff.library.recompute_grad(noisy), autodiff.library.function(noisy)]
     for function in (*models, *wrapped, autodiff.library.custom_gradient(noisy), WithLoss(abs, NoisyLoss())):
@@ -192,5 +225,31 @@ def test_impure_code_is_found_wherever_mindspore_calls_it(autodiff):
             return (noisy(grad),)
 
     places = [nn.SequentialCell([Noisy()]), nn.Dense(1, 1, activation=Noisy()), NoisyBackwards(), mindspore.jit(noisy)]
+    places += [mindspore.ops.InsertGradientOf(noisy), mindspore.ops.constexpr(noisy)]
     for function in places:
         assert doubts(autodiff, function) == ["noisy's random.random is not known to be pure"], function
+
+
+def test_values_that_change_by_unusual_routes_are_watched(autodiff):
+    class Defaults:
+        gain = 1.0
+
+    class Config(Defaults):
+        pass
+
+    config = Config()
+
+    def loss(x, first=1.0, *, second=1.0):
+        return x * config.gain * loss.beta * first * second
+
+    loss.beta, backend = 1.0, load(autodiff.name)
+    for change in (
+        lambda: setattr(Config, "gain", 2.0),
+        lambda: setattr(loss, "beta", 2.0),
+        lambda: setattr(loss, "__defaults__", (2.0,)),
+        lambda: loss.__kwdefaults__.update(second=2.0),
+    ):
+        reading = Reading(backend.compiler(), backend.tensors.owns, {"the loss": loss})
+        assert (reading.doubts, reading.guard.holds()) == ([], True)
+        change()
+        assert not reading.guard.holds()

@@ -6,7 +6,7 @@ import abc
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -83,6 +83,9 @@ class Job(NamedTuple):
     constants: Mapping[int, Any]  # The leaves that are not `inputs`, by position.
     functions: Sequence[types.FunctionType]  # The user's functions that the passes can reach.
     tensors: Sequence[Tensor]  # Likewise the variables and the constant tensors.
+    names: Set[str]  # The attributes that those functions use.
+    is_strict: bool  # Whether to refuse a graph that follows the framework's rules but may differ from an eager pass.
+    watch: Callable[[str, Callable[[], object]], object]  # Takes a label, and what reads a value that was frozen.
 
 
 class CompilerError(Exception):

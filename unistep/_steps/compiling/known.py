@@ -16,7 +16,7 @@ import numpy as np
 
 from unistep._steps.compiling.guard import SCALARS
 
-IMMUTABLE = (*SCALARS, range, slice, type(...), type(NotImplemented), np.dtype, enum.Enum)
+IMMUTABLE = (*SCALARS, range, slice, type(...), type(NotImplemented), np.dtype)
 # These leave a graph, or reach state by a way that a reading cannot follow.
 IMPURE_ATTRIBUTES = frozenset(
     "numpy item tolist __dict__ __setattr__ __delattr__ __setitem__ __getattribute__ __globals__ __class__".split()  # noqa: SIM905
@@ -30,14 +30,14 @@ IMPLICIT_METHODS = (
         for name in ["call", "getattr", "getattribute", "get", "getitem", "missing", "iter", "next", "len"]
     ),
     *(f"__{name}__" for name in ["enter", "exit", "bool", "int", "float", "index", "neg", "array", "lt", "gt", "le"]),
-    "__ge__",
+    *(f"__{name}__" for name in ["ge", "contains", "reversed", "abs", "pos", "invert", "round"]),
 )
 
 _PURE_NAMES = {
     builtins: "abs all any bool callable dict divmod enumerate filter float frozenset int isinstance len list map max "
     "min pow range reversed round set slice sorted str sum super tuple zip",
-    np: "arange array asarray ceil concatenate cumsum eye full linspace mean ndarray ones prod stack sum tril "
-    "triu zeros",
+    np: "arange array asarray ceil clip concatenate cumprod cumsum expand_dims eye full linspace max mean min ndarray "
+    "ones outer prod repeat reshape stack sum tile transpose tril triu where zeros",
     functools: "partial reduce",
     itertools: "accumulate chain combinations islice pairwise product zip_longest",
     operator: "add itemgetter matmul mul neg sub truediv",
@@ -51,9 +51,18 @@ def is_pure(thing: object) -> bool:
     """Whether a function or a class gives a result that depends on its arguments alone, and changes nothing."""
     if isinstance(thing, type) and issubclass(thing, BaseException | np.generic | enum.Enum):
         return True
-    if isinstance(thing, type) and issubclass(thing, tuple) and hasattr(thing, "_fields"):
-        return True
     return id(thing) in _PURE or isinstance(thing, np.ufunc)
+
+
+def is_named_tuple(thing: object) -> bool:
+    return isinstance(thing, type) and issubclass(thing, tuple) and hasattr(thing, "_fields")
+
+
+def behind_member(member: enum.Enum) -> list[object]:
+    """The value of an enum's member, and the methods that were written for it."""
+    written = (kind for kind in type(member).__mro__ if not is_standard(kind.__module__))
+    methods = (each for kind in written for name, each in vars(kind).items() if name[0] != "_" or name == "__call__")
+    return [member._value_, *(each for each in methods if isinstance(each, types.FunctionType | property))]
 
 
 def is_standard(module: object) -> bool:

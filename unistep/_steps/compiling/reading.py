@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import enum
 import functools
 import inspect
 import types
@@ -74,6 +75,10 @@ class Reading:
             return
         if isinstance(value, types.FunctionType):
             self._visit_function(value, label)
+        elif isinstance(value, enum.Enum):
+            self._add(tuple(known.behind_member(value)), label)
+        elif known.is_named_tuple(value):
+            self._add(tuple.__new__(value), label)  # It stands for those that the code makes, to find their methods.
         elif isinstance(value, types.MethodType) and known.is_standard(getattr(value, "__module__", None)):
             self._require_pure(value, label)
         elif isinstance(value, types.MethodType):
@@ -118,11 +123,16 @@ class Reading:
             return
         for inner in compiler.wrapped(value):
             self._add(inner, label)
-        self._objects.append(found := _Found(value, label, is_users))
+        found = _Found(value, label, is_users)
         for name in attributes or ():
             self._look_up(found, name, is_users=False)
-        wanted = [name for kind, name in self._wanted if kind in type(value).__mro__]
-        for name in (*wanted, *(() if is_stock else known.IMPLICIT_METHODS)):
+        self._keep(found, () if is_stock else known.IMPLICIT_METHODS)
+
+    def _keep(self, found: _Found, implicit: Iterable[str] = ()) -> None:
+        """Look up on an object the names that the code uses, both those found so far and those to come."""
+        self._objects.append(found)
+        wanted = [name for kind, name in self._wanted if kind in type(found.value).__mro__]
+        for name in (*wanted, *implicit):
             self._look_up(found, name)
 
     def _visit_items(self, container: Any, label: str, is_users: bool) -> None:
@@ -133,6 +143,8 @@ class Reading:
             self.guard.watch_items(label, container, is_users)
         for key, item in container.items() if isinstance(container, Mapping) else enumerate(container):
             self._add(item, f"{label}[{key!r}]", is_users)
+            if not isinstance(key, known.IMMUTABLE):
+                self._add(key, f"a key of {label}", is_users)
 
     def _visit_function(self, function: types.FunctionType, label: str) -> None:
         home, owns = function.__globals__.get("__name__"), self._compiler.owns_module
@@ -162,7 +174,12 @@ class Reading:
         self.functions.append(function)
         self.guard.watch(f"the code of {name}", functools.partial(getattr, function, "__code__"), is_users=True)
         self.doubts.extend(f"{name} {effect}" for effect in found.effects)
-        self._add((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), f"{name}'s defaults")
+        for kind in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, kind):
+                label = f"{name}'s defaults"
+                self._add(self.guard.watch(label, functools.partial(getattr, function, kind), is_users=True), label)
+        if vars(function):
+            self._keep(_Found(function, name, is_users=True))
         for reference in found.references:
             self._follow(function, name, reference)
         self._use_names(found.own_attributes, name, self._classes.get(id(function), object))
@@ -211,13 +228,17 @@ class Reading:
         if (id(thing), name, is_users) in self._looked_up:
             return
         self._looked_up.add((id(thing), name, is_users))
-        label = f"{found.label if isinstance(thing, types.ModuleType) else type(thing).__name__}.{name}"
+        is_named = isinstance(thing, types.ModuleType | types.FunctionType)
+        label = f"{found.label if is_named else type(thing).__name__}.{name}"
         if isinstance(thing, types.ModuleType) and compiler.owns_module(thing.__name__):
             self._add(_MISSING if name.startswith("__") else getattr(thing, name, _MISSING), label)
             return
         own, classes = getattr(thing, "__dict__", {}), [kind for kind in type(thing).__mro__ if name in vars(kind)]
         # super() can reach any of them.
         readable = [kind for kind in classes if not (compiler.owns_module(kind.__module__) or kind in _BUILT_IN)]
+        if readable:  # A subclass may come to hide the value that it inherits.
+            for kind in type(thing).__mro__[: type(thing).__mro__.index(classes[0])]:
+                self.guard.watch(label, functools.partial(vars(kind).get, name), True)
         for kind in readable:
             self._note_method(vars(kind)[name], kind)
             if isinstance(vars(kind)[name], types.MemberDescriptorType):
@@ -228,7 +249,7 @@ class Reading:
             self._add(self.guard.watch(label, functools.partial(own.get, name, _MISSING), is_users), label, is_users)
 
 
-_BUILT_IN = (object, types.ModuleType, types.SimpleNamespace, collections.OrderedDict, *_CONTAINERS)
+_BUILT_IN = (object, types.ModuleType, types.FunctionType, types.SimpleNamespace, collections.OrderedDict, *_CONTAINERS)
 
 
 def _is_ours(thing: object) -> bool:

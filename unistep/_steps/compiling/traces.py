@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,10 @@ class Traces:
     def _make_room(self, call: Call, only_shapes_differ: bool) -> None:
         traces = self._traces
         traces[:] = [trace for trace in traces if trace.calls < CALLS_THAT_REPAY or trace.guard.holds()]
+        repaid = [trace for trace in traces if trace.calls >= CALLS_THAT_REPAY]
+        # Shapes take turns, and would push each other out for ever.
+        if len(traces) >= MOST_TRACES and repaid and not only_shapes_differ:
+            traces.remove(repaid[-1])
         if len(traces) >= MOST_TRACES:
             changed = "the arguments' shapes" if only_shapes_differ else traces[0].guard.first_change()
             changed = changed or "an argument that is not a tensor, or a tensor's type"
@@ -130,4 +135,7 @@ class Traces:
             call.constants,
             reading.functions,
             reading.tensors,
+            reading.names,
+            needs_proof,
+            functools.partial(reading.guard.watch, is_users=False),
         )

@@ -6,13 +6,14 @@ Of its other modes, "bytecode" crashes the process and "trace" gives wrong gradi
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import mindspore
-from mindspore import nn
+from mindspore import nn, ops
 
 from unistep.backends._compilers import (
     CompilerError,
@@ -22,6 +23,7 @@ from unistep.backends._compilers import (
     names_behind,
     summary,
 )
+from unistep.backends._mindspore import rehearsals
 from unistep.backends._mindspore.program import GraphProgram
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._tensors import Tensor
@@ -32,8 +34,9 @@ _OF_A_CELL = ("_cells", "_params", "_params_list", "_buffers", "training", "mixe
 _NOT_IN_PLACE = ("bool_", "int_", "float_", "lambda_")
 _IMPURE = (
     "asnumpy set_data assign_value set_train set_grad add_flags to_float set_seed manual_seed register_hook "
-    "register_buffer insert_child_to_cell insert_param_to_cell"
+    "register_buffer insert_child_to_cell insert_param_to_cell HookBackward"
 )
+_MOST_CONSTANT_ITEMS = 1 << 20  # Past this, comparing a constant on every step would cost too much.
 
 
 class MindSporeCompiler(GraphCompiler):
@@ -45,18 +48,23 @@ class MindSporeCompiler(GraphCompiler):
         for name in ("ops", "mint", "numpy", "nn.loss", "common.tensor", "common.dtype", "common.recompute", "_c_")
     )
     impure_names = frozenset(_IMPURE.split())
+    static_shape_names = frozenset({"len"})  # Of a size that can vary, arithmetic on it gives garbage.
 
     def compile(self, job: Job) -> Program:
         # One eager pass raises the model's own errors, and shows the form of its results.
-        with _leaving_no_trace(job):
-            rehearsal = job.run(job.inputs, 1.0)
+        rehearsal = rehearsals.rehearse(job)
         try:
-            with _leaving_no_trace(job), _named_apart(job.tensors), _scratch_folder() as folder:
-                return GraphProgram(job, rehearsal, folder)
+            with rehearsals.leaving_no_trace(job), _named_apart(job.tensors), _scratch_folder() as folder:
+                with _seeded_apart(job.objects):
+                    program = GraphProgram(job, rehearsal, folder)
+                found = rehearsals.numbers(program.take_trial())
         except CompilerError:
             raise
         except Exception as error:
             raise CompilerError(summary(error)) from error
+        if job.is_strict or any(None in shape for shape in job.shapes):
+            rehearsals.require_agreement(job, found, rehearsals.numbers(rehearsal))
+        return program
 
     def input_type(self, thing: object) -> object | None:
         is_plain = isinstance(thing, mindspore.Tensor) and not isinstance(thing, mindspore.Parameter)
@@ -71,12 +79,18 @@ class MindSporeCompiler(GraphCompiler):
         used = names_behind(type(thing), ("construct", "bprop"), self.packages, nn.Cell)
         return (*_OF_A_CELL, *(f"_lazy{name}" for name in _HOOKS), *sorted(used))
 
+    def wrapped(self, thing: object) -> Iterable[object]:
+        # Such as InsertGradientOf, Custom, and what constexpr makes.
+        held = vars(thing).values() if isinstance(thing, ops.Primitive) else ()
+        return [each for each in held if inspect.isroutine(each) and not self.owns_module(each.__module__)]
+
     def state_reader(self, tensor: Tensor) -> Callable[[], object]:
         _TENSORS.describe(tensor)  # A parameter may have no memory yet.
-        # A graph goes on reading the buffer that `set_data` has replaced, and may fold a small constant.
+        # A graph goes on reading the buffer that `set_data` has replaced, and may fold any other tensor, a cell's
+        # buffers included.
         if isinstance(tensor, mindspore.Parameter):
             return lambda: (tensor.data_ptr(), tensor.requires_grad, bool(tensor.hooks()))
-        if getattr(tensor, "_is_buffer", False) or tensor.size > 1 << 16:
+        if tensor.size > _MOST_CONSTANT_ITEMS:
             return lambda: tensor.data_ptr()
         return lambda: (tensor.data_ptr(), _TENSORS.to_numpy(tensor).tobytes())
 
@@ -89,25 +103,14 @@ class MindSporeCompiler(GraphCompiler):
     def obstacle(self, thing: object) -> str:
         if isinstance(thing, nn.Cell) and any(getattr(thing, name, None) for name in _HOOKS):
             return f"({type(thing).__name__}) has a hook"
-        return "has a hook" if isinstance(thing, mindspore.Parameter) and thing.hooks() else ""
+        if isinstance(thing, mindspore.Parameter):
+            return "has a hook" if thing.hooks() else ""
+        if isinstance(thing, mindspore.Tensor) and thing.size > _MOST_CONSTANT_ITEMS:
+            return "is a constant too large to watch for changes; make it a Parameter with requires_grad=False"
+        return "is a hook" if isinstance(thing, ops.HookBackward) else ""
 
     def why_disabled(self) -> str:
         return "MS_JIT=0 is set" if os.environ.get("MS_JIT") == "0" else ""
-
-
-@contextlib.contextmanager
-def _leaving_no_trace(job: Job) -> Iterator[None]:
-    """Put back what a pass can move: statistics, other parameters and buffers, and the default generator."""
-    movable = [tensor for tensor in job.tensors if isinstance(tensor, mindspore.Parameter)]
-    cells = [thing for thing in job.objects if isinstance(thing, nn.Cell)]
-    movable += [buffer for cell in cells for buffer in cell.buffers(recurse=False) if buffer.dtype != mindspore.bool_]
-    saved, random_state = [(tensor, _TENSORS.copy(tensor)) for tensor in movable], mindspore.get_rng_state()
-    try:
-        yield
-    finally:
-        for tensor, value in saved:
-            _TENSORS.assign(tensor, value)
-        mindspore.set_rng_state(random_state)
 
 
 @contextlib.contextmanager
@@ -121,6 +124,20 @@ def _named_apart(tensors: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for parameter, name in names:
             parameter.name = name
+
+
+@contextlib.contextmanager
+def _seeded_apart(objects: Sequence[object]) -> Iterator[None]:
+    """Each graph starts from a dropout's seeds, so a new one would replay the old masks. Zeros mean no seed."""
+    seeds = [(each, each.Seed1) for each in objects if isinstance(each, ops.Dropout) and (each.Seed0 or each.Seed1)]
+    try:
+        for dropout, seed in seeds:
+            count = vars(dropout)["_unistep_graphs"] = vars(dropout).get("_unistep_graphs", 0) + 1
+            dropout._set_prim_arg("Seed1", (seed + count * 1_000_003) % (1 << 31))
+        yield
+    finally:
+        for dropout, seed in seeds:
+            dropout._set_prim_arg("Seed1", seed)
 
 
 @contextlib.contextmanager

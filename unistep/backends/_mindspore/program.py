@@ -62,9 +62,14 @@ class GraphProgram:
             passes = mindspore.enable_dynamic(**varying)(module.passes) if varying else module.passes
             self._graph = mindspore.jit(passes)
             weakref.finalize(self, graphs.release, module.__name__).atexit = False
-            _TENSORS.to_numpy(self(job.inputs, 1.0)[0])
+            self._trial = [self(job.inputs, 1.0)]
+            _TENSORS.to_numpy(self._trial[0][0])
             if graphs.calls_python(module.__name__):
                 raise CompilerError("it would leave part of the code to Python, where gradients are lost")
+
+    def take_trial(self) -> Outcome:
+        """What the call that compiled the graph gave. It can be taken once, so that its gradients are freed."""
+        return self._trial.pop()
 
     def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
         (_, loss, *outputs), grads = self._graph(_scalar(loss_scale, self._scale_type), *inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dis
 import inspect
 import linecache
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from unistep._nests import Structure
-from unistep.backends._compilers import CompilerError
+from unistep.backends._compilers import CompilerError, nested_code
 
 
 class Script:
@@ -63,7 +64,8 @@ def made_parsable(functions: Iterable[types.FunctionType], folder: Path) -> Iter
     """For a while, point functions that the compiler would misread at source code that it reads rightly.
 
     It cannot find a lambda that shares its line. And it evaluates a default's expression anew, so in
-    `def loss(x, k=k)` it would take whatever `k` has become.
+    `def loss(x, k=k)` it would take whatever `k` has become. And its `x += y` writes to `x`, which may be the
+    caller's batch or a weight, where an eager pass makes a new tensor.
     """
     with contextlib.ExitStack() as undo:
         for index, function in enumerate(functions):
@@ -73,9 +75,27 @@ def made_parsable(functions: Iterable[types.FunctionType], folder: Path) -> Iter
             if home is not function.__globals__:
                 raise CompilerError(f"{function.__name__} is not defined in a module that it can import")
             defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-            if function.__code__.co_name == "<lambda>" or defaults:
+            if function.__code__.co_name == "<lambda>" or defaults or _augments(function.__code__):
                 _rewrite(function, folder / f"function_{index}.py", undo)
         yield
+
+
+def _augments(code: types.CodeType) -> bool:
+    return any(
+        each.opname.startswith("INPLACE_") or (each.opname == "BINARY_OP" and each.argrepr.endswith("="))
+        for inner in nested_code(code)
+        for each in dis.get_instructions(inner)
+    )
+
+
+class _SpeltOut(ast.NodeTransformer):
+    """Turns `x += y` into `x = x + y`, unless `x` is plainly a list or a tuple."""
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        if not isinstance(node.target, ast.Name) or isinstance(node.value, ast.List | ast.ListComp | ast.Tuple):
+            return node
+        value = ast.BinOp(ast.Name(node.target.id), node.op, node.value)
+        return ast.copy_location(ast.Assign([node.target], value), node)
 
 
 def _rewrite(function: types.FunctionType, path: Path, undo: contextlib.ExitStack) -> None:
@@ -99,7 +119,7 @@ def _rewrite(function: types.FunctionType, path: Path, undo: contextlib.ExitStac
         default and fixed(default, by_name[each.arg])
         for each, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
     ]
-    path.write_text(ast.unparse(node) + "\n", encoding="utf-8")
+    path.write_text(ast.unparse(_SpeltOut().visit(node)) + "\n", encoding="utf-8")
     undo.callback(linecache.cache.pop, str(path), None)
     undo.callback(setattr, function, "__code__", code)
     undo.callback(setattr, function, "__qualname__", function.__qualname__)

@@ -31,7 +31,7 @@ from unistep.backends._compilers import (
     names_behind,
     summary,
 )
-from unistep.backends._tensorflow import calls
+from unistep.backends._tensorflow import calls, graphs
 from unistep.backends._tensors import Tensor
 
 _PACKAGES = ("tensorflow", "keras")
@@ -40,15 +40,21 @@ _OF_A_LAYER = (
     *("_layers", "_trainable_variables", "_non_trainable_variables", "_trainable", "built"),
     *("_dtype_policy", "autocast", "activity_regularizer", "_supports_masking", "_remat_mode"),
 )
+_LAYER_ENTRIES = ("call", "compute_mask", "get_initial_state")
 _ENTRIES = {
     keras.losses.Loss: ("__call__", "call"),
     keras.Regularizer: ("__call__",),
     keras.Metric: ("__call__", "update_state", "result"),
+    keras.Initializer: ("__call__",),
+    keras.Operation: ("call",),
+    keras.constraints.Constraint: ("__call__",),
+    keras.optimizers.schedules.LearningRateSchedule: ("__call__",),
 }
 _IMPURE = (
     "Variable add_weight add_variable build compile fit evaluate predict predict_on_batch train_on_batch get_weights "
     "set_weights load_weights save save_weights convert_to_numpy get_static_value constant_value executing_eagerly "
-    "inside_function init_scope set_seed set_random_seed set_global_generator set_floatx set_epsilon clear_session"
+    "inside_function init_scope set_seed set_random_seed set_global_generator set_floatx set_epsilon clear_session "
+    "get_value set_value batch_get_value batch_set_value eval"
 )
 
 
@@ -73,12 +79,15 @@ class TensorFlowCompiler(GraphCompiler):
         runs = [job.run]
 
         def passes(scale: Tensor, *inputs: Tensor) -> Any:
+            graphs.seed_apart()
             loss, aux, grads = runs[0](inputs, scale)
             leaves, structure = _nests.flatten(aux)
             constants = {index: leaf for index, leaf in enumerate(leaves) if not _is_tensor(leaf)}
             for leaf in constants.values():
                 if hides_tensors(leaf, _is_tensor):
                     raise CompilerError(f"aux has tensors in a {type_name(leaf)}, not in a tuple, a list or a dict")
+                if isinstance(leaf, str) and 'Tensor("' in leaf:
+                    raise CompilerError("aux has a tensor formatted as text, and in a graph a tensor has no value")
             aux_layout[:] = structure, constants, len(leaves)
             return loss, [leaf for leaf in leaves if _is_tensor(leaf)], grads
 
@@ -96,6 +105,10 @@ class TensorFlowCompiler(GraphCompiler):
             runs.clear()
             for layer in layers:
                 layer._clear_losses()  # They are symbolic, and `model.losses` would hand them out.
+        if job.is_strict and (difference := graphs.difference(graph, bool(job.names & {"shape", "get_shape"}))):
+            raise CompilerError(difference)
+        for label, read in graphs.frozen_generators(graph).items():
+            job.watch(label, read)
         return _Program(graph, *aux_layout)
 
     def input_type(self, thing: object) -> object | None:
@@ -107,7 +120,7 @@ class TensorFlowCompiler(GraphCompiler):
 
     def attributes(self, thing: object) -> Iterable[str] | None:
         if isinstance(thing, keras.Layer):
-            return (*_OF_A_LAYER, *sorted(names_behind(type(thing), ("call", "compute_mask"), _PACKAGES, keras.Model)))
+            return (*_OF_A_LAYER, *sorted(names_behind(type(thing), _LAYER_ENTRIES, _PACKAGES, keras.Model)))
         if isinstance(thing, keras.Variable):
             return ("_trainable", "_regularizer", "_value")
         for base, entries in _ENTRIES.items():
@@ -118,7 +131,18 @@ class TensorFlowCompiler(GraphCompiler):
     def wrapped(self, thing: object) -> Iterable[object]:
         if isinstance(thing, tf.types.experimental.PolymorphicFunction):
             return [thing.python_function]
+        if isinstance(thing, keras.Function):
+            return self._inside_functional(thing)
         return [vars(thing)["__wrapped__"]] if "__wrapped__" in getattr(thing, "__dict__", ()) else []
+
+    def _inside_functional(self, model: Any) -> Iterator[object]:
+        """What its private graph holds besides layers: the user's operations, and the constants that calls get."""
+        for nodes in model._nodes_by_depth.values():
+            for node in nodes:
+                if not self.owns_module(type(node.operation).__module__):
+                    yield node.operation
+                leaves = keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
+                yield from (leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor))
 
     def makes_state(self, kind: type) -> bool:
         return issubclass(
