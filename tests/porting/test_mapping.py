@@ -74,6 +74,7 @@ def test_a_feature_map_permutes_weights_and_state(autodiff, saved):
         ({"mapping": {"body": "head", "head": "body"}}, r"'head.weight' needs \(3, 6\)"),
         ({"mapping": {"bodi": FeatureMap(2, "last")}}, "FeatureMap for the input of 'bodi'"),
         ({"mapping": {"body": FeatureMap(3, "last")}}, "4 features of 'body' are not a map of 3 channels"),
+        ({"mapping": {"body": FeatureMap(2, "last", span=(2, 6))}}, "not a map of 2 channels from 2 to 6"),
     ],
 )
 def test_a_bad_mapping_changes_nothing(autodiff, saved, options, message):
@@ -88,6 +89,8 @@ def test_a_bad_mapping_changes_nothing(autodiff, saved, options, message):
     [
         (lambda: FeatureMap(4), "to must be one of 'first', 'last'"),
         (lambda: FeatureMap(0, "last"), "channels must be at least 1"),
+        (lambda: FeatureMap(3, "last", span=(2, 6)), "holds no map of 3 channels"),
+        (lambda: FeatureMap(3, "last", span=6), "span must be a tuple"),
         (lambda: register_layout(object(), "w"), "must be a class"),
         (lambda: register_layout(type("Mine", (), {}), "a.w"), "own weights"),
         (lambda: register_layout(type("Mine", (), {}), "w", (0, 0)), "each axis once"),

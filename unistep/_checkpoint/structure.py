@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from unistep.backends._backend import Backend, Module, WeightInfo
 from unistep.backends._layers import Facts, Link, Piece, torch_spelling
-from unistep.backends._registered import registration
+from unistep.backends._registered import Bridged, bridged, registration
 
 
 class Order(NamedTuple):
     """How some features came from a feature map. With one channel, or no map at all, there is only one order."""
 
-    channels: int = 1
+    channels: int = 1  # 0 if the model shows only where a map would have them.
     last: bool = False
 
 
@@ -37,8 +37,10 @@ class Layer:
         return layer
 
 
-def describe(backend: Backend, modules: Mapping[str, Module], infos: Iterable[WeightInfo]) -> dict[str, Layer]:
-    """By path, in the order of their first tensors. A weight that no layer holds counts as being in torch's layout."""
+def describe(
+    backend: Backend, modules: Mapping[str, Module], infos: Iterable[WeightInfo], *, is_whole: bool = True
+) -> dict[str, Layer]:
+    """By path, in the model's order. A weight that no layer holds counts as being in torch's layout."""
     part: Any = backend.part("layers", "describe its layers") if backend.has_part("layers") else None
     modules = modules if part else {}
     owners = {
@@ -46,16 +48,29 @@ def describe(backend: Backend, modules: Mapping[str, Module], infos: Iterable[We
         for prefix, module in modules.items()
         for path, layer in part.named(module).items()
     }
-    graph = _Graph(part, [link for module in modules.values() for link in part.links(module)]) if part else None
+    infos = list(infos)
+    is_alone = is_whole and not any(info.name.startswith(prefix) for prefix in modules if prefix for info in infos)
+    links = [link for module in modules.values() for link in part.links(module)]
+    graph = _Graph(part, links, owners.values(), is_alone) if part else None
     layers: dict[str, Layer] = {}
+    places = {path: place for place, path in enumerate(owners)}
+    ranks: dict[str, int] = {}
+    foreign: dict[str, dict[str, Layer]] = {}
     for info in infos:
         path, _, attribute = info.name.rpartition(".")
+        if path not in foreign and (source := bridged(owners.get(path), attribute)):
+            foreign[path] = _bridged_layers(source, path + "." * bool(path))
+            layers |= foreign[path]
+            ranks |= dict.fromkeys(foreign[path], places[path])
+        if any(info.name in layer.parts for layer in foreign.get(path, {}).values()):
+            continue
         declared = registration(owners.get(path), attribute)
         claims = [] if declared or part is None else _claims(part, owners, info.name)
         path, piece = next(iter(claims), (path, Piece("", (torch_spelling(declared.name if declared else attribute),))))
         if not (piece.kind or info.from_layer or path):
             path = info.name  # A weight that nothing holds is a layer by itself, so that it has a place in the order.
-        layer = layers.setdefault((path + piece.suffix).removeprefix("."), Layer())
+        layer = layers.setdefault(key := (path + piece.suffix).removeprefix("."), Layer())
+        ranks[key] = _place(places, path) if info.from_layer else len(places)
         layer.parts[info.name] = list(piece.parts)
         if not piece.kind:
             is_known = declared or not info.from_layer
@@ -64,10 +79,30 @@ def describe(backend: Backend, modules: Mapping[str, Module], infos: Iterable[We
             facts, layer.kind = graph.facts(owners[path]), piece.kind
             layer.epsilon, (layer.input, layer.output) = facts.epsilon, graph.orders(owners[path])
             if facts.action == "convolves":
-                layer.convolution = facts.inputs, facts.outputs, facts.channels_last
+                layer.convolution = int(facts.inputs), int(facts.outputs), facts.channels_last
             if piece.suffix.startswith(".l"):  # The upper layers of an RNN read the one below.
                 layer.input = Order()
-    return layers
+    return {key: layers[key] for key in sorted(layers, key=ranks.__getitem__)}
+
+
+def _bridged_layers(source: Bridged, prefix: str) -> dict[str, Layer]:
+    """A bridged module's layers of known kinds, under the names that they would have if they were ported."""
+    twins = {info.name: prefix + attribute for attribute, info in source.originals.items()}
+    layers = describe(source.backend, {"": source.module}, source.originals.values(), is_whole=False)
+    return {
+        (prefix + path).removesuffix("."): dataclasses.replace(
+            layer, parts={twins[n]: p for n, p in layer.parts.items()}
+        )
+        for path, layer in layers.items()
+        if layer.kind and not (layer.unknown or layer.registered)
+    }
+
+
+def _place(places: Mapping[str, int], path: str) -> int:
+    """That of the nearest layer, since Keras lets a plain list or dict hold weights."""
+    while path and path not in places:
+        path = path.rpartition(".")[0]
+    return places.get(path, len(places))
 
 
 def _claims(part: Any, owners: Mapping[str, Module], name: str) -> Iterator[tuple[str, Piece]]:
@@ -85,8 +120,10 @@ _END, _UNSEEN = Facts("vector"), Facts()
 class _Graph:
     """Follows the links between layers, to find the features that are a flattened map."""
 
-    def __init__(self, part: Any, links: Iterable[Link]) -> None:
-        self.facts = part.facts
+    def __init__(self, part: Any, links: Iterable[Link], layers: Iterable[Module], is_alone: bool) -> None:
+        """Unless it `is_alone`, there are several networks, and one's input may be another's output."""
+        self.facts, self._is_alone = part.facts, is_alone
+        self._moves_channels = any(each.action == "flattens" and each.channels_last for each in map(self.facts, layers))
         self._before: dict[int, list[Module]] = defaultdict(list)
         self._after: dict[int, list[Module]] = defaultdict(list)
         for first, second in links:
@@ -94,17 +131,23 @@ class _Graph:
             self._after[id(first)].append(second)
 
     def orders(self, layer: Module) -> tuple[Order | None, Order | None]:
-        return self._order(layer, self._before, "flattens"), self._order(layer, self._after, "unflattens")
+        unseen = Order(0, True) if self._moves_channels else None
+        return self._order(layer, self._before, "flattens") or unseen, self._order(layer, self._after, "unflattens")
 
     def _order(self, layer: Module, neighbours: Mapping[int, list[Module]], change: str) -> Order | None:
         layer, reshaping = self._next(layer, neighbours)
         if reshaping.action != change:
-            return None if reshaping.action == "unknown" else Order()
+            # The other reshaping may join some axes of a map, as where its rows become a sequence.
+            is_plain = self._is_alone if reshaping is _END else reshaping.action not in ("unknown", "unflattens")
+            return Order() if is_plain else None
         _, beyond = self._next(layer, neighbours)
         if beyond.action == "convolves":
             channels = beyond.outputs if change == "flattens" else beyond.inputs
-            return Order(channels, beyond.channels_last or reshaping.channels_last)
-        return Order() if beyond.action == "vector" else None
+            return Order(int(channels), beyond.channels_last or reshaping.channels_last)
+        if beyond is _END:  # The data may be images, which come in the framework's own order.
+            return Order(reshaping.inputs, reshaping.inputs > 1) if reshaping.inputs else None
+        # A dense layer can act on each point of a map, or be broadcast over one.
+        return Order() if beyond.action == "vector" and reshaping.inputs < 2 else None
 
     def _next(self, layer: Module, neighbours: Mapping[int, list[Module]]) -> tuple[Module, Facts]:
         """The nearest layer that does more than keep the order. One that is used twice has no one neighbour."""

@@ -1,7 +1,7 @@
 """What a backend's `layers` module says of a model, so that its weights can go to another framework.
 
-That module has `named(module)`, the layers by path; `piece(layer, name)`, the place of the tensor that has this
-name below a layer; `facts(layer)`; and `links(module)`, the pairs of layers of which the model shows that the
+That module has `named(module)`, the layers by path and in order; `piece(layer, name)`, the place of the tensor that
+has this name below a layer; `facts(layer)`; and `links(module)`, the pairs of layers of which the model shows that the
 first feeds the second, with None for its input and its output. The functions here serve the frameworks whose layers
 follow torch's.
 """
@@ -32,7 +32,7 @@ class Facts(NamedTuple):
     # "keeps" leaves the channels where they are, and "vector" gives features that are not a map.
     action: Literal["convolves", "flattens", "unflattens", "keeps", "vector", "unknown"] = "unknown"
     channels_last: bool = False  # Of a convolution; or of a flatten that moves them there, wherever they were.
-    inputs: int = 0  # A convolution's channels.
+    inputs: int = 0  # A convolution's channels. For a reshaping, those of an image in its map's place, if known.
     outputs: int = 0
     epsilon: float | None = None  # A normalisation's.
 
@@ -53,6 +53,7 @@ _KINDS = {
     r"(Lazy)?ConvTranspose\d[dD]|Conv\d[dD]Transpose": "transposed convolution",
     r"Embedding(Ext|Bag|Lookup)?": "embedding",
     r"Bilinear|BiDense": "bilinear",
+    r"PReLU(Ext)?": "PReLU",
 }
 _KEEPS = re.compile(
     r"(Adaptive|Fractional|LP)?(Avg|Average|Max)?Pool\w*|\w*Dropout\w*|\w*Pad(ding)?(\d[dD])?|Cropping\dD|Up[sS]ampl\w+"
@@ -85,6 +86,8 @@ def simple_kind(layer: Module, package: str) -> str:
 
 def simple_piece(layer: Module, name: str, package: str) -> Piece | None:
     kind, part = simple_kind(layer, package), torch_spelling(name)
+    if kind == "PReLU" and name in ("_weight", "w", "alpha"):
+        part = "weight"
     return Piece(kind, (part,)) if kind and part in (*_TORCH_NAMES, COUNTER) else None
 
 

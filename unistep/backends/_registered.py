@@ -1,4 +1,4 @@
-"""The layouts that users declare for their own layers."""
+"""The layouts that no backend knows: those that users declare for their own layers, and a bridged module's."""
 
 from __future__ import annotations
 
@@ -18,6 +18,15 @@ class Registration(NamedTuple):
     name: str
 
 
+class Bridged(NamedTuple):
+    """The module that a bridged layer stands for."""
+
+    backend: Backend
+    module: Module
+    originals: dict[str, WeightInfo]  # By the attribute of the layer's copy.
+
+
+TWIN_PREFIX = "bridged_"
 _REGISTERED: dict[tuple[type, str], Registration] = {}
 
 
@@ -58,15 +67,29 @@ def registration(layer: Module, attribute: str) -> Registration | None:
     return next(filter(None, (_REGISTERED.get((kind, attribute)) for kind in type(layer).__mro__)), None)
 
 
+def bridged(layer: Module, attribute: str) -> Bridged | None:
+    """The module of whose tensor this attribute is a copy."""
+    describe = getattr(getattr(layer, "_mirror", None), "bridged", None) if attribute.startswith(TWIN_PREFIX) else None
+    found: Bridged | None = describe() if describe else None
+    return found
+
+
 def with_layouts(backend: Backend, module: Module, infos: list[WeightInfo]) -> list[WeightInfo]:
-    """A module's tensors, with the layouts that have been registered for them."""
-    if not (_REGISTERED and backend.has_part("layers")):
+    """A module's tensors, with the layouts that have been registered for them, or that their originals have."""
+    if not ((_REGISTERED or any(TWIN_PREFIX in info.name for info in infos)) and backend.has_part("layers")):
         return infos
     layers, found = backend.part("layers", "describe its layers").named(module), []
+    foreign: dict[str, Bridged | None] = {}
     for info in infos:
         path, _, attribute = info.name.rpartition(".")
         declared = registration(layers.get(path), attribute)
-        found.append(info._replace(layout=_layout(info, declared)) if declared else info)
+        source = foreign[path] = foreign.get(path) or bridged(layers.get(path), attribute)
+        if declared:
+            found.append(info._replace(layout=_layout(info, declared)))
+        elif source and (original := source.originals.get(attribute)):
+            found.append(info._replace(layout=original.layout, normalizes=original.normalizes))
+        else:
+            found.append(info)
     return found
 
 

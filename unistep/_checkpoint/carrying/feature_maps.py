@@ -13,6 +13,7 @@ from unistep.backends._layers import COUNTER
 from unistep.backends._tensors import Array
 
 NORMALISATION = "normalisation"
+PER_FEATURE = (NORMALISATION, "PReLU")  # Their inputs are their outputs.
 
 
 class Unclear(NamedTuple):
@@ -26,12 +27,12 @@ def axis_of(layer: Layer, name: str, side: str, shape: tuple[int, ...]) -> int |
     part = layer.parts[name][0]
     if layer.convolution or part == COUNTER or not shape:
         return None
-    if layer.kind == NORMALISATION:
+    if layer.kind in PER_FEATURE:
         return 0 if len(shape) == 1 else None
     if side == "input":
         is_matrix = len(shape) == 2 and layer.kind != "embedding"
         return 1 if is_matrix and (part == "weight" or part.startswith("input_weight.")) else None
-    return 0 if layer.kind in ("dense", "") else None
+    return {"dense": 0, "": 0, "embedding": 1}.get(layer.kind)
 
 
 def width(model: Side, path: str, side: str) -> int:
@@ -44,33 +45,43 @@ def width(model: Side, path: str, side: str) -> int:
     return 0
 
 
+def fits(features: int, change: FeatureMap) -> bool:
+    return change.span[1] <= features if change.span else not features % change.channels
+
+
 def permutation(features: int, change: FeatureMap) -> Array:
     """For each of this model's features, the saved one's index."""
     shape = (change.channels, -1) if change.to == "last" else (-1, change.channels)
-    return np.arange(features).reshape(shape).T.ravel()
+    indices, span = np.arange(features), slice(*change.span or (None,))
+    indices[span] = indices[span].reshape(shape).T.flatten()
+    return indices
 
 
 def needed(saved: Side, here: Side, paths: tuple[str, str], side: str) -> FeatureMap | Unclear | None:
     """For one side of a pair of layers. Both models must show a map; either can show that there is none."""
-    features = width(saved, paths[0], side)
-    if not features:
+    features, sides = width(saved, paths[0], side), list(zip((saved, here), paths, strict=True))
+    if not features or here.layers[paths[1]].convolution:
         return None
-    before, after = (
-        _shown(model.layers[path], side, features) for model, path in zip((saved, here), paths, strict=True)
-    )
+    before, after = (_shown(model.layers[path], side, features) for model, path in sides)
     if before and after and before.channels == after.channels:
         return None if before.channels == 1 or before.last == after.last else _change(after.channels, after.last, side)
-    ends = [{order.last} if order else model.channel_orders for order, model in ((before, saved), (after, here))]
+    ends = [
+        {before.last} if before else _possible_orders(saved, here, paths[0], side),
+        {after.last} if after else _possible_orders(here, saved, paths[1], side),
+    ]
     to_last = True in ends[1] and False in ends[0]
     shown = [order.channels for order in (before, after) if order]
     if shown == [1] or (len(shown) < 2 and len(ends[0] | ends[1]) < 2):
         return None
-    channels = max(shown, default=0) or _suspected(saved, paths[0], side, features)
-    return Unclear(_change(channels, to_last, side)) if channels else None
+    channels = max(shown, default=0) or next(filter(None, (_suspected(*each, side, features) for each in sides)), 0)
+    if not channels:
+        return None
+    span = (0, features - features % channels) if features % channels else None
+    return Unclear(_change(channels, to_last, side, span))
 
 
-def _change(channels: int, to_last: bool, side: str) -> FeatureMap:
-    return FeatureMap(channels, "last" if to_last else "first", "input" if side == "input" else "output")
+def _change(channels: int, to_last: bool, side: str, span: tuple[int, int] | None = None) -> FeatureMap:
+    return FeatureMap(channels, "last" if to_last else "first", "input" if side == "input" else "output", span)
 
 
 def _shown(layer: Layer, side: str, features: int) -> Order | None:
@@ -80,25 +91,78 @@ def _shown(layer: Layer, side: str, features: int) -> Order | None:
     return Order() if order.channels in (1, features) else order
 
 
+def _possible_orders(model: Side, other: Side, path: str, side: str) -> set[bool]:
+    """Whether a map that the model does not show would have its channels last."""
+    if side == "input" and model.layers[path].input == Order(0, True):
+        return {True}
+    if model.convolutions:
+        return model.channel_orders
+    if (
+        other.convolutions and other.backend != model.backend
+    ):  # Its own are then the user's, which could lie either way.
+        return {False, True}
+    return other.channel_orders or {False}
+
+
 def _suspected(model: Side, path: str, side: str, features: int) -> int:
-    """The channels of a map that these features could be, going by the order in which the layers were made; or 0."""
-    paths, toward = list(model.layers), -1 if side == "input" else 1
+    """The channels of a map that these features could hold, going by the order in which the layers were made; or 0."""
+    if not (model.layers[path].kind or any(len(model.layouts[name].shape) == 2 for name in model.layers[path].parts)):
+        return 0  # Such as a class token.
+    paths = list(model.layers)
     index = paths.index(path)
+    earlier, later = (
+        [each for each in beyond if model.layers[each].kind not in (*PER_FEATURE, "")]
+        for beyond in (paths[:index][::-1], paths[index + 1 :])
+    )
+    if model.layers[path].kind in PER_FEATURE:  # It shares its features with the layer on its other side.
+        partners = (later if side == "input" else earlier)[:1]
+        shared = [each for each in partners if width(model, each, side) == features]
+        return _suspected(model, shared[0], side, features) if shared else 0
+    return _read_map(model, earlier, features) if side == "input" else _made_map(model, path, later, features)
 
-    def nearest(direction: int) -> str | None:
-        beyond = paths[index + 1 :] if direction > 0 else paths[:index][::-1]
-        return next((each for each in beyond if model.layers[each].kind not in (NORMALISATION, "")), None)
 
-    other_side, neighbour = "output" if side == "input" else "input", nearest(toward)
-    if model.layers[path].kind == NORMALISATION:  # It shares its features with the layer on its other side.
-        partner = nearest(-toward)
-        shares = partner is not None and width(model, partner, side) == features
-        return _suspected(model, partner, side, features) if partner is not None and shares else 0
-    counts = [each[toward < 0] for each in model.convolutions]
-    if neighbour is not None and (convolution := model.layers[neighbour].convolution):
-        if convolution[toward < 0] == features:  # As after global pooling.
+def _read_map(model: Side, earlier: list[str], features: int) -> int:
+    """`earlier` has the nearest layer first. Those that read as many features are other heads on the same ones."""
+    for path in earlier:
+        if features in _output_widths(model, path):  # After a convolution, this means global pooling.
             return 0
-        counts = [convolution[toward < 0], *counts * (side == "input")]
-    elif side == "output" or (neighbour is not None and width(model, neighbour, other_side) in (0, features)):
-        return 0
-    return next((count for count in counts if 1 < count < features and features % count == 0), 0)
+        if width(model, path, "input") != features:
+            break
+    decoders_last = sorted((model.layers[path] for path in earlier), key=lambda layer: layer.kind != "convolution")
+    before = [layer.convolution[1] for layer in decoders_last if layer.convolution]
+    counts = [count for count in (*before, *(each[1] for each in model.convolutions[::-1])) if 1 < count < features]
+    joined = [count for count in before[:1] if 1 < count < features / 2]  # To other features, such as an action.
+    return next((count for count in counts if not features % count), max(joined, default=0))
+
+
+def _made_map(model: Side, path: str, later: list[str], features: int) -> int:
+    counts = []
+    if later and (convolution := model.layers[later[0]].convolution):
+        if convolution[0] == features:
+            return 0
+        counts.append(convolution[0])
+    is_read = any(width(model, each, "input") == features for each in later)
+    if (
+        not is_read
+        and features > width(model, path, "input")
+        and all(features not in each[:2] for each in model.convolutions)
+    ):
+        # A decoder's dense layer may be made apart from its convolutions. It mirrors the encoder's, if there is one.
+        for other, layer in model.layers.items():
+            if layer.kind == "dense" and width(model, other, "input") == features:
+                counts.append(_suspected(model, other, "input", features))
+            elif layer.kind == "transposed convolution" and layer.convolution:
+                counts.append(layer.convolution[0])
+    return next((count for count in counts if 1 < count < features and not features % count), 0)
+
+
+def _output_widths(model: Side, path: str) -> set[int]:
+    layer = model.layers[path]
+    if layer.convolution:
+        return {layer.convolution[1]}
+    for name, (part, *_) in layer.parts.items():
+        if part.startswith("hidden_weight."):
+            return {model.layouts[name].shape[-1] * directions for directions in (1, 2)}
+        if part in ("weight", "output.weight"):
+            return {model.layouts[name].shape[layer.kind == "embedding"]}
+    return set()

@@ -56,4 +56,4 @@ class Fit:
         }
         translated = Contents(manifest | {"step": step}, translation.tensors)
         model = model._replace(weights=kept["weights"], buffers=kept["buffers"])
-        return Fitted(translated, model, sorted(matching.not_carried), matching.differences)
+        return Fitted(translated, model, sorted(matching.not_carried), list(dict.fromkeys(matching.differences)))

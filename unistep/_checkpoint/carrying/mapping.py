@@ -18,16 +18,28 @@ class FeatureMap:
         channels: The map's. With 1, the features keep their order.
         to: Where this model has the channels: "first" or "last". The saved one has them at the other end.
         side: Whether they are the layer's "input" or its "output", which is reshaped into a map.
+        span: Where the map starts and stops among the features, if it is joined to others.
     """
 
     channels: int
     to: Literal["first", "last"] | None = None
     side: Literal["input", "output"] = "input"
+    span: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         is_plain = _checks.integer("FeatureMap: channels", self.channels, at_least=1) == 1
         _checks.one_of("FeatureMap: to", self.to, ("first", "last", *[None] * is_plain))
         _checks.one_of("FeatureMap: side", self.side, ("input", "output"))
+        if self.span is not None:
+            if not (isinstance(self.span, tuple) and len(self.span) == 2):
+                raise InvalidTypeError(f"FeatureMap: span must be a tuple (start, stop), not {self.span!r}.")
+            start, stop = (_checks.integer("FeatureMap: span", end, at_least=0) for end in self.span)
+            if stop <= start or (stop - start) % self.channels:
+                raise InvalidValueError(f"FeatureMap: span={self.span} holds no map of {self.channels} channels.")
+
+    def __repr__(self) -> str:
+        given = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
+        return f"FeatureMap({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
 
 @dataclasses.dataclass

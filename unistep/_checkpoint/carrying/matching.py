@@ -45,12 +45,30 @@ class Matching:
                 if value not in here.layouts or value in self.routes:
                     self.problems.append(f"mapping sends {key!r} to {value!r}, which is no free tensor of this model.")
                 else:
-                    self._add_route(value, Route(((Block(key),),)))
+                    self._match_tensor(key, value)
                 theirs.add(key)
                 ours.add(value)
             if not below:
                 self.problems.append(f"mapping names {key!r}, which the file lacks.")
         return saved.without(theirs), here.without(ours)
+
+    def _match_tensor(self, theirs: str, ours: str) -> None:
+        """The user says which tensors belong together. Their layers still say how gates and features lie."""
+        paths = self.saved.owner(theirs), self.here.owner(ours)
+        source, target = self.saved.layers[paths[0]], self.here.layers[paths[1]]
+        held, wanted = source.parts[theirs], target.parts[ours]
+        route = Route(((Block(theirs),),))
+        if len(held) > 1 and len(wanted) > 1:
+            if set(held) != set(wanted):
+                self.problems.append(
+                    f"mapping sends {theirs!r} to {ours!r}, but they hold other things: {', '.join(held)} and "
+                    f"{', '.join(wanted)}. Map their layers instead, {paths[0]!r} to {paths[1]!r}."
+                )
+                return
+            route = Route(tuple((Block(theirs, held.index(part), len(held)),) for part in wanted))
+        self._compare_settings(paths, source, target)
+        changes = self._feature_changes(paths) if source.kind and target.kind else {}
+        self._add_route(ours, self._permuted(route, target, ours, changes))
 
     def _pair_layers(
         self, sources: dict[str, Layer], targets: dict[str, Layer]
@@ -84,8 +102,7 @@ class Matching:
         if source.kind and target.kind and source.kind != target.kind:
             self.problems.append(f"The saved {_label(paths[0], source)} is not the same as {_label(paths[1], target)}.")
             return
-        if source.epsilon and target.epsilon and not math.isclose(source.epsilon, target.epsilon, rel_tol=1e-6):
-            self.differences.append(f"epsilon of {paths[1]!r} ({source.epsilon:g} there, {target.epsilon:g} here)")
+        self._compare_settings(paths, source, target)
         blocks = {
             part: Block(name, i, len(parts)) for name, parts in source.parts.items() for i, part in enumerate(parts)
         }
@@ -99,17 +116,25 @@ class Matching:
                 self._lacks(f"This model's {name!r} has no counterpart in the file.", {name: parts})
                 continue
             used.update(block for each in (*route.parts, *(route.gradient or ())) for block in each)
-            shape = self.here.layouts[name].shape
-            axes = [(feature_maps.axis_of(target, name, side, shape), change) for side, change in changes.items()]
-            moves = tuple(
-                (a, feature_maps.permutation(shape[a], c))
-                for a, c in axes
-                if a is not None and not shape[a] % c.channels
-            )
             if self._layouts_are_known(source, target, route.sources[0], name):
-                self._add_route(name, route._replace(permutations=moves))
+                self._add_route(name, self._permuted(route, target, name, changes))
         for name in dict.fromkeys(block.name for block in blocks.values() if block not in used):
             self._lacks(f"The saved {name!r} has no counterpart here.", {name: source.parts[name]})
+
+    def _compare_settings(self, paths: tuple[str, str], source: Layer, target: Layer) -> None:
+        if source.epsilon and target.epsilon and not math.isclose(source.epsilon, target.epsilon, rel_tol=1e-6):
+            self.differences.append(f"epsilon of {paths[1]!r} ({source.epsilon:g} there, {target.epsilon:g} here)")
+
+    def _permuted(self, route: Route, layer: Layer, name: str, changes: dict[str, FeatureMap]) -> Route:
+        """By axis, since a normalisation between two maps has one for both of its sides."""
+        shape = self.here.layouts[name].shape
+        axes = {feature_maps.axis_of(layer, name, side, shape): change for side, change in changes.items()}
+        moves = tuple(
+            (axis, feature_maps.permutation(shape[axis], change))
+            for axis, change in axes.items()
+            if axis is not None and feature_maps.fits(shape[axis], change)
+        )
+        return route._replace(permutations=moves)
 
     def _lacks(self, problem: str, tensors: dict[str, list[str]]) -> None:
         if self._instructions.skip or list(tensors.values()) == [[COUNTER]]:
@@ -129,11 +154,12 @@ class Matching:
                 self.problems.append(
                     f"The {side} of {paths[0]!r} may be a flattened feature map, whose order differs between the "
                     f"models, and they do not both show it. If so, pass mapping={{{key[0]!r}: {change.guess}}}, with "
-                    f"the map's channels; if not, {plain}."
+                    f"the map's true channels (and span, if it is joined to other features); if not, {plain}."
                 )
-            elif change and features % change.channels:
+            elif change and not feature_maps.fits(features, change):
                 self.problems.append(
-                    f"The {features} features of {paths[0]!r} are not a map of {change.channels} channels."
+                    f"The {features} features of {paths[0]!r} are not a map of {change.channels} channels"
+                    + (f" from {change.span[0]} to {change.span[1]}." if change.span else ".")
                 )
             elif change and change.channels > 1:
                 changes[side] = change
@@ -142,7 +168,7 @@ class Matching:
     def _layouts_are_known(self, source: Layer, target: Layer, theirs: str, ours: str) -> bool:
         """A vector has only one. A layer of the user's own may hold a matrix either way round."""
         shape = self.here.layouts[ours].shape
-        if self.saved.backend == self.here.backend or sum(size > 1 for size in shape) < 2:
+        if self.saved.backend == self.here.backend or _is_vector(shape):
             return True
         is_registered = theirs in source.registered or ours in target.registered
         unknown = [
@@ -157,16 +183,21 @@ class Matching:
         ):
             unknown = [f"{ours!r}, which spans several axes of a map,"]
         if unknown:
+            alike = "both lie alike" if source.kind == target.kind else "it lies as torch's layer would hold it"
             self.problems.append(
                 f"The layout of {' and of '.join(unknown)} is not known. Declare it with "
-                f"unistep.porting.register_layout; or, if both lie alike, pass mapping={{{theirs!r}: {ours!r}}}."
+                f"unistep.porting.register_layout; or, if {alike}, pass mapping={{{theirs!r}: {ours!r}}}."
             )
         return not unknown
 
     def _add_route(self, name: str, route: Route) -> None:
         wanted = Block(name, 0, len(route.parts)).shape(self.here.layouts[name].shape)
+        # A slope or a scale for each channel is shaped to broadcast, so its axes of size 1 differ.
+        may_reshape = self.here.layers[self.here.owner(name)].kind in (*feature_maps.PER_FEATURE, "")
         for block in (block for blocks in route.gradient or route.parts for block in blocks):
-            if (found := block.shape(self.saved.layouts[block.name].shape)) != wanted:
+            found = block.shape(self.saved.layouts[block.name].shape)
+            is_same_vector = _is_vector(found) and _is_vector(wanted) and math.prod(found) == math.prod(wanted)
+            if found != wanted and not (may_reshape and is_same_vector):
                 self.problems.append(
                     f"{name!r} needs {wanted}, in torch's layout, and the saved {block.name!r} gives {found}."
                 )
@@ -184,6 +215,10 @@ def _route(parts: list[str], blocks: dict[str, Block]) -> Route | None:
         return None
     sums = tuple(tuple(blocks[f"{addend}.{gate}"] for addend in addends) for gate in gates)
     return Route(((),) * len(gates) if role == "hidden_bias" else sums, gradient=tuple(each[:1] for each in sums))
+
+
+def _is_vector(shape: tuple[int, ...]) -> bool:
+    return sum(size > 1 for size in shape) < 2
 
 
 def _label(path: str, layer: Layer) -> str:

@@ -44,12 +44,12 @@ class Route(NamedTuple):
 
     def follow(self, read: Callable[[str], Array], shape: tuple[int, ...], dtype: str) -> Array:
         if self.is_whole:
-            return read(self.sources[0])
+            return read(self.sources[0]).reshape(shape)
         result = np.zeros(shape, "float32" if dtype == "bfloat16" else dtype)
         arrays = {name: read(name) for name in {block.name for blocks in self.parts for block in blocks}}
         for rows, blocks in zip(np.split(result, len(self.parts)), self.parts, strict=True):
             for block in blocks:
-                rows += np.split(arrays[block.name], block.of)[block.place]
+                rows += np.split(arrays[block.name], block.of)[block.place].reshape(rows.shape)
         for axis, indices in self.permutations:
             result = result.take(indices, axis)
         return result

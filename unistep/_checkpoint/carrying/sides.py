@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -27,13 +28,21 @@ class Side:
         layers = {path: Layer.from_json(layer) for path, layer in manifest["layers"].items()}
         return cls(manifest["backend"], layers, layouts)
 
-    @property
+    @functools.cached_property
     def convolutions(self) -> list[tuple[int, int, bool]]:
         return [layer.convolution for layer in self.layers.values() if layer.convolution]
 
     @property
     def channel_orders(self) -> set[bool]:
         return {last for _, _, last in self.convolutions}
+
+    def owner(self, name: str) -> str:
+        """The path of the layer that holds a tensor."""
+        return self._owners[name]
+
+    @functools.cached_property
+    def _owners(self) -> dict[str, str]:
+        return {name: path for path, layer in self.layers.items() for name in layer.parts}
 
     def without(self, names: Iterable[str]) -> dict[str, Layer]:
         """The layers that have something left once these tensors are taken out."""

@@ -76,7 +76,8 @@ class Translation:
     def _entry(self, name: str, key: str, route: Route, states: Mapping[str, Any]) -> Any:
         """State is stored in torch's layout, so it needs only its route."""
         first = states[route.sources[0]]["state"][key]
-        if route.is_whole or not isinstance(first, dict):
+        is_alike = self._matching.saved.layouts[route.sources[0]].shape == self._matching.here.layouts[name].shape
+        if (route.is_whole and is_alike) or not isinstance(first, dict):
             if isinstance(first, dict):
                 self.tensors[first["tensor"]] = self._contents.tensors[first["tensor"]]
             return first

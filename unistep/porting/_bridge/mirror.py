@@ -13,6 +13,7 @@ from typing import Any
 
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name, warn
 from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._registered import TWIN_PREFIX, Bridged, with_layouts
 from unistep.backends._tensors import Tensor
 from unistep.porting._bridge import memory, sides
 from unistep.porting._bridge.crossing import Callee, cross
@@ -32,7 +33,7 @@ class Mirror:
         self.names: list[str] = []
         for info in self._state():
             # The frameworks give a meaning to dots and slashes. The prefix keeps clear of a layer's attributes.
-            name = "bridged_" + re.sub(r"\W", "_", info.name)
+            name = TWIN_PREFIX + re.sub(r"\W", "_", info.name)
             while name in self.names:
                 name += "_"
             self.names.append(name)
@@ -41,7 +42,12 @@ class Mirror:
         """Found afresh each time, since a module may replace a tensor."""
         backend, module = self._callee.backend, self._callee.function
         buffers = backend.buffers(module).items()
-        return [*backend.weights(module), *(WeightInfo(name, buffer, trainable=False) for name, buffer in buffers)]
+        return [*backend.weights(module), *(WeightInfo(*each, trainable=False, from_layer=True) for each in buffers)]
+
+    def bridged(self) -> Bridged:
+        backend, module = self._callee.backend, self._callee.function
+        state = with_layouts(backend, module, self._checked_state())
+        return Bridged(backend, module, dict(zip(self.names, state, strict=True)))
 
     def _checked_state(self) -> list[WeightInfo]:
         if len(state := self._state()) != len(self.names):
