@@ -184,3 +184,29 @@ def test_bad_options(framework, options, message):
 def test_numpy_can_neither_cast_nor_scale(options):
     with pytest.raises(unistep.UnsupportedError, match="numpy"):
         small.linear(frameworks.load("numpy"), SGD(), **options)
+
+
+@pytest.mark.on("tensorflow")
+def test_a_keras_model_that_is_built_under_a_precision_does_not_keep_it(framework):
+    import keras
+
+    def make():
+        class Attend(keras.Layer):
+            def build(self, shape):
+                self.attention = keras.layers.MultiHeadAttention(1, 2, dtype=self.dtype_policy)
+
+            def call(self, data):
+                return self.attention(data, data)
+
+        keras.utils.set_random_seed(0)
+        return keras.Sequential([keras.layers.Embedding(1002, 2), Attend()])
+
+    tokens, results = np.array([[1001, 3]]), []  # bfloat16 has no 1001.
+    for is_built in (True, False):
+        net = make()
+        if is_built:
+            net(tokens)
+        step = TrainOneStep(WithLoss(net, framework.mse), SGD(lr=0.1), precision="bfloat16", compile=False)
+        results.append([step(tokens, 1.0), step(tokens, 1.0), framework.numpy(net(tokens))])
+        assert net(tokens).dtype == "float32"
+    assert_identical(*results)

@@ -23,16 +23,37 @@ def mixed(dtype: str, modules: Sequence[Module]) -> Iterator[Caster]:
             f"On TensorFlow, precision={dtype!r} is a policy of Keras layers, and this step sees none that could "
             "take it. Pass a Keras model whose layers are float32, or cast inside your own function."
         )
-    before = [(layer, layer.dtype_policy) for layer in layers if layer.dtype_policy.name == "float32"]
-    policy = keras.DTypePolicy(f"mixed_{dtype}")
-    try:
-        for layer, _ in before:
-            layer.dtype_policy = policy
+    policies = _Policies(modules, keras.DTypePolicy(f"mixed_{dtype}"))
+    with policies.lent:
+        policies.lend(layers)
         with calls.overriding(structure.outermost(layers), "call", _call_and_widen):
             yield lambda forward: forward
-    finally:
-        for layer, own in before:
-            layer.dtype_policy = own
+
+
+class _Policies:
+    """Lends layers a policy, but not while one builds.
+
+    A build hands its layer's policy on for good: to the layers that it makes, and to a Sequential's input.
+    """
+
+    def __init__(self, modules: Sequence[Module], policy: keras.DTypePolicy) -> None:
+        self._modules, self._policy = modules, policy
+        self.lent = contextlib.ExitStack()
+
+    def lend(self, layers: Sequence[Module]) -> None:
+        for layer in layers:
+            if layer.dtype_policy.name == "float32":
+                self.lent.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
+                layer.dtype_policy = self._policy
+        unbuilt = [layer for layer in layers if not layer.built]
+        self.lent.enter_context(calls.overriding(unbuilt, "_maybe_build", self._build))
+
+    def _build(self, layer: Module, *args: Any, **kwargs: Any) -> None:
+        self.lent.close()
+        try:
+            layer._maybe_build(*args, **kwargs)
+        finally:
+            self.lend(structure.keras_layers(self._modules))
 
 
 def _call_and_widen(layer: Module, /, *args: Any, **kwargs: Any) -> Any:
