@@ -259,3 +259,19 @@ def test_a_keras_regularizer_counts_once_a_window(framework, reduction):
 def test_bad_options(options, message):
     with pytest.raises(unistep.UnistepError, match=message):
         small.linear(frameworks.load("numpy"), SGD(), **options)[0](rows(1))
+
+
+@pytest.mark.on("torch")
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("more", "expected"), [(0, [100]), (1, [99.5])])
+def test_a_weight_that_is_resized_in_mid_window_loses_its_sum(framework, sparse, more, expected):
+    import torch
+
+    table = torch.nn.Embedding(2, 1, sparse=sparse)
+    step = TrainOneStep(WithLoss(table, lambda output, label: output.mean()), SGD(lr=1.0), accumulate=3)
+    step(np.array([1]), None)
+    table.weight.data = torch.full((1, 1), 100.0)  # As transformers' resize_token_embeddings does.
+    for _ in range(more):
+        step(np.array([0]), None)
+    step.flush()
+    assert framework.numpy(table.weight).ravel().tolist() == expected

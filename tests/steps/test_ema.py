@@ -145,3 +145,21 @@ def test_dropping_a_step_frees_its_averages_and_sums_at_once(framework):
         assert [each() for each in held] == [None, None]
     finally:
         gc.enable()
+
+
+def test_an_average_starts_at_the_first_update_that_is_applied(framework):
+    step, weight = small.linear(framework, SGD(lr=1.0), ema=0.5)
+    with pytest.warns(NonFiniteWarning):
+        step(rows(np.nan))
+    framework.overwrite(weight, [100.0])
+    step(rows(-8))
+    assert average(framework, step, weight) == 104
+
+
+def test_a_listed_weight_that_takes_no_gradient_is_not_averaged(autodiff):
+    trained, statistic = autodiff.weight([0.0]), autodiff.weight([0.0])
+    autodiff.set_trainable(statistic, False)
+    step = TrainOneStep(lambda: autodiff.sum(trained + statistic), SGD(lr=1.0), [trained, statistic], ema=0.5)
+    step()
+    autodiff.overwrite(statistic, [8.0])
+    assert (average(autodiff, step, trained), average(autodiff, step, statistic)) == (-0.5, 8)

@@ -35,7 +35,8 @@ def manifest(window: Window) -> dict[str, Any] | None:
 
 def sources(window: Window, model: ModelTensors) -> dict[str, Source]:
     tensors, sums, named = model.backend.tensors, window.sums, model.named()
-    sums.shadows.follow([info.weight for info in model.weights.values() if tensors.identity(info.weight) in sums.dense])
+    weights = [info.weight for info in model.weights.values()]
+    sums.follow([weight for weight in weights if tensors.identity(weight) in sums.dense], weights)
     found = saved_shadows.sources(_SUMS, model, sums.shadows, sums.dense)
     for name, info in model.weights.items():
         if (total := sums.sparse.get(tensors.identity(info.weight))) is not None:

@@ -43,16 +43,24 @@ class GradientSums:
         known = {self.shadows.backend.tensors.identity(info.weight) for info in infos}
         self.sparse = {key: total for key, total in self.sparse.items() if key in known}
 
+    def follow(self, with_shadows: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        """Give some of the weights shadows that suit them. One that has changed its shape loses its sum."""
+        identity = self.shadows.backend.tensors.identity
+        for weight in weights if self.sparse else ():
+            if (total := self.sparse.get(identity(weight))) is not None and tuple(total.shape) != tuple(weight.shape):
+                del self.sparse[identity(weight)]
+        shadows = self.shadows.by_identity
+        shapes = {key: shadows[key].info.shape for key in self.dense}
+        self.shadows.follow(with_shadows)
+        self.dense = {key for key, shape in shapes.items() if shadows[key].info.shape == shape}
+
     def add(self, grads: Gradients, weights: Sequence[Tensor], factor: float) -> None:
         """Add all of the gradients, or raise and add none."""
         tensors = self.shadows.backend.tensors
-        dense, sparse = {}, {}
-        for grad, weight in zip(grads, weights, strict=True):
-            if grad is not None and tensors.is_sparse(grad):
-                sparse[tensors.identity(weight)] = self._sparse_sum(grad, weight, factor)
-            elif grad is not None:
-                dense[tensors.identity(weight)] = grad, weight
-        self.shadows.follow([weight for _, weight in dense.values()])
+        given = {tensors.identity(w): (grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None}
+        dense = {key: pair for key, pair in given.items() if not tensors.is_sparse(pair[0])}
+        self.follow([weight for _, weight in dense.values()], weights)
+        sparse = {key: self._sparse_sum(*pair, factor) for key, pair in given.items() if key not in dense}
         # Starting comes first: if it is the adding that raises, what was started is not yet part of any sum.
         for rule, present in ((_Start, False), (_Add, True)):
             pairs = [pair for key, pair in dense.items() if (key in self.dense) == present]
@@ -63,7 +71,7 @@ class GradientSums:
     def totals(self, weights: Sequence[Tensor]) -> Gradients:
         """None for a weight that has had no gradient."""
         keys = list(map(self.shadows.backend.tensors.identity, weights))
-        self.shadows.follow([weight for key, weight in zip(keys, weights, strict=True) if key in self.dense])
+        self.follow([w for key, w in zip(keys, weights, strict=True) if key in self.dense], weights)
         both = {key: w for key, w in zip(keys, weights, strict=True) if key in self.dense and key in self.sparse}
         self.shadows.apply(_Add, 1.0, [self.sparse.pop(key) for key in both], list(both.values()))
         return [self.shadows.by_identity[key].tensor if key in self.dense else self.sparse.get(key) for key in keys]

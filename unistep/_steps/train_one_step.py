@@ -222,14 +222,17 @@ class TrainOneStep:
         optimizer, window, loss_scale, ema = self._optimizer, self._window, self._loss_scale, self._ema
         count, loss = optimizer.step_count, window.loss
         may_overflow = loss_scale.can_explain_overflow(window.losses_are_finite)
+        averaged = set(ema.shadows.by_identity if ema else ())
         try:
             grads, weights, factor = window.gradients(self._objective.weights)
             if ema is not None:
-                ema.include(weights)
+                ema.include([weight for grad, weight in zip(grads, weights, strict=True) if grad is not None])
             self._observer.before_update(grads, weights, factor)
             update = optimizer._apply(grads, weights, self._clip, True, factor, may_overflow)
         finally:
             window.close(applied=optimizer.step_count > count)
+            if ema is not None and optimizer.step_count == count:
+                ema.shadows.keep_only(averaged)  # A weight can still be overwritten before its first update.
             self._observer.after_update()
         if update.updated:
             loss_scale.after_update()
