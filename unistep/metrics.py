@@ -124,7 +124,9 @@ class _FromCounts(_Classification):
             raise InvalidValueError(
                 f"{type(self).__name__}: this batch has {classes} classes, and earlier ones {self._counts.shape[1]}."
             )
-        counts = np.stack([np.bincount(items, minlength=classes) for items in (truth[guess == truth], guess, truth)])
+        guess[np.isnan(scores).any(axis=1)] = -1  # argmax would take the NaN for a guess, which can be right.
+        kinds = truth[guess == truth], guess[guess >= 0], truth
+        counts = np.stack([np.bincount(items, minlength=classes) for items in kinds])
         self._counts = self._counts + counts if self._counts.size else counts
 
     def result(self) -> float:

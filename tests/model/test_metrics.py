@@ -74,6 +74,8 @@ def test_errors_match_scikit_learn(oracle):
 def test_no_items_give_nan_and_a_nan_score_is_wrong():
     assert all(math.isnan(kind().result()) for kind in (Accuracy, F1, MeanSquaredError))
     assert in_parts(Accuracy(), np.full((3, 2), np.nan), np.zeros(3, int)) == 0
+    assert in_parts(Recall(), np.array([np.nan, np.nan, 0.9, 0.9]), np.ones(4, int)) == 0.5
+    assert in_parts(Precision("micro"), np.array([[np.nan, 0], [1, 0], [0, 1]]), np.zeros(3, int)) == 0.5
 
 
 @pytest.mark.parametrize(
