@@ -10,7 +10,7 @@ from tests.model import models
 from unistep import FileError, InvalidTypeError, InvalidValueError, UnistepWarning
 from unistep.callbacks import Callback, Checkpoint, CSVLog, EarlyStop, Plateau, StepSchedule
 from unistep.metrics import MeanAbsoluteError
-from unistep.optimizers import SGD
+from unistep.optimizers import SGD, Group
 from unistep.schedules import ExponentialDecay, Manual, ReduceOnPlateau
 
 
@@ -172,3 +172,19 @@ def test_mistakes_fail_before_anything_is_done(tmp_path, monkeypatch, make, lr, 
     with pytest.raises((InvalidValueError, InvalidTypeError, FileError), match=message):
         model.train(2, models.batches(), callbacks=[CSVLog("log.csv"), make()])
     assert (model.optimizer.step_count, (tmp_path / "log.csv").read_text()) == (0, "an earlier run")
+
+
+def test_the_schedules_of_groups_are_stepped_too_and_a_shared_one_once():
+    shared, plateau = Manual(ExponentialDecay(1e-30, 0.5)), ReduceOnPlateau(1e-30, factor=0.5, patience=0, epsilon=0)
+    groups = [Group("*0", lr=shared), Group("*1", lr=plateau)]
+    model = models.mlp(optimizer=SGD(lr=shared, groups=groups))
+    model.train(3, models.batches(), callbacks=[StepSchedule(), Plateau("loss")])
+    assert [shared(0) * 1e30, plateau(0) * 1e30] == pytest.approx([0.125, 0.25])
+    with pytest.warns(UnistepWarning, match="Nothing steps ReduceOnPlateau"):
+        model.train(2, models.batches(), callbacks=StepSchedule())
+
+
+def test_a_stop_as_an_epoch_begins_is_saved(tmp_path):
+    stop = models.On(epoch_begin=lambda run: run.epoch == 2 and run.stop())
+    train([1, 2, 3, 4], Checkpoint(tmp_path / "{epoch}", every_epochs=4), stop)
+    assert names(tmp_path) == ["2"]

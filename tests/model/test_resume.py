@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.model import models
 from unistep import CheckpointError, InvalidValueError, MissingFileError, Model, UnistepWarning
-from unistep._model import codec
+from unistep._checkpoint import codec
 from unistep.callbacks import Checkpoint, EarlyStop, StepSchedule
 from unistep.metrics import MeanAbsoluteError
 from unistep.optimizers import SGD, Adam

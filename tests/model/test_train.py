@@ -76,6 +76,8 @@ def test_averaged_weights_are_evaluated_and_exported(framework, kind, tmp_path):
     with (model.step if kind == "ema" else model.optimizer).averaged_weights():
         averaged = to_numpy(model.network(framework.tensor(data)))
         np.testing.assert_allclose(model.predict(data), averaged, atol=1e-6)
+        with pytest.raises(UnsupportedError, match="averaged=False cannot take effect"):
+            model.save_weights(tmp_path / "plain", averaged=False)
     assert abs(plain - averaged).max() > 1e-3
     assert history["val_loss"] == pytest.approx([((averaged - label) ** 2).mean()], rel=1e-5)
     assert model.eval([(data, label)], averaged=False)["loss"] == pytest.approx(((plain - label) ** 2).mean(), rel=1e-5)
@@ -268,3 +270,30 @@ def test_dropping_a_model_frees_it_at_once():
         assert step() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.on("torch", "paddle", "mindspore")
+def test_evaluation_covers_every_network_of_a_with_loss(autodiff):
+    class WithHead(WithLoss):
+        def forward(self, data, label):
+            return self.loss_fn(self.head(self.backbone_network(data)), label)
+
+    (data, label), arrays = models.data(), reference.mlp_arrays()
+    with_head = WithHead(autodiff.mlp(arrays), autodiff.mse)
+    with_head.head = autodiff.batch_norm(label.shape[1])
+    expected = ((autodiff.evaluate(with_head.head, autodiff.tensor(models.forward(arrays, data))) - label) ** 2).mean()
+    autodiff.set_training(with_head.head, True)
+    before = autodiff.statistics(with_head.head)
+    assert Model(with_head).eval([(data, label)])["loss"] == pytest.approx(expected, rel=1e-5)
+    np.testing.assert_array_equal(autodiff.statistics(with_head.head), before)
+
+
+def test_predict_names_the_one_input_of_a_network_that_takes_whole_batches():
+    class Net:
+        trainable_weights = (np.zeros(1),)
+
+        def __call__(self, tokens=0, pixels=0, labels=None):
+            return tokens - pixels
+
+    assert Model(Net()).predict([{"pixels": np.ones(1), "labels": np.ones(1)}]) == -1
+    assert Model(Net()).predict({"anything": np.ones(1)}) == 1

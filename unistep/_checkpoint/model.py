@@ -16,6 +16,7 @@ from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import Tensor
 
 _UNBUILT = "The model has not made its weights yet. Call it once on a batch first."
+_PERHAPS_UNBUILT = "It is for another model, or this one has yet to make them. If so, call it once on a batch first."
 
 
 class ModelTensors(NamedTuple):
@@ -75,7 +76,9 @@ class ModelTensors(NamedTuple):
             stored = contents.section(section)
             extra, missing = [n for n in stored if n not in infos], [n for n in infos if n not in stored]
             if extra and not self.is_built:
-                raise CheckpointError(f"It has {some(extra)}, which this model lacks. {_UNBUILT}")
+                # A tf.Module cannot say whether it is built, and a layer that is never called stays unbuilt.
+                cause = _PERHAPS_UNBUILT if self.weights else _UNBUILT
+                raise CheckpointError(f"It has {some(extra)}, which this model lacks. {cause}")
             if extra or missing:
                 sides = [f"it has {some(extra)}, which this one lacks"] * bool(extra)
                 sides += [f"it lacks {some(missing)}"] * bool(missing)
@@ -90,7 +93,12 @@ class ModelTensors(NamedTuple):
         for section, infos in self.sections.items():
             for name, info in infos.items():
                 transfer.fill(self.backend.tensors, info.weight, contents.tensors[f"{section}/{name}"])
+        self.after_write()
+
+    def after_write(self) -> None:
         self.backend.tensors.after_write([info.weight for info in self.weights.values()])
+        if self.backend.has_part("derived"):
+            self.backend.part("derived", "refresh its layers").refresh(self.modules.values())
 
     def named(self) -> dict[str, Tensor]:
         return {name: info.weight for name, info in (self.buffers | self.weights).items()}

@@ -36,7 +36,7 @@ def predict(network: Network, data: Any, batch_size: int | None, averaged: bool)
     read, outputs = network.reader("data", labelled=False), []
     with network.evaluating(averaged) as call:
         for batch in batches:
-            args, kwargs = network.as_tensors(tuple(read(batch).without_label()))
+            args, kwargs = network.as_tensors(tuple(network.inputs_of(read(batch))))
             outputs.append(_copied(call(*args, **kwargs)))
     return _joined(outputs)
 

@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from unistep._checkpoint import codec
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
-from unistep._model import codec
 from unistep._scores import as_array
 from unistep.backends._tensors import Tensors
 from unistep.metrics import Metric

@@ -25,7 +25,6 @@ from unistep._model.tally import Tally
 from unistep._steps.saving import LoadReport
 from unistep._steps.train_one_step import TrainOneStep
 from unistep.optimizers._base import Optimizer
-from unistep.schedules import Schedule
 
 
 class Model:
@@ -187,7 +186,7 @@ class Model:
 
     def _saved(self) -> Saved:
         states = progress.states_of(self._callbacks)
-        return Saved(self._progress, self._tally.state(), states, self._network.overwritten_at)
+        return Saved(self._progress, self._tally.state(), states)
 
     def _start(self, loop: Loop, begun: Progress, callbacks: dict[str, Callback], generators: Generators) -> None:
         """If a callback refuses the new run, the last one is still there to be saved or resumed."""
@@ -215,8 +214,7 @@ def _check_run(run: Run, feed: Feed, test_feed: Feed | None, callbacks: list[Cal
         test_feed.require_batches()
     for callback in callbacks:
         callback._check(run)
-    schedule = run.model.step.optimizer.lr
-    may_be_stepped = left < 2 or not all(callback._leaves_schedules_alone for callback in callbacks)
-    if not may_be_stepped and isinstance(schedule, Schedule) and schedule._moving(None):
-        advice = "Plateau()" if schedule._takes_metric() else "StepSchedule()"
-        warn(f"Nothing steps {schedule!r}, so the rate will not change. Add unistep.callbacks.{advice}.")
+    for schedule in run._waiting_schedules() if left > 1 else ():
+        if not any(callback._may_step(schedule) for callback in callbacks):
+            advice = "Plateau()" if schedule._takes_metric() else "StepSchedule()"
+            warn(f"Nothing steps {schedule!r}, so the rate will not change. Add unistep.callbacks.{advice}.")

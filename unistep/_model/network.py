@@ -39,12 +39,6 @@ class Batch(NamedTuple):
             return self.args[1]
         return next((self.kwargs[key] for key in LABEL_KEYS if key in self.kwargs), None)
 
-    def without_label(self) -> Batch:
-        inputs = {key: value for key, value in self.kwargs.items() if key not in LABEL_KEYS}
-        if len(inputs) == 1:
-            return Batch(tuple(inputs.values()), {})
-        return Batch(self.args[:1] + self.args[2:], inputs)
-
 
 class Network:
     def __init__(self, network: Any, loss_fn: Any, optimizer: Any, has_metrics: bool, options: dict[str, Any]) -> None:
@@ -70,8 +64,6 @@ class Network:
         else:
             self.step = TrainOneStep(self.function, optimizer, has_aux=self._has_aux, **options)
             self.window = self.step._window
-        # The count of updates when the weights were last overwritten. Until the next, no average is about them.
-        self.overwritten_at: int | None = None
 
     def weights(self) -> list[Tensor]:
         if self.step is not None:
@@ -101,12 +93,23 @@ class Network:
                 result = Batch(map_leaves(reachable, tuple(batch) if isinstance(batch, tuple | list) else (batch,)), {})
             if labelled and self._needs_label:
                 _require_label(label, batch, result)
-            elif labelled and isinstance(self.function, with_output.OwnLoss) and not checked:
+            elif labelled and self._is_its_own_loss and not checked:
                 _require_fit(label, self.function.backbone_network, result)
                 checked.append(True)
             return result
 
         return read
+
+    def inputs_of(self, batch: Batch) -> Batch:
+        """A batch without its label, as the backbone gets it in training."""
+        inputs = {key: value for key, value in batch.kwargs.items() if key not in LABEL_KEYS}
+        if len(inputs) == 1 and not (self._is_its_own_loss and _names(self.function.backbone_network, *inputs)):
+            return Batch(tuple(inputs.values()), {})
+        return Batch(batch.args[:1] + batch.args[2:], inputs)
+
+    @property
+    def _is_its_own_loss(self) -> bool:
+        return isinstance(self.function, with_output.OwnLoss)
 
     def as_tensors(self, nest: Any) -> Any:
         return as_tensors(self.backend.tensors, nest, self.weights)
@@ -126,7 +129,9 @@ class Network:
     def averaged(self, wanted: bool = True) -> contextlib.AbstractContextManager[None]:
         """A context in which the weights hold the step's average, or else the optimizer's, if there is one."""
         step = self.step
-        if step is None or not wanted or step.optimizer.step_count in (0, self.overwritten_at):
+        if step is not None and not wanted:
+            step._refuse_while_averaged("averaged=False cannot take effect")
+        if step is None or not wanted or not step.optimizer.step_count:
             return contextlib.nullcontext()
         if step._averaged or getattr(step.optimizer, "_averaged", False):
             return contextlib.nullcontext()
@@ -144,8 +149,9 @@ class Network:
             with Uninterrupted():
                 stack.enter_context(self.averaged(averaged))
                 root = called = _networks.root(function)
-                if backend.is_module(root):
-                    called = stack.enter_context(backend.predicting(root))
+                for module in _networks.modules_of(backend, function).values():
+                    stand_in = stack.enter_context(backend.predicting(module))
+                    called = stand_in if module is root else called
                 stack.callback(setattr, function, "_stand_in", function._stand_in)
                 function._stand_in = None if called is root else called
             yield called if function.backbone_network is root else function.backbone_network  # type: ignore[misc]
@@ -176,11 +182,21 @@ def _with_loss(backend: Backend, network: Any, loss_fn: Any, gives_output: bool)
     return kind(network, loss_fn, gives_output)
 
 
+def _forward(network: Any) -> Any:
+    return next((found for name in _FORWARD_NAMES if callable(found := getattr(network, name, None))), network)
+
+
+def _names(network: Any, argument: str) -> bool:
+    try:
+        return argument in inspect.signature(_forward(network)).parameters
+    except ValueError:
+        return False  # It has no signature.
+
+
 def _require_fit(label: str, network: Any, batch: Batch) -> None:
     """A forgotten loss_fn would otherwise show as the framework's complaint about a spare argument."""
-    method = next((found for name in _FORWARD_NAMES if callable(found := getattr(network, name, None))), network)
     try:
-        inspect.signature(method).bind_partial(*batch.args, **batch.kwargs)
+        inspect.signature(_forward(network)).bind_partial(*batch.args, **batch.kwargs)
     except ValueError:
         return  # It has no signature.
     except TypeError as error:

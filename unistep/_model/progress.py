@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unistep import _checks
-from unistep._checkpoint import file
+from unistep._checkpoint import codec, file
 from unistep._errors import CheckpointError
-from unistep._model import codec
 from unistep._model.generators import Generators, RandomState
 from unistep._model.history import History
 from unistep._model.run import Callback
@@ -48,7 +47,6 @@ class Saved(NamedTuple):
     progress: Progress
     tally: dict[str, Any]
     callbacks: dict[str, dict[str, Any]]
-    overwritten_at: int | None
 
 
 def states_of(callbacks: dict[str, Callback]) -> dict[str, dict[str, Any]]:
@@ -66,7 +64,6 @@ def save(step: TrainOneStep, path: Path, saved: Saved, generators: Generators) -
         "progress": codec.encode(vars(progress) | {"history": progress.history.rows, "random": of_loaders}, "The run"),
         "tally": saved.tally,
         "callbacks": {k: codec.encode(v, f"{k}.state_dict()", tensors, arrays) for k, v in saved.callbacks.items()},
-        "overwritten_at": saved.overwritten_at,
     }
     with generators.set_to(random):
         saving.save(step, path, {_KEY: run}, arrays)
@@ -85,4 +82,4 @@ def read(step: TrainOneStep, path: Path) -> Saved:
         progress = Progress(**fields | {"history": History(fields["history"])})
         _checks.integer("The count of batches", progress.batch)
         callbacks = codec.decode(run["callbacks"], step._objective.backend.tensors, contents.tensors)
-        return Saved(progress, dict(run["tally"]), dict(callbacks), run["overwritten_at"])
+        return Saved(progress, dict(run["tally"]), dict(callbacks))

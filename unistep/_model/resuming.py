@@ -48,7 +48,6 @@ def take_up(
             if path is not None:
                 model.step.load(path)
                 progress.random = generators.read() | (progress.random or {})
-                model._network.overwritten_at = saved.overwritten_at
             model._progress, model._callbacks, model._generators, is_loaded = progress, callbacks, generators, True
             for key in callbacks.keys() & saved.callbacks.keys():
                 callbacks[key].load_state_dict(saved.callbacks[key])

@@ -11,6 +11,7 @@ from unistep import _networks
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, type_name
 from unistep._model.history import History
+from unistep.schedules import Schedule
 
 if TYPE_CHECKING:
     from unistep._model.model import Model
@@ -61,6 +62,12 @@ class Run:
         """Have a checkpoint written as soon as every callback has seen this event, so that it holds all their work."""
         self._saves.append(as_path(path))
 
+    def _waiting_schedules(self) -> list[Schedule]:
+        """The rates of the optimizer and of its groups that move only when they are stepped, each once."""
+        optimizer = self.model.step.optimizer
+        rates = [getattr(owner, "lr", None) for owner in (optimizer, *optimizer.groups)]
+        return list({id(rate): rate for rate in rates if isinstance(rate, Schedule) and rate._moving(None)}.values())
+
 
 class Callback:
     """Override the events that you need. Ctrl-C waits for them, unless it is pressed twice."""
@@ -95,6 +102,9 @@ class Callback:
 
     def _check(self, run: Run) -> None:
         """Refuse a run before anything has been loaded or written."""
+
+    def _may_step(self, schedule: Schedule) -> bool:
+        return not self._leaves_schedules_alone
 
     def _key(self) -> str:
         """What matches it with its saved state, along with its place among those that have the same."""

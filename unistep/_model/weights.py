@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from unistep._checkpoint import file
+from unistep._checkpoint import extra_states, file
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.model import ModelTensors
-from unistep._errors import UnsupportedError, warn
+from unistep._errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._interrupts import Uninterrupted
 from unistep._model.network import Network
 from unistep._steps.saving import LoadReport
-from unistep.backends._tensors import Array
+from unistep.optimizers._averaging import AveragingOptimizer
+from unistep.optimizers._saved import Saved
 
 # TensorLayerX chooses its format by these.
 _OTHER_SUFFIXES = (".h5", ".hdf5", ".npz", ".ckpt")
+_EXTRA_STATES = ""  # In a copy, under the one name that no tensor has.
 
 
 def _tensors_of(network: Network) -> ModelTensors:
@@ -35,9 +39,10 @@ def check_format(format: object, path_to_write: Path | None = None) -> None:
 
 def save(network: Network, path: Path, averaged: bool) -> None:
     model = _tensors_of(network)
-    manifest = model.manifest() | {"step": None, "extra": None}
+    states, of_states = extra_states.gathered(model)
+    manifest = model.manifest() | states | {"step": None, "extra": None}
     with network.averaged(averaged):
-        file.write(path, manifest, model.sources())
+        file.write(path, manifest, model.sources() | of_states)
 
 
 def load(network: Network, path: Path, fit: Fit) -> LoadReport:
@@ -48,29 +53,45 @@ def load(network: Network, path: Path, fit: Fit) -> LoadReport:
             model.check(contents)
             extra = contents.manifest["extra"]
         with Uninterrupted():
+            with file.well_formed(), contextlib.ExitStack() as undo:
+                lost = extra_states.load(model, saved, contents, undo)
+                undo.pop_all()
             model.fill(contents)
-            _forget_averages(network)
+            _forget_old_weights(network, model)
+    if lost:
+        warn(f"Not carried over from {path}: {some(lost)}.")
     if differences:
         warn(f"The model will not compute what the one in {path} did. It has another {', '.join(differences)}.")
-    return LoadReport(extra, (*not_carried, *differences))
+    return LoadReport(extra, (*not_carried, *lost, *differences))
 
 
-def copy(network: Network, averaged: bool) -> dict[str, Array]:
+def copy(network: Network, averaged: bool) -> dict[str, Any]:
     """On the host, where a copy takes none of a device's memory."""
+    model = _tensors_of(network)
     with network.averaged(averaged):
-        return {name: network.backend.tensors.to_numpy(each) for name, each in _tensors_of(network).named().items()}
+        arrays = {name: network.backend.tensors.to_numpy(each) for name, each in model.named().items()}
+    return arrays | {_EXTRA_STATES: extra_states.encoded(model)}
 
 
-def restore(network: Network, arrays: Mapping[str, Array]) -> None:
+def restore(network: Network, arrays: Mapping[str, Any]) -> None:
     model, tensors = _tensors_of(network), network.backend.tensors
+    for name, target in model.named().items():
+        if name in arrays and arrays[name].shape != (shape := tensors.describe(target).shape):
+            raise InvalidValueError(
+                f"The best weights cannot be restored, and nothing was changed: {name!r} had shape "
+                f"{arrays[name].shape} then, and has {shape} now."
+            )
     with Uninterrupted():
+        with contextlib.ExitStack() as undo:
+            extra_states.restore(model, arrays.get(_EXTRA_STATES, {}), {}, undo)
+            undo.pop_all()
         for name, target in model.named().items():
             if name in arrays and (info := tensors.describe(target)).size:
                 with tensors.evaluating(info.device):
                     value = tensors.from_numpy(arrays[name], info.device)
                     tensors.assign(target, tensors.cast(value, info.dtype) if info.dtype == "bfloat16" else value)
-        tensors.after_write([info.weight for info in model.weights.values()])
-        _forget_averages(network)
+        model.after_write()
+        _forget_old_weights(network, model)
 
 
 def _refuse_while_averaged(network: Network) -> None:
@@ -78,9 +99,20 @@ def _refuse_while_averaged(network: Network) -> None:
         network.step._refuse_while_averaged("weights cannot be loaded")
 
 
-def _forget_averages(network: Network) -> None:
-    """They are of the old weights, and an evaluation would swap them in over the new."""
-    if (step := network.step) is not None:
-        network.overwritten_at = step.optimizer.step_count
-        if step._ema is not None:
-            step._ema.shadows.keep_only(set())
+def _forget_old_weights(network: Network, model: ModelTensors) -> None:
+    """Drop what was made from the weights that have been overwritten, and would bring them back.
+
+    An evaluation would swap their averages in, an averaging optimizer would pull towards its own copy of them, and
+    an open window would apply their gradients, or put back their statistics.
+    """
+    if (step := network.step) is None:
+        return
+    identity, optimizer = network.backend.tensors.identity, step.optimizer
+    overwritten = {identity(info.weight) for info in model.weights.values()}
+    step._window.clear()
+    if step._ema is not None:
+        step._ema.shadows.keep_only(step._ema.shadows.by_identity.keys() - overwritten)
+    if isinstance(optimizer, AveragingOptimizer):
+        with (planner := optimizer._planner).lock:
+            fresh = {m.name: Saved(m.position) for m in planner.roster.members if identity(m.weight) in overwritten}
+            planner.deliver(optimizer, planner.roster, planner.waiting | fresh, replace=False)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import file, random_state
+from unistep._checkpoint import extra_states, file, random_state
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.extra import as_json
@@ -55,6 +55,8 @@ def save(step: TrainOneStep, path: Path, extra: object, arrays: Mapping[str, Arr
 def _gathered(step: TrainOneStep, extra: object) -> tuple[dict[str, Any], dict[str, Source]]:
     model, ema = _model(step), step._ema
     manifest, sources = model.manifest() | {"extra": as_json(extra)}, model.sources()
+    states, of_states = extra_states.gathered(model)
+    manifest, sources = manifest | states, sources | of_states
     optimizer = _state_dict.state_dict(step.optimizer, deferred=True)
     for name, saved in optimizer["weights"].items():
         for entry, value in saved["state"].items():
@@ -90,7 +92,9 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
             loss_scale = step._loss_scale.restored(saved["loss_scale"])
             optimizer = _with_tensors(saved["optimizer"], contents)
             dropped += ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
+            dropped += _frozen_otherwise(step, model, original) if contents is original else []
             held.enter_context(Uninterrupted())
+            dropped += extra_states.load(model, original, contents, undo)
             if restores_random_state:
                 dropped += random_state.restore(model.backend, objective.modules(), contents, undo)
             # The last check and the first write for good: it takes all of its state, or raises and takes none.
@@ -113,6 +117,16 @@ def _check(step: TrainOneStep, model: ModelTensors, contents: Contents, saved: M
         raise CheckpointError(f"It has averaged weights, which this step would lose. Pass ema={saved['ema']}.")
     saved_shadows.check("ema", model, contents)
     saved_window.check(step._window, model, contents)
+
+
+def _frozen_otherwise(step: TrainOneStep, model: ModelTensors, contents: Contents) -> list[str]:
+    """A run that froze or thawed weights on its way would go on training others. `train_weights` says for itself."""
+    saved = contents.manifest["weights"]
+    return [
+        f"{'freezing' if info.trainable else 'thawing'} of {name}"
+        for name, info in model.weights.items()
+        if step._objective._given is None and saved[name]["trainable"] != info.trainable
+    ]
 
 
 def _with_tensors(state: Mapping[str, Any], contents: Contents) -> dict[str, Any]:

@@ -63,6 +63,10 @@ class Checkpoint(Callback):
         if self._monitor is not None and not run.resumed:
             self._monitor.best = None
 
+    def on_epoch_begin(self, run: Run) -> None:
+        if self._monitor is None and run.stopping and run.batches:
+            self._save(run)
+
     def on_batch_end(self, run: Run) -> None:
         if self._monitor is None and (run.stopping or _is_due(run.batches, self._batches)):
             self._save(run)

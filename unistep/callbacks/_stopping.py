@@ -8,7 +8,6 @@ from typing import Any, Literal
 from unistep import _checks
 from unistep._model import weights
 from unistep._model.run import Callback, Run
-from unistep.backends._tensors import Array
 from unistep.callbacks._monitor import Monitor
 
 
@@ -23,7 +22,7 @@ class EarlyStop(Callback):
 
     _leaves_schedules_alone = True
     _best_epoch: int | None
-    _weights: dict[str, Array]
+    _weights: dict[str, Any]
 
     def __init__(
         self,

@@ -15,27 +15,29 @@ from unistep.backends._tensors import Array, Tensors
 _KIND = "$"
 
 
-def encode(value: Any, label: str, tensors: Tensors | None = None, apart: dict[str, Array] | None = None) -> Any:
-    """Arrays are written out in the JSON, or else left in `apart` under the names that it gives them."""
+def encode(
+    value: Any, label: str, tensors: Tensors | None = None, apart: dict[str, Array] | None = None, section: str = "run"
+) -> Any:
+    """Arrays are written out in the JSON, or else left in `apart` under names in `section`."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         array = np.asarray(value, order="C")
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         described = {_KIND: kind, "dtype": array.dtype.name, "shape": list(array.shape)}
         if apart is None or not array.ndim:
             return described | {"base64": base64.b64encode(array.tobytes()).decode()}
-        name = f"run/{len(apart)}"
+        name = f"{section}/{len(apart)}"
         apart[name] = array if array.dtype.name in blocks.TYPES else array.view(np.uint8)
         return described | {"tensor": name}
     if isinstance(value, bool | int | float | str | None):
         return value
     if tensors is not None and not isinstance(value, np.ndarray) and tensors.owns(value):
-        array = encode(tensors.to_numpy(value), label, None, apart)
-        return {_KIND: "tensor", "device": tensors.describe(value).device, "array": array}
+        array, info = encode(tensors.to_numpy(value), label, None, apart, section), tensors.describe(value)
+        return {_KIND: "tensor", "device": info.device, "dtype": info.dtype, "array": array}
     if type(value) in (list, tuple):
-        items = [encode(item, f"{label}[{index}]", tensors, apart) for index, item in enumerate(value)]
+        items = [encode(item, f"{label}[{index}]", tensors, apart, section) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {_KIND: "tuple", "items": items}
     if type(value) is dict:
-        values = {key: encode(item, f"{label}[{key!r}]", tensors, apart) for key, item in value.items()}
+        values = {key: encode(item, f"{label}[{key!r}]", tensors, apart, section) for key, item in value.items()}
         if all(isinstance(key, str) and key != _KIND for key in values):
             return values
         return {_KIND: "dict", "items": [[encode(key, label), item] for key, item in values.items()]}
@@ -56,7 +58,8 @@ def decode(value: Any, tensors: Tensors | None = None, apart: Mapping[str, Any] 
     if kind in ("tuple", "dict"):
         return (tuple if kind == "tuple" else dict)(decode(value["items"], tensors, apart))
     if kind == "tensor" and tensors is not None:
-        return tensors.from_numpy(decode(value["array"], None, apart), value["device"])
+        tensor = tensors.from_numpy(decode(value["array"], None, apart), value["device"])
+        return tensors.cast(tensor, "bfloat16") if value.get("dtype") == "bfloat16" else tensor
     if "base64" in value:
         raw = np.frombuffer(bytearray(base64.b64decode(value["base64"])), np.uint8)
     else:
