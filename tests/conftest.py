@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--backends", default=",".join(frameworks.NAMES), help="comma-separated; all by default")
+    parser.addoption("--no-queue", action="store_true", help="run MindSpore's operations at once, on one thread")
 
 
 def chosen(config):
@@ -32,6 +33,11 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--backends: unknown {sorted(unknown)}; choose from {frameworks.NAMES}")
     if {"paddle", "mindspore"} <= set(chosen(config)):
         importlib.import_module("mindspore")  # It cannot be imported after Paddle.
+    if config.getoption("--no-queue"):
+        # On few cores each wait for its queue takes milliseconds. The queue has hazards, so most tests keep it.
+        mindspore = importlib.import_module("mindspore")
+        mindspore.runtime.launch_blocking()
+        mindspore.device_context.cpu.op_tuning.threads_num(1)
 
 
 def pytest_generate_tests(metafunc):
@@ -50,9 +56,14 @@ def pytest_collection_modifyitems(config, items):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         return {parameters.get("framework") or parameters.get("autodiff") or "numpy"}
 
+    def is_wanted(item):
+        # TensorFlow has only the ops engine, so "auto" has covered it.
+        repeats = needs(item) == {"tensorflow"} and item.callspec.params.get("engine") == "ops"
+        return needs(item) <= selected and not repeats
+
     selected = set(chosen(config))
-    config.hook.pytest_deselected(items=[item for item in items if not needs(item) <= selected])
-    items[:] = [item for item in items if needs(item) <= selected]
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session")

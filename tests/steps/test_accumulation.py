@@ -275,3 +275,32 @@ def test_a_weight_that_is_resized_in_mid_window_loses_its_sum(framework, sparse,
         step(np.array([0]), None)
     step.flush()
     assert framework.numpy(table.weight).ravel().tolist() == expected
+
+
+@pytest.mark.on("torch")
+def test_statistics_go_back_in_the_type_that_the_model_was_cast_to_in_mid_window(framework):
+    step, state = small.normalised(framework, SGD(), accumulate=2)
+    before, (data, label) = state(), reference.batch()
+    step(data, label)
+    step.net_with_loss.backbone_network.double()
+    with pytest.warns(NonFiniteWarning):
+        step(data * np.nan, label)
+    assert_identical(state(), before)
+    assert {array.dtype.name for array in state()} == {"float64"}
+
+
+def test_a_skip_puts_back_a_flag(autodiff):
+    def forward(self, data):
+        self.seen.assign([True]) if autodiff.name == "tensorflow" else setattr(
+            self, "seen", autodiff.tensor([1], "bool")
+        )
+        return autodiff.sum(self.w * data)
+
+    model = autodiff.module(forward, w=autodiff.weight([1]))
+    if autodiff.name == "tensorflow":
+        model.seen = autodiff.library.Variable([False], trainable=False)
+    else:
+        model.register_buffer("seen", autodiff.tensor([0], "bool"))
+    with pytest.warns(NonFiniteWarning):
+        TrainOneStep(model, SGD(), compile=False)(np.array([np.inf]))
+    assert not autodiff.numpy(model.seen).any()

@@ -6,6 +6,7 @@ import abc
 import contextlib
 import importlib
 import importlib.util
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -241,10 +242,15 @@ class LayerTreeBackend(Backend):
             (path, layer, name, tensor, tensors.copy(tensors.detach(tensor)))
             for path, layer in self.layers(module)
             for name, tensor in self.own_statistics(layer).items()
+            if not _is_mask(tensor)
         ]
 
         def undo() -> None:
             for _, layer, name, tensor, value in saved:
+                if self._was_converted(layer, tensor, getattr(layer, name)):
+                    tensor = getattr(layer, name)
+                    info = tensors.describe(tensor)
+                    value = tensors.cast(tensors.from_numpy(tensors.to_numpy(value), info.device), info.dtype)
                 info = tensors.describe(tensor)
                 with tensors.evaluating(info.device):
                     if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor, info):
@@ -253,6 +259,20 @@ class LayerTreeBackend(Backend):
                     setattr(layer, name, tensor)
 
         return Statistics({_joined(path, name): value for path, _, name, _, value in saved}, undo)
+
+    def _was_converted(self, layer: Module, old: Tensor, new: object) -> bool:
+        """Whether a buffer was replaced by moving or casting its layer, and not by a forward pass."""
+        if new is old or not self.tensors.owns(new):
+            return False
+        before, after = self.tensors.describe(old), self.tensors.describe(new)
+        types = {self.tensors.describe(weight).dtype for _, weight in self.own_weights(layer)}
+        was_cast = after.dtype != before.dtype and after.dtype in types
+        return before.shape == after.shape and (before.device != after.device or was_cast)
+
+
+def _is_mask(buffer: Tensor) -> bool:
+    """A large boolean buffer is a constant, not worth a copy on every step. A small one may be a flag."""
+    return math.prod(buffer.shape) > 1024 and "bool" in str(buffer.dtype).lower()
 
 
 def _joined(path: str, name: str) -> str:

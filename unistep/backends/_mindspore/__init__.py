@@ -46,7 +46,7 @@ class MindSporeBackend(LayerTreeBackend):
         return isinstance(thing, mindspore.Parameter) and bool(thing.requires_grad)
 
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:
-        found = {name: b for name, b in layer.named_buffers(recurse=False) if b.dtype != mindspore.bool_}
+        found = dict(layer.named_buffers(recurse=False))
         if normalizes(layer):
             # MindSpore keeps BatchNorm's averages as parameters that take no gradient.
             found.update((name, w) for name, w in layer.parameters_and_names(expand=False) if not w.requires_grad)

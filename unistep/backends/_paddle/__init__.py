@@ -38,7 +38,7 @@ class PaddleBackend(LayerTreeBackend):
     def own_statistics(self, layer: Module) -> dict[str, Tensor]:
         # An RNN has a buffer without memory.
         buffers = layer.named_buffers(include_sublayers=False)
-        found = {name: b for name, b in buffers if b.dtype != paddle.bool and not self.tensors.describe(b).defect}
+        found = {name: b for name, b in buffers if not self.tensors.describe(b).defect}
         if normalizes(layer):
             # Paddle keeps BatchNorm's averages as parameters that take no gradient.
             found.update((name, w) for name, w in layer.named_parameters(include_sublayers=False) if w.stop_gradient)

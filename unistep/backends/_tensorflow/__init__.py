@@ -81,7 +81,7 @@ class TensorFlowBackend(Backend):
         saved = [
             (found.path, found.variable, unwrap(found.variable).read_value())
             for found in structure.variables(module)
-            if not found.trainable and unwrap(found.variable).dtype.is_floating
+            if not found.trainable and unwrap(found.variable).dtype != tf.string
         ]
         known = {id(variable) for _, variable, _ in saved}
 

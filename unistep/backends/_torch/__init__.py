@@ -36,8 +36,7 @@ class TorchBackend(LayerTreeBackend):
         return {
             name: buffer
             for name, buffer in _registered(layer, "_buffers")
-            # Boolean buffers are masks, often large ones.
-            if not _is_lazy(buffer) and buffer.dtype != torch.bool and _can_move(buffer)
+            if not _is_lazy(buffer) and _can_move(buffer)
         }
 
     def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
