@@ -291,9 +291,12 @@ def test_statistics_go_back_in_the_type_that_the_model_was_cast_to_in_mid_window
 
 def test_a_skip_puts_back_a_flag(autodiff):
     def forward(self, data):
-        self.seen.assign([True]) if autodiff.name == "tensorflow" else setattr(
-            self, "seen", autodiff.tensor([1], "bool")
-        )
+        if autodiff.name == "tensorflow":
+            self.seen.assign([True])
+        elif autodiff.name == "mindspore":  # It refuses an assignment to a buffer.
+            self.seen.copy_(autodiff.tensor([1], "bool"))
+        else:
+            self.seen = autodiff.tensor([1], "bool")
         return autodiff.sum(self.w * data)
 
     model = autodiff.module(forward, w=autodiff.weight([1]))
