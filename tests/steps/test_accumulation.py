@@ -293,10 +293,8 @@ def test_a_skip_puts_back_a_flag(autodiff):
     def forward(self, data):
         if autodiff.name == "tensorflow":
             self.seen.assign([True])
-        elif autodiff.name == "mindspore":  # It refuses an assignment to a buffer.
-            self.seen.copy_(autodiff.tensor([1], "bool"))
         else:
-            self.seen = autodiff.tensor([1], "bool")
+            self.register_buffer("seen", autodiff.tensor([1], "bool"))
         return autodiff.sum(self.w * data)
 
     model = autodiff.module(forward, w=autodiff.weight([1]))

@@ -256,9 +256,12 @@ class LayerTreeBackend(Backend):
                     if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor, info):
                         tensors.assign(tensor, value)
                 if getattr(layer, name) is not tensor:
-                    setattr(layer, name, tensor)
+                    self.replace_buffer(layer, name, tensor)
 
         return Statistics({_joined(path, name): value for path, _, name, _, value in saved}, undo)
+
+    def replace_buffer(self, layer: Module, name: str, tensor: Tensor) -> None:
+        setattr(layer, name, tensor)
 
     def _was_converted(self, layer: Module, old: Tensor, new: object) -> bool:
         """Whether a buffer was replaced by moving or casting its layer, and not by a forward pass."""

@@ -56,6 +56,12 @@ class MindSporeBackend(LayerTreeBackend):
         transient = layer._non_persistent_buffers_set
         return [(name, buffer) for name, buffer in layer.named_buffers(recurse=False) if name not in transient]
 
+    def replace_buffer(self, layer: Module, name: str, tensor: Tensor) -> None:
+        if isinstance(tensor, mindspore.Parameter):
+            setattr(layer, name, tensor)
+        else:  # A cell refuses an assignment to a buffer.
+            layer.register_buffer(name, tensor, persistent=name in dict(self.own_buffers(layer)))
+
     def no_gradients(self) -> AbstractContextManager[object]:
         return contextlib.nullcontext()  # Nothing is recorded outside value_and_grad.
 
