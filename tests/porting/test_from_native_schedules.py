@@ -150,7 +150,6 @@ def test_mindspore(framework, code):
         "get_cosine_with_min_lr_schedule_with_warmup(o, 15, 35, min_lr_rate=0.1)",
     ],
 )
-@pytest.mark.across
 def test_the_schedules_of_transformers_become_named_ones(framework, code):
     check_stepped(framework, *stepped(framework, f"__import__('transformers.optimization').optimization.{code}"))
 
