@@ -1,5 +1,8 @@
 """The hazards that are Paddle's own."""
 
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -96,3 +99,18 @@ def test_a_dense_layer_under_weight_norm_keeps_its_layout(paddle):
     step = TrainOneStep(WithLoss(layer, lambda output, _: output.sum()), SGD(momentum=0.5))
     step(np.ones((1, 2)), None)
     assert step.optimizer.state_dict()["weights"]["weight_v"]["state"]["velocity"].shape == (3, 2)
+
+
+def test_numpy_batches_leave_nothing_behind_in_paddle(paddle, engine):
+    step = TrainOneStep(WithLoss(paddle.nn.Linear(2, 1), paddle.nn.MSELoss()), SGD(lr=0.01, engine=engine))
+    batch, steps = (np.ones((3, 2)), np.ones((3, 1))), 200
+    step(*batch)
+    tracemalloc.start()
+    try:
+        for _ in range(steps):
+            step(*batch)
+        gc.collect()
+        left = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{paddle.__path__[0]}/*")])
+    finally:
+        tracemalloc.stop()
+    assert len(left.traces) < steps  # paddle.to_tensor would leave four blocks a step.

@@ -64,7 +64,13 @@ class PaddleTensors(Tensors):
         # Paddle reads uint16 arrays as bfloat16, and has no kernels for the wider unsigned types.
         if array.dtype.kind == "u" and array.itemsize > 1:
             array = array.astype(np.int64)
-        return paddle.to_tensor(np.array(array, order="C"), place=device or None)
+        array = np.asarray(array, order="C")
+        if (device or paddle.device.get_device()) != "cpu":
+            return paddle.to_tensor(array, place=device or None)
+        # Each call of to_tensor leaks about 100 bytes in Paddle 3.3, which a long run would add up.
+        tensor = paddle.empty([0], device="cpu")
+        tensor.get_tensor().set(array, paddle.CPUPlace())  # A copy, with the array's shape and type.
+        return tensor
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
@@ -102,14 +108,14 @@ class PaddleTensors(Tensors):
     def dense(self, tensor: Tensor) -> Tensor:
         if (found := _by_rows(tensor)) is None:
             return tensor.to_dense()
-        return _add_rows(found[1], found[0], self.describe(tensor).shape[0])
+        return self._add_rows(found[1], found[0], self.describe(tensor).shape[0])
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
         if (found := _by_rows(tensor)) is None:
             rows = paddle.unique(tensor.to_sparse_coo(tensor.ndim).indices()[0])
             return rows, tensor.to_dense()[rows]
         rows, places = np.unique(found[0], return_inverse=True)
-        return paddle.to_tensor(rows, place=tensor.place), _add_rows(found[1], places, len(rows))
+        return self.from_numpy(rows, _device(tensor)), self._add_rows(found[1], places, len(rows))
 
     def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
         rows, values = map(paddle.concat, zip(*parts, strict=True))
@@ -120,6 +126,10 @@ class PaddleTensors(Tensors):
 
     def assign_rows(self, target: Tensor, rows: Tensor, values: Tensor) -> None:
         paddle.index_put_(target, (rows,), values)
+
+    def _add_rows(self, values: Tensor, rows: Array, height: int) -> Tensor:
+        total = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
+        return paddle.index_add_(total, self.from_numpy(rows, _device(values)), 0, values) if rows.size else total
 
 
 def _device(tensor: Tensor) -> str:
@@ -134,8 +144,3 @@ def _by_rows(tensor: Tensor) -> tuple[Array, Tensor] | None:
     if tensor.is_sparse_coo() and tensor.indices().shape[0] == 1:
         return tensor.indices().numpy()[0].astype(np.int64), tensor.values()
     return None
-
-
-def _add_rows(values: Tensor, rows: Array, height: int) -> Tensor:
-    total = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
-    return paddle.index_add_(total, paddle.to_tensor(rows, place=values.place), 0, values) if rows.size else total
