@@ -74,7 +74,7 @@ def _arranged(tensors: Tensors, order: tuple[int, ...], grad: Tensor) -> Tensor:
     if order != identity:
         grad = tensors.transpose(tensors.detach(grad), order)
     if not (given.sparse and memory.axis_order(tensors.describe(grad)) == identity):
-        grad = tensors.copy(tensors.detach(grad))
+        grad = tensors.snapshot(grad)
     info = tensors.describe(grad)
     # The kernel trusts this layout, so it is checked rather than assumed of the framework.
     if info.obstacle or memory.axis_order(info) != identity or (info.size, info.dtype) != (given.size, given.dtype):

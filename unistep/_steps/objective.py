@@ -229,7 +229,7 @@ class Objective:
         if not tensors.owns(leaf):
             return leaf
         # A weight would go on changing after it has been returned.
-        return tensors.copy(tensors.detach(leaf)) if self.backend.is_trainable(leaf) else tensors.detach(leaf)
+        return tensors.snapshot(leaf) if self.backend.is_trainable(leaf) else tensors.detach(leaf)
 
     def _input(self, index: int, value: object) -> Tensor:
         label = f"Argument {index}, which wrt names,"

@@ -239,7 +239,7 @@ class LayerTreeBackend(Backend):
     def remember_statistics(self, module: Module) -> Statistics:
         tensors = self.tensors
         saved = [
-            (path, layer, name, tensor, tensors.copy(tensors.detach(tensor)))
+            (path, layer, name, tensor, tensors.snapshot(tensor))
             for path, layer in self.layers(module)
             for name, tensor in self.own_statistics(layer).items()
             if not _is_mask(tensor)

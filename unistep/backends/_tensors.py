@@ -161,6 +161,10 @@ class Tensors(abc.ABC):
     def copy(self, tensor: Tensor) -> Tensor:
         """The same values in new, C-contiguous memory."""
 
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        """A copy that no gradient flows through."""
+        return self.copy(self.detach(tensor))
+
     @abc.abstractmethod
     def assign(self, target: Tensor, value: Tensor) -> None:
         """Overwrite a weight, or a result of `variable`, in place."""

@@ -107,7 +107,7 @@ def swapped(tensors: Tensors, weights: Sequence[Tensor], values: Iterable[Tensor
     infos, originals = [tensors.describe(weight) for weight in weights], []
     for weight, info in zip(weights, infos, strict=True):
         with tensors.evaluating(info.device):
-            originals.append(tensors.copy(tensors.detach(weight)))
+            originals.append(tensors.snapshot(weight))
 
     def write(values: Iterable[Tensor]) -> None:
         for weight, info, value in zip(weights, infos, values, strict=True):

@@ -121,7 +121,7 @@ def _aux_leaf(output: Tensor, example: Any) -> Any:
     if example is _TENSOR:
         return output
     if example is _PARAMETER:
-        return _TENSORS.copy(output)  # It shares the buffer that the update is about to write.
+        return _TENSORS.snapshot(output)  # It shares the buffer that the update is about to write.
     value = output.asnumpy().item()
     if type(example) in (bool, int, float):
         # A graph holds Python's floats in single precision.

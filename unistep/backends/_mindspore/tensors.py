@@ -54,6 +54,12 @@ class MindSporeTensors(Tensors):
         result = ops.zeros(tensor.shape, tensor.dtype)
         return result.copy_(tensor.contiguous())
 
+    def snapshot(self, tensor: Tensor) -> Tensor:
+        # On the CPU, MindSpore 2.10 leaks 1 KB for each copy that its own operations make.
+        if self.describe(tensor).device == "cpu" and tensor.dtype != mindspore.bfloat16:
+            return self.from_numpy(tensor.asnumpy(), "cpu")
+        return super().snapshot(tensor)
+
     def assign(self, target: Tensor, value: Tensor) -> None:
         target.copy_(value.contiguous())
 
