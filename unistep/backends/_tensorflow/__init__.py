@@ -61,11 +61,13 @@ class TensorFlowBackend(Backend):
 
     @contextlib.contextmanager
     def training(self, module: Module) -> Iterator[Module]:
-        with calls.training_by_default(structure.keras_layers([module])):
+        with calls.mode_by_default(structure.keras_layers([module]), training=True):
             yield _in_mode(module, True)
 
-    def predicting(self, module: Module) -> AbstractContextManager[Module]:
-        return contextlib.nullcontext(_in_mode(module, False))
+    @contextlib.contextmanager
+    def predicting(self, module: Module) -> Iterator[Module]:
+        with calls.mode_by_default(structure.keras_layers([module]), training=False):
+            yield _in_mode(module, False)
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
         return generators.sources(modules)

@@ -39,11 +39,7 @@ def _source(generator: Callable[..., Any]) -> RandomSource:
 
 def _keras_global(make: bool) -> Any:
     module = importlib.import_module(keras.random.SeedGenerator.__module__)
-    return (
-        module.global_seed_generator()
-        if make
-        else module.global_state.get_global_attribute(module.GLOBAL_SEED_GENERATOR)
-    )
+    return module.global_seed_generator() if make else module.global_state.get_global_attribute("global_seed_generator")
 
 
 def _tensorflow_global(make: bool) -> Any:

@@ -91,6 +91,8 @@ class TorchTensors(Tensors):
 
     def to_numpy(self, tensor: Tensor) -> Array:
         tensor = tensor.detach().to_dense()
+        if not internals.has_memory(tensor):
+            tensor = tensor.clone()  # torch 2.6 converts symbolic zeros to uninitialised memory.
         return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
