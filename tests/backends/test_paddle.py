@@ -1,6 +1,7 @@
 """The hazards that are Paddle's own."""
 
 import gc
+import sys
 import tracemalloc
 
 import numpy as np
@@ -109,6 +110,7 @@ def test_numpy_batches_leave_nothing_behind_in_paddle(paddle, engine):
     try:
         for _ in range(steps):
             step(*batch)
+        sys._clear_type_cache()  # It keeps up to 4,096 attribute names alive.
         gc.collect()
         left = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{paddle.__path__[0]}/*")])
     finally:
