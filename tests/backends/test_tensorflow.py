@@ -224,17 +224,13 @@ def test_a_loss_function_ignores_masked_positions_as_fit_does(keras):
     assert_allclose(WithLoss(model, loss)(*batch), model.test_on_batch(*batch), rtol=1e-6)
 
 
-def test_a_model_that_a_step_builds_does_not_keep_training(framework):
-    import keras
-
+def test_a_model_that_a_step_builds_does_not_keep_training(framework, keras):
     model, ones = keras.Sequential([keras.layers.Dropout(0.5), keras.layers.Dense(1)]), np.ones((1, 64), "float32")
     TrainOneStep(WithLoss(model, framework.mse), SGD(0.0))(ones, ones[:, :1])
     assert_array_equal(model(ones), model(ones, training=False))
 
 
-def test_prediction_overrides_a_layers_default_mode_as_keras_does(framework):
-    import keras
-
+def test_prediction_overrides_a_layers_default_mode_as_keras_does(keras):
     class Eager(keras.Model):
         def call(self, x, training=True):
             return x * (0.0 if training else 1.0)

@@ -59,15 +59,11 @@ class TensorFlowBackend(Backend):
     def is_trainable(self, thing: object) -> bool:
         return isinstance(thing, keras.Variable | tf.Variable) and bool(thing.trainable)
 
-    @contextlib.contextmanager
-    def training(self, module: Module) -> Iterator[Module]:
-        with calls.mode_by_default(structure.keras_layers([module]), training=True):
-            yield _in_mode(module, True)
+    def training(self, module: Module) -> AbstractContextManager[Module]:
+        return _in_mode(module, True)
 
-    @contextlib.contextmanager
-    def predicting(self, module: Module) -> Iterator[Module]:
-        with calls.mode_by_default(structure.keras_layers([module]), training=False):
-            yield _in_mode(module, False)
+    def predicting(self, module: Module) -> AbstractContextManager[Module]:
+        return _in_mode(module, False)
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
         return generators.sources(modules)
@@ -131,9 +127,11 @@ class TensorFlowBackend(Backend):
         return loss, aux, [next(found) if self.is_trainable(weight) else None for weight in weights]
 
 
-def _in_mode(module: Module, training: bool) -> Module:
+@contextlib.contextmanager
+def _in_mode(module: Module, training: bool) -> Iterator[Module]:
     takes_mode = not isinstance(module, keras.Layer) and "training" in losses.parameter_names(module)
-    return _InMode(module, training) if takes_mode else module
+    with calls.mode_by_default(structure.keras_layers([module]), training):
+        yield _InMode(module, training) if takes_mode else module
 
 
 class _InMode:

@@ -17,16 +17,11 @@ import keras
 from unistep.backends._backend import Module
 
 
-@contextlib.contextmanager
-def overriding(layers: Sequence[Module], name: str, method: Callable[..., Any]) -> Iterator[None]:
-    fresh = [layer for layer in layers if name not in vars(layer)]
-    try:
-        for layer in fresh:
-            vars(layer)[name] = functools.partial(method, layer)
-        yield
-    finally:
-        for layer in fresh:
-            vars(layer).pop(name, None)
+def overriding(
+    layers: Sequence[Module], name: str, method: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """A layer on which `name` is already overridden is left alone, so the outermost use wins."""
+    return _replacing(name, [(layer, functools.partial(method, layer)) for layer in layers if name not in vars(layer)])
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ from unistep.backends._compilers import (
     names_behind,
     summary,
 )
-from unistep.backends._tensorflow import calls, graphs
+from unistep.backends._tensorflow import calls, graphs, structure
 from unistep.backends._tensors import Tensor
 
 _PACKAGES = ("tensorflow", "keras")
@@ -81,14 +81,14 @@ class TensorFlowCompiler(GraphCompiler):
         def passes(scale: Tensor, *inputs: Tensor) -> Any:
             graphs.seed_apart()
             loss, aux, grads = runs[0](inputs, scale)
-            leaves, structure = _nests.flatten(aux)
+            leaves, nesting = _nests.flatten(aux)
             constants = {index: leaf for index, leaf in enumerate(leaves) if not _is_tensor(leaf)}
             for leaf in constants.values():
                 if hides_tensors(leaf, _is_tensor):
                     raise CompilerError(f"aux has tensors in a {type_name(leaf)}, not in a tuple, a list or a dict")
                 if isinstance(leaf, str) and 'Tensor("' in leaf:
                     raise CompilerError("aux has a tensor formatted as text, and in a graph a tensor has no value")
-            aux_layout[:] = structure, constants, len(leaves)
+            aux_layout[:] = nesting, constants, len(leaves)
             return loss, [leaf for leaf in leaves if _is_tensor(leaf)], grads
 
         specs = [tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(job.shapes, job.inputs, strict=True)]
@@ -137,12 +137,11 @@ class TensorFlowCompiler(GraphCompiler):
 
     def _inside_functional(self, model: Any) -> Iterator[object]:
         """What its private graph holds besides layers: the user's operations, and the constants that calls get."""
-        for nodes in model._nodes_by_depth.values():
-            for node in nodes:
-                if not self.owns_module(type(node.operation).__module__):
-                    yield node.operation
-                leaves = keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
-                yield from (leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor))
+        for node in structure.nodes(model):
+            if not self.owns_module(type(node.operation).__module__):
+                yield node.operation
+            leaves = keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
+            yield from (leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor))
 
     def makes_state(self, kind: type) -> bool:
         return issubclass(

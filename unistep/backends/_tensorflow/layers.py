@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 from keras import layers
@@ -38,18 +37,13 @@ def named(module: Module) -> dict[str, Module]:
 def _call_order(model: Module) -> dict[int, int]:
     """A functional model lists its layers by depth, which shuffles its branches. Its tensors are numbered as made."""
     calls: dict[int, int] = {}
-    for node in _nodes(model):
+    for node in structure.nodes(model):
         if node.input_tensors and node.output_tensors:
             if not (numbered := re.fullmatch(r"keras_tensor_?(\d*)", node.output_tensors[0].name)):
                 return {}
             number = int(numbered[1] or 0)
             calls[id(node.operation)] = min(number, calls.get(id(node.operation), number))
     return calls
-
-
-def _nodes(model: Module) -> list[Any]:
-    """A functional model's graph is private."""
-    return [node for nodes in model._nodes_by_depth.values() for node in nodes]
 
 
 def piece(layer: Module, name: str) -> Piece | None:
@@ -128,7 +122,9 @@ def _end(layer: Module, index: int) -> Module:
     """The first (0) or last (-1) layer of a nested model, if it has just one."""
     inner = _members(layer)
     if isinstance(layer, keras.Function) and type(layer).call.__module__.startswith("keras."):
-        readers = [node.operation for node in _nodes(layer) if any(x is layer.inputs[0] for x in node.input_tensors)]
+        readers = [
+            node.operation for node in structure.nodes(layer) if any(x is layer.inputs[0] for x in node.input_tensors)
+        ]
         inner = [tensor._keras_history.operation for tensor in layer.outputs] if index else readers
         inner = inner if len(inner) == 1 == len(layer.outputs if index else layer.inputs) else None
     return _end(inner[index], index) if inner else layer
@@ -141,7 +137,7 @@ def _members(layer: Module) -> list[Module] | None:
 
 def _graph_links(model: Module, is_root: bool) -> Iterator[Link]:
     """A merge is followed along its first input."""
-    for node in _nodes(model):
+    for node in structure.nodes(model):
         for index, tensor in enumerate(node.input_tensors):
             source = tensor._keras_history.operation
             if not isinstance(source, layers.InputLayer):

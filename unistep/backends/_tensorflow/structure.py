@@ -48,6 +48,11 @@ def keras_layers(modules: Iterable[Module]) -> list[Module]:
     return list({id(layer): layer for layer in found if isinstance(layer, keras.Layer)}.values())
 
 
+def nodes(model: Module) -> list[Any]:
+    """The calls in a functional model's graph, which is private."""
+    return [node for at_depth in model._nodes_by_depth.values() for node in at_depth]
+
+
 def outermost(among: Sequence[Module]) -> list[Module]:
     """Those that are inside none of the others."""
     inner = {id(child) for layer in among for _, child in layers(layer)[1:]}
