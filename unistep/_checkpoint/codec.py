@@ -58,8 +58,7 @@ def decode(value: Any, tensors: Tensors | None = None, apart: Mapping[str, Any] 
     if kind in ("tuple", "dict"):
         return (tuple if kind == "tuple" else dict)(decode(value["items"], tensors, apart))
     if kind == "tensor" and tensors is not None:
-        tensor = tensors.from_numpy(decode(value["array"], None, apart), value["device"])
-        return tensors.cast(tensor, "bfloat16") if value.get("dtype") == "bfloat16" else tensor
+        return tensors.restored(decode(value["array"], None, apart), value["device"], value.get("dtype", ""))
     if "base64" in value:
         raw = np.frombuffer(bytearray(base64.b64decode(value["base64"])), np.uint8)
     else:

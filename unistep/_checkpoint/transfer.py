@@ -61,5 +61,4 @@ def fill(tensors: Tensors, target: Tensor, stored: Stored) -> None:
 def as_tensor(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:
     if like.dtype in PART_TYPE:
         array = array.view(like.dtype)[..., 0]
-    tensor = tensors.from_numpy(array, like.device)
-    return tensors.cast(tensor, like.dtype) if like.dtype == "bfloat16" else tensor
+    return tensors.restored(array, like.device, like.dtype)

@@ -82,7 +82,7 @@ class Network:
                 return on_host(leaf)
             if home in ("", "cpu") or (info := tensors.describe(leaf)).device != "cpu" or info.sparse:
                 return leaf
-            return tensors.cast(tensors.from_numpy(tensors.to_numpy(leaf), home), info.dtype)
+            return tensors.through_host(leaf, home, info.dtype)
 
         checked: list[bool] = []
 

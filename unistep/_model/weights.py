@@ -88,8 +88,7 @@ def restore(network: Network, arrays: Mapping[str, Any]) -> None:
         for name, target in model.named().items():
             if name in arrays and (info := tensors.describe(target)).size:
                 with tensors.evaluating(info.device):
-                    value = tensors.from_numpy(arrays[name], info.device)
-                    tensors.assign(target, tensors.cast(value, info.dtype) if info.dtype == "bfloat16" else value)
+                    tensors.assign(target, tensors.restored(arrays[name], info.device, info.dtype))
         model.after_write()
         _forget_old_weights(network, model)
 

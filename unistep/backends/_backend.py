@@ -250,7 +250,7 @@ class LayerTreeBackend(Backend):
                 if self._was_converted(layer, tensor, getattr(layer, name)):
                     tensor = getattr(layer, name)
                     info = tensors.describe(tensor)
-                    value = tensors.cast(tensors.from_numpy(tensors.to_numpy(value), info.device), info.dtype)
+                    value = tensors.through_host(value, info.device, info.dtype)
                 info = tensors.describe(tensor)
                 with tensors.evaluating(info.device):
                     if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor, info):

@@ -157,6 +157,15 @@ class Tensors(abc.ABC):
     @abc.abstractmethod
     def cast(self, tensor: Tensor, dtype: str) -> Tensor: ...
 
+    def restored(self, array: Array, device: str, dtype: str) -> Tensor:
+        """A tensor of type `dtype` from what `to_numpy` gave for one, which is float32 for bfloat16."""
+        tensor = self.from_numpy(array, device)
+        return self.cast(tensor, dtype) if dtype == "bfloat16" else tensor
+
+    def through_host(self, tensor: Tensor, device: str, dtype: str) -> Tensor:
+        """A plain copy on any device, of any type."""
+        return self.cast(self.from_numpy(self.to_numpy(tensor), device), dtype)
+
     @abc.abstractmethod
     def copy(self, tensor: Tensor) -> Tensor:
         """The same values in new, C-contiguous memory."""
