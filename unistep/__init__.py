@@ -1,8 +1,9 @@
 """One optimizer and one training step for torch, TensorFlow/Keras, Paddle and MindSpore."""
 
-from unistep import callbacks, clipping, maths, metrics, optimizers, schedules, transforms
+from unistep import callbacks, clipping, maths, metrics, optimizers, parallel, schedules, transforms
 from unistep._errors import (
     CheckpointError,
+    CommunicationError,
     FileError,
     InvalidAttributeError,
     InvalidTypeError,
@@ -33,6 +34,7 @@ BACKEND: str | None = _SELECTED
 __all__ = [
     "BACKEND",
     "CheckpointError",
+    "CommunicationError",
     "CompileChoice",
     "FileError",
     "History",
@@ -60,6 +62,7 @@ __all__ = [
     "metrics",
     "named_weights",
     "optimizers",
+    "parallel",
     "schedules",
     "to_numpy",
     "trainable_weights",

@@ -51,6 +51,10 @@ class MissingFileError(FileError, FileNotFoundError):
     """A file or its folder does not exist."""
 
 
+class CommunicationError(UnistepError, RuntimeError):
+    """Another rank has failed, has gone or is making a different call."""
+
+
 class UnistepWarning(UserWarning):
     """The base of every warning that unistep gives."""
 

@@ -1,0 +1,1 @@
+"""Moves values between processes, over an engine that exists already."""
