@@ -15,6 +15,7 @@ class Deferred:
     read: Callable[[], Array]
     # Ranges of its first axis with their values, if it is large and can be read so.
     blocks: Callable[[], Iterator[tuple[slice, Array]]] | None = None
+    collective: bool = False  # Whether all ranks must read it together.
 
 
 def fetched(array: Array | Deferred) -> Array:

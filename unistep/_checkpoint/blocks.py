@@ -29,6 +29,7 @@ class Source(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], Iterable[Array]]
+    collective: bool = False  # Whether all ranks must read it together.
 
     @classmethod
     def of(cls, array: Array | Deferred) -> Source:
@@ -38,7 +39,7 @@ class Source(NamedTuple):
             whole = fetched(array)
             return (whole if rows is None else whole[rows] for rows in row_blocks(shape, dtype))
 
-        return cls(dtype, shape, read)
+        return cls(dtype, shape, read, isinstance(array, Deferred) and array.collective)
 
 
 def item_size(dtype: str) -> int:

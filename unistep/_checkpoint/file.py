@@ -110,6 +110,7 @@ def _read(file: BufferedReader, offset: int, dtype: str, shape: tuple[int, ...],
 class Contents(NamedTuple):
     manifest: dict[str, Any]
     tensors: dict[str, Stored]
+    checksum: bytes = b""
 
     def section(self, name: str) -> dict[str, Stored]:
         """The tensors under `name/`, without that prefix."""
@@ -130,7 +131,8 @@ def reading(path: Path) -> Iterator[Contents]:
                     if (contents := _contents(path, file)) is not None:
                         yield contents
     except CheckpointError as error:
-        error.args = (f"Could not load {path}, and nothing was changed. {error}",)
+        if "nothing was changed" not in str(error):  # One from another rank may have its path already.
+            error.args = (f"Could not load {path}, and nothing was changed. {error}",)
         raise
 
 
@@ -156,7 +158,7 @@ def _contents(path: Path, file: BufferedReader) -> Contents | None:
         tensors[name] = Stored(dtype, shape, partial(_read, file, offset, dtype, shape))
         offset += blocks.byte_count(shape, dtype)
     with well_formed():
-        return Contents(dict(json.loads(metadata["manifest"])), tensors)
+        return Contents(dict(json.loads(metadata["manifest"])), tensors, checksum)
 
 
 def _check_start(file: BufferedReader) -> tuple[int, bytes]:

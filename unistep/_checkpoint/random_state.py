@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from unistep._checkpoint import across_ranks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
 from unistep._errors import CheckpointError
@@ -29,10 +30,13 @@ def sources(backend: Backend, modules: Mapping[str, Module]) -> dict[str, Source
 
 
 def restore(
-    backend: Backend, modules: Mapping[str, Module], contents: Contents, undo: contextlib.ExitStack
+    backend: Backend, modules: Mapping[str, Module], contents: Contents, undo: contextlib.ExitStack, rank: int = 0
 ) -> list[str]:
-    """Set the generators, and leave the way back on `undo`. Gives those that could not be set."""
-    generators, stored = _generators(backend, modules), contents.section("random")
+    """Set the generators, and leave the way back on `undo`. Gives those that could not be set.
+
+    A rank that the saved run did not have keeps its own: with another's, the two would draw the same numbers.
+    """
+    generators, stored = _generators(backend, modules), contents.section(across_ranks.of_rank("random", rank))
     for generator in generators.values():
         if (before := generator.read()) is not None:
             undo.callback(generator.write, before)

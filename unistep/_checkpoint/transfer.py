@@ -35,7 +35,7 @@ def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
     def read() -> Iterator[Array]:
         for rows in _row_blocks(info):
             with tensors.evaluating(info.device):
-                block = tensors.to_numpy(tensor if rows is None else tensors.read_block(tensor, rows))
+                block = tensors.to_numpy(tensor if rows is None else tensors.read_block(tensor, (rows,)))
             yield np.stack([block.real, block.imag], -1) if info.dtype in PART_TYPE else block
 
     return Source(dtype, shape, read)
@@ -55,7 +55,7 @@ def fill(tensors: Tensors, target: Tensor, stored: Stored) -> None:
     for rows in _row_blocks(info):
         with tensors.evaluating(info.device):
             value = as_tensor(tensors, stored.read(rows), info)
-            tensors.assign(target, value) if rows is None else tensors.assign_block(target, (rows,), value)
+            tensors.put(target, () if rows is None else (rows,), value)
 
 
 def as_tensor(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:

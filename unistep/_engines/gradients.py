@@ -28,7 +28,7 @@ class GradientReader:
         spans = []
         for index, (task, info, order) in enumerate(zip(tasks, infos, orders, strict=True)):
             if task.slot.by_rows:
-                self._conversions[index] = tensors.rows
+                self._conversions[index] = functools.partial(_rows_in, tensors, task) if task.block else tensors.rows
             elif order is not None and (info.obstacle or memory.axis_order(info) != order):
                 self._conversions[index] = functools.partial(_arranged, tensors, order)
             elif info.sparse:
@@ -61,6 +61,16 @@ class GradientReader:
             return ready, addresses
         found = dict(zip(self._addressed, addresses, strict=True))
         return ready, [found.get(index, 0) for index in range(len(ready))]
+
+
+def _rows_in(tensors: Tensors, task: Task, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of a sparse gradient that lie in the task's block, and their values."""
+    (block,), device = task.block, task.info.device
+    rows, values = map(tensors.to_numpy, tensors.rows(grad))
+    inside = (block.start <= rows) & (rows < block.stop)
+    return tensors.from_numpy(rows[inside], device), tensors.restored(
+        values[inside], device, tensors.describe(grad).dtype
+    )
 
 
 def _arranged(tensors: Tensors, order: tuple[int, ...], grad: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unistep.backends._tensors import ITEM_SIZE, TensorInfo
+from unistep.backends._tensors import ITEM_SIZE, Block, TensorInfo, block_shape
 
 
 @functools.lru_cache(maxsize=4096)
@@ -28,6 +28,13 @@ def axis_order(info: TensorInfo) -> tuple[int, ...] | None:
             order[place] = axis
             expected *= info.shape[axis]
     return tuple(order)
+
+
+def block_start(info: TensorInfo, block: Block) -> int | None:
+    """How many elements into a tensor a block of it starts, or None if the block has gaps."""
+    if info.strides is None or axis_order(info._replace(shape=block_shape(info.shape, block))) is None:
+        return None
+    return sum(each.start * stride for each, stride in zip(block, info.strides, strict=False))
 
 
 @functools.lru_cache(maxsize=4096)

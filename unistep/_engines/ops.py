@@ -42,10 +42,10 @@ class Work:
     def key(self) -> tuple[object, ...]:
         """Equal for two pieces of work that one compiled function can do."""
         weights = (
-            (task.slot, task.program, task.layout, *map(id, state.values()), id(task.slot.weight))
+            (task.slot, task.program, task.layout, repr(task.block), *map(id, state.values()), id(task.slot.weight))
             for task, state in zip(self.tasks, self._states, strict=True)
         )
-        return *weights, *self.cohorts, *self._by_rows, *self.sites.same_as.items()
+        return *weights, *self.cohorts, *self._by_rows, *self.sites.same_as.items(), self.sites.spans_ranks
 
     def call(self, method: str, option: object, *arguments: Any) -> Any:
         """Call a method below with a fixed first argument, compiled if that is possible."""
@@ -92,12 +92,12 @@ class Work:
             if 0 in (task.info.shape if rows is None else tuple(rows.shape)):
                 continue
             weight, *entries = self._own(task, evaluate(index, program.outputs))
-            writes = [(task.slot.weight, self._stored(task, weight, task.info.dtype, rows))]
+            writes = [(task.slot.weight, task.block, rows, self._stored(task, weight, task.info.dtype, rows))]
             for entry, value in zip(program.tensors, entries, strict=True):
                 stored = self._stored(task, value, program.dtype, rows) if entry.shape is None else value
-                writes.append((self._states[index][entry.name], stored))
-            for target, value in writes:
-                tensors.assign(target, value) if rows is None else tensors.assign_rows(target, rows, value)
+                writes.append((self._states[index][entry.name], (), _in_state(task, rows), stored))
+            for target, block, places, value in writes:
+                tensors.put(target, block, value) if rows is None else tensors.assign_rows(target, places, value)
 
     def results(self, _: None, inputs: Inputs, totals: Mapping[Site, Tensor]) -> list[Tensor]:
         """What `write` would give the weights, as new tensors."""
@@ -136,7 +136,10 @@ class Work:
             program, layout = task.program, task.layout
             rows, grad = inputs.grads[index] if self._by_rows[index] else (None, inputs.grads[index])
             # An elementwise program gives the same result in any layout, so it keeps the weight's own.
-            shape = layout.shape if program.not_elementwise else layout.native
+            shape = layout.shape if program.not_elementwise else task.state_shape
+
+            def own_block(whole: Tensor) -> Tensor:
+                return tensors.read_block(whole, task.block) if task.block else whole
 
             def read(node: Node) -> Tensor:
                 if node.operation == "total":
@@ -144,12 +147,14 @@ class Work:
                 if node.operation == "noise":
                     return inputs.noise[index][repr(node.attribute)]
                 if node.operation == "grad":
-                    value = as_reals(tensors, grad, task.gradient_info.dtype, program.dtype)
+                    source, storage = grad if rows is not None else own_block(grad), task.gradient_info.dtype
+                elif node.operation == "weight":
+                    source, storage = task.slot.weight, task.info.dtype
+                    source = own_block(source) if rows is None else tensors.take_rows(source, rows)
                 else:
-                    is_weight = node.operation == "weight"
-                    source = task.slot.weight if is_weight else self._states[index][node.attribute]
-                    source = source if rows is None else tensors.take_rows(source, rows)
-                    value = as_reals(tensors, source, task.info.dtype if is_weight else program.dtype, program.dtype)
+                    source, storage = self._states[index][node.attribute], program.dtype
+                    source = source if rows is None else tensors.take_rows(source, _in_state(task, rows))
+                value = as_reals(tensors, source, storage, program.dtype)
                 moves = program.not_elementwise and node.attribute not in program.own_shaped
                 return tensors.to_torch_layout(value, layout) if moves else value
 
@@ -157,6 +162,11 @@ class Work:
             return interpreters[self.cohorts[index]].run(script(program.nodes, outputs), read, shape)
 
         return evaluate
+
+
+def _in_state(task: Task, rows: Tensor | None) -> Tensor:
+    """Some of a weight's rows, counted as in the state of the task's block."""
+    return rows - task.block[0].start if task.block and rows is not None else rows
 
 
 _MAY_BE_VIEWS = frozenset({"weight", "grad", "state", "reshape", "transpose", "broadcast"})

@@ -109,4 +109,6 @@ def _obstacle(task: Task) -> str:
         return "lazy=True updates only the rows of its sparse gradient"
     if memory.axis_order(info) is None:
         return f"it is not one block of memory (shape {info.shape}, strides {info.strides})"
+    if task.block and memory.block_start(info, task.block) is None:
+        return "this rank's share of it is not one block of memory"
     return jit.obstacle(info.dtype)

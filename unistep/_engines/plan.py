@@ -30,6 +30,7 @@ class Plan:
         settings: list[Settings],
         engine: str,
         compilations: Compilations,
+        sites: Sites | None = None,
     ) -> None:
         """`infos` describe `grads`, and come from `placement.describe_gradient`."""
         self.tensors, self.tasks = tensors, tasks
@@ -42,15 +43,11 @@ class Plan:
             for task, choice in zip(tasks, choices, strict=True)
         ]
 
-        by_key: dict[tuple[object, ...], Cohort] = {}
-        cohorts = []
         for task, order in zip(tasks, orders, strict=True):
             settle_state(tensors, task, _home(task, order), settings[task.group][0])
-            key = Cohort.key(task)
-            cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
-            task.slot.clock = cohorts[-1].clock
-        self._cohorts = list(by_key.values())
-        self._sites = Sites(task.program for task in tasks)
+        cohorts = cohorts_of(tasks)
+        self._cohorts = list(dict.fromkeys(cohorts))
+        self._sites = sites or Sites(task.program for task in tasks)
         self._runners = self._make_runners(infos, orders, cohorts, compilations)
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
@@ -97,11 +94,18 @@ class Plan:
 
         Gives whether it did, and the gradients' norm if the programs measure it.
         """
+        applied, norm = self.write(grads, settings, guard)
+        if applied:
+            self.tensors.after_update(self._weights)
+        return applied, norm
+
+    def write(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
+        """As `run`, without telling the framework."""
         runners = self._runners
         self.tensors.require_eager()
         try:
             keep_alive = self._start(grads, settings)
-            if len(runners) == 1 and isinstance(runners[0], OpsRunner):
+            if len(runners) == 1 and isinstance(runners[0], OpsRunner) and not self._sites.spans_ranks:
                 norm = runners[0].whole(guard)
                 applied = not guard or math.isfinite(norm or 0.0)
             else:
@@ -118,7 +122,6 @@ class Plan:
         if applied:
             for cohort in self._cohorts:
                 cohort.advance()
-            self.tensors.after_update(self._weights)
         return applied, norm
 
     def results(self, grads: Sequence[Tensor], settings: list[Settings]) -> list[Tensor]:
@@ -139,6 +142,17 @@ class Plan:
         for runner in self._runners:
             runner.start(ready, addresses)
         return ready
+
+
+def cohorts_of(tasks: Sequence[Task]) -> list[Cohort]:
+    """Each task's cohort, whose clock its slot then has."""
+    by_key: dict[tuple[object, ...], Cohort] = {}
+    cohorts = []
+    for task in tasks:
+        key = Cohort.key(task)
+        cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
+        task.slot.clock = cohorts[-1].clock
+    return cohorts
 
 
 def _home(task: Task, order: tuple[int, ...] | None) -> Home:

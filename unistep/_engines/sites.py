@@ -27,6 +27,8 @@ def combine(operation: str, shares: Sequence[float]) -> float:
 class Sites:
     """The reductions that some programs ask for, in the order in which they can be worked out."""
 
+    spans_ranks = False
+
     def __init__(self, programs: Iterable[Program]) -> None:
         programs = list(dict.fromkeys(programs))
         origins = {origin for program in programs for origin in program.origins}
@@ -48,12 +50,15 @@ class Sites:
     def totals(self, contributors: Sequence[Contributor], guard: bool) -> dict[Site, float]:
         """Every total; or, under the guard, only the gradients' norm if that is not finite."""
         totals: dict[Site, float] = {}
-        for site, operation in self.operations.items():
+        for site in self.operations:
             if site in self.same_as:
                 totals[site] = totals[self.same_as[site]]
                 continue
             shares = [share for each in contributors if (share := each.share(site, totals)) is not None]
-            totals[site] = shares[0] if len(shares) == 1 else combine(operation, shares)
+            totals[site] = self.combined(site, shares)
             if guard and site == GRADIENT_NORM and not math.isfinite(totals[site]):
                 break
         return totals
+
+    def combined(self, site: Site, shares: Sequence[float]) -> float:
+        return shares[0] if len(shares) == 1 else combine(self.operations[site], shares)

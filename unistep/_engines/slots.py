@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from unistep._tracing.host import host_function
 from unistep._tracing.program import Program
 from unistep.backends._layout import Layout
-from unistep.backends._tensors import PART_TYPE, Array, Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,6 +31,14 @@ class Home(NamedTuple):
 NOWHERE = Home("")  # NumPy arrays that no engine has taken yet.
 
 
+class Shares(NamedTuple):
+    """Which ranks keep a weight's state."""
+
+    shape: tuple[int, ...]  # The weight's.
+    cost: float  # What all of it adds to a rank's load.
+    blocks: dict[int, Block]  # By rank. They differ in their last range alone.
+
+
 @dataclasses.dataclass(eq=False)
 class Slot:
     """One weight and its state. State that is shaped like the weight is laid out like it too."""
@@ -47,11 +55,15 @@ class Slot:
     address: int | None = None
     narrow_type: str = ""  # A half type in which a float32 weight takes its gradients too.
     by_rows: bool = False  # Whether its last update touched only the rows of a sparse gradient.
+    shares: Shares | None = None  # With them, `state` is that of this rank's block, if it has one.
 
     def real_layout(self, info: TensorInfo) -> Layout:
         """The layout of the real numbers that a rule sees."""
         layout = self.layout if self.layout and self.layout.native == info.shape else Layout.of(info.shape)
         return layout.as_pairs() if info.dtype in PART_TYPE else layout
+
+    def dtype_of(self, name: str) -> str:
+        return self.home.dtype or str(self.state[name].dtype.name)
 
     def array(self, tensors: Tensors, name: str) -> Array:
         """An entry of the state on the host. It may be the entry itself."""
@@ -72,6 +84,12 @@ class Task(NamedTuple):
     program: Program
     group: int  # Which `Settings` it takes.
     lazy: bool = False  # Whether a sparse gradient updates only its own rows.
+    block: Block = ()  # The part of the weight to update. `info`, `layout` and the gradient are those of the whole.
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        """That of state which is shaped like the weight."""
+        return block_shape(self.layout.native, self.block)
 
     @property
     def gradient_info(self) -> TensorInfo:

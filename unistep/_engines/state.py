@@ -14,7 +14,7 @@ from unistep._tracing.graph import host_inputs
 from unistep._tracing.host import host_function
 from unistep._tracing.program import Entry
 from unistep.backends._layout import Layout, inverse
-from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors
+from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors, block_shape
 
 _CACHE_LINE = 64
 
@@ -35,7 +35,10 @@ def check_state(task: Task) -> None:
     slot = task.slot
     for entry in task.program.tensors:
         if slot.clock.step and entry.name in slot.state:
-            found, wanted = tuple(slot.state[entry.name].shape), stored_shape(entry, task.layout)
+            found, wanted = (
+                tuple(slot.state[entry.name].shape),
+                block_shape(stored_shape(entry, task.layout), task.block),
+            )
             if found != wanted:
                 raise InvalidValueError(
                     f"Weight {slot.name!r} has changed shape: its state {entry.name!r} is {found}, and {wanted} "
@@ -55,13 +58,18 @@ def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapp
         with tensors.evaluating(task.info.device):
             first = _first_values(tensors, task, missing, hyperparameters)
             state = {entry.name: _store(tensors, task, entry, first.get(entry.name), home) for entry in program.tensors}
-    scalars = {}
+    slot.state, slot.home, slot.own_shaped = state, home, program.own_shaped
+    settle_clock(task, hyperparameters)
+
+
+def settle_clock(task: Task, hyperparameters: Mapping[str, float]) -> None:
+    """Leave the slot with exactly the scalar state that its program declares."""
+    slot, program, scalars = task.slot, task.program, {}
     if program.scalars:
         firsts = host_function(program.initial, tuple(e.first for e in program.scalars))(hyperparameters, 0, 0, {})
-        kept = slot.clock.scalars if started else {}
+        kept = slot.clock.scalars if slot.clock.step else {}
         scalars = {e.name: kept.get(e.name, value) for e, value in zip(program.scalars, firsts, strict=True)}
-    slot.state, slot.home, slot.clock = state, home, Clock(slot.clock.step, scalars)
-    slot.own_shaped = program.own_shaped
+    slot.clock = Clock(slot.clock.step, scalars)
 
 
 def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | Deferred], layout: Layout) -> bool:
@@ -108,10 +116,11 @@ def _first_values(
     values = Interpreter(tensors, device, program.dtype, scalars).run(
         script(program.initial, tuple(entry.first for entry in entries)), weight, task.layout.shape
     )
-    return {
+    wholes = {
         entry.name: tensors.from_torch_layout(value, task.layout) if entry.shape is None else value
         for entry, value in zip(entries, values, strict=True)
     }
+    return {name: tensors.read_block(whole, task.block) for name, whole in wholes.items()} if task.block else wholes
 
 
 def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, home: Home) -> Tensor:

@@ -35,6 +35,9 @@ def recording(step: TrainOneStep, path: Path, max_bytes: object) -> Iterator[Non
     limit = _checks.integer("max_bytes", max_bytes, at_least=1000)
     if isinstance(step._observer, Recorder):
         raise UnsupportedError("This step is being recorded already. Leave that `with step.record(...):` block first.")
+    if step._ranks.comm.rank:  # Every rank would write the same log.
+        yield
+        return
     recorder = step._observer = Recorder(step, path, limit)
     ending = "error"
     try:
@@ -140,7 +143,8 @@ class Recorder(Observer):
         loss, inputs = None, []
         if self._draft.batches == window.count:
             loss = self._draft.loss / ((window.total_share or 1) if window.reduction == "mean" else 1)
-            inputs = [each.entry() for each in self._draft.inputs]
+            # One rank's part of a batch would only look like other data.
+            inputs = [each.entry() for each in self._draft.inputs] if step._ranks.comm.size == 1 else []
         values = {name: getattr(optimizer, name) for name in optimizer._fields if name not in _UNLOGGED_SETTINGS}
         values["grad_clip"] = step._clip or optimizer.grad_clip
         settings = {name: re.sub(r" at 0x\w+", "", repr(value))[:200] for name, value in values.items()}

@@ -80,7 +80,8 @@ def restore(window: Window, model: ModelTensors, contents: Contents, remember: C
     window.clear()
     if saved is None:
         return
-    window.count, window.total_share = saved["count"], float(saved["total_share"])
+    window.count = saved["count"]
+    window.own_share = window.total_share = float(saved["total_share"])
     window.loss, window.losses_are_finite = np.float64(saved["loss"]), saved["losses_are_finite"]
     summed = saved_shadows.restore(_SUMS, model, window.sums.shadows, contents)
     window.sums.dense.update(map(tensors.identity, summed))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from unistep._checkpoint import extra_states, file, random_state
+from unistep._checkpoint.across_ranks import LOADING, SAVING
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.extra import as_json
@@ -33,11 +34,6 @@ class LoadReport(NamedTuple):
     not_carried: tuple[str, ...]  # What the saved run had that this one could not be given.
 
 
-def _model(step: TrainOneStep) -> ModelTensors:
-    objective = step._objective
-    return ModelTensors.of(objective.backend, objective.function, objective.describe_weights())
-
-
 def _names_in_optimizer(step: TrainOneStep, model: ModelTensors) -> dict[str, str]:
     """They differ from the model's where `train_weights` gave others, or two models share the optimizer."""
     identity = model.backend.tensors.identity
@@ -46,15 +42,24 @@ def _names_in_optimizer(step: TrainOneStep, model: ModelTensors) -> dict[str, st
 
 
 def save(step: TrainOneStep, path: Path, extra: object, arrays: Mapping[str, Array]) -> None:
-    """`arrays` are further tensors, for a training loop's own state."""
-    with step._held_still("a run cannot be saved"):
-        manifest, sources = _gathered(step, extra)
-        file.write(path, manifest, sources | {name: Source.of(array) for name, array in arrays.items()})
+    """`arrays` are further tensors, for a training loop's own state. Each rank saves its own."""
+    ranks, objective = step._ranks, step._objective
+
+    def own() -> dict[str, Source]:
+        generators = random_state.sources(objective.backend, objective.modules())
+        return generators | {name: Source.of(array) for name, array in arrays.items()}
+
+    with contextlib.ExitStack() as held:
+        with ranks.together(SAVING):
+            held.enter_context(step._held_still("a run cannot be saved"))
+            extra = as_json(extra)
+        ranks.before_save(step)
+        ranks.write(path, *_gathered(step, extra), own)
 
 
 def _gathered(step: TrainOneStep, extra: object) -> tuple[dict[str, Any], dict[str, Source]]:
-    model, ema = _model(step), step._ema
-    manifest, sources = model.manifest() | {"extra": as_json(extra)}, model.sources()
+    model, ema = step._model_tensors(), step._ema
+    manifest, sources = model.manifest() | {"extra": extra}, model.sources()
     states, of_states = extra_states.gathered(model)
     manifest, sources = manifest | states, sources | of_states
     optimizer = _state_dict.state_dict(step.optimizer, deferred=True)
@@ -75,36 +80,42 @@ def _gathered(step: TrainOneStep, extra: object) -> tuple[dict[str, Any], dict[s
         ema.include(())
         sources |= saved_shadows.sources("ema", model, ema.shadows, ema.shadows.by_identity)
     sources |= saved_window.sources(step._window, model)
-    sources |= random_state.sources(model.backend, step._objective.modules())
     return manifest, sources
 
 
 def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) -> LoadReport:
-    model, objective = _model(step), step._objective
-    with step._held_still("a run cannot be loaded"), file.reading(path) as original, contextlib.ExitStack() as held:
-        with file.well_formed(), contextlib.ExitStack() as undo:
-            if original.manifest["step"] is None:
-                raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
-            contents, model, dropped, differences = fit(original, model, _names_in_optimizer(step, model))
-            dropped += differences
-            saved, extra = contents.manifest["step"], contents.manifest["extra"]
-            _check(step, model, contents, saved)
-            loss_scale = step._loss_scale.restored(saved["loss_scale"])
-            optimizer = _with_tensors(saved["optimizer"], contents)
-            dropped += ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
-            dropped += _frozen_otherwise(step, model, original) if contents is original else []
-            held.enter_context(Uninterrupted())
-            dropped += extra_states.load(model, original, contents, undo)
-            if restores_random_state:
-                dropped += random_state.restore(model.backend, objective.modules(), contents, undo)
-            # The last check and the first write for good: it takes all of its state, or raises and takes none.
-            step.optimizer.load_state_dict(optimizer)
+    model, objective, ranks = step._model_tensors(), step._objective, step._ranks
+    with contextlib.ExitStack() as held:
+        with ranks.together(LOADING):
+            held.enter_context(step._held_still("a run cannot be loaded"))
+            original = held.enter_context(file.reading(path))
+        ranks.check_same_file(original)
+        with contextlib.ExitStack() as undo:
+            with ranks.together(LOADING), file.well_formed():
+                if original.manifest["step"] is None:
+                    raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
+                contents, model, dropped, differences = fit(original, model, _names_in_optimizer(step, model))
+                dropped += differences
+                saved, extra = contents.manifest["step"], contents.manifest["extra"]
+                _check(step, model, contents, saved)
+                loss_scale = step._loss_scale.restored(saved["loss_scale"])
+                optimizer = _with_tensors(saved["optimizer"], contents)
+                dropped += ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
+                dropped += _frozen_otherwise(step, model, original) if contents is original else []
+                held.enter_context(Uninterrupted())
+                dropped += extra_states.load(model, original, contents, undo)
+                if restores_random_state:
+                    dropped += random_state.restore(model.backend, objective.modules(), contents, undo, ranks.comm.rank)
+            with file.well_formed():
+                # The last check and the first write for good: it takes all of its state, or raises and takes none.
+                step.optimizer.load_state_dict(optimizer)
             undo.pop_all()
         saved_window.restore(step._window, model, contents, objective.remember_statistics)
         model.fill(contents)
         if step._ema is not None:
             saved_shadows.restore("ema", model, step._ema.shadows, contents)
         step._loss_scale, step._last = loss_scale, None
+        ranks.after_load(step)
     if dropped:
         shown = ", ".join(dropped[:8]) + (f" and {len(dropped) - 8} more" if dropped[8:] else "")
         warn(f"The run will not go on exactly as it would have. Not carried over from {path}: {shown}.")

@@ -14,6 +14,8 @@ import numpy as np
 from unistep import _checks, _networks
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
+from unistep._checkpoint.model import ModelTensors
+from unistep._communication.communicator import Communicator
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._interrupts import Uninterrupted
 from unistep._steps import recording, saving
@@ -21,6 +23,7 @@ from unistep._steps.ema import MovingAverage
 from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
 from unistep._steps.observer import Observer
+from unistep._steps.parallel import choice
 from unistep._steps.passes import CompileChoice, Passes
 from unistep._steps.window import MicroBatch, Window
 from unistep.backends._tensors import Tensor
@@ -60,6 +63,9 @@ class TrainOneStep:
         ema: The decay of a moving average of the weights. See `averaged_weights`.
         compile: Whether to compile the forward and backward passes. "auto" does where that pays and is safe.
             `compilation` says what was chosen.
+        comm: From `unistep.parallel.connect()`. Its ranks then train one model, each on batches of its own. All of
+            them must make the step, and call `flush`, `save` and `load`.
+        shard_state: Each rank keeps and updates only its share of the optimizer's state.
 
     If a gradient is not finite or the call raises, the model's normalisation statistics are put back too.
     Ctrl-C leaves all of a call's effects or none.
@@ -77,6 +83,7 @@ class TrainOneStep:
         "_observer",
         "_optimizer",
         "_passes",
+        "_ranks",
         "_window",
     )
 
@@ -95,6 +102,8 @@ class TrainOneStep:
         loss_scale: float | Literal["dynamic"] | None = None,
         ema: float | None = None,
         compile: bool | Literal["auto"] = "auto",
+        comm: Communicator | None = None,
+        shard_state: bool = False,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             found = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else type_name(optimizer)
@@ -102,10 +111,11 @@ class TrainOneStep:
         objective = Objective("net_with_loss", net_with_loss, train_weights, has_aux, training, precision=precision)
         self._objective, self._optimizer, backend = objective, optimizer, objective.backend
         self._passes = Passes(objective, compile)
-        self._window = Window(backend, accumulate, loss_reduction, batch_weight)
+        self._ranks = choice.chosen(objective, optimizer, comm, shard_state)
+        self._window = Window(backend, accumulate, loss_reduction, batch_weight, self._ranks.comm.size)
         self._loss_scale = LossScale.chosen(loss_scale, objective)
         self._ema = None if ema is None else MovingAverage(backend, ema)
-        self._clip: Clip | None = None
+        self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
         self._last: StepReport | None = None
         self._bound: Sequence[Tensor] = ()
         self._averaged = False
@@ -113,6 +123,7 @@ class TrainOneStep:
         self._check_ready()
         if objective.is_built():
             self._bind(objective.weights())
+        self._ranks.begin(self)
 
     @property
     def net_with_loss(self) -> Any:
@@ -147,28 +158,39 @@ class TrainOneStep:
         return self._passes.choice
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        objective, window, scale = self._objective, self._window, self._loss_scale.value
+        objective, window, ranks, scale = self._objective, self._window, self._ranks, self._loss_scale.value
         self._check_ready()
         self._observer.before_batch(args, kwargs)
-        share, statistics, is_taken = window.share_of(args, kwargs), objective.remember_statistics(), False
-        try:
-            loss, aux, grads, weights = self._passes.differentiate(args, kwargs, scale, window.wants_weight_penalties)
-            value: Any = objective.backend.tensors.to_numpy(loss)[()]
-            with Uninterrupted():
-                self._bind(weights)
-                window.add(MicroBatch(value, grads, weights, scale, share, statistics))
-                is_taken = True
-                self._observer.after_batch(share)
-                self._last = self._update() if window.is_full else self._report_waiting()
-        finally:
-            if not is_taken:
+        share = window.share_of(args, kwargs)
+        while True:  # It goes round again only if the pass has made weights, which then get rank 0's values.
+            statistics, owes_undo = objective.remember_statistics(), True
+            try:
+                loss, aux, grads, weights = self._passes.differentiate(
+                    args, kwargs, scale, ranks.counts_penalties(self)
+                )
+                value: Any = objective.backend.tensors.to_numpy(loss)[()]
                 with Uninterrupted():
-                    statistics.undo()
-        return (value, aux) if objective.has_aux else value
+                    self._bind(weights)
+                    batch = ranks.pooled(self, MicroBatch(value, grads, weights, scale, share, statistics, share))
+                    if batch is None:
+                        owes_undo = False
+                        continue
+                    window.add(batch)
+                    owes_undo = False
+                    self._after_batch(batch)
+            finally:
+                if owes_undo:
+                    with Uninterrupted():
+                        statistics.undo()
+            return (batch.loss, aux) if objective.has_aux else batch.loss
 
     def flush(self) -> StepReport | None:
-        """Update from the micro-batches so far, as at the end of the data. With none, do nothing and give None."""
+        """Update from the micro-batches so far, as at the end of the data. With none, do nothing and give None.
+
+        With `comm`, this rank first takes part in the others' updates until they have all called it too.
+        """
         self._check_ready()
+        self._ranks.stand_by(self)
         if not self._window.count:
             return None
         with Uninterrupted():
@@ -217,6 +239,10 @@ class TrainOneStep:
         """
         return saving.load(self, as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state))
 
+    def _after_batch(self, batch: MicroBatch) -> None:
+        self._observer.after_batch(batch.total_share)
+        self._last = self._update() if self._window.is_full else self._report_waiting()
+
     def _update(self) -> StepReport:
         """Use up the window, whatever comes of it."""
         optimizer, window, loss_scale, ema = self._optimizer, self._window, self._loss_scale, self._ema
@@ -225,10 +251,13 @@ class TrainOneStep:
         averaged = set(ema.shadows.by_identity if ema else ())
         try:
             grads, weights, factor = window.gradients(self._objective.weights)
+            grads, factor = self._ranks.summed(self, grads, weights, factor)
             if ema is not None:
                 ema.include([weight for grad, weight in zip(grads, weights, strict=True) if grad is not None])
             self._observer.before_update(grads, weights, factor)
             update = optimizer._apply(grads, weights, self._clip, True, factor, may_overflow)
+            if update.updated:
+                self._ranks.after_update(self)
         finally:
             window.close(applied=optimizer.step_count > count)
             if ema is not None and optimizer.step_count == count:
@@ -270,6 +299,10 @@ class TrainOneStep:
         with self._optimizer._planner.lock:
             yield
 
+    def _model_tensors(self) -> ModelTensors:
+        objective = self._objective
+        return ModelTensors.of(objective.backend, objective.function, objective.describe_weights())
+
     def _bind(self, weights: Sequence[Tensor]) -> None:
         if len(weights) != len(self._bound) or not all(map(is_, weights, self._bound)):
             objective, infos = self._objective, self._objective.describe_weights()
@@ -297,8 +330,8 @@ class TrainOneStepWithGradientClipping(TrainOneStep):
         if clip is None:
             raise InvalidTypeError("gradient_clipping is None. For a step without a clip, use TrainOneStep.")
         _refuse_two_clips(clip, optimizer)
-        super().__init__(net_with_loss, optimizer, train_weights, **options)
         self._clip = copy.deepcopy(clip) if clip is _DEFAULT_CLIP else clip
+        super().__init__(net_with_loss, optimizer, train_weights, **options)
 
     @property
     def gradient_clipping(self) -> Clip:

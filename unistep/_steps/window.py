@@ -23,10 +23,11 @@ class MicroBatch(NamedTuple):
     loss_scale: float
     share: float  # Its weight among the window's micro-batches.
     statistics: Statistics  # From before its forward pass.
+    total_share: float  # With the batches that other ranks have in the same call. `loss` is that of them all.
 
 
 class Window:
-    def __init__(self, backend: Backend, size: object, reduction: object, batch_weight: object) -> None:
+    def __init__(self, backend: Backend, size: object, reduction: object, batch_weight: object, ranks: int = 1) -> None:
         self.size = _checks.integer("accumulate", size, at_least=1)
         self.reduction: str = _checks.one_of("loss_reduction", reduction, ("mean", "sum"))
         if not (batch_weight is None or callable(batch_weight)):
@@ -36,11 +37,13 @@ class Window:
         if batch_weight is not None and reduction == "sum":
             raise InvalidValueError("batch_weight weighs means. Under loss_reduction='sum' the losses are only added.")
         self._backend, self._batch_weight = backend, batch_weight
+        self._always_weighs = self.size > 1 or ranks > 1 or batch_weight is not None
         self.sums = GradientSums(backend)
         self.clear()
 
     def clear(self) -> None:
         self.count, self.total_share, self.losses_are_finite = 0, 0.0, True
+        self.own_share = 0.0  # The part of `total_share` that is this rank's.
         self.loss: np.floating[Any] = np.float32(0)  # The last one.
         self.statistics: Statistics | None = None  # From before its first micro-batch.
         self._only: MicroBatch | None = None
@@ -71,8 +74,7 @@ class Window:
         return _checks.number("The result of batch_weight", share, at_least=0)
 
     def share_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
-        is_unweighted = self.reduction == "sum" or (self.size == 1 and self._batch_weight is None)
-        return 1.0 if is_unweighted else self.weigh(args, kwargs)
+        return self.weigh(args, kwargs) if self._always_weighs and self.reduction == "mean" else 1.0
 
     def add(self, batch: MicroBatch) -> None:
         """Take a micro-batch in whole, or raise and stay as before."""
@@ -84,13 +86,18 @@ class Window:
             else:
                 self.sums.add(batch.grads, batch.weights, batch.share / batch.loss_scale)
             self.statistics = self.statistics or batch.statistics
-            self.losses_are_finite &= math.isfinite(batch.loss)
-        self.count, self.total_share, self.loss = self.count + 1, self.total_share + batch.share, batch.loss
+        self.losses_are_finite &= math.isfinite(batch.loss) or not batch.total_share
+        self.own_share, self.total_share = self.own_share + batch.share, self.total_share + batch.total_share
+        self.count, self.loss = self.count + 1, batch.loss
 
     def gradients(self, current_weights: Callable[[], list[Tensor]]) -> tuple[Gradients, list[Tensor], float | None]:
-        """Gradients and their weights, with the factor, if any, that makes them those of the whole batch."""
+        """Gradients and their weights, with the factor, if any, that makes them those of the whole batch.
+
+        With other ranks, it makes them this rank's term in that.
+        """
         if (only := self._only) is not None:
-            return only.grads, only.weights, None if only.loss_scale == 1 else 1 / only.loss_scale
+            factor = (only.share / only.total_share if self.reduction == "mean" else 1) / only.loss_scale
+            return only.grads, only.weights, None if factor == 1 else factor
         weights = current_weights()
         is_mean = self.reduction == "mean" and self.total_share
         return self.sums.totals(weights), weights, 1 / self.total_share if is_mean else None

@@ -18,7 +18,8 @@ from unistep._tracing.state import State
 from unistep._tracing.value import RECORDER, Level, Shape, Value, broadcast, elementwise, reduce
 
 # A reduction across all weights is known by where it is called: (index of the part, ordinal within it).
-Site: TypeAlias = tuple[int, int]
+Site: TypeAlias = tuple[int, ...]
+NO_SITE: Site = (-2, 0)  # Before any other.
 GRADIENT_NORM: Site = (-1, 0)
 MASTER = "master.weight"
 GRADIENT_FACTOR = "step.factor"

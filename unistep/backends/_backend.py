@@ -65,6 +65,7 @@ class Backend(abc.ABC):
 
     name: ClassVar[str]
     has_autodiff: ClassVar[bool] = True
+    has_penalties: ClassVar[bool] = False  # Whether `penalties` can give any.
     tensors: Tensors
 
     @abc.abstractmethod
@@ -134,6 +135,10 @@ class Backend(abc.ABC):
 
     def remember_statistics(self, module: Module) -> Statistics:
         return Statistics({}, lambda: None)
+
+    def running_statistics(self, module: Module) -> list[Tensor]:
+        """The floating-point averages that normalisation layers keep. Weights frozen in them may be included."""
+        return []
 
     def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         """`loss_fn` as a function of (output, label)."""
@@ -259,6 +264,11 @@ class LayerTreeBackend(Backend):
                     self.replace_buffer(layer, name, tensor)
 
         return Statistics({_joined(path, name): value for path, _, name, _, value in saved}, undo)
+
+    def running_statistics(self, module: Module) -> list[Tensor]:
+        layers = (layer for _, layer in self.layers(module) if normalizes(layer))
+        found = (tensor for layer in layers for tensor in self.own_statistics(layer).values())
+        return [tensor for tensor in found if "float" in str(tensor.dtype).lower()]
 
     def replace_buffer(self, layer: Module, name: str, tensor: Tensor) -> None:
         setattr(layer, name, tensor)

@@ -16,11 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unistep._errors import UnsupportedError
+from unistep.backends._buckets import Bucket, DeviceBucket, HostBucket
 from unistep.backends._layout import Layout, inverse
 
 Tensor: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 Axes: TypeAlias = tuple[int, ...]
+# Ranges of a tensor's first axes, each with a start and a stop. With none, it is the whole tensor.
+Block: TypeAlias = tuple[slice, ...]
 
 # The floating-point types that can be updated, with their sizes in bytes.
 ITEM_SIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
@@ -56,6 +59,10 @@ def _extent(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> tuple[in
     return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + 1
 
 
+def block_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    return (*(each.stop - each.start for each in block), *shape[len(block) :])
+
+
 def same_traits(
     tensors: Sequence[Tensor], traits: Sequence[Callable[[Tensor], object]]
 ) -> Callable[[Sequence[Tensor]], bool]:
@@ -73,7 +80,7 @@ class Tensors(abc.ABC):
     """A framework's tensors: their memory, for the fused engine, and their operations, for the ops engine."""
 
     # A module with NumPy's sqrt, exp, log, tanh, floor, abs, maximum, minimum, where, matmul, reshape,
-    # stack and broadcast_to. Arithmetic and comparisons go through Python's operators.
+    # concat, stack and broadcast_to. Arithmetic and comparisons go through Python's operators.
     library: Any
     has_sparse_gradients = False
     # Set if weights come to share memory only by accident: what to do about it.
@@ -147,7 +154,7 @@ class Tensors(abc.ABC):
         """A dense copy on the host. bfloat16, which NumPy lacks, becomes float32."""
 
     def read_on_host(self, tensor: Tensor) -> Array:
-        """As `to_numpy`, for float32 or float64 state. It need not be a copy, and must not be written."""
+        """As `to_numpy`, for a dense tensor. It need not be a copy, and must not be written."""
         return self.to_numpy(tensor)
 
     @abc.abstractmethod
@@ -178,13 +185,24 @@ class Tensors(abc.ABC):
     def assign(self, target: Tensor, value: Tensor) -> None:
         """Overwrite a weight, or a result of `variable`, in place."""
 
-    def read_block(self, tensor: Tensor, rows: slice) -> Tensor:
-        """A range of the first axis."""
-        return self.detach(tensor)[rows]
+    def read_block(self, tensor: Tensor, block: Block) -> Tensor:
+        return self.detach(tensor)[block]
 
-    def assign_block(self, target: Tensor, block: tuple[slice, ...], value: Tensor) -> None:
-        """As `assign`, for ranges of the first axes. Each has a start and a stop."""
+    def assign_block(self, target: Tensor, block: Block, value: Tensor) -> None:
+        """As `assign`, for a block that has at least one range."""
         target[block] = value
+
+    def put(self, target: Tensor, block: Block, value: Tensor) -> None:
+        self.assign_block(target, block, value) if block else self.assign(target, value)
+
+    def put_array(self, target: Tensor, block: Block, array: Array, device: str, dtype: str) -> None:
+        """As `put`, from the host, for a target on that device and of that type."""
+        array = array.astype("float32" if dtype == "bfloat16" else dtype, copy=False)
+        self.put(target, block, self.restored(array, device, dtype))
+
+    def bucket(self, shapes: Sequence[tuple[int, ...]], dtype: str, device: str, direct: bool) -> Bucket:
+        """With `direct` its buffer is one of the framework's tensors, and otherwise a NumPy array."""
+        return (DeviceBucket if direct else HostBucket)(self, shapes, dtype, device)
 
     @abc.abstractmethod
     def as_pairs(self, tensor: Tensor) -> Tensor:

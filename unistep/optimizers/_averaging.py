@@ -97,8 +97,12 @@ class AveragingOptimizer(Optimizer):
                 programs[key], _ = trace([part], settings[group][0], *key[1:], measure=False)
             tasks.append(task._replace(program=programs[key], lazy=False))
         tensors = self._backend().tensors
-        unread_grads = [tensors.detach(task.slot.weight) for task in tasks]
-        return tasks, evaluate(self._backend(), tasks, unread_grads, settings)
+
+        def results(some: list[Task]) -> list[Tensor]:
+            unread_grads = [tensors.detach(task.slot.weight) for task in some]
+            return evaluate(self._backend(), some, unread_grads, settings)
+
+        return tasks, planner.sharding.whole_results(tensors, tasks, results) if planner.sharding else results(tasks)
 
 
 @contextlib.contextmanager

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from unistep._communication.wire import Wire
 from unistep._configurable import Edits
 from unistep._engines import placement
 from unistep._engines.ops import Compilations
 from unistep._engines.plan import Plan
+from unistep._engines.sharded.plan import ShardedPlan
 from unistep._engines.slots import Task
-from unistep._errors import UnsupportedError, warn
+from unistep._errors import InvalidValueError, UnsupportedError, warn
 from unistep._tracing.program import Program
 from unistep._transform import Transform
 from unistep.backends._layout import Layout
@@ -20,6 +22,7 @@ from unistep.optimizers import _groups, _saved
 from unistep.optimizers._pairs import Selection
 from unistep.optimizers._recipes import Recipes
 from unistep.optimizers._roster import Member, Roster
+from unistep.optimizers._sharding import Sharding
 
 if TYPE_CHECKING:
     from unistep.optimizers._base import Optimizer
@@ -28,9 +31,12 @@ if TYPE_CHECKING:
 class Planner:
     """Its methods take the optimizer as an argument: holding it would make a reference cycle."""
 
-    def __init__(self, roster: Roster | None = None, waiting: _saved.Waiting | None = None) -> None:
+    def __init__(
+        self, roster: Roster | None = None, waiting: _saved.Waiting | None = None, sharding: Sharding | None = None
+    ) -> None:
         self.roster = roster or Roster()
         self.waiting = waiting or {}  # Loaded state whose weight has not appeared yet.
+        self.sharding = sharding
         # Kernels run without the GIL, on tables that the next call would rewrite.
         self.lock = threading.RLock()
         self._recipes: Recipes | None = None
@@ -39,12 +45,26 @@ class Planner:
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Planner, (self.roster, self.waiting)  # A copied plan would point at the original's memory.
+        # A copied plan would point at the original's memory.
+        return Planner, (self.roster, self.waiting, self.sharding)
 
     def forget(self) -> None:
         """Drop all that holds on to the present state."""
-        self._current: tuple[Selection, Plan | None] | None = None
+        self._current: tuple[Selection, Plan | ShardedPlan | None] | None = None
         self._compilations = Compilations()
+
+    def check_sharding(self, wire: Wire | None) -> None:
+        """Raise unless a step that shards the state over `wire`, or with None does not, can use this optimizer."""
+        if self.sharding is not None and self.sharding.wire is not wire:
+            raise InvalidValueError(
+                "Another step has shared this optimizer's state out among ranks. "
+                "Give this one the same comm and shard_state=True, or an optimizer of its own."
+            )
+
+    def shard(self, wire: Wire) -> None:
+        """From the next update on. State that exists by then is taken to be the same on all ranks."""
+        with self.lock:
+            self.sharding, self._current = self.sharding or Sharding(wire), None
 
     def after_skip(self) -> None:
         """State made for a first update may copy its weight, which can change before the next try."""
@@ -85,7 +105,17 @@ class Planner:
 
     def deliver(self, optimizer: Optimizer, roster: Roster, loaded: _saved.Waiting, *, replace: bool) -> None:
         self.forget()  # First, so that each weight's old state is freed as its new state comes in.
-        self.waiting = _saved.deliver(roster, loaded, self.program_of(optimizer, roster), replace=replace)
+        program_of, sharding = self.program_of(optimizer, roster), self.sharding
+        deliveries, waiting = _saved.checked(roster, loaded, program_of, replace=replace)
+        if sharding is not None and deliveries:
+            recipes, groups = self.last_recipes(optimizer), self.groups(optimizer, roster)
+            tasks = [self.task(optimizer, recipes, roster, m, groups[m]) for m, saved, _ in deliveries if saved.step]
+            for delivery in deliveries:
+                delivery.member.shares = None
+            sharding.deal(roster.members, tasks)
+        for delivery in deliveries:
+            _saved.deliver(roster, delivery, sharding)
+        self.waiting = waiting
 
     def program_of(self, optimizer: Optimizer, roster: Roster) -> _saved.ProgramOf:
         recipes, groups = self.last_recipes(optimizer), self.groups(optimizer, roster)
@@ -121,7 +151,7 @@ class Planner:
 
     def plan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
-    ) -> tuple[Plan | None, list[Tensor]]:
+    ) -> tuple[Plan | ShardedPlan | None, list[Tensor]]:
         """The plan for these pairs, or None if none takes part; and the gradients to run it on."""
         if self._current is not None:
             selection, plan = self._current
@@ -134,7 +164,7 @@ class Planner:
 
     def _replan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
-    ) -> tuple[Plan | None, list[Tensor]]:
+    ) -> tuple[Plan | ShardedPlan | None, list[Tensor]]:
         roster = self.roster.including(weights, optimizer.weight_attributes)
         backend = roster.backend
         assert backend is not None
@@ -156,11 +186,13 @@ class Planner:
         # Only now, so that a call with bad pairs leaves no weights behind.
         self.adopt(optimizer, roster)
         settings = recipes.settings(0.0, optimizer.step_count)
-        plan = (
-            Plan(backend.tensors, tasks, picked, infos, settings, optimizer.engine, self._compilations)
-            if tasks
-            else None
-        )
+        tensors, rest = backend.tensors, (picked, infos, settings, optimizer.engine, self._compilations)
+        plan: Plan | ShardedPlan | None = None
+        if tasks and self.sharding is not None:
+            tasks = self.sharding.shared_out(tensors, roster.members, tasks)
+            plan = ShardedPlan(self.sharding.wire, tensors, tasks, *rest)
+        elif tasks:
+            plan = Plan(tensors, tasks, *rest)
         self._current = selection, plan
         return plan, picked
 

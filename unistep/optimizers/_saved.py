@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +19,7 @@ from unistep.backends import _registry
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Array, Tensors
 from unistep.optimizers._roster import NO_POSITION, Member, Roster
+from unistep.optimizers._sharding import Sharding
 
 # What a member's next update would run.
 ProgramOf: TypeAlias = Callable[[Member], tuple[Program, Layout]]
@@ -73,30 +75,38 @@ def require_keys(label: str, data: object, keys: tuple[str, ...] | None = None) 
     return data
 
 
-def collect(roster: Roster, program_of: ProgramOf) -> dict[str, Saved]:
+def collect(roster: Roster, program_of: ProgramOf, sharding: Sharding | None) -> dict[str, Saved]:
     """The state that the members' next update would use. What is read of it may be a view."""
-    found = {}
-    for member in roster.members:
+    if roster.backend is None:
+        return {}
+    tensors, members, found = roster.backend.tensors, roster.members, {}
+    wholes = sharding.whole_states(tensors, members) if sharding else [_own_state(tensors, m) for m in members]
+    for member, arrays in zip(members, wholes, strict=True):
         if not member.clock.step:
             if member.position != NO_POSITION:
                 found[member.name] = Saved(member.position)
             continue
-        assert roster.backend is not None
         program, layout = program_of(member)
         state: dict[str, Any] = dict.fromkeys(_entries(program))
         state.update((name, value) for name, value in member.clock.scalars.items() if _is_kept(name, program))
-        for name in (name for name in member.state if _is_kept(name, program)):
-            state[name] = _in_torch_layout(roster.backend.tensors, member, name, layout)
+        for name in (name for name in arrays if _is_kept(name, program)):
+            state[name] = arrays[name] if name in member.own_shaped else _in_torch_layout(arrays[name], layout)
         found[member.name] = Saved(member.position, member.clock.step, state, roster.backend.name, layout.axes)
     return found
 
 
-def _in_torch_layout(tensors: Tensors, member: Member, name: str, layout: Layout) -> Deferred:
-    entry, read = member.state[name], functools.partial(member.array, tensors, name)
-    dtype = member.home.dtype or entry.dtype.name
-    if name in member.own_shaped or tuple(entry.shape) != layout.native:
-        return Deferred(tuple(entry.shape), dtype, read)
-    return Deferred(layout.shape, dtype, lambda: _registry.load("numpy").tensors.to_torch_layout(read(), layout))
+def _own_state(tensors: Tensors, member: Member) -> dict[str, Deferred]:
+    return {
+        name: Deferred(tuple(entry.shape), member.dtype_of(name), functools.partial(member.array, tensors, name))
+        for name, entry in member.state.items()
+    }
+
+
+def _in_torch_layout(native: Deferred, layout: Layout) -> Deferred:
+    if native.shape != layout.native:
+        return native
+    host = _registry.load("numpy").tensors
+    return dataclasses.replace(native, shape=layout.shape, read=lambda: host.to_torch_layout(native.read(), layout))
 
 
 def check_names(roster: Roster, loaded: Waiting) -> None:
@@ -116,8 +126,14 @@ def check_names(roster: Roster, loaded: Waiting) -> None:
         )
 
 
-def deliver(roster: Roster, loaded: Waiting, program_of: ProgramOf, *, replace: bool) -> Waiting:
-    """Give the members their loaded state, if all of it fits. Gives what is left to wait for its weight.
+class Delivery(NamedTuple):
+    member: Member
+    saved: Saved
+    needs: tuple[Program, Layout] | None  # None if it has never been updated.
+
+
+def checked(roster: Roster, loaded: Waiting, program_of: ProgramOf, *, replace: bool) -> tuple[list[Delivery], Waiting]:
+    """The members' loaded state, if all of it fits; and what is left to wait for its weight.
 
     With `replace`, a member that has none starts afresh; otherwise it keeps what it has.
     """
@@ -129,17 +145,22 @@ def deliver(roster: Roster, loaded: Waiting, program_of: ProgramOf, *, replace: 
             needs = program_of(member) if saved.step else None
             if needs:
                 _check_fit(member.name, saved, *needs, roster.backend.name)
-            deliveries.append((member, saved, needs))
-    waiting = {name: saved.in_memory() for name, saved in left.items()}
-    for member, saved, needs in deliveries:
-        scalars = {name: value for name, value in saved.state.items() if isinstance(value, float)}
-        member.position, member.clock = saved.position, Clock(saved.step, scalars)
-        if needs and roster.backend and refill(roster.backend.tensors, member, saved.arrays, needs[1]):
-            continue
-        member.state, member.own_shaped, member.home = {}, frozenset(), NOWHERE
-        if needs:
-            member.state, member.own_shaped = _in_own_layout(saved.in_memory(), *needs), needs[0].own_shaped
-    return waiting
+            deliveries.append(Delivery(member, saved, needs))
+    return deliveries, {name: saved.in_memory() for name, saved in left.items()}
+
+
+def deliver(roster: Roster, delivery: Delivery, sharding: Sharding | None) -> None:
+    assert roster.backend is not None
+    (member, saved, needs), tensors = delivery, roster.backend.tensors
+    scalars = {name: value for name, value in saved.state.items() if isinstance(value, float)}
+    member.position, member.clock = saved.position, Clock(saved.step, scalars)
+    if needs and sharding is None and refill(tensors, member, saved.arrays, needs[1]):
+        return
+    member.state, member.own_shaped, member.home = {}, frozenset(), NOWHERE
+    if needs and (sharding is None or sharding.keeps_any(member)):
+        member.state, member.own_shaped = _in_own_layout(saved.in_memory(), *needs), needs[0].own_shaped
+        if sharding is not None:
+            sharding.cut(tensors, member)
 
 
 def _entries(program: Program) -> list[str]:

@@ -22,6 +22,7 @@ _VERSION = 1
 def state_dict(optimizer: Optimizer, *, deferred: bool = False) -> dict[str, Any]:
     """With `deferred`, each array is a `Deferred`, to be read before the next update."""
     planner = optimizer._planner
+    weights = _saved.collect(planner.roster, planner.program_of(optimizer, planner.roster), planner.sharding)
     return {
         "version": _VERSION,
         "optimizer": type(optimizer).__name__,
@@ -29,12 +30,7 @@ def state_dict(optimizer: Optimizer, *, deferred: bool = False) -> dict[str, Any
         "skip_count": optimizer.skip_count,
         "changed": _changes.collect(optimizer),
         "schedules": {path: copy.deepcopy(each.state_dict()) for path, each in _schedules(optimizer).items()},
-        "weights": {
-            name: saved.as_dict(deferred)
-            for name, saved in (
-                _saved.collect(planner.roster, planner.program_of(optimizer, planner.roster)) | planner.waiting
-            ).items()
-        },
+        "weights": {name: saved.as_dict(deferred) for name, saved in (weights | planner.waiting).items()},
     }
 
 

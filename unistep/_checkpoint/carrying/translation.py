@@ -27,7 +27,8 @@ class Translation:
     def run(self, saved: Mapping[str, Any], names: Mapping[str, str], takes_sparse: bool) -> dict[str, Any]:
         """The manifest's `step`. `names` has the optimizer's name for each of this model's weights."""
         matching, section = self._matching, self._contents.section
-        self.tensors |= {name: each for name, each in self._contents.tensors.items() if name.startswith("random/")}
+        stored = self._contents.tensors
+        self.tensors |= {name: each for name, each in stored.items() if name.startswith(("random/", "ranks/"))}
         for title in ("ema", "window/statistics", "window/sums"):
             stored = section(title)
             for name, route in matching.routes.items():

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from unistep._tracing.program import Program, Site
-
-_NO_SITE: Site = (-2, 0)
+from unistep._tracing.program import NO_SITE, Program, Site
 
 
 class Pass(NamedTuple):
@@ -19,7 +17,7 @@ def reducing_passes(program: Program) -> list[Pass]:
     stages: list[tuple[Site, int]] = []
     passes: dict[tuple[Site, int], list[int]] = {}
     for index, node in enumerate(program.nodes):
-        site = max((stages[argument][0] for argument in node.arguments), default=_NO_SITE)
+        site = max((stages[argument][0] for argument in node.arguments), default=NO_SITE)
         depth = max((stages[argument][1] for argument in node.arguments), default=0)
         stages.append((node.attribute if node.operation == "total" else site, depth + node.is_reduction))
         if node.is_reduction:

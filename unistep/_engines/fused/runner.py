@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from unistep._engines import memory
 from unistep._engines.fused import jit, threads
 from unistep._engines.fused.codegen import Job
 from unistep._engines.fused.passes import reducing_passes, reduction_rows
 from unistep._engines.sites import combine
 from unistep._engines.slots import Cohort, Task
 from unistep._tracing.program import Site
-from unistep.backends._tensors import Array, Tensors
+from unistep.backends._tensors import PART_TYPE, Array, Tensors
 
 # Reductions are taken over chunks of a fixed size and combined in order, so threads cannot change a result.
 CHUNK = 1 << 13
@@ -48,14 +49,17 @@ class FusedRunner:
         self._totals = (ctypes.c_double * len(program.sites))()
 
         self._state = [[task.slot.state[entry.name] for entry in program.tensors] for task in tasks]
+        # The kernel counts from the start of the whole weight, and the state of a block begins further on.
+        starts = [_start(task) for task in tasks]
         self._table = np.array(
             [
-                [index, places[cohort], task.slot.address, *(array.ctypes.data for array in state)]
-                for task, index, cohort, state in zip(tasks, indices, cohorts, self._state, strict=True)
+                [index, places[cohort], task.slot.address, *(a.ctypes.data - start * a.itemsize for a in state)]
+                for task, index, cohort, state, start in zip(tasks, indices, cohorts, self._state, starts, strict=True)
             ],
             np.int64,
         )
-        self._chunks, self._first_chunks = _cut([math.prod(task.layout.native) for task in tasks])
+        self._chunks, self._first_chunks = _cut([math.prod(task.state_shape) for task in tasks])
+        self._chunks[:, 1] += np.array(starts, np.int64)[self._chunks[:, 0]]
         self._elements = int(self._chunks[:, 2].sum())
         self._by_chunk = np.zeros((len(rows), len(self._chunks)))
         self._by_tensor = np.zeros((len(rows), len(tasks)))
@@ -139,6 +143,13 @@ class FusedRunner:
     def _launch(self, function: jit.Function) -> None:
         self._job[0] = 0  # Job.NEXT_BATCH
         threads.run(self._tensors, function, self._job_address, self._threads, self._elements)
+
+
+def _start(task: Task) -> int:
+    """Where the task's block starts, in real numbers."""
+    start = memory.block_start(task.info, task.block) if task.block else 0
+    assert start is not None
+    return start * (2 if task.info.dtype in PART_TYPE else 1)
 
 
 def _cut(sizes: Sequence[int]) -> tuple[Array, Array]:

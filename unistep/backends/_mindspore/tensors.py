@@ -8,7 +8,7 @@ import mindspore
 import numpy as np
 from mindspore import ops
 
-from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 
 class MindSporeTensors(Tensors):
@@ -43,6 +43,9 @@ class MindSporeTensors(Tensors):
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array((tensor.astype(mindspore.float32) if tensor.dtype == mindspore.bfloat16 else tensor).asnumpy())
 
+    def read_on_host(self, tensor: Tensor) -> Array:
+        return self.to_numpy(tensor) if tensor.dtype == mindspore.bfloat16 else np.asarray(tensor.asnumpy())
+
     def from_numpy(self, array: Array, device: str) -> Tensor:
         return mindspore.Tensor(np.array(array, order="C"))
 
@@ -62,6 +65,14 @@ class MindSporeTensors(Tensors):
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         target.copy_(value.contiguous())
+
+    def put_array(self, target: Tensor, block: Block, array: Array, device: str, dtype: str) -> None:
+        # On the CPU `asnumpy` lends a contiguous tensor's memory, and writing there avoids the leak of a copy.
+        view = self.read_on_host(target) if device == "cpu" else None
+        if view is not None and view.flags.writeable and view.ctypes.data == target.data_ptr():
+            view[block] = array
+        else:
+            super().put_array(target, block, array, device, dtype)
 
     def new_weight(self, tensor: Tensor, device: str) -> Tensor:
         return mindspore.Parameter(self.copy(tensor), requires_grad=False)

@@ -45,6 +45,9 @@ class NumpyTensors(Tensors):
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array(tensor, np.float32 if tensor.dtype.name == "bfloat16" else None)
 
+    def read_on_host(self, tensor: Tensor) -> Array:
+        return self.to_numpy(tensor) if tensor.dtype.name == "bfloat16" else np.asarray(tensor)
+
     def from_numpy(self, array: Array, device: str) -> Tensor:
         return np.array(array)
 

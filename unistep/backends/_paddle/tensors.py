@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 from unistep._errors import UnsupportedError
-from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 # Private interfaces, for which Paddle has no public form.
 _has_memory = paddle.Tensor._is_initialized
@@ -81,8 +81,8 @@ class PaddleTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         paddle.assign(value, target)
 
-    def read_block(self, tensor: Tensor, rows: slice) -> Tensor:
-        return self.copy(tensor.detach()[rows])  # numpy() on a view copies all of the tensor behind it.
+    def read_block(self, tensor: Tensor, block: Block) -> Tensor:
+        return self.copy(tensor.detach()[block])  # numpy() on a view copies all of the tensor behind it.
 
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return paddle.stack([paddle.real(tensor), paddle.imag(tensor)], axis=-1)

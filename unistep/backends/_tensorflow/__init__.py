@@ -31,6 +31,7 @@ from unistep.backends._tensors import Tensor
 
 class TensorFlowBackend(Backend):
     name = "tensorflow"
+    has_penalties = True
     tensors = TensorFlowTensors()
 
     def is_module(self, thing: object) -> bool:
@@ -96,6 +97,10 @@ class TensorFlowBackend(Backend):
                             variable.assign(initializer(variable.shape, variable.dtype))
 
         return Statistics({path: value for path, _, value in saved}, undo)
+
+    def running_statistics(self, module: Module) -> list[Tensor]:
+        found = (each for each in structure.variables(module) if not each.trainable and normalizes(each.owner))
+        return [each.variable for each in found if unwrap(each.variable).dtype.is_floating]
 
     def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         return losses.output_first(loss_fn)

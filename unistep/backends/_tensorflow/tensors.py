@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from unistep._errors import InvalidValueError, UnsupportedError
-from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
-_FUNCTIONS = "sqrt exp tanh floor abs maximum minimum where matmul reshape broadcast_to stack transpose"
+_FUNCTIONS = "sqrt exp tanh floor abs maximum minimum where matmul reshape broadcast_to concat stack transpose"
 _SPARSE = (tf.IndexedSlices, tf.SparseTensor)
 # A raw write also changes the constant that a variable started from, and its twins.
 _COPY_ON_WRITE = "TensorFlow shares buffers between tensors, so only its own operations may write to them"
@@ -70,7 +70,9 @@ class TensorFlowTensors(Tensors):
         return np.array((tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor).numpy())
 
     def read_on_host(self, tensor: Tensor) -> Array:
-        return np.asarray(memoryview(self.detach(tensor))) if "CPU" in tensor.device else self.to_numpy(tensor)
+        tensor = self.detach(tensor)
+        is_plain = "CPU" in tensor.device and tensor.dtype in (tf.float32, tf.float64)
+        return np.asarray(memoryview(tensor)) if is_plain else self.to_numpy(tensor)
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         with self.evaluating(device):
@@ -85,7 +87,7 @@ class TensorFlowTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         unwrap(target).assign(value, read_value=False)
 
-    def assign_block(self, target: Tensor, block: tuple[slice, ...], value: Tensor) -> None:
+    def assign_block(self, target: Tensor, block: Block, value: Tensor) -> None:
         # Slicing a variable reads it, and while that read lives a write copies the whole buffer.
         bounds = {"begin": [s.start for s in block], "end": [s.stop for s in block], "strides": [1] * len(block)}
         tf.raw_ops.ResourceStridedSliceAssign(ref=unwrap(target).handle, value=value, **bounds)

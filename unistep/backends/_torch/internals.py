@@ -39,6 +39,12 @@ def has_memory(tensor: Tensor) -> bool:
         return False
 
 
+def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """`copy_` for each pair, in one call."""
+    if targets:
+        torch._foreach_copy_(targets, values)
+
+
 def raw_indices(tensor: Tensor) -> Tensor:
     """A sparse tensor's indices, duplicates and all. The public way first needs them to be valid."""
     return tensor._indices()

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from unistep._errors import InvalidValueError
+from unistep.backends._buckets import Bucket
 from unistep.backends._memory import is_read_only
-from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals
+from unistep.backends._torch.buckets import TorchBucket
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _storage, _offset, _nbytes = torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.UntypedStorage.nbytes
@@ -113,8 +115,13 @@ class TorchTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         (target.data if target.is_inference() else target).copy_(value)
 
-    def assign_block(self, target: Tensor, block: tuple[slice, ...], value: Tensor) -> None:
+    def assign_block(self, target: Tensor, block: Block, value: Tensor) -> None:
         target.data[block].copy_(value)
+
+    def bucket(self, shapes: Sequence[tuple[int, ...]], dtype: str, device: str, direct: bool) -> Bucket:
+        if direct or device == "cpu":
+            return TorchBucket(self, shapes, dtype, device, direct)
+        return super().bucket(shapes, dtype, device, direct)
 
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj())

@@ -1,0 +1,1 @@
+"""What a step does when other processes make it too."""

@@ -1,0 +1,76 @@
+"""The moments of a step at which other processes can have a say."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unistep._checkpoint import file
+from unistep._checkpoint.blocks import Source
+from unistep._communication.communicator import Communicator
+from unistep._communication.single import Single
+from unistep._steps.window import MicroBatch
+from unistep.backends._backend import Gradients
+from unistep.backends._tensors import Tensor
+
+if TYPE_CHECKING:
+    from unistep._steps.train_one_step import TrainOneStep
+
+
+class Ranks:
+    """This one is a process on its own. The methods take the step, since holding it would make a reference cycle."""
+
+    def __init__(self, comm: Communicator | None = None) -> None:
+        self.comm = comm or Communicator(Single())  # All the processes that make the step.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ranks, ()
+
+    def begin(self, step: TrainOneStep) -> None:
+        """The step has been made."""
+
+    def counts_penalties(self, step: TrainOneStep) -> bool:
+        """Whether this rank's next loss must include the weights' regularizers."""
+        return step._window.wants_weight_penalties
+
+    def pooled(self, step: TrainOneStep, batch: MicroBatch) -> MicroBatch | None:
+        """The micro-batch with the loss of all ranks. None if the model has changed, and it must be run again."""
+        return batch
+
+    def stand_by(self, step: TrainOneStep) -> None:
+        """Take part in the other ranks' calls, without a batch, until they too have none left."""
+
+    def summed(
+        self, step: TrainOneStep, grads: Gradients, weights: list[Tensor], factor: float | None
+    ) -> tuple[Gradients, float | None]:
+        """From this rank's part of the window's gradients and its factor, the whole."""
+        return grads, factor
+
+    def after_update(self, step: TrainOneStep) -> None:
+        """An update has been applied, and its window is still open."""
+
+    def together(self, label: str) -> AbstractContextManager[None]:
+        """A block that raises on all ranks if it does on one."""
+        return contextlib.nullcontext()
+
+    def before_save(self, step: TrainOneStep) -> None:
+        """Leave rank 0 with all that a checkpoint holds once."""
+
+    def write(
+        self,
+        path: Path,
+        manifest: Mapping[str, Any],
+        sources: Mapping[str, Source],
+        own: Callable[[], Mapping[str, Source]],
+    ) -> None:
+        """Write one checkpoint. `own` gives the small tensors that each rank saves for itself."""
+        file.write(path, manifest, {**sources, **own()})
+
+    def check_same_file(self, contents: file.Contents) -> None:
+        """Raise unless all ranks have opened the same checkpoint."""
+
+    def after_load(self, step: TrainOneStep) -> None:
+        """Every rank has taken all of the checkpoint."""

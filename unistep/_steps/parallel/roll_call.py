@@ -1,0 +1,75 @@
+"""What the ranks tell each other once in every call of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unistep._communication.wire import Wire
+from unistep._errors import CommunicationError, InvalidValueError
+
+FLUSHING, ASKING, TRAINING = range(3)
+_MUST_AGREE = {
+    "updates": ("have applied different numbers of updates", "Load the same checkpoint on every rank."),
+    "pending": ("are at different places in an accumulation window", "Load the same checkpoint on every rank."),
+    "lr": ("have different learning rates", "Give all the same schedule, and move it on every rank alike."),
+    "loss_scale": ("have different loss scales", "Give all the same loss_scale."),
+}
+
+
+class Answer(NamedTuple):
+    """One rank's. The roll call sends all of it as float64."""
+
+    role: float
+    step: float  # Its number among the steps of the communicator.
+    flushed_step: float  # The one whose flush() the rank is in, which can stand by for any other.
+    signature: float
+    updates: float
+    pending: float
+    lr: float
+    loss_scale: float
+    pattern: float = 0.0
+    share: float = 0.0
+    loss: float = 0.0
+    loss_bytes: float = 0.0
+
+
+class Roll:
+    """Every rank's answer. Whatever is worked out from it is the same on all."""
+
+    def __init__(self, wire: Wire, own: Answer) -> None:
+        self.answers = [Answer(*row) for row in wire.meet("a training step", *own).tolist()]
+        self.busy = [answer for answer in self.answers if answer.role != FLUSHING]
+        places = {(a.role, a.step) for a in self.busy} or {(FLUSHING, a.flushed_step) for a in self.answers}
+        if len(places) > 1:
+            raise CommunicationError(
+                "The ranks are calling different steps. Make and call them in the same order on every rank."
+            )
+        self.role, self.step = map(int, places.pop())
+
+    def differ(self, field: str) -> bool:
+        return len({getattr(answer, field) for answer in self.answers}) > 1
+
+    def check_agreement(self) -> None:
+        for field, (problem, advice) in _MUST_AGREE.items():
+            if self.differ(field):
+                values = [getattr(answer, field) for answer in self.answers]
+                odd = next(rank for rank, value in enumerate(values) if value != values[0])
+                raise InvalidValueError(
+                    f"The ranks {problem}: {values[0]:.15g} on rank 0 and {values[odd]:.15g} on rank {odd}. {advice}"
+                )
+
+    @property
+    def share(self) -> float:
+        return sum(answer.share for answer in self.busy)
+
+    def loss(self, reduction: str) -> np.floating[Any]:
+        """The loss of all the ranks' batches as one."""
+        counted: Sequence[Answer] = [answer for answer in self.busy if answer.share]
+        total = sum(answer.share * answer.loss for answer in counted)
+        value = self.busy[0].loss if not counted else total / self.share if reduction == "mean" else total
+        kind: type[np.floating[Any]] = np.dtype(f"f{int(max(answer.loss_bytes for answer in self.busy))}").type
+        with np.errstate(over="ignore"):
+            return kind(value)
