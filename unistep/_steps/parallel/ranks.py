@@ -25,6 +25,8 @@ class Ranks:
 
     def __init__(self, comm: Communicator | None = None) -> None:
         self.comm = comm or Communicator(Single())  # All the processes that make the step.
+        # This rank and one for each other shard of the data: fewer, where several ranks work on the same batches.
+        self.data_comm = self.comm
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ranks, ()
