@@ -39,6 +39,7 @@ class Window:
         self._backend, self._batch_weight = backend, batch_weight
         self._always_weighs = self.size > 1 or ranks > 1 or batch_weight is not None
         self.sums = GradientSums(backend)
+        self.last_share = 0.0  # The `total_share` of the latest micro-batch, even after its update.
         self.clear()
 
     def clear(self) -> None:
@@ -88,7 +89,7 @@ class Window:
             self.statistics = self.statistics or batch.statistics
         self.losses_are_finite &= math.isfinite(batch.loss) or not batch.total_share
         self.own_share, self.total_share = self.own_share + batch.share, self.total_share + batch.total_share
-        self.count, self.loss = self.count + 1, batch.loss
+        self.count, self.loss, self.last_share = self.count + 1, batch.loss, batch.total_share
 
     def gradients(self, current_weights: Callable[[], list[Tensor]]) -> tuple[Gradients, list[Tensor], float | None]:
         """Gradients and their weights, with the factor, if any, that makes them those of the whole batch.

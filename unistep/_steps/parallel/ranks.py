@@ -44,6 +44,12 @@ class Ranks:
 
     def stand_by(self, step: TrainOneStep) -> None:
         """Take part in the other ranks' calls, without a batch, until they too have none left."""
+        while self.stand_by_once(step):
+            pass
+
+    def stand_by_once(self, step: TrainOneStep) -> bool:
+        """Take part in the other ranks' next call of this step, without a batch. False if they have none left."""
+        return False
 
     def summed(
         self, step: TrainOneStep, grads: Gradients, weights: list[Tensor], factor: float | None

@@ -70,7 +70,7 @@ class Replicas(Ranks):
         roll = self._call_roll(step, TRAINING, self._likeness.signature(step, batch.weights), *own)
         return self._with_others(step, batch, roll)
 
-    def stand_by(self, step: TrainOneStep) -> None:
+    def stand_by_once(self, step: TrainOneStep) -> bool:
         served = step
         while True:
             replicas, weights = served._ranks, served._objective.weights()
@@ -83,13 +83,16 @@ class Replicas(Ranks):
                 roll = Roll(self._wire, replicas._answer(served, FLUSHING, self._number, *own))
                 if roll.role == FLUSHING:
                     if not roll.differ("step") and roll.step == replicas._number:
-                        return self._before_short_window(step, roll)
+                        self._before_short_window(step, roll)
+                        return False
                     served = step
                 elif roll.differ("step"):
                     served = self._step_numbered(roll.step)
                 elif roll.role == TRAINING and (batch := replicas._with_others(served, nothing, roll)) is not None:
                     served._window.add(batch)
                     served._after_batch(batch)
+                    if served is step:
+                        return True
 
     def summed(
         self, step: TrainOneStep, grads: Gradients, weights: list[Tensor], factor: float | None
