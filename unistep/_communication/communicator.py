@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import enum
+import numbers
 from collections.abc import Hashable
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
+
 from unistep import _checks
 from unistep._communication import sums
+from unistep._communication.single import Single
 from unistep._communication.wire import Traffic, Wire
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._transport import Transport
@@ -76,15 +81,15 @@ class Communicator:
 
     def split(self, group: Hashable, key: int | None = None) -> Communicator:
         """A communicator of the ranks that name the same `group`, ordered by `key` and then by rank."""
-        if not isinstance(group, Hashable):
+        if not _is_plain(group):
             raise InvalidTypeError(f"group must be a number, a string or a tuple of them, not {type_name(group)}.")
         order = self.rank if key is None else _checks.integer("key", key, at_least=-(2**63))
         choices = self._wire.gather("comm.split()", (group, order))
         groups: dict[Hashable, list[int]] = {}
         for rank in sorted(range(self.size), key=lambda rank: choices[rank][1]):
             groups.setdefault(choices[rank][0], []).append(rank)
-        transport = self._wire.transport.split(list(groups.values()))
-        transport.local_rank = self.local_rank
+        transport = self._wire.split(list(groups.values())) or Single()
+        transport.local_rank, transport.timeout = self.local_rank, self._wire.transport.timeout
         return Communicator(transport)
 
     def __repr__(self) -> str:
@@ -108,6 +113,13 @@ class Communicator:
         if (rank := self._checked_rank(name, value)) == self.rank:
             raise InvalidValueError(f"{name} is {rank}, this rank itself, which would wait for ever.")
         return rank
+
+
+def _is_plain(group: object) -> bool:
+    """Whether copies of it are equal. A tensor can be hashed too, but each rank's would be a group of its own."""
+    if isinstance(group, tuple):
+        return all(map(_is_plain, group))
+    return group is None or (isinstance(group, numbers.Number | str | bytes | np.bool_ | enum.Enum) and group == group)
 
 
 def check_communicator(name: str, value: object) -> Communicator:

@@ -42,7 +42,7 @@ def pack(value: object, transport: Transport) -> Message:
         tensors, info = backend.tensors, backend.tensors.describe(thing)
         if info.size and not info.sparse and transport.takes(thing):
             apart.append(tensors.library.reshape(tensors.snapshot(thing), (-1,)))
-            return backend.name, info.shape, info.dtype, None, False
+            return backend.name, info.shape, info.dtype, None, info.device == "cpu"
         return backend.name, info.shape, info.dtype, tensors.to_numpy(thing), info.device == "cpu"
 
     try:
@@ -61,7 +61,7 @@ def _tensor(transport: Transport, fetch: Callable[[Buffer], Buffer], stand_in: t
     name, shape, dtype, array, on_host = stand_in
     tensors = _registry.load(name).tensors
     if array is None:
-        return tensors.library.reshape(fetch(transport.empty(math.prod(shape), dtype)), shape)
+        return tensors.library.reshape(fetch(transport.empty(math.prod(shape), dtype, on_host)), shape)
     # The sender's accelerator need not be this rank's, so the tensor goes to the default one.
     return tensors.restored(array, "cpu" if on_host else "", dtype)
 

@@ -2,42 +2,111 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from mpi4py.run import set_abort_status
 
 from unistep.backends._tensors import Array
-from unistep.backends._transport import Buffer, Transport
+from unistep.backends._transport import Board, Buffer, Transport
+
+PIECE_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
+
+
+def connect() -> Transport | None:
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
+    if MPI.COMM_WORLD.Get_size() == 1:
+        return None
+    # A duplicate has messages of its own, which the program's cannot be mistaken for.
+    board = Notes(MPI.COMM_WORLD.Dup()) if _allows_threads() else None
+    world = Mpi(MPI.COMM_WORLD.Dup(), "mpi", range(MPI.COMM_WORLD.Get_size()), board)
+    world.meets_at_exit = board is None
+    return world
+
+
+class Notes(Board):
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._notes: dict[int, str] = {}
+        self._sends: list[Any] = []
+
+    def post(self, note: str) -> None:
+        _require_running()
+        self._sends += [self._group.isend(note, rank) for rank in range(self._group.Get_size())]
+
+    def read(self, process: int) -> str | None:
+        _require_running()
+        self._sends = [send for send in self._sends if not send.Test()]
+        if process not in self._notes and (message := self._group.improbe(process)):
+            self._notes[process] = message.recv()
+        return self._notes.get(process)
 
 
 class Mpi(Transport):
     engine = "mpi"
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, name: str, members: Sequence[int], board: Board | None) -> None:
         self._group, self.rank, self.size = group, group.Get_rank(), group.Get_size()
+        self.name, self.members, self.board, self._splits = name, members, board, itertools.count()
+        group.Set_errhandler(MPI.ERRORS_RETURN)
+        if _allows_threads():  # Any thread may drop it. MPICH has room for only 2,048 groups.
+            weakref.finalize(self, group.free).atexit = False
 
     def sum(self, buffer: Buffer) -> Buffer:
-        self._group.Allreduce(MPI.IN_PLACE, buffer)
+        for piece in _pieces(buffer):
+            self._group.Allreduce(MPI.IN_PLACE, buffer[piece])
         return buffer
 
     def broadcast(self, buffer: Buffer, root: int) -> Buffer:
-        self._group.Bcast(buffer, root)
+        for piece in _pieces(buffer):
+            self._group.Bcast(buffer[piece], root)
         return buffer
 
     def gather(self, array: Array) -> Array:
-        rows = np.empty((self.size, len(array)), array.dtype)
-        self._group.Allgather(array, rows)
-        return rows
+        parts = []
+        for piece in _pieces(array, self.size):
+            parts.append(np.empty((self.size, len(array[piece])), array.dtype))
+            self._group.Allgather(array[piece], parts[-1])
+        return np.hstack(parts) if parts[1:] else parts[0]
 
     def send(self, buffer: Buffer, rank: int) -> None:
-        self._group.Send(buffer, rank)
+        for piece in _pieces(buffer):
+            self._group.Send(buffer[piece], rank)
 
     def receive(self, buffer: Buffer, rank: int) -> Buffer:
-        self._group.Recv(buffer, rank)
+        for piece in _pieces(buffer):
+            self._group.Recv(buffer[piece], rank)
         return buffer
 
-    def split(self, groups: Sequence[Sequence[int]]) -> Transport:
-        colour = next(index for index, group in enumerate(groups) if self.rank in group)
-        return Mpi(self._group.Split(colour, groups[colour].index(self.rank)))
+    def split(self, groups: Sequence[Sequence[int]]) -> Transport | None:
+        own, name = next(group for group in groups if self.rank in group), f"{self.name}/{next(self._splits)}"
+        group = self._group.Split(own[0] if own[1:] else MPI.UNDEFINED, own.index(self.rank))
+        return Mpi(group, f"{name}.{own[0]}", [self.members[rank] for rank in own], self.board) if own[1:] else None
+
+    def leave(self, failed: bool) -> None:
+        if failed:
+            set_abort_status(1)  # Otherwise mpi4py finalises MPI, which waits for all the other ranks.
+
+    def abort(self) -> None:
+        if _allows_threads():
+            MPI.COMM_WORLD.Abort(1)
+
+
+def _pieces(array: Array, copies: int = 1) -> Iterator[slice]:
+    _require_running()
+    length = max(PIECE_BYTES // (array.itemsize * copies), 1)
+    return (slice(start, start + length) for start in range(0, len(array), length))
+
+
+def _allows_threads() -> bool:
+    return bool(MPI.Query_thread() == MPI.THREAD_MULTIPLE)
+
+
+def _require_running() -> None:
+    if MPI.Is_finalized():  # MPI would abort the process.
+        raise RuntimeError("The program has finalised MPI.")

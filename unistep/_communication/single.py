@@ -26,5 +26,5 @@ class Single(Transport):
     def receive(self, buffer: Buffer, rank: int) -> Buffer:
         raise AssertionError("There is no other rank.")
 
-    def split(self, groups: Sequence[Sequence[int]]) -> Transport:
-        return self
+    def split(self, groups: Sequence[Sequence[int]]) -> None:
+        return None

@@ -9,55 +9,72 @@ import numpy as np
 from unistep import _nests
 from unistep._communication.messages import backend_of
 from unistep._communication.wire import Wire, digest
-from unistep._errors import CommunicationError, InvalidTypeError, type_name
+from unistep._errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 
 _LABEL = "comm.sum()"
 # Engines differ in the narrow types that they add, and in how they round or overflow in them.
-_ADDED_AS = {"float16": "float32", "bfloat16": "float32"}
+_ADDED_AS = {
+    **{dtype: dtype for dtype in ("float32", "float64", "complex64", "complex128")},
+    **dict.fromkeys(("float16", "bfloat16"), "float32"),
+    **{f"{kind}{bits}": "int64" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
 
 
 def total(wire: Wire, value: Any) -> Any:
     leaves, structure = _nests.flatten(value)
-    kinds = [_kind(leaf) for leaf in leaves]
-    description = list(zip(_nests.paths(structure), kinds, strict=True))
-    if len(set(wire.meet(_LABEL, digest(description))[:, 0])) > 1:
+    paths = list(_nests.paths(structure))
+    # Equal dicts may hold their keys in different orders.
+    order = sorted(range(len(leaves)), key=lambda index: repr(paths[index]))
+
+    def describe() -> tuple[list[Any], list[float]]:
+        description = [(paths[index], _kind(wire, leaves[index])) for index in order]
+        return description, [digest(description)]
+
+    description, digests = wire.prepared(_LABEL, describe)
+    if (digests != digests[0]).any():
         raise CommunicationError(_difference(wire.gather(_LABEL, description)))
     results: dict[int, Any] = {}
     on_host: dict[str, list[int]] = {}
-    for index, (leaf, (shape, dtype)) in enumerate(zip(leaves, kinds, strict=True)):
-        backend = backend_of(leaf)
-        if backend and dtype in ("float32", "float64") and _goes_directly(wire, backend.tensors, leaf):
+    for index, (_, (shape, dtype, on_device)) in zip(order, description, strict=True):
+        leaf = leaves[index]
+        if on_device and (backend := backend_of(leaf)):
             reshape = backend.tensors.library.reshape
             results[index] = reshape(wire.sum_buffer(reshape(backend.tensors.snapshot(leaf), (-1,))), shape)
         else:
-            on_host.setdefault("int64" if "int" in dtype else _ADDED_AS.get(dtype, dtype), []).append(index)
+            on_host.setdefault(_ADDED_AS[dtype], []).append(index)
     for dtype, indices in on_host.items():
         arrays = [_on_host(leaves[index]) for index in indices]
         flat = wire.sum_buffer(np.concatenate(arrays, axis=None, dtype=dtype, casting="unsafe"))
         parts = np.split(flat, np.cumsum([array.size for array in arrays])[:-1])
         for index, array, part in zip(indices, arrays, parts, strict=True):
-            results[index] = _like(leaves[index], part.reshape(array.shape).astype(array.dtype))
+            results[index] = _like(leaves[index], _narrowed(part.reshape(array.shape), array.dtype))
     return _nests.unflatten(structure, (results[index] for index in range(len(leaves))))
 
 
-def _goes_directly(wire: Wire, tensors: Any, tensor: Any) -> bool:
-    info = tensors.describe(tensor)
-    return info.device != "cpu" and not info.sparse and wire.transport.takes(tensor)
+def _narrowed(array: Any, dtype: Any) -> Any:
+    result = array.astype(dtype)
+    if dtype.kind in "iu" and dtype.itemsize < 8 and (result != array).any():
+        raise InvalidValueError(f"The sum does not fit in {dtype}. Cast the values to a wider type first.")
+    return result
 
 
-def _kind(leaf: Any) -> tuple[tuple[int, ...], str]:
+def _kind(wire: Wire, leaf: Any) -> tuple[tuple[int, ...], str, bool]:
+    """Its shape and type, and whether it is added on its device. Those on the host share one call."""
+    on_device = False
     if backend := backend_of(leaf):
         info = backend.tensors.describe(leaf)
         shape, dtype = info.shape, info.dtype
+        if info.device != "cpu" and dtype in ("float32", "float64") and not info.sparse:
+            on_device = wire.transport.takes(leaf)
     elif isinstance(leaf, int | float | complex | np.ndarray | np.generic):
         shape, dtype = np.shape(leaf), np.asarray(leaf).dtype.name
     else:
         shape, dtype = (), type_name(leaf)
-    if not dtype.startswith(("int", "uint", "float", "bfloat", "complex")):
+    if dtype not in _ADDED_AS:
         raise InvalidTypeError(
             f"sum() adds numbers, arrays and tensors, and tuples, lists and dicts of them, not {dtype}."
         )
-    return shape, dtype
+    return shape, dtype, on_device
 
 
 def _on_host(leaf: Any) -> Any:
@@ -75,7 +92,10 @@ def _like(leaf: Any, array: Any) -> Any:
 def _difference(descriptions: list[Any]) -> str:
     def shown(description: list[Any]) -> str:
         odd = [entry for entry in description if entry not in first or entry not in other] or description
-        items = (f"{dtype} of shape {shape}{f' at {list(path)}' if path else ''}" for path, (shape, dtype) in odd[:3])
+        items = (
+            f"{dtype} of shape {shape}{' on a device' * on_device}{f' at {list(path)}' if path else ''}"
+            for path, (shape, dtype, on_device) in odd[:3]
+        )
         return ", ".join(items) or "nothing"
 
     first = descriptions[0]

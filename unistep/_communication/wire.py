@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import math
 import pickle
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from unistep._communication import messages
+from unistep._communication.job import JOB
 from unistep._errors import CommunicationError, UnistepError
 from unistep.backends._tensors import ITEM_SIZE, Array
-from unistep.backends._transport import Buffer, Transport
+from unistep.backends._transport import Buffer, Transport, padded
 
 _LABEL_BYTES, _NUMBERS = 32, 12
 _ROLL_CALL = struct.Struct(f"={_LABEL_BYTES}s{_NUMBERS}d")
+_MESSAGE = 0x756E6973746570  # Starts each message, for engines that can mistake another call for a send.
+_THE_END = "the end of its program"
+_Result = TypeVar("_Result")
 
 
 class Traffic(NamedTuple):
@@ -47,6 +52,9 @@ class Wire:
     def __init__(self, transport: Transport) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
         self._calls = self._bytes = 0
+        self._label = "connect()"  # Of the last roll call, and so of the exchange that it began.
+        if self.size > 1:
+            JOB.join(transport, functools.partial(_meet_at_exit, transport))
 
     @property
     def traffic(self) -> Traffic:
@@ -54,27 +62,40 @@ class Wire:
 
     def meet(self, label: str, *numbers: float) -> Array:
         """Every rank's numbers, as rows. Raises on all ranks unless all are doing what `label` says."""
+        self._label = label
         own = _ROLL_CALL.pack(label.encode(), *numbers, *[0.0] * (_NUMBERS - len(numbers)))
         rows = self.gather_bytes(np.frombuffer(bytearray(own), np.uint8))
         labels = rows[:, :_LABEL_BYTES]
         if (labels != labels[0]).any():
-            raise CommunicationError(
-                _out_of_step([bytes(row).rstrip(b"\0").decode(errors="replace") for row in labels])
-            )
+            places = [bytes(row).rstrip(b"\0").decode(errors="replace") for row in labels]
+            if _THE_END in places and label != _THE_END:
+                raise JOB.fail(f"Rank {places.index(_THE_END)} has ended while rank {self.rank} is in {label}.")
+            raise CommunicationError(_out_of_step(places))
         return np.ascontiguousarray(rows[:, _LABEL_BYTES:]).view(np.float64)[:, : len(numbers)]
+
+    def prepared(self, label: str, prepare: Callable[[], tuple[_Result, Sequence[float]]]) -> tuple[_Result, Array]:
+        """As `meet`, with the numbers that `prepare` gives beside its result. If it raises, so do all ranks."""
+        try:
+            result, numbers = prepare()
+        except Exception as error:
+            self.meet(label, True)
+            self._share_failure(label, error)
+            raise
+        rows = self.meet(label, False, *numbers)
+        if rows[:, 0].any():
+            self._share_failure(label, None)
+        return result, rows[:, 1:]
 
     def gather(self, label: str, value: object) -> list[Any]:
         """Every rank's value, on every rank."""
-        message = messages.pack(value, self.transport)
-        lengths = self.meet(label, len(message.data))[:, 0].astype(int)
-        padded = np.zeros(lengths.max(), np.uint8)
-        padded[: len(message.data)] = message.data
-        rows = self.gather_bytes(padded)
+        message, numbers = self.prepared(label, lambda: self._packed(value))
+        lengths = numbers[:, 0].astype(int)
+        rows = self.gather_bytes(padded(message.data, lengths.max()))
         return [self._unpacked(rows[rank, : lengths[rank]], message, rank) for rank in range(self.size)]
 
     def broadcast(self, label: str, value: object, root: int = 0) -> Any:
-        message = messages.pack(value if self.rank == root else None, self.transport)
-        lengths, roots = self.meet(label, len(message.data), root).T.astype(int)
+        message, numbers = self.prepared(label, lambda: self._packed(value if self.rank == root else None, root))
+        lengths, roots = numbers.T.astype(int)
         if (roots != root).any():
             raise CommunicationError(f"The ranks name different roots for a broadcast: {sorted(set(roots.tolist()))}.")
         data = message.data if self.rank == root else np.empty(lengths[root], np.uint8)
@@ -82,15 +103,24 @@ class Wire:
 
     def send(self, value: object, rank: int) -> None:
         message = messages.pack(value, self.transport)
-        for buffer in (np.array([len(message.data)], np.int64).view(np.uint8), message.data, *message.apart):
-            self._call(self.transport.send, buffer, rank)
+        self._label = "comm.send()"
+        header = np.array([_MESSAGE, len(message.data)], np.int64)
+        for buffer in (header.view(np.uint8), message.data, *message.apart):
+            self._call(self.transport.send, buffer, rank, peer=rank)
 
     def receive(self, rank: int) -> Any:
         def fetch(buffer: Buffer) -> Buffer:
-            return self._call(self.transport.receive, buffer, rank)
+            return self._call(self.transport.receive, buffer, rank, peer=rank)
 
-        length = int(fetch(np.empty(8, np.uint8)).view(np.int64)[0])
+        self._label = "comm.receive()"
+        mark, length = fetch(np.empty(16, np.uint8)).view(np.int64)
+        if mark != _MESSAGE:
+            raise JOB.fail(f"Rank {self.rank} is in comm.receive(), but rank {rank} is not sending to it.")
         return messages.unpack(fetch(np.empty(length, np.uint8)), self.transport, fetch)
+
+    def split(self, groups: Sequence[Sequence[int]]) -> Transport | None:
+        own: Transport | None = JOB.call(self.transport, self._label, None, self.transport.split, groups)
+        return own
 
     @contextlib.contextmanager
     def together(self, label: str) -> Iterator[None]:
@@ -119,9 +149,13 @@ class Wire:
         rows: Array = self._call(self.transport.gather, array)
         return rows
 
-    def _call(self, method: Callable[..., Any], buffer: Buffer, *more: int) -> Any:
+    def _call(self, method: Callable[..., Any], buffer: Buffer, *more: int, peer: int | None = None) -> Any:
         self._calls, self._bytes = self._calls + 1, self._bytes + _byte_count(buffer)
-        return method(buffer, *more)
+        return JOB.call(self.transport, self._label, peer, method, buffer, *more)
+
+    def _packed(self, value: object, *more: int) -> tuple[messages.Message, Sequence[float]]:
+        message = messages.pack(value, self.transport)
+        return message, (len(message.data), *more)
 
     def _unpacked(self, data: Array, own: messages.Message, root: int) -> Any:
         apart = iter(own.apart)
@@ -136,6 +170,11 @@ class Wire:
         kind, arguments = self.broadcast(label, error and _for_other_ranks(error, failed), failed[0])
         if error is None:
             raise kind(*arguments)
+
+
+def _meet_at_exit(transport: Transport) -> None:
+    transport.timeout = math.inf  # The others may have hours of their own work left.
+    Wire(transport).meet(_THE_END)
 
 
 def _for_other_ranks(error: Exception, failed: Sequence[int]) -> tuple[type[Exception], tuple[Any, ...]]:

@@ -70,3 +70,8 @@ def run_on_openmp(function: int, argument: int, threads: int) -> bool:
         return False
     parallel(function, argument, threads, 0)
     return True
+
+
+def group_store(group: Any) -> Any:
+    """The key-value store through which a process group's ranks found each other."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)

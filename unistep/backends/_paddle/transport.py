@@ -1,0 +1,121 @@
+"""paddle.distributed: gloo for the host's memory, and NCCL for GPU tensors.
+
+The groups are made directly on Paddle's store, because `new_group` numbers them by a count that every process of
+the job must keep in step. Messages go through groups of two, because a send moves a counter that all of a gloo
+group's ranks must agree on.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import distributed
+from paddle.base import core  # Private: it has the store and the groups' classes.
+
+from unistep.backends import _launchers
+from unistep.backends._tensors import Array, Tensor
+from unistep.backends._transport import Board, Buffer, NamedGroup, Transport
+
+_DEVICE_TYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64, paddle.int32, paddle.int64)
+
+
+def is_started() -> bool:
+    return bool(distributed.is_initialized())
+
+
+def connect(launch: _launchers.Launch, timeout: float) -> Transport | None:
+    if distributed.get_world_size() == 1:
+        return None
+    if not is_started():
+        _launchers.require(launch, "PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS")
+        if not paddle.is_compiled_with_cuda():
+            os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")  # As its launcher does.
+        distributed.init_parallel_env()
+    process = distributed.get_rank()
+    return PaddleGroup(Store(process), "paddle", range(distributed.get_world_size()), process, timeout)
+
+
+class Store(Board):
+    """Paddle's key-value store. It has one connection, so its users take turns, and none may wait on it."""
+
+    def __init__(self, process: int) -> None:
+        self.native, self.lock, self._process = core.create_or_get_global_tcp_store(), threading.RLock(), process
+
+    def add(self, key: str, amount: int) -> int:
+        with self.lock:
+            return int(self.native.add(f"unistep/{key}", amount))
+
+    def post(self, note: str) -> None:
+        with self.lock:
+            self.native.set(f"unistep/note/{self._process}", note)
+            self.add(f"ended/{self._process}", 1)
+
+    def read(self, process: int) -> str | None:
+        with self.lock:
+            return self.native.get(f"unistep/note/{process}").decode() if self.add(f"ended/{process}", 0) else None
+
+
+class PaddleGroup(NamedGroup):
+    engine = "paddle"
+
+    def __init__(self, store: Store, name: str, members: Sequence[int], process: int, timeout: float) -> None:
+        super().__init__(name, members, process)
+        self.board = self._store = store
+        self.timeout, self._arrivals = timeout, itertools.count(self.size, self.size)
+        self._nccl: Any = None
+        self._await_all()
+        with store.lock:
+            self._gloo = core.ProcessGroupGloo.create(store.native, self.rank, self.size, self.key)
+
+    def subgroup(self, name: str, members: Sequence[int]) -> Transport:
+        return PaddleGroup(self._store, name, members, self.members[self.rank], self.timeout)
+
+    def takes(self, tensor: Tensor) -> bool:
+        is_plain = isinstance(tensor, paddle.Tensor) and tensor.is_dense() and tensor.dtype in _DEVICE_TYPES
+        return bool(is_plain and tensor.place.is_gpu_place() and distributed.get_backend() == "NCCL")
+
+    def empty(self, length: int, dtype: str, on_host: bool = False) -> Tensor:
+        return paddle.empty([length], dtype)
+
+    def sum(self, buffer: Buffer) -> Buffer:
+        self._carrier(buffer).all_reduce(_tensor(buffer), core.ReduceOp.SUM, True).wait()
+        return buffer
+
+    def broadcast(self, buffer: Buffer, root: int) -> Buffer:
+        self._carrier(buffer).broadcast(_tensor(buffer), root, True).wait()
+        return buffer
+
+    def gather(self, array: Array) -> Array:
+        rows = np.empty(self.size * len(array), array.dtype)
+        self._carrier(array).all_gather_into_tensor(_tensor(rows), _tensor(array), True).wait()
+        return rows.reshape(self.size, -1)
+
+    def _carrier(self, buffer: Buffer) -> Any:
+        if isinstance(buffer, np.ndarray):
+            self._await_all()
+            return self._gloo
+        if self._nccl is None:
+            self._await_all()
+            limit = int(self.timeout * 1000)
+            self._nccl = core.ProcessGroupNCCL.create(self._store.native, self.rank, self.size, self.key + 2**29, limit)
+        return self._nccl
+
+    def _await_all(self) -> None:
+        """Paddle's gloo gives up after 30 s, which cannot be changed. So it is called only once all have come."""
+        start, wanted = time.monotonic(), next(self._arrivals)
+        arrived = self._store.add(self.name, 1)
+        while arrived < wanted:
+            time.sleep(min((time.monotonic() - start) / 10, 0.05))
+            arrived = self._store.add(self.name, 0)
+
+
+def _tensor(buffer: Buffer) -> Tensor:
+    """It shares an array's memory."""
+    return paddle.from_dlpack(buffer) if isinstance(buffer, np.ndarray) else buffer

@@ -1,0 +1,144 @@
+"""TensorFlow's collective operations, on the cluster that a MultiWorkerMirroredStrategy has started."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context  # Private: it has the cluster and its key-value store.
+
+from unistep._errors import InvalidValueError
+from unistep.backends import _launchers
+from unistep.backends._tensors import Array, Tensor
+from unistep.backends._transport import Board, Buffer, NamedGroup, Transport, padded
+
+_worlds = itertools.count()
+
+
+def is_started() -> bool:
+    return _server() is not None
+
+
+def connect(launch: _launchers.Launch, timeout: float) -> Transport | None:
+    if not is_started():
+        if not os.environ.get("TF_CONFIG") or launch.size == 1:
+            return None
+        try:
+            tf.distribute.MultiWorkerMirroredStrategy()  # It starts the cluster, which outlives it.
+        except RuntimeError as error:
+            if "program startup" not in str(error):
+                raise
+            raise InvalidValueError(
+                "TensorFlow can join a cluster only before its first operation. "
+                "Call connect() before making any tensor or model."
+            ) from error
+    return from_cluster()
+
+
+def from_cluster() -> Transport | None:
+    """A transport among the running strategy's workers, all of which must call this. None if there is one.
+
+    Its keys are not the strategy's, so the two share no traffic.
+    """
+    if (server := _server()) is None:
+        return None
+    jobs = {job.name: sorted(job.tasks) for job in server.cluster.job}
+    tasks = [(job, index) for job in ("chief", "worker") for index in jobs.get(job, ())]
+    process, task = (
+        tasks.index((server.job_name, server.task_index)),
+        f"/job:{server.job_name}/task:{server.task_index}",
+    )
+    if len(tasks) == 1:
+        return None
+    return TensorFlowGroup(Notes(process), task, f"tensorflow{next(_worlds)}", range(len(tasks)), process)
+
+
+class Notes(Board):
+    def __init__(self, process: int) -> None:
+        self._process = process
+
+    def post(self, note: str) -> None:
+        context.context().set_config_key_value(f"unistep/{self._process}", note)
+
+    def read(self, process: int) -> str | None:
+        try:
+            return str(context.context().get_config_key_value(f"unistep/{process}", 200))
+        except tf.errors.DeadlineExceededError:
+            return None
+
+
+class TensorFlowGroup(NamedGroup):
+    engine = "tensorflow"
+
+    def __init__(self, board: Board | None, task: str, name: str, members: Sequence[int], process: int) -> None:
+        super().__init__(name, members, process)
+        self.board, self._task = board, task
+        self._instances: dict[tuple[Any, ...], int] = {}
+        self._key = self.key
+        # TensorFlow orders a group by its devices' names.
+        self._places: Any = slice(None)
+        self._places = np.argsort(self.gather(np.array([self.rank], np.int64).view(np.uint8)).view(np.int64)[:, 0])
+
+    def subgroup(self, name: str, members: Sequence[int]) -> Transport:
+        return TensorFlowGroup(self.board, self._task, name, members, self.members[self.rank])
+
+    def takes(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, tf.Tensor) and "GPU" in tensor.device and tensor.dtype in (tf.float32, tf.float64)
+
+    def empty(self, length: int, dtype: str, on_host: bool = False) -> Tensor:
+        with tf.device(f"{self._task}/device:GPU:0"):
+            return tf.zeros(length, dtype)
+
+    def sum(self, buffer: Buffer) -> Buffer:
+        with self._device(buffer):
+            total = tf.raw_ops.CollectiveReduceV2(
+                input=buffer, merge_op="Add", final_op="Id", ordering_token=[], **self._keys("sum", buffer)
+            )
+        if not isinstance(buffer, np.ndarray):
+            return total
+        buffer[:] = memoryview(total)
+        return buffer
+
+    def broadcast(self, buffer: Buffer, root: int) -> Buffer:
+        own = _words(buffer) if isinstance(buffer, np.ndarray) else buffer
+        with self._device(own):
+            keys = self._keys(root, own)
+            if root == self.rank:
+                tf.raw_ops.CollectiveBcastSendV2(input=own, **keys)
+                return buffer
+            result = tf.raw_ops.CollectiveBcastRecvV2(shape=[own.shape[0]], T=own.dtype, **keys)
+        if not isinstance(buffer, np.ndarray):
+            return result
+        buffer[:] = np.asarray(memoryview(result)).view(np.uint8)[: len(buffer)]
+        return buffer
+
+    def gather(self, array: Array) -> Array:
+        own = _words(array)
+        with self._device(own):
+            rows = tf.raw_ops.CollectiveGatherV2(input=own, ordering_token=[], **self._keys("gather", own))
+        return np.ascontiguousarray(rows.numpy().view(np.uint8).reshape(self.size, -1)[self._places, : len(array)])
+
+    def _device(self, buffer: Buffer) -> Any:
+        return tf.device(f"{self._task}/device:CPU:0" if isinstance(buffer, np.ndarray) else buffer.device)
+
+    def _keys(self, operation: object, buffer: Buffer) -> dict[str, int]:
+        """TensorFlow keeps 2 KB for each instance for ever, and ties it to one shape. So like calls share one."""
+        on_device = not isinstance(buffer, np.ndarray)  # A group is of one kind of device.
+        kind = operation, on_device, buffer.dtype.name, buffer.shape[0]
+        instance = self._instances.setdefault(kind, len(self._instances))
+        key = self._key + on_device * 2**29
+        return {"group_size": self.size, "group_key": key, "instance_key": self._key + instance}
+
+
+def _words(array: Array) -> Array:
+    """There are no collectives for bytes. The length is rounded up by at most a 16th, to keep the shapes few."""
+    step = max(8, 1 << max(len(array).bit_length() - 5, 0))
+    return padded(array, len(array) + -len(array) % step).view(np.int64)
+
+
+def _server() -> Any:
+    return context.context()._collective_ops_server_def
