@@ -103,11 +103,6 @@ class NamedGroup(Transport):
     @abc.abstractmethod
     def subgroup(self, name: str, members: Sequence[int]) -> Transport: ...
 
-    @property
-    def key(self) -> int:
-        """The name as a 32-bit integer, far above the ones that frameworks count up for their own groups."""
-        return 2**30 + int.from_bytes(hashlib.blake2b(self.name.encode(), digest_size=4).digest(), "little") % 2**29
-
     def split(self, groups: Sequence[Sequence[int]]) -> Transport | None:
         self._splits += 1
         own = next(group for group in groups if self.rank in group)
@@ -127,6 +122,11 @@ class NamedGroup(Transport):
             low, high = sorted((rank, self.rank))
             self._pairs[rank] = self.subgroup(f"{self.name}/{low}+{high}", [self.members[low], self.members[high]])
         return self._pairs[rank]
+
+
+def key_of(name: str) -> int:
+    """A name as a 32-bit integer, far above those that frameworks count up for their own groups, with room above."""
+    return 2**30 + int.from_bytes(hashlib.blake2b(name.encode(), digest_size=4).digest(), "little") % 2**29
 
 
 def padded(array: Array, length: int) -> Array:

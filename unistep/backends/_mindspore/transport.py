@@ -16,7 +16,7 @@ from mindspore import communication, ops
 
 from unistep.backends import _launchers, _registry
 from unistep.backends._tensors import Array, Tensor
-from unistep.backends._transport import NEVER, Buffer, NamedGroup, Transport, padded
+from unistep.backends._transport import NEVER, Buffer, NamedGroup, Transport, key_of, padded
 
 
 def is_started() -> bool:
@@ -48,7 +48,7 @@ class MindSporeGroup(NamedGroup):
         super().__init__(name, members, process)
         self._on_cpu = _on_cpu()
         self._only_adds = self._on_cpu and not world
-        self._group = world if world and self._on_cpu else f"unistep_{self.key}"
+        self._group = world if world and self._on_cpu else f"unistep_{key_of(name)}"
         if self._group != world:
             communication.create_group(self._group, sorted(members))
         self._places = np.argsort(np.argsort(members))  # MindSpore orders a group by its processes.

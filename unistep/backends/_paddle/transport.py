@@ -7,7 +7,6 @@ group's ranks must agree on.
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 import time
@@ -17,12 +16,13 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import distributed
-from paddle.base import core  # Private: it has the store and the groups' classes.
 
 from unistep.backends import _launchers
 from unistep.backends._tensors import Array, Tensor
-from unistep.backends._transport import Board, Buffer, NamedGroup, Transport
+from unistep.backends._transport import Board, Buffer, NamedGroup, Transport, key_of
 
+_core: Any = paddle.base.core  # Private: it has the store and the groups' classes.
+_GLOO_LIMIT, _WORD_OF_IT, _POLL = 29.5, 3.0, 0.02  # Seconds.
 _DEVICE_TYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64, paddle.int32, paddle.int64)
 
 
@@ -46,7 +46,7 @@ class Store(Board):
     """Paddle's key-value store. It has one connection, so its users take turns, and none may wait on it."""
 
     def __init__(self, process: int) -> None:
-        self.native, self.lock, self._process = core.create_or_get_global_tcp_store(), threading.RLock(), process
+        self.native, self.lock, self._process = _core.create_or_get_global_tcp_store(), threading.RLock(), process
 
     def add(self, key: str, amount: int) -> int:
         with self.lock:
@@ -68,11 +68,9 @@ class PaddleGroup(NamedGroup):
     def __init__(self, store: Store, name: str, members: Sequence[int], process: int, timeout: float) -> None:
         super().__init__(name, members, process)
         self.board = self._store = store
-        self.timeout, self._arrivals = timeout, itertools.count(self.size, self.size)
+        self.timeout, self._generation, self._token = timeout, 0, _tensor(np.zeros(1, np.uint8))
         self._nccl: Any = None
-        self._await_all()
-        with store.lock:
-            self._gloo = core.ProcessGroupGloo.create(store.native, self.rank, self.size, self.key)
+        self._gloo = self._new_gloo()
 
     def subgroup(self, name: str, members: Sequence[int]) -> Transport:
         return PaddleGroup(self._store, name, members, self.members[self.rank], self.timeout)
@@ -85,7 +83,7 @@ class PaddleGroup(NamedGroup):
         return paddle.empty([length], dtype)
 
     def sum(self, buffer: Buffer) -> Buffer:
-        self._carrier(buffer).all_reduce(_tensor(buffer), core.ReduceOp.SUM, True).wait()
+        self._carrier(buffer).all_reduce(_tensor(buffer), _core.ReduceOp.SUM, True).wait()
         return buffer
 
     def broadcast(self, buffer: Buffer, root: int) -> Buffer:
@@ -102,20 +100,42 @@ class PaddleGroup(NamedGroup):
             self._await_all()
             return self._gloo
         if self._nccl is None:
-            self._await_all()
-            limit = int(self.timeout * 1000)
-            self._nccl = core.ProcessGroupNCCL.create(self._store.native, self.rank, self.size, self.key + 2**29, limit)
+            key, limit = key_of(f"{self.name}/nccl"), int(self.timeout * 1000)
+            self._nccl = _core.ProcessGroupNCCL.create(self._store.native, self.rank, self.size, key, limit)
         return self._nccl
 
     def _await_all(self) -> None:
-        """Paddle's gloo gives up after 30 s, which cannot be changed. So it is called only once all have come."""
-        start, wanted = time.monotonic(), next(self._arrivals)
-        arrived = self._store.add(self.name, 1)
-        while arrived < wanted:
-            time.sleep(min((time.monotonic() - start) / 10, 0.05))
-            arrived = self._store.add(self.name, 0)
+        """Paddle's gloo breaks when it has waited 30 s, which cannot be changed.
+
+        So the ranks wait in a call that has no data to lose, and if that breaks for this reason, form a new group.
+        """
+        start = time.monotonic()
+        try:
+            self._gloo.all_reduce(self._token, _core.ReduceOp.SUM, True).wait()
+        except RuntimeError:
+            # A late rank sees only that the others have hung up, as it would if they had died.
+            key, failed = f"{self.name}#{self._generation} gave up", time.monotonic()
+            while not self._store.add(key, int(failed - start > _GLOO_LIMIT)):
+                if time.monotonic() - failed > _WORD_OF_IT:
+                    raise
+                time.sleep(_POLL)
+            self._generation += 1
+            self._gloo = self._new_gloo()
+
+    def _new_gloo(self) -> Any:
+        name = f"{self.name}#{self._generation}"
+        arrived = self._store.add(name, 1)
+        while arrived < self.size:
+            time.sleep(_POLL)
+            arrived = self._store.add(name, 0)
+        with self._store.lock:
+            return _core.ProcessGroupGloo.create(self._store.native, self.rank, self.size, key_of(name))
 
 
 def _tensor(buffer: Buffer) -> Tensor:
-    """It shares an array's memory."""
-    return paddle.from_dlpack(buffer) if isinstance(buffer, np.ndarray) else buffer
+    """It shares an array's memory. from_dlpack would too, and leaks 90 bytes a call."""
+    if not isinstance(buffer, np.ndarray):
+        return buffer
+    tensor = paddle.empty([0], device="cpu")
+    tensor.get_tensor().set(buffer, paddle.CPUPlace(), True)
+    return tensor

@@ -14,7 +14,7 @@ from tensorflow.python.eager import context  # Private: it has the cluster and i
 from unistep._errors import InvalidValueError
 from unistep.backends import _launchers
 from unistep.backends._tensors import Array, Tensor
-from unistep.backends._transport import Board, Buffer, NamedGroup, Transport, padded
+from unistep.backends._transport import Board, Buffer, NamedGroup, Transport, key_of, padded
 
 _worlds = itertools.count()
 
@@ -78,7 +78,7 @@ class TensorFlowGroup(NamedGroup):
         super().__init__(name, members, process)
         self.board, self._task = board, task
         self._instances: dict[tuple[Any, ...], int] = {}
-        self._key = self.key
+        self._key = key_of(name)
         # TensorFlow orders a group by its devices' names.
         self._places: Any = slice(None)
         self._places = np.argsort(self.gather(np.array([self.rank], np.int64).view(np.uint8)).view(np.int64)[:, 0])
