@@ -4,6 +4,7 @@ from unistep import callbacks, clipping, maths, metrics, optimizers, parallel, s
 from unistep._errors import (
     CheckpointError,
     CommunicationError,
+    ConvergenceWarning,
     FileError,
     InvalidAttributeError,
     InvalidTypeError,
@@ -36,6 +37,7 @@ __all__ = [
     "CheckpointError",
     "CommunicationError",
     "CompileChoice",
+    "ConvergenceWarning",
     "FileError",
     "History",
     "InvalidAttributeError",

@@ -63,6 +63,10 @@ class NonFiniteWarning(UnistepWarning, RuntimeWarning):
     """An update was skipped because a gradient holds an infinity or a NaN."""
 
 
+class ConvergenceWarning(UnistepWarning, RuntimeWarning):
+    """An iteration is diverging, or has missed its tolerance."""
+
+
 def warn(message: str, category: type[UnistepWarning] = UnistepWarning) -> None:
     """Warn at the first line outside this package, however deep the call is."""
     package = os.path.dirname(__file__) + os.sep

@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -71,6 +72,13 @@ def load(name: str) -> Backend:
     module, _, attribute = target.partition(":")
     backend: Backend = getattr(importlib.import_module(module), attribute)()
     return backend
+
+
+def imported() -> list[Backend]:
+    """The built-in backends whose frameworks the program has imported, among those that it can use."""
+    names = [name for name, built_in in _BUILT_IN.items() if built_in.packages[0] in sys.modules]
+    names = [name for name in names if all(map(importlib.util.find_spec, _BUILT_IN[name].packages))]
+    return [load(name) for name in ([SELECTED] if SELECTED else names)]
 
 
 def name_of(thing: object) -> str | None:

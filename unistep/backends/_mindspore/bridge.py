@@ -43,7 +43,7 @@ def uncompiled(function: Callable[[], Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _recording(on: bool) -> Iterator[None]:
+def recording(on: bool) -> Iterator[None]:
     flag, enabled = executor.grad_flag(), executor.enable_grad()
     executor.set_grad_flag(on)
     executor.set_enable_grad(True)  # A function that takes gradients itself needs it.
@@ -64,7 +64,7 @@ class _Bridged(_Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
-        with _recording(False):
+        with recording(False):
             found = context.pullback(list(grads))
         if executor.requires_grad() and (live := [grad for grad in found if grad is not None]):
             sources = [*context.saved_tensors, *(grad for grad in grads if grad is not None)]
@@ -91,15 +91,16 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
         )
     for tensor in inputs:
         tensor._requires_grad = True
-    with _recording(bool(targets)):
+    with recording(bool(targets)):
         outputs = function()
 
-    def pullback(grads: Gradients) -> Gradients:
+    def pullback(grads: Gradients, of_weights: bool = True) -> Gradients:
+        wanted = targets if of_weights else targets[: len(inputs)]
         pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None and y._requires_grad]
         if not pairs:
-            return [None] * len(targets)
+            return [None] * len(wanted)
         used, given = zip(*pairs, strict=True)
         keep_graph, create_graph, allow_unused = True, False, True
-        return list(run_backward(used, given, keep_graph, create_graph, targets, allow_unused, accumulate_grad=False))
+        return list(run_backward(used, given, keep_graph, create_graph, wanted, allow_unused, accumulate_grad=False))
 
     return pullback

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mindspore
-from mindspore import nn, ops
+from mindspore import nn
 
 from unistep.backends._backend import Module, RandomSource
 from unistep.backends._tensors import Array
@@ -22,7 +22,11 @@ def _write(state: Array) -> None:
 
 
 def draws_unseen(layer: Module) -> bool:
-    if not isinstance(layer, _DROPOUTS):
-        return False
-    operation = getattr(layer, "dropout", None)
-    return bool(operation.keep_prob < 1 if isinstance(operation, ops.Dropout) else layer.p)
+    return isinstance(layer, _DROPOUTS) and keep_probability(layer) < 1
+
+
+def keep_probability(dropout: Module) -> float:
+    """Each kind keeps it under another name."""
+    if isinstance(dropout, nn.Dropout1d):
+        return float(1 - dropout.prob)
+    return float((dropout.dropout if isinstance(dropout, nn.Dropout) else dropout).keep_prob)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import paddle
 
@@ -15,18 +15,18 @@ def gradients(loss: Tensor, targets: Sequence[Tensor], *, are_weights: bool) -> 
     if loss.stop_gradient or not live:
         return [None] * len(targets)
     if are_weights and all(target.is_leaf for target in live.values()):
-        grads = _through_backward(loss, list(live.values()))
+        grads = through_backward(loss.backward, list(live.values()))
     else:
         grads = paddle.grad([loss], list(live.values()), allow_unused=True)
     found = dict(zip(live, grads, strict=True))
     return [found.get(id(target)) for target in targets]
 
 
-def _through_backward(loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
+def through_backward(backward: Callable[[], object], weights: Sequence[Tensor]) -> Gradients:
     """`paddle.grad` would skip the weights' hooks, and would not see the weights inside `recompute`."""
     before = _take_grads(weights)
     try:
-        loss.backward()
+        backward()
     finally:
         found = _take_grads(weights)
         for weight, grad in zip(weights, before, strict=True):

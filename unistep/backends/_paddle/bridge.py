@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,25 @@ def _refuse(grads: Gradients) -> Gradients:
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
+    """A PyLayer must give None for each input that `paddle.grad` has not asked about, but is not told which.
+
+    So each input has one of its own, which only hands on what the joint one after them all has found.
+    """
+    if len(inputs) == 1:
+        return _attach(inputs, outputs, pullback)
+    found: dict[int, Tensor | None] = {}
+
+    def joint(grads: Gradients) -> Gradients:
+        found.update(enumerate(pullback(grads)))
+        return [paddle.zeros([])]
+
+    def token(place: int, tensor: Tensor) -> Tensor:
+        return _attach([tensor], [paddle.zeros([])], lambda _: [found.pop(place)])[0]
+
+    return _attach([paddle.add_n(list(itertools.starmap(token, enumerate(inputs))))], outputs, joint)
+
+
+def _attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
     pending = [pullback]
 
     def once(grads: Gradients) -> Gradients:

@@ -94,8 +94,9 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
         # A tape keeps only one of the gradients that are given for an output listed twice.
         outputs = [tf.identity(_value(y)) for y in function()]
 
-    def pullback(grads: Gradients) -> Gradients:
+    def pullback(grads: Gradients, of_weights: bool = True) -> Gradients:
+        wanted = targets if of_weights else targets[: len(inputs)]
         used, given = zip(*((y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None), strict=True)
-        return list(tape.gradient(list(used), targets, list(given)))
+        return list(tape.gradient(list(used), wanted, list(given)))
 
     return pullback

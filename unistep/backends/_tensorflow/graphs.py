@@ -37,7 +37,7 @@ def frozen_generators(function: Any) -> dict[str, Callable[[], object]]:
     bodies = (definition.node, *(inner.node_def for inner in definition.library.function))
     if any("seed2" in node.attr for body in bodies for node in body):
         found["the global seed"] = _seeding
-    for get in (generators._keras_global, generators._tensorflow_global):
+    for get in (generators.keras_global, generators.tensorflow_global):
         generator = get(make=False)
         if generator is not None and any(each is unwrap(generator.state).handle for each in function.captured_inputs):
             found[f"the global {type(generator).__name__}"] = functools.partial(get, make=False)

@@ -90,11 +90,12 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
     with torch.set_grad_enabled(bool(targets)):
         outputs = function()
 
-    def pullback(grads: Gradients) -> Gradients:
+    def pullback(grads: Gradients, of_weights: bool = True) -> Gradients:
+        wanted = targets if of_weights else targets[: len(inputs)]
         pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None and y.requires_grad]
         if not pairs:
-            return [None] * len(targets)
+            return [None] * len(wanted)
         used, given = zip(*pairs, strict=True)
-        return list(torch.autograd.grad(used, targets, given, retain_graph=True, allow_unused=True))
+        return list(torch.autograd.grad(used, wanted, given, retain_graph=True, allow_unused=True))
 
     return pullback

@@ -1,0 +1,94 @@
+"""A stack of f(u) = tanh(u Wᵀ + b) in NumPy: its exact passes, and the same through the solver."""
+
+import numpy as np
+
+from unistep._communication.single import Single
+from unistep._communication.wire import Wire
+from unistep.parallel._layers.grid import Grid
+from unistep.parallel._layers.means import Means
+from unistep.parallel._layers.solver import Equation, Method, Solver
+from unistep.parallel._layers.team import Team
+
+
+def draw(steps, width=4, seed=0, *, smooth=False, batch=5):
+    """Each layer's [W, b], an input and a target."""
+    random = np.random.default_rng(seed)
+    count = 3 if smooth else steps
+    w, b = random.normal(size=(count, width, width)) / np.sqrt(width), random.normal(size=(count, width)) / 10
+    if smooth:
+        angles = 2 * np.pi * np.arange(steps) / steps
+        mix = np.stack([np.ones(steps), np.cos(angles), np.sin(angles)], 1) / np.sqrt(2)
+        w, b = np.tensordot(mix, w, 1), mix @ b
+    return list(map(list, zip(w, b, strict=True))), *random.normal(size=(2, batch, width))
+
+
+def advance(layer, u, dt):
+    return u + dt * np.tanh(u @ layer[0].T + layer[1])
+
+
+def pull_back(layer, u, dt, grad):
+    """The gradients of the input and of [W, b]."""
+    inner = dt * grad / np.cosh(u @ layer[0].T + layer[1]) ** 2
+    return grad + inner @ layer[0], [inner.T @ u, inner.sum(0)]
+
+
+def exact(layers, data, target, final_time):
+    """The output, and the gradients of half the squared error for the input and by layer."""
+    dt, states, grads = final_time / len(layers), [data], {}
+    for layer in layers:
+        states.append(advance(layer, states[-1], dt))
+    grad = states[-1] - target
+    for index in reversed(range(len(layers))):
+        grad, grads[index] = pull_back(layers[index], states[index], dt, grad)
+    return states[-1], grad, grads
+
+
+def method(levels, iterations, **options):
+    return Method(iterations, **{"relaxations": (0, *[1] * levels)[: levels - 1]} | options)
+
+
+def squares(states):
+    return [float(np.sum(np.square(state, dtype=float))) for state in states]
+
+
+def solved(layers, data, target, final_time, levels, method, coarsening=4, mean=True, wire=None, log=None):
+    """As `exact`, with this rank's layers, and then the two solutions."""
+    wire = wire or Wire(Single())
+    grid, team = Grid(len(layers), levels, coarsening, wire.size, wire.rank), Team(wire, "test")
+    means = Means(grid).of({index: layers[index] for index in grid.layers}, team) if mean else {}
+    dt, inputs, grads = final_time / len(layers), {}, {}
+
+    def setting(step):
+        if log is not None:
+            log.append(step)
+        return means.get(step, layers[step.first]), dt * (step.stop - step.first)
+
+    def forward(step, u):
+        layer, size = setting(step)
+        return advance(layer, u, size)
+
+    def close_forward(step, u):
+        inputs[step.first] = u
+        return forward(step, u)
+
+    def backward(step, grad, closing=False):
+        (layer, size), u = setting(step), inputs[step.first]
+        for level in range(step.level if method.spatial else 0):
+            u = method.spatial[0](u, level)
+        grad, of_layer = pull_back(layer, u, size, grad)
+        if closing:
+            grads[step.first] = of_layer
+        return grad
+
+    there = Solver(grid, method, Equation(forward, close_forward, squares), team, backward=False).solve(data)
+    equation = Equation(backward, lambda step, grad: backward(step, grad, closing=True), squares)
+    back = Solver(grid, method, equation, team, backward=True).solve(there.end - target)
+    return there.end, back.end, grads, there, back
+
+
+def flat(grads):
+    return np.concatenate([each for index in sorted(grads) for each in grads[index]], axis=None)
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)

@@ -1,0 +1,91 @@
+"""What a layer-parallel stack needs of a framework, which a backend gives as its part "stack".
+
+The part has these, besides a subclass of `Block` under that name:
+
+- `Spread(blocks)`: a layer that holds some blocks, by index, and hands each call to its `_run`.
+- `Serial(blocks, step_size)`: a layer that takes all the steps itself. Both name block i "blocks.i".
+- `draw()` and `seed(number)`: a number from the framework's generators, and a way to set them.
+- `initializing(number)`: a context for making weights, which seeds what `seed` cannot.
+- `unrecorded()`: a context without autodiff, in which autocast stays as it is.
+- `record(function, inputs, weights)`: runs the function, and gives `pullback(grads, of_weights=True)`.
+- `constant(tensor)`: another handle on a tensor's value, which no graph knows.
+- `scaled(tensor, factor)`: the product with a Python number, in the tensor's own precision.
+- `overwrite(tensor, value)`: gives a weight or a buffer the value and the type of a tensor.
+- `set_trainable(weight, trainable)`.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from unistep.backends._backend import Backend, LayerTreeBackend, Module
+from unistep.backends._tensors import Tensor
+
+
+class Block(abc.ABC):
+    """A module of a stack, as it is during one forward pass."""
+
+    layers: list[Module]  # The module and all below it.
+    tensors: list[Tensor]  # Its weights and statistics, each once, in an order that follows from its structure.
+    moving: list[int]  # The places among them of those that a forward pass can change.
+
+    def __init__(self, backend: Backend, module: Module) -> None:
+        self.module, self.weights = module, backend.trainable(module)
+
+    @abc.abstractmethod
+    def replaced(self, values: Mapping[int, Tensor]) -> AbstractContextManager[None]:
+        """A context in which the module has these in place of some of its `tensors`. It may write to them."""
+
+    def seeded(self, number: int) -> AbstractContextManager[None]:
+        """A context that fixes what the module draws from generators of its own."""
+        return contextlib.nullcontext()
+
+    def call(self, state: Tensor, training: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.module(state, *args, **kwargs)
+
+    def weight_penalty(self) -> float:
+        """What the regularizers that its weights carry add to the loss."""
+        return 0.0
+
+    def adds_to_loss(self) -> bool:
+        """Whether its last call left other terms for the loss."""
+        return False
+
+
+class TreeBlock(Block):
+    """For frameworks whose layers look their tensors up in tables."""
+
+    def __init__(self, backend: Backend, module: Module) -> None:
+        super().__init__(backend, module)
+        assert isinstance(backend, LayerTreeBackend)
+        self.layers = [layer for _, layer in backend.layers(module)]
+        statistics = {id(each): each for layer in self.layers for each in backend.own_statistics(layer).values()}
+        found = {id(weight): weight for layer in self.layers for _, weight in backend.own_weights(layer)} | statistics
+        places = {key: place for place, key in enumerate(found)}
+        self.tensors, self.moving = list(found.values()), [places[key] for key in statistics]
+        self._entries = [
+            (table, name, places[id(tensor)])
+            for layer in self.layers
+            for table in self.tables(layer)
+            for name, tensor in table.items()
+            if id(tensor) in places
+        ]
+
+    def tables(self, layer: Module) -> Sequence[MutableMapping[str, Any]]:
+        """Private in every framework. Setting the attribute would check and register the value."""
+        return layer._parameters, layer._buffers
+
+    @contextlib.contextmanager
+    def replaced(self, values: Mapping[int, Tensor]) -> Iterator[None]:
+        changes = [(table, name, table[name], values[place]) for table, name, place in self._entries if place in values]
+        try:
+            for table, name, _, value in changes:
+                table[name] = value
+            yield
+        finally:
+            for table, name, before, _ in changes:
+                table[name] = before

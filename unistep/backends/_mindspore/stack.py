@@ -1,0 +1,115 @@
+"""MindSpore's side of a layer-parallel stack. `unistep.backends._blocks` describes these names."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import mindspore
+import numpy as np
+from mindspore import nn
+
+from unistep.backends._backend import Backend, Module
+from unistep.backends._blocks import TreeBlock
+from unistep.backends._mindspore import bridge, generators
+from unistep.backends._tensors import Tensor
+
+record = bridge.record
+_SPATIAL_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}  # One draw serves all of these.
+
+
+class Spread(nn.Cell):  # type: ignore[misc]
+    def __init__(self, blocks: Mapping[int, Module]) -> None:
+        super().__init__()
+        self.blocks = nn.CellDict({str(index): block for index, block in blocks.items()})
+
+    def construct(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # The compiler stops in this call and quotes its line, so the comment there is for the user.
+        return self._run(state, self.training, args, kwargs)  # A LayerParallel runs eagerly, not under jit.
+
+
+class Serial(nn.Cell):  # type: ignore[misc]
+    def __init__(self, blocks: Sequence[Module], step_size: float) -> None:
+        super().__init__()
+        self.blocks, self.step_size = nn.CellList(list(blocks)), step_size
+
+    def construct(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        for block in self.blocks:
+            state = state + scaled(block(state, *args, **kwargs).astype(state.dtype), self.step_size)
+        return state
+
+
+class Block(TreeBlock):
+    def __init__(self, backend: Backend, module: Module) -> None:
+        super().__init__(backend, module)
+        for layer in self.layers:
+            layer._self_check()  # A cell's first call does this, and would fail on what stands in for a parameter.
+
+    def tables(self, layer: Module) -> Sequence[MutableMapping[str, Any]]:
+        return layer._params, layer._buffers, layer.__dict__
+
+    @contextlib.contextmanager
+    def seeded(self, number: int) -> Iterator[None]:
+        """A dropout's kernel keeps its generator to itself, so for this call the masks come from NumPy."""
+        dropouts = [layer for layer in self.layers if layer.training and generators.draws_unseen(layer)]
+        random, default = np.random.default_rng(number), mindspore.default_generator
+
+        def first_draw(step: Tensor) -> Any:
+            del default._step
+            return default.manual_seed(number)._step(step)
+
+        try:
+            default._step = first_draw  # Seeding waits for all queued work, and few blocks use that generator.
+            for layer in dropouts:
+                vars(layer)["construct"] = functools.partial(_drop, layer, random)
+            yield
+        finally:
+            vars(default).pop("_step", None)
+            for layer in dropouts:
+                vars(layer).pop("construct", None)
+
+
+def _drop(layer: Module, random: np.random.Generator, tensor: Tensor) -> Tensor:
+    keep = generators.keep_probability(layer)
+    shared = next(count for kind, count in _SPATIAL_AXES.items() if isinstance(layer, kind))
+    shape = (*tensor.shape[: tensor.ndim - shared], *[1] * shared)
+    return tensor * mindspore.Tensor((random.random(shape) < keep) / (keep or 1), tensor.dtype)
+
+
+def draw() -> int:
+    return int(np.random.randint(2**31 - 1))  # mindspore.set_seed sets NumPy's generator, and not its own.
+
+
+def seed(number: int) -> None:
+    """`Block.seeded` and `initializing` do it."""
+
+
+def initializing(number: int) -> AbstractContextManager[None]:
+    mindspore.manual_seed(number)
+    return contextlib.nullcontext()
+
+
+def unrecorded() -> AbstractContextManager[None]:
+    return bridge.recording(False)
+
+
+def constant(tensor: Tensor) -> Tensor:
+    with unrecorded():  # stop_gradient would wait for all queued work.
+        return tensor if tensor.dtype == mindspore.bool_ else tensor * 1
+
+
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    return tensor * mindspore.Tensor(factor, tensor.dtype)  # A Python number would be rounded to float32.
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    if tensor.dtype != value.dtype:
+        tensor.set_dtype(value.dtype)
+    tensor.copy_(value)
+
+
+def set_trainable(weight: Tensor, trainable: bool) -> None:
+    weight.requires_grad = trainable

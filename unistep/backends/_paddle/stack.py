@@ -1,0 +1,70 @@
+"""Paddle's side of a layer-parallel stack. `unistep.backends._blocks` describes these names."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import paddle
+
+from unistep.backends._backend import Gradients, Module
+from unistep.backends._blocks import TreeBlock
+from unistep.backends._paddle import autograd
+from unistep.backends._tensors import Tensor
+
+Block = TreeBlock
+constant = paddle.Tensor.detach
+initializing = contextlib.nullcontext
+scaled = operator.mul
+seed = paddle.seed
+unrecorded = paddle.no_grad
+
+
+class Spread(paddle.nn.Layer):  # type: ignore[misc]
+    def __init__(self, blocks: Mapping[int, Module]) -> None:
+        super().__init__()
+        self.blocks = paddle.nn.LayerDict({str(index): block for index, block in blocks.items()})
+
+    def forward(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._run(state, self.training, args, kwargs)
+
+
+class Serial(paddle.nn.Layer):  # type: ignore[misc]
+    def __init__(self, blocks: Sequence[Module], step_size: float) -> None:
+        super().__init__()
+        self.blocks, self.step_size = paddle.nn.LayerList(blocks), step_size
+
+    def forward(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        for block in self.blocks:
+            state = state + self.step_size * block(state, *args, **kwargs).astype(state.dtype)
+        return state
+
+
+def draw() -> int:
+    return int(paddle.randint(0, 2**31 - 1, []))
+
+
+def record(
+    function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
+) -> Callable[..., Gradients]:
+    """Unlike a bridge's, this avoids `paddle.grad`, which ends the process if it runs inside another."""
+    for tensor in inputs:
+        tensor.stop_gradient = False
+    with paddle.enable_grad():
+        outputs = list(function())
+
+    def pullback(grads: Gradients, of_weights: bool = True) -> Gradients:
+        found = autograd.through_backward(lambda: paddle.autograd.backward(outputs, grads, True), [*inputs, *weights])
+        return found if of_weights else found[: len(inputs)]
+
+    return pullback
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    tensor.data = value
+
+
+def set_trainable(weight: Tensor, trainable: bool) -> None:
+    weight.stop_gradient = not trainable

@@ -1,0 +1,164 @@
+"""TensorFlow's side of a layer-parallel stack. `unistep.backends._blocks` describes these names."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+# Private: nothing public tells Keras's search for shapes from a tf.function, or pauses every tape.
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from tensorflow.python.eager import context
+from tensorflow.python.eager.record import stop_recording
+
+from unistep._errors import UnsupportedError
+from unistep.backends import _blocks
+from unistep.backends._backend import Backend, Module
+from unistep.backends._tensorflow import bridge, generators, losses, structure
+from unistep.backends._tensorflow.tensors import unwrap
+from unistep.backends._tensors import Tensor
+
+scaled = operator.mul
+unrecorded = stop_recording
+record = bridge.record
+
+
+class _Residual(keras.Layer):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(autocast=False)
+
+    def compute_output_shape(self, state_shape: Any) -> Any:
+        return state_shape
+
+    def compute_output_spec(self, state: Any, *args: Any, **kwargs: Any) -> Any:
+        return keras.KerasTensor(state.shape, state.dtype)
+
+
+class Spread(_Residual):
+    def __init__(self, blocks: Mapping[int, Module]) -> None:
+        super().__init__()
+        self.blocks = {str(index): block for index, block in blocks.items()}
+
+    def build(self, state_shape: Any) -> None:
+        """The blocks are built by their first call, which needs a whole state."""
+
+    def call(self, state: Tensor, *args: Any, training: bool | None = None, **kwargs: Any) -> Tensor:
+        if in_symbolic_scope():
+            return state
+        if not tf.executing_eagerly():
+            raise UnsupportedError(
+                "A LayerParallel talks to other ranks, and cannot run inside tf.function. Call it eagerly, give "
+                "Keras's compile() run_eagerly=True, or use to_serial()."
+            )
+        return self._run(tf.convert_to_tensor(state), bool(training), args, kwargs)
+
+    def _add_penalty(self, value: float) -> None:
+        self.add_loss(tf.constant(value, tf.float64))
+
+
+class Serial(_Residual):
+    def __init__(self, blocks: Sequence[Module], step_size: float) -> None:
+        super().__init__()
+        self.blocks, self.step_size, self.built = list(blocks), step_size, True
+
+    def call(self, state: Tensor, *args: Any, training: bool | None = None, **kwargs: Any) -> Tensor:
+        for block in self.blocks:
+            given = kwargs | {"training": training} if _takes_mode(block) else kwargs
+            state = state + self.step_size * tf.cast(block(state, *args, **given), state.dtype)
+        return state
+
+
+class Block(_blocks.Block):
+    def __init__(self, backend: Backend, module: Module) -> None:
+        super().__init__(backend, module)
+        found = structure.variables(module)
+        self.layers = [layer for _, layer in structure.layers(module)]
+        self.tensors = [unwrap(each.variable) for each in found]
+        self.moving = [place for place, each in enumerate(found) if not each.trainable]
+        self._generators = [each for layer in self.layers for _, each in generators.own(layer)]
+        self._takes_mode = _takes_mode(module)
+
+    @contextlib.contextmanager
+    def replaced(self, values: Mapping[int, Tensor]) -> Iterator[None]:
+        # Neither a read nor an assignment copies, and a tape keeps the value that it has read.
+        with unrecorded():
+            changes = [(self.tensors[place], self.tensors[place].read_value(), new) for place, new in values.items()]
+        try:
+            for variable, _, value in changes:
+                variable.assign(value, read_value=False)
+            yield
+        finally:
+            for variable, before, _ in changes:
+                variable.assign(before, read_value=False)
+
+    @contextlib.contextmanager
+    def seeded(self, number: int) -> Iterator[None]:
+        for place, generator in enumerate(self._generators, start=1):
+            _seed(generator, (number + place * 0x9E3779B1) % (2**31 - 1))
+        yield
+
+    def call(self, state: Tensor, training: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.module(state, *args, **kwargs, **({"training": training} if self._takes_mode else {}))
+
+    def weight_penalty(self) -> float:
+        with unrecorded():
+            return sum(float(weight.regularizer(weight)) for weight in self._regularized())
+
+    def adds_to_loss(self) -> bool:
+        return isinstance(self.module, keras.Layer) and len(self.module.losses) > len(self._regularized())
+
+    def _regularized(self) -> list[Tensor]:
+        return [weight for weight in self.weights if getattr(weight, "regularizer", None) is not None]
+
+
+def _takes_mode(module: Module) -> bool:
+    return isinstance(module, keras.Layer) or "training" in losses.parameter_names(module)
+
+
+def draw() -> int:
+    generators.keras_global(make=True)  # Its state can be put back only if it is there before `seed`.
+    return random.getrandbits(31)  # As Keras does for its seeds.
+
+
+def seed(number: int) -> None:
+    for generator in (generators.keras_global(make=False), generators.tensorflow_global(make=False)):
+        if generator is not None:
+            _seed(generator, number)
+
+
+def _seed(generator: Any, number: int) -> None:
+    if isinstance(generator, tf.random.Generator):
+        generator.reset_from_seed(number << 128)  # Into the key. The lower words count its draws.
+    else:
+        unwrap(generator.state).assign(np.array([number, 0]), read_value=False)
+
+
+@contextlib.contextmanager
+def initializing(number: int) -> Iterator[None]:
+    """For `tf.random.normal` and the like. Where their seeds come from is private."""
+    eager = context.context()
+    before = {name: vars(eager).get(name) for name in ("_seed", "_rng")}
+    tf.random.set_seed(number)
+    try:
+        yield
+    finally:
+        vars(eager).update(before)
+
+
+def constant(tensor: Tensor) -> Tensor:
+    return tf.stop_gradient(tensor)
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    tensor.assign(value)
+
+
+def set_trainable(weight: Tensor, trainable: bool) -> None:
+    if isinstance(weight, keras.Variable):  # A tf.Variable is made one way for good.
+        weight.trainable = trainable

@@ -1,0 +1,72 @@
+"""torch's side of a layer-parallel stack. `unistep.backends._blocks` describes these names."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from unistep.backends._backend import Module
+from unistep.backends._blocks import TreeBlock
+from unistep.backends._tensors import Tensor
+from unistep.backends._torch import bridge
+
+Block = TreeBlock
+constant = torch.Tensor.detach
+initializing = contextlib.nullcontext
+record = bridge.record
+scaled = operator.mul
+
+
+class Spread(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, blocks: Mapping[int, Module]) -> None:
+        super().__init__()
+        self.blocks = torch.nn.ModuleDict({str(index): block for index, block in blocks.items()})
+
+    def forward(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(state, self.training, args, kwargs)
+
+
+class Serial(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, blocks: Sequence[Module], step_size: float) -> None:
+        super().__init__()
+        self.blocks, self.step_size = torch.nn.ModuleList(blocks), step_size
+
+    def forward(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        for block in self.blocks:
+            state = state + self.step_size * block(state, *args, **kwargs).to(state.dtype)
+        return state
+
+
+def draw() -> int:
+    return int(torch.randint(2**31 - 1, (), device="cpu"))
+
+
+def seed(number: int) -> None:
+    # torch.manual_seed formats a traceback and queues a call for each kind of device that has not started.
+    torch.default_generator.manual_seed(number)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(number)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(number)
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.clear_autocast_cache()  # A weight's cast from here would be used again, and has no gradient.
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    tensor.data = value
+
+
+def set_trainable(weight: Tensor, trainable: bool) -> None:
+    weight.requires_grad_(trainable)

@@ -1,0 +1,1 @@
+"""Layer-parallel training: a residual stack spread over ranks, and solved by multigrid."""
