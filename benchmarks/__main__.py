@@ -5,7 +5,7 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import lazy, memory, rules, step, suites
+from benchmarks import lazy, memory, ranks, rules, step, suites
 from benchmarks.sizes import SIZES
 
 SUITES = {
@@ -14,6 +14,7 @@ SUITES = {
     **{f"lazy-{name}": functools.partial(lazy.lazy, name) for name in lazy.FRAMEWORKS},
     **{f"step-{name}": functools.partial(step.step, name) for name in step.FRAMEWORKS},
     **{f"memory-{name}": functools.partial(memory.memory, name) for name in memory.FRAMEWORKS},
+    "ranks": ranks.ranks,
     "compile": suites.compile_time,
 }
 

@@ -38,9 +38,9 @@ def run(side, count):
     return statistics.median(times)
 
 
-def in_turns(sides, rounds, seconds_a_turn=0.1):
-    """Each side's time in each round."""
-    counts = [max(3, round(seconds_a_turn / run(side, 3))) for side in sides]
+def in_turns(sides, rounds, seconds_a_turn=0.1, agree=list):
+    """Each side's time in each round. Several processes must `agree` on how many updates make a turn."""
+    counts = agree([max(3, round(seconds_a_turn / run(side, 3))) for side in sides])
     times = {side.name: [] for side in sides}
     for _ in range(rounds):
         for side, count in zip(sides, counts, strict=True):

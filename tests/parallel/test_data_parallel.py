@@ -342,3 +342,17 @@ def test_bad_options():
         TrainOneStep(print, SGD(), weights, shard_state=True)
     with pytest.raises(InvalidTypeError, match="connect"):
         TrainOneStep(print, SGD(), weights, comm="mpi")
+
+
+@on_2_and_3
+def test_each_frameworks_own_engine_gives_the_same(autodiff, ranks):
+    def over_own_engine(function):
+        return agreed(results(function, autodiff, ranks, engine=autodiff.name))
+
+    weights, reports, *_ = over_own_engine(whole_run)
+    expected, losses, _ = by_hand(batches(6))
+    assert_close([*weights, *(report[0] for report in reports)], [*expected, *losses[:5]])
+    # These reach the engine with buffers of every kind, and their runs over MPI are checked above.
+    for function in (normalised, unused):
+        found, over_mpi = over_own_engine(function), agreed(results(function, autodiff, ranks))
+        assert_close(found[1], over_mpi[1])

@@ -63,7 +63,7 @@ def both_ways(comm, framework, make_optimizer, shapes, dtype="float32", updates=
         weights = [(weight or framework.weight)(random.normal(size=shape), dtype) for shape in shapes]
         step = given_gradients(framework, make_optimizer(), weights, loss_scale=1, **options)
         for _ in range(updates):
-            step(*(random.integers(-8, 8, size=shape).astype("float32") / 4 for shape in shapes))
+            step(*(np.array(random.integers(-8, 8, size=shape) / 4, "float32") for shape in shapes))
         found.append(([framework.numpy(each) for each in weights], step.optimizer, weights))
     return found
 
