@@ -1,6 +1,6 @@
 """paddle.distributed: gloo for the host's memory, and NCCL for GPU tensors.
 
-The groups are made directly on Paddle's store, because `new_group` numbers them by a count that every process of
+The groups are made directly, because `new_group` numbers them by a count that every process of
 the job must keep in step. Messages go through groups of two, because a send moves a counter that all of a gloo
 group's ranks must agree on.
 """
@@ -8,6 +8,7 @@ group's ranks must agree on.
 from __future__ import annotations
 
 import os
+import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -50,16 +51,22 @@ class Store(Board):
 
     def add(self, key: str, amount: int) -> int:
         with self.lock:
-            return int(self.native.add(f"unistep/{key}", amount))
+            return int(self.native.add(f"unistep/count/{key}", amount))
+
+    def set(self, key: str, value: str) -> None:
+        with self.lock:
+            self.native.set(f"unistep/value/{key}", value)
+            self.add(key, 1)
+
+    def get(self, key: str) -> str | None:
+        with self.lock:
+            return self.native.get(f"unistep/value/{key}").decode() if self.add(key, 0) else None
 
     def post(self, note: str) -> None:
-        with self.lock:
-            self.native.set(f"unistep/note/{self._process}", note)
-            self.add(f"ended/{self._process}", 1)
+        self.set(f"note {self._process}", note)
 
     def read(self, process: int) -> str | None:
-        with self.lock:
-            return self.native.get(f"unistep/note/{process}").decode() if self.add(f"ended/{process}", 0) else None
+        return self.get(f"note {process}")
 
 
 class PaddleGroup(NamedGroup):
@@ -101,7 +108,8 @@ class PaddleGroup(NamedGroup):
             return self._gloo
         if self._nccl is None:
             key, limit = key_of(f"{self.name}/nccl"), int(self.timeout * 1000)
-            self._nccl = _core.ProcessGroupNCCL.create(self._store.native, self.rank, self.size, key, limit)
+            with self._store.lock:
+                self._nccl = _core.ProcessGroupNCCL.create(self._store.native, self.rank, self.size, key, limit)
         return self._nccl
 
     def _await_all(self) -> None:
@@ -123,13 +131,28 @@ class PaddleGroup(NamedGroup):
             self._gloo = self._new_gloo()
 
     def _new_gloo(self) -> Any:
+        """Each gets a store of its own: Paddle uses the same keys for all groups, which then read stale addresses."""
         name = f"{self.name}#{self._generation}"
-        arrived = self._store.add(name, 1)
-        while arrived < self.size:
+        if self.rank == 0:
+            host, port = distributed.ParallelEnv().current_endpoint.rpartition(":")[0], _free_port()
+            store = _core.TCPStore(host, port, True, 0)
+            self._store.set(name, f"{host}:{port}")
+        else:
+            while (address := self._store.get(name)) is None:
+                time.sleep(_POLL)
+            host, _, number = address.rpartition(":")
+            store = _core.TCPStore(host, int(number), False, 0)
+        arrived = store.add("arrived", 1)
+        while arrived < self.size:  # Paddle's own wait has a limit.
             time.sleep(_POLL)
-            arrived = self._store.add(name, 0)
-        with self._store.lock:
-            return _core.ProcessGroupGloo.create(self._store.native, self.rank, self.size, key_of(name))
+            arrived = store.add("arrived", 0)
+        return _core.ProcessGroupGloo.create(store, self.rank, self.size, key_of(name))
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
 
 
 def _tensor(buffer: Buffer) -> Tensor:
