@@ -49,6 +49,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("autodiff", [name for name in names if name != "numpy"], indirect=True)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def needs(item):
         if item.get_closest_marker("across"):
@@ -63,7 +64,10 @@ def pytest_collection_modifyitems(config, items):
 
     selected = set(chosen(config))
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    # The jobs of several ranks hold their memory until the end, so the tests that use them come last.
+    items[:] = sorted(
+        filter(is_wanted, items), key=lambda item: "parallel" in item.path.relative_to(config.rootpath).parts
+    )
 
 
 @pytest.fixture(scope="session")

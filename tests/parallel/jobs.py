@@ -1,4 +1,4 @@
-"""Runs a module's scenarios on real processes, which stay on loopback.
+"""Runs scenarios on real processes, which stay on loopback.
 
 Starting a framework takes seconds, so one job runs many scenarios, and each test looks at what one of them gave:
 
@@ -10,6 +10,7 @@ Starting a framework takes seconds, so one job runs many scenarios, and each tes
         assert results(adds, framework, ranks=2) == [2, 2]
 """
 
+import atexit
 import functools
 import importlib
 import json
@@ -18,6 +19,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 import warnings
 from pathlib import Path
@@ -26,6 +28,7 @@ from tests.parallel import supervisor
 from tests.processes import ROOT
 
 SCENARIOS = {}
+_JOBS = {}
 BIN = Path(sys.executable).parent
 _RANK = """import os
 for stream in (1, 2):
@@ -50,9 +53,8 @@ def shared_folder():
 
 
 def results(function, framework, ranks, engine="mpi"):
-    """What a scenario returned on each rank. All the scenarios of its module run in one job, once."""
-    outcomes, log = _job(function.__module__, framework.name, ranks, engine)
-    found = [each.get(function.__name__, ("lost", log)) for each in outcomes]
+    """What a scenario returned on each rank. It runs once, in a job that later scenarios use too."""
+    found = _outcomes(function, framework.name, ranks, engine)
     assert all(status == "returned" for status, _ in found), "\n".join(v for s, v in found if s != "returned")
     return [value for _, value in found]
 
@@ -115,34 +117,69 @@ def _variables(engine, ranks):
     return [{"TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": task})} for task in tasks]
 
 
+class _Job:
+    """Ranks that stay up, each waiting on a pipe for the name of the next scenario."""
+
+    def __init__(self, backend, ranks, engine):
+        self._held = tempfile.TemporaryDirectory()
+        self._folder, self._pipes, self.log = Path(self._held.name), [], ""
+        for rank in range(ranks):
+            os.mkfifo(self._folder / f"requests-{rank}")
+            self._pipes.append(os.open(self._folder / f"requests-{rank}", os.O_RDWR))
+        code = f"from tests.parallel import jobs; jobs.work({backend!r})"
+
+        def run():
+            # A launcher would cost one more import of the framework. test_launchers.py runs the real ones.
+            self.log = launch(engine, ranks, "-c", code, folder=self._folder, timeout=7200, by_hand=True).stdout
+
+        self.thread = threading.Thread(target=run, daemon=True)
+        self.thread.start()
+        atexit.register(self.close)
+
+    def outcomes(self, function):
+        name = f"{function.__module__}:{function.__name__}"
+        paths = [self._folder / f"{name}-{rank}" for rank in range(len(self._pipes))]
+        self._ask(name)
+        while self.thread.is_alive() and not all(path.exists() for path in paths):
+            self.thread.join(0.01)
+        return [pickle.loads(path.read_bytes()) if path.exists() else ("lost", self.log) for path in paths]
+
+    def close(self):
+        self._ask("")
+        self.thread.join(30)
+
+    def _ask(self, line):
+        for pipe in self._pipes:
+            os.write(pipe, f"{line}\n".encode())
+
+
 @functools.cache
-def _job(module, backend, ranks, engine):
-    with tempfile.TemporaryDirectory() as folder:
-        code = f"from tests.parallel import jobs; jobs.work({module!r}, {backend!r}, {engine!r})"
-        # A launcher would cost one more import of the framework. test_launchers.py runs the real ones.
-        log = launch(engine, ranks, "-c", code, folder=folder, by_hand=True).stdout
-        paths = [Path(folder, f"outcomes-{rank}") for rank in range(ranks)]
-        return [pickle.loads(path.read_bytes()) if path.exists() else {} for path in paths], log
+def _outcomes(function, *kind):
+    if kind not in _JOBS or not _JOBS[kind].thread.is_alive():
+        _JOBS[kind] = _Job(*kind)
+    outcomes = _JOBS[kind].outcomes(function)
+    if any(status != "returned" for status, _ in outcomes):
+        _JOBS.pop(kind).close()  # Its ranks may be out of step.
+    return outcomes
 
 
-def work(module, backend, engine):
-    """One rank's part. UNISTEP_TEST_SCENARIOS, a comma-separated list, narrows it while you work on a few."""
+def work(backend):
+    """One rank's part."""
     import unistep
     from tests import frameworks
 
-    comm, outcomes = unistep.parallel.connect(), {}
+    comm, folder = unistep.parallel.connect(timeout=600), shared_folder()
     framework = frameworks.load(backend)
-    importlib.import_module(module)
     warnings.simplefilter("error", unistep.UnistepWarning)
-    only = os.environ.get("UNISTEP_TEST_SCENARIOS")
-    for name, (function, limits) in SCENARIOS[module].items():
-        fits = all(
-            limit is None or own in limit for limit, own in zip(limits, (backend, comm.size, engine), strict=True)
-        )
-        if fits and (not only or name in only.split(",")):
+    with open(folder / f"requests-{comm.rank}") as requests:
+        while request := requests.readline().strip():
+            module, name = request.split(":")
+            (folder / module).mkdir(exist_ok=True)
+            os.environ["UNISTEP_TEST_FOLDER"] = str(folder / module)
             try:
-                outcomes[name] = "returned", function(comm, framework)
+                outcome = "returned", getattr(importlib.import_module(module), name)(comm, framework)
             except BaseException:
-                outcomes[name] = "raised", f"On rank {comm.rank}:\n{traceback.format_exc()}"
-            (shared_folder() / f"outcomes-{comm.rank}").write_bytes(pickle.dumps(outcomes))
+                outcome = "raised", f"On rank {comm.rank}:\n{traceback.format_exc()}"
+            (written := folder / f"outcome-{comm.rank}").write_bytes(pickle.dumps(outcome))
+            written.rename(folder / f"{request}-{comm.rank}")
             comm._wire.meet(f"the end of {name}")
