@@ -1,4 +1,4 @@
-"""All that the tutorials write per framework: the layers, the loss and the seed."""
+"""All that the tutorials write per framework: the layers, the loss, the seed and a few operations."""
 
 import sys
 
@@ -11,6 +11,7 @@ class Torch:
 
         torch.manual_seed(seed)
         self.nn, self.mean, self.cross_entropy = torch.nn, torch.mean, torch.nn.CrossEntropyLoss()
+        self.torch, self.tensor, self.reshape, self.transpose = torch, torch.tensor, torch.reshape, torch.t
 
     def cnn(self, dropout):
         nn = self.nn
@@ -20,14 +21,24 @@ class Torch:
     def mlp(self, inputs, hidden, outputs):
         return self.nn.Sequential(self.nn.Linear(inputs, hidden), self.nn.ReLU(), self.nn.Linear(hidden, outputs))
 
+    def smooth_mlp(self, width):
+        nn = self.nn
+        return nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1))
+
+    def derivative(self, function, points):
+        points = points if points.requires_grad else points.detach().requires_grad_()
+        return self.torch.autograd.grad(function(points).sum(), points, create_graph=True)[0]
+
 
 class TensorFlow:
     def __init__(self, seed):
         import keras
+        import tensorflow as tf
 
         keras.utils.set_random_seed(seed)
         self.keras, self.mean = keras, keras.ops.mean
         self.cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        self.tf, self.tensor, self.reshape, self.transpose = tf, tf.constant, tf.reshape, tf.transpose
 
     def cnn(self, dropout):
         nn = self.keras.layers
@@ -44,6 +55,16 @@ class TensorFlow:
         nn = self.keras.layers
         return self.keras.Sequential([nn.Input((inputs,)), nn.Dense(hidden, activation="relu"), nn.Dense(outputs)])
 
+    def smooth_mlp(self, width):
+        nn = self.keras.layers
+        return self.keras.Sequential([nn.Input((2,)), nn.Dense(width, "tanh"), nn.Dense(width, "tanh"), nn.Dense(1)])
+
+    def derivative(self, function, points):
+        with self.tf.GradientTape() as tape:
+            tape.watch(points)
+            values = function(points)
+        return tape.gradient(values, points)
+
 
 class Paddle:
     def __init__(self, seed):
@@ -51,6 +72,7 @@ class Paddle:
 
         paddle.seed(seed)
         self.nn, self.mean, self.cross_entropy = paddle.nn, paddle.mean, paddle.nn.CrossEntropyLoss()
+        self.paddle, self.tensor, self.reshape, self.transpose = paddle, paddle.to_tensor, paddle.reshape, paddle.t
 
     def cnn(self, dropout):
         nn = self.nn
@@ -60,6 +82,14 @@ class Paddle:
     def mlp(self, inputs, hidden, outputs):
         return self.nn.Sequential(self.nn.Linear(inputs, hidden), self.nn.ReLU(), self.nn.Linear(hidden, outputs))
 
+    smooth_mlp = Torch.smooth_mlp  # The layers have the same names.
+
+    def derivative(self, function, points):
+        if points.stop_gradient:
+            points = points.detach()
+            points.stop_gradient = False
+        return self.paddle.grad(function(points).sum(), points, create_graph=True)[0]
+
 
 class MindSpore:
     def __init__(self, seed):
@@ -68,6 +98,8 @@ class MindSpore:
         mindspore.set_seed(seed)
         self.nn, self.mean = mindspore.nn, mindspore.ops.mean
         self.cross_entropy = mindspore.nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
+        self.grad, self.tensor = mindspore.grad, mindspore.Tensor
+        self.reshape, self.transpose = mindspore.ops.reshape, mindspore.ops.t
 
     def cnn(self, dropout):
         nn = self.nn
@@ -76,6 +108,14 @@ class MindSpore:
 
     def mlp(self, inputs, hidden, outputs):
         return self.nn.SequentialCell(self.nn.Dense(inputs, hidden), self.nn.ReLU(), self.nn.Dense(hidden, outputs))
+
+    def smooth_mlp(self, width):
+        nn = self.nn
+        hidden = [nn.Dense(2, width, activation="tanh"), nn.Dense(width, width, activation="tanh")]
+        return nn.SequentialCell(*hidden, nn.Dense(width, 1))
+
+    def derivative(self, function, points):
+        return self.grad(lambda points: function(points).sum())(points)
 
 
 FRAMEWORKS = {"torch": Torch, "tensorflow": TensorFlow, "paddle": Paddle, "mindspore": MindSpore}

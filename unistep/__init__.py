@@ -1,6 +1,6 @@
 """One optimizer and one training step for torch, TensorFlow/Keras, Paddle and MindSpore."""
 
-from unistep import callbacks, clipping, maths, metrics, optimizers, parallel, schedules, transforms
+from unistep import callbacks, clipping, inverse, maths, metrics, optimizers, parallel, schedules, transforms
 from unistep._errors import (
     CheckpointError,
     CommunicationError,
@@ -60,6 +60,7 @@ __all__ = [
     "WithLoss",
     "callbacks",
     "clipping",
+    "inverse",
     "maths",
     "metrics",
     "named_weights",

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from unistep._checkpoint.file import as_path
-from unistep._errors import InvalidValueError, MissingFrameworkError
+from unistep._display import new_figure
+from unistep._errors import InvalidValueError
 
 _NOT_PLOTTED = ("epoch", "nonfinite", "seconds")
 
@@ -55,7 +56,7 @@ class History(Mapping[str, list[float]]):
         if not names or any(name not in self for name in names):
             raise InvalidValueError(f"names must be some of {list(self)}; got {names}.")
         target = None if path is None else as_path(path)
-        figure = _figure(target is None, figsize=(4 * len(names), 3.2), layout="constrained")
+        figure = new_figure("History.plot", target is None, figsize=(4 * len(names), 3.2), layout="constrained")
         for panel, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
             for line in filter(self.__contains__, (name, f"val_{name}")):
                 panel.plot(range(1, len(self._rows) + 1), self[line], marker=".", label=line)
@@ -70,15 +71,3 @@ class History(Mapping[str, list[float]]):
 
     def _names(self) -> dict[str, None]:
         return dict.fromkeys(name for row in self._rows for name in row)
-
-
-def _figure(for_screen: bool, **options: Any) -> Any:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise MissingFrameworkError("History.plot needs matplotlib: pip install 'unistep[plot]'") from error
-    if not for_screen:
-        return Figure(**options)
-    from matplotlib import pyplot
-
-    return pyplot.figure(**options)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from unistep import _checks
+from unistep._display import watched_console
 from unistep._errors import InvalidValueError
 from unistep._model.tally import Tally
 
@@ -29,7 +30,7 @@ class Report:
         self._drawn_at = -math.inf
 
     def __enter__(self) -> None:
-        if self._verbose and (console := _watched_console()) is not None:
+        if self._verbose and (console := watched_console()) is not None:
             from rich import progress
 
             self._bar = progress.Progress(
@@ -84,14 +85,3 @@ class Report:
 
 def _figures(figures: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
-
-
-def _watched_console() -> Any:
-    # rich would take FORCE_COLOR for a terminal, and CI services set that for their logs.
-    is_terminal = bool(sys.stdout and sys.stdout.isatty())
-    if not (is_terminal or "ipykernel" in sys.modules):
-        return None
-    from rich.console import Console
-
-    console = Console()
-    return console if console.is_jupyter or (is_terminal and console.is_interactive) else None

@@ -1,0 +1,54 @@
+"""What `inverse` needs of a framework: copies of the user's models and tensors, on any device."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from unistep._errors import InvalidValueError, UnsupportedError
+from unistep.backends._backend import Backend, Module
+from unistep.backends._tensors import Tensor
+
+
+class Copies:
+    """As it stands, it suits a backend with one device. Another subclasses it, as `Copies` in its part "copies"."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def device_of(self, tensor: Tensor) -> str:
+        return self.backend.tensors.describe(tensor).device
+
+    def device_named(self, device: object) -> str:
+        """A user's device as `device_of` spells it. Raises if it cannot be used."""
+        if str(device).lower() != "cpu":
+            raise InvalidValueError(f"The only device of the {self.backend.name} backend is 'cpu'.")
+        return "cpu"
+
+    def running_on(self, device: str) -> AbstractContextManager[object]:
+        """The context for the user's code, if operations do not follow their inputs to a device."""
+        return contextlib.nullcontext()
+
+    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+        """Modules that share weights with each other as these do, and none with these. No device leaves them theirs."""
+        return copy.deepcopy(list(modules))
+
+    def set_apart(self, weights: Sequence[Tensor]) -> None:
+        """Make sure that autodiff can tell these copies from their originals."""
+
+    def trainable(self, tensor: Tensor, device: str) -> Tensor:
+        """A weight that starts as `tensor`, which is new, and is differentiated as a module's weights are."""
+        if self.backend.has_autodiff:
+            raise UnsupportedError(f"The {self.backend.name} backend cannot fit tensors and networks together.")
+        return tensor
+
+    def like(self, original: Tensor, tensor: Tensor) -> Tensor:
+        """`tensor`, which is new, as a parameter or a variable if `original` is one."""
+        return tensor
+
+
+def copies_for(backend: Backend) -> Copies:
+    kind: type[Copies] = backend.part("copies", "copy models").Copies if backend.has_part("copies") else Copies
+    return kind(backend)

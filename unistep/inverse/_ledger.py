@@ -1,0 +1,106 @@
+"""The terms of all ranks under their names, and each sub-batch's share of its term."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unistep import _checks
+from unistep._errors import InvalidValueError
+from unistep._networks import free_name
+from unistep._steps.inputs import batch_size
+from unistep.backends._tensors import Tensors
+from unistep.inverse._team import Team
+from unistep.inverse._terms import TOTAL, LossTerm
+
+
+class _Entry(NamedTuple):
+    """What the other ranks need to know of a term."""
+
+    name: str
+    is_named: bool
+    weight: float
+    reduction: str
+    has_batches: bool
+    refreshes: bool
+
+
+class Ledger:
+    """`names` and `weights` are the same on every rank. `terms` are this rank's, each with its row in those."""
+
+    def __init__(self, terms: Sequence[LossTerm], team: Team) -> None:
+        everyone = team.gather([_entry(term) for term in terms])
+        _check_names(everyone)
+        taken = {TOTAL, *(entry.name for entries in everyone for entry in entries if entry.is_named)}
+        rows: dict[str, _Entry] = {}
+        self.terms: list[tuple[int, LossTerm]] = []
+        for rank, entries in enumerate(everyone):
+            for index, entry in enumerate(entries):
+                name = entry.name if entry.is_named else free_name(entry.name, taken)
+                taken.add(name)
+                first = rows.setdefault(name, entry)
+                if (first.weight, first.reduction) != (entry.weight, entry.reduction):
+                    raise InvalidValueError(
+                        f"Ranks that share the term {name!r} must agree, but rank {rank} has weight={entry.weight} and "
+                        f"reduction={entry.reduction!r}, and an earlier one {first.weight} and {first.reduction!r}."
+                    )
+                if rank == team.rank:
+                    self.terms.append((list(rows).index(name), terms[index]))
+        self.names, self.weights = list(rows), np.array([entry.weight for entry in rows.values()])
+        if not self.weights.any():
+            found = "every term has weight 0" if rows else "terms is empty"
+            raise InvalidValueError(f"There is nothing to minimize: {found}.")
+        self.refreshes = any(entry.refreshes for entries in everyone for entry in entries)
+        self._are_means = [entry.reduction == "mean" for entry in rows.values()]
+        self._team = team
+
+    def shares(self, tensors: Tensors) -> list[list[float]]:
+        """For each of this rank's terms, the factor on each sub-batch. The value and the gradient both use it."""
+        totals = np.zeros(len(self.names))
+        with self._team.together():
+            sizes = [_sizes(term, self.names[row], tensors) for row, term in self.terms]
+            for (row, _), own in zip(self.terms, sizes, strict=True):
+                totals[row] = sum(own)
+        totals = self._team.sum(totals)
+        for name, total in zip(self.names, totals, strict=True):
+            if not total:
+                raise InvalidValueError(f"The term {name!r} has no batches, or only ones whose batch_weight is 0.")
+        return [
+            [size / totals[row] if self._are_means[row] else size for size in own]
+            for (row, _), own in zip(self.terms, sizes, strict=True)
+        ]
+
+
+def _entry(term: LossTerm) -> _Entry:
+    own_name = str(getattr(term.fn, "__name__", ""))
+    name = term.name or (own_name if own_name.isidentifier() else "term")
+    return _Entry(name, bool(term.name), term.weight, term.reduction, term.batches is not None, bool(term.refresh))
+
+
+def _check_names(everyone: list[list[_Entry]]) -> None:
+    holders: dict[str, int] = {}
+    for rank, entries in enumerate(everyone):
+        given = [entry.name for entry in entries if entry.is_named]
+        for entry in entries:
+            if given.count(entry.name) > 1:
+                raise InvalidValueError(f"Two terms are named {entry.name!r}. Give each a name of its own.")
+            is_ambiguous = not entry.is_named and entry.has_batches and entry.reduction == "mean"
+            if is_ambiguous and holders.setdefault(entry.name, rank) != rank:
+                raise InvalidValueError(
+                    f"Several ranks have a term with batches and no name ({entry.name!r}). Give it the same name on "
+                    "each for one mean over all their batches, or different names for the sum of their means."
+                )
+
+
+def _sizes(term: LossTerm, name: str, tensors: Tensors) -> list[float]:
+    if term.batches is None:
+        return [1.0]
+    batches = (term.batches[index] for index in range(len(term.batches)))
+    if term.reduction == "sum":
+        return [1.0] * len(term.batches)
+    if term.batch_weight is None:
+        return [batch_size(tensors, batch) for batch in batches]
+    label, weights = f"The batch_weight of the term {name!r}", map(term.batch_weight, batches)
+    return [_checks.number(label, tensors.to_numpy(w).item() if tensors.owns(w) else w, at_least=0) for w in weights]

@@ -1,0 +1,176 @@
+"""The value and the gradient of the sum of all terms, over all sub-batches, devices and ranks."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from unistep._errors import InvalidTypeError, InvalidValueError, NonFiniteError, some, type_name, warn
+from unistep.backends._tensors import Array
+from unistep.inverse._ledger import Ledger
+from unistep.inverse._passes import Pass, Replica
+from unistep.inverse._space import Space
+from unistep.inverse._team import Team
+from unistep.inverse._terms import LossTerm
+from unistep.inverse._unknowns import Unknowns
+
+_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Point:
+    """An evaluation. Only `aux` differs between ranks. Its arrays are never written."""
+
+    x: Array  # The entries that may move.
+    loss: float
+    gradient: Array
+    values: Array  # Each term's, before its weight.
+    rounding: float  # The sum of the last places of the parts of `loss`.
+    aux: dict[str, Any]
+    defect: str  # What is not finite. Empty if all is.
+
+
+class _Sums:
+    """Views of one buffer, which the ranks add in one call."""
+
+    def __init__(self, unknowns: Unknowns, terms: int, buffer: Array | None = None) -> None:
+        sizes = (unknowns.size, terms, terms, terms, len(unknowns.leaves), 1)
+        self.buffer = np.zeros(sum(sizes)) if buffer is None else buffer
+        parts = (self.buffer[a:b] for a, b in itertools.pairwise((0, *itertools.accumulate(sizes))))
+        self.gradient, self.values, self.bad_gradients, self.dependent_terms, self.used_leaves, self.rounding = parts
+
+
+class Objective:
+    def __init__(self, unknowns: Unknowns, space: Space, ledger: Ledger, team: Team, devices: Any) -> None:
+        self.unknowns, self.space, self.ledger, self._team = unknowns, space, ledger, team
+        with team.together():
+            self._devices = _dealt(unknowns, [term for _, term in ledger.terms], devices)
+            self._replicas = {device: Replica(unknowns, device) for device in dict.fromkeys(self._devices)}
+        self._shares = ledger.shares(unknowns.backend.tensors)
+        self._is_checked = False
+
+    def evaluate(self, x: Array) -> Point:
+        ledger, aux = self.ledger, dict[str, Any]()
+        sums = _Sums(self.unknowns, len(ledger.names))
+        with self._team.together():
+            for row, term, share, done in self._passes(self.space.whole(x)):
+                self._add(sums, row, share, done)
+                if term.has_aux and term.batches is None:
+                    aux[ledger.names[row]] = done.aux
+                elif term.has_aux:
+                    aux.setdefault(ledger.names[row], []).append(done.aux)
+                del done
+        if self._team.size > 1:
+            sums = _Sums(self.unknowns, len(ledger.names), self._team.sum(sums.buffer))
+        counted, gradient = ledger.weights != 0, sums.gradient[self.space.free]
+        with np.errstate(all="ignore"):
+            loss = float((ledger.weights[counted] * sums.values[counted]).sum())
+        defect = self._defect(sums, loss, gradient)
+        if not self._is_checked:
+            self._check_start(sums, defect)
+        return Point(x, loss, gradient, sums.values.copy(), float(sums.rounding[0]), aux, defect)
+
+    def refresh(self, x: Array) -> None:
+        with self._team.together():
+            for _, term in self.ledger.terms:
+                if term.refresh is not None:
+                    term.refresh(self.unknowns.values(self.space.whole(x)))
+        self._shares = self.ledger.shares(self.unknowns.backend.tensors)
+
+    def _passes(self, vector: Array) -> Iterator[tuple[int, LossTerm, float, Pass]]:
+        """Reading a result waits for its device. So that the others work meanwhile, results come a few passes late."""
+        for replica in self._replicas.values():
+            replica.move_to(vector)
+        waiting: collections.deque[tuple[int, LossTerm, float, Pass]] = collections.deque()
+        for (row, term), device, shares in zip(self.ledger.terms, self._devices, self._shares, strict=True):
+            label = f"The term {self.ledger.names[row]!r}"
+            if term.batches is not None and len(term.batches) != len(shares):
+                raise InvalidValueError(f"{label} changed its number of batches within a round. Do that in refresh.")
+            for index, share in enumerate(shares):
+                if self._team.interrupted:
+                    return
+                if share:  # The mean of an empty batch is NaN.
+                    batch = () if term.batches is None else (term.batches[index],)
+                    waiting.append((row, term, share, self._replicas[device].differentiate(term, label, batch)))
+                if len(waiting) == len(self._replicas):
+                    yield waiting.popleft()
+        yield from waiting
+
+    def _add(self, sums: _Sums, row: int, share: float, done: Pass) -> None:
+        unknowns, tensors = self.unknowns, self.unknowns.backend.tensors
+        value, factor = tensors.to_numpy(done.loss).item(), share * self.ledger.weights[row]
+        with np.errstate(all="ignore"):
+            sums.values[row] += share * value
+            if not factor:
+                return
+            sums.rounding += abs(factor * value) * max(unknowns.eps, _EPS[tensors.describe(done.loss).dtype])
+            for number, (leaf, grad) in enumerate(zip(unknowns.leaves, done.grads, strict=True)):
+                if grad is None:
+                    continue
+                sums.dependent_terms[row] = sums.used_leaves[number] = 1
+                # Every framework gives d/dRe + i d/dIm for a complex tensor, which is the gradient of its pairs.
+                array, total = tensors.to_numpy(grad), leaf.within(sums.gradient)
+                total += array if factor == 1 else np.multiply(array, factor, dtype=total.dtype)
+                if not np.isfinite(array).all():
+                    alone = np.zeros(unknowns.size)
+                    leaf.within(alone)[...] = array
+                    sums.bad_gradients[row] += not np.isfinite(alone[self.space.free]).all()
+
+    def _defect(self, sums: _Sums, loss: float, gradient: Array) -> str:
+        if np.isfinite(loss) and np.isfinite(gradient).all():
+            return ""
+        ledger = self.ledger
+        for name, weight, value, bad in zip(ledger.names, ledger.weights, sums.values, sums.bad_gradients, strict=True):
+            if weight and not np.isfinite(value):
+                return f"the term {name!r} is {value}"
+            if bad:
+                return f"the gradient of the term {name!r} is not finite"
+        return "the sum of the terms is beyond the range of float64"
+
+    def _check_start(self, sums: _Sums, defect: str) -> None:
+        ledger = self.ledger
+        if defect:
+            raise NonFiniteError(
+                f"At x0, {defect}. Start from another point, and look for a root, a logarithm or a division at 0."
+            )
+        for name, weight, depends in zip(ledger.names, ledger.weights, sums.dependent_terms, strict=True):
+            if weight and not depends:
+                raise InvalidValueError(
+                    f"The term {name!r} does not depend on x. It must use its argument, which is a copy of x0, and not "
+                    "x0 itself. Look also for a detach, a stop_gradient, a trip through NumPy or an argmax."
+                )
+        if unused := [leaf.name for leaf, used in zip(self.unknowns.leaves, sums.used_leaves, strict=True) if not used]:
+            is_free = np.zeros(self.unknowns.size, bool)
+            is_free[self.space.free] = True
+            if unused := [
+                leaf.name for leaf in self.unknowns.leaves if leaf.name in unused and is_free[leaf.place].any()
+            ]:
+                warn(f"No term depends on {some(unused)} in x0. If that is meant, freeze or mask it.")
+        self._is_checked = True
+        for replica in self._replicas.values():
+            replica.settle()
+
+
+def _dealt(unknowns: Unknowns, terms: Sequence[LossTerm], devices: Any) -> list[str]:
+    """Each term's device. Those without their own take `devices` in turn."""
+
+    def named(label: str, device: object) -> str:
+        try:
+            return unknowns.copies.device_named(device)
+        except Exception as error:  # Each framework has its own kinds.
+            raise InvalidValueError(f"{label} {device!r} cannot be used. {error}") from error
+
+    if devices is not None:
+        if not isinstance(devices, list | tuple):
+            raise InvalidTypeError(f"devices must be a list of devices, not {type_name(devices)}.")
+        if not devices:
+            raise InvalidValueError("devices is empty. Name some, or leave it out.")
+        if terms and all(term.device is not None for term in terms):
+            raise InvalidValueError("Every term has a device of its own, so devices cannot take effect.")
+    turns = itertools.cycle([named("In devices,", device) for device in devices] if devices else [""])
+    return [next(turns) if term.device is None else named("A term's device", term.device) for term in terms]

@@ -1,0 +1,117 @@
+"""One term or sub-batch, differentiated on one device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unistep import _networks
+from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
+from unistep._steps.inputs import as_tensors, map_leaves
+from unistep.backends._backend import Gradients, Problem
+from unistep.backends._tensors import Array, Tensor
+from unistep.inverse._terms import LossTerm
+from unistep.inverse._unknowns import Unknowns
+
+
+class Pass(NamedTuple):
+    """It holds no graph."""
+
+    loss: Tensor
+    aux: Any
+    grads: Gradients
+
+
+class Replica:
+    """`x` on one device. An empty name leaves each tensor where `x0` has it."""
+
+    def __init__(self, unknowns: Unknowns, device: str) -> None:
+        self._unknowns, self._backend, self._device = unknowns, unknowns.backend, device
+        self._copy = unknowns.working_copy(device) if unknowns.has_networks else None
+        self._tensors: list[Tensor] = self._copy.tensors if self._copy else []
+        self._weight_count: int | None = self._count_weights()
+
+    def move_to(self, vector: Array) -> None:
+        if self._copy:
+            self._unknowns.write(self._copy, vector)
+            return
+        self._tensors = [self._unknowns.tensor(leaf, vector, self._device) for leaf in self._unknowns.leaves]
+        for tensor in self._tensors:
+            if isinstance(tensor, np.ndarray):
+                tensor.flags.writeable = False  # The next term gets the same one.
+
+    def differentiate(self, term: LossTerm, label: str, batch: Sequence[Any]) -> Pass:
+        """`batch` is the arguments after `x`."""
+        backend, unknowns = self._backend, self._unknowns
+
+        def forward(*inputs: Tensor) -> Any:
+            output = term.fn(unknowns.nest(things or inputs), *batch)
+            return output if backend.has_autodiff else self._with_listed_gradients(label, output)
+
+        def split(output: Any) -> tuple[Tensor, Any]:
+            if term.has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+                raise InvalidTypeError(f"{label} has has_aux=True, so it must give (loss, aux): {type_name(output)}.")
+            loss, aux = output if term.has_aux else (output, None)
+            if isinstance(loss, int | float) and not backend.tensors.owns(loss):
+                raise InvalidTypeError(f"{label} gave a Python number, which does not depend on x. Return the tensor.")
+            try:
+                _networks.check_loss(backend, loss)
+            except UnistepError as error:
+                raise type(error)(f"{label}: {error}") from None
+            return loss, aux
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(unknowns.copies.running_on(self._device))
+            batch = as_tensors(backend.tensors, batch, lambda: self._tensors)
+            # In training mode dropout would give another loss at each call. `differentiate` turns gradients back on.
+            things = [
+                stack.enter_context(backend.predicting(thing)) if backend.is_module(thing) else thing
+                for thing in (self._copy.things if self._copy else ())
+            ]
+            problem = Problem(forward, split, [] if self._copy else self._tensors, lambda: self._tensors)
+            loss, aux, grads = backend.differentiate(problem)
+        self._check_built()
+        return Pass(backend.tensors.detach(loss), map_leaves(self._kept, aux), grads)
+
+    def _kept(self, value: Any) -> Any:
+        """It may be a view of a weight, which the next trial point overwrites."""
+        tensors = self._backend.tensors
+        if not tensors.owns(value) or isinstance(value, np.generic):
+            return value
+        return tensors.detach(value) if tensors.is_sparse(value) else tensors.snapshot(value)
+
+    def _count_weights(self) -> int:
+        things = self._copy.things if self._copy else []
+        return sum(len(self._backend.trainable(thing)) for thing in things if self._backend.is_module(thing))
+
+    def _check_built(self) -> None:
+        if self._copy and not (self._weight_count is None or self._weight_count == self._count_weights()):
+            raise InvalidValueError("A term made or froze weights of the network. Build x0 first, by calling it once.")
+
+    def settle(self) -> None:
+        """Every term has run once, so no more weights will appear, and looking for them is slow."""
+        self._weight_count = None
+
+    def _with_listed_gradients(self, label: str, output: Any) -> tuple[Any, Gradients]:
+        if not (isinstance(output, tuple) and len(output) == 2):
+            raise InvalidTypeError(
+                f"{label} gave a {type_name(output)}. x0 is NumPy's, which has no autodiff, so a term must give "
+                "(loss, gradient), or ((loss, aux), gradient) with has_aux=True. For autodiff, make x0 a tensor."
+            )
+        leaves, given = self._unknowns.leaves, output[1]
+        is_listed = isinstance(given, list) and len(given) == len(leaves) == 1
+        if is_listed and np.shape(given[0]) == leaves[0].shape:  # As a step takes it.
+            parts = {leaves[0].name: given[0]}
+        else:
+            parts = {leaf.name: part for leaf, part in self._unknowns.spread(f"{label}: its gradient", given)}
+        grads = [np.asarray(parts[leaf.name]) if leaf.name in parts else None for leaf in leaves]
+        for leaf, grad in zip(leaves, grads, strict=True):
+            if grad is not None and (grad.shape != leaf.shape or grad.dtype.kind not in "iuf" + "c" * leaf.is_complex):
+                raise InvalidValueError(
+                    f"{label} gave a {grad.dtype} gradient of shape {grad.shape} for {leaf.name!r}, which is "
+                    f"{leaf.dtype} of shape {leaf.shape}."
+                )
+        return output[0], grads

@@ -1,0 +1,90 @@
+"""Keeps the ranks of a run in step, through errors and Ctrl-C. One process is a team too."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from unistep._communication.communicator import Communicator, check_communicator
+from unistep._communication.wire import digest, ranks_text
+from unistep._errors import InvalidValueError
+from unistep.backends._tensors import Array
+
+_LABEL = "minimize()"
+_Value = TypeVar("_Value")
+
+
+class Stop(Exception):  # noqa: N818
+    """Ends a run, which then returns its best point. It is raised on all ranks at once, or on the leader alone."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason, self.message = reason, message
+
+
+def interruption() -> Stop:
+    return Stop("interrupted", "Ctrl-C stopped the run.")
+
+
+class Team:
+    def __init__(self, comm: Communicator | None) -> None:
+        wire = None if comm is None else check_communicator("comm", comm)._wire
+        self.rank, self.size = (wire.rank, wire.size) if wire else (0, 1)
+        self._wire = wire if self.size > 1 else None
+        self.interrupted = self.asked_to_stop = False
+
+    @contextlib.contextmanager
+    def noting_ctrl_c(self) -> Iterator[None]:
+        """Ctrl-C only sets `interrupted`, so that no framework or exchange is cut short. A second one is raised."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if not (on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
+            yield
+            return
+        signal.signal(signal.SIGINT, self._note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """For a block that does not communicate. An error, a Ctrl-C or a wish to stop on any rank reaches all."""
+        with self._wire.together(_LABEL) if self._wire else contextlib.nullcontext():
+            try:
+                yield
+            except KeyboardInterrupt:
+                self.interrupted = True
+        interrupted, asked = self.interrupted, self.asked_to_stop
+        if self._wire:
+            interrupted, asked = map(any, self._wire.meet(_LABEL, interrupted, asked).T)
+        if interrupted:
+            raise interruption()
+        if asked:
+            raise Stop("callback", "The callback stopped the run.")
+
+    def gather(self, value: _Value) -> list[_Value]:
+        return self._wire.gather(_LABEL, value) if self._wire else [value]
+
+    def from_leader(self, value: _Value) -> _Value:
+        found: _Value = self._wire.broadcast(_LABEL, value) if self._wire else value
+        return found
+
+    def sum(self, array: Array) -> Array:
+        """It may be in place, and must come straight after `together`."""
+        total: Array = self._wire.sum_buffer(array) if self._wire else array
+        return total
+
+    def require_equal(self, arguments: dict[str, Any]) -> None:
+        everyone = self.gather({name: digest(value) for name, value in arguments.items()})
+        for name in arguments:
+            if odd := [rank for rank, each in enumerate(everyone) if each[name] != everyone[0][name]]:
+                raise InvalidValueError(f"{name} must be the same on every rank, but differs on {ranks_text(odd)}.")
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self.interrupted:
+            raise KeyboardInterrupt
+        self.interrupted = True
