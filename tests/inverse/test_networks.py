@@ -166,6 +166,7 @@ def keras_models():
             hidden = keras.ops.add(hidden, 0.0)
         model = keras.Model(inputs, keras.layers.Dense(3)(shared(shared(hidden)) + inputs))
         model.compile("adam", "mse", metrics=["mae"])
+        model.predict_on_batch(DATA)  # Keras keeps the graph.
         return model
 
     class Subclass(keras.Model):
@@ -174,9 +175,13 @@ def keras_models():
             self.blocks, self.named = [keras.layers.Dense(3)], {"last": keras.layers.Dense(3)}
             self.gain = self.add_weight(shape=(), initializer="ones")
             self.scaled = lambda x: x * self.gain
+            self.compiled_tail = tf.function(self.tail)
+
+        def tail(self, x):
+            return self.named["last"](x)
 
         def call(self, x):
-            return self.scaled(self.named["last"](self.blocks[0](x)))
+            return self.scaled(self.compiled_tail(self.blocks[0](x)))
 
     class Plain(tf.Module):
         def __init__(self):
@@ -205,6 +210,7 @@ def test_keras_models_are_copied_whole(autodiff, kind, tmp_path):
     if kind == "functional":
         import keras
 
+        np.testing.assert_allclose(result.x.predict_on_batch(DATA), outputs, atol=1e-6)
         result.x.save(tmp_path / "copy.keras")
         np.testing.assert_allclose(keras.saving.load_model(tmp_path / "copy.keras")(data), outputs, rtol=1e-6)
         result.x.train_on_batch(DATA, LABELS)

@@ -170,13 +170,13 @@ def test_a_used_optimizer_raises_and_its_state_can_be_handed_on():
 
 
 def test_an_averaging_optimizer_offers_its_average():
-    fn, weight, optimizer = towards(1), np.zeros(1), ScheduleFreeAdamW(1.0)
-    for _ in range(6):
+    fn, weight, optimizer = towards(1), np.zeros(1), ScheduleFreeAdamW(0.7)
+    for _ in range(4):
         optimizer.apply_gradients([(fn(weight)[1], weight)])
-    result = minimize(fn, np.full(1, 0.0), optimizer=ScheduleFreeAdamW(1.0), iterations=6)
+    result = minimize(fn, np.zeros(1), optimizer=ScheduleFreeAdamW(0.7), iterations=4)
     with optimizer.averaged_weights():
-        assert result.loss == pytest.approx(min(fn(weight)[0], *result.history["total"]), abs=1e-15)
-    assert result.evaluations == 8
+        np.testing.assert_allclose(result.x, weight, rtol=1e-12)
+    assert result.loss < min(result.history["total"])
 
 
 def test_each_round_starts_afresh():

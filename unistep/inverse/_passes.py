@@ -64,7 +64,7 @@ class Replica:
             return loss, aux
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(unknowns.copies.running_on(self._device))
+            stack.enter_context(unknowns.copies.running_on(self._device or unknowns.leaves[0].device))
             batch = as_tensors(backend.tensors, batch, lambda: self._tensors)
             # In training mode dropout would give another loss at each call. `differentiate` turns gradients back on.
             things = [

@@ -28,7 +28,8 @@ from unistep.backends._tensors import Tensor
 
 # These refer to each other in long chains and in circles. Each is first made empty, so that no copy recurses far.
 _MADE_EMPTY = (KerasSaveable, keras.Variable, keras.KerasTensor, Node, tracking.Tracker, tf.Module)
-_SHARED = (type, types.ModuleType, tf.Tensor, tf.distribute.Strategy, tf.types.experimental.PolymorphicFunction)
+_COMPILED = tf.types.experimental.PolymorphicFunction
+_SHARED = (type, types.ModuleType, tf.Tensor, tf.distribute.Strategy, _COMPILED)
 _CONTAINERS = (list, dict, set)
 
 
@@ -60,12 +61,14 @@ class Copies(_copies.Copies):
         for each in found:
             if isinstance(each, types.FunctionType):
                 memo[id(each)] = _rebound(each, memo)
+            elif isinstance(each, _COMPILED):  # Its graphs hold the original's variables.
+                memo[id(each)] = each._clone(_rebound(each.python_function, memo))
         for each in empty:
             vars(memo[id(each)]).update({name: copy.deepcopy(value, memo) for name, value in vars(each).items()})
             if _is_tracked(each):
                 _fill(memo[id(each)], each, memo)
-        for tracker in (memo[id(each)] for each in empty if isinstance(each, tracking.Tracker)):
-            tracker.stored_ids = {name: set(map(id, store)) for name, (_, store) in tracker.config.items()}
+        for each in empty:
+            _forget_original(memo[id(each)], memo)
         return [memo[id(module)] for module in modules]
 
     def trainable(self, tensor: Tensor, device: str) -> Tensor:
@@ -103,6 +106,17 @@ def _fill(container: Any, original: Any, memo: dict[int, Any]) -> None:
         plain.__init__(container, [copy.deepcopy(item, memo) for item in original])
 
 
+def _forget_original(twin: Any, memo: dict[int, Any]) -> None:
+    """Mend what Keras files under an object's address, and drop what it has compiled."""
+    if isinstance(twin, tracking.Tracker):
+        twin.stored_ids = {name: set(map(id, store)) for name, (_, store) in twin.config.items()}
+    if isinstance(twin, keras.Function):
+        keys = (key.partition("_") for key in twin._nodes)  # Such as "140520582930640_ib-0".
+        vars(twin)["_nodes"] = {f"{id(memo[int(address)])}_{rest}" for address, _, rest in keys}
+    if isinstance(twin, keras.Model):
+        vars(twin).update(train_function=None, test_function=None, predict_function=None)
+
+
 def _reachable(modules: Sequence[Module]) -> Iterator[Any]:
     pending, seen = list(modules), {}
     while pending:
@@ -116,23 +130,25 @@ def _reachable(modules: Sequence[Module]) -> Iterator[Any]:
                 pending.extend(gc.get_referents(thing))
 
 
-def _rebound(function: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
-    """A function that has enclosed parts of the model, as every layer's `build` has, with their copies instead."""
+def _rebound(thing: Any, memo: dict[int, Any]) -> Any:
+    """`thing` for the copy. A function may enclose parts of the model, as every layer's `build` does."""
+    if isinstance(thing, types.MethodType) and id(thing.__self__) in memo:
+        return types.MethodType(thing.__func__, memo[id(thing.__self__)])
+    if isinstance(thing, (*_MADE_EMPTY, tf.Variable)):
+        return memo.get(id(thing), thing)
+    if not isinstance(thing, types.FunctionType):
+        return thing
 
     def swapped(cell: types.CellType) -> types.CellType:
-        for content in gc.get_referents(cell):  # None if it is empty.
-            if isinstance(content, types.MethodType) and id(content.__self__) in memo:
-                return types.CellType(types.MethodType(content.__func__, memo[id(content.__self__)]))
-            if isinstance(content, (*_MADE_EMPTY, tf.Variable)) and id(content) in memo:
-                return types.CellType(memo[id(content)])
+        for old in gc.get_referents(cell):  # None if it is empty.
+            if not isinstance(old, types.FunctionType) and (new := _rebound(old, memo)) is not old:
+                return types.CellType(new)
         return cell
 
-    cells = tuple(map(swapped, function.__closure__ or ()))
-    if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
-        return function
-    twin = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    vars(twin).update(vars(function))
-    if isinstance(wrapped := vars(twin).get("__wrapped__"), types.MethodType):
-        vars(twin)["__wrapped__"] = swapped(types.CellType(wrapped)).cell_contents
+    cells = tuple(map(swapped, thing.__closure__ or ()))
+    if all(new is old for new, old in zip(cells, thing.__closure__ or (), strict=True)):
+        return thing
+    twin = types.FunctionType(thing.__code__, thing.__globals__, thing.__name__, thing.__defaults__, cells)
+    twin.__kwdefaults__ = thing.__kwdefaults__
+    vars(twin).update({name: _rebound(value, memo) for name, value in vars(thing).items()})
     return twin
