@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import importlib
 import importlib.util
 import math
@@ -294,7 +295,12 @@ def _joined(path: str, name: str) -> str:
 
 def normalizes(layer: object) -> bool:
     """Whether a layer is a normalisation. No framework gives these a common base, but all name them so."""
-    return any(kind.__name__.rstrip("123dD").endswith(_NORMS) for kind in type(layer).__mro__)
+    return _is_norm(type(layer))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_norm(kind: type) -> bool:
+    return any(base.__name__.rstrip("123dD").endswith(_NORMS) for base in kind.__mro__)
 
 
 _NORMS = ("Norm", "NormBase", "Normalization")
