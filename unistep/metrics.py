@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from unistep import _checks
-from unistep._errors import InvalidValueError
+from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._scores import as_array, classified
 from unistep.backends._tensors import Array
 
@@ -41,6 +41,13 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def reset(self) -> None: ...
+
+    def merge(self, other: Any) -> None:
+        """Take in what `other`, this metric on another rank, has seen.
+
+        It is optional. Without it, `Model` sends every rank's outputs and labels to all the others.
+        """
+        raise UnsupportedError(f"{type(self).__name__} does not define merge().")
 
 
 class _Classification(Metric):
@@ -97,6 +104,9 @@ class Accuracy(_Classification):
     def reset(self) -> None:
         self._correct = self._count = 0
 
+    def merge(self, other: Accuracy) -> None:
+        self._correct, self._count = self._correct + other._correct, self._count + other._count
+
 
 class _FromCounts(_Classification):
     _counts: Array  # For each class: the right guesses, all guesses, and the items.
@@ -120,13 +130,19 @@ class _FromCounts(_Classification):
         classes, guess = scores.shape[1], scores.argmax(axis=1)
         if self._average == "binary" and classes != 2:
             raise InvalidValueError(f"{type(self).__name__}: average='binary' needs two classes, not {classes}.")
-        if self._counts.shape[1] not in (0, classes):
+        guess[np.isnan(scores).any(axis=1)] = -1  # argmax would take the NaN for a guess, which can be right.
+        kinds = truth[guess == truth], guess[guess >= 0], truth
+        self._add(np.stack([np.bincount(items, minlength=classes) for items in kinds]))
+
+    def merge(self, other: _FromCounts) -> None:
+        if other._counts.size:
+            self._add(other._counts)
+
+    def _add(self, counts: Array) -> None:
+        if self._counts.shape[1] not in (0, classes := counts.shape[1]):
             raise InvalidValueError(
                 f"{type(self).__name__}: this batch has {classes} classes, and earlier ones {self._counts.shape[1]}."
             )
-        guess[np.isnan(scores).any(axis=1)] = -1  # argmax would take the NaN for a guess, which can be right.
-        kinds = truth[guess == truth], guess[guess >= 0], truth
-        counts = np.stack([np.bincount(items, minlength=classes) for items in kinds])
         self._counts = self._counts + counts if self._counts.size else counts
 
     def result(self) -> float:
@@ -201,6 +217,9 @@ class _MeanError(Metric):
 
     def reset(self) -> None:
         self._total, self._count = 0.0, 0
+
+    def merge(self, other: _MeanError) -> None:
+        self._total, self._count = self._total + other._total, self._count + other._count
 
 
 class MeanAbsoluteError(_MeanError):

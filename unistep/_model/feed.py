@@ -16,13 +16,16 @@ from unistep._model.generators import parts_of
 from unistep._scores import on_host
 from unistep._steps.inputs import map_leaves
 
-_END = object()
+NO_BATCH: Any = object()
 
 
 class Feed:
-    """An iterable of batches, or a function that gives one for each pass."""
+    """An iterable of batches, or a function that gives one for each pass.
 
-    def __init__(self, label: str, source: Any) -> None:
+    A rank's shard can be empty. Its first batch is then `NO_BATCH`.
+    """
+
+    def __init__(self, label: str, source: Any, *, is_shard: bool = False) -> None:
         is_iterable = isinstance(source, Iterable) or hasattr(type(source), "__getitem__")
         if is_one_batch(source) or isinstance(source, str | bytes | type) or not (is_iterable or callable(source)):
             raise InvalidTypeError(
@@ -30,7 +33,7 @@ class Feed:
                 f"that returns one; not {type_name(source)}."
             )
         self.label, self.source, self._is_function = label, source, not is_iterable
-        self.is_one_shot = isinstance(source, Iterator)
+        self.is_one_shot, self._is_shard = isinstance(source, Iterator), is_shard
 
     def length(self) -> int | None:
         try:
@@ -45,18 +48,20 @@ class Feed:
                 f"{count} epochs to go. Pass a list, the dataset itself, or a function that makes the iterator."
             )
 
-    def require_batches(self) -> None:
-        """Raise if it can be told to be empty without starting a loader."""
-        if self.is_one_shot:
-            self.peek()
-        elif self.length() == 0:
+    def may_have_batches(self) -> bool:
+        """As far as can be told without starting a loader."""
+        return self.peek() is not NO_BATCH if self.is_one_shot else self.length() != 0
+
+    def require_any(self, has_batches: Iterable[object]) -> None:
+        """Takes each rank's answer."""
+        if not any(has_batches):
             raise self._empty()
 
     def peek(self) -> Any:
         """The first batch, which the next pass gives too."""
         first, batches = self.open()
         if self.is_one_shot:
-            self.source = itertools.chain([first], batches)
+            self.source = whole(first, batches)
         return first
 
     def open(self, epoch: int | None = None) -> tuple[Any, Iterator[Any]]:
@@ -72,13 +77,12 @@ class Feed:
                 _call(loader, "on_epoch_end")
         _call(loader, "on_epoch_begin")
         batches = iter(loader)
-        if (first := next(batches, _END)) is _END:
+        if (first := next(batches, NO_BATCH)) is NO_BATCH and not self._is_shard:
             raise self._empty()
         return first, batches
 
     def __iter__(self) -> Iterator[Any]:
-        first, batches = self.open()
-        return itertools.chain([first], batches)
+        return whole(*self.open())
 
     def run_out(self, batches: Iterator[Any]) -> None:
         """Leave the loader as a whole pass would. A tf.data pass takes its seed as it starts."""
@@ -87,9 +91,13 @@ class Feed:
 
     def _empty(self) -> InvalidValueError:
         return InvalidValueError(
-            f"{self.label} gave no batches: it is empty, or it is or wraps an iterator that has been used up. "
-            "Pass a list, a loader, or a function that makes a new iterator."
+            f"{self.label} gave no batches{' on any rank' * self._is_shard}: it is empty, or it is or wraps an "
+            "iterator that has been used up. Pass a list, a loader, or a function that makes a new iterator."
         )
+
+
+def whole(first: Any, rest: Iterator[Any]) -> Iterator[Any]:
+    return iter(()) if first is NO_BATCH else itertools.chain([first], rest)
 
 
 def is_one_batch(thing: object) -> bool:

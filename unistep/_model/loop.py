@@ -1,6 +1,7 @@
 """The epochs of one call of `Model.train`.
 
 Between any two batches, and wherever an exception can get out, `Progress` says exactly what the step has done.
+With other ranks, a batch is one call of the step, in which a rank whose own have run out takes part without one.
 """
 
 from __future__ import annotations
@@ -8,13 +9,15 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from unistep._interrupts import Uninterrupted
+from unistep._model import lending
 from unistep._model.evaluation import evaluate
-from unistep._model.feed import Feed, fingerprint
+from unistep._model.events import Events
+from unistep._model.feed import NO_BATCH, Feed, fingerprint, whole
 from unistep._model.generators import Generators
 from unistep._model.network import Batch
 from unistep._model.report import Report
@@ -25,20 +28,20 @@ class Loop:
     def __init__(
         self,
         run: Run,
-        callbacks: list[Callback],
+        callbacks: Mapping[str, Callback],
         feed: Feed,
         test_feed: Feed | None,
         generators: Generators,
         report: Report,
     ) -> None:
-        self._run, self._callbacks, self._feed, self._test_feed = run, callbacks, feed, test_feed
+        self._run, self._events, self._feed, self._test_feed = run, Events(run, callbacks), feed, test_feed
         self._generators, self._report, self._progress = generators, report, run._progress
         self._network, self._tally, self._step = run.model._network, run.model._tally, run.model.step
-        self._clock = time.perf_counter()
+        self._team, self._clock = self._network.team, time.perf_counter()
 
     def begin(self) -> None:
-        with Uninterrupted(insistent=True):
-            self._tell("on_train_begin")
+        with self._team.uninterrupted():
+            self._events.tell("on_train_begin")
 
     def finish(self, rest: Iterator[Any] | None, length: int | None, test_length: int | None) -> None:
         """`rest` has the remaining batches of an epoch that is resumed in its middle."""
@@ -47,7 +50,7 @@ class Loop:
             if progress.random is not None:
                 self._generators.write(progress.random)
                 progress.random = None
-            while run.epoch < run.n_epoch and not run.stopping:
+            while run.epoch < run.n_epoch and not self._events.stopping:
                 if progress.trained is None:
                     self._report.begin_pass(run.epoch + 1, length, progress.batch)
                     self._train_epoch(rest)
@@ -55,31 +58,34 @@ class Loop:
                 if progress.trained is not None:
                     self._end_epoch(progress.trained, test_length)
         except KeyboardInterrupt:
-            with Uninterrupted(insistent=True):
+            with self._team.uninterrupted():
                 self._hold_random_state()
-                self._tell("on_interrupt")
+                if not self._team.is_breaking_away:
+                    self._events.tell("on_interrupt")
             raise
         finally:
             self._hold_random_state()
-        with Uninterrupted(insistent=True):
-            self._tell("on_train_end")
+        with self._team.uninterrupted():
+            self._events.tell("on_train_end")
 
     def _train_epoch(self, batches: Iterator[Any] | None) -> None:
         run, progress = self._run, self._progress
         if not progress.has_begun:
-            with Uninterrupted(insistent=True):
+            with self._team.uninterrupted():
                 self._tally.reset()
                 progress.has_begun = True
-                self._tell("on_epoch_begin")
-        if run.stopping:
+                self._events.tell("on_epoch_begin")
+        if self._events.stopping:
             return
         progress.random = self._generators.read()
-        for batch in map(self._network.reader(self._feed.label), self._open_pass() if batches is None else batches):
-            with Uninterrupted(insistent=True):
-                self._train_batch(batch)
+        own = map(self._network.reader(self._feed.label), self._open_pass() if batches is None else batches)
+        for batch in itertools.chain(own, itertools.repeat(None)):
+            with self._team.uninterrupted():
+                if not self._train_batch(batch):
+                    break
                 self._report.end_batch(run.epoch + 1, progress.batch, self._tally)
-                self._tell("on_batch_end")
-            if run.stopping:
+                self._events.tell("on_batch_end")
+            if self._events.stopping:
                 return
             # If the next batch is given up halfway, the draws of its loader and its dropout must not count.
             progress.random = self._generators.read()
@@ -91,18 +97,31 @@ class Loop:
 
     def _open_pass(self) -> Iterator[Any]:
         progress = self._progress
-        first, rest = self._feed.open(self._run.epoch)
+        network, team = self._network, self._team
+        with team.together("the start of an epoch"):
+            first, rest = self._feed.open(self._run.epoch)
+        is_ready = first is not NO_BATCH or self._step.optimizer.step_count > 0 or network.is_built()
+        have, are_ready = zip(*team.gather("the start of an epoch", (first is not NO_BATCH, is_ready)), strict=True)
+        self._feed.require_any(have)
+        if not all(are_ready):
+            borrowed = lending.any_batch(network, first)
+            if not is_ready:
+                lending.build(network, self._feed.label, borrowed)
         with Uninterrupted():
             progress.fingerprints.append(fingerprint(first))
             progress.random_at_pass, progress.random = progress.random or {}, self._generators.read()
-        return itertools.chain([first], rest)
+        return whole(first, rest)
 
-    def _train_batch(self, batch: Batch) -> None:
-        step, progress, tally = self._step, self._progress, self._tally
-        weight, before, output = self._network.window.weigh(*batch), step.last, None
+    def _train_batch(self, batch: Batch | None) -> bool:
+        """False if no rank had a batch."""
+        step, progress, tally, window = self._step, self._progress, self._tally, self._network.window
+        weight, before, output = 0.0 if batch is None else window.weigh(*batch), step.last, None
         try:
+            if batch is None:
+                return self._team.ranks.stand_by_once(step)
             result = step(*batch.args, **batch.kwargs)
             output = result[1] if tally.meters else None
+            return True
         finally:
             # A second Ctrl-C can come out of a step that has been made.
             if (last := step.last) is not before and last is not None:
@@ -110,12 +129,15 @@ class Loop:
                     if not progress.batch:
                         self._generators.find()
                     progress.batch, progress.batches, progress.random = progress.batch + 1, progress.batches + 1, None
-                    progress.lr = last.lr
+                    progress.lr, progress.idle = last.lr, progress.idle + (batch is None)
                     self._note_time()
-                    if math.isfinite(last.loss):
-                        tally.add(batch, weight, float(last.loss), output)
-                    elif weight:
-                        tally.nonfinite += 1
+                    of_all = weight if self._team.data_comm.size == 1 else window.last_share
+                    if not math.isfinite(last.loss):
+                        tally.nonfinite += bool(of_all)
+                    else:
+                        tally.count(of_all, float(last.loss))
+                        if batch is not None:
+                            tally.measure(batch, weight, output)
 
     def _end_epoch(self, trained: dict[str, float], test_length: int | None) -> None:
         run, progress, tested = self._run, self._progress, {}
@@ -123,27 +145,20 @@ class Loop:
             self._hold_random_state()
             self._report.begin_pass(run.epoch + 1, test_length, evaluating=True)
             tested = evaluate(self._network, self._tally, self._test_feed, run._averaged, self._report.advance)
-        with Uninterrupted(insistent=True):
+        with self._team.uninterrupted():
             with Uninterrupted():
                 self._note_time()
                 figures = trained | {f"val_{name}": value for name, value in tested.items()}
                 figures |= {"epoch": run.epoch + 1, "seconds": progress.seconds}
                 logs = {name: figures.get(name, math.nan) for name in run.names}
+                logs = self._team.from_leader("the end of an epoch", logs)  # Each rank has a clock of its own.
                 progress.history._rows.append(logs)
-                progress.has_begun, progress.batch, progress.seconds = False, 0, 0.0
+                progress.has_begun, progress.batch, progress.idle, progress.seconds = False, 0, 0, 0.0
                 progress.trained = progress.random = None
             try:
-                self._tell("on_epoch_end", MappingProxyType(logs))
+                self._events.tell("on_epoch_end", MappingProxyType(logs))
             finally:
-                self._report.end_epoch(logs, run.stopping or run.epoch == run.n_epoch)
-
-    def _tell(self, event: str, *more: Any) -> None:
-        run = self._run
-        run._saves.clear()
-        for callback in self._callbacks:
-            getattr(callback, event)(run, *more)
-        for path in dict.fromkeys(run._saves):
-            run.model.save_checkpoint(path)
+                self._report.end_epoch(logs, self._events.stopping or run.epoch == run.n_epoch)
 
     def _hold_random_state(self) -> None:
         if self._progress.random is None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from unistep._checkpoint import codec
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._scores import as_array
+from unistep.backends._backend import Backend
 from unistep.backends._tensors import Tensors
 from unistep.metrics import Metric
 
@@ -24,6 +26,7 @@ _PROTOCOLS = (
     ("update", "eval", "clear"),
     ("update", "compute", "reset"),
 )
+_IN_A_JOB = "distributed_available_fn"
 
 
 class Meter:
@@ -41,6 +44,7 @@ class Meter:
             metric, protocol = _Mean(name, metric), _PROTOCOLS[0]
         self._metric, self._protocol = metric, protocol
         self._fresh: dict[str, Any] = {}
+        self.has_measured = self.is_across_ranks = False
 
     def update(self, output: Any, label: Any, weight: float) -> None:
         metric = self._metric
@@ -53,9 +57,42 @@ class Meter:
             metric.update(*(computed if isinstance(computed, tuple | list) else [computed]))
         else:
             metric.update(output, label)
+        self.has_measured = True
 
     def result(self) -> float:
-        value = as_array(f"The result of the metric {self.name!r}", getattr(self._metric, self._protocol[1])())
+        with _unsynced(self._metric) if self.is_across_ranks else contextlib.nullcontext():
+            return self._number(getattr(self._metric, self._protocol[1])())
+
+    def can_combine(self, backend: Backend) -> bool:
+        """Whether the figure for all ranks follows from each one's `part`."""
+        metric = self._metric
+        return isinstance(metric, _Mean) or _merges(metric) or backend.metric_adds_up(metric)
+
+    def part(self, tensors: Tensors) -> dict[str, Any]:
+        if _merges(self._metric):  # A function among the attributes is a setting, and may have no pickle.
+            return {name: value for name, value in vars(self._metric).items() if not inspect.isroutine(value)}
+        return self.state(tensors)
+
+    def combined(self, parts: Sequence[dict[str, Any]], tensors: Tensors) -> float:
+        """The metric itself keeps this rank's counts. The parts may be written to."""
+        if _merges(self._metric):
+            twins = [copy.copy(self._metric) for _ in parts]
+            for twin, part in zip(twins, parts, strict=True):
+                vars(twin).update(part)
+            for twin in twins[1:]:
+                twins[0].merge(twin)
+            return self._number(twins[0].result())
+        own, paths = self.state(tensors), {path for part in parts for path in part}
+        sums = {path: _sum([codec.decode(part[path]) for part in parts if path in part]) for path in paths}
+        try:
+            self.load_state({path: codec.encode(total, path) for path, total in sums.items()}, tensors)
+            return self.result()
+        finally:
+            self.reset(tensors)
+            self.load_state(own, tensors)
+
+    def _number(self, result: Any) -> float:
+        value = as_array(f"The result of the metric {self.name!r}", result)
         if value.size != 1:
             raise InvalidValueError(
                 f"The metric {self.name!r} gives {value.size} numbers, and a history takes one. Use a metric for each."
@@ -64,7 +101,7 @@ class Meter:
 
     def reset(self, tensors: Tensors) -> None:
         getattr(self._metric, self._protocol[2])()
-        self._fresh = _state(self._metric, tensors)
+        self._fresh, self.has_measured = _state(self._metric, tensors), False
 
     def state(self, tensors: Tensors) -> dict[str, Any]:
         """What has changed since the reset, which leaves the metric's settings out."""
@@ -72,6 +109,7 @@ class Meter:
         return {path: value for path, value in now.items() if path not in self._fresh or value != self._fresh[path]}
 
     def load_state(self, state: Mapping[str, Any], tensors: Tensors) -> None:
+        self.has_measured = True
         for path, value in state.items():
             *owners, name = path.split("/")
             holder = self._metric
@@ -80,8 +118,10 @@ class Meter:
             if name == "state_dict()":
                 holder.load_state_dict(codec.decode(value, tensors))
             elif name == "variables()":
-                for variable, array in zip(holder.variables, codec.decode(value), strict=True):
-                    variable.assign(array)
+                # Some make their variables at their first batch. The caller finds that the result is not back.
+                if len(arrays := codec.decode(value)) == len(holder.variables):
+                    for variable, array in zip(holder.variables, arrays, strict=True):
+                        variable.assign(array)
             else:
                 setattr(holder, name, codec.decode(value, tensors))
 
@@ -126,6 +166,35 @@ def meters_of(metrics: Any) -> list[Meter]:
         if _protocol(metric) and any(metric is other for _, other in named[:index]):
             raise InvalidValueError(f"The metric {name!r} is listed twice, and would count each batch twice.")
     return meters
+
+
+def _merges(metric: object) -> bool:
+    """An inherited `merge` would leave out whatever a subclass counts for itself."""
+    if not isinstance(metric, Metric) or getattr(metric, "__slots__", None):
+        return False
+    owner = next(kind for kind in type(metric).__mro__ if vars(kind).keys() & {"merge", "update", "reset"})
+    return "merge" in vars(owner)
+
+
+def _sum(values: Sequence[Any]) -> Any:
+    return list(map(_sum, zip(*values, strict=True))) if isinstance(values[0], list) else sum(values)
+
+
+@contextlib.contextmanager
+def _unsynced(metric: Any) -> Iterator[None]:
+    """In a torch.distributed job, torchmetrics would wait for all ranks and add what they have all seen."""
+    with contextlib.ExitStack() as stack:
+        for part in _metrics_in(metric):
+            if hasattr(part, _IN_A_JOB):
+                stack.callback(setattr, part, _IN_A_JOB, getattr(part, _IN_A_JOB))
+                setattr(part, _IN_A_JOB, bool)
+        yield
+
+
+def _metrics_in(metric: Any) -> list[Any]:
+    """Itself, its attributes, and the submodules of those that are torch modules."""
+    found = [metric, *filter(_protocol, getattr(metric, "__dict__", {}).values())]
+    return [part for each in found for part in (each.modules() if hasattr(each, "named_modules") else [each])]
 
 
 def _protocol(metric: object) -> tuple[str, str, str] | None:

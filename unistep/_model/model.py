@@ -35,7 +35,8 @@ class Model:
         loss_fn: A function of `(output, label)`. Without one, the network gets the whole batch and returns its loss.
         optimizer: One from `unistep.optimizers`. Only `train` needs it.
         metrics: A metric, a list of them, or a dict by name.
-        **step_options: Passed to `TrainOneStep`, such as `accumulate`, `batch_weight`, `precision` and `ema`.
+        **step_options: Passed to `TrainOneStep`, such as `accumulate`, `batch_weight`, `precision` and `ema`. With
+            `comm`, each rank passes data of its own, and all of them call every method but `predict`.
     """
 
     def __init__(
@@ -50,6 +51,8 @@ class Model:
         self._given = network, loss_fn, optimizer
         self._network = Network(network, loss_fn, optimizer, bool(meters), step_options)
         self._tally = Tally(self._network, meters)
+        if optimizer is None and not self._network.team.is_alone:
+            weights.share(self._network)
         self._progress, self._is_training = Progress(), False
         self._callbacks: dict[str, Callback] = {}
         self._generators: Generators | None = None
@@ -102,64 +105,83 @@ class Model:
             averaged: Evaluate the averaged weights, if the step or the optimizer keeps any.
             verbose: False prints nothing.
         """
-        step, n_epoch = self.step, _checks.integer("n_epoch", n_epoch)
+        step, team = self.step, self._network.team
         if self._is_training:
             raise UnsupportedError("This Model is training already. A callback cannot call train().")
-        if not isinstance(resume, str | os.PathLike | bool | None):
-            raise InvalidTypeError(f"resume must be a checkpoint's path or True, not {type_name(resume)}.")
-        report, keyed = Report(n_epoch, verbose, print_train_batch, print_freq), by_key(callbacks)
-        feed = Feed("train_dataset", train_dataset)
-        test_feed = None if test_dataset is None or test_dataset is False else Feed("test_dataset", test_dataset)
-        path = None if isinstance(resume, bool | None) else as_path(resume)
-        saved = progress.read(step, path) if path is not None else self._saved() if resume else None
-        names = ["loss", *(meter.name for meter in self._tally.meters)]
-        names = ["epoch", *names, *(f"val_{name}" for name in names if test_feed), "lr", "nonfinite", "seconds"]
-        begun = saved.progress if saved else Progress()
-        run = Run(self, begun, n_epoch, names, saved is not None, _checks.flag("averaged", averaged))
-        _check_run(run, feed, test_feed, list(keyed.values()))
-        lengths = feed.length(), test_feed.length() if test_feed else None
-        of_loaders = of_loader("train", train_dataset) | of_loader("test", test_dataset)
-        generators, rest = Generators(self._network.backend, self._network.function, of_loaders), None
-        try:
-            self._is_training = True
-            with report:
-                if saved is not None:
-                    rest = take_up(self, saved, path, feed, keyed, generators, report.say)
-                    report.say(f"Resuming after {run.epoch} epochs and {run.batch} batches")
-                loop = Loop(run, list(keyed.values()), feed, test_feed, generators, report)
-                if saved is None:
-                    self._start(loop, begun, keyed, generators)
-                else:
-                    loop.begin()
-                loop.finish(rest, *lengths)
-        finally:
-            self._is_training = False
+        with team.deferring_interrupts("train()"):
+            with team.together("train()"):
+                n_epoch, averaged = _checks.integer("n_epoch", n_epoch), _checks.flag("averaged", averaged)
+                if not isinstance(resume, str | os.PathLike | bool | None):
+                    raise InvalidTypeError(f"resume must be a checkpoint's path or True, not {type_name(resume)}.")
+                report, keyed = Report(team, n_epoch, verbose, print_train_batch, print_freq), by_key(callbacks)
+                feed = self._feed("train_dataset", train_dataset)
+                is_tested = test_dataset is not None and test_dataset is not False
+                test_feed = self._feed("test_dataset", test_dataset) if is_tested else None
+                path = None if isinstance(resume, bool | None) else as_path(resume)
+                saved = progress.read(step, team, path) if path is not None else self._saved() if resume else None
+                names = ["loss", *(meter.name for meter in self._tally.meters)]
+                names = ["epoch", *names, *(f"val_{name}" for name in names if is_tested), "lr", "nonfinite", "seconds"]
+                begun = saved.progress if saved else Progress()
+                run = Run(self, begun, n_epoch, names, saved is not None, averaged)
+                may_test = _check_run(run, feed, test_feed, list(keyed.values()))
+            facts = {"n_epoch": n_epoch, "resume": "a path" if path else bool(resume), "test_dataset": is_tested}
+            team.require_alike("train()", facts | {"averaged": averaged} | self._tally.facts())
+            own = feed.length(), test_feed.length() if test_feed else None, may_test
+            lengths, test_lengths, may_tests = zip(*team.gather("train()", own), strict=True)
+            (test_feed or feed).require_any(may_tests)
+            of_loaders = of_loader("train", train_dataset) | of_loader("test", test_dataset)
+            generators, rest = Generators(self._network.backend, self._network.function, of_loaders), None
+            try:
+                self._is_training = True
+                with report:
+                    if saved is not None:
+                        with team.together("a resume"):
+                            rest = take_up(self, saved, path, feed, keyed, generators, report.say)
+                        report.say(f"Resuming after {run.epoch} epochs and {run.batch} batches")
+                    loop = Loop(run, keyed, feed, test_feed, generators, report)
+                    if saved is None:
+                        self._start(loop, begun, keyed, generators)
+                    else:
+                        loop.begin()
+                    loop.finish(rest, _longest(lengths), _longest(test_lengths))
+            finally:
+                self._is_training = False
         return History(self.history.rows)
 
     def eval(self, test_dataset: Any, *, averaged: bool = True) -> dict[str, float]:
-        """The loss and the metrics over all the batches, in evaluation mode."""
-        feed = Feed("test_dataset", test_dataset)
-        return evaluation.evaluate(self._network, self._tally, feed, _checks.flag("averaged", averaged))
+        """The loss and the metrics over all the batches, of all ranks, in evaluation mode."""
+        team = self._network.team
+        with team.deferring_interrupts("eval()"):
+            with team.together("eval()"):
+                feed, averaged = self._feed("test_dataset", test_dataset), _checks.flag("averaged", averaged)
+            team.require_alike("eval()", {"averaged": averaged} | self._tally.facts())
+            return evaluation.evaluate(self._network, self._tally, feed, averaged)
 
     def predict(self, data: Any, *, batch_size: int | None = None, averaged: bool = True) -> Any:
         """The network's outputs in evaluation mode, as NumPy arrays joined along their first axis.
 
         `data` is an iterable of batches, whose labels are left out; or an array or a dict of arrays, which
-        `batch_size` splits.
+        `batch_size` splits. A rank gets the outputs for its own data alone.
         """
         return evaluation.predict(self._network, data, batch_size, _checks.flag("averaged", averaged))
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write the latest run, as far as it has come, for `train(..., resume=path)`."""
         generators = self._generators or Generators(self._network.backend, self._network.function)
-        progress.save(self.step, as_path(path), self._saved(), generators)
+        step, team = self.step, self._network.team
+        with team.deferring_interrupts("save_checkpoint()"):
+            with team.together("save_checkpoint()"):
+                target = as_path(path)
+            self._tally.exchange()
+            progress.save(step, team, target, self._saved, generators)
 
     def save_weights(
         self, file_path: str | os.PathLike[str], format: str | None = None, *, averaged: bool = True
     ) -> None:
         """Write the weights and buffers that `eval` would use to a safetensors file, whole or not at all."""
         weights.check_format(format, as_path(file_path))
-        weights.save(self._network, as_path(file_path), _checks.flag("averaged", averaged))
+        with self._network.team.deferring_interrupts("save_weights()"):
+            weights.save(self._network, as_path(file_path), _checks.flag("averaged", averaged))
 
     def load_weights(
         self,
@@ -182,7 +204,11 @@ class Model:
             raise InvalidValueError(f"in_order=True means match='order', and match is {match!r}. Pass one of them.")
         usual = "order" if in_order else "name"
         fit = Fit(usual if match is None else match, mapping, skip=_checks.flag("skip", skip))
-        return weights.load(self._network, as_path(file_path), fit)
+        with self._network.team.deferring_interrupts("load_weights()"):
+            return weights.load(self._network, as_path(file_path), fit)
+
+    def _feed(self, label: str, source: Any) -> Feed:
+        return Feed(label, source, is_shard=not self._network.team.is_alone)
 
     def _saved(self) -> Saved:
         states = progress.states_of(self._callbacks)
@@ -200,7 +226,8 @@ class Model:
         self.step.flush()  # An abandoned run's open window would put every later window out of line.
 
 
-def _check_run(run: Run, feed: Feed, test_feed: Feed | None, callbacks: list[Callback]) -> None:
+def _check_run(run: Run, feed: Feed, test_feed: Feed | None, callbacks: list[Callback]) -> bool:
+    """False if this rank is known to lack the test batches that the run needs."""
     left = run.n_epoch - run.epoch
     if left < 0 or (left == 0 and run.batch):
         raise InvalidValueError(
@@ -211,10 +238,14 @@ def _check_run(run: Run, feed: Feed, test_feed: Feed | None, callbacks: list[Cal
         test_feed.require_passes(left)
         if test_feed.is_one_shot and test_feed.source is feed.source:
             raise InvalidValueError("train_dataset and test_dataset are one iterator, which training would use up.")
-        test_feed.require_batches()
     for callback in callbacks:
         callback._check(run)
     for schedule in run._waiting_schedules() if left > 1 else ():
         if not any(callback._may_step(schedule) for callback in callbacks):
             advice = "Plateau()" if schedule._takes_metric() else "StepSchedule()"
             warn(f"Nothing steps {schedule!r}, so the rate will not change. Add unistep.callbacks.{advice}.")
+    return test_feed is None or not left or test_feed.may_have_batches()
+
+
+def _longest(lengths: Sequence[Any]) -> int | None:
+    return None if None in lengths else int(max(lengths))

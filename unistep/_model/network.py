@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep import _networks
+from unistep._communication.communicator import check_communicator
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._interrupts import Uninterrupted
 from unistep._model import with_output
+from unistep._model.team import Readers, Team
 from unistep._model.with_output import LABEL_KEYS
 from unistep._scores import on_host
 from unistep._steps.inputs import as_tensors, map_leaves
+from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._steps.window import Window
 from unistep._steps.with_loss import WithLoss
@@ -24,7 +27,7 @@ from unistep.backends._backend import Backend
 from unistep.backends._tensors import Tensor
 
 _FORWARD_NAMES = ("construct", "forward", "call")
-_FOR_EVALUATION = ("batch_weight", "loss_reduction", "has_aux")
+_FOR_EVALUATION = ("batch_weight", "loss_reduction", "has_aux", "comm")
 
 
 class Batch(NamedTuple):
@@ -61,9 +64,16 @@ class Network:
         self.step: TrainOneStep | None = None
         if optimizer is None:
             self.window = Window(self.backend, 1, options.get("loss_reduction", "mean"), options.get("batch_weight"))
+            comm = options.get("comm")
+            self.team = Team(Ranks() if comm is None else Readers(check_communicator("comm", comm)))
         else:
             self.step = TrainOneStep(self.function, optimizer, has_aux=self._has_aux, **options)
-            self.window = self.step._window
+            self.window, self.team = self.step._window, Team(self.step._ranks)
+
+    def is_built(self) -> bool:
+        if self.step is not None:
+            return self.step._objective.is_built()
+        return all(map(self.backend.is_built, _networks.modules_of(self.backend, self.function).values()))
 
     def weights(self) -> list[Tensor]:
         if self.step is not None:
@@ -158,6 +168,11 @@ class Network:
         finally:
             with Uninterrupted():
                 stack.close()
+
+
+def host_copy(nest: Any) -> Any:
+    """With NumPy arrays for its tensors, which nothing else can write to."""
+    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else on_host(leaf), nest)
 
 
 def _backend_of(network: Any, loss_fn: Any, options: dict[str, Any]) -> Backend:

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from unistep import _checks
-from unistep._checkpoint import codec, file
+from unistep._checkpoint import across_ranks, codec, file
+from unistep._communication.wire import digest
 from unistep._errors import CheckpointError
 from unistep._model.generators import Generators, RandomState
 from unistep._model.history import History
 from unistep._model.run import Callback
+from unistep._model.team import Team
 from unistep._steps import saving
 from unistep._steps.train_one_step import TrainOneStep
 from unistep.backends._tensors import Array
 
 _KEY = "unistep.Model"
 _VERSION = 1
+_RECORD = "run/record"  # JSON. Rank 0 has its record in the manifest.
+_SAVING = "save_checkpoint()"
 
 
 @dataclasses.dataclass
@@ -27,11 +36,12 @@ class Progress:
     # Of the epoch that is under way:
     has_begun: bool = False
     batch: int = 0
+    idle: int = 0  # How many of those batches were only the other ranks'.
     seconds: float = 0.0
     lr: float = 0.0  # That of its latest batch.
     trained: dict[str, float] | None = None  # Its figures, once only its evaluation is left.
     # Of the passes over the training data:
-    fingerprints: list[int] = dataclasses.field(default_factory=list)  # Of each one's first batch.
+    fingerprints: list[int | None] = dataclasses.field(default_factory=list)  # Of each one's first batch, if known.
     random_at_pass: RandomState = dataclasses.field(default_factory=dict)  # As the last one started.
     # The state to go on from, if the generators have moved past it or may have.
     random: RandomState | None = None
@@ -45,41 +55,82 @@ class Saved(NamedTuple):
     """A run, apart from its step."""
 
     progress: Progress
-    tally: dict[str, Any]
+    tally: dict[str, Any] | None
     callbacks: dict[str, dict[str, Any]]
+    change: str = ""  # What a user should be told, if it has had to be fitted to another number of ranks.
 
 
 def states_of(callbacks: dict[str, Callback]) -> dict[str, dict[str, Any]]:
     return {key: state for key, callback in callbacks.items() if (state := callback.state_dict())}
 
 
-def save(step: TrainOneStep, path: Path, saved: Saved, generators: Generators) -> None:
-    progress, tensors = saved.progress, step._objective.backend.tensors
-    random = progress.random or generators.read()
-    # The step saves the other generators itself.
-    of_loaders = {name: state for name, state in random.items() if name.startswith("loader.")}
-    arrays: dict[str, Array] = {}
-    run = {
-        "version": _VERSION,
-        "progress": codec.encode(vars(progress) | {"history": progress.history.rows, "random": of_loaders}, "The run"),
-        "tally": saved.tally,
-        "callbacks": {k: codec.encode(v, f"{k}.state_dict()", tensors, arrays) for k, v in saved.callbacks.items()},
-    }
+def save(step: TrainOneStep, team: Team, path: Path, of_run: Callable[[], Saved], generators: Generators) -> None:
+    tensors = step._objective.backend.tensors
+    with team.together(_SAVING):
+        progress, tally, states, _ = of_run()
+        random = progress.random or generators.read()
+        # The step saves the other generators itself.
+        of_loaders = {name: state for name, state in random.items() if name.startswith("loader.")}
+        fields = codec.encode(vars(progress) | {"history": progress.history.rows, "random": of_loaders}, "The run")
+        apart: dict[str, dict[str, Array]] = {key: {} for key in states}
+        callbacks = {
+            key: codec.encode(state, f"{key}.state_dict()", tensors, apart[key], f"run/{index}")
+            for index, (key, state) in enumerate(states.items())
+        }
+    alike = _like_rank_0(team, callbacks, apart)
+    callbacks = {key: state for key, state in callbacks.items() if key not in alike}
+    arrays = {name: array for key in callbacks for name, array in apart[key].items()}
+    run = {"version": _VERSION, "ranks": _counts(team), "progress": fields, "tally": tally, "callbacks": callbacks}
+    if not team.leads:
+        arrays[_RECORD] = np.frombuffer(json.dumps(run | {"alike": alike}).encode(), np.uint8)
     with generators.set_to(random):
         saving.save(step, path, {_KEY: run}, arrays)
 
 
-def read(step: TrainOneStep, path: Path) -> Saved:
+def read(step: TrainOneStep, team: Team, path: Path) -> Saved:
     with file.reading(path) as contents, file.well_formed():
-        extra = contents.manifest["extra"]
+        extra, tensors = contents.manifest["extra"], step._objective.backend.tensors
         if not (isinstance(extra, dict) and _KEY in extra):
             reader = "Model.load_weights" if contents.manifest["step"] is None else "model.step.load"
             raise CheckpointError(f"It does not say how far Model.train had come. Read it with {reader}.")
         run = extra[_KEY]
         if run["version"] != _VERSION:
             raise CheckpointError(f"Its record of the run has the newer version {run['version']}. Upgrade unistep.")
+        counts, callbacks = run.get("ranks", [1, 1]), dict(codec.decode(run["callbacks"], tensors, contents.tensors))
+        if counts == _counts(team) and not team.leads:
+            own = contents.section(across_ranks.of_rank("", team.comm.rank).removesuffix("/"))
+            run = json.loads(own[_RECORD].read().tobytes())
+            callbacks = {key: callbacks[key] for key in run["alike"]} | codec.decode(run["callbacks"], tensors, own)
         fields = codec.decode(run["progress"])
         progress = Progress(**fields | {"history": History(fields["history"])})
         _checks.integer("The count of batches", progress.batch)
-        callbacks = codec.decode(run["callbacks"], step._objective.backend.tensors, contents.tensors)
-        return Saved(progress, dict(run["tally"]), dict(callbacks))
+        if counts == _counts(team):
+            return Saved(progress, dict(run["tally"]), callbacks)
+        return Saved(progress, None, callbacks, _fit_to_other_shards(progress, counts[0], team.comm.size))
+
+
+def _counts(team: Team) -> list[int]:
+    return [team.comm.size, team.data_comm.size]
+
+
+def _like_rank_0(team: Team, encoded: Mapping[str, Any], apart: Mapping[str, Mapping[str, Array]]) -> list[str]:
+    """The callbacks whose state this rank need not save. That of `EarlyStop` holds a copy of the weights."""
+    if team.is_alone:
+        return []
+    marks = {key: digest((state, [zlib.crc32(a.data) for a in apart[key].values()])) for key, state in encoded.items()}
+    first = team.from_leader(_SAVING, marks)
+    return [key for key, mark in marks.items() if not team.leads and first.get(key) == mark]
+
+
+def _fit_to_other_shards(progress: Progress, before: int, now: int) -> str:
+    """A place in one rank's loader means nothing in another's, so an unfinished pass starts again."""
+    done = progress.batch if progress.pass_is_open else 0
+    progress.fingerprints = [None] * (len(progress.fingerprints) - progress.pass_is_open)
+    progress.batch, progress.idle, progress.random_at_pass, progress.random = progress.batch - done, 0, {}, {}
+    if not done:
+        return ""
+    return (
+        f"The run stopped after batch {done} of epoch {len(progress.history._rows) + 1}, with its data shared out in "
+        f"another way: it had {before} rank{'s' * (before > 1)}, and has {now}. That epoch starts again from the "
+        "saved weights, so some of its data is trained on twice. To go on exactly, resume on the same ranks."
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from unistep._errors import InvalidValueError, warn
-from unistep._model.feed import Feed, fingerprint
+from unistep._model.feed import NO_BATCH, Feed, fingerprint, whole
 from unistep._model.generators import Generators
 from unistep._model.progress import Progress
 
@@ -47,13 +47,18 @@ def replay(
             "Make a new, seeded loader, or give it a set_epoch(epoch) method that decides its order."
         )
     if progress.pass_is_open:
-        batches = itertools.chain([first], batches)
-        if (found := sum(1 for _ in itertools.islice(batches, progress.batch))) < progress.batch:
+        batches, done = whole(first, batches), progress.batch - progress.idle
+        if (found := sum(1 for _ in itertools.islice(batches, done))) < done:
             raise InvalidValueError(
-                f"The run stopped after batch {progress.batch} of an epoch, and {feed.label} has only {found}. "
+                f"The run stopped after batch {done} of an epoch, and {feed.label} has only {found}. "
                 "Resume with the same data and batch size."
             )
-        return batches
+        if progress.idle and next(batches, NO_BATCH) is not NO_BATCH:
+            raise InvalidValueError(
+                f"{feed.label} ended after {done} batches in the run that stopped, and has more now. "
+                "Resume with the same data and batch size."
+            )
+        return iter(()) if progress.idle else batches
     if is_same and may_shuffle_alone:
         feed.run_out(batches)
     return None

@@ -12,12 +12,15 @@ from unistep import _checks
 from unistep._display import watched_console
 from unistep._errors import InvalidValueError
 from unistep._model.tally import Tally
+from unistep._model.team import Team
 
 _SECONDS_A_FRAME = 0.1
 
 
 class Report:
-    def __init__(self, n_epoch: int, verbose: object, print_train_batch: object, print_freq: object) -> None:
+    def __init__(
+        self, team: Team, n_epoch: int, verbose: object, print_train_batch: object, print_freq: object
+    ) -> None:
         self._n_epoch, self._verbose = n_epoch, _checks.flag("verbose", verbose)
         self._each_batch = _checks.flag("print_train_batch", print_train_batch)
         self._frequency = _checks.integer("print_freq", print_freq, at_least=1)
@@ -25,11 +28,15 @@ class Report:
             raise InvalidValueError(
                 "With verbose=False nothing is printed. Leave out print_train_batch and print_freq."
             )
+        self._team = team
         self._bar: Any = None
         self._task: Any = None
         self._drawn_at = -math.inf
 
     def __enter__(self) -> None:
+        # Rank 0 alone prints, but the figures that it prints take all ranks.
+        self._verbose &= self._team.leads
+        self._each_batch = self._team.from_leader("train()", self._each_batch)
         if self._verbose and (console := watched_console()) is not None:
             from rich import progress
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from unistep._errors import warn
 from unistep._interrupts import Uninterrupted
-from unistep._model.feed import Feed
+from unistep._model import lending
+from unistep._model.feed import NO_BATCH, Feed
 from unistep._model.generators import Generators
 from unistep._model.progress import Saved
 from unistep._model.replay import replay
@@ -30,19 +32,15 @@ def take_up(
 
     The generators are left as they were. `progress.random` says what the loop must set them to.
     """
-    progress, objective, is_loaded = saved.progress, model.step._objective, False
+    progress, network, is_loaded = saved.progress, model._network, False
+    is_built = path is None or all(network.team.gather("a resume", network.is_built()))
 
-    def load(batch: Any = None) -> None:
+    def load(batch: Any = NO_BATCH) -> None:
         nonlocal is_loaded
         if is_loaded:
             return
-        if path is not None and batch is not None:
-            # A training pass makes every weight, even of layers that an evaluation goes round.
-            statistics = objective.remember_statistics()
-            try:
-                objective.differentiate(*model._network.reader(feed.label)(batch))
-            finally:
-                statistics.undo()
+        if not is_built and (batch := lending.any_batch(network, batch)) is not NO_BATCH:
+            lending.build(network, feed.label, batch)
             generators.find()
         with Uninterrupted(), generators.set_to({}):
             if path is not None:
@@ -51,13 +49,18 @@ def take_up(
             model._progress, model._callbacks, model._generators, is_loaded = progress, callbacks, generators, True
             for key in callbacks.keys() & saved.callbacks.keys():
                 callbacks[key].load_state_dict(saved.callbacks[key])
-            if path is not None:
+            if saved.tally is None:
+                model._tally.reset()
+            elif path is not None:
                 model._tally.load_state(saved.tally)
 
-    if path is None or objective.is_built():
+    if saved.change:
+        warn(saved.change)
+    if is_built:
         load()
     # Between passes there is nothing to skip, but a new loader may have a generator of its own to catch up.
-    is_new = path is not None and not feed.is_one_shot and bool(progress.fingerprints)
+    is_known = bool(progress.fingerprints) and progress.fingerprints[-1] is not None
+    is_new = path is not None and not feed.is_one_shot and is_known
     with generators.set_to({}):
         if progress.pass_is_open or is_new:
             return replay(feed, progress, generators, load, say)

@@ -14,6 +14,7 @@ from unistep._model.history import History
 from unistep.schedules import Schedule
 
 if TYPE_CHECKING:
+    from unistep._communication.communicator import Communicator
     from unistep._model.model import Model
     from unistep._model.progress import Progress
 
@@ -30,6 +31,15 @@ class Run:
         self.names = tuple(names)  # Those of each epoch's figures.
         self._progress, self._averaged, self._stopping = progress, averaged, False
         self._saves: list[Path] = []
+
+    @property
+    def comm(self) -> Communicator:
+        """The processes that make the run. Without `comm=`, it is this one alone."""
+        return self.model._network.team.comm
+
+    @property
+    def rank(self) -> int:
+        return self.comm.rank
 
     @property
     def epoch(self) -> int:
@@ -55,11 +65,14 @@ class Run:
         return self._stopping
 
     def stop(self) -> None:
-        """Have `train` return before the next batch."""
+        """Have `train` return before the next batch, on all ranks."""
         self._stopping = True
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Have a checkpoint written as soon as every callback has seen this event, so that it holds all their work."""
+        """Have a checkpoint written as soon as every callback has seen this event, so that it holds all their work.
+
+        One rank may ask alone. Rank 0 writes the file.
+        """
         self._saves.append(as_path(path))
 
     def _waiting_schedules(self) -> list[Schedule]:
@@ -102,6 +115,9 @@ class Callback:
 
     def _check(self, run: Run) -> None:
         """Refuse a run before anything has been loaded or written."""
+
+    def _on_stop(self, run: Run) -> None:
+        """The ranks have agreed to stop, which this one may not have known during the event."""
 
     def _may_step(self, schedule: Schedule) -> bool:
         return not self._leaves_schedules_alone

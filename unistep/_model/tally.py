@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,37 +11,70 @@ from typing import Any
 from unistep._errors import UnistepError, some, warn
 from unistep._interrupts import Uninterrupted
 from unistep._model.meters import Meter
-from unistep._model.network import Batch, Network
+from unistep._model.network import Batch, Network, host_copy
+from unistep._steps.inputs import map_leaves
+
+_BYTES_AN_EXCHANGE = 1 << 24  # From all ranks together.
+_LABEL = "an exchange of metrics"
 
 
 class Tally:
+    """With other ranks, the loss is always that of them all, and a metric is of one of two kinds.
+
+    One that can combine sees this rank's batches alone. Any other is shown every rank's outputs and labels, batch
+    by batch and rank by rank. Those are held back on the host, to be sent many at a time.
+    """
+
     def __init__(self, network: Network, meters: Sequence[Meter]) -> None:
         self._network, self.meters, self._tensors = network, meters, network.backend.tensors
+        self._team, is_sharded = network.team, network.team.data_comm.size > 1
+        self._shown = [meter for meter in meters if is_sharded and not meter.can_combine(network.backend)]
+        self._own = [meter for meter in meters if meter not in self._shown]
+        for meter in meters:
+            meter.is_across_ranks = not self._team.is_alone
         self._total = self._weight = 0.0
-        self.nonfinite, self._measured, self._is_tried = 0, False, False
+        self._held: list[tuple[Any, Any, float] | None] = []
+        self.nonfinite = self._held_bytes = 0
+        self._tried: set[str] = set()
+
+    def facts(self) -> dict[str, Any]:
+        """What must be alike on all ranks."""
+        return {
+            "metrics": [m.name for m in self.meters],
+            "the list of metrics without merge()": [m.name for m in self._shown],
+        }
 
     def reset(self) -> None:
         self._total = self._weight = 0.0
-        self.nonfinite, self._measured = 0, False
+        self.nonfinite, self._held, self._held_bytes = 0, [], 0
         for meter in self.meters:
             meter.reset(self._tensors)
 
-    def add(self, batch: Batch, weight: float, loss: float, output: Any) -> None:
-        """`output` is None if there is none for the metrics."""
-        if not weight:
-            return
-        self._total += loss if self._network.window.reduction == "sum" else loss * weight
-        self._weight += weight
-        if output is None or not self.meters:
-            return
-        label = batch.label
-        if not all(meter.takes_arrays for meter in self.meters):
-            label = self._network.as_tensors(label)
-        for meter in self.meters:
-            meter.update(output, label, weight)
-        self._measured = True
-        if not self._is_tried:
-            self._try_results()
+    def count(self, weight: float, loss: float) -> None:
+        if weight:
+            self._total += loss if self._network.window.reduction == "sum" else loss * weight
+            self._weight += weight
+
+    def measure(self, batch: Batch, weight: float, output: Any) -> None:
+        """Take one of this rank's batches. `output` is None if there is none for the metrics."""
+        counts = bool(weight) and output is not None
+        if self._shown:
+            self._held.append(host_copy((output, batch.label, weight)) if counts else None)
+            map_leaves(self._note_size, self._held[-1])
+        if counts and self._own:
+            self._update(self._own, output, batch.label, weight)
+
+    @property
+    def is_full(self) -> bool:
+        return self._held_bytes * self._team.data_comm.size >= _BYTES_AN_EXCHANGE
+
+    def exchange(self) -> None:
+        """Show the metrics what has been held back. All ranks call it, and when they do changes no figure."""
+        if self._shown:
+            everyones = self._team.data_comm._wire.gather(_LABEL, self._held)
+            self._held, self._held_bytes = [], 0
+            for output, label, weight in filter(None, itertools.chain(*itertools.zip_longest(*everyones))):
+                self._update(self._shown, self._network.as_tensors(output), label, weight)
 
     @property
     def loss(self) -> float:
@@ -49,13 +83,30 @@ class Tally:
         return self._total if self._network.window.reduction == "sum" else self._total / self._weight
 
     def figures(self) -> dict[str, float]:
-        return {"loss": self.loss} | {m.name: m.result() if self._measured else math.nan for m in self.meters}
+        """All ranks call it, and get the same."""
+        team, parts = self._team, []
+        self.exchange()
+        if team.data_comm.size > 1 and self._own:
+            own = {meter.name: meter.part(self._tensors) for meter in self._own if meter.has_measured}
+            parts = team.data_comm._wire.gather(_LABEL, own)
+        found: dict[str, float] = {}
+        with team.together(_LABEL):
+            # Only a metric that has seen a batch is sure to have made its variables.
+            for meter in (meter for meter in self.meters if meter.has_measured):
+                of_ranks = [part[meter.name] for part in parts if meter.name in part]
+                found[meter.name] = meter.combined(of_ranks, self._tensors) if of_ranks else meter.result()
+        for of_rank in reversed(team.gather(_LABEL, found)):
+            found |= of_rank
+        return {"loss": self.loss} | {meter.name: found.get(meter.name, math.nan) for meter in self.meters}
 
     def state(self) -> dict[str, Any]:
+        """Without what is held back."""
         meters = {
-            m.name: {"state": m.state(self._tensors), "result": _result(m)} for m in self.meters if self._measured
+            m.name: {"state": m.state(self._tensors), "result": _result(m)} for m in self.meters if m.has_measured
         }
-        return {"total": self._total, "weight": self._weight, "nonfinite": self.nonfinite, "metrics": meters}
+        idle = [] if self._team.is_alone else [meter.name for meter in self.meters if not meter.has_measured]
+        totals = {"total": self._total, "weight": self._weight, "nonfinite": self.nonfinite}
+        return totals | {"metrics": meters, "idle": idle}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self.reset()
@@ -63,9 +114,8 @@ class Tally:
         partial = []
         for meter in self.meters if self._weight else ():
             if (saved := state["metrics"].get(meter.name)) is not None:
-                self._measured = True
                 meter.load_state(saved["state"], self._tensors)
-            if saved is None or _result(meter) != saved["result"]:
+            if _result(meter) != saved["result"] if saved else meter.name not in state.get("idle", ()):
                 partial.append(meter.name)
         if partial:
             warn(
@@ -76,24 +126,37 @@ class Tally:
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """A context for another pass. The metrics are the user's objects, so one set serves every pass."""
-        state = self.state()
+        state, held = self.state(), (self._held, self._held_bytes)
         try:
             self.reset()
             yield
         finally:
             with Uninterrupted():
                 self.load_state(state)
+                self._held, self._held_bytes = held
 
-    def _try_results(self) -> None:
-        """A metric that cannot go into a history fails on the first batch, and not after an epoch."""
-        for meter in self.meters:
-            try:
-                meter.result()
-            except UnistepError:
-                raise
-            except Exception:  # Some have no value yet, such as an AUC that has seen one class.
-                continue
-        self._is_tried = True
+    def _update(self, meters: Sequence[Meter], output: Any, label: Any, weight: float) -> None:
+        if not all(meter.takes_arrays for meter in meters):
+            label = self._network.as_tensors(label)
+        for meter in meters:
+            meter.update(output, label, weight)
+            if meter.name not in self._tried:
+                _try_result(meter)
+                self._tried.add(meter.name)
+
+    def _note_size(self, leaf: Any) -> Any:
+        self._held_bytes += getattr(leaf, "nbytes", 8)
+        return leaf
+
+
+def _try_result(meter: Meter) -> None:
+    """A metric that cannot go into a history fails on the first batch, and not after an epoch."""
+    try:
+        meter.result()
+    except UnistepError:
+        raise
+    except Exception:  # Some have no value yet, such as an AUC that has seen one class.
+        return
 
 
 def _result(meter: Meter) -> str | None:

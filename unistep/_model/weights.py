@@ -10,9 +10,11 @@ from typing import Any
 from unistep._checkpoint import extra_states, file
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.model import ModelTensors
+from unistep._communication.buckets import Broadcast
 from unistep._errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._interrupts import Uninterrupted
 from unistep._model.network import Network
+from unistep._steps.parallel.likeness import _can_be_written
 from unistep._steps.saving import LoadReport
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._saved import Saved
@@ -20,6 +22,7 @@ from unistep.optimizers._saved import Saved
 # TensorLayerX chooses its format by these.
 _OTHER_SUFFIXES = (".h5", ".hdf5", ".npz", ".ckpt")
 _EXTRA_STATES = ""  # In a copy, under the one name that no tensor has.
+_SAVING, _LOADING = "save_weights()", "load_weights()"
 
 
 def _tensors_of(network: Network) -> ModelTensors:
@@ -38,23 +41,29 @@ def check_format(format: object, path_to_write: Path | None = None) -> None:
 
 
 def save(network: Network, path: Path, averaged: bool) -> None:
-    model = _tensors_of(network)
-    states, of_states = extra_states.gathered(model)
-    manifest = model.manifest() | states | {"step": None, "extra": None}
+    with network.team.together(_SAVING):
+        model = _tensors_of(network)
+        states, of_states = extra_states.gathered(model)
+        manifest = model.manifest() | states | {"step": None, "extra": None}
     with network.averaged(averaged):
-        file.write(path, manifest, model.sources() | of_states)
+        network.team.ranks.write(path, manifest, model.sources() | of_states, dict)
 
 
 def load(network: Network, path: Path, fit: Fit) -> LoadReport:
-    _refuse_while_averaged(network)
-    with file.reading(path) as saved:
-        with file.well_formed():
+    team = network.team
+    with contextlib.ExitStack() as held:
+        with team.together(_LOADING):
+            _refuse_while_averaged(network)
+            saved = held.enter_context(file.reading(path))
+        team.ranks.check_same_file(saved)
+        with team.together(_LOADING), file.well_formed():
             contents, model, not_carried, differences = fit(saved, _tensors_of(network))
             model.check(contents)
             extra = contents.manifest["extra"]
         with Uninterrupted():
-            with file.well_formed(), contextlib.ExitStack() as undo:
-                lost = extra_states.load(model, saved, contents, undo)
+            with contextlib.ExitStack() as undo:
+                with team.together(_LOADING), file.well_formed():
+                    lost = extra_states.load(model, saved, contents, undo)
                 undo.pop_all()
             model.fill(contents)
             _forget_old_weights(network, model)
@@ -63,6 +72,21 @@ def load(network: Network, path: Path, fit: Fit) -> LoadReport:
     if differences:
         warn(f"The model will not compute what the one in {path} did. It has another {', '.join(differences)}.")
     return LoadReport(extra, (*not_carried, *lost, *differences))
+
+
+def outline(network: Network) -> dict[str, str]:
+    """The type and shape of each weight and buffer that has been made."""
+    infos = {name: network.backend.tensors.describe(each) for name, each in _tensors_of(network).named().items()}
+    return {repr(name): f"{info.dtype} of shape {info.shape}" for name, info in infos.items()}
+
+
+def share(network: Network) -> None:
+    """Give every rank the values of rank 0, as a step does."""
+    team, model, tensors = network.team, _tensors_of(network), network.backend.tensors
+    team.require_alike("The network", outline(network))
+    named = sorted(model.named().items(), key=lambda item: item[0])
+    Broadcast(team.comm._wire, tensors, 0, [t for _, t in named if _can_be_written(model, t, tensors.describe(t))])()
+    model.after_write()
 
 
 def copy(network: Network, averaged: bool) -> dict[str, Any]:

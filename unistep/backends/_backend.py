@@ -152,6 +152,10 @@ class Backend(abc.ABC):
         """
         return contextlib.nullcontext([])
 
+    def metric_adds_up(self, metric: object) -> bool:
+        """Whether it is one of the framework's metrics whose state is all sums over the batches."""
+        return False
+
     def rate_scale(self, name: str, weight: Tensor) -> float:
         """The factor on the learning rate that a weight carries itself. Called once, to warn of the rest."""
         return 1.0

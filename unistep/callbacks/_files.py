@@ -13,6 +13,7 @@ from unistep import _checks
 from unistep._checkpoint import atomic
 from unistep._checkpoint.file import _named_errors, as_path
 from unistep._errors import InvalidValueError
+from unistep._model.folders import with_folder
 from unistep._model.run import Callback, Run
 from unistep.callbacks._monitor import Monitor
 
@@ -64,8 +65,8 @@ class Checkpoint(Callback):
             self._monitor.best = None
 
     def on_epoch_begin(self, run: Run) -> None:
-        if self._monitor is None and run.stopping and run.batches:
-            self._save(run)
+        if run.stopping:
+            self._on_stop(run)
 
     def on_batch_end(self, run: Run) -> None:
         if self._monitor is None and (run.stopping or _is_due(run.batches, self._batches)):
@@ -79,6 +80,9 @@ class Checkpoint(Callback):
             self._save(run)
 
     def on_interrupt(self, run: Run) -> None:
+        self._on_stop(run)
+
+    def _on_stop(self, run: Run) -> None:
         if self._monitor is None and run.batches:
             self._save(run)
 
@@ -90,16 +94,16 @@ class Checkpoint(Callback):
             self._monitor.best = state["best"]
 
     def _save(self, run: Run) -> None:
-        run.save(self._prepared(run))
+        run.save(self._filled_in(run))
 
-    def _prepared(self, run: Run) -> Path:
-        return _with_folder(Path(self._path.format(epoch=run.epoch, batches=run.batches)))
+    def _filled_in(self, run: Run) -> Path:
+        return Path(self._path.format(epoch=run.epoch, batches=run.batches))
 
     def _check(self, run: Run) -> None:
         if self._monitor is not None:
             self._monitor.mode(run)
-        if "{" not in str(Path(self._path).parent):
-            self._prepared(run)
+        if not run.rank and "{" not in str(Path(self._path).parent):
+            with_folder(self._filled_in(run))
 
     def _key(self) -> str:
         return f"{type(self).__name__}({self._monitor.name if self._monitor else ''})"
@@ -118,11 +122,15 @@ class CSVLog(Callback):
         self._path = as_path(path)
 
     def on_train_begin(self, run: Run) -> None:
+        if run.rank:
+            return
         self._names = list(dict.fromkeys([*run.names, *run.history]))
         with _named_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
             file.write(self._lines([dict(zip(self._names, self._names, strict=True)), *run.history.rows]))
 
     def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
+        if run.rank:
+            return
         with _named_errors(f"Could not write {self._path}"), open(self._path, "ab") as file:
             file.write(self._lines([logs]))
 
@@ -132,19 +140,9 @@ class CSVLog(Callback):
         return text.getvalue().encode()
 
     def _check(self, run: Run) -> None:
-        _with_folder(self._path)
+        if not run.rank:
+            with_folder(self._path)
 
 
 def _is_due(count: int, interval: int | None) -> bool:
     return interval is not None and count % interval == 0
-
-
-def _with_folder(path: Path) -> Path:
-    """Raises now what a write would raise after an epoch's work."""
-    with _named_errors(f"Cannot write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir():
-            raise OSError("It is a folder. Name a file in it")
-        if not os.access(path.parent, os.W_OK):
-            raise OSError("Its folder is read-only")
-    return path

@@ -86,6 +86,10 @@ class MindSporeBackend(LayerTreeBackend):
             return Layout.of(shape, (0, 3, 1, 2))
         return None
 
+    def metric_adds_up(self, metric: object) -> bool:
+        # Its classifiers' metrics keep the number of classes among their counts, and several keep only one batch.
+        return type(metric) in (mindspore.train.MAE, mindspore.train.MSE, mindspore.train.Perplexity)
+
     def compiler(self) -> MindSporeCompiler:
         return MindSporeCompiler()
 

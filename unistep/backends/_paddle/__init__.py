@@ -72,6 +72,10 @@ class PaddleBackend(LayerTreeBackend):
         # to_static binds a method that it finds in an attribute to that attribute's owner.
         return functools.partial(loss_fn.__func__, loss_fn.__self__) if inspect.ismethod(loss_fn) else loss_fn
 
+    def metric_adds_up(self, metric: object) -> bool:
+        metrics = paddle.metric
+        return type(metric) in (metrics.Accuracy, metrics.Precision, metrics.Recall, metrics.Auc)
+
     def compiler(self) -> PaddleCompiler:
         return PaddleCompiler()
 

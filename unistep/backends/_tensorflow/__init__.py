@@ -116,6 +116,10 @@ class TensorFlowBackend(Backend):
             unwanted = 0 if of_weights else sum(weight.regularizer is not None for weight in layer.trainable_weights)
             found.extend(terms[: len(terms) - unwanted])
 
+    def metric_adds_up(self, metric: object) -> bool:
+        # A subclass of the user's can put anything into its variables, such as a maximum.
+        return isinstance(metric, keras.metrics.Metric) and type(metric).__module__.startswith("keras.")
+
     def compiler(self) -> TensorFlowCompiler:
         return TensorFlowCompiler()
 

@@ -1,0 +1,627 @@
+"""`Model` on several processes: its figures, its files, and how it stops and resumes."""
+
+import contextlib
+import csv
+import io
+import math
+import signal
+import time
+import warnings
+
+import numpy as np
+import pytest
+
+from tests import reference
+from tests.model import models
+from tests.model.models import On, outcome
+from tests.model.test_metrics import Largest, bias, native
+from tests.parallel.jobs import results, scenario, shared_folder
+from tests.parallel.problems import agreed, assert_close, by_hand, clipped_adamw, error_of, joined
+from unistep import Model, metrics, to_numpy
+from unistep._model import tally
+from unistep.callbacks import Callback, Checkpoint, CSVLog, EarlyStop, Plateau
+from unistep.optimizers import SGD, AdamW, ScheduleFreeAdamW
+from unistep.schedules import ReduceOnPlateau
+
+# The sizes of each rank's batches. Rank 0, which prints and writes, runs out first or has nothing.
+SIZES = {1: [(4, 4, 3)], 2: [(3,), (4, 2, 5)], 3: [(), (4, 1, 3, 2), (5, 2)]}
+QUIET = {"verbose": False}
+
+framework_free = scenario(on=("numpy",), ranks=(3,))
+on_numpy = pytest.mark.on("numpy")
+
+
+def ranks_for(framework):
+    return 3 if framework.name == "numpy" else 2
+
+
+def shards(size, seed=0):
+    return [models.batches(sizes, seed + rank) if sizes else [] for rank, sizes in enumerate(SIZES[size])]
+
+
+def own(comm, seed=0):
+    return shards(comm.size, seed)[comm.rank]
+
+
+def calls(size, seed=0):
+    """What one process would have as its batches."""
+    everyones = shards(size, seed)
+    return [joined(*(each[at] for each in everyones if each[at:])) for at in range(max(map(len, everyones)))]
+
+
+def fit(model, n_epoch, *data, **options):
+    return model.train(n_epoch, *data, **QUIET | options)
+
+
+def on_rank(rank, action, batches):
+    return On(batch_end=lambda run: (run.rank, run.batches) == (rank, batches) and action(run))
+
+
+def stop(run):
+    run.stop()
+
+
+@contextlib.contextmanager
+def ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    try:
+        yield lambda *_: signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def is_interrupted(call, *args, **kwargs):
+    try:
+        call(*args, **kwargs)
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+class Median(metrics.Metric):
+    def reset(self):
+        self.errors, self.size = [], lambda error: abs(error)
+
+    def update(self, output, label):
+        self.errors += self.size(to_numpy(output) - to_numpy(label)).ravel().tolist()
+
+    def result(self):
+        return np.median(self.errors)
+
+    def merge(self, other):
+        self.errors += other.errors
+
+
+class Peak(metrics.MeanAbsoluteError):
+    """The `merge` that it inherits knows nothing of its peak."""
+
+    def reset(self):
+        self.peak = 0.0
+
+    def update(self, output, label):
+        self.peak = max(self.peak, float(to_numpy(output).max()))
+
+    def result(self):
+        return self.peak
+
+
+def every_kind(framework):
+    """Each metric, with what it should give for all of the outputs and labels."""
+    found = {
+        "rmse": (metrics.RootMeanSquaredError(), lambda out, label: np.sqrt(((out - label) ** 2).mean())),
+        "median": (Median(), lambda out, label: np.median(abs(out - label))),
+        "top": (Largest(), lambda out, label: abs(out - label).max()),
+        "peak": (Peak(), lambda out, label: out.max()),
+        "bias": (bias, lambda out, label: (out - label).mean()),
+    }
+    found |= {f"native{index}": pair for index, pair in enumerate(native(framework))}
+    if framework.name == "tensorflow":
+        import keras
+
+        class Highest(keras.metrics.Sum):
+            def update_state(self, y_true, y_pred):
+                self.total.assign(keras.ops.maximum(self.total, keras.ops.max(y_pred)))
+
+        found["highest"] = Highest(), lambda out, label: out.max()
+    return found
+
+
+def measured(framework, optimizer, **options):
+    return models.mlp(framework, optimizer, {name: pair[0] for name, pair in every_kind(framework).items()}, **options)
+
+
+def expected_figures(framework, output, label):
+    formulas = {name: formula(output, label) for name, (_, formula) in every_kind(framework).items()}
+    return {"loss": ((output - label) ** 2).mean()} | formulas
+
+
+@scenario
+def trained(comm, framework):
+    model = measured(framework, clipped_adamw(), seed=comm.rank, comm=comm, shard_state=True)
+    history = fit(model, 2, own(comm), own(comm, 10)[::-1])
+    return history.rows, models.weights(model), model.eval(own(comm, 10))
+
+
+def test_every_figure_is_that_of_one_process_on_all_the_data(framework):
+    size = ranks_for(framework)
+    rows, weights, evaluated = agreed(results(trained, framework, size))
+    batches, (data, label) = calls(size), joined(*calls(size, 10))
+    stages = [by_hand((batches * 2)[:count])[0] for count in range(2 * len(batches) + 1)]
+    assert_close(weights, stages[-1])
+    for row, start in zip(rows, (0, len(batches)), strict=True):
+        output = np.concatenate([models.forward(stages[start + at], batch[0]) for at, batch in enumerate(batches)])
+        tested = expected_figures(framework, models.forward(stages[start + len(batches)], data), label)
+        expected = expected_figures(framework, output, joined(*batches)[1])
+        expected |= {f"val_{name}": value for name, value in tested.items()}
+        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    assert evaluated == pytest.approx(tested, rel=1e-5, abs=1e-6)
+
+
+class Scores:
+    """A network whose output is its input."""
+
+    def __init__(self):
+        self.trainable_weights = [np.zeros(1)]
+
+    def __call__(self, data):
+        return data
+
+
+class Order:
+    def reset(self):
+        self.number = 0
+
+    def update(self, output, label):
+        self.number = 10 * self.number + len(label)
+
+    def result(self):
+        return self.number
+
+
+def classified(seed):
+    """For three ranks: random numbers of batches, of random sizes."""
+    random = np.random.default_rng(seed)
+    sizes = [random.integers(1, 10, random.integers(rank == seed % 3, 4)) for rank in range(3)]
+    return [[(random.normal(size=(size, 4)), random.integers(0, 4, size)) for size in each] for each in sizes]
+
+
+def classifier(**options):
+    kinds = {"acc": metrics.Accuracy(2), "f1": metrics.F1("macro"), "recall": metrics.Recall("weighted"), "n": Order()}
+    return Model(Scores(), lambda out, label: (out.sum(), [np.zeros(1)]), SGD(), kinds, loss_reduction="sum", **options)
+
+
+@framework_free
+def random_shards(comm, framework):
+    found, usual = [], tally._BYTES_AN_EXCHANGE
+    for seed in range(12):
+        tally._BYTES_AN_EXCHANGE = (1, 1000, usual)[seed // 4]
+        data = classified(seed)[comm.rank]
+        found.append(fit(classifier(comm=comm), 1, data, data).rows[0])
+    return found
+
+
+@on_numpy
+def test_any_shards_give_the_figures_of_their_batches_taken_in_turn(framework):
+    for seed, row in enumerate(agreed(results(random_shards, framework, 3))):
+        in_turn = [each[at] for at in range(3) for each in classified(seed) if each[at:]]
+        for name, value in classifier().eval(in_turn).items():
+            assert [row[name], row[f"val_{name}"]] == pytest.approx([value, value], rel=1e-12)
+
+
+@framework_free
+def odd_batches(comm, framework):
+    data = own(comm)
+    if comm.rank == 2:
+        data[0][0][0] = np.nan
+    model = models.mlp(
+        None, None, [bias, Largest()], comm=comm, batch_weight=lambda data, _: len(data) * (len(data) > 1)
+    )
+    with pytest.warns(Warning, match="finite"):
+        return fit(model, 1, data).rows[0]
+
+
+@on_numpy
+def test_a_call_whose_loss_is_not_finite_and_a_weightless_batch_are_left_out(framework):
+    row, (_, second, third) = agreed(results(odd_batches, framework, 3)), shards(3)
+    data, label = joined(*second[2:], third[1])
+    error = models.forward(reference.mlp_arrays(), data) - label
+    expected = {"loss": (error**2).mean(), "bias": error.mean(), "largest": abs(error).max(), "nonfinite": 1}
+    assert {name: row[name] for name in expected} == pytest.approx(expected)
+
+
+@scenario
+def without_optimizer(comm, framework):
+    def make(seed):
+        twin = models.mlp(framework, seed=seed)
+        return Model(twin.network, twin.loss_fn, metrics=bias, comm=comm)
+
+    path, first, second = shared_folder() / "weights.safetensors", make(comm.rank), make(5)
+    first.save_weights(path)
+    second.load_weights(path)
+    return [model.eval(own(comm)) for model in (first, second)], second.predict(models.data(comm.rank + 1)[0])
+
+
+def test_a_model_without_an_optimizer_evaluates_rank_0s_weights_and_predicts_for_itself(framework):
+    size, arrays = ranks_for(framework), reference.mlp_arrays()
+    figures, outputs = zip(*results(without_optimizer, framework, size), strict=True)
+    data, label = joined(*calls(size))
+    error = models.forward(arrays, data) - label
+    assert agreed(figures) == [pytest.approx({"loss": (error**2).mean(), "bias": error.mean()}, rel=1e-5)] * 2
+    assert_close(outputs, [models.forward(arrays, models.data(rank + 1)[0]) for rank in range(size)])
+
+
+@framework_free
+def written(comm, framework):
+    folder, seen = shared_folder() / "written" / str(comm.rank), []
+    callbacks = [
+        CSVLog(folder / "log.csv"),
+        Checkpoint(folder / "at-{batches}", every_batches=3),
+        Checkpoint(folder / "best", best="loss"),
+        On(batch_end=lambda run: seen.append((run.rank, run.comm.size, run.batch, run.model.step.last.updated))),
+    ]
+    model = models.mlp(None, SGD(0.05), metrics.MeanAbsoluteError(), comm=comm)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        history = model.train(2, own(comm), print_train_batch=not comm.rank, callbacks=callbacks)
+    model.save_weights(folder / "weights")
+    files = sorted(str(path.relative_to(folder.parent)) for path in folder.parent.rglob("*"))
+    log = list(csv.DictReader((folder.parent / "0/log.csv").read_text().splitlines()))
+    return printed.getvalue().splitlines(), seen, (files, log, history.rows)
+
+
+@on_numpy
+def test_rank_0_alone_prints_and_writes_and_callbacks_run_everywhere(framework):
+    printed, seen, rest = zip(*results(written, framework, 3), strict=True)
+    files, log, rows = agreed(rest)
+    assert list(map(len, printed)) == [10, 0, 0]
+    assert printed[0][3] == f"epoch 1/2  batch 4  loss {rows[0]['loss']:.4g}  mae {rows[0]['mae']:.4g}"
+    assert list(seen) == [[(rank, 3, batch, True) for batch in (1, 2, 3, 4)] * 2 for rank in range(3)]
+    assert files == ["0", "0/at-3", "0/at-6", "0/at-8", "0/best", "0/log.csv", "0/weights"]
+    assert [{name: float(value) for name, value in row.items()} for row in log] == rows
+
+
+@framework_free
+def traffic(comm, framework):
+    data, model, counts = models.batches(), models.mlp(None, None, [bias, Largest(), Median()], comm=comm), []
+    fit(model, 1, data, callbacks=On(batch_end=lambda run: counts.append(comm.traffic.calls)))
+    before = comm.traffic.calls
+    model.step(*data[0])
+    return counts[2] - counts[1] - (comm.traffic.calls - before)
+
+
+@on_numpy
+def test_a_batch_costs_one_call_more_than_its_step(framework):
+    assert results(traffic, framework, 3) == [1, 1, 1]
+
+
+@framework_free
+def failures(comm, framework):
+    folder, is_last, data = shared_folder() / "failures", comm.rank == 2, own(comm)
+    model, log = models.mlp(comm=comm), folder / "log.csv"
+
+    def block_the_log(run):
+        log.unlink()
+        log.mkdir()
+
+    def train(*args, **options):
+        return error_of(fit, model, *args or (1, data), **options)
+
+    found = {
+        "log": train(callbacks=[CSVLog(log), on_rank(0, block_the_log, 1)]),
+        "folder": train(callbacks=Checkpoint(log)),
+        "save": train(callbacks=on_rank(2, lambda run: run.save(log), 3)),
+        "weights": error_of(model.save_weights, folder / "missing" / "weights"),
+        "callback": train(callbacks=on_rank(1, lambda run: 1 / 0, 2)),
+        "alone": train(callbacks=on_rank(0, lambda run: model.save_weights(folder / "weights"), 1)),
+        "epochs": train(1 + is_last, data),
+        "test": train(1, data, data if is_last else None),
+        "data": train(1, 3 if is_last else data),
+        "empty": train(1, []),
+        "empty test": train(1, data, iter([])),
+        "empty eval": error_of(model.eval, []),
+        "metrics": error_of(models.mlp(None, None, [bias] * is_last, comm=comm).eval, data),
+        "network": error_of(Model, Scores() if is_last else model.network, model.loss_fn, comm=comm),
+        "comm": error_of(Model, model.network, model.loss_fn, comm="world"),
+    }
+    model.save_weights(folder / "first")
+    models.mlp(seed=1, comm=comm).save_weights(folder / "second")
+    found["missing"] = error_of(model.load_weights, folder / ("third" if is_last else "second"))
+    found["other"] = error_of(model.load_weights, folder / ("first" if is_last else "second"))
+    return found, models.weights(model), train()
+
+
+@on_numpy
+@pytest.mark.parametrize(
+    ("case", "parts"),
+    [
+        ("log", ("FileError", "Could not write")),
+        ("folder", ("FileError", "It is a folder")),
+        ("save", ("FileError", "It is a folder")),
+        ("weights", ("MissingFileError", "Could not save")),
+        ("callback", ("ZeroDivisionError",)),
+        ("alone", ("CommunicationError", "rank 0 in save_weights()")),
+        ("epochs", ("InvalidValueError", "n_epoch is 1 on rank 0 and 2 on rank 2")),
+        ("test", ("InvalidValueError", "test_dataset is False on rank 0 and True on rank 2")),
+        ("data", ("InvalidTypeError", "must be an iterable")),
+        ("empty", ("InvalidValueError", "train_dataset gave no batches on any rank")),
+        ("empty test", ("InvalidValueError", "test_dataset gave no batches on any rank")),
+        ("empty eval", ("InvalidValueError", "test_dataset gave no batches on any rank")),
+        ("metrics", ("InvalidValueError", "metrics is [] on rank 0 and ['bias'] on rank 2")),
+        ("network", ("InvalidValueError", "The network must be alike")),
+        ("comm", ("InvalidTypeError", "connect()")),
+        ("missing", ("MissingFileError", "third")),
+        ("other", ("CheckpointError", "Rank 2 has another file")),
+    ],
+)
+def test_a_failure_raises_on_all_ranks(framework, case, parts):
+    for errors, weights, afterwards in results(failures, framework, 3):
+        assert all(part in errors[case] for part in parts), errors[case]
+        assert_close(weights, reference.mlp_arrays(), 0)
+        assert afterwards == "no error"
+
+
+def stopped_early(data, tested, optimizer, **options):
+    stopper = EarlyStop(patience=3, restore_best=True)
+    model = models.mlp(None, optimizer(ReduceOnPlateau(0.2, patience=1)), **options)
+    path = shared_folder() / "early"
+    callbacks = [stopper, Plateau(), Checkpoint(path)] if options.get("comm") else [stopper, Plateau()]
+    history = fit(model, 40, data, tested, callbacks=callbacks)
+    return [history["val_loss"], history["lr"], stopper.best_epoch, *models.weights(model)]
+
+
+@framework_free
+def deciding(comm, framework):
+    found = []
+    for optimizer, options in ((AdamW, {"ema": 0.5}), (ScheduleFreeAdamW, {})):
+        together = stopped_early(own(comm), own(comm, 10), optimizer, comm=comm, shard_state=True, **options)
+        found.append((together, stopped_early(calls(3), calls(3, 10), optimizer, **options)))
+    from safetensors import safe_open
+
+    with safe_open(shared_folder() / "early", "numpy") as file:
+        return found, [name for name in file.offset_keys() if name.startswith("ranks/") and "/run/" in name]
+
+
+@on_numpy
+def test_callbacks_decide_as_in_one_process_and_the_best_weights_are_saved_once(framework):
+    found, of_ranks = agreed(results(deciding, framework, 3))
+    for together, alone in found:
+        assert len(alone[0]) < 40
+        assert len(set(alone[1])) > 1
+        assert_close(together, alone, 1e-9)
+    assert sorted(of_ranks) == ["ranks/1/run/record", "ranks/2/run/record"]
+
+
+class Draws(Callback):
+    """Its state differs from rank to rank."""
+
+    def __init__(self):
+        self.drawn = np.zeros(2)
+
+    def on_batch_end(self, run):
+        self.drawn = self.drawn + np.random.random()
+
+    def state_dict(self):
+        return {"drawn": self.drawn}
+
+    def load_state_dict(self, state):
+        self.drawn = state["drawn"]
+
+
+class Noisy(models.Shuffled):
+    def __iter__(self):
+        yield from super().__iter__()
+        np.random.random()  # A rank that has run out must not draw this again.
+
+
+class Job:
+    """A run in which everything is random, and each rank draws other numbers."""
+
+    def __init__(self, comm, framework, name, seed=0):
+        self.comm, self.path, self.draws = comm, shared_folder() / name, Draws()
+        np.random.seed(10 * seed + comm.rank)
+        kinds = {name: metric for name, (metric, _) in every_kind(framework).items()}
+        options = {"comm": comm, "shard_state": True, "accumulate": 2, "ema": 0.5}
+        self.model = models.normalised(framework, AdamW(0.05), kinds, seed, **options)
+        counts = {1: [7], 2: [3, 8], 3: [0, 11, 4]}[comm.size]
+        shuffles_alone = comm.rank == 2 and name.startswith("resumed")
+        self.data = Noisy(counts[comm.rank], random=np.random.default_rng(5) if shuffles_alone else np.random)
+
+    def train(self, *callbacks, n_epoch=2, tested=None, **options):
+        tested = own(self.comm) if tested is None else tested
+        fit(self.model, n_epoch, self.data, tested, callbacks=[self.draws, *callbacks], **options)
+        return outcome(self.model), self.draws.drawn.tolist()
+
+
+@scenario
+def resumed(comm, framework):
+    first = Job(comm, framework, "resumed-{batches}")
+    unbroken = first.train(Checkpoint(first.path, every_batches=1))
+    places = range(1, 9) if framework.name == "numpy" else (5,)
+    jobs = (Job(comm, framework, f"resumed-{place}", seed=1) for place in places)
+    return unbroken, [job.train(Checkpoint(shared_folder() / "on", every_batches=1), resume=job.path) for job in jobs]
+
+
+def test_the_same_ranks_resume_bit_for_bit_from_any_batch(framework):
+    found = results(resumed, framework, ranks_for(framework))
+    agreed([unbroken[0] for unbroken, _ in found])
+    for unbroken, others in found:
+        assert others == [unbroken] * len(others)
+    assert found[0][0][1] != found[1][0][1]
+
+
+@framework_free
+def asked_on_one_rank(comm, framework):
+    unbroken, found = Job(comm, framework, "").train(), {}
+    with ctrl_c() as press:
+
+        def pressing(batches):
+            for batch in batches:
+                yield batch
+                if comm.rank == 2 and not found.get("pressed"):
+                    found["pressed"] = True
+                    press()
+
+        def evaluate(run):
+            run.model.eval(own(comm))
+
+        cases = {
+            "stop": [on_rank(2, stop, 6)],
+            "save": [on_rank(1, lambda run: run.save(shared_folder() / "save"), 6)],
+            # A launcher can deliver it twice, and to another rank late.
+            "ctrl-c": [on_rank(2, lambda run: (press(), press()), 6), On(interrupt=lambda run: comm.rank or press())],
+            "evaluating callback": [on_rank(0, press, 6), On(batch_end=evaluate)],
+            "evaluation": [],
+        }
+        for name, callbacks in cases.items():
+            job = Job(comm, framework, name)
+            saver = [Checkpoint(job.path, every_epochs=5)] if name != "save" and not comm.rank else []
+            tested = (lambda: pressing(own(comm))) if name == "evaluation" else None
+            raised = is_interrupted(job.train, *callbacks, *saver, tested=tested)
+            batches, again = job.model._progress.batches, job.train(resume=True)
+            from_file = Job(comm, framework, name, seed=1).train(resume=job.path)
+            found[name] = raised, batches, again == unbroken, from_file == unbroken
+        found["pressed"] = False
+        found["eval"] = is_interrupted(job.model.eval, pressing(own(comm)))
+        found["handler"] = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return found
+
+
+@on_numpy
+@pytest.mark.parametrize(
+    ("case", "raises", "batches"),
+    [
+        ("stop", False, 6),
+        ("save", False, 8),
+        ("ctrl-c", True, 6),
+        ("evaluating callback", True, 6),
+        ("evaluation", True, 4),
+    ],
+)
+def test_what_one_rank_asks_for_happens_on_all_at_one_batch(framework, case, raises, batches):
+    assert agreed(results(asked_on_one_rank, framework, 3))[case] == (raises, batches, True, True)
+
+
+@on_numpy
+def test_ctrl_c_on_one_rank_stops_eval_on_all(framework):
+    found = agreed(results(asked_on_one_rank, framework, 3))
+    assert (found["eval"], found["handler"]) == (True, True)
+
+
+@framework_free
+def pressed_twice(comm, framework):
+    told = []
+
+    def insist(run):
+        press()
+        time.sleep(1.05)
+        press()
+        told.append("went on")
+
+    with ctrl_c() as press:
+        callback = On(batch_end=insist, interrupt=told.append)
+        return is_interrupted(fit, models.mlp(comm=comm), 1, own(comm), callbacks=callback), told
+
+
+@on_numpy
+def test_a_second_ctrl_c_waits_for_nobody(framework):
+    assert results(pressed_twice, framework, 3) == [(True, [])] * 3
+
+
+@framework_free
+def changing_counts(comm, framework):
+    """An epoch on three ranks, a batch on two, and that epoch again on one, then a last one on three."""
+    path, found = shared_folder() / "changing", []
+    for size, n_epoch, callbacks in ((3, 1, []), (2, 2, [models.stop_after(5)]), (1, 2, []), (3, 3, [])):
+        group = comm.split(comm.rank < size)
+        if comm.rank < size:
+            model = models.mlp(None, clipped_adamw(), [bias, Largest()], comm=group, shard_state=True)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                options = {"callbacks": [Checkpoint(path), *callbacks], "resume": path if found else None}
+                fit(model, n_epoch, own(group), **options)
+            found.append([str(each.message) for each in caught])
+        comm.barrier()
+    return found, (models.weights(model), model.history["loss"])
+
+
+@on_numpy
+def test_other_ranks_go_on_from_an_epochs_end_or_start_the_epoch_again(framework):
+    warned, rest = zip(*results(changing_counts, framework, 3), strict=True)
+    batches = [*calls(3), calls(2)[0], *calls(1), *calls(3)]
+    expected, losses, _ = by_hand(batches)
+    weights, history = agreed(rest)
+    assert_close(weights, expected)
+    sizes = [len(data) for data, _ in batches]
+    epochs = slice(0, 4), slice(5, 8), slice(8, 12)
+    assert history == pytest.approx([np.average(losses[each], weights=sizes[each]) for each in epochs])
+    assert list(map(len, warned[0])) == [0, 0, 1, 0]
+    assert "after batch 1 of epoch 2" in warned[0][2][0]
+    assert "it had 2 ranks, and has 1" in warned[0][2][0]
+
+
+def distributed_loader(framework, comm):
+    items = list(zip(*models.data(8), strict=True))
+    if framework.name == "torch":
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        return DataLoader(items, 2, sampler=DistributedSampler(items, comm.size, comm.rank))
+    from paddle.io import DataLoader, DistributedBatchSampler
+
+    return DataLoader(items, batch_sampler=DistributedBatchSampler(items, 2, comm.size, comm.rank, shuffle=True))
+
+
+@scenario(on=("torch", "paddle"))
+def sampled(comm, framework):
+    path, found = shared_folder() / "sampled-{batches}", []
+    for resume in (None, str(path).format(batches=3)):
+        seen = []
+        note = lambda output, label: seen.extend(to_numpy(label)[:, 0].tolist()) or 0.0  # noqa: E731, B023
+        model, saver = models.mlp(framework, AdamW(0.05), {"note": note}, comm=comm), Checkpoint(path, every_batches=3)
+        fit(model, 3, distributed_loader(framework, comm), callbacks=saver, resume=resume)
+        found.append((seen, outcome(model)))
+    return found
+
+
+@pytest.mark.on("torch", "paddle")
+def test_distributed_samplers_deal_the_data_anew_each_epoch(framework):
+    found = results(sampled, framework, 2)
+    dealt = np.concatenate([np.reshape(unbroken[0], (3, 4)) for unbroken, _ in found], axis=1)
+    np.testing.assert_array_equal(np.sort(dealt), [np.sort(models.data(8)[1][:, 0])] * 3)
+    assert len(set(map(tuple, dealt))) == 3
+    for unbroken, again in found:
+        assert again == (unbroken[0][6:], unbroken[1])
+
+
+def unbuilt(framework, comm, optimizer):
+    outputs, kinds = models.data()[1].shape[1], None
+    if framework.name == "torch":
+        import torch
+
+        torch.manual_seed(comm.rank)
+        net = torch.nn.LazyLinear(outputs)
+    else:
+        import keras
+
+        net = keras.Sequential([keras.layers.Dense(outputs, kernel_initializer=keras.initializers.HeNormal(comm.rank))])
+        kinds = {"r2": keras.metrics.R2Score()}  # It too makes its variables at its first batch.
+    return Model(net, framework.mse, optimizer, kinds, comm=comm, **models.EAGER if optimizer else {})
+
+
+@scenario(on=("torch", "tensorflow"))
+def built_late(comm, framework):
+    data, path = models.batches() if comm.rank else [], shared_folder() / "late-{epoch}"
+    reader, first, second = (unbuilt(framework, comm, optimizer) for optimizer in (None, SGD(0.1), SGD(0.1)))
+    figures = reader.eval(data)
+    fit(first, 2, data, callbacks=Checkpoint(path))
+    fit(second, 2, data, resume=str(path).format(epoch=1))
+    return figures, reader.predict(models.data()[0]), outcome(first), outcome(second)
+
+
+@pytest.mark.on("torch", "tensorflow")
+def test_a_rank_without_data_can_have_a_network_that_is_built_by_its_first_call(framework):
+    figures, output, unbroken, again = agreed(results(built_late, framework, 2))
+    label = models.data()[1]
+    squares = (output - label) ** 2
+    expected = {"loss": squares.mean(), "r2": (1 - squares.mean(0) / label.var(0)).mean()}
+    assert figures == pytest.approx({name: expected[name] for name in figures}, rel=1e-5)
+    assert math.isfinite(float(unbroken[0][0]["loss"]))
+    assert again == unbroken
