@@ -89,7 +89,7 @@ class Sharding:
         own = [t._replace(block=s.blocks[rank]) for t, s in zip(tasks, spreads, strict=True) if rank in s.blocks]
         with self.wire.together(_COLLECTING):
             for task in own:
-                if task.block and (task.program.not_elementwise or spanning(task.program, 0) is not task.program):
+                if task.block and (task.program.not_elementwise or spanning(task.program, 0) != task.program):
                     raise UnsupportedError("With shard_state=True, an optimizer's average() must be elementwise.")
             results = iter(evaluate(own) if own else ())
         for task, spread in zip(tasks, spreads, strict=True):
