@@ -216,7 +216,7 @@ def odd_batches(comm, framework):
     model = models.mlp(
         None, None, [bias, Largest()], comm=comm, batch_weight=lambda data, _: len(data) * (len(data) > 1)
     )
-    with pytest.warns(Warning, match="finite"):
+    with pytest.warns(Warning, match="holds a NaN"):
         return fit(model, 1, data).rows[0]
 
 
@@ -450,14 +450,14 @@ def test_the_same_ranks_resume_bit_for_bit_from_any_batch(framework):
 
 @framework_free
 def asked_on_one_rank(comm, framework):
-    unbroken, found = Job(comm, framework, "").train(), {}
+    unbroken, found, pressed = Job(comm, framework, "").train(), {}, []
     with ctrl_c() as press:
 
         def pressing(batches):
             for batch in batches:
                 yield batch
-                if comm.rank == 2 and not found.get("pressed"):
-                    found["pressed"] = True
+                if comm.rank == 2 and not pressed:
+                    pressed.append(True)
                     press()
 
         def evaluate(run):
@@ -479,7 +479,7 @@ def asked_on_one_rank(comm, framework):
             batches, again = job.model._progress.batches, job.train(resume=True)
             from_file = Job(comm, framework, name, seed=1).train(resume=job.path)
             found[name] = raised, batches, again == unbroken, from_file == unbroken
-        found["pressed"] = False
+        pressed.clear()
         found["eval"] = is_interrupted(job.model.eval, pressing(own(comm)))
         found["handler"] = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     return found
