@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import importlib.util
 import io
 import math
 import signal
@@ -15,7 +16,8 @@ from tests import reference
 from tests.model import models
 from tests.model.models import On, outcome
 from tests.model.test_metrics import Largest, bias, native
-from tests.parallel.jobs import results, scenario, shared_folder
+from tests.parallel import jobs
+from tests.parallel.jobs import scenario, shared_folder
 from tests.parallel.problems import agreed, assert_close, by_hand, clipped_adamw, error_of, joined
 from unistep import Model, metrics, to_numpy
 from unistep._model import tally
@@ -33,6 +35,11 @@ on_numpy = pytest.mark.on("numpy")
 
 def ranks_for(framework):
     return 3 if framework.name == "numpy" else 2
+
+
+def results(function, framework):
+    """torch goes over its own engine, which torchmetrics would use too."""
+    return jobs.results(function, framework, ranks_for(framework), "torch" if framework.name == "torch" else "mpi")
 
 
 def shards(size, seed=0):
@@ -115,6 +122,14 @@ def every_kind(framework):
         "bias": (bias, lambda out, label: (out - label).mean()),
     }
     found |= {f"native{index}": pair for index, pair in enumerate(native(framework))}
+    if framework.name == "torch" and importlib.util.find_spec("torchmetrics"):
+        import torchmetrics
+
+        class Total(torchmetrics.SumMetric):
+            def update(self, output, label):
+                super().update(output)
+
+        found["total"] = Total(), lambda out, label: out.sum()
     if framework.name == "tensorflow":
         import keras
 
@@ -139,15 +154,15 @@ def expected_figures(framework, output, label):
 def trained(comm, framework):
     model = measured(framework, clipped_adamw(), seed=comm.rank, comm=comm, shard_state=True)
     history = fit(model, 2, own(comm), own(comm, 10)[::-1])
-    return history.rows, models.weights(model), model.eval(own(comm, 10))
+    return history.rows, model.predict(models.data()[0]), model.eval(own(comm, 10))
 
 
 def test_every_figure_is_that_of_one_process_on_all_the_data(framework):
     size = ranks_for(framework)
-    rows, weights, evaluated = agreed(results(trained, framework, size))
+    rows, predicted, evaluated = agreed(results(trained, framework))
     batches, (data, label) = calls(size), joined(*calls(size, 10))
     stages = [by_hand((batches * 2)[:count])[0] for count in range(2 * len(batches) + 1)]
-    assert_close(weights, stages[-1])
+    assert_close(predicted, models.forward(stages[-1], models.data()[0]))
     for row, start in zip(rows, (0, len(batches)), strict=True):
         output = np.concatenate([models.forward(stages[start + at], batch[0]) for at, batch in enumerate(batches)])
         tested = expected_figures(framework, models.forward(stages[start + len(batches)], data), label)
@@ -202,7 +217,7 @@ def random_shards(comm, framework):
 
 @on_numpy
 def test_any_shards_give_the_figures_of_their_batches_taken_in_turn(framework):
-    for seed, row in enumerate(agreed(results(random_shards, framework, 3))):
+    for seed, row in enumerate(agreed(results(random_shards, framework))):
         in_turn = [each[at] for at in range(3) for each in classified(seed) if each[at:]]
         for name, value in classifier().eval(in_turn).items():
             assert [row[name], row[f"val_{name}"]] == pytest.approx([value, value], rel=1e-12)
@@ -222,7 +237,7 @@ def odd_batches(comm, framework):
 
 @on_numpy
 def test_a_call_whose_loss_is_not_finite_and_a_weightless_batch_are_left_out(framework):
-    row, (_, second, third) = agreed(results(odd_batches, framework, 3)), shards(3)
+    row, (_, second, third) = agreed(results(odd_batches, framework)), shards(3)
     data, label = joined(*second[2:], third[1])
     error = models.forward(reference.mlp_arrays(), data) - label
     expected = {"loss": (error**2).mean(), "bias": error.mean(), "largest": abs(error).max(), "nonfinite": 1}
@@ -243,7 +258,7 @@ def without_optimizer(comm, framework):
 
 def test_a_model_without_an_optimizer_evaluates_rank_0s_weights_and_predicts_for_itself(framework):
     size, arrays = ranks_for(framework), reference.mlp_arrays()
-    figures, outputs = zip(*results(without_optimizer, framework, size), strict=True)
+    figures, outputs = zip(*results(without_optimizer, framework), strict=True)
     data, label = joined(*calls(size))
     error = models.forward(arrays, data) - label
     assert agreed(figures) == [pytest.approx({"loss": (error**2).mean(), "bias": error.mean()}, rel=1e-5)] * 2
@@ -270,7 +285,7 @@ def written(comm, framework):
 
 @on_numpy
 def test_rank_0_alone_prints_and_writes_and_callbacks_run_everywhere(framework):
-    printed, seen, rest = zip(*results(written, framework, 3), strict=True)
+    printed, seen, rest = zip(*results(written, framework), strict=True)
     files, log, rows = agreed(rest)
     assert list(map(len, printed)) == [10, 0, 0]
     assert printed[0][3] == f"epoch 1/2  batch 4  loss {rows[0]['loss']:.4g}  mae {rows[0]['mae']:.4g}"
@@ -290,7 +305,7 @@ def traffic(comm, framework):
 
 @on_numpy
 def test_a_batch_costs_one_call_more_than_its_step(framework):
-    assert results(traffic, framework, 3) == [1, 1, 1]
+    assert results(traffic, framework) == [1, 1, 1]
 
 
 @framework_free
@@ -353,7 +368,7 @@ def failures(comm, framework):
     ],
 )
 def test_a_failure_raises_on_all_ranks(framework, case, parts):
-    for errors, weights, afterwards in results(failures, framework, 3):
+    for errors, weights, afterwards in results(failures, framework):
         assert all(part in errors[case] for part in parts), errors[case]
         assert_close(weights, reference.mlp_arrays(), 0)
         assert afterwards == "no error"
@@ -382,7 +397,7 @@ def deciding(comm, framework):
 
 @on_numpy
 def test_callbacks_decide_as_in_one_process_and_the_best_weights_are_saved_once(framework):
-    found, of_ranks = agreed(results(deciding, framework, 3))
+    found, of_ranks = agreed(results(deciding, framework))
     for together, alone in found:
         assert len(alone[0]) < 40
         assert len(set(alone[1])) > 1
@@ -441,7 +456,7 @@ def resumed(comm, framework):
 
 
 def test_the_same_ranks_resume_bit_for_bit_from_any_batch(framework):
-    found = results(resumed, framework, ranks_for(framework))
+    found = results(resumed, framework)
     agreed([unbroken[0] for unbroken, _ in found])
     for unbroken, others in found:
         assert others == [unbroken] * len(others)
@@ -497,12 +512,12 @@ def asked_on_one_rank(comm, framework):
     ],
 )
 def test_what_one_rank_asks_for_happens_on_all_at_one_batch(framework, case, raises, batches):
-    assert agreed(results(asked_on_one_rank, framework, 3))[case] == (raises, batches, True, True)
+    assert agreed(results(asked_on_one_rank, framework))[case] == (raises, batches, True, True)
 
 
 @on_numpy
 def test_ctrl_c_on_one_rank_stops_eval_on_all(framework):
-    found = agreed(results(asked_on_one_rank, framework, 3))
+    found = agreed(results(asked_on_one_rank, framework))
     assert (found["eval"], found["handler"]) == (True, True)
 
 
@@ -523,7 +538,7 @@ def pressed_twice(comm, framework):
 
 @on_numpy
 def test_a_second_ctrl_c_waits_for_nobody(framework):
-    assert results(pressed_twice, framework, 3) == [(True, [])] * 3
+    assert results(pressed_twice, framework) == [(True, [])] * 3
 
 
 @framework_free
@@ -545,7 +560,7 @@ def changing_counts(comm, framework):
 
 @on_numpy
 def test_other_ranks_go_on_from_an_epochs_end_or_start_the_epoch_again(framework):
-    warned, rest = zip(*results(changing_counts, framework, 3), strict=True)
+    warned, rest = zip(*results(changing_counts, framework), strict=True)
     batches = [*calls(3), calls(2)[0], *calls(1), *calls(3)]
     expected, losses, _ = by_hand(batches)
     weights, history = agreed(rest)
@@ -583,7 +598,7 @@ def sampled(comm, framework):
 
 @pytest.mark.on("torch", "paddle")
 def test_distributed_samplers_deal_the_data_anew_each_epoch(framework):
-    found = results(sampled, framework, 2)
+    found = results(sampled, framework)
     dealt = np.concatenate([np.reshape(unbroken[0], (3, 4)) for unbroken, _ in found], axis=1)
     np.testing.assert_array_equal(np.sort(dealt), [np.sort(models.data(8)[1][:, 0])] * 3)
     assert len(set(map(tuple, dealt))) == 3
@@ -618,7 +633,7 @@ def built_late(comm, framework):
 
 @pytest.mark.on("torch", "tensorflow")
 def test_a_rank_without_data_can_have_a_network_that_is_built_by_its_first_call(framework):
-    figures, output, unbroken, again = agreed(results(built_late, framework, 2))
+    figures, output, unbroken, again = agreed(results(built_late, framework))
     label = models.data()[1]
     squares = (output - label) ** 2
     expected = {"loss": squares.mean(), "r2": (1 - squares.mean(0) / label.var(0)).mean()}
