@@ -171,6 +171,17 @@ def test_counts_that_cannot_be_saved_are_reported(tmp_path):
         models.mlp(metrics=Hidden()).train(1, models.batches(), resume=tmp_path / "run")
 
 
+@pytest.mark.on("tensorflow")
+def test_counts_whose_variables_are_not_made_yet_are_reported(framework, tmp_path):
+    import keras
+
+    first, second = (models.mlp(framework, metrics={"r2": keras.metrics.R2Score()}) for _ in range(2))
+    first.train(1, models.batches(), callbacks=models.stop_after(2))
+    first.save_checkpoint(tmp_path / "run")
+    with pytest.warns(UnistepWarning, match="'r2' will lack its earlier batches"):
+        assert np.isfinite(second.train(1, models.batches(), resume=tmp_path / "run")["r2"]).all()
+
+
 def test_names():
     model = models.mlp(metrics=[MeanAbsoluteError(), Largest(), functools.partial(bias)])
     assert list(model.eval(models.batches())) == ["loss", "mae", "largest", "bias"]

@@ -266,6 +266,17 @@ def test_a_model_without_an_optimizer_evaluates_rank_0s_weights_and_predicts_for
 
 
 @framework_free
+def communicating(comm, framework):
+    model = Model(Scores(), lambda out, label: (comm.sum(1.0) * out.mean(), []), comm=comm)
+    return model.eval(own(comm))["loss"]
+
+
+@on_numpy
+def test_a_forward_pass_that_needs_every_rank_can_be_evaluated_on_unequal_shards(framework):
+    assert agreed(results(communicating, framework)) == pytest.approx(3 * joined(*calls(3))[0].mean(), abs=1e-6)
+
+
+@framework_free
 def written(comm, framework):
     folder, seen = shared_folder() / "written" / str(comm.rank), []
     callbacks = [

@@ -10,9 +10,9 @@ import numpy as np
 from unistep import _checks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model import weights
-from unistep._model.feed import NO_BATCH, Feed, is_one_batch, whole
+from unistep._model.feed import NO_BATCH, Feed, is_one_batch
 from unistep._model.lending import any_batch
-from unistep._model.network import Network
+from unistep._model.network import Batch, Network
 from unistep._model.tally import Tally
 from unistep._model.team import Word
 from unistep._scores import on_host
@@ -24,42 +24,45 @@ _LABEL = "an evaluation"
 def evaluate(
     network: Network, tally: Tally, feed: Feed, averaged: bool, after_batch: Callable[[Tally], None] | None = None
 ) -> dict[str, float]:
-    """The ranks go in step, so that Ctrl-C finds them all at one batch."""
+    """The ranks go in step, so that Ctrl-C finds them all at one batch.
+
+    A forward pass can need every rank, as with FSDP2. So one that has run out repeats a batch while it waits.
+    """
     read, team = network.reader(feed.label), network.team
     shards = team.data_comm.gather(team.comm.rank) if team.data_comm.size > 1 else [team.comm.rank]
     with tally.set_aside(), network.evaluating(averaged):
         with team.together(_LABEL):
-            first, rest = feed.open()
-        feed.require_any(team.gather(_LABEL, first is not NO_BATCH))
+            given, rest = feed.open()
+        feed.require_any(team.gather(_LABEL, given is not NO_BATCH))
+        batch = read(any_batch(network, given))
         if not team.is_alone:
-            _build_alike(network, feed, first)
-        batches = map(read, whole(first, rest))
-        del first
+            _build_alike(network, batch)
         while True:
-            word = Word()
-            if (batch := next(batches, None)) is not None:
-                weight, (loss, output) = network.window.weigh(*batch), network.loss_and_output(batch)
-                tally.measure(batch, weight, output)
-                word = Word(is_full=tally.is_full, has_batch=True, weight=weight, loss=loss)
-                del output
-            words = team.roll_call(_LABEL, word)
+            weight, (loss, output) = 0.0, network.loss_and_output(batch)
+            if given is not NO_BATCH:
+                tally.measure(batch, weight := network.window.weigh(*batch), output)
+                if (given := next(rest, NO_BATCH)) is not NO_BATCH:
+                    batch = read(given)
+            del output
+            own = Word(is_full=tally.is_full, has_more=given is not NO_BATCH, weight=weight, loss=loss)
+            words = team.roll_call(_LABEL, own)
             team.raise_if_interrupted()
-            if not any(word.has_batch for word in words):
-                return tally.figures()
             for rank in shards:
                 tally.count(words[rank].weight, words[rank].loss)
-            if any(word.is_full for word in words):
-                tally.exchange()
             if after_batch is not None:
                 after_batch(tally)
+            if not any(word.has_more for word in words):
+                return tally.figures()
+            if any(word.is_full for word in words):
+                tally.exchange()
 
 
-def _build_alike(network: Network, feed: Feed, first: Any) -> None:
+def _build_alike(network: Network, batch: Batch) -> None:
     """If this is the network's first call, each rank would otherwise evaluate weights of its own."""
     is_trained = network.step is not None and network.step.optimizer.step_count
     if not all(network.team.gather(_LABEL, bool(is_trained or network.is_built()))):
         before = weights.outline(network)
-        network.loss_and_output(network.reader(feed.label)(any_batch(network, first)))
+        network.loss_and_output(batch)
         if any(network.team.gather(_LABEL, weights.outline(network) != before)):
             weights.share(network)
 

@@ -1,4 +1,4 @@
-"""A rank without data cannot make the weights that a network makes in its first call, so it borrows a batch."""
+"""A rank without data borrows a batch where it must call the network, such as to make its weights."""
 
 from __future__ import annotations
 

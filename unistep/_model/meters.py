@@ -119,9 +119,11 @@ class Meter:
                 holder.load_state_dict(codec.decode(value, tensors))
             elif name == "variables()":
                 # Some make their variables at their first batch. The caller finds that the result is not back.
-                if len(arrays := codec.decode(value)) == len(holder.variables):
-                    for variable, array in zip(holder.variables, arrays, strict=True):
-                        variable.assign(array)
+                if len(arrays := codec.decode(value)) != len(holder.variables):
+                    self.has_measured = False
+                    continue
+                for variable, array in zip(holder.variables, arrays, strict=True):
+                    variable.assign(array)
             else:
                 setattr(holder, name, codec.decode(value, tensors))
 

@@ -89,7 +89,7 @@ class Tally:
         if team.data_comm.size > 1 and self._own:
             own = {meter.name: meter.part(self._tensors) for meter in self._own if meter.has_measured}
             parts = team.data_comm._wire.gather(_LABEL, own)
-        found: dict[str, float] = {}
+        found = {"loss": self.loss}
         with team.together(_LABEL):
             # Only a metric that has seen a batch is sure to have made its variables.
             for meter in (meter for meter in self.meters if meter.has_measured):
@@ -97,7 +97,7 @@ class Tally:
                 found[meter.name] = meter.combined(of_ranks, self._tensors) if of_ranks else meter.result()
         for of_rank in reversed(team.gather(_LABEL, found)):
             found |= of_rank
-        return {"loss": self.loss} | {meter.name: found.get(meter.name, math.nan) for meter in self.meters}
+        return {"loss": found["loss"]} | {meter.name: found.get(meter.name, math.nan) for meter in self.meters}
 
     def state(self) -> dict[str, Any]:
         """Without what is held back."""

@@ -28,7 +28,7 @@ class Word(NamedTuple):
     stops: float = False
     saves: float = False
     is_full: float = False  # It holds enough outputs for the metrics to be worth an exchange.
-    has_batch: float = False
+    has_more: float = False
     weight: float = 0.0
     loss: float = 0.0
 
