@@ -53,6 +53,7 @@ class Objective:
             self._replicas = {device: Replica(unknowns, device) for device in dict.fromkeys(self._devices)}
         self._shares = ledger.shares(unknowns.backend.tensors)
         self._is_checked = False
+        self._eps: dict[int, float] = {}
 
     def evaluate(self, x: Array) -> Point:
         ledger, aux = self.ledger, dict[str, Any]()
@@ -103,19 +104,27 @@ class Objective:
 
     def _add(self, sums: _Sums, row: int, share: float, done: Pass) -> None:
         unknowns, tensors = self.unknowns, self.unknowns.backend.tensors
-        value, factor = tensors.to_numpy(done.loss).item(), share * self.ledger.weights[row]
+        value, factor = tensors.read_on_host(done.loss).item(), share * self.ledger.weights[row]
         with np.errstate(all="ignore"):
             sums.values[row] += share * value
             if not factor:
                 return
-            sums.rounding += abs(factor * value) * max(unknowns.eps, _EPS[tensors.describe(done.loss).dtype])
+            if row not in self._eps:  # A loss can be coarser than x.
+                self._eps[row] = max(unknowns.eps, _EPS[tensors.describe(done.loss).dtype])
+            sums.rounding[0] += abs(factor * value) * self._eps[row]
             for number, (leaf, grad) in enumerate(zip(unknowns.leaves, done.grads, strict=True)):
                 if grad is None:
                     continue
-                sums.dependent_terms[row] = sums.used_leaves[number] = 1
                 # Every framework gives d/dRe + i d/dIm for a complex tensor, which is the gradient of its pairs.
-                array, total = tensors.to_numpy(grad), leaf.within(sums.gradient)
-                total += array if factor == 1 else np.multiply(array, factor, dtype=total.dtype)
+                array = tensors.to_numpy(grad) if tensors.is_sparse(grad) else tensors.read_on_host(grad)
+                total = leaf.within(sums.gradient)
+                if sums.used_leaves[number]:
+                    total += array if factor == 1 else np.multiply(array, factor, dtype=total.dtype)
+                elif factor == 1:
+                    total[...] = array
+                else:
+                    np.multiply(array, factor, total, dtype=total.dtype)
+                sums.dependent_terms[row] = sums.used_leaves[number] = 1
                 if not np.isfinite(array).all():
                     alone = np.zeros(unknowns.size)
                     leaf.within(alone)[...] = array
