@@ -97,6 +97,12 @@ class TorchTensors(Tensors):
             tensor = tensor.clone()  # torch 2.6 converts symbolic zeros to uninitialised memory.
         return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
 
+    def read_on_host(self, tensor: Tensor) -> Array:
+        is_plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype != torch.bfloat16
+        if is_plain and tensor.layout == torch.strided and internals.has_memory(tensor):
+            return np.asarray(tensor.numpy(force=True))
+        return self.to_numpy(tensor)
+
     def from_numpy(self, array: Array, device: str) -> Tensor:
         return torch.from_numpy(np.array(array)).to(device or torch.get_default_device())
 
