@@ -10,7 +10,7 @@ from unistep._checkpoint import blocks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Stored
 from unistep._errors import CheckpointError, InvalidValueError, UnsupportedError
-from unistep.backends._tensors import PART_TYPE, Array, Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
 
 
 def as_stored(info: TensorInfo) -> tuple[str, tuple[int, ...]]:
@@ -32,13 +32,15 @@ def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
             f"{name!r} cannot be saved: a checkpoint holds no {'sparse' * info.sparse or dtype} tensor."
         )
 
+    is_collective = tensors.shard(tensor) is not None
+
     def read() -> Iterator[Array]:
-        for rows in _row_blocks(info):
+        for rows in [None] if is_collective else _row_blocks(info):
             with tensors.evaluating(info.device):
                 block = tensors.to_numpy(tensor if rows is None else tensors.read_block(tensor, (rows,)))
             yield np.stack([block.real, block.imag], -1) if info.dtype in PART_TYPE else block
 
-    return Source(dtype, shape, read)
+    return Source(dtype, shape, read, is_collective)
 
 
 def check_fit(name: str, stored: Stored, info: TensorInfo) -> None:
@@ -51,11 +53,22 @@ def check_fit(name: str, stored: Stored, info: TensorInfo) -> None:
 
 def fill(tensors: Tensors, target: Tensor, stored: Stored) -> None:
     """Overwrite a tensor that `check_fit` has passed."""
+    if (shard := tensors.shard(target)) is not None:
+        target, stored = shard.local, _block_of(stored, shard.block)
     info = tensors.describe(target)
     for rows in _row_blocks(info):
         with tensors.evaluating(info.device):
             value = as_tensor(tensors, stored.read(rows), info)
             tensors.put(target, () if rows is None else (rows,), value)
+
+
+def _block_of(stored: Stored, block: Block) -> Stored:
+    def read(rows: slice | None) -> Array:
+        own, *others = block
+        rows = own if rows is None else slice(own.start + rows.start, own.start + rows.stop)
+        return stored.read(rows)[(slice(None), *others)]
+
+    return Stored(stored.dtype, block_shape(stored.shape, block), read) if block else stored
 
 
 def as_tensor(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:

@@ -48,7 +48,8 @@ class Plan:
         cohorts = cohorts_of(tasks)
         self._cohorts = list(dict.fromkeys(cohorts))
         self._sites = sites or Sites(task.program for task in tasks)
-        self._runners = self._make_runners(infos, orders, cohorts, compilations)
+        runners = self._make_runners(infos, orders, cohorts, compilations)
+        self._runners, self._counted = list(runners), [each for each, task in runners.items() if task.is_counted]
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
         self._weights = [task.slot.weight for task in tasks]
@@ -63,22 +64,23 @@ class Plan:
         orders: Sequence[tuple[int, ...] | None],
         cohorts: Sequence[Cohort],
         compilations: Compilations,
-    ) -> list[FusedRunner | OpsRunner]:
+    ) -> dict[FusedRunner | OpsRunner, Task]:
+        """Each with the first of its tasks."""
         by_kernel, by_device = defaultdict(list), defaultdict(list)
         for index, task in enumerate(self.tasks):
             if orders[index] is None:
-                by_device[task.info.device, task.slot.by_rows].append(index)
+                by_device[task.info.device, task.slot.by_rows, task.is_counted].append(index)
             else:
-                by_kernel[task.program, infos[index].dtype].append(index)
-        runners: list[FusedRunner | OpsRunner] = []
-        for (_, grad_type), indices in by_kernel.items():
+                by_kernel[task.program, infos[index].dtype, task.is_counted].append(index)
+        runners: dict[FusedRunner | OpsRunner, Task] = {}
+        for (_, grad_type, _), indices in by_kernel.items():
             tasks, members = [self.tasks[i] for i in indices], [cohorts[i] for i in indices]
-            runners.append(FusedRunner(self.tensors, tasks, indices, members, grad_type))
+            runners[FusedRunner(self.tensors, tasks, indices, members, grad_type)] = tasks[0]
         for indices in by_device.values():
             tasks, members = [self.tasks[i] for i in indices], [cohorts[i] for i in indices]
             numbers = {cohort: number for number, cohort in enumerate(dict.fromkeys(members))}
             work = compilations.reuse(Work(self.tensors, tasks, [numbers[c] for c in members], self._sites))
-            runners.append(OpsRunner(work, indices, members))
+            runners[OpsRunner(work, indices, members)] = tasks[0]
         return runners
 
     def fits(self, grads: Sequence[Tensor]) -> bool:
@@ -109,7 +111,7 @@ class Plan:
                 norm = runners[0].whole(guard)
                 applied = not guard or math.isfinite(norm or 0.0)
             else:
-                totals = self._sites.totals(runners, guard)
+                totals = self._sites.totals(self._counted, guard)
                 norm = totals.get(GRADIENT_NORM)
                 applied = not guard or math.isfinite(norm or 0.0)
                 if applied:

@@ -85,6 +85,7 @@ class Task(NamedTuple):
     group: int  # Which `Settings` it takes.
     lazy: bool = False  # Whether a sparse gradient updates only its own rows.
     block: Block = ()  # The part of the weight to update. `info`, `layout` and the gradient are those of the whole.
+    is_counted: bool = True  # False if another rank has the same elements, and counts them in the sites.
 
     @property
     def state_shape(self) -> tuple[int, ...]:

@@ -46,6 +46,10 @@ class Passes:
             reason = f"{backend.name} is quick without {compiler.name}, which is slow to start; compile=True uses it"
             self.choice = CompileChoice(False, reason)
 
+    def whole_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """A call's arguments, with any that come in parts for several devices joined."""
+        return args, kwargs
+
     def differentiate(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float, weight_penalties: bool
     ) -> Differentiated:

@@ -24,7 +24,7 @@ from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
 from unistep._steps.observer import Observer
 from unistep._steps.parallel import choice
-from unistep._steps.passes import CompileChoice, Passes
+from unistep._steps.passes import CompileChoice
 from unistep._steps.window import MicroBatch, Window
 from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
@@ -110,9 +110,10 @@ class TrainOneStep:
             raise InvalidTypeError(f"optimizer must be one from unistep.optimizers, such as AdamW(), not {found}.")
         objective = Objective("net_with_loss", net_with_loss, train_weights, has_aux, training, precision=precision)
         self._objective, self._optimizer, backend = objective, optimizer, objective.backend
-        self._passes = Passes(objective, compile)
-        self._ranks = choice.chosen(objective, optimizer, comm, shard_state)
+        wrapping = choice.wrapping_of(objective)
+        self._ranks = choice.chosen(objective, optimizer, comm, shard_state, wrapping)
         self._window = Window(backend, accumulate, loss_reduction, batch_weight, self._ranks.comm.size)
+        self._passes = choice.passes(objective, compile, self._window, wrapping)
         self._loss_scale = LossScale.chosen(loss_scale, objective)
         self._ema = None if ema is None else MovingAverage(backend, ema)
         self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
@@ -158,16 +159,15 @@ class TrainOneStep:
         return self._passes.choice
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        objective, window, ranks, scale = self._objective, self._window, self._ranks, self._loss_scale.value
+        objective, window, ranks = self._objective, self._window, self._ranks
         self._check_ready()
+        args, kwargs = self._passes.whole_batch(args, kwargs)
         self._observer.before_batch(args, kwargs)
         share = window.share_of(args, kwargs)
         while True:  # It goes round again only if the pass has made weights, which then get rank 0's values.
             statistics, owes_undo = objective.remember_statistics(), True
             try:
-                loss, aux, grads, weights = self._passes.differentiate(
-                    args, kwargs, scale, ranks.counts_penalties(self)
-                )
+                (loss, aux, grads, weights), scale = ranks.differentiate(self, args, kwargs, share)
                 value: Any = objective.backend.tensors.to_numpy(loss)[()]
                 with Uninterrupted():
                     self._bind(weights)

@@ -203,6 +203,18 @@ class LayerTreeBackend(Backend):
     def set_mode(self, module: Module, training: bool) -> None:
         """Set the mode of a module and of all below it."""
 
+    def without_wrappers(
+        self, layers: list[tuple[str, Module]], kind: type, attribute: str
+    ) -> list[tuple[str, Module]]:
+        """Named as if each layer of `kind` were the one that it holds in `attribute`."""
+        for prefix in reversed([path for path, layer in layers if isinstance(layer, kind)]):
+            inner = f"{_joined(prefix, attribute)}."
+            layers = [
+                (_joined(prefix, path[len(inner) :]).rstrip(".") if f"{path}.".startswith(inner) else path, layer)
+                for path, layer in layers
+            ]
+        return layers
+
     def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
         return None
 

@@ -10,7 +10,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 from unistep._errors import UnsupportedError
 from unistep.backends._buckets import Bucket, DeviceBucket, HostBucket
 from unistep.backends._layout import Layout, inverse
+
+if TYPE_CHECKING:
+    from unistep.backends._wrapping import Shard
 
 Tensor: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
@@ -117,6 +120,14 @@ class Tensors(abc.ABC):
     def identity(self, weight: Tensor) -> int:
         """Equal for two handles on one weight."""
         return id(weight)
+
+    def shard(self, tensor: Tensor) -> Shard | None:
+        """None unless the tensor's elements lie on several processes. Then `to_numpy` needs all of them."""
+        return None
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """Quickly, the `local` of its shard, or else the tensor."""
+        return tensor
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return ""

@@ -139,6 +139,8 @@ class Optimizer(Configurable, abc.ABC):
         """The engine of each weight that is known and not frozen, with the reason, by name."""
         with self._planner.lock:
             backend, tasks = self._planner.roster.backend, self._planner.active_tasks(self)
+            if backend and (sharding := self._planner.sharding):
+                tasks = [sharding.as_updated(backend.tensors, task) for task in tasks]
             choices = choose_engines(backend.tensors, tasks, self.engine) if backend else []
         return {task.slot.name: choice for task, choice in zip(tasks, choices, strict=True)}
 

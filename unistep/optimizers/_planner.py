@@ -11,7 +11,6 @@ from unistep._configurable import Edits
 from unistep._engines import placement
 from unistep._engines.ops import Compilations
 from unistep._engines.plan import Plan
-from unistep._engines.sharded.plan import ShardedPlan
 from unistep._engines.slots import Task
 from unistep._errors import InvalidValueError, UnsupportedError, warn
 from unistep._tracing.program import Program
@@ -22,7 +21,8 @@ from unistep.optimizers import _groups, _saved
 from unistep.optimizers._pairs import Selection
 from unistep.optimizers._recipes import Recipes
 from unistep.optimizers._roster import Member, Roster
-from unistep.optimizers._sharding import Sharding
+from unistep.optimizers._scattering import Scattering, sharding_for
+from unistep.optimizers._sharding import RankPlan, Sharding
 
 if TYPE_CHECKING:
     from unistep.optimizers._base import Optimizer
@@ -50,11 +50,13 @@ class Planner:
 
     def forget(self) -> None:
         """Drop all that holds on to the present state."""
-        self._current: tuple[Selection, Plan | ShardedPlan | None] | None = None
+        self._current: tuple[Selection, Plan | RankPlan | None] | None = None
         self._compilations = Compilations()
 
     def check_sharding(self, wire: Wire | None) -> None:
         """Raise unless a step that shards the state over `wire`, or with None does not, can use this optimizer."""
+        if isinstance(self.sharding, Scattering) and wire is None:
+            return
         if self.sharding is not None and self.sharding.wire is not wire:
             raise InvalidValueError(
                 "Another step has shared this optimizer's state out among ranks. "
@@ -95,6 +97,7 @@ class Planner:
         """Take a roster with new weights or names, once the groups and any loaded state suit it."""
         if roster.members != self.roster.members:
             self.groups(optimizer, roster)
+            self.sharding = sharding_for(roster, self.sharding)
             if self.waiting:
                 if not self.roster.members:
                     _saved.check_names(roster, self.waiting)
@@ -151,7 +154,7 @@ class Planner:
 
     def plan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
-    ) -> tuple[Plan | ShardedPlan | None, list[Tensor]]:
+    ) -> tuple[Plan | RankPlan | None, list[Tensor]]:
         """The plan for these pairs, or None if none takes part; and the gradients to run it on."""
         if self._current is not None:
             selection, plan = self._current
@@ -164,7 +167,7 @@ class Planner:
 
     def _replan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
-    ) -> tuple[Plan | ShardedPlan | None, list[Tensor]]:
+    ) -> tuple[Plan | RankPlan | None, list[Tensor]]:
         roster = self.roster.including(weights, optimizer.weight_attributes)
         backend = roster.backend
         assert backend is not None
@@ -187,10 +190,9 @@ class Planner:
         self.adopt(optimizer, roster)
         settings = recipes.settings(0.0, optimizer.step_count)
         tensors, rest = backend.tensors, (picked, infos, settings, optimizer.engine, self._compilations)
-        plan: Plan | ShardedPlan | None = None
+        plan: Plan | RankPlan | None = None
         if tasks and self.sharding is not None:
-            tasks = self.sharding.shared_out(tensors, roster.members, tasks)
-            plan = ShardedPlan(self.sharding.wire, tensors, tasks, *rest)
+            plan = self.sharding.plan(tensors, roster.members, tasks, *rest)
         elif tasks:
             plan = Plan(tensors, tasks, *rest)
         self._current = selection, plan

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from unistep._communication.wire import Wire
 from unistep._deferred import Deferred
 from unistep._engines.sharded import shares
+from unistep._engines.sharded.plan import ShardedPlan
+from unistep._engines.sharded.scattered import ScatteredPlan
 from unistep._engines.slots import NOWHERE, Shares, Slot, Task
 from unistep._errors import UnsupportedError
 from unistep._tracing.spanning import spanning
 from unistep.backends._tensors import Array, Tensor, Tensors
 
+RankPlan: TypeAlias = ShardedPlan | ScatteredPlan
 _COLLECTING = "a read of the sharded state"
 
 
@@ -36,6 +39,18 @@ class Sharding:
             if slot.shares:
                 shares.add_load(slot.shares, loads)
         shares.deal([task for task in tasks if task.slot.shares is None], loads)
+
+    def plan(self, tensors: Tensors, slots: Sequence[Slot], tasks: Sequence[Task], *rest: Any) -> RankPlan:
+        """`rest` is as for a `Plan`."""
+        return ShardedPlan(self.wire, tensors, self.shared_out(tensors, slots, tasks), *rest)
+
+    def as_updated(self, tensors: Tensors, task: Task) -> Task:
+        """The task as the engines get it."""
+        return task
+
+    def spread(self, tensors: Tensors, slot: Slot) -> Shares:
+        """Where its state is to be had."""
+        return slot.shares or Shares((), 0, {0: ()})
 
     def keeps_any(self, slot: Slot) -> bool:
         return slot.shares is None or self.wire.rank in slot.shares.blocks
@@ -68,7 +83,7 @@ class Sharding:
         ]
         everyones, found = self.wire.gather(_COLLECTING, own), []
         for place, slot in enumerate(slots):
-            spread = slot.shares or Shares((), 0, {0: ()})
+            spread = self.spread(tensors, slot)
             first, block = next(iter(spread.blocks.items()))
             entries = everyones[first][place]
             slot.own_shaped = frozenset(name for name, (_, _, is_own_shaped) in entries.items() if is_own_shaped)
@@ -85,7 +100,7 @@ class Sharding:
     ) -> list[Tensor]:
         """A tensor like each task's weight, from what `evaluate` gives each rank for its own blocks."""
         rank, found = self.wire.rank, []
-        spreads = [task.slot.shares or Shares((), 0, {0: ()}) for task in tasks]
+        spreads = [self.spread(tensors, task.slot) for task in tasks]
         own = [t._replace(block=s.blocks[rank]) for t, s in zip(tasks, spreads, strict=True) if rank in s.blocks]
         with self.wire.together(_COLLECTING):
             for task in own:

@@ -1,23 +1,71 @@
-"""Finds out how a step is spread over processes."""
+"""Finds out how a step is spread over processes and devices."""
 
 from __future__ import annotations
 
 from unistep import _checks
-from unistep._communication.communicator import check_communicator
+from unistep._communication.adopted import communicator_of
+from unistep._communication.communicator import Communicator, check_communicator
 from unistep._errors import InvalidValueError
 from unistep._steps.objective import Objective
+from unistep._steps.parallel.devices import PassesOnDevices
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.replicas import Replicas
+from unistep._steps.parallel.scattered import Scattered
+from unistep._steps.parallel.wrapped import Wrapped
+from unistep._steps.passes import Passes
+from unistep._steps.window import Window
+from unistep.backends._wrapping import Wrapping
 from unistep.optimizers._base import Optimizer
 
 
-def chosen(objective: Objective, optimizer: Optimizer, comm: object, shard_state: object) -> Ranks:
-    shards = _checks.flag("shard_state", shard_state)
-    if comm is None and shards:
-        raise InvalidValueError("shard_state=True shares the state out among ranks. Pass comm=connect() too.")
+def wrapping_of(objective: Objective) -> Wrapping | None:
+    """How the framework itself has spread the model, if it has."""
+    backend = objective.backend
+    if not backend.has_part("wrappers"):
+        return None
+    find = backend.part("wrappers", "spread a model").find
+    wrapping: Wrapping | None = find(backend, list(objective.modules().values()), objective.weights())
+    if wrapping is not None:
+        wrapping.check_weights(objective.weights())
+    return wrapping
+
+
+def chosen(
+    objective: Objective, optimizer: Optimizer, comm: object, shard_state: object, wrapping: Wrapping | None
+) -> Ranks:
+    shards, backend = _checks.flag("shard_state", shard_state), objective.backend
     group = None if comm is None else check_communicator("comm", comm)
+    if wrapping is not None:
+        group = _for_wrapping(wrapping, group, shards)
+    if group is None and shards:
+        raise InvalidValueError("shard_state=True shares the state out among ranks. Pass comm=connect() too.")
+    optimizer._planner.check_sharding(group._wire if group and shards and group.size > 1 else None)
+    if group is not None and wrapping is not None and wrapping.is_sharded:
+        return Scattered(group, backend, False, wrapping)
     if group is None or group.size == 1:
-        optimizer._planner.check_sharding(None)
         return Ranks(group)
-    optimizer._planner.check_sharding(group._wire if shards else None)
-    return Replicas(group, objective.backend, shards)
+    if wrapping is not None and wrapping.reduces_gradients:
+        return Wrapped(group, backend, shards, wrapping)
+    return Replicas(group, backend, shards)
+
+
+def passes(objective: Objective, setting: object, window: Window, wrapping: Wrapping | None) -> Passes:
+    if wrapping is not None and len(wrapping.devices) > 1:
+        return PassesOnDevices(objective, setting, window, wrapping)
+    return Passes(objective, setting)
+
+
+def _for_wrapping(wrapping: Wrapping, given: Communicator | None, shards: bool) -> Communicator | None:
+    processes = wrapping.processes
+    if shards and wrapping.is_sharded:
+        raise InvalidValueError(f"{wrapping.name} has shared the state out already. Leave out shard_state=True.")
+    if processes.key is None:
+        return given
+    if given is None:
+        return communicator_of(processes)
+    if given.size != processes.size:
+        raise InvalidValueError(
+            f"comm has {given.size} rank{'s' * (given.size > 1)}, but {wrapping.name} spreads the model over "
+            f"{processes.size}. Leave out comm, and the step uses those."
+        )
+    return given

@@ -91,7 +91,8 @@ class Likeness:
 
 def _can_be_written(model: ModelTensors, tensor: Tensor, info: TensorInfo) -> bool:
     is_numeric = (info.dtype in blocks.TYPES or info.dtype in PART_TYPE) and not (info.sparse or info.defect)
-    return is_numeric and not model.backend.tensors.why_not_writable(tensor, info)
+    tensors = model.backend.tensors
+    return is_numeric and not tensors.why_not_writable(tensor, info) and tensors.shard(tensor) is None
 
 
 def _trained(step: TrainOneStep, weights: Sequence[Tensor]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from unistep._checkpoint import file
 from unistep._checkpoint.blocks import Source
 from unistep._communication.communicator import Communicator
 from unistep._communication.single import Single
+from unistep._steps.objective import Differentiated
 from unistep._steps.window import MicroBatch
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
@@ -37,6 +38,13 @@ class Ranks:
     def counts_penalties(self, step: TrainOneStep) -> bool:
         """Whether this rank's next loss must include the weights' regularizers."""
         return step._window.wants_weight_penalties
+
+    def differentiate(
+        self, step: TrainOneStep, args: Sequence[Any], kwargs: Mapping[str, Any], share: float
+    ) -> tuple[Differentiated, float]:
+        """This rank's passes, and the factor that their gradients carry. `share` is the batch's weight."""
+        scale = step._loss_scale.value
+        return step._passes.differentiate(args, kwargs, scale, self.counts_penalties(step)), scale
 
     def pooled(self, step: TrainOneStep, batch: MicroBatch) -> MicroBatch | None:
         """The micro-batch with the loss of all ranks. None if the model has changed, and it must be run again."""

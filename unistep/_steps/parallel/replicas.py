@@ -88,7 +88,9 @@ class Replicas(Ranks):
                     served = step
                 elif roll.differ("step"):
                     served = self._step_numbered(roll.step)
-                elif roll.role == TRAINING and (batch := replicas._with_others(served, nothing, roll)) is not None:
+                elif roll.role == ASKING:
+                    replicas._asked(served, roll)
+                elif (batch := replicas._with_others(served, nothing, roll)) is not None:
                     served._window.add(batch)
                     served._after_batch(batch)
                     if served is step:
@@ -121,11 +123,7 @@ class Replicas(Ranks):
         if not window.total_share:
             return
         with Uninterrupted():
-            weights = step._objective.weights()
-            totals = self._sum_of_sums(step, window.sums.totals(weights), weights)
-            window.sums.clear()
-            if not self._wire.rank:
-                window.sums.add(totals, weights, 1.0)
+            self._pool_sums(step)
             window.statistics = window.statistics or step._objective.remember_statistics()
             self.after_update(step)
             window.own_share = window.total_share / self._wire.size
@@ -145,8 +143,21 @@ class Replicas(Ranks):
     def after_load(self, step: TrainOneStep) -> None:
         self._likeness.accept(step)
         step._window.own_share /= self._wire.size
-        if self._wire.rank:
+        if not self._keeps_loaded_sums():
             step._window.sums.clear()
+
+    def _pool_sums(self, step: TrainOneStep) -> None:
+        sums, weights = step._window.sums, step._objective.weights()
+        totals = self._sum_of_sums(step, sums.totals(weights), weights)
+        sums.clear()
+        if not self._wire.rank:
+            sums.add(totals, weights, 1.0)
+
+    def _keeps_loaded_sums(self) -> bool:
+        return not self._wire.rank
+
+    def _asked(self, step: TrainOneStep, roll: Roll) -> None:
+        """This rank is standing by, and the others are about to make their passes."""
 
     def _answer(self, step: TrainOneStep, role: int, flushed: int, signature: float, *more: float) -> Answer:
         optimizer = step.optimizer

@@ -27,7 +27,7 @@ class PaddleBackend(LayerTreeBackend):
         return isinstance(thing, paddle.nn.Layer)
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
-        return list(module.named_sublayers(include_self=True))
+        return self.without_wrappers(list(module.named_sublayers(include_self=True)), paddle.DataParallel, "_layers")
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return list(layer.named_parameters(include_sublayers=False))

@@ -22,7 +22,7 @@ from unistep.backends._backend import (
     WeightInfo,
     normalizes,
 )
-from unistep.backends._tensorflow import calls, generators, losses, precision, structure
+from unistep.backends._tensorflow import calls, generators, losses, mirrors, precision, structure
 from unistep.backends._tensorflow.compiling import TensorFlowCompiler
 from unistep.backends._tensorflow.layouts import layout_of
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
@@ -126,14 +126,22 @@ class TensorFlowBackend(Backend):
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         inputs = [tf.identity(tensor) for tensor in problem.inputs]
         # The tape also watches by itself the weights that this pass builds.
-        with tf.GradientTape() as tape:
-            tape.watch(inputs or [unwrap(weight) for weight in problem.weights() if self.is_trainable(weight)])
-            loss, aux = problem.split(problem.forward(*inputs))
-        if inputs:
-            return loss, aux, list(tape.gradient(loss, inputs))
-        weights = problem.weights()
-        found = iter(tape.gradient(loss, [unwrap(weight) for weight in weights if self.is_trainable(weight)]))
-        return loss, aux, [next(found) if self.is_trainable(weight) else None for weight in weights]
+        with mirrors.on_chosen_device():
+            with tf.GradientTape() as tape:
+                tape.watch(inputs or self._variables(problem.weights()))
+                loss, aux = problem.split(problem.forward(*inputs))
+            if inputs:
+                return loss, aux, list(tape.gradient(loss, inputs))
+            return loss, aux, list(map(_added, tape.gradient(loss, self._variables(problem.weights()))))
+
+    def _variables(self, weights: Sequence[Tensor]) -> list[list[Tensor]]:
+        """Those that a pass can read for each weight. A `tf.device` in the model picks among a mirrored one's."""
+        return [list(mirrors.copies(weight)) if self.is_trainable(weight) else [] for weight in weights]
+
+
+def _added(grads: Sequence[Tensor | None]) -> Tensor | None:
+    given = [grad for grad in grads if grad is not None]
+    return tf.add_n(given) if given[1:] else next(iter(given), None)
 
 
 @contextlib.contextmanager

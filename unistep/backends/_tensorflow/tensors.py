@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from unistep._errors import InvalidValueError, UnsupportedError
+from unistep.backends._tensorflow.mirrors import copies
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 _FUNCTIONS = "sqrt exp tanh floor abs maximum minimum where matmul reshape broadcast_to concat stack transpose"
@@ -23,8 +24,8 @@ _COPY_ON_WRITE = "TensorFlow shares buffers between tensors, so only its own ope
 
 
 def unwrap(tensor: Tensor) -> Tensor:
-    """The tf.Variable inside a Keras variable; anything else as it is."""
-    return tensor.value if isinstance(tensor, keras.Variable) else tensor
+    """The plain tf.Variable inside a Keras variable or a mirrored one; anything else as it is."""
+    return copies(tensor)[0]
 
 
 class TensorFlowTensors(Tensors):
@@ -53,7 +54,13 @@ class TensorFlowTensors(Tensors):
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return "" if isinstance(unwrap(weight), tf.Variable) else "is a constant; make it a tf.Variable"
 
+    def after_write(self, weights: Sequence[Tensor]) -> None:
+        for first, *others in map(copies, weights):
+            for other in others:
+                other.assign(first, read_value=False)
+
     def after_update(self, weights: Sequence[Tensor]) -> None:
+        self.after_write(weights)
         for weight in weights:
             if weight.constraint is not None:
                 weight.assign(weight.constraint(weight))
@@ -63,6 +70,11 @@ class TensorFlowTensors(Tensors):
             raise UnsupportedError(
                 "unistep cannot run inside tf.function, where its counts and schedules would freeze. "
                 "Call it eagerly: it compiles the update itself."
+            )
+        if tf.distribute.has_strategy() and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise UnsupportedError(
+                "unistep cannot run inside strategy.scope() or strategy.run(), where Keras scales its losses and each "
+                "new variable is mirrored. Build the model in the scope, and call the step outside it."
             )
 
     def to_numpy(self, tensor: Tensor) -> Array:
@@ -85,7 +97,9 @@ class TensorFlowTensors(Tensors):
         return tf.identity(tensor)  # Tensors never change, so sharing the memory is as good.
 
     def assign(self, target: Tensor, value: Tensor) -> None:
-        unwrap(target).assign(value, read_value=False)
+        # A compiled update is for one device. `after_update` hands its results to the others.
+        for copy in copies(target)[: None if tf.executing_eagerly() else 1]:
+            copy.assign(value, read_value=False)
 
     def assign_block(self, target: Tensor, block: Block, value: Tensor) -> None:
         # Slicing a variable reads it, and while that read lives a write copies the whole buffer.

@@ -13,7 +13,7 @@ from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Modul
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, generators, precision
 from unistep.backends._torch.compiling import TorchCompiler
-from unistep.backends._torch.tensors import TorchTensors
+from unistep.backends._torch.tensors import TorchTensors, is_dtensor
 
 
 class TorchBackend(LayerTreeBackend):
@@ -24,7 +24,8 @@ class TorchBackend(LayerTreeBackend):
         return isinstance(thing, torch.nn.Module)
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
-        return [(_without_compile(path), layer) for path, layer in module.named_modules()]
+        found = [(_without_compile(path), layer) for path, layer in module.named_modules()]
+        return self.without_wrappers(found, torch.nn.parallel.DistributedDataParallel, "module")
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return [(name, w) for name, w in _registered(layer, "_parameters") if not _is_lazy(w)]
@@ -83,8 +84,11 @@ class TorchBackend(LayerTreeBackend):
             raise UnsupportedError("There are no gradients inside torch.inference_mode(). Call the step outside it.")
         with torch.enable_grad():
             inputs = [tensor.detach().requires_grad_() for tensor in problem.inputs]
+            # From its forward pass to its backward pass, FSDP2 has other parameters in its weights' places.
+            before = problem.weights() if autograd.is_distributed() and not inputs else []
+            targets = inputs or (before if any(map(is_dtensor, before)) else [])
             loss, aux = problem.split(problem.forward(*inputs))
-            return loss, aux, autograd.gradients(loss, inputs or problem.weights())
+            return loss, aux, autograd.gradients(loss, targets or problem.weights())
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autograd.gradients(loss, weights)

@@ -25,12 +25,16 @@ def gradients(loss: Tensor, targets: Sequence[Tensor]) -> Gradients:
     return [by_target.get(id(target)) for target in targets]
 
 
+def is_distributed() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
 def _needs_backward(loss: Tensor) -> bool:
     """Whether `autograd.grad` would go wrong.
 
     It does not run DDP's hooks, and it cannot see the weights inside a reentrant checkpoint.
     """
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         return True
     return any(type(node).__name__ == "CheckpointFunctionBackward" for node in _graph(loss))
 

@@ -45,6 +45,11 @@ def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         torch._foreach_copy_(targets, values)
 
 
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor. `to_local` goes through autograd, and may give another view each time."""
+    return tensor._local_tensor
+
+
 def raw_indices(tensor: Tensor) -> Tensor:
     """A sparse tensor's indices, duplicates and all. The public way first needs them to be valid."""
     return tensor._indices()

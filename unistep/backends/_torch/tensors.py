@@ -14,6 +14,7 @@ from unistep.backends._memory import is_read_only
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals
 from unistep.backends._torch.buckets import TorchBucket
+from unistep.backends._wrapping import Shard
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _storage, _offset, _nbytes = torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.UntypedStorage.nbytes
@@ -73,6 +74,16 @@ class TorchTensors(Tensors):
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, tensors))
 
+    def shard(self, tensor: Tensor) -> Shard | None:
+        if not is_dtensor(tensor):
+            return None
+        from unistep.backends._torch import shards
+
+        return shards.shard_of(tensor)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return internals.local_tensor(tensor) if is_dtensor(tensor) else tensor
+
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         # torch does not record that memory borrowed from NumPy or from a file is read-only.
         has_bytes = info.device == "cpu" and info.strides is not None and info.size
@@ -92,7 +103,7 @@ class TorchTensors(Tensors):
         return internals.run_on_openmp(function, argument, threads)
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        tensor = tensor.detach().to_dense()
+        tensor = tensor.detach().full_tensor().clone() if is_dtensor(tensor) else tensor.detach().to_dense()
         if not internals.has_memory(tensor):
             tensor = tensor.clone()  # torch 2.6 converts symbolic zeros to uninitialised memory.
         return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
@@ -167,6 +178,11 @@ class TorchTensors(Tensors):
     def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
         rows, values = map(torch.cat, zip(*parts, strict=True))
         return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
+
+
+def is_dtensor(thing: object) -> bool:
+    """Without importing the class, which is slow."""
+    return type(thing).__name__ == "DTensor" and type(thing).__module__.startswith("torch.")
 
 
 def _guard(tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[..., bool] | None:

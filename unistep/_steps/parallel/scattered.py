@@ -1,0 +1,118 @@
+"""Data parallelism for a model whose weights FSDP2 has scattered over the ranks.
+
+Its passes gather the weights and average the gradients, so every rank must make them: one without a batch borrows
+another's, at a weight of zero. After them each rank has its part of the gradient of all the batches, and from there
+the step goes on as on one process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from unistep._communication.wire import digest
+from unistep._engines.sharded.scattered import check_task
+from unistep._errors import UnsupportedError
+from unistep._steps.objective import Differentiated
+from unistep._steps.parallel.roll_call import ASKING, Roll
+from unistep._steps.parallel.wrapped import Wrapped
+from unistep._steps.window import MicroBatch
+from unistep.backends._backend import Gradients, Statistics
+from unistep.backends._tensors import Tensor
+
+if TYPE_CHECKING:
+    from unistep._steps.train_one_step import TrainOneStep
+
+_LABEL = "a step with FSDP2"
+Call = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+class Scattered(Wrapped):
+    _borrowed: tuple[Gradients, Statistics] | None = None  # From the passes that this rank made while standing by.
+
+    def begin(self, step: TrainOneStep) -> None:
+        super().begin(step)
+        optimizer, tensors = step.optimizer, step._objective.backend.tensors
+        for task in optimizer._planner.active_tasks(optimizer):
+            if tensors.shard(task.slot.weight):
+                check_task(task)
+
+    def differentiate(
+        self, step: TrainOneStep, args: Sequence[Any], kwargs: Mapping[str, Any], share: float
+    ) -> tuple[Differentiated, float]:
+        return self._run_together(step, self._ask(step, share), (args, kwargs)), step.loss_scale
+
+    def summed(
+        self, step: TrainOneStep, grads: Gradients, weights: list[Tensor], factor: float | None
+    ) -> tuple[Gradients, float | None]:
+        return grads, factor
+
+    def _pool_sums(self, step: TrainOneStep) -> None:
+        """They are those of all ranks already."""
+
+    def _keeps_loaded_sums(self) -> bool:
+        return True
+
+    def _asked(self, step: TrainOneStep, roll: Roll) -> None:
+        super()._asked(step, roll)
+        statistics = step._objective.remember_statistics()
+        self._borrowed = self._run_together(step, roll, None).grads, statistics
+
+    def _run_together(self, step: TrainOneStep, roll: Roll, own: Call | None) -> Differentiated:
+        answers, weight = roll.answers, self._weight(step, roll)
+        call, result = own, None
+        if not all(answer.share for answer in answers):
+            # A batch that counts for nothing may have no finite gradient, and 0 × NaN would spoil every rank's.
+            lender = max(range(len(answers)), key=lambda rank: (answers[rank].share > 0, answers[rank].role == ASKING))
+            lent = self._wire.broadcast(_LABEL, own, lender)
+            call = own if weight else lent
+            if step._objective.has_aux and any(each.role == ASKING and not each.share for each in answers):
+                result = self._run_for_nothing(step, own or lent)  # Such a batch still gets its own aux.
+        assert call is not None
+        if weight:
+            # FSDP2 divides by the number of ranks, which a sum must make up for.
+            size = 1 if step._window.reduction == "mean" else len(answers)
+            return self._run(step, *call, step.loss_scale * weight * size)
+        borrowed = self._run_for_nothing(step, call)
+        return borrowed._replace(aux=(result or borrowed).aux)
+
+    def _run_for_nothing(self, step: TrainOneStep, call: Call) -> Differentiated:
+        statistics = step._objective.remember_statistics()
+        try:
+            return self._run(step, *call, 0.0)
+        finally:
+            statistics.undo()
+
+    def _with_others(self, step: TrainOneStep, batch: MicroBatch, roll: Roll) -> MicroBatch | None:
+        if self._borrowed is not None:
+            grads, statistics = self._borrowed
+            batch, self._borrowed = batch._replace(grads=grads, statistics=statistics), None
+        pooled = super()._with_others(step, batch._replace(loss_scale=step.loss_scale), roll)
+        if pooled is None:
+            return None
+        grads, total = self._averaged(step, pooled.grads, pooled.weights), pooled.total_share
+        # The window takes the gradients as those of one batch, with the share of all. A sum's is not a factor.
+        share = total if step._window.reduction == "mean" else 1.0
+        step._window.own_share += pooled.share - share
+        return pooled._replace(grads=grads, share=share)
+
+    def _averaged(self, step: TrainOneStep, grads: Gradients, weights: list[Tensor]) -> Gradients:
+        """With the gradients of the weights that FSDP2 does not manage averaged as it has the others."""
+        local = step._objective.backend.tensors.local
+        whole = [index for index, weight in enumerate(weights) if local(weight) is weight]
+        unused = [grad is None for grad, weight in zip(grads, weights, strict=True) if local(weight) is not weight]
+        own = [grads[index] for index in whole]
+        pattern = super()._pattern(step, own, [weights[index] for index in whole])
+        rows = self._wire.meet(_LABEL, digest(unused), pattern)
+        same_unused, are_alike = (rows == rows[0]).all(axis=0).tolist()
+        if not same_unused:
+            raise UnsupportedError(
+                "The ranks have used different weights in this call, and FSDP2 would add up the gradients of unrelated "
+                "ones. Use the same on all, or call model.set_reduce_scatter_unused_params(True)."
+            )
+        averages = dict(zip(whole, self._exchange.sum(own, 1 / self._wire.size, are_alike), strict=True))
+        return [averages.get(index, grad) for index, grad in enumerate(grads)]
+
+    def _pattern(self, step: TrainOneStep, grads: Gradients, weights: list[Tensor]) -> float:
+        """A rank that stands by has its gradients only after the roll call, so `_averaged` compares them."""
+        return 0.0

@@ -1,0 +1,87 @@
+"""paddle.DataParallel, and the wrappers that cannot be trained."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import paddle
+from paddle import distributed
+
+from unistep._errors import UnsupportedError, type_name
+from unistep.backends._backend import LayerTreeBackend, Module
+from unistep.backends._paddle import transport
+from unistep.backends._tensors import Tensor
+from unistep.backends._transport import DEFAULT_TIMEOUT
+from unistep.backends._wrapping import Processes, Wrapping, attributes_set, layers_around, only_group
+
+
+def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor]) -> Wrapping | None:
+    if not transport.is_started():
+        return None
+    layers = layers_around(backend, modules, weights, paddle.DataParallel)
+    for layer in layers:
+        if type(layer).__module__.startswith(
+            ("paddle.distributed.fleet.meta_parallel", "paddle.distributed.fleet.layers")
+        ):
+            raise UnsupportedError(
+                f"A step cannot train a model with fleet's {type_name(layer)}. Use paddle.DataParallel or the bare "
+                "model, with shard_state=True to share out the optimizer's state."
+            )
+    wrappers = [layer for layer in layers if isinstance(layer, paddle.DataParallel) and hasattr(layer, "_reducer")]
+    if wrappers and any(getattr(weight, "no_sync", False) or weight.is_distributed for weight in _parameters(wrappers)):
+        raise UnsupportedError("This DataParallel has weights that differ by rank, and a step keeps them all equal.")
+    return DataParallel(layers, wrappers) if wrappers else None
+
+
+def _parameters(wrappers: Sequence[Module]) -> Iterator[Tensor]:
+    return (weight for wrapper in wrappers for weight in wrapper.parameters())
+
+
+def _processes(group: Any) -> Processes:
+    def connect() -> transport.PaddleGroup:
+        process = distributed.get_rank()
+        return transport.PaddleGroup(
+            transport.Store(process), f"wrapper{group.id}", group.ranks, process, DEFAULT_TIMEOUT
+        )
+
+    return Processes(("paddle", group.id), group.nranks, connect)
+
+
+class DataParallel(Wrapping):
+    """A call with gradients on, outside a step, leaves the wrapper waiting to reduce in the next backward pass.
+
+    Nothing calls that off. It does no harm if it has happened on all ranks, for the step's losses have their weights.
+    """
+
+    name = "paddle.DataParallel"
+    reduces_gradients = True
+
+    def __init__(self, layers: Sequence[Module], wrappers: Sequence[Module]) -> None:
+        self._layers, self._wrappers = layers, wrappers
+        self._waiting: set[int] = set()
+        self.processes = only_group(self.name, (_processes(wrapper.group) for wrapper in wrappers))
+
+    @contextlib.contextmanager
+    def passes(self) -> Iterator[None]:
+        self._waiting.clear()
+        with attributes_set(self._wrappers, grad_need_sync=False):  # As no_sync() does.
+            yield
+
+    def why_passes_communicate(self) -> str:
+        if self._waiting:
+            return "It has called the model outside the step with gradients on. Evaluate under paddle.no_grad()"
+        if any(isinstance(layer, paddle.nn.SyncBatchNorm) and layer.training for layer in self._layers):
+            return "SyncBatchNorm needs a batch on every rank. Give the ranks equally many"
+        return ""
+
+    def attach(self, on_detach: contextlib.ExitStack) -> None:
+        for wrapper in self._wrappers:
+            on_detach.callback(wrapper.register_forward_post_hook(functools.partial(_note_call, self._waiting)).remove)
+
+
+def _note_call(waiting: set[int], wrapper: Module, inputs: object, outputs: object) -> None:
+    if wrapper.grad_need_sync and paddle.is_grad_enabled():
+        waiting.add(id(wrapper))
