@@ -311,7 +311,8 @@ def _joined(path: str, name: str) -> str:
 
 def normalizes(layer: object) -> bool:
     """Whether a layer is a normalisation. No framework gives these a common base, but all name them so."""
-    return _is_norm(type(layer))
+    kind: Any = type(layer)
+    return _is_norm(kind)
 
 
 @functools.lru_cache(maxsize=1024)
