@@ -30,6 +30,7 @@ class Communicator:
         if not isinstance(transport, Transport):
             raise InvalidTypeError("Get a Communicator from unistep.parallel.connect().")
         self._wire = Wire(transport)
+        self._parent: Communicator | None = None  # What it was split from.
 
     @property
     def rank(self) -> int:
@@ -90,7 +91,9 @@ class Communicator:
             groups.setdefault(choices[rank][0], []).append(rank)
         transport = self._wire.split(list(groups.values())) or Single()
         transport.local_rank, transport.timeout = self.local_rank, self._wire.transport.timeout
-        return Communicator(transport)
+        part = Communicator(transport)
+        part._parent = self
+        return part
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size}, over {self.engine}>"

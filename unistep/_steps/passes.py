@@ -7,10 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unistep import _checks
+from unistep._communication.division import stacks_in
 from unistep._errors import UnistepError, UnsupportedError, warn
 from unistep._steps.compiling.traces import TooManyTracesError, Traces, UnsafeError
 from unistep._steps.objective import Differentiated, Objective
 from unistep.backends._compilers import CompilerError, ForwardCompiler, GraphCompiler, NotBuiltError, summary
+
+_HAS_STACK = "the model has a LayerParallel, whose solver runs in Python"
 
 
 class CompileChoice(NamedTuple):
@@ -30,6 +33,10 @@ class Passes:
         self._forward: Callable[..., Any] | None = None
         if setting is False:
             self.choice = CompileChoice(False, "compile=False")
+        elif stacks_in(backend, objective.modules()):
+            if self._insists:
+                raise self._refusal(_HAS_STACK)
+            self.choice = CompileChoice(False, _HAS_STACK)
         elif compiler is None:
             if self._insists:
                 raise UnsupportedError(f"{backend.name} has no compiler, so compile=True cannot take effect.")

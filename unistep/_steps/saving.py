@@ -94,6 +94,7 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
             with ranks.together(LOADING), file.well_formed():
                 if original.manifest["step"] is None:
                     raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
+                original = ranks.own_part(original)
                 contents, model, dropped, differences = fit(original, model, _names_in_optimizer(step, model))
                 dropped += differences
                 saved, extra = contents.manifest["step"], contents.manifest["extra"]
@@ -105,7 +106,8 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
                 held.enter_context(Uninterrupted())
                 dropped += extra_states.load(model, original, contents, undo)
                 if restores_random_state:
-                    dropped += random_state.restore(model.backend, objective.modules(), contents, undo, ranks.comm.rank)
+                    shard = ranks.data_comm.rank
+                    dropped += random_state.restore(model.backend, objective.modules(), contents, undo, shard)
             with file.well_formed():
                 # The last check and the first write for good: it takes all of its state, or raises and takes none.
                 step.optimizer.load_state_dict(optimizer)

@@ -26,6 +26,10 @@ from unistep.backends._backend import Backend, LayerTreeBackend, Module
 from unistep.backends._tensors import Tensor
 
 
+class SpreadLayer:
+    """The mark of a `LayerParallel`, for the code below it."""
+
+
 class Block(abc.ABC):
     """A module of a stack, as it is during one forward pass."""
 

@@ -222,7 +222,8 @@ class Optimizer(Configurable, abc.ABC):
                 planner.after_skip()
                 self._guard.total += 1
                 if not may_overflow:
-                    self._guard.raise_alarm(self.on_nonfinite, self.max_skips, plan.tensors, plan.tasks, grads)
+                    found = plan.tensors, plan.tasks, grads, planner.dividing is not None
+                    self._guard.raise_alarm(self.on_nonfinite, self.max_skips, *found)
         return UpdateReport(norm, lr, applied, not applied)
 
     def __copy__(self) -> Any:

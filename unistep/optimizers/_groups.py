@@ -183,24 +183,33 @@ def _passes(test: Any, member: Member) -> bool:
     return bool(pattern.match(member.name) or pattern.match(member.given_name))
 
 
-def assign(groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> list[int]:
-    """Each member's group, counted from 1; 0 for none. Raises if a group that needs a member has none."""
+def assign(groups: Sequence[Group], backend: Backend, members: Sequence[Member], *, is_whole: bool = True) -> list[int]:
+    """Each member's group, counted from 1; 0 for none. If they are the whole model, raises for a group that is idle."""
     matchers = list(enumerate((group._matcher(backend) for group in groups), start=1))
     if not matchers:
         return [0] * len(members)
     numbers = [next((number for number, matches in matchers if matches(member)), 0) for member in members]
     for (number, matches), group in zip(matchers, groups, strict=True):
         globs = (each for each in group._selectors if isinstance(each, str))
-        if group.optional:
+        if group.optional or not is_whole:
             continue
-        if idle := [glob for glob in globs if not any(_passes((glob,), member) for member in members)]:
-            raise InvalidValueError(f"{group!r}: {idle[0]!r} {_selects_nothing(members)}")
+        if unmatched := [glob for glob in globs if not any(_passes((glob,), member) for member in members)]:
+            raise InvalidValueError(f"{group!r}: {unmatched[0]!r} {_selects_nothing(members)}")
         if number not in numbers:
             shadowed = "selects only weights that an earlier group has taken. The first match wins, so move it up."
             raise InvalidValueError(
                 f"{group!r} {shadowed if any(map(matches, members)) else _selects_nothing(members)}"
             )
     return numbers
+
+
+def idle(groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> set[tuple[int, str]]:
+    """What `assign` would raise for: a group's index, with one of its globs or an empty string."""
+    numbers = assign(groups, backend, members, is_whole=False)
+    needed = [(index, group) for index, group in enumerate(groups) if not group.optional]
+    globs = [(index, each) for index, group in needed for each in group._selectors if isinstance(each, str)]
+    unmatched = {(index, glob) for index, glob in globs if not any(_passes((glob,), member) for member in members)}
+    return unmatched | {(index, "") for index, _ in needed if index + 1 not in numbers}
 
 
 def _selects_nothing(members: Sequence[Member]) -> str:

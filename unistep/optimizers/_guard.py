@@ -18,28 +18,36 @@ class Guard:
         self._warned = False
 
     def raise_alarm(
-        self, policy: str, max_skips: int, tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor]
+        self,
+        policy: str,
+        max_skips: int,
+        tensors: Tensors,
+        tasks: Sequence[Task],
+        grads: Sequence[Tensor],
+        is_divided: bool,
     ) -> None:
         self.in_a_row += 1
         if policy == "raise":
-            raise NonFiniteError(f"{_cause(tensors, tasks, grads)}. Nothing was updated.")
+            raise NonFiniteError(f"{_cause(tensors, tasks, grads, is_divided)}. Nothing was updated.")
         if self.in_a_row >= max_skips:
             raise NonFiniteError(
                 f"{self.in_a_row} updates in a row were skipped, so the run is not recovering. "
-                f"{_cause(tensors, tasks, grads)}. Check the data and the loss, or lower the rate."
+                f"{_cause(tensors, tasks, grads, is_divided)}. Check the data and the loss, or lower the rate."
             )
         if not self._warned:
             self._warned = True
             warn(
-                f"{_cause(tensors, tasks, grads)}, so this update was skipped. Later skips are only counted, in "
-                f"optimizer.skip_count, and {max_skips} in a row raise.",
+                f"{_cause(tensors, tasks, grads, is_divided)}, so this update was skipped. Later skips are only "
+                f"counted, in optimizer.skip_count, and {max_skips} in a row raise.",
                 NonFiniteWarning,
             )
 
 
-def _cause(tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor]) -> str:
+def _cause(tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor], is_divided: bool) -> str:
     for task, grad in zip(tasks, grads, strict=True):
         values = tensors.to_numpy(grad)
         if not np.isfinite(values).all():
             return f"The gradient of {task.slot.name!r} holds {'a NaN' if np.isnan(values).any() else 'an infinity'}"
+    if is_divided:
+        return "A gradient on another rank is not finite"
     return "The norm of the gradients is beyond the range of float64"

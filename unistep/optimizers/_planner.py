@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from unistep._communication.wire import Wire
 from unistep._configurable import Edits
 from unistep._engines import placement
+from unistep._engines.divided import DividedPlan
 from unistep._engines.ops import Compilations
 from unistep._engines.plan import Plan
 from unistep._engines.slots import Task
@@ -18,6 +19,7 @@ from unistep._transform import Transform
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _groups, _saved
+from unistep.optimizers._dividing import Dividing
 from unistep.optimizers._pairs import Selection
 from unistep.optimizers._recipes import Recipes
 from unistep.optimizers._roster import Member, Roster
@@ -42,6 +44,7 @@ class Planner:
         self._recipes: Recipes | None = None
         self._edits = -1
         self._warned_of_lazy = False
+        self.dividing: Dividing | None = None
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +53,7 @@ class Planner:
 
     def forget(self) -> None:
         """Drop all that holds on to the present state."""
-        self._current: tuple[Selection, Plan | RankPlan | None] | None = None
+        self._current: tuple[Selection, Plan | RankPlan | DividedPlan | None] | None = None
         self._compilations = Compilations()
 
     def check_sharding(self, wire: Wire | None) -> None:
@@ -67,6 +70,11 @@ class Planner:
         """From the next update on. State that exists by then is taken to be the same on all ranks."""
         with self.lock:
             self.sharding, self._current = self.sharding or Sharding(wire), None
+
+    def divide(self, dividing: Dividing) -> None:
+        """From the next update on."""
+        with self.lock:
+            self.dividing, self._current = dividing, None
 
     def after_skip(self) -> None:
         """State made for a first update may copy its weight, which can change before the next try."""
@@ -134,7 +142,10 @@ class Planner:
     def groups(self, optimizer: Optimizer, roster: Roster) -> dict[Member, int]:
         if roster.backend is None:
             return {}
-        return dict(zip(roster.members, _groups.assign(optimizer.groups, roster.backend, roster.members), strict=True))
+        if roster is not self.roster:
+            self.dividing = self.dividing or Dividing.found_in(roster)
+        numbers = _groups.assign(optimizer.groups, roster.backend, roster.members, is_whole=self.dividing is None)
+        return dict(zip(roster.members, numbers, strict=True))
 
     def task(self, optimizer: Optimizer, recipes: Recipes, roster: Roster, member: Member, group: int) -> Task:
         assert roster.backend is not None
@@ -154,7 +165,7 @@ class Planner:
 
     def plan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
-    ) -> tuple[Plan | RankPlan | None, list[Tensor]]:
+    ) -> tuple[Plan | RankPlan | DividedPlan | None, list[Tensor]]:
         """The plan for these pairs, or None if none takes part; and the gradients to run it on."""
         if self._current is not None:
             selection, plan = self._current
@@ -167,7 +178,7 @@ class Planner:
 
     def _replan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
-    ) -> tuple[Plan | RankPlan | None, list[Tensor]]:
+    ) -> tuple[Plan | RankPlan | DividedPlan | None, list[Tensor]]:
         roster = self.roster.including(weights, optimizer.weight_attributes)
         backend = roster.backend
         assert backend is not None
@@ -190,8 +201,10 @@ class Planner:
         self.adopt(optimizer, roster)
         settings = recipes.settings(0.0, optimizer.step_count)
         tensors, rest = backend.tensors, (picked, infos, settings, optimizer.engine, self._compilations)
-        plan: Plan | RankPlan | None = None
-        if tasks and self.sharding is not None:
+        plan: Plan | RankPlan | DividedPlan | None = None
+        if self.dividing is not None:
+            plan = self.dividing.plan(backend, recipes.program(optimizer, 0, (1,), "float32"), tasks, *rest)
+        elif tasks and self.sharding is not None:
             plan = self.sharding.plan(tensors, roster.members, tasks, *rest)
         elif tasks:
             plan = Plan(tensors, tasks, *rest)

@@ -27,7 +27,7 @@ class SitesAcrossRanks(Sites):
 
     def combined(self, site: Site, shares: Sequence[float]) -> float:
         own = super().combined(site, shares) if shares else 0.0
-        rows = self._wire.meet("a sharded update", bool(shares), own).tolist()
+        rows = self._wire.meet("an update across ranks", bool(shares), own).tolist()
         return combine(self.operations[site], [share for counts, share in rows if counts])
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from unistep import _checks
 from unistep._communication.adopted import communicator_of
 from unistep._communication.communicator import Communicator, check_communicator
-from unistep._errors import InvalidValueError
+from unistep._communication.division import Division, joined, stacks_holding
+from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._steps.objective import Objective
 from unistep._steps.parallel.devices import PassesOnDevices
+from unistep._steps.parallel.pipelines import Pipeline, Pipelines
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.replicas import Replicas
 from unistep._steps.parallel.scattered import Scattered
@@ -16,6 +18,7 @@ from unistep._steps.passes import Passes
 from unistep._steps.window import Window
 from unistep.backends._wrapping import Wrapping
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._dividing import Dividing
 
 
 def wrapping_of(objective: Objective) -> Wrapping | None:
@@ -35,6 +38,13 @@ def chosen(
 ) -> Ranks:
     shards, backend = _checks.flag("shard_state", shard_state), objective.backend
     group = None if comm is None else check_communicator("comm", comm)
+    if division := _division(objective):
+        if wrapping is not None:
+            raise UnsupportedError(
+                f"{wrapping.name} takes every rank to have the whole model, and a LayerParallel gives each its own "
+                "layers. Leave the model unwrapped, and pass comm=."
+            )
+        return _divided(objective, optimizer, division, group, shards)
     if wrapping is not None:
         group = _for_wrapping(wrapping, group, shards)
     if group is None and shards:
@@ -69,3 +79,30 @@ def _for_wrapping(wrapping: Wrapping, given: Communicator | None, shards: bool) 
             f"{processes.size}. Leave out comm, and the step uses those."
         )
     return given
+
+
+def _division(objective: Objective) -> Division | None:
+    division = Division.of(objective.backend, objective.modules())
+    seen = list(map(id, division.stacks.values())) if division else []
+    if any(id(stack) not in seen for stack in stacks_holding(objective.backend, objective.weights())):
+        raise InvalidValueError(
+            "train_weights has weights of a LayerParallel that the step cannot see, and so could not save. "
+            "Give the step a model that holds it, or a WithLoss of one."
+        )
+    return division
+
+
+def _divided(
+    objective: Objective, optimizer: Optimizer, division: Division, given: Communicator | None, shards: bool
+) -> Ranks:
+    if shards:
+        raise UnsupportedError(
+            "shard_state=True cannot be used with a LayerParallel on several ranks, each of which has only its own "
+            "layers' state already. Leave it out."
+        )
+    optimizer._planner.check_sharding(None)
+    comm, data_comm = joined(division.comm, given)
+    ranks = Pipeline() if data_comm.size == 1 else Pipelines(data_comm, objective.backend, shards=False)
+    ranks.divide(division, comm, data_comm)
+    optimizer._planner.divide(Dividing(list(division.stacks.values()), has_step=True))
+    return ranks

@@ -22,8 +22,9 @@ _LABEL = "a check of the models"
 
 
 class Likeness:
-    def __init__(self, wire: Wire, shards: bool) -> None:
-        self._wire, self._shards = wire, shards
+    def __init__(self, wire: Wire, shards: bool, part: Callable[[ModelTensors], ModelTensors] = lambda m: m) -> None:
+        """`part` picks what the ranks have in common, if that is not the whole model."""
+        self._wire, self._shards, self._part = wire, shards, part
         self._shared: dict[int, Tensor] = {}  # By identity, what has been given rank 0's values.
         self._weights: Sequence[Tensor] | None = None
         self._unchanged: Callable[[], bool] = bool
@@ -46,7 +47,7 @@ class Likeness:
         """Raise on all ranks if they differ. Otherwise, weights and buffers that are new get rank 0's values."""
         wire, tensors = self._wire, step._objective.backend.tensors
         with wire.together(_LABEL):
-            model = step._model_tensors()
+            model = self._part(step._model_tensors())
             named = model.named()
             infos = {name: tensors.describe(tensor) for name, tensor in named.items()}
             named = {name: tensor for name, tensor in named.items() if _can_be_written(model, tensor, infos[name])}
@@ -81,7 +82,8 @@ class Likeness:
             direct = name in named and goes_directly(self._wire, model.backend.tensors, named[name])
             way = "directly" if direct else "through the host" if name in named else "not at all"
             facts[f"The place of {name!r}"] = f"on its device number {devices.index(info.device)}, and sent {way}"
-        trained = {name: place for place, name in enumerate(_trained(step, objective.weights()))}
+        common = [name for name in _trained(step, objective.weights()) if name in model.weights]
+        trained = {name: place for place, name in enumerate(common)}
         facts |= {f"The weight {name!r}": "trained" if name in trained else "frozen" for name in model.weights}
         facts |= {f"The position of {name!r} among the trained weights": place for name, place in trained.items()}
         options = {"accumulate": window.size, "loss_reduction": window.reduction, "shard_state": self._shards}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from unistep._checkpoint import file
 from unistep._checkpoint.blocks import Source
+from unistep._checkpoint.model import ModelTensors
 from unistep._communication.communicator import Communicator
 from unistep._communication.single import Single
 from unistep._steps.objective import Differentiated
@@ -87,6 +88,14 @@ class Ranks:
 
     def check_same_file(self, contents: file.Contents) -> None:
         """Raise unless all ranks have opened the same checkpoint."""
+
+    def own_part(self, contents: file.Contents) -> file.Contents:
+        """A checkpoint without the layers that only other ranks have."""
+        return contents
+
+    def copied(self, model: ModelTensors) -> ModelTensors:
+        """The part of a model of which every rank has a copy."""
+        return model
 
     def after_load(self, step: TrainOneStep) -> None:
         """Every rank has taken all of the checkpoint."""

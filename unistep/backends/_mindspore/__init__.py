@@ -12,6 +12,7 @@ from mindspore import nn
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, normalizes
+from unistep.backends._blocks import SpreadLayer
 from unistep.backends._layout import Layout
 from unistep.backends._mindspore import generators, precision
 from unistep.backends._mindspore.compiling import MindSporeCompiler
@@ -69,7 +70,9 @@ class MindSporeBackend(LayerTreeBackend):
         return generators.sources()
 
     def unreadable_random_layers(self, module: Module) -> list[str]:
-        return [path for path, layer in self.layers(module) if generators.draws_unseen(layer)]
+        layers = self.layers(module)
+        seeded = {id(inner) for _, stack in layers if isinstance(stack, SpreadLayer) for _, inner in self.layers(stack)}
+        return [path for path, layer in layers if generators.draws_unseen(layer) and id(layer) not in seeded]
 
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
         return precision.mixed(dtype, device)

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from unistep import _checks
+from unistep._communication import division
 from unistep._communication.communicator import Communicator, check_communicator
 from unistep._communication.single import Single
 from unistep._errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 from unistep._steps.with_loss import WEIGHT_PENALTIES
 from unistep.backends import _registry
 from unistep.backends._backend import LayerTreeBackend, Module
+from unistep.backends._blocks import SpreadLayer
 from unistep.backends._tensors import Tensor
 from unistep.parallel._layers import seeds, solver
 from unistep.parallel._layers.building import Maker
@@ -25,7 +27,7 @@ _LABEL = "LayerParallel()"
 _Transfer = Callable[[Any, int], Any]
 
 
-class LayerParallel:
+class LayerParallel(SpreadLayer):
     """A stack of residual layers, `u + final_time / steps * block(u)`, spread over ranks and solved by multigrid.
 
     It is a layer of the blocks' framework. All ranks make it and call it together, on the same batch. Further
@@ -88,6 +90,7 @@ class LayerParallel:
         layer: LayerParallel = spread.__new__(_joined(cls, spread))  # type: ignore[arg-type]
         spread.__init__(layer, blocks)
         layer._stack = Stack(maker, options, comm, grid)
+        layer._announce()
         return layer
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -96,6 +99,10 @@ class LayerParallel:
     @property
     def comm(self) -> Communicator:
         return self._stack.comm
+
+    @property
+    def steps(self) -> int:
+        return self._stack.options.steps
 
     @property
     def local_layers(self) -> range:
@@ -135,10 +142,15 @@ class LayerParallel:
             serial.training = serial.blocks.training = self.training  # type: ignore[attr-defined]
         return serial
 
+    def _announce(self) -> None:
+        if self.comm.size > 1:
+            division.LIVE[id(self)] = self
+
     def _own_blocks(self) -> dict[int, Module]:
         return {index: self.blocks[str(index)] for index in self.local_layers}
 
     def _run(self, state: Tensor, training: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        self._announce()  # It may be a copy.
         output, penalty = self._stack.run(self._own_blocks(), state, training, args, kwargs)
         if penalty and WEIGHT_PENALTIES.get():
             self._add_penalty(penalty)  # type: ignore[attr-defined]

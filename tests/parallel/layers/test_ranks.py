@@ -1,0 +1,446 @@
+"""A `LayerParallel` on real processes. One job of four ranks splits itself into the smaller counts."""
+
+import functools
+import warnings
+
+import numpy as np
+import pytest
+
+from tests.parallel.jobs import launch, results, scenario, shared_folder
+from tests.parallel.layers import stacks, tanh
+from tests.parallel.layers.tanh import error, flat
+from unistep import (
+    NonFiniteWarning,
+    TrainOneStep,
+    UnistepError,
+    WithGrad,
+    WithLoss,
+)
+from unistep.clipping import ClipByGlobalNorm
+from unistep.optimizers import SGD, AdamW, Group, Lamb
+from unistep.parallel import LayerParallel
+from unistep.transforms import GradientNoise
+
+RANKS, WIDTH = 4, 4
+QUICK = ("torch", "paddle")  # For what does not depend on the framework, the others start and step too slowly.
+BATCHES = [np.random.default_rng(size).normal(size=(2, size, WIDTH)).astype("float32") for size in (16, 16, 7, 16)]
+
+
+@functools.cache
+def groups(comm):
+    """Of 4 ranks; of 3 and of 1; and of 2, twice. All ranks are busy with each."""
+    return [comm, comm.split(comm.rank < 3), comm.split(comm.rank // 2)]
+
+
+def outcome(function, framework):
+    return results(function, framework, RANKS)
+
+
+def by_count(function, framework):
+    """From a scenario that gives a result for each of `groups`, those of each count's ranks."""
+    whole, uneven, pairs = zip(*outcome(function, framework), strict=True)
+    return {1: uneven[3:], 2: pairs[:2], 3: uneven[:3], 4: whole}
+
+
+def united(by_rank):
+    """The ranks' arrays by name. What several have must be equal to the bit."""
+    found = {}
+    for arrays in by_rank:
+        for name, array in arrays.items():
+            assert np.array_equal(found.setdefault(name, array), array), name
+    return found
+
+
+def assert_close(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=tolerance, err_msg=name)
+
+
+def raised(function, kind=UnistepError):
+    try:
+        function()
+    except kind as error:
+        return type(error).__name__, str(error)
+    return "nothing", ""
+
+
+@scenario
+def start(comm, framework):
+    if framework.name == "mindspore":  # With more processes than cores, each wait for its queue takes milliseconds.
+        __import__("mindspore").runtime.launch_blocking()
+        __import__("mindspore").device_context.cpu.op_tuning.threads_num(1)
+
+
+CASES = [("float64", 1, 1), ("float64", 3, 1), ("float32", 3, 2)]  # With levels and iterations.
+
+
+@scenario
+def both_passes(comm, framework):
+    layers, *batch = tanh.draw(7)
+
+    def run(group, dtype, levels, iterations):
+        options = {"comm": group, "levels": levels, "coarsening": 2, "iterations": iterations}
+        stack = stacks.tanh_stack(framework, layers, 3, dtype, **options)
+        found = stacks.passes(framework, stack, *batch, dtype)
+        return *found, [solve.residuals for solve in stack.last], (stack.last.critical_path, stack.critical_path())
+
+    return [[run(group, *case) for case in CASES] for group in groups(comm)]
+
+
+@pytest.mark.parametrize("case", range(len(CASES)), ids=map(str, CASES))
+def test_every_rank_count_gives_the_same_bits(autodiff, case):
+    found = {count: [each[case] for each in ranks] for count, ranks in by_count(both_passes, autodiff).items()}
+    (alone,) = found[1]
+    for ranks in found.values():
+        for output, of_input, _, residuals, (path, counted) in ranks:
+            assert np.array_equal(output, alone[0])
+            assert np.array_equal(of_input, alone[1])
+            assert (residuals, path) == (alone[3], counted)
+        assert [index for rank in ranks for index in rank[2]] == list(range(7))
+        assert np.array_equal(
+            flat({index: grads for rank in ranks for index, grads in rank[2].items()}), flat(alone[2])
+        )
+    distance = error(flat(alone[2]), flat(tanh.exact(*tanh.draw(7), 3)[2]))
+    assert distance < 1e-14 if CASES[case][1] == 1 else 1e-5 < distance < 1
+
+
+def network(framework, comm, *, seed=0, noisy=False, steps=5, serial=False, **options):
+    """Opening layers, a stack and a closing layer. With `noisy`, they have dropout and BatchNorm."""
+    stacks.seed(framework, seed)
+    layers = tanh.draw(steps)[0]
+
+    def make_block(index):
+        return (stacks.noisy_block if noisy else stacks.tanh_block)(framework, layers[index])
+
+    stack = LayerParallel(make_block, steps, 1, comm=comm, **options)
+    opening, closing = (framework.dense(*layer) for layer in tanh.draw(2, seed=seed + 1)[0])
+    before = [framework.batch_norm(WIDTH)] if noisy else []
+    if noisy and framework.name != "mindspore":  # Its dropout cannot be seeded or saved outside a stack.
+        before.insert(0, framework.dropout(0.25))
+    return framework.sequential(*before, opening, stack.to_serial() if serial else stack, closing)
+
+
+def step_of(framework, net, optimizer=None, **options):
+    optimizer = optimizer or AdamW(0.01, eps=1e-3, grad_clip=ClipByGlobalNorm(0.1))
+    return TrainOneStep(WithLoss(net, framework.mse), optimizer, **options)
+
+
+def state(framework, net):
+    """With the statistics, which torch keeps apart."""
+    buffers = dict(net.named_buffers()) if framework.name == "torch" else {}
+    return stacks.arrays(framework, net) | {name: framework.numpy(buffer) for name, buffer in buffers.items()}
+
+
+def trained(framework, net, step, batches=BATCHES):
+    reports = [(step(*batch), step.last.grad_norm or 0) for batch in batches]
+    return state(framework, net) | {"reports": np.array(reports)}
+
+
+@scenario
+def training(comm, framework):
+    """Each rank but the first of a group has other seeds, and so other opening layers and other masks."""
+    found, path = [], shared_folder() / "noisy.safetensors"
+    for group in groups(comm):
+        net = network(framework, group, seed=group.rank, noisy=True, levels=2, coarsening=2, iterations=1)
+        step = step_of(framework, net, ema=0.5)
+        if group is comm:
+            trained(framework, net, step, BATCHES[:2])
+            step.save(path)
+            found.append([trained(framework, net, step, BATCHES[2:]), None])
+        else:
+            fresh = trained(framework, net, step)
+            step.load(path)
+            found.append([trained(framework, net, step, BATCHES[2:]), fresh | {"reports": fresh["reports"][2:]}])
+        with step.averaged_weights():
+            averages = stacks.arrays(framework, net)
+        found[-1].append(averages)
+    return found
+
+
+def test_training_and_its_checkpoint_do_not_depend_on_the_rank_count(autodiff):
+    found = {count: list(zip(*ranks, strict=True)) for count, ranks in by_count(training, autodiff).items()}
+    expected, _, averages = found.pop(4)
+    assert (united(expected)["reports"][:, 1] > 0.1).all()  # The clip was at work.
+    for resumed, fresh, averaged in found.values():
+        assert_close(united(resumed), united(expected), 1e-6)
+        assert_close(united(fresh), united(expected), 1e-6)
+        assert_close(united(averaged), united(averages), 1e-6)
+
+
+@scenario
+def against_serial(comm, framework):
+    path, found = shared_folder() / "exact.safetensors", {}
+    net, serial = network(framework, comm), network(framework, comm, serial=True)
+    step, of_serial = step_of(framework, net), step_of(framework, serial, compile=False)
+    found["trained"] = trained(framework, net, step, BATCHES[:2]), trained(framework, serial, of_serial, BATCHES[:2])
+    step.save(path)
+    of_serial(*BATCHES[0])
+    of_serial.load(path)
+    found["loaded"] = trained(framework, net, step, BATCHES[2:3]), trained(framework, serial, of_serial, BATCHES[2:3])
+    if comm.rank == 0:
+        of_serial.save(path)
+    step(*BATCHES[0])
+    step.load(path)
+    found["back"] = trained(framework, net, step, BATCHES[3:]), trained(framework, serial, of_serial, BATCHES[3:])
+    stack = (net.layers if framework.name == "tensorflow" else net)[1]
+    found["gathered"] = stacks.arrays(framework, stack), stacks.arrays(framework, stack.to_serial())
+    return found
+
+
+@pytest.mark.parametrize("stage", ["trained", "loaded", "back", "gathered"])
+def test_one_level_trains_as_the_serial_model_and_they_share_checkpoints(autodiff, stage):
+    spread, serial = zip(*(each[stage] for each in outcome(against_serial, autodiff)), strict=True)
+    assert_close(united(spread), united(serial), 0 if stage == "gathered" else 1e-6)
+
+
+@scenario
+def drawn_weights(comm, framework):
+    found = []
+    for group in groups(comm):
+        made = []
+        stacks.seed(framework, group.rank)
+        stack = LayerParallel(lambda i, made=made: made.append(i) or stacks.drawn_dense(framework, 4), 5, 1, comm=group)
+        net = framework.sequential(stacks.drawn_dense(framework, 4), stack, stacks.drawn_dense(framework, 4))
+        found.append((made, trained(framework, net, step_of(framework, net), BATCHES[:2])))
+    return found
+
+
+def test_each_rank_makes_its_own_blocks_and_any_count_draws_the_same_weights(autodiff):
+    found = by_count(drawn_weights, autodiff)
+    assert [made for made, _ in found[3]] == [[0], [1, 2], [3, 4]]
+    for ranks in found.values():
+        assert_close(united(arrays for _, arrays in ranks), found[1][0][1], 1e-6)
+
+
+@scenario
+def with_data_parallelism(comm, framework):
+    found = []
+    for given in ("whole", "data") if framework.name in QUICK else ("whole",):
+        layers, shard = (
+            (comm.split(comm.rank // 2), comm.rank // 2)
+            if given == "whole"
+            else (comm.split(comm.rank % 2), comm.rank % 2)
+        )
+        everyone = comm if given == "whole" else comm.split(layers.rank)
+        net = network(framework, layers, seed=comm.rank, levels=2, coarsening=2)
+        step, path = step_of(framework, net, comm=everyone, accumulate=2), shared_folder() / "grid.safetensors"
+        for number, batch in enumerate(BATCHES):
+            if number == 1:
+                step.save(path)
+                step.load(path)
+            if number < 3:
+                step(*(batch[:, 3:] if shard else batch[:, :3]))
+            elif shard:  # The other pipeline has run out.
+                step(*batch)
+        step.flush()
+        found.append(state(framework, net))
+    net = network(framework, None, levels=2, coarsening=2)
+    trained(framework, net, step_of(framework, net, accumulate=2))
+    return found, state(framework, net)
+
+
+def test_two_pipelines_equal_one_process(autodiff):
+    found, expected = zip(*outcome(with_data_parallelism, autodiff), strict=True)
+    for by_rank in zip(*found, strict=True):
+        assert_close(united(by_rank), expected[0], 1e-6)
+
+
+@scenario
+def skipping(comm, framework):
+    """Only the last rank has the gradient that is not finite."""
+    net = network(framework, comm, noisy=True)
+    step, before = step_of(framework, net), state(framework, net)
+    differentiate = step._passes.differentiate
+
+    def spoiled(*arguments):
+        found = differentiate(*arguments)
+        found.grads[-3] = found.grads[-3] * (np.nan if comm.rank == 3 else 1.0)
+        return found
+
+    step._passes.differentiate = spoiled
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", NonFiniteWarning)
+        step(*BATCHES[0])
+    messages = [str(each.message) for each in caught if each.category is NonFiniteWarning]
+    return step.last.skipped, messages, before, state(framework, net)
+
+
+def test_a_gradient_that_is_not_finite_on_one_rank_stops_the_update_on_all(autodiff):
+    for rank, (skipped, (message,), before, after) in enumerate(outcome(skipping, autodiff)):
+        assert skipped
+        assert ("blocks.4.dense.bias' holds a NaN" if rank == 3 else "on another rank") in message
+        assert_close(after, before, 0)
+
+
+@scenario
+def a_block_raises(comm, framework):
+    failing = []
+
+    def make_block(index):
+        def forward(self, u):
+            if index == 5 and failing and not failing.pop():
+                raise KeyError("five")
+            return -u
+
+        return framework.module(forward)
+
+    stack, data = LayerParallel(make_block, 8, 1, comm=comm, levels=2), framework.tensor(BATCHES[0][0])
+    before = framework.numpy(stack(data))
+    failing[:] = False, True
+    return raised(lambda: stack(data), Exception), np.array_equal(framework.numpy(stack(data)), before)
+
+
+def test_an_exception_in_a_block_is_raised_on_every_rank_and_they_stay_in_step(autodiff):
+    for rank, ((kind, message), goes_on) in enumerate(outcome(a_block_raises, autodiff)):
+        assert kind == ("KeyError" if rank == 2 else "CommunicationError")
+        assert "five" in message
+        assert rank == 2 or "On rank 2" in message
+        assert goes_on
+
+
+@pytest.mark.on("torch")
+def test_an_exception_outside_the_stack_ends_the_job(autodiff, tmp_path):
+    code = """if True:
+        import torch, unistep
+        comm = unistep.parallel.connect()
+        stack = unistep.parallel.LayerParallel(lambda index: torch.nn.Linear(2, 2), 4, 1, comm=comm, levels=2)
+        loss = lambda output, label: output.sum() * (1 / comm.rank)
+        unistep.TrainOneStep(unistep.WithLoss(stack, loss), unistep.optimizers.SGD(0.1))(torch.ones(1, 2), None)
+        print("went on")
+    """
+    job = launch("mpi", 2, "-c", code, folder=tmp_path, timeout=120)
+    assert job.returncode != 0
+    assert "ZeroDivisionError" in job.stdout
+    assert "went on" not in job.stdout
+
+
+OPTIMIZERS = {
+    "noise": lambda: SGD(0.1, transforms=[GradientNoise(0.01)]),
+    "norms of its own": lambda: Lamb(0.01, grad_clip=ClipByGlobalNorm(0.1, norm_type=np.inf)),
+    "ops": lambda: Lamb(0.01, grad_clip=ClipByGlobalNorm(0.1), engine="ops"),
+    "a group on one rank": lambda: SGD(0.1, groups=[Group("1.blocks.4.*", lr_scale=0.1)]),
+    "a rank with nothing to do": lambda: SGD(
+        0.1, grad_clip=ClipByGlobalNorm(0.1), groups=[Group(["0.*", "1.blocks.[01].*", "2.*"], frozen=True)]
+    ),
+}
+
+
+@scenario(on=["torch"])
+def optimizers(comm, framework):
+    found = {}
+    for name, make in OPTIMIZERS.items():
+        nets = network(framework, comm), network(framework, None)
+        found[name] = [trained(framework, net, step_of(framework, net, make())) for net in nets]
+    found["by hand"] = []
+    for net in (network(framework, comm), network(framework, None)):
+        with_grad, optimizer = WithGrad(net, framework.mse), SGD(1.0, grad_clip=ClipByGlobalNorm(0.1))
+        optimizer.apply_gradients(zip(with_grad(*BATCHES[0]), with_grad.train_weights, strict=True))
+        found["by hand"].append(state(framework, net))
+    return found
+
+
+@pytest.mark.on("torch")
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "by hand"])
+def test_an_update_is_that_of_one_process(autodiff, name):
+    spread, alone = zip(*(each[name] for each in outcome(optimizers, autodiff)), strict=True)
+    assert_close(united(spread), alone[0], 1e-6)
+
+
+@scenario(on=["torch"])
+def extra_states(comm, framework):
+    class Block(framework.library.nn.Linear):
+        def get_extra_state(self):
+            return {"mark": self.mark}
+
+        def set_extra_state(self, state):
+            self.mark = state["mark"]
+
+    def make_stack(group, offset):
+        stack = LayerParallel(lambda index: Block(WIDTH, WIDTH), 5, 1, comm=group)
+        for index, block in stacks.blocks_of(stack).items():
+            block.mark = np.full(2, index + offset)
+        return stack
+
+    step_of(framework, make_stack(comm, 10)).save(path := shared_folder() / "extra.safetensors")
+    step_of(framework, stack := make_stack(groups(comm)[2], 0)).load(path)
+    return [block.mark[0] for block in stacks.blocks_of(stack).values()]
+
+
+@pytest.mark.on("torch")
+def test_a_checkpoint_has_every_blocks_extra_state(autodiff):
+    assert outcome(extra_states, autodiff)[:2] == [[10, 11], [12, 13, 14]]
+
+
+@scenario(on=["tensorflow"])
+def regularized(comm, framework):
+    import keras
+
+    def run(group):
+        stacks.seed(framework, 0)
+        stack = LayerParallel(lambda index: keras.layers.Dense(4, kernel_regularizer="l2"), 4, 1, comm=group)
+        stack(BATCHES[0][0])
+        net = stack.to_serial() if group is None else stack
+        return trained(framework, net, step_of(framework, net, SGD(1.0), compile=False), BATCHES[:1])
+
+    return run(comm), run(None)
+
+
+@pytest.mark.on("tensorflow")
+def test_the_loss_has_every_ranks_keras_regularizers(autodiff):
+    spread, serial = zip(*outcome(regularized, autodiff), strict=True)
+    assert_close(united(spread), serial[0], 1e-6)
+
+
+MISTAKES = {
+    "arguments": "levels differs on ranks 0 and 1",
+    "too few layers": "4 ranks cannot share 3 layers",
+    "make_block": "make_block(3) must give a module",
+    "batches": "rank 0 has float32 of shape (1, 4)",
+    "frozen": "need a gradient on rank 0",
+    "opening layers": "'0.weight' is float32 of shape (4, 4) on rank 0",
+    "group": "1.blocks.5.* selects no weight on any rank",
+    "comm": "comm does not fit",
+    "shard_state": "shard_state=True cannot be used",
+    "compile": "the model has a LayerParallel",
+    "hidden": "that the step cannot see",
+    "two comms": "must all be given the same comm",
+    "renamed": "must keep their own names",
+    "deeper file": "It is for another model",
+}
+
+
+@scenario(on=["torch"])
+def mistakes(comm, framework):
+    nn, pair = framework.library.nn, groups(comm)[2]
+
+    def linear(index):
+        return nn.Linear(4, 4)
+
+    net, half_frozen = network(framework, comm), LayerParallel(linear, 4, 1, comm=comm).requires_grad_(comm.rank > 0)
+    step_of(framework, network(framework, comm, steps=6)).save(path := shared_folder() / "deeper.safetensors")
+    attempts = {
+        "arguments": lambda: LayerParallel(linear, 8, 1, comm=comm, levels=1 + bool(comm.rank)),
+        "too few layers": lambda: LayerParallel(linear, 3, 1, comm=comm),
+        "make_block": lambda: LayerParallel(lambda index: linear(index) if index < 3 else None, 4, 1, comm=comm),
+        "batches": lambda: net(framework.tensor(np.ones((1 + comm.rank, 4)))),
+        "frozen": lambda: half_frozen(framework.tensor(np.ones((1, 4)))),
+        "opening layers": lambda: step_of(framework, nn.Sequential(nn.Linear(4 + comm.rank, 4), net[1])),
+        "group": lambda: step_of(framework, net, SGD(0.1, groups=[Group("1.blocks.5.*", frozen=True)])),
+        "comm": lambda: step_of(framework, net, comm=pair),
+        "shard_state": lambda: step_of(framework, net, comm=comm, shard_state=True),
+        "compile": lambda: step_of(framework, net, compile=True),
+        "hidden": lambda: TrainOneStep(lambda data: net(data).sum(), SGD(0.1), net.parameters()),
+        "two comms": lambda: step_of(framework, nn.Sequential(net, network(framework, pair))),
+        "renamed": lambda: step_of(framework, net, train_weights={f"w{i}": w for i, w in enumerate(net.parameters())}),
+        "deeper file": lambda: step_of(framework, net).load(path),
+    }
+    return {name: raised(attempt) for name, attempt in attempts.items()}
+
+
+@pytest.mark.on("torch")
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_raises_on_every_rank(autodiff, name):
+    found = [each[name] for each in outcome(mistakes, autodiff)]
+    assert len({kind for kind, _ in found}) == 1
+    assert all(MISTAKES[name] in message for _, message in found), found

@@ -1,0 +1,39 @@
+"""An optimizer that has only this rank's layers of a model, and copies of the weights that every rank has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from unistep._communication import division
+from unistep._engines.divided import DividedPlan
+from unistep._engines.slots import Task
+from unistep._errors import UnsupportedError
+from unistep._tracing.program import Program
+from unistep.backends._backend import Backend
+from unistep.optimizers._roster import Roster
+
+
+class Dividing:
+    def __init__(self, stacks: Sequence[Any], *, has_step: bool) -> None:
+        self._stacks, self._has_step = stacks, has_step
+        self.wire = division.common_comm(stacks)._wire
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("An optimizer that trains with other ranks cannot be copied. Save and load its step.")
+
+    @classmethod
+    def found_in(cls, roster: Roster) -> Dividing | None:
+        stacks = roster.backend and division.stacks_holding(roster.backend, (m.weight for m in roster.members))
+        return cls(stacks, has_step=False) if stacks else None
+
+    def plan(self, backend: Backend, typical: Program, tasks: Sequence[Task], *rest: Any) -> DividedPlan:
+        if not self._has_step and any(node.operation == "noise" for task in tasks for node in task.program.nodes):
+            raise UnsupportedError(
+                "Noise follows from a weight's place in the whole model, which only a step can work out for the "
+                "ranks of a LayerParallel. Use TrainOneStep."
+            )
+        if self.wire.rank:
+            own = set().union(*(division.held_by(backend, stack) for stack in self._stacks))
+            tasks = [task._replace(is_counted=backend.tensors.identity(task.slot.weight) in own) for task in tasks]
+        return DividedPlan(self.wire, typical, backend.tensors, tasks, *rest)
