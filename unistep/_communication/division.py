@@ -27,7 +27,7 @@ LIVE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 def stacks_in(backend: Backend, modules: Mapping[str, Module]) -> dict[str, Any]:
     """By the prefix of their blocks' names."""
-    if not backend.has_part("stack"):
+    if not (SpreadLayer._any_made and backend.has_part("stack")):
         return {}
     named = backend.part("layers", "describe its layers").named
     return {

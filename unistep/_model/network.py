@@ -11,6 +11,7 @@ import numpy as np
 
 from unistep import _networks
 from unistep._communication.communicator import check_communicator
+from unistep._communication.division import Division, joined
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._interrupts import Uninterrupted
 from unistep._model import with_output
@@ -18,6 +19,7 @@ from unistep._model.team import Readers, Team
 from unistep._model.with_output import LABEL_KEYS
 from unistep._scores import on_host
 from unistep._steps.inputs import as_tensors, map_leaves
+from unistep._steps.parallel.pipelines import Divided
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._steps.window import Window
@@ -64,11 +66,16 @@ class Network:
         self.step: TrainOneStep | None = None
         if optimizer is None:
             self.window = Window(self.backend, 1, options.get("loss_reduction", "mean"), options.get("batch_weight"))
-            comm = options.get("comm")
-            self.team = Team(Ranks() if comm is None else Readers(check_communicator("comm", comm)))
+            self.team = Team(self._ranks_without_step(options.get("comm")))
         else:
             self.step = TrainOneStep(self.function, optimizer, has_aux=self._has_aux, **options)
             self.window, self.team = self.step._window, Team(self.step._ranks)
+
+    def _ranks_without_step(self, given: object) -> Ranks:
+        comm = None if given is None else check_communicator("comm", given)
+        if division := Division.of(self.backend, _networks.modules_of(self.backend, self.function)):
+            return Divided().divide(division, *joined(division.comm, comm))
+        return Ranks() if comm is None else Readers(comm)
 
     def is_built(self) -> bool:
         if self.step is not None:

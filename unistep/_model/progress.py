@@ -104,7 +104,7 @@ def read(step: TrainOneStep, team: Team, path: Path) -> Saved:
         fields = codec.decode(run["progress"])
         progress = Progress(**fields | {"history": History(fields["history"])})
         _checks.integer("The count of batches", progress.batch)
-        if counts == _counts(team):
+        if counts == _counts(team) or counts[1] == team.data_comm.size == 1:  # With layers alone, all have one loader.
             return Saved(progress, dict(run["tally"]), callbacks)
         return Saved(progress, None, callbacks, _fit_to_other_shards(progress, counts[0], team.comm.size))
 

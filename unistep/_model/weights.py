@@ -11,6 +11,7 @@ from unistep._checkpoint import extra_states, file
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.model import ModelTensors
 from unistep._communication.buckets import Broadcast
+from unistep._communication.wire import Wire
 from unistep._errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._interrupts import Uninterrupted
 from unistep._model.network import Network
@@ -57,6 +58,7 @@ def load(network: Network, path: Path, fit: Fit) -> LoadReport:
             saved = held.enter_context(file.reading(path))
         team.ranks.check_same_file(saved)
         with team.together(_LOADING), file.well_formed():
+            saved = team.ranks.own_part(saved)
             contents, model, not_carried, differences = fit(saved, _tensors_of(network))
             model.check(contents)
             extra = contents.manifest["extra"]
@@ -76,25 +78,35 @@ def load(network: Network, path: Path, fit: Fit) -> LoadReport:
 
 def outline(network: Network) -> dict[str, str]:
     """The type and shape of each weight and buffer that has been made."""
-    infos = {name: network.backend.tensors.describe(each) for name, each in _tensors_of(network).named().items()}
+    return _outline(_tensors_of(network))
+
+
+def _outline(model: ModelTensors) -> dict[str, str]:
+    infos = {name: model.backend.tensors.describe(each) for name, each in model.named().items()}
     return {repr(name): f"{info.dtype} of shape {info.shape}" for name, info in infos.items()}
 
 
 def share(network: Network) -> None:
     """Give every rank the values of rank 0, as a step does."""
-    team, model, tensors = network.team, _tensors_of(network), network.backend.tensors
-    team.require_alike("The network", outline(network))
-    named = sorted(model.named().items(), key=lambda item: item[0])
-    Broadcast(team.comm._wire, tensors, 0, [t for _, t in named if _can_be_written(model, t, tensors.describe(t))])()
+    team, model = network.team, _tensors_of(network)
+    team.require_alike("The network", _outline(copied := team.ranks.copied(model)))
+    _broadcast(team.comm._wire, copied)
+    if copied is not model:  # The rest is only on one rank of each pipeline.
+        _broadcast(team.data_comm._wire, model)
     model.after_write()
 
 
+def _broadcast(wire: Wire, model: ModelTensors) -> None:
+    tensors, named = model.backend.tensors, sorted(model.named().items(), key=lambda item: item[0])
+    Broadcast(wire, tensors, 0, [t for _, t in named if _can_be_written(model, t, tensors.describe(t))])()
+
+
 def copy(network: Network, averaged: bool) -> dict[str, Any]:
-    """On the host, where a copy takes none of a device's memory."""
-    model = _tensors_of(network)
+    """On the host, where a copy takes none of a device's memory. Rank 0's is whole, so it suits any rank count."""
+    model, collected = _tensors_of(network), network.team.ranks.collected
     with network.averaged(averaged):
         arrays = {name: network.backend.tensors.to_numpy(each) for name, each in model.named().items()}
-    return arrays | {_EXTRA_STATES: extra_states.encoded(model)}
+    return collected(arrays) | {_EXTRA_STATES: collected(extra_states.encoded(model))}
 
 
 def restore(network: Network, arrays: Mapping[str, Any]) -> None:

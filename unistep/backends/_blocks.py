@@ -20,7 +20,7 @@ import abc
 import contextlib
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 from unistep.backends._backend import Backend, LayerTreeBackend, Module
 from unistep.backends._tensors import Tensor
@@ -28,6 +28,8 @@ from unistep.backends._tensors import Tensor
 
 class SpreadLayer:
     """The mark of a `LayerParallel`, for the code below it."""
+
+    _any_made: ClassVar[bool] = False  # Until then, no model need be searched for one.
 
 
 class Block(abc.ABC):

@@ -10,13 +10,16 @@ from tests.parallel.jobs import launch, results, scenario, shared_folder
 from tests.parallel.layers import stacks, tanh
 from tests.parallel.layers.tanh import error, flat
 from unistep import (
+    Model,
     NonFiniteWarning,
     TrainOneStep,
     UnistepError,
     WithGrad,
     WithLoss,
 )
+from unistep.callbacks import Callback, EarlyStop
 from unistep.clipping import ClipByGlobalNorm
+from unistep.metrics import MeanAbsoluteError
 from unistep.optimizers import SGD, AdamW, Group, Lamb
 from unistep.parallel import LayerParallel
 from unistep.transforms import GradientNoise
@@ -63,13 +66,6 @@ def raised(function, kind=UnistepError):
     except kind as error:
         return type(error).__name__, str(error)
     return "nothing", ""
-
-
-@scenario
-def start(comm, framework):
-    if framework.name == "mindspore":  # With more processes than cores, each wait for its queue takes milliseconds.
-        __import__("mindspore").runtime.launch_blocking()
-        __import__("mindspore").device_context.cpu.op_tuning.threads_num(1)
 
 
 CASES = [("float64", 1, 1), ("float64", 3, 1), ("float32", 3, 2)]  # With levels and iterations.
@@ -345,6 +341,44 @@ def optimizers(comm, framework):
 def test_an_update_is_that_of_one_process(autodiff, name):
     spread, alone = zip(*(each[name] for each in outcome(optimizers, autodiff)), strict=True)
     assert_close(united(spread), alone[0], 1e-6)
+
+
+class Stop(Callback):
+    def on_batch_end(self, run):
+        if (run.epoch, run.batch) == (1, 1):
+            run.model.save_checkpoint(shared_folder() / "run.safetensors")
+
+
+@scenario
+def with_model(comm, framework):
+    """By a rising validation loss the first epoch is the best, so its weights are put back."""
+    pair, data = groups(comm)[2], [tuple(batch) for batch in BATCHES[1:3]]
+    validation, path = data[:1], shared_folder() / "weights.safetensors"
+
+    def run(group, *callbacks, **options):
+        net = network(framework, group, levels=2, iterations=1)
+        optimizer = SGD(0.3, grad_clip=ClipByGlobalNorm(0.2))
+        model = Model(net, framework.mse, optimizer, metrics=[MeanAbsoluteError()])
+        callbacks = [EarlyStop("val_loss", mode="max", restore_best=True), *callbacks]
+        rows = model.train(2, data, validation, callbacks=callbacks, verbose=False, **options).rows
+        figures = [[value for name, value in row.items() if name != "seconds"] for row in rows]
+        return model, state(framework, net) | {"figures": np.array(figures), "outputs": model.predict(data[0][0])}
+
+    model, found = run(comm, Stop())
+    model.save_weights(path)
+    reader = Model(network(framework, pair, seed=5 + comm.rank, levels=2, iterations=1), framework.mse, comm=comm)
+    reader.load_weights(path)
+    resumed = run(groups(comm)[1], resume=shared_folder() / "run.safetensors")[1]
+    return found, resumed, run(None)[1], reader.eval(validation)["loss"]
+
+
+def test_a_model_trains_saves_and_resumes_on_another_rank_count(autodiff):
+    found, resumed, alone, losses = zip(*outcome(with_model, autodiff), strict=True)
+    for by_rank in (found, resumed[:3], resumed[3:]):
+        assert_close(united(by_rank), alone[0], 1e-6)
+    first, second = alone[0]["figures"][:, 3]
+    assert first > second
+    assert losses == pytest.approx([first] * RANKS, abs=1e-6)
 
 
 @scenario(on=["torch"])

@@ -103,6 +103,5 @@ def _divided(
     optimizer._planner.check_sharding(None)
     comm, data_comm = joined(division.comm, given)
     ranks = Pipeline() if data_comm.size == 1 else Pipelines(data_comm, objective.backend, shards=False)
-    ranks.divide(division, comm, data_comm)
     optimizer._planner.divide(Dividing(list(division.stacks.values()), has_step=True))
-    return ranks
+    return ranks.divide(division, comm, data_comm)

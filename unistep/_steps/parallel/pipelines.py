@@ -40,8 +40,9 @@ _LABEL = "a check of the layers"
 class Divided(Ranks):
     """What a divided model needs even without a step."""
 
-    def divide(self, division: Division, comm: Communicator, data_comm: Communicator) -> None:
+    def divide(self, division: Division, comm: Communicator, data_comm: Communicator) -> Divided:
         self.division, self.comm, self.data_comm = division, comm, data_comm
+        return self
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("A step that trains with other ranks cannot be copied. Save and load it.")
@@ -52,6 +53,14 @@ class Divided(Ranks):
             for section in (model.weights, model.buffers)
         )
         return model._replace(weights=weights, buffers=buffers)
+
+    def collected(self, by_name: dict[str, Any]) -> dict[str, Any]:
+        wire = self.division.comm._wire
+        wire.meet("a copy of the layers")
+        if wire.rank:
+            wire.send({name: value for name, value in by_name.items() if self.division.is_in_stack(name)}, 0)
+            return by_name
+        return self.division.merged([by_name, *map(wire.receive, range(1, wire.size))])
 
     def together(self, label: str) -> AbstractContextManager[None]:
         return self.comm._wire.together(label)

@@ -97,5 +97,9 @@ class Ranks:
         """The part of a model of which every rank has a copy."""
         return model
 
+    def collected(self, by_name: dict[str, Any]) -> dict[str, Any]:
+        """Values by the names of weights or layers. The first rank also gets those of layers that only others have."""
+        return by_name
+
     def after_load(self, step: TrainOneStep) -> None:
         """Every rank has taken all of the checkpoint."""

@@ -143,6 +143,7 @@ class LayerParallel(SpreadLayer):
         return serial
 
     def _announce(self) -> None:
+        SpreadLayer._any_made = True
         if self.comm.size > 1:
             division.LIVE[id(self)] = self
 
