@@ -63,7 +63,8 @@ def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, **vari
     """Runs `python *arguments` on each rank. Gives the finished process, with all output in `stdout`.
 
     It uses the engine's own launcher. `by_hand` sets the variables itself, so that nothing ends the other ranks when
-    one fails. TensorFlow has no other way. A job that outlasts `timeout` is killed, and raises.
+    one fails. TensorFlow has no other way, and MPI then gets its simplest launcher.
+    A job that outlasts `timeout` is killed, and raises.
     """
     environment = {key: value for key, value in os.environ.items() if key not in ("UNISTEP_BACKEND", "TL_BACKEND")}
     environment |= {"UCX_TLS": "self,sm", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -71,7 +72,8 @@ def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, **vari
     with tempfile.TemporaryDirectory() as scratch:
         log, python = Path(scratch, "log"), [sys.executable, *map(str, arguments)]
         if engine == "mpi":
-            commands = [([str(BIN / "mpiexec.gforker"), "-n", str(ranks), *python], {})]
+            # gforker gives 0 for a rank that was killed.
+            commands = [([str(BIN / ("mpiexec.gforker" if by_hand else "mpiexec")), "-n", str(ranks), *python], {})]
         elif by_hand or engine == "tensorflow":
             commands = [(python, each) for each in _variables(engine, ranks)]
         else:
@@ -80,7 +82,7 @@ def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, **vari
             script.write_text(_RANK.format(log=str(log), python=python))
             commands = [([*_launcher(engine, str(ranks), scratch), str(script)], {})]
         # gforker opens no port. The others listen on every interface, so they get a network with only loopback.
-        plan = {"commands": commands, "timeout": timeout, "isolated": engine != "mpi"}
+        plan = {"commands": commands, "timeout": timeout, "isolated": engine != "mpi" or not by_hand}
         command = [*["unshare", "-rnu"] * plan["isolated"], sys.executable, "-I", supervisor.__file__, json.dumps(plan)]
         with log.open("a") as file:
             streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
@@ -129,7 +131,7 @@ class _Job:
         code = f"from tests.parallel import jobs; jobs.work({backend!r})"
 
         def run():
-            # A launcher would cost one more import of the framework. test_launchers.py runs the real ones.
+            # A launcher would cost one more import of the framework. test_engines.py runs the real ones.
             self.log = launch(engine, ranks, "-c", code, folder=self._folder, timeout=7200, by_hand=True).stdout
 
         self.thread = threading.Thread(target=run, daemon=True)

@@ -83,7 +83,7 @@ def _join(launch: Launch, timeout: float) -> Transport:
         raise
     except Exception as error:
         raise CommunicationError(
-            f"The {launch.engine} engine could not start, with {launch.evidence}: {error}"
+            f"The {launch.engine} engine failed in connect(), with {launch.evidence}: {error}"
         ) from error
     finally:
         faulthandler.cancel_dump_traceback_later()
