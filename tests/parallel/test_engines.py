@@ -89,7 +89,7 @@ def test_an_engine_that_the_program_started_is_shared(framework):
 def test_an_error_on_all_ranks_is_shown_by_each(tmp_path):
     done = python("comm.broadcast(0, root=comm.rank)", tmp_path, ranks=3)
     assert done.returncode
-    assert done.stdout.count("The ranks name different roots") == 3
+    assert done.stdout.count("different roots for a broadcast: [0, 1, 2]") == 3
 
 
 def test_a_clean_job_is_silent_though_ranks_end_far_apart(tmp_path):

@@ -63,7 +63,7 @@ def launches(variables: Mapping[str, str] = os.environ) -> list[Launch]:
 
 def started_engines() -> list[str]:
     """The frameworks' engines that the program has already started."""
-    return [name for name, package in _PACKAGES.items() if package in sys.modules and part(name).is_started()]
+    return [name for name, package in _PACKAGES.items() if sys.modules.get(package) and part(name).is_started()]
 
 
 def part(engine: str) -> ModuleType:

@@ -121,8 +121,8 @@ class TorchGroup(NamedGroup):
     def leave(self, failed: bool) -> None:
         # A gloo thread that frees a tensor after the interpreter has stopped aborts the process.
         for group in list(_groups):
-            if group._nccl is not None:
-                group._nccl.abort() if failed else group._nccl.shutdown()
+            if end := getattr(group._nccl, "abort" if failed else "shutdown", None):  # Older versions lack one.
+                end()
             group._gloo = group._nccl = None
 
     def _exchange(self, own: Tensor, parts: Sequence[Tensor]) -> None:
