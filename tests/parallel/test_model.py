@@ -19,6 +19,7 @@ from tests.model.test_metrics import Largest, bias, native
 from tests.parallel import jobs
 from tests.parallel.jobs import scenario, shared_folder
 from tests.parallel.problems import agreed, assert_close, by_hand, clipped_adamw, error_of, joined
+from tests.parallel.test_wrapped_ranks import ddp, fsdp2
 from unistep import Model, metrics, to_numpy
 from unistep._model import tally
 from unistep.callbacks import Callback, Checkpoint, CSVLog, EarlyStop, Plateau
@@ -651,3 +652,48 @@ def test_a_rank_without_data_can_have_a_network_that_is_built_by_its_first_call(
     assert figures == pytest.approx({name: expected[name] for name in figures}, rel=1e-5)
     assert math.isfinite(float(unbroken[0][0]["loss"]))
     assert again == unbroken
+
+
+@scenario(on=("torch",))
+def wrapped(comm, framework):
+    found = []
+    for wrap in (ddp, fsdp2):
+
+        def make(seed, optimizer=None, wrap=wrap, **options):
+            net = wrap(lambda: framework.mlp(reference.mlp_arrays(seed)))
+            return Model(net, framework.mse, optimizer, [bias, Largest()], **options)
+
+        path, weights = shared_folder() / "wrapped-{batches}", shared_folder() / "wrapped-weights"
+        first, second, reader = make(0, clipped_adamw()), make(1, clipped_adamw()), make(2, comm=comm)
+        fit(
+            first,
+            2,
+            own(comm),
+            own(comm, 10),
+            callbacks=[Checkpoint(path, every_batches=5), EarlyStop("epoch", mode="min", restore_best=True)],
+        )
+        fit(
+            second,
+            2,
+            own(comm),
+            own(comm, 10),
+            callbacks=EarlyStop("epoch", mode="min", restore_best=True),
+            resume=str(path).format(batches=5),
+        )
+        second.save_weights(weights)
+        reader.eval(own(comm))  # FSDP2 leaves its root's weights gathered after a forward pass.
+        reader.load_weights(weights)
+        found.append((first.history.rows, second.history.rows, reader.eval(own(comm, 10))))
+    return found
+
+
+@pytest.mark.on("torch")
+def test_the_ranks_of_ddp_and_fsdp2_are_the_models(framework):
+    data, label = joined(*calls(2, 10))
+    errors = [models.forward(by_hand(calls(2) * epochs)[0], data) - label for epochs in (1, 2)]
+    expected = [{"loss": (each**2).mean(), "bias": each.mean(), "largest": abs(each).max()} for each in errors]
+    for rows, again, best in agreed(results(wrapped, framework)):
+        for row, figures in zip(rows, expected, strict=True):
+            assert {name: row[f"val_{name}"] for name in figures} == pytest.approx(figures, abs=1e-5)
+        assert [row | {"seconds": 0} for row in again] == [row | {"seconds": 0} for row in rows]
+        assert best == pytest.approx(expected[0], abs=1e-5)

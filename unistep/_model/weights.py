@@ -122,9 +122,12 @@ def restore(network: Network, arrays: Mapping[str, Any]) -> None:
             extra_states.restore(model, arrays.get(_EXTRA_STATES, {}), {}, undo)
             undo.pop_all()
         for name, target in model.named().items():
-            if name in arrays and (info := tensors.describe(target)).size:
-                with tensors.evaluating(info.device):
-                    tensors.assign(target, tensors.restored(arrays[name], info.device, info.dtype))
+            if (array := arrays.get(name)) is not None:
+                if (shard := tensors.shard(target)) is not None:
+                    target, array = shard.local, array[(*shard.block, ...)].copy()
+                if (info := tensors.describe(target)).size:
+                    with tensors.evaluating(info.device):
+                        tensors.assign(target, tensors.restored(array, info.device, info.dtype))
         model.after_write()
         _forget_old_weights(network, model)
 
