@@ -683,6 +683,7 @@ def wrapped(comm, framework):
         second.save_weights(weights)
         reader.eval(own(comm))  # FSDP2 leaves its root's weights gathered after a forward pass.
         reader.load_weights(weights)
+        getattr(reader.network, "reshard", bool)()
         found.append((first.history.rows, second.history.rows, reader.eval(own(comm, 10))))
     return found
 

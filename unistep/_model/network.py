@@ -73,9 +73,14 @@ class Network:
 
     def _ranks_without_step(self, given: object) -> Ranks:
         comm = None if given is None else check_communicator("comm", given)
-        if division := Division.of(self.backend, _networks.modules_of(self.backend, self.function)):
+        modules = _networks.modules_of(self.backend, self.function)
+        if division := Division.of(self.backend, modules):
             return Divided().divide(division, *joined(division.comm, comm))
-        return Ranks() if comm is None else Readers(comm)
+        if comm is None or comm.size == 1:
+            return Ranks(comm)
+        readers = Readers(comm)
+        readers.prepare(self.backend, list(modules.values()), self.weights())
+        return readers
 
     def is_built(self) -> bool:
         if self.step is not None:

@@ -6,7 +6,8 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from unistep._checkpoint.file import Contents
 from unistep._errors import CommunicationError, InvalidValueError
 from unistep._interrupts import Uninterrupted
 from unistep._steps.parallel.ranks import Ranks
+from unistep.backends._backend import Backend, Module
+from unistep.backends._tensors import Tensor
 
 # A terminal and a launcher can both pass on one press of Ctrl-C.
 _SECONDS_A_PRESS = 1.0
@@ -36,8 +39,17 @@ class Word(NamedTuple):
 class Readers(Ranks):
     """Ranks that have no step, and only evaluate."""
 
+    def prepare(self, backend: Backend, modules: Sequence[Module], weights: Sequence[Tensor]) -> None:
+        """As a step would. FSDP2 keeps copies of the weights after a forward pass, and a load would go to those."""
+        if backend.has_part("wrappers"):
+            wrapping = backend.part("wrappers", "spread a model").find(backend, modules, weights)
+            if wrapping is not None:
+                on_detach = contextlib.ExitStack()
+                weakref.finalize(self, on_detach.close).atexit = False
+                wrapping.attach(on_detach)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return (Readers, (self.comm,)) if self.comm.size > 1 else super().__reduce__()
+        return Readers, (self.comm,)  # Which refuses to be pickled.
 
     def write(
         self,
