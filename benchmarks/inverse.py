@@ -1,5 +1,6 @@
 """`minimize` on a 256×256 field, against the SciPy glue that a user would write: its time, and its peak memory."""
 
+import ctypes
 import functools
 import importlib
 
@@ -12,6 +13,7 @@ from unistep.inverse import LossTerm, minimize
 FRAMEWORKS = ("torch", "tensorflow", "paddle", "mindspore")
 SHAPE, ITERATIONS, TIME_LIMIT, TOLERANCE = (256, 256), 20, 1.1, 1e-4
 FEW, MANY, DEPTH, MEMORY_LIMIT = 2, 16, 100, 1.25  # The limit leaves room for the allocator's scatter.
+M_MMAP_THRESHOLD = -3
 
 
 def _value_and_grad(framework, fn, x):
@@ -86,6 +88,8 @@ def _memory(framework):
     def peak(side, count):
         return memory._peak_above_start(lambda: side(framework, [LossTerm(deep)] * count, 1))
 
+    # glibc would move this threshold as it goes, and scatter the peak by a third. It stays set, so timings come first.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 * 1024)
     peak(_ours, FEW)  # The framework's first allocations are not the terms'.
     few, many, glue = peak(_ours, FEW), peak(_ours, MANY), peak(_one_graph, MANY)
     # A framework that keeps freed memory in a pool shows almost no peak, so allow at least a share of one graph.
@@ -95,10 +99,6 @@ def _memory(framework):
 
 def inverse(name, options):
     framework = importlib.import_module("tests.frameworks").load(name)
-    sizes, is_flat = _memory(framework)
-    yield f"| Backend | Peak MB, {FEW} terms | {MANY} terms | {MANY} terms in one graph | Target |", True
-    yield "|---|--:|--:|--:|--:|", True
-    yield f"| {name} | {' | '.join(sizes)} | flat{'' if is_flat else ' MISSED'} |\n", is_flat
     yield "| Case | `minimize`, ms | Glue, ms | Ratio (quartiles) | Target |\n|---|--:|--:|--:|--:|", True
     for case, terms, glue, limit in _cases(framework):
         ours, theirs, ratio = _time(framework, terms, glue, options.rounds)
@@ -106,3 +106,7 @@ def inverse(name, options):
         verdict = f"at most {limit}{'' if reached else ' MISSED'}" if limit else ""
         spread = f"{ratio.median:.2f} ({ratio.low:.2f}–{ratio.high:.2f})"
         yield f"| {name}, {case} | {ours * 1e3:.0f} | {theirs * 1e3:.0f} | {spread} | {verdict} |", reached
+    sizes, is_flat = _memory(framework)
+    yield f"\n| Backend | Peak MB, {FEW} terms | {MANY} terms | {MANY} terms in one graph | Target |", True
+    yield "|---|--:|--:|--:|--:|", True
+    yield f"| {name} | {' | '.join(sizes)} | flat{'' if is_flat else ' MISSED'} |", is_flat

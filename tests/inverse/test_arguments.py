@@ -10,7 +10,7 @@ import unistep
 from tests import processes
 from tests.inverse.problems import towards, valley
 from unistep.inverse import LossTerm, minimize
-from unistep.optimizers import Adam
+from unistep.optimizers import Adam, Group
 
 FN, X = towards(1), np.zeros((2, 3))
 NEST = {"a": np.zeros(2), "b": np.zeros(3)}
@@ -57,6 +57,8 @@ NEST = {"a": np.zeros(2), "b": np.zeros(3)}
         ({"gtol": -1}, "gtol must be at least 0"),
         ({"optimizer": "adam"}, "optimizer must be one of unistep's"),
         ({"optimizer": Adam(), "memory": 5}, "memory is L-BFGS's"),
+        ({"optimizer": Adam(lazy=True)}, "makes every gradient dense"),
+        ({"optimizer": Adam(groups=[Group([X], lr=1)])}, "Select them by name"),
         ({"callback": 1}, "callback must be a function"),
         ({"comm": "world"}, "comm must come from"),
         ({"devices": "cpu"}, "devices must be a list"),

@@ -30,6 +30,13 @@ def check_optimizer(optimizer: object) -> None:
             "This optimizer has been used, and its state and schedule belong to other weights. Make a new one. "
             "To go on where it stopped, first call new.load_state_dict(old.state_dict())."
         )
+    for group in optimizer.groups:
+        if any(_registry.name_of(selector) for selector in group._selectors):
+            raise InvalidValueError(
+                f"{group!r} selects layers or weights, but minimize fits a copy of x0. Select them by name."
+            )
+    if optimizer._updates_rows_only():
+        raise InvalidValueError("lazy=True cannot take effect, because minimize makes every gradient dense.")
 
 
 def search(run: Run, limits: Limits, optimizer: Optimizer) -> Stop:
