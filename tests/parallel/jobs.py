@@ -170,8 +170,8 @@ def work(backend):
     import unistep
     from tests import frameworks
 
+    framework = frameworks.load(backend)  # First, for TensorFlow's devices are fixed once it has connected.
     comm, folder = unistep.parallel.connect(timeout=600), shared_folder()
-    framework = frameworks.load(backend)
     warnings.simplefilter("error", unistep.UnistepWarning)
     with open(folder / f"requests-{comm.rank}") as requests:
         while request := requests.readline().strip():

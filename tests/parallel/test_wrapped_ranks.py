@@ -11,7 +11,9 @@ from tests import reference
 from tests.parallel import problems
 from tests.parallel.jobs import results, scenario, shared_folder
 from tests.parallel.problems import agreed, assert_close, batches, by_hand, error_of, joined, on_2_and_3, shard
-from unistep import NonFiniteWarning, TrainOneStep, WithLoss, named_weights, to_numpy
+from unistep import Model, NonFiniteWarning, TrainOneStep, WithLoss, named_weights, to_numpy
+from unistep.callbacks import EarlyStop
+from unistep.metrics import MeanAbsoluteError
 from unistep.optimizers import SGD, Group
 
 pytestmark = pytest.mark.on("torch", "tensorflow", "paddle")
@@ -265,6 +267,32 @@ def hidden(comm, framework, wrap):
 def test_a_wrapper_that_only_a_function_holds_is_found(framework):
     for weights in outcomes(hidden, framework, 2):
         assert_close(weights, by_hand(batches(2))[0])
+
+
+def fitted(framework, wrap, part, count, path):
+    """It overshoots, so the first epoch is the best."""
+    network = wrap(lambda: framework.mlp(reference.mlp_arrays()))
+    model = Model(network, framework.mse, SGD(lambda t: 0.1 if t < 2 else 3.0), [MeanAbsoluteError()], compile=False)
+    train, test = [part(batch) for batch in batches(2)], [part(batch) for batch in batches(2, 2)]
+    model.train(2, train, test[:count], callbacks=EarlyStop(restore_best=True), verbose=False)
+    model.save_weights(path)
+    model.load_weights(path)
+    return in_torch_layout(framework, network), model.eval(test[:count])
+
+
+@for_each_wrapper(ranks=(2,))
+def in_a_model(comm, framework, wrap):
+    return fitted(framework, wrap, lambda batch: shard(batch, comm), 2 - comm.rank, shared_folder() / "model")
+
+
+def test_model_trains_evaluates_unequal_data_and_restores_the_best(framework):
+    weights = reference.mlp_arrays()
+    for batch in batches(2):
+        weights = [w - 0.1 * g for w, g in zip(weights, reference.mlp_loss_and_grads(weights, *batch)[1], strict=True)]
+    seen = [array[:21] for array in joined(*batches(2, 2))]
+    for found, figures in outcomes(in_a_model, framework, 2):
+        assert_close(found, weights)
+        assert figures["loss"] == pytest.approx(reference.mlp_loss_and_grads(weights, *seen)[0], abs=1e-5)
 
 
 @scenario(on=("paddle",), ranks=(2,))

@@ -150,6 +150,34 @@ def test_an_optimizer_updates_shards_fused_and_keeps_only_their_state(framework)
 
 
 @scenario
+def narrow(comm, framework):
+    """FSDP2's own mixed precision, and a model that is cast after it has been sharded."""
+    import torch
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    policy, found = MixedPrecisionPolicy(torch.bfloat16, torch.float32), []
+    for wrap in (functools.partial(fsdp2, mp_policy=policy), lambda build: fsdp2(build).to(torch.bfloat16)):
+        step, read = mlp(framework, wrap, SGD(0.1), accumulate=2, ema=0.5)
+        for batch in batches(2):
+            step(*shard(batch, comm))
+        before = read()
+        step.save(shared_folder() / "narrow")
+        step(*shard(batches(1)[0], comm))
+        step.flush()
+        step.load(shared_folder() / "narrow")
+        found.append((before, read()))
+    return found
+
+
+def test_bfloat16(framework):
+    start = reference.mlp_arrays()
+    grads = reference.mlp_loss_and_grads(start, *problems.joined(*batches(2)))[1]
+    for before, loaded in outcome(narrow, framework):
+        assert_close(before, [weight - 0.1 * grad for weight, grad in zip(start, grads, strict=True)], 2**-7)
+        assert_close(loaded, before, 0)
+
+
+@scenario
 def own_aux(comm, framework):
     model = fsdp2(lambda: framework.mlp(reference.mlp_arrays()))
 

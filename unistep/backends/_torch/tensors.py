@@ -130,6 +130,8 @@ class TorchTensors(Tensors):
         return tensor.clone(memory_format=torch.contiguous_format)
 
     def assign(self, target: Tensor, value: Tensor) -> None:
+        if is_dtensor(target) and not is_dtensor(value) and (shard := self.shard(target)):
+            target, value = shard.local, value[shard.block]
         (target.data if target.is_inference() else target).copy_(value)
 
     def assign_block(self, target: Tensor, block: Block, value: Tensor) -> None:
