@@ -236,7 +236,8 @@ def refusals(comm, framework):
     built_in._register_builtin_comm_hook(distributed.BuiltinCommHookType.FP16_COMPRESS)
     divided.set_requires_gradient_sync(False)
     framework.evaluate(evaluated, torch.zeros(1, 4))
-    ignoring = build()
+    ignoring, gathered = build(), fsdp2(build)
+    framework.evaluate(gathered, torch.zeros(1, 4))
     type(hooked)._set_params_and_buffers_to_ignore_for_model(ignoring, ["0.bias"])
     columns = parallel.parallelize_module(build(), init_device_mesh("cpu", (4,)), {"0": parallel.ColwiseParallel()})
     synchronized = framework.module(lambda self, data: self.body(data), body=build(), norm=torch.nn.SyncBatchNorm(3))
@@ -251,6 +252,8 @@ def refusals(comm, framework):
         "multiplies matrices": [error_of(mlp, framework, fsdp2, Muon())],
         "told not to reduce": [error_of(train, divided)],
         "whole copies": [error_of(train, evaluated, train_weights=list(evaluated.parameters()))],
+        "model.reshard() first": [error_of(WithGrad(gathered, framework.mse), *batches(1)[0])],
+        "Record the bare model": [error_of(mlp(framework, fsdp2)[0].record(shared_folder() / "log").__enter__)],
         "tensor parallelism": [error_of(train, columns)],
         "SyncBatchNorm needs": [error_of(train, fully_shard(synchronized), batch_weight=lambda *_: comm.rank)],
         "used different weights": [error_of(train, fully_shard(heads))],

@@ -35,6 +35,8 @@ def recording(step: TrainOneStep, path: Path, max_bytes: object) -> Iterator[Non
     limit = _checks.integer("max_bytes", max_bytes, at_least=1000)
     if isinstance(step._observer, Recorder):
         raise UnsupportedError("This step is being recorded already. Leave that `with step.record(...):` block first.")
+    if any(map(step._objective.backend.tensors.shard, step._objective.weights())):
+        raise UnsupportedError("A log needs whole weights, and FSDP2 has sharded them. Record the bare model.")
     if step._ranks.comm.rank:  # Every rank would write the same log.
         yield
         return

@@ -89,6 +89,11 @@ def layers_around(
     return list({id(layer): layer for module in found for _, layer in backend.layers(module)}.values())
 
 
+def has_training(layers: Sequence[Module], kind: Any) -> bool:
+    """Whether a step would run a layer of this kind in training mode, as it does all of a model that is not in it."""
+    return any(isinstance(layer, kind) and (layer.training or not layers[0].training) for layer in layers)
+
+
 def only_group(name: str, groups: Iterable[Processes]) -> Processes:
     first, *others = {group.key: group for group in groups}.values()
     if others:

@@ -15,7 +15,7 @@ from unistep.backends._backend import LayerTreeBackend, Module
 from unistep.backends._paddle import transport
 from unistep.backends._tensors import Tensor
 from unistep.backends._transport import DEFAULT_TIMEOUT
-from unistep.backends._wrapping import Processes, Wrapping, attributes_set, layers_around, only_group
+from unistep.backends._wrapping import Processes, Wrapping, attributes_set, has_training, layers_around, only_group
 
 
 def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor]) -> Wrapping | None:
@@ -73,7 +73,7 @@ class DataParallel(Wrapping):
     def why_passes_communicate(self) -> str:
         if self._waiting:
             return "It has called the model outside the step with gradients on. Evaluate under paddle.no_grad()"
-        if any(isinstance(layer, paddle.nn.SyncBatchNorm) and layer.training for layer in self._layers):
+        if has_training(self._layers, paddle.nn.SyncBatchNorm):
             return "SyncBatchNorm needs a batch on every rank. Give the ranks equally many"
         return ""
 

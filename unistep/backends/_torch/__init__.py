@@ -86,15 +86,25 @@ class TorchBackend(LayerTreeBackend):
             inputs = [tensor.detach().requires_grad_() for tensor in problem.inputs]
             # From its forward pass to its backward pass, FSDP2 has other parameters in its weights' places.
             before = problem.weights() if autograd.is_distributed() and not inputs else []
-            targets = inputs or (before if any(map(is_dtensor, before)) else [])
             loss, aux = problem.split(problem.forward(*inputs))
-            return loss, aux, autograd.gradients(loss, targets or problem.weights())
+            if not any(map(is_dtensor, before)):
+                return loss, aux, autograd.gradients(loss, inputs or problem.weights())
+            grads = autograd.gradients(loss, before)
+            _check_not_gathered(problem, [w for w, grad in zip(before, grads, strict=True) if grad is None])
+            return loss, aux, grads
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autograd.gradients(loss, weights)
 
 
 _is_lazy = torch.nn.parameter.is_lazy
+
+
+def _check_not_gathered(problem: Problem, unused: Sequence[Tensor]) -> None:
+    """FSDP2's whole copies of the weights get no gradients, and leave the model in the backward pass."""
+    whole = {id(weight) for weight in unused if not is_dtensor(weight)}
+    if whole and whole - set(map(id, problem.weights())):
+        raise UnsupportedError("An earlier call has left FSDP2's weights gathered. Call model.reshard() first.")
 
 
 def _registered(layer: Module, table: str) -> list[tuple[str, Tensor]]:

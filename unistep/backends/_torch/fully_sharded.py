@@ -79,6 +79,10 @@ class FullySharded(Wrapping):
     def _check_averages(self) -> None:
         for group in (group for module in self._sharded for group in _groups(module)):
             factor = getattr(group, "gradient_divide_factor", getattr(group, "reduce_scatter_divide_factor", None))
+            if not group.reshard_after_backward:
+                raise UnsupportedError(
+                    "A step updates FSDP2's shards, so set_reshard_after_backward(False) cannot hold."
+                )
             if factor is not None or not (group.reduce_grads and group.all_reduce_grads):
                 raise UnsupportedError(
                     "FSDP2 has been given a divide factor, or told not to reduce its gradients, and a step relies on "

@@ -16,7 +16,7 @@ from unistep.backends._backend import LayerTreeBackend, Module
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, transport
 from unistep.backends._torch.tensors import is_dtensor
-from unistep.backends._wrapping import Processes, Wrapping, attributes_set, layers_around, only_group
+from unistep.backends._wrapping import Processes, Wrapping, attributes_set, has_training, layers_around, only_group
 
 
 def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor]) -> Wrapping | None:
@@ -57,7 +57,7 @@ def _loaded(module: str, name: str) -> Any:
 
 
 def why_layers_communicate(layers: Sequence[Module]) -> str:
-    if any(isinstance(layer, torch.nn.SyncBatchNorm) and layer.training for layer in layers):
+    if has_training(layers, torch.nn.SyncBatchNorm):
         return "SyncBatchNorm needs a batch on every rank. Give the ranks equally many"
     return ""
 
