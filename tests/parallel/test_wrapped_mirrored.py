@@ -7,6 +7,7 @@ import pytest
 
 from tests import reference
 from tests.parallel import problems
+from tests.parallel.jobs import results, scenario
 from tests.parallel.problems import assert_close, batches, by_hand, joined
 from tests.steps import small
 from unistep import NonFiniteWarning, TrainOneStep, UnistepError, WithGrad, WithLoss
@@ -65,6 +66,19 @@ def test_each_device_computes_its_rows_with_its_own_copy(framework, compile):
     assert aux["values"].numpy().tolist() == [3, 6, 3, 600, 300]
     assert int(aux["rows"]) == 5
     assert [value, float(aux["mean"])] == pytest.approx([182.4] * 2)
+
+
+@scenario
+def on_two_ranks(comm, framework):
+    model = mirrored_mlp(framework)
+    step = TrainOneStep(WithLoss(model, framework.mse), problems.clipped_adamw(), comm=comm, shard_state=True)
+    for batch in batches(2):
+        step(*problems.shard(batch, comm))
+    return copies(model)
+
+
+def test_each_of_several_ranks_can_have_several_devices(framework):
+    assert_close(problems.agreed(results(on_two_ranks, framework, 2)), by_hand(batches(2))[0])
 
 
 def test_windows_skips_averages_and_checkpoints(framework, tmp_path):
