@@ -5,7 +5,7 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import inverse, lazy, memory, ranks, rules, step, suites
+from benchmarks import inverse, layers, lazy, memory, ranks, rules, step, suites
 from benchmarks.sizes import SIZES
 
 SUITES = {
@@ -15,6 +15,7 @@ SUITES = {
     **{f"step-{name}": functools.partial(step.step, name) for name in step.FRAMEWORKS},
     **{f"memory-{name}": functools.partial(memory.memory, name) for name in memory.FRAMEWORKS},
     "ranks": ranks.ranks,
+    "layers": layers.layers,
     **{f"inverse-{name}": functools.partial(inverse.inverse, name) for name in inverse.FRAMEWORKS},
     "compile": suites.compile_time,
 }

@@ -21,6 +21,9 @@ class Torch:
     def mlp(self, inputs, hidden, outputs):
         return self.nn.Sequential(self.nn.Linear(inputs, hidden), self.nn.ReLU(), self.nn.Linear(hidden, outputs))
 
+    def sequential(self, *layers):
+        return self.nn.Sequential(*layers)
+
     def smooth_mlp(self, width):
         nn = self.nn
         return nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1))
@@ -55,6 +58,9 @@ class TensorFlow:
         nn = self.keras.layers
         return self.keras.Sequential([nn.Input((inputs,)), nn.Dense(hidden, activation="relu"), nn.Dense(outputs)])
 
+    def sequential(self, *layers):
+        return self.keras.Sequential(layers)
+
     def smooth_mlp(self, width):
         nn = self.keras.layers
         return self.keras.Sequential([nn.Input((2,)), nn.Dense(width, "tanh"), nn.Dense(width, "tanh"), nn.Dense(1)])
@@ -82,7 +88,7 @@ class Paddle:
     def mlp(self, inputs, hidden, outputs):
         return self.nn.Sequential(self.nn.Linear(inputs, hidden), self.nn.ReLU(), self.nn.Linear(hidden, outputs))
 
-    smooth_mlp = Torch.smooth_mlp  # The layers have the same names.
+    sequential, smooth_mlp = Torch.sequential, Torch.smooth_mlp  # The layers have the same names.
 
     def derivative(self, function, points):
         if points.stop_gradient:
@@ -108,6 +114,9 @@ class MindSpore:
 
     def mlp(self, inputs, hidden, outputs):
         return self.nn.SequentialCell(self.nn.Dense(inputs, hidden), self.nn.ReLU(), self.nn.Dense(hidden, outputs))
+
+    def sequential(self, *layers):
+        return self.nn.SequentialCell(*layers)
 
     def smooth_mlp(self, width):
         nn = self.nn

@@ -14,7 +14,7 @@ from tests.parallel.jobs import results, scenario, shared_folder
 from tests.processes import ROOT
 
 
-def run_example(backend, folder, comm, epochs):
+def run_example(backend, folder, comm, epochs, name="data_parallel", **options):
     """What it prints. Importing it here saves starting the framework again."""
     before = unistep.BACKEND, os.getcwd(), list(sys.path)
     folder.mkdir(exist_ok=True)
@@ -22,7 +22,7 @@ def run_example(backend, folder, comm, epochs):
         unistep.BACKEND, sys.path[:0] = backend, [str(ROOT / "examples")]
         os.chdir(folder)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            importlib.import_module("data_parallel").main(comm, epochs)
+            importlib.import_module(name).main(comm, epochs, **options)
     finally:
         unistep.BACKEND, sys.path[:] = before[::2]
         os.chdir(before[1])

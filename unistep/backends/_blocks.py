@@ -11,7 +11,7 @@ The part has these, besides a subclass of `Block` under that name:
 - `constant(tensor)`: another handle on a tensor's value, which no graph knows.
 - `scaled(tensor, factor)`: the product with a Python number, in the tensor's own precision.
 - `overwrite(tensor, value)`: gives a weight or a buffer the value and the type of a tensor.
-- `set_trainable(weight, trainable)`.
+- `set_trainable(weight, trainable)` and `move(module, device)`.
 """
 
 from __future__ import annotations
@@ -53,6 +53,10 @@ class Block(abc.ABC):
     def call(self, state: Tensor, training: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self.module(state, *args, **kwargs)
 
+    def hookless(self) -> dict[int, Tensor]:
+        """New leaves, by place, for weights that may have gradient hooks. Those must see only the final gradient."""
+        return {}
+
     def weight_penalty(self) -> float:
         """What the regularizers that its weights carry add to the loss."""
         return 0.0
@@ -84,6 +88,15 @@ class TreeBlock(Block):
     def tables(self, layer: Module) -> Sequence[MutableMapping[str, Any]]:
         """Private in every framework. Setting the attribute would check and register the value."""
         return layer._parameters, layer._buffers
+
+    def hookless(self) -> dict[int, Tensor]:
+        trained = set(map(id, self.weights))
+        leaves = ((place, self.twin(each)) for place, each in enumerate(self.tensors) if id(each) in trained)
+        return {place: leaf for place, leaf in leaves if leaf is not None}
+
+    @abc.abstractmethod
+    def twin(self, weight: Tensor) -> Tensor | None:
+        """A trainable leaf with a weight's value. None if the weight is known to have no hook."""
 
     @contextlib.contextmanager
     def replaced(self, values: Mapping[int, Tensor]) -> Iterator[None]:

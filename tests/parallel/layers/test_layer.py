@@ -1,6 +1,7 @@
 """A `LayerParallel` in one process, on each framework."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -226,6 +227,39 @@ def test_frozen_weights_and_gradients_of_the_input(autodiff):
     biases = [autodiff.numpy(grad) for grad in WithGrad(with_loss)(data, target) if len(grad.shape) == 1]
     assert error(np.array(biases), np.array([exact[2][index][1] for index in (0, 1, 3, 4, 5)])) < 1e-5
     assert len(WithGrad(stack.to_serial(), autodiff.mse).train_weights) == 11
+
+
+@pytest.mark.on("torch", "paddle", "mindspore")
+def test_a_hook_on_a_weight_sees_its_gradient_once(autodiff):
+    layers, *batch = tanh.draw(6)
+    stack, seen = tanh_stack(autodiff, layers, 1, levels=2, iterations=2, coarse_weights="first"), []
+    stack.blocks["0"].dense.bias.register_hook(lambda grad: seen.append(1) or grad * 2)
+    assert error(passes(autodiff, stack, *batch)[2][0][1], 2 * tanh.exact(layers, *batch, 1)[2][0][1]) < 1e-5
+    assert seen == [1]
+
+
+@pytest.mark.on("torch")
+def test_a_block_that_runs_forward_again_in_its_backward_pass(autodiff):
+    from torch.utils.checkpoint import checkpoint
+
+    layers, *batch = tanh.draw(8, batch=16)
+
+    def run(wrap):
+        def make_block(index):
+            block = stacks.noisy_block(autodiff, layers[index])
+            block.function = functools.partial(wrap, block.function)
+            return block
+
+        stacks.seed(autodiff, 0)
+        stack = LayerParallel(make_block, 8, 2, levels=2, iterations=1)
+        return passes(autodiff, stack, *batch), int(stack.blocks["0"].norm.num_batches_tracked)
+
+    plain, again = (
+        run(lambda function, *arguments: function(*arguments)),
+        run(functools.partial(checkpoint, use_reentrant=False)),
+    )
+    assert worst(again[0], plain[0]) == 0
+    assert again[1] == plain[1] == 1
 
 
 def test_a_step_runs_it_eagerly_and_its_serial_form_as_any_model(autodiff):

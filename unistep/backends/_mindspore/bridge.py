@@ -74,7 +74,7 @@ class _Bridged(_Function):  # type: ignore[misc]
 
 
 def _refuse(grads: Gradients) -> Gradients:
-    raise UnsupportedError("A bridge gives first derivatives only. Port the bridged function to go further.")
+    raise UnsupportedError("A bridge or a LayerParallel gives first derivatives only. Port it, or use to_serial().")
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:

@@ -48,6 +48,9 @@ class Block(TreeBlock):
         for layer in self.layers:
             layer._self_check()  # A cell's first call does this, and would fail on what stands in for a parameter.
 
+    def twin(self, weight: Tensor) -> Tensor | None:
+        return mindspore.Parameter(constant(weight), weight.name) if weight.hooks() else None
+
     def tables(self, layer: Module) -> Sequence[MutableMapping[str, Any]]:
         return layer._params, layer._buffers, layer.__dict__
 
@@ -113,3 +116,7 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 def set_trainable(weight: Tensor, trainable: bool) -> None:
     weight.requires_grad = trainable
+
+
+def move(module: Module, device: str) -> None:
+    """A weight stays where it was made."""

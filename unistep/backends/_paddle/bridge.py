@@ -66,7 +66,7 @@ class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
 
 
 def _refuse(grads: Gradients) -> Gradients:
-    raise UnsupportedError("A bridge gives first derivatives only. Port the bridged function to go further.")
+    raise UnsupportedError("A bridge or a LayerParallel gives first derivatives only. Port it, or use to_serial().")
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
@@ -100,7 +100,8 @@ def _attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullb
         # Paddle frees a PyLayer in its first backward pass, even with retain_graph, and crashes in a second.
         if not pending:
             raise UnsupportedError(
-                "Paddle cannot go back through a bridged call twice. Add up the losses, or call the function again."
+                "Paddle cannot go back through a bridged call twice, or through that of a LayerParallel. Add up the "
+                "losses, or make the call again."
             )
 
     returned = _Bridged.apply(lambda: tuple(outputs), once, *inputs)

@@ -14,7 +14,6 @@ from unistep.backends._blocks import TreeBlock
 from unistep.backends._paddle import autograd
 from unistep.backends._tensors import Tensor
 
-Block = TreeBlock
 constant = paddle.Tensor.detach
 initializing = contextlib.nullcontext
 scaled = operator.mul
@@ -40,6 +39,13 @@ class Serial(paddle.nn.Layer):  # type: ignore[misc]
         for block in self.blocks:
             state = state + self.step_size * block(state, *args, **kwargs).astype(state.dtype)
         return state
+
+
+class Block(TreeBlock):
+    def twin(self, weight: Tensor) -> Tensor | None:
+        leaf = weight.detach()  # Nothing shows whether it has a hook.
+        leaf.stop_gradient = False
+        return leaf
 
 
 def draw() -> int:
@@ -68,3 +74,7 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 def set_trainable(weight: Tensor, trainable: bool) -> None:
     weight.stop_gradient = not trainable
+
+
+def move(module: Module, device: str) -> None:
+    module.to(device)

@@ -84,7 +84,9 @@ def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullba
 
 
 def _refuse(grads: Gradients) -> Gradients:
-    raise UnsupportedError("A bridge gives first derivatives only, in reverse mode. Port the function to go further.")
+    raise UnsupportedError(
+        "A bridge or a LayerParallel gives first derivatives only, in reverse mode. Port it, or use to_serial()."
+    )
 
 
 def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:

@@ -162,3 +162,7 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 def set_trainable(weight: Tensor, trainable: bool) -> None:
     if isinstance(weight, keras.Variable):  # A tf.Variable is made one way for good.
         weight.trainable = trainable
+
+
+def move(module: Module, device: str) -> None:
+    """A weight stays where it was made."""

@@ -14,7 +14,7 @@ from unistep.backends._tensors import Array, Tensor
 from unistep.backends._torch import internals
 
 Pullback = Callable[[Gradients], Gradients]
-_FIRST_ORDER = "A bridge gives first derivatives only, in reverse mode. Port the bridged function to go further."
+_FIRST_ORDER = "A bridge or a LayerParallel gives first derivatives only, in reverse mode. Port it, or use to_serial()."
 
 
 def view(tensor: Tensor) -> Array:

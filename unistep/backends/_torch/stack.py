@@ -14,7 +14,6 @@ from unistep.backends._blocks import TreeBlock
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import bridge
 
-Block = TreeBlock
 constant = torch.Tensor.detach
 initializing = contextlib.nullcontext
 record = bridge.record
@@ -40,6 +39,11 @@ class Serial(torch.nn.Module):  # type: ignore[misc]
         for block in self.blocks:
             state = state + self.step_size * block(state, *args, **kwargs).to(state.dtype)
         return state
+
+
+class Block(TreeBlock):
+    def twin(self, weight: Tensor) -> Tensor | None:
+        return weight.detach().requires_grad_() if weight._backward_hooks else None
 
 
 def draw() -> int:
@@ -70,3 +74,7 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 def set_trainable(weight: Tensor, trainable: bool) -> None:
     weight.requires_grad_(trainable)
+
+
+def move(module: Module, device: str) -> None:
+    module.to(device)

@@ -63,10 +63,14 @@ class Maker:
             modules = self.make(range(grid.size))
             if self._sample is not None:
                 self.finish(modules, *_nests.unflatten(self._sample[1], self._sample[0]))
+        tensors = (tensor for module in own.values() for tensor in _named(backend, module).values())
+        device = next((backend.tensors.describe(tensor).device for tensor in tensors), None)
         for index, module in modules.items():
             values = _values(backend, own[index]) if index in own else None
             received = wire.broadcast(label, values, grid.owner(index))
             with wire.together(label):
+                if device is not None:
+                    seeds.stack_part(backend).move(module, device)
                 _fill(backend, index, module, *received)
         return list(modules.values())
 

@@ -29,7 +29,7 @@ class Passes:
     def __init__(self, backend: Backend, blocks: Mapping[int, Block], options: Options, call: Call) -> None:
         self._tensors, self._part, self._bridge = backend.tensors, seeds.stack_part(backend), backend.part("bridge", "")
         self._blocks, self._options, self._call = blocks, options, call
-        self._means: dict[Step, dict[int, Tensor]] = {}
+        self._stand_ins: dict[Step, dict[int, Tensor]] = {}  # For a block's tensors, by their places.
         self._inputs: dict[int, Tensor] = {}
         self._pullbacks: dict[Step, Callable[..., Gradients]] = {}
         self._gradients: dict[int, Gradients] = {}
@@ -51,7 +51,7 @@ class Passes:
 
     def use_mean(self, step: Step, means: Sequence[Tensor]) -> None:
         block = self._blocks[step.first]
-        self._means[step] = {
+        self._stand_ins[step] = {
             place: self._in_type_of(block.tensors[place], mean)
             for place, mean in zip(self._averaged(block), means, strict=True)
         }
@@ -62,8 +62,7 @@ class Passes:
         if spatial := self._options.spatial:
             for level in range(step.level):
                 state = self.unrecorded(spatial[0], state, level)
-        with self._setting(step, is_closing=False):
-            self._record(step, state)
+        self._record(step, state, is_closing=False)
 
     def take_gradients(self) -> Gradients:
         """Those of the blocks' weights, in order."""
@@ -107,27 +106,40 @@ class Passes:
             return self._advance(step, state)
 
     def _closing_step(self, step: Step, state: Tensor) -> Tensor:
-        with self._setting(step, is_closing=True):
-            if not self._call.wants_gradients:
-                return self.unrecorded(self._advance, step, state)
+        if self._call.wants_gradients:
             self._inputs[step.first] = state
-            return self._record(step, state)
+            return self._record(step, state, is_closing=True)
+        with self._part.unrecorded(), self._setting(step, is_closing=True):
+            return self._advance(step, state)
 
     def _step_back(self, step: Step, grad: Tensor) -> Tensor:
-        return self._dense(self._pullbacks[step]([grad], of_weights=False)[0])
+        with self._setting(step, is_closing=False):  # A block with checkpoints runs forward again in there.
+            return self._dense(self._pullbacks[step]([grad], of_weights=False)[0])
 
     def _closing_step_back(self, step: Step, grad: Tensor) -> Tensor:
-        of_input, *self._gradients[step.first] = self._pullbacks[step]([grad])
+        block, twins = self._blocks[step.first], self._stand_ins[step]
+        with self._setting(step, is_closing=False):
+            of_input, *grads = self._pullbacks[step]([grad])
+        of_twins = {
+            id(block.tensors[place]): each for place, each in zip(twins, grads[len(block.weights) :], strict=True)
+        }
+        # A layer that keeps a weight in a second place may have used the weight itself.
+        self._gradients[step.first] = [
+            twin if own is None else own if twin is None else self._dense(own) + self._dense(twin)
+            for own, twin in zip(grads, (of_twins.get(id(weight)) for weight in block.weights), strict=False)
+        ]
         return self._dense(of_input)
 
-    def _record(self, step: Step, state: Tensor) -> Tensor:
-        source, results = self._part.constant(state), []
+    def _record(self, step: Step, state: Tensor, *, is_closing: bool) -> Tensor:
+        block, source, results = self._blocks[step.first], self._part.constant(state), []
+        twins = {} if step in self._stand_ins else self._stand_ins.setdefault(step, block.hookless())
 
         def advance() -> list[Tensor]:
             results.append(self._advance(step, source))
             return results
 
-        self._pullbacks[step] = self._part.record(advance, [source], self._blocks[step.first].weights)
+        with self._setting(step, is_closing=is_closing):
+            self._pullbacks[step] = self._part.record(advance, [source], [*block.weights, *twins.values()])
         return self._part.constant(results[0])
 
     def _advance(self, step: Step, state: Tensor) -> Tensor:
@@ -146,7 +158,7 @@ class Passes:
     @contextlib.contextmanager
     def _setting(self, step: Step, *, is_closing: bool) -> Iterator[None]:
         """A layer draws the same numbers each time, and only its closing step has its real statistics to move."""
-        block, values = self._blocks[step.first], dict(self._means.get(step, ()))
+        block, values = self._blocks[step.first], dict(self._stand_ins.get(step, ()))
         if block.moving and not is_closing:
             with self._part.unrecorded():
                 values |= {p: self._tensors.snapshot(values.get(p, block.tensors[p])) for p in block.moving}

@@ -95,7 +95,8 @@ class Stack:
             return [None] * sum(wanted)
         team = self._team("backward", grads[0])
         start = team.broadcast(self._part.constant(grads[0]), 0)
-        of_input, report = self._solve(passes.backward, start, team, training, backward=True)
+        with seeds.preserved([self.backend]):
+            of_input, report = self._solve(passes.backward, start, team, training, backward=True)
         self.last = Solves(forward, report._replace(critical_path=report.critical_path + self.grid.linearizing_path))
         return [grad for grad, wants in zip([of_input, *passes.take_gradients()], wanted, strict=True) if wants]
 
