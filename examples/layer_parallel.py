@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 import unistep
 from unistep.clipping import ClipByGlobalNorm
 from unistep.metrics import Accuracy
-from unistep.optimizers import AdamW
+from unistep.optimizers import AdamW, Group
 from unistep.parallel import LayerParallel
 
 WIDTH = 32
@@ -30,7 +30,8 @@ def main(comm, epochs, steps=64, batches=12):
 
     stack = LayerParallel(make_block, steps, final_time=1.0, comm=comm, levels=3, iterations=(2, 1))
     opening, closing = framework.mlp(64, WIDTH, WIDTH), framework.mlp(WIDTH, WIDTH, 10)
-    optimizer = AdamW(lr=0.005, grad_clip=ClipByGlobalNorm(1.0))
+    # Adam moves every block alike, and the coarse levels would soon be a poor likeness of the stack.
+    optimizer = AdamW(lr=0.01, grad_clip=ClipByGlobalNorm(1.0), groups=[Group(stack, lr_scale=0.1)])
     model = unistep.Model(
         framework.sequential(opening, stack, closing), framework.cross_entropy, optimizer, [Accuracy()]
     )

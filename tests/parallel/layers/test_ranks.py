@@ -1,6 +1,7 @@
 """A `LayerParallel` on real processes. One job of four ranks splits itself into the smaller counts."""
 
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from tests.parallel.jobs import launch, results, scenario, shared_folder
 from tests.parallel.layers import stacks, tanh
 from tests.parallel.layers.tanh import error, flat
+from tests.parallel.test_tutorial import run_example
 from unistep import (
     Model,
     NonFiniteWarning,
@@ -25,7 +27,7 @@ from unistep.parallel import LayerParallel
 from unistep.transforms import GradientNoise
 
 RANKS, WIDTH = 4, 4
-QUICK = ("torch", "paddle")  # For what does not depend on the framework, the others start and step too slowly.
+QUICK = ("torch", "paddle")  # The others start and step slowly.
 BATCHES = [np.random.default_rng(size).normal(size=(2, size, WIDTH)).astype("float32") for size in (16, 16, 7, 16)]
 
 
@@ -37,6 +39,11 @@ def groups(comm):
 
 def outcome(function, framework):
     return results(function, framework, RANKS)
+
+
+def on_fewer(function, framework):
+    """For a scenario that any count can run. The slow frameworks use the job of two that other tests start."""
+    return results(function, framework, RANKS if framework.name in QUICK else 2)
 
 
 def by_count(function, framework):
@@ -186,27 +193,26 @@ def against_serial(comm, framework):
 
 @pytest.mark.parametrize("stage", ["trained", "loaded", "back", "gathered"])
 def test_one_level_trains_as_the_serial_model_and_they_share_checkpoints(autodiff, stage):
-    spread, serial = zip(*(each[stage] for each in outcome(against_serial, autodiff)), strict=True)
+    spread, serial = zip(*(each[stage] for each in on_fewer(against_serial, autodiff)), strict=True)
     assert_close(united(spread), united(serial), 0 if stage == "gathered" else 1e-6)
 
 
 @scenario
 def drawn_weights(comm, framework):
-    found = []
-    for group in groups(comm):
+    def run(group, seed):
         made = []
-        stacks.seed(framework, group.rank)
-        stack = LayerParallel(lambda i, made=made: made.append(i) or stacks.drawn_dense(framework, 4), 5, 1, comm=group)
+        stacks.seed(framework, seed)
+        stack = LayerParallel(lambda i: made.append(i) or stacks.drawn_dense(framework, 4), 5, 1, comm=group)
         net = framework.sequential(stacks.drawn_dense(framework, 4), stack, stacks.drawn_dense(framework, 4))
-        found.append((made, trained(framework, net, step_of(framework, net), BATCHES[:2])))
-    return found
+        return made, trained(framework, net, step_of(framework, net), BATCHES[:2])
+
+    return *run(comm, comm.rank), run(None, 0)[1] if comm.rank == 0 else None
 
 
 def test_each_rank_makes_its_own_blocks_and_any_count_draws_the_same_weights(autodiff):
-    found = by_count(drawn_weights, autodiff)
-    assert [made for made, _ in found[3]] == [[0], [1, 2], [3, 4]]
-    for ranks in found.values():
-        assert_close(united(arrays for _, arrays in ranks), found[1][0][1], 1e-6)
+    made, spread, alone = zip(*on_fewer(drawn_weights, autodiff), strict=True)
+    assert made in (([0], [1], [2], [3, 4]), ([0, 1], [2, 3, 4]))
+    assert_close(united(spread), alone[0], 1e-6)
 
 
 @scenario
@@ -231,6 +237,8 @@ def with_data_parallelism(comm, framework):
                 step(*batch)
         step.flush()
         found.append(state(framework, net))
+    if comm.rank:
+        return found, None
     net = network(framework, None, levels=2, coarsening=2)
     trained(framework, net, step_of(framework, net, accumulate=2))
     return found, state(framework, net)
@@ -251,7 +259,7 @@ def skipping(comm, framework):
 
     def spoiled(*arguments):
         found = differentiate(*arguments)
-        found.grads[-3] = found.grads[-3] * (np.nan if comm.rank == 3 else 1.0)
+        found.grads[-3] = found.grads[-3] * (np.nan if comm.rank == comm.size - 1 else 1.0)
         return found
 
     step._passes.differentiate = spoiled
@@ -263,9 +271,9 @@ def skipping(comm, framework):
 
 
 def test_a_gradient_that_is_not_finite_on_one_rank_stops_the_update_on_all(autodiff):
-    for rank, (skipped, (message,), before, after) in enumerate(outcome(skipping, autodiff)):
+    for place, (skipped, (message,), before, after) in enumerate(reversed(on_fewer(skipping, autodiff))):
         assert skipped
-        assert ("blocks.4.dense.bias' holds a NaN" if rank == 3 else "on another rank") in message
+        assert ("blocks.4.dense.bias' holds a NaN" if place == 0 else "on another rank") in message
         assert_close(after, before, 0)
 
 
@@ -275,8 +283,8 @@ def a_block_raises(comm, framework):
 
     def make_block(index):
         def forward(self, u):
-            if index == 5 and failing and not failing.pop():
-                raise KeyError("five")
+            if index == 7 and failing and not failing.pop():
+                raise KeyError("seven")
             return -u
 
         return framework.module(forward)
@@ -288,11 +296,13 @@ def a_block_raises(comm, framework):
 
 
 def test_an_exception_in_a_block_is_raised_on_every_rank_and_they_stay_in_step(autodiff):
-    for rank, ((kind, message), goes_on) in enumerate(outcome(a_block_raises, autodiff)):
-        assert kind == ("KeyError" if rank == 2 else "CommunicationError")
-        assert "five" in message
-        assert rank == 2 or "On rank 2" in message
-        assert goes_on
+    (*others, last), goes_on = zip(*on_fewer(a_block_raises, autodiff), strict=True)
+    assert last[0] == "KeyError"
+    for kind, message in others:
+        assert kind == "CommunicationError"
+        assert f"On rank {len(others)}: KeyError" in message
+        assert "seven" in message
+    assert all(goes_on)
 
 
 @pytest.mark.on("torch")
@@ -352,7 +362,8 @@ class Stop(Callback):
 @scenario
 def with_model(comm, framework):
     """By a rising validation loss the first epoch is the best, so its weights are put back."""
-    pair, data = groups(comm)[2], [tuple(batch) for batch in BATCHES[1:3]]
+    halves, uneven = comm.split(comm.rank * 2 // comm.size), comm.split(comm.rank < comm.size - 1)
+    data = [tuple(batch) for batch in BATCHES[1:3]]
     validation, path = data[:1], shared_folder() / "weights.safetensors"
 
     def run(group, *callbacks, **options):
@@ -366,19 +377,45 @@ def with_model(comm, framework):
 
     model, found = run(comm, Stop())
     model.save_weights(path)
-    reader = Model(network(framework, pair, seed=5 + comm.rank, levels=2, iterations=1), framework.mse, comm=comm)
+    reader = Model(network(framework, halves, seed=5 + comm.rank, levels=2, iterations=1), framework.mse, comm=comm)
     reader.load_weights(path)
-    resumed = run(groups(comm)[1], resume=shared_folder() / "run.safetensors")[1]
-    return found, resumed, run(None)[1], reader.eval(validation)["loss"]
+    resumed = run(uneven, resume=shared_folder() / "run.safetensors")[1]
+    return found, resumed, comm.rank or run(None)[1], reader.eval(validation)["loss"]
 
 
 def test_a_model_trains_saves_and_resumes_on_another_rank_count(autodiff):
-    found, resumed, alone, losses = zip(*outcome(with_model, autodiff), strict=True)
-    for by_rank in (found, resumed[:3], resumed[3:]):
+    found, resumed, alone, losses = zip(*on_fewer(with_model, autodiff), strict=True)
+    for by_rank in (found, resumed[:-1], resumed[-1:]):
         assert_close(united(by_rank), alone[0], 1e-6)
     first, second = alone[0]["figures"][:, 3]
     assert first > second
-    assert losses == pytest.approx([first] * RANKS, abs=1e-6)
+    assert losses == pytest.approx([first] * len(losses), abs=1e-6)
+
+
+@scenario
+def one_case(comm, framework):
+    layers, *batch = tanh.draw(7)
+    made = (stacks.tanh_stack(framework, layers, 3, comm=each, levels=3, coarsening=2) for each in (comm, None))
+    return [stacks.passes(framework, stack, *batch)[:2] for stack in made]
+
+
+def test_the_frameworks_own_engine_gives_the_same_bits(autodiff):
+    for spread, alone in results(one_case, autodiff, 3, engine=autodiff.name):
+        assert np.array_equal(spread, alone)
+
+
+@scenario
+def tutorial(comm, framework):
+    size = {} if framework.name == "torch" else {"steps": 8, "batches": 1}
+    return run_example(framework.name, shared_folder(), comm, 1 if size else 8, "layer_parallel", **size)
+
+
+def test_the_tutorial(autodiff):
+    printed, silent = results(tutorial, autodiff, 2)
+    spread, serial = np.array(re.findall(r"validation loss ([\d.]+), accuracy ([\d.]+)%", printed), float)
+    assert not silent
+    assert spread[0] == pytest.approx(serial[0], rel=0.01)
+    assert autodiff.name != "torch" or spread[1] > 88
 
 
 @scenario(on=["torch"])
@@ -417,12 +454,12 @@ def regularized(comm, framework):
         net = stack.to_serial() if group is None else stack
         return trained(framework, net, step_of(framework, net, SGD(1.0), compile=False), BATCHES[:1])
 
-    return run(comm), run(None)
+    return run(comm), comm.rank or run(None)
 
 
 @pytest.mark.on("tensorflow")
 def test_the_loss_has_every_ranks_keras_regularizers(autodiff):
-    spread, serial = zip(*outcome(regularized, autodiff), strict=True)
+    spread, serial = zip(*on_fewer(regularized, autodiff), strict=True)
     assert_close(united(spread), serial[0], 1e-6)
 
 
