@@ -109,7 +109,8 @@ def tensors(comm, framework):
         own = framework.tensor([[comm.rank, 1], [2, 3]], dtype)
         if comm.rank == 0:
             comm.send(own, 1)
-        moved = [comm.sum(own), comm.broadcast(own, 1), *comm.gather(own), comm.receive(0) if comm.rank == 1 else own]
+        received = comm.receive(0) if comm.rank == 1 else own
+        moved = [comm.sum(own), comm.broadcast(own, 1), *comm.gather(own), received]
         assert all(type(each) is type(own) for each in moved)
         found[str(own.dtype)] = [shown(framework, each) for each in moved]
     return found
