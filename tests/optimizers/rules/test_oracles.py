@@ -34,9 +34,11 @@ def test_formula(framework, engine, case, dtype):
 
 
 @pytest.mark.across
+@pytest.mark.on("numpy")
 @pytest.mark.parametrize("case", [case for case in CASES if case.library], ids=str)
 @both_types
 def test_library(framework, engine, case, dtype):
+    """It ties the formulas to other libraries. `test_formula` holds every backend to those formulas."""
     found = runs.run(framework, engine, case, dtype).trajectories
     assert runs.worst_error(case, found, runs.expected(case, case.library)) < TOLERANCE[dtype]
 
