@@ -159,6 +159,27 @@ def test_a_term_that_does_not_depend_on_x_raises(autodiff):
         minimize({"wide": lambda x: x * x}, x0)
 
 
+@pytest.mark.on("torch")
+def test_a_term_that_clamps_x_in_place_raises(autodiff):
+    def clamping(x):
+        x.data.clamp_(0, 1)  # At the start it changes nothing.
+        return ((x - 3) ** 2).sum()
+
+    with pytest.raises(unistep.InvalidValueError, match="changed 'x' in place"):
+        minimize(clamping, autodiff.tensor([0.5, 0.5]))
+
+
+@pytest.mark.on("torch")
+def test_a_view_with_a_graph_under_no_grad(autodiff):
+    base = autodiff.library.ones(3, 4, requires_grad=True)
+    x0 = (2 * base).T[::2]
+    with autodiff.library.no_grad():
+        result = minimize(lambda x: ((x[0] - 1) ** 2 + (x[1] - 5) ** 2).sum(), [x0, x0])
+    np.testing.assert_allclose([each.numpy() for each in result.x], np.full((2, 3, 2), [1, 5]).transpose(2, 0, 1), 1e-6)
+    assert base.grad is None
+    assert (x0 == 2).all()
+
+
 def test_ctrl_c_inside_a_term_leaves_the_framework_working(framework):
     (first, second), x0, _ = least_squares(framework, (3,))
     calls = []

@@ -64,6 +64,22 @@ def test_networks_and_tensors_together(autodiff):
     np.testing.assert_allclose(autodiff.dense_arrays(result.x["nets"][1].layer)[0], MATRIX * 0.5, atol=1e-4)
 
 
+@pytest.mark.on("torch")
+def test_a_shared_weight_keeps_the_mask_and_the_bounds_of_each_network(autodiff):
+    nn = autodiff.library.nn
+    x0 = [nn.Linear(1, 2, bias=False), nn.Linear(1, 2, bias=False)]
+    x0[1].weight = nn.init.zeros_(x0[0].weight)
+
+    def fn(x):
+        return ((x[1].weight - 5) ** 2).sum()
+
+    result = minimize(fn, x0, mask=[{"weight": [[True], [False]]}, True], bounds=(None, {0: 1, 1: 2}))
+    assert result.x[0].weight is result.x[1].weight
+    assert result.x[0].weight.tolist() == [[1], [0]]
+    with pytest.raises(unistep.InvalidValueError, match=r"'1' in x0 is the weight '0\.weight' again"):
+        minimize(fn, [x0[0], x0[0].weight])
+
+
 def test_a_term_that_uses_x0_itself_raises(autodiff):
     layer, data = autodiff.dense(MATRIX, BIAS), autodiff.tensor(DATA)
     with pytest.raises(unistep.InvalidValueError, match="It must use its argument"):

@@ -59,6 +59,36 @@ def test_masked_and_bounded_least_squares_agree_with_scipys_own_solver(seed, siz
     assert result.x[~free].tobytes() == x0[~free].tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("units", [(1e3, 1e-3, 1), (2e11, 0.3, 8e3), (1e9, 1, 1e-9), (1, 1e-15, 1)])
+@pytest.mark.parametrize("constant", [0, 1])
+def test_entries_in_different_units_all_converge(dtype, units, constant):
+    """The stiffest entry settles first, and its rounding then fills the gradient."""
+    units, coupling = np.array(units, dtype), (np.eye(3) + 0.3).astype(dtype)
+
+    def fn(x):
+        error = x / units - 1
+        return error @ coupling @ error + constant, 2 * coupling @ error / units
+
+    result = minimize(fn, units * np.array([2, 0.3, 3], dtype), bounds=(0, None) if constant else None)
+    assert result.converged, result.message
+    np.testing.assert_allclose(result.x, units, rtol=5e-3)  # The root of the rounding of a float32 loss.
+
+
+def test_a_start_without_a_slope_is_pointed_out():
+    assert "may be a saddle" in minimize(lambda x: (np.cos(x).sum(), -np.sin(x)), np.zeros(2)).message
+
+
+def test_a_tolerance_speaks_for_the_point_that_is_returned():
+    def well(x):
+        return -np.exp(-x @ x), 2 * x * np.exp(-x @ x)
+
+    result = minimize(well, np.ones(1), optimizer=SGD(20), gtol=1e-6, ftol=1e-9, iterations=3)  # It jumps far out.
+    assert (result.reason, result.x[0]) == ("iterations", 1)
+    result = minimize(towards(1), np.zeros(1), optimizer=SGD(lambda t: 0.5 if t else 0), ftol=1e-9)  # A warm-up.
+    assert (result.reason, result.x[0]) == ("ftol", 1)
+
+
 def test_a_constant_in_the_loss_costs_no_digits():
     result = minimize(lambda x: (np.float32(valley(x)[0] + 1e3), valley(x)[1]), START.astype("float32"))
     np.testing.assert_allclose(result.x, 1, atol=1e-6)
@@ -115,13 +145,14 @@ def test_the_search_steps_back_from_a_nan(driver):
 
 @pytest.mark.parametrize("driver", [lambda: None, lambda: SGD(0.3)], ids=["lbfgs", "sgd"])
 @pytest.mark.parametrize("part", ["loss", "gradient"])
-def test_a_wall_of_nans_is_the_reason(driver, part):
+@pytest.mark.parametrize("ftol", [None, 1e-4])
+def test_a_wall_of_nans_is_the_reason(driver, part, ftol):
     def wall(x):
         beyond = np.nan if x[0] < 0.5 else 0
         return x[0] + (beyond if part == "loss" else 0), np.ones(1) + (beyond if part == "gradient" else 0)
 
     with pytest.warns(unistep.NonFiniteWarning, match="the term 'wall' is"):
-        result = minimize(wall, np.array([3.0]), optimizer=driver())
+        result = minimize(wall, np.array([3.0]), optimizer=driver(), ftol=ftol)
     assert (result.reason, result.converged) == ("nonfinite", False)
     assert 0.5 <= result.x[0] == result.loss < 0.501
 

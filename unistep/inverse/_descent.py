@@ -46,11 +46,16 @@ def search(run: Run, limits: Limits, optimizer: Optimizer) -> Stop:
         point = run.begin(point.x) if number else point
         ending = limits.reached(run, point)
         while ending is None:
-            before, point = point, _finite_step(run, optimizer, point, weights.updated(point))
+            before, x = point, weights.updated(point)
+            point = _finite_step(run, optimizer, before, x)
             if point.defect:
                 return Stop("nonfinite", f"However short the step, {point.defect}. Lower the rate, or set bounds.")
             point = run.accept(point, is_best=point.loss <= run.best.loss)
-            ending = limits.reached(run, point, before)
+            # A step that was halved, or made at a rate of 0, does not show how much there is to gain.
+            is_whole = limits.ftol is not None and point.x is x and not _stood_still(run, before, point)
+            ending = limits.reached(run, point, before if is_whole else None)
+        if ending.reason == "gtol":
+            run.prefer_latest()  # The best may be lower by a rounding error, and miss the tolerance.
     if isinstance(optimizer, AveragingOptimizer):  # Its answer is not one of the points that it has visited.
         with optimizer.averaged_weights():
             average = weights.read()
@@ -58,6 +63,11 @@ def search(run: Run, limits: Limits, optimizer: Optimizer) -> Stop:
             run.prefer_latest()
     assert ending is not None
     return ending
+
+
+def _stood_still(run: Run, before: Point, point: Point) -> bool:
+    """Though there was a slope to follow."""
+    return np.array_equal(before.x, point.x) and run.max_gradient(point) > 0
 
 
 def _finite_step(run: Run, optimizer: Optimizer, start: Point, x: Array) -> Point:

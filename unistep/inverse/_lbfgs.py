@@ -5,21 +5,22 @@ its fourth digit. The gradient is good to the seventh. So where a change is lost
 integral of the gradient along the step instead, as in Hager and Zhang's approximate Wolfe conditions.
 
 SciPy's own verdict is not used: it reports convergence also when a line search has made no progress.
+Nor is one look along the gradient enough: the rounding of a stiff entry can fill it, and hide a soft one entirely.
 """
 
 from __future__ import annotations
 
 import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unistep._errors import MissingFrameworkError, some
 from unistep.backends._tensors import Array
 from unistep.inverse._limits import Limits
-from unistep.inverse._objective import Point
-from unistep.inverse._rounding import LOSS_ULPS, Surroundings, dot, largest
+from unistep.inverse._objective import Point, dot
+from unistep.inverse._rounding import LOSS_ULPS, Surroundings, largest
 from unistep.inverse._run import Run
 from unistep.inverse._team import Stop
 
@@ -55,9 +56,10 @@ class _Round:
         self._loss_to_beat, self._gradient_to_beat = start.loss, math.inf
         # SciPy's first step has length 1, so it gets x in this unit, and the loss times this scale.
         self._unit = self._scale = 1.0
+        self._sizes: Array | float = 1.0  # Further units, one for each entry, once a single one has got stuck.
         self._previous: Array | None = None  # x before the last iteration.
         self._stand_at(start, start.loss)
-        self._zero = 2.0**-52 * self._around.length
+        self._zero = 2.0**-52 * start.length
         self._ending = limits.reached(run, start)
 
     def finish(self) -> Stop:
@@ -77,16 +79,18 @@ class _Round:
         self._trial, self._lowest, self._defect = (point, value), point, ""
 
     def _call_scipy(self) -> None:
-        optimize, bounds, unit = require_scipy(), self._space.bounds, self._unit
+        optimize, bounds, unit = require_scipy(), self._space.bounds, self._unit * self._sizes
+        is_scaled = bool(np.any(unit != 1))
         # L-BFGS-B's first step within bounds is the gradient itself, which in small units would change nothing.
-        steepest = largest(self._around.slope) * unit
-        self._scale = 1 / _power_of_two(steepest) if steepest < 1e-6 or unit != 1 else 1.0
+        steepest = largest(self._around.slope * unit)
+        self._scale = 1 / _power_of_two(steepest) if steepest < 1e-6 or is_scaled else 1.0
+        is_scaled |= self._scale != 1
         this, factor = weakref.proxy(self), self._scale * unit  # SciPy keeps its functions in a reference cycle.
         gradients: list[Array] = []
 
         def value_at(x: Array) -> float:
-            value, gradient = this._try(x if unit == 1 else x * unit)  # SciPy passes a copy.
-            gradients[:] = [gradient if factor == 1 else gradient * factor]
+            value, gradient = this._try(x * unit if is_scaled else x)  # SciPy passes a copy.
+            gradients[:] = [gradient * factor if is_scaled else gradient]
             return float(value * this._scale)
 
         optimize.minimize(
@@ -130,35 +134,36 @@ class _Round:
         # A line search that has run into rounding ends wherever it is.
         if point is self._point or value > self._value:
             raise StopIteration
-        self._step_to(point, value)
+        self._step_to(point, value, is_whole=not self._defect)
         if self._ending is not None or self._is_stalled:
             raise StopIteration
 
-    def _step_to(self, point: Point, value: float) -> None:
-        before, around = self._point, self._around
+    def _step_to(self, point: Point, value: float, *, is_whole: bool = False) -> None:
+        """Only a whole step shows how much there is to gain: not a probe, nor one that a NaN has cut short."""
+        before, around, sizes = self._point, self._around, self._sizes
         point, self._previous = self._run.accept(point, is_best=True), before.x
         self._stand_at(point, value)
         if around.hide(self._loss_to_beat - point.loss):
-            is_tiny = largest(point.x - before.x) <= self._resolution * largest(point.x) / 4
-            gradient = dot(self._around.slope, self._around.slope)
+            is_tiny = largest((point.x - before.x) / sizes) <= self._resolution * largest(point.x / sizes) / 4
+            slope = self._around.slope * sizes
+            gradient = dot(slope, slope)
             self._tiny_steps = self._tiny_steps + 1 if is_tiny else 0
             self._idle_steps = 0 if gradient < self._gradient_to_beat else self._idle_steps + 1
             self._gradient_to_beat = min(gradient, self._gradient_to_beat)
         else:
             self._loss_to_beat, self._gradient_to_beat, self._tiny_steps, self._idle_steps = point.loss, math.inf, 0, 0
-        self._ending = self._limits.reached(self._run, point, before)
+        self._ending = self._limits.reached(self._run, point, before if is_whole else None)
         # Towards a minimum at 0 there would be ever more digits to find.
-        if self._ending is None and max(around.length, self._around.length) < self._zero:
+        if self._ending is None and max(before.length, point.length) < self._zero:
             self._ending = Stop("precision", "x is zero, to within the rounding of its start.")
 
     @property
     def _is_stalled(self) -> bool:
         return self._tiny_steps >= _TINY_STEPS or self._idle_steps >= _IDLE_STEPS
 
-    @property
-    def _reach(self) -> float:
+    def _reach(self, sizes: Array | float) -> float:
         """A step that is short, and yet clear of rounding."""
-        return math.sqrt(self._run.unknowns.eps) * largest(self._point.x)
+        return math.sqrt(self._run.unknowns.eps) * largest(self._point.x / sizes)
 
     def _after_scipy(self, moved: bool) -> None:
         """Leaves `_ending` None if it is worth starting SciPy again, with its memory empty."""
@@ -168,33 +173,63 @@ class _Round:
             self._ending = self._verdict()
         self._value = 0.0  # Counted from here, changes far below the last place of the loss still show in float64.
         if self._previous is not None:
-            self._unit = _power_of_two(max(largest(self._point.x - self._previous), self._reach))
+            last_step = largest((self._point.x - self._previous) / self._sizes)
+            self._unit = _power_of_two(max(last_step, self._reach(self._sizes)))
 
     def _is_lower(self, point: Point) -> bool:
         return not (point.defect or self._around.hide(self._point.loss - point.loss))
 
     def _verdict(self) -> Stop | None:
         """Looks down the slope for whether the loss could be any lower."""
-        here, slope = self._point, self._around.slope
-        if not slope.any():
-            return Stop("gtol", "The gradient is zero, or points out of the bounds.")
-        reach = self._reach or 1e-8 * self._unit
-        probe = self._run.evaluate(self._space.clip(here.x - slope / largest(slope) * reach))
-        if self._is_lower(probe):
-            self._step_to(probe, 0.0)
+        here = self._point
+        if not self._around.slope.any():
+            hint = "" if self._run.in_round else " That is so at the start, which may be a saddle or a plateau."
+            return Stop("gtol", f"The gradient is zero, or points out of the bounds.{hint}")
+        plain = self._probe(1.0)
+        if self._point is here:
+            self._probe(_sizes_of(here.x))
+        if self._point is not here:
             return self._ending
-        if not probe.defect:
-            step = probe.x - here.x
-            fall, curvature = -dot(here.gradient, step), dot(probe.gradient - here.gradient, step)
-            if self._around.hide(fall / curvature * fall / 2 if curvature > 0 else fall):
-                kind = "float64" if self._run.unknowns.eps < _FINEST else "float32"
-                return Stop("precision", f"What is left to gain along the gradient is within the rounding of {kind}.")
-            if curvature > 0 and self._unit == 1 and self._previous is None and fall / curvature * reach < 1e-6:
-                self._unit = _power_of_two(fall / curvature * reach)  # Too small for a line search to get down to.
-                return None
-        if defect := probe.defect or self._defect:
+        if plain.is_level:
+            kind = "float64" if self._run.unknowns.eps < _FINEST else "float32"
+            return Stop("precision", f"What is left to gain along the gradient is within the rounding of {kind}.")
+        if self._unit == 1 and self._previous is None and 0 < plain.distance < 1e-6:
+            self._unit = _power_of_two(plain.distance)  # Too small for a line search to get down to.
+            return None
+        if defect := plain.defect or self._defect:
             return Stop("nonfinite", f"However short the step, {defect}. Keep x where all is defined, with bounds.")
         return Stop("line_search", _why_stuck(self._run, here))
+
+    def _probe(self, sizes: Array | float) -> _Probe:
+        """Goes down the slope that x has in these units. If the loss is lower there, the search goes on in them."""
+        here, slope = self._point, self._around.slope * sizes
+        reach = self._reach(sizes) or 1e-8 * self._unit
+        direction = -slope / (largest(slope) or 1) * sizes
+        point = self._run.evaluate(self._space.clip(here.x + reach * direction))
+        found = _Probe(False, 0.0, point.defect)
+        if not (point.defect or self._is_lower(point)):
+            step = point.x - here.x
+            fall, curvature = -dot(here.gradient, step), dot(point.gradient - here.gradient, step)
+            gain, distance = (fall / curvature * fall / 2, fall / curvature * reach) if curvature > 0 else (fall, 0.0)
+            found = _Probe(self._around.hide(gain), distance, "")
+            if not found.is_level and 0 < distance < math.inf:
+                point = self._run.evaluate(self._space.clip(here.x + distance * direction))
+        if self._is_lower(point):
+            self._sizes = sizes
+            self._step_to(point, 0.0)
+        return found
+
+
+class _Probe(NamedTuple):
+    is_level: bool  # Whether what is left to gain along it is within rounding.
+    distance: float  # To the lowest point of its parabola, or 0 if there is none.
+    defect: str
+
+
+def _sizes_of(x: Array) -> Array:
+    """A power of two near each entry. A zero says nothing of its units, and takes the largest entry's."""
+    sizes: Array = np.ldexp(1.0, np.frexp(np.where(x == 0, largest(x), x))[1].clip(-200, 200))
+    return sizes
 
 
 def _why_stuck(run: Run, point: Point) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,18 +30,28 @@ class Point:
     x: Array  # The entries that may move.
     loss: float
     gradient: Array
+    length: float  # The norm of `x`.
+    steepness: float  # The norm of `gradient`.
     values: Array  # Each term's, before its weight.
     rounding: float  # The sum of the last places of the parts of `loss`.
     aux: dict[str, Any]
     defect: str  # What is not finite. Empty if all is.
 
 
+def dot(a: Array, b: Array) -> float:
+    # Not through BLAS, whose threads would go on spinning on the cores that the framework needs next.
+    return float(np.einsum("i,i", a, b))
+
+
 class _Sums:
-    """Views of one buffer, which the ranks add in one call."""
+    """Views of one buffer, which the ranks add in one call. A leaf's gradient starts unwritten."""
 
     def __init__(self, unknowns: Unknowns, terms: int, buffer: Array | None = None) -> None:
         sizes = (unknowns.size, terms, terms, terms, len(unknowns.leaves), 1)
-        self.buffer = np.zeros(sum(sizes)) if buffer is None else buffer
+        if buffer is None:
+            buffer = np.empty(sum(sizes))
+            buffer[unknowns.size :] = 0
+        self.buffer = buffer
         parts = (self.buffer[a:b] for a, b in itertools.pairwise((0, *itertools.accumulate(sizes))))
         self.gradient, self.values, self.bad_gradients, self.dependent_terms, self.used_leaves, self.rounding = parts
 
@@ -52,29 +63,39 @@ class Objective:
             self._devices = _dealt(unknowns, [term for _, term in ledger.terms], devices)
             self._replicas = {device: Replica(unknowns, device) for device in dict.fromkeys(self._devices)}
         self._shares = ledger.shares(unknowns.backend.tensors)
-        self._is_checked = False
+        self._count = 0  # Of evaluations.
         self._eps: dict[int, float] = {}
 
     def evaluate(self, x: Array) -> Point:
         ledger, aux = self.ledger, dict[str, Any]()
         sums = _Sums(self.unknowns, len(ledger.names))
+        vector, length = self.space.whole(x), math.sqrt(dot(x, x))
+        self._count += 1
         with self._team.together():
-            for row, term, share, done in self._passes(self.space.whole(x)):
+            for row, term, share, done in self._passes(vector):
                 self._add(sums, row, share, done)
                 if term.has_aux and term.batches is None:
                     aux[ledger.names[row]] = done.aux
                 elif term.has_aux:
                     aux.setdefault(ledger.names[row], []).append(done.aux)
                 del done
+            for leaf, used in zip(self.unknowns.leaves, sums.used_leaves, strict=True):
+                if not used:
+                    sums.gradient[leaf.place] = 0
+            # It costs a copy from the device, so it is done early and then now and again.
+            for replica in self._replicas.values() if self._count in (1, 2, 4, 8) or self._count % 16 == 0 else ():
+                replica.check_unwritten(vector)
         if self._team.size > 1:
             sums = _Sums(self.unknowns, len(ledger.names), self._team.sum(sums.buffer))
         counted, gradient = ledger.weights != 0, sums.gradient[self.space.free]
         with np.errstate(all="ignore"):
             loss = float((ledger.weights[counted] * sums.values[counted]).sum())
-        defect = self._defect(sums, loss, gradient)
-        if not self._is_checked:
+        steepness = math.sqrt(dot(gradient, gradient))
+        is_finite = math.isfinite(loss) and (math.isfinite(steepness) or np.isfinite(gradient).all())
+        defect = "" if is_finite else self._defect(sums)
+        if self._count == 1:
             self._check_start(sums, defect)
-        return Point(x, loss, gradient, sums.values.copy(), float(sums.rounding[0]), aux, defect)
+        return Point(x, loss, gradient, length, steepness, sums.values.copy(), float(sums.rounding[0]), aux, defect)
 
     def refresh(self, x: Array) -> None:
         with self._team.together():
@@ -130,9 +151,7 @@ class Objective:
                     leaf.within(alone)[...] = array
                     sums.bad_gradients[row] += not np.isfinite(alone[self.space.free]).all()
 
-    def _defect(self, sums: _Sums, loss: float, gradient: Array) -> str:
-        if np.isfinite(loss) and np.isfinite(gradient).all():
-            return ""
+    def _defect(self, sums: _Sums) -> str:
         ledger = self.ledger
         for name, weight, value, bad in zip(ledger.names, ledger.weights, sums.values, sums.bad_gradients, strict=True):
             if weight and not np.isfinite(value):
@@ -160,7 +179,6 @@ class Objective:
                 leaf.name for leaf in self.unknowns.leaves if leaf.name in unused and is_free[leaf.place].any()
             ]:
                 warn(f"No term depends on {some(unused)} in x0. If that is meant, freeze or mask it.")
-        self._is_checked = True
         for replica in self._replicas.values():
             replica.settle()
 

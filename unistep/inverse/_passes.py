@@ -43,6 +43,16 @@ class Replica:
             if isinstance(tensor, np.ndarray):
                 tensor.flags.writeable = False  # The next term gets the same one.
 
+    def check_unwritten(self, vector: Array) -> None:
+        """`vector` is where it was moved to. Autodiff does not notice a write under `no_grad`."""
+        for leaf, tensor in zip(self._unknowns.leaves, self._tensors, strict=True):
+            found, given = self._backend.tensors.read_on_host(tensor), leaf.typed(vector)
+            if not (np.array_equal(found, given) or np.array_equal(found, given, equal_nan=True)):
+                raise InvalidValueError(
+                    f"A term changed {leaf.name!r} in place, so its loss belongs to another point than the search's. "
+                    "Work on a copy, and use bounds in place of a clamp."
+                )
+
     def differentiate(self, term: LossTerm, label: str, batch: Sequence[Any]) -> Pass:
         """`batch` is the arguments after `x`."""
         backend, unknowns = self._backend, self._unknowns
@@ -65,7 +75,8 @@ class Replica:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(unknowns.copies.running_on(self._device or unknowns.leaves[0].device))
-            batch = as_tensors(backend.tensors, batch, lambda: self._tensors)
+            if batch:
+                batch = as_tensors(backend.tensors, batch, lambda: self._tensors)
             # In training mode dropout would give another loss at each call. `differentiate` turns gradients back on.
             things = [
                 stack.enter_context(backend.predicting(thing)) if backend.is_module(thing) else thing
@@ -74,7 +85,7 @@ class Replica:
             problem = Problem(forward, split, [] if self._copy else self._tensors, lambda: self._tensors)
             loss, aux, grads = backend.differentiate(problem)
         self._check_built()
-        return Pass(backend.tensors.detach(loss), map_leaves(self._kept, aux), grads)
+        return Pass(backend.tensors.detach(loss), map_leaves(self._kept, aux) if term.has_aux else None, grads)
 
     def _kept(self, value: Any) -> Any:
         """It may be a view of a weight, which the next trial point overwrites."""
@@ -106,7 +117,11 @@ class Replica:
         if is_listed and np.shape(given[0]) == leaves[0].shape:  # As a step takes it.
             parts = {leaves[0].name: given[0]}
         else:
-            parts = {leaf.name: part for leaf, part in self._unknowns.spread(f"{label}: its gradient", given)}
+            pairs = self._unknowns.spread(f"{label}: its gradient", given)
+            if len(parts := {leaf.name: part for leaf, part in pairs}) < len(pairs):
+                raise InvalidValueError(
+                    f"{label} gave two gradients for a weight that networks share. Give their sum once."
+                )
         grads = [np.asarray(parts[leaf.name]) if leaf.name in parts else None for leaf in leaves]
         for leaf, grad in zip(leaves, grads, strict=True):
             if grad is not None and (grad.shape != leaf.shape or grad.dtype.kind not in "iuf" + "c" * leaf.is_complex):

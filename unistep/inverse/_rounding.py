@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from unistep.backends._tensors import Array
-from unistep.inverse._objective import Point
+from unistep.inverse._objective import Point, dot
 from unistep.inverse._space import Space
 
 LOSS_ULPS, _X_ULPS = 64, 8  # The rounding to allow for in a loss, and in the x at which it is taken.
@@ -19,9 +19,8 @@ class Surroundings:
 
     def __init__(self, point: Point, space: Space, resolution: float) -> None:
         self._point, self._space, self._resolution = point, space, resolution
-        self.length = math.sqrt(dot(point.x, point.x))
         # Most changes are far above this bound, which is quicker to find than the noise itself.
-        self._ceiling = self._noise_for(math.sqrt(dot(point.gradient, point.gradient)) * self.length)
+        self._ceiling = self._noise_for(point.steepness * point.length)
 
     @functools.cached_property
     def slope(self) -> Array:
@@ -39,11 +38,6 @@ class Surroundings:
 
     def _noise_for(self, sensitivity: float) -> float:
         return LOSS_ULPS * self._point.rounding + _X_ULPS * self._resolution * sensitivity
-
-
-def dot(a: Array, b: Array) -> float:
-    # Not through BLAS, whose threads would go on spinning on the cores that the framework needs next.
-    return float(np.einsum("i,i", a, b))
 
 
 def largest(array: Array) -> float:

@@ -74,7 +74,7 @@ def _free(unknowns: Unknowns, mask: Any) -> Array:
                 f"The mask of {leaf.name!r} must hold only True or 1, where x may move, and False or 0. "
                 "To weight entries, do so in the loss."
             )
-        free[leaf.place] = np.repeat(np.broadcast_to(array != 0, leaf.shape), 1 + leaf.is_complex)
+        free[leaf.place] &= np.repeat(np.broadcast_to(array != 0, leaf.shape), 1 + leaf.is_complex)
     if not free.any():
         raise InvalidValueError("mask lets nothing move. It must be True where x may change.")
     return np.flatnonzero(free)
@@ -92,6 +92,7 @@ def _bound(unknowns: Unknowns, side: int, given: Any) -> Array:
                 f"{leaf.name!r} is {leaf.dtype}, and {label} is {array.dtype}. A complex x takes complex bounds, such "
                 "as -1-1j, which limit the real and the imaginary part; a real x takes real ones."
             )
+        earlier = vector[leaf.place].copy()  # A weight that networks share keeps the bounds of them all.
         leaf.within(vector)[...] = array
         # The user gets x in its own type, where the nearest number to a bound can be beyond it.
         exact = vector[leaf.place]
@@ -99,6 +100,7 @@ def _bound(unknowns: Unknowns, side: int, given: Any) -> Array:
             near = exact.astype(leaf.real_type)
         is_beyond = near > exact if side else near < exact
         exact[...] = np.where(is_beyond, np.nextafter(near, near.dtype.type(-outwards)), near)
+        (np.minimum if side else np.maximum)(exact, earlier, out=exact)
     return vector
 
 

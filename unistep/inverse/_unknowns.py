@@ -43,6 +43,11 @@ class Leaf(NamedTuple):
         """A view of its entries, in its shape."""
         return vector[self.place].view(np.complex128 if self.is_complex else np.float64).reshape(self.shape)
 
+    def typed(self, vector: Array) -> Array:
+        """Its entries in its own type, which may be a view."""
+        with np.errstate(over="ignore"):  # A trial point beyond float32's range gives a loss that is not finite.
+            return self.within(vector).astype(self.dtype, copy=False)
+
 
 class Copy(NamedTuple):
     """The things that `x0` holds, with a tensor for each leaf. None stands for a bare tensor, yet to be made."""
@@ -73,6 +78,12 @@ class Unknowns:
                         known[key] = self._add(info._replace(name=f"{path}.{info.name}".lstrip(".")))
                     numbers[info.name] = known[key]
             self._numbers.append(numbers)
+        for _, _, leaf in self._bare():
+            if (number := known.get(backend.tensors.identity(leaf.info.weight))) is not None:
+                raise InvalidValueError(
+                    f"{leaf.name!r} in x0 is the weight {self.leaves[number].name!r} again, and the two would be "
+                    "fitted apart. Leave it out, and read it from the network."
+                )
         self.size = self.leaves[-1].place.stop if self.leaves else 0
         if not self.size:
             raise InvalidValueError(
@@ -102,9 +113,7 @@ class Unknowns:
         return _nests.unflatten(self._structure, things)
 
     def tensor(self, leaf: Leaf, vector: Array, device: str = "") -> Tensor:
-        with np.errstate(over="ignore"):  # A trial point beyond float32's range gives a loss that is not finite.
-            array = leaf.within(vector).astype(leaf.dtype, copy=False)
-        return self.backend.tensors.from_numpy(array, device or leaf.device)
+        return self.backend.tensors.from_numpy(leaf.typed(vector), device or leaf.device)
 
     def copy(self, device: str = "") -> Copy:
         backend, things = self.backend, [None] * len(self._things)
@@ -151,10 +160,13 @@ class Unknowns:
         self.start, self._adopted = start, {n: new for n, (new, own) in pairs if not np.array_equal(new, own)}
 
     def spread(self, label: str, given: Any) -> list[tuple[Leaf, Any]]:
-        """Each leaf with its part of something that is nested as `x0` is. A number serves all the leaves below it."""
+        """Each leaf with its part of something that is nested as `x0` is. A number serves all the leaves below it.
+
+        A weight that networks share comes once for each that is given a part for it.
+        """
         found: list[tuple[int, Any]] = []
         _match(label, self.nest(self._numbers), given, found)
-        return [(self.leaves[number], part) for number, part in dict(found).items()]
+        return [(self.leaves[number], part) for number, part in found]
 
     def name_at(self, position: int) -> str:
         return next(leaf.name for leaf in self.leaves if position < leaf.place.stop)
