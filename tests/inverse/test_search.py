@@ -162,6 +162,15 @@ def test_an_unbounded_loss_does_not_converge():
         assert not minimize(lambda x: (-np.exp(x).sum(), -np.exp(x)), np.ones(20), iterations=1000).converged
 
 
+def test_no_term_sees_an_x_that_has_overflowed():
+    def fn(x):
+        assert np.isfinite(x).all()
+        return 1e10 * np.tanh(x[0]), 1e10 / np.cosh(x) ** 2
+
+    with np.errstate(all="ignore"), pytest.warns(unistep.NonFiniteWarning, match="arithmetic overflowed"):
+        assert minimize(fn, np.zeros(1), optimizer=SGD(1e300)).x == 0
+
+
 def test_an_optimizer_that_should_raise_does():
     with pytest.raises(unistep.NonFiniteError, match="'barrier' is nan"):
         minimize(barrier, np.ones(1), optimizer=SGD(1, on_nonfinite="raise"))

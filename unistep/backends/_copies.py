@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 from unistep._errors import InvalidValueError, UnsupportedError
 from unistep.backends._backend import Backend, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._tensors import Array, Tensor
 
 
 class Copies:
@@ -37,6 +37,10 @@ class Copies:
 
     def set_apart(self, weights: Sequence[Tensor]) -> None:
         """Make sure that autodiff can tell these copies from their originals."""
+
+    def from_host(self, array: Array, dtype: str, device: str) -> Tensor:
+        """A new tensor of this type. Every evaluation makes one, so a backend may spare it the second copy."""
+        return self.backend.tensors.from_numpy(array.astype(dtype, copy=False), device)
 
     def trainable(self, tensor: Tensor, device: str) -> Tensor:
         """A weight that starts as `tensor`, which is new, and is differentiated as a module's weights are."""

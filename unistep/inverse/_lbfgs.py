@@ -109,15 +109,12 @@ class _Round:
         self._trial = here, self._value
         if np.array_equal(x[::1024], here.x[::1024]) and np.array_equal(x, here.x):
             return self._value, here.gradient
-        if not np.isfinite(x).all():
-            self._defect = "the search's own arithmetic overflowed"
-            return math.inf, here.gradient
         point = self._run.evaluate(self._space.clip(x))
         if point.defect:
             # SciPy goes astray on a NaN. A parabola with its minimum at a quarter of the step sends it back there.
             self._defect = point.defect
             rise = abs(dot(here.gradient, point.x - here.x))
-            return math.nextafter(self._value + rise, math.inf), -3 * here.gradient
+            return math.nextafter(self._value + rise, math.inf) if rise < math.inf else math.inf, -3 * here.gradient
         value, change = point.loss + (self._value - here.loss), point.loss - here.loss
         # The second test keeps a wrong gradient from leading uphill by many small steps.
         if hide(abs(change)) and hide(point.loss - self._loss_to_beat):

@@ -68,8 +68,10 @@ class Objective:
 
     def evaluate(self, x: Array) -> Point:
         ledger, aux = self.ledger, dict[str, Any]()
-        sums = _Sums(self.unknowns, len(ledger.names))
-        vector, length = self.space.whole(x), math.sqrt(dot(x, x))
+        if not (math.isfinite(length := math.sqrt(dot(x, x))) or np.isfinite(x).all()):
+            values = np.full(len(ledger.names), np.nan)
+            return Point(x, math.nan, x, length, length, values, 0.0, aux, "the search's own arithmetic overflowed")
+        sums, vector = _Sums(self.unknowns, len(ledger.names)), self.space.whole(x)
         self._count += 1
         with self._team.together():
             for row, term, share, done in self._passes(vector):
@@ -87,9 +89,9 @@ class Objective:
                 replica.check_unwritten(vector)
         if self._team.size > 1:
             sums = _Sums(self.unknowns, len(ledger.names), self._team.sum(sums.buffer))
-        counted, gradient = ledger.weights != 0, sums.gradient[self.space.free]
-        with np.errstate(all="ignore"):
-            loss = float((ledger.weights[counted] * sums.values[counted]).sum())
+        gradient = sums.gradient[self.space.free]
+        pairs = zip(ledger.weights.tolist(), sums.values.tolist(), strict=True)
+        loss = sum(weight * value for weight, value in pairs if weight)
         steepness = math.sqrt(dot(gradient, gradient))
         is_finite = math.isfinite(loss) and (math.isfinite(steepness) or np.isfinite(gradient).all())
         defect = "" if is_finite else self._defect(sums)

@@ -46,7 +46,8 @@ class Replica:
     def check_unwritten(self, vector: Array) -> None:
         """`vector` is where it was moved to. Autodiff does not notice a write under `no_grad`."""
         for leaf, tensor in zip(self._unknowns.leaves, self._tensors, strict=True):
-            found, given = self._backend.tensors.read_on_host(tensor), leaf.typed(vector)
+            with np.errstate(over="ignore"):
+                found, given = self._backend.tensors.read_on_host(tensor), leaf.within(vector).astype(leaf.dtype)
             if not (np.array_equal(found, given) or np.array_equal(found, given, equal_nan=True)):
                 raise InvalidValueError(
                     f"A term changed {leaf.name!r} in place, so its loss belongs to another point than the search's. "

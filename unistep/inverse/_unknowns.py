@@ -43,11 +43,6 @@ class Leaf(NamedTuple):
         """A view of its entries, in its shape."""
         return vector[self.place].view(np.complex128 if self.is_complex else np.float64).reshape(self.shape)
 
-    def typed(self, vector: Array) -> Array:
-        """Its entries in its own type, which may be a view."""
-        with np.errstate(over="ignore"):  # A trial point beyond float32's range gives a loss that is not finite.
-            return self.within(vector).astype(self.dtype, copy=False)
-
 
 class Copy(NamedTuple):
     """The things that `x0` holds, with a tensor for each leaf. None stands for a bare tensor, yet to be made."""
@@ -113,7 +108,8 @@ class Unknowns:
         return _nests.unflatten(self._structure, things)
 
     def tensor(self, leaf: Leaf, vector: Array, device: str = "") -> Tensor:
-        return self.backend.tensors.from_numpy(leaf.typed(vector), device or leaf.device)
+        with np.errstate(over="ignore"):  # A trial point beyond float32's range gives a loss that is not finite.
+            return self.copies.from_host(leaf.within(vector), leaf.dtype, device or leaf.device)
 
     def copy(self, device: str = "") -> Copy:
         backend, things = self.backend, [None] * len(self._things)

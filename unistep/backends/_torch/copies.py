@@ -9,7 +9,7 @@ import torch
 
 from unistep.backends import _copies
 from unistep.backends._backend import Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._tensors import Array, Tensor
 
 
 class Copies(_copies.Copies):
@@ -31,6 +31,9 @@ class Copies(_copies.Copies):
             for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(layer, name, buffer.to(device))
         return copied
+
+    def from_host(self, array: Array, dtype: str, device: str) -> Tensor:
+        return torch.from_numpy(array.astype(dtype)).to(device)
 
     def trainable(self, tensor: Tensor, device: str) -> Tensor:
         return tensor.requires_grad_()
