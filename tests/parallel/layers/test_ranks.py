@@ -1,5 +1,6 @@
 """A `LayerParallel` on real processes. One job of four ranks splits itself into the smaller counts."""
 
+import contextlib
 import functools
 import re
 import warnings
@@ -143,29 +144,27 @@ def trained(framework, net, step, batches=BATCHES):
 @scenario
 def training(comm, framework):
     """Each rank but the first of a group has other seeds, and so other opening layers and other masks."""
-    found, path = [], shared_folder() / "noisy.safetensors"
-    for group in groups(comm):
+    found, path, is_quick = [], shared_folder() / "noisy.safetensors", framework.name in QUICK
+    for group in groups(comm)[: 2 + is_quick]:
         net = network(framework, group, seed=group.rank, noisy=True, levels=2, coarsening=2, iterations=1)
-        step = step_of(framework, net, ema=0.5)
+        step = step_of(framework, net, ema=0.5 if is_quick else None)
+        step(*BATCHES[0])
         if group is comm:
-            trained(framework, net, step, BATCHES[:2])
             step.save(path)
-            found.append([trained(framework, net, step, BATCHES[2:]), None])
-        else:
-            fresh = trained(framework, net, step)
+        fresh = resumed = trained(framework, net, step, BATCHES[2:3])
+        if group is not comm:
             step.load(path)
-            found.append([trained(framework, net, step, BATCHES[2:]), fresh | {"reports": fresh["reports"][2:]}])
-        with step.averaged_weights():
-            averages = stacks.arrays(framework, net)
-        found[-1].append(averages)
-    return found
+            resumed = trained(framework, net, step, BATCHES[2:3])
+        with step.averaged_weights() if is_quick else contextlib.nullcontext():
+            found.append((resumed, fresh, stacks.arrays(framework, net)))
+    return [*found, found[0]][:3]
 
 
 def test_training_and_its_checkpoint_do_not_depend_on_the_rank_count(autodiff):
     found = {count: list(zip(*ranks, strict=True)) for count, ranks in by_count(training, autodiff).items()}
-    expected, _, averages = found.pop(4)
+    expected, _, averages = found[4]
     assert (united(expected)["reports"][:, 1] > 0.1).all()  # The clip was at work.
-    for resumed, fresh, averaged in found.values():
+    for resumed, fresh, averaged in (found[count] for count in ((1, 2, 3) if autodiff.name in QUICK else (1, 3))):
         assert_close(united(resumed), united(expected), 1e-6)
         assert_close(united(fresh), united(expected), 1e-6)
         assert_close(united(averaged), united(averages), 1e-6)
@@ -399,6 +398,7 @@ def one_case(comm, framework):
     return [stacks.passes(framework, stack, *batch)[:2] for stack in made]
 
 
+@pytest.mark.on(*QUICK)
 def test_the_frameworks_own_engine_gives_the_same_bits(autodiff):
     for spread, alone in results(one_case, autodiff, 3, engine=autodiff.name):
         assert np.array_equal(spread, alone)

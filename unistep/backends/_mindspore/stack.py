@@ -21,10 +21,15 @@ record = bridge.record
 _SPATIAL_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}  # One draw serves all of these.
 
 
+class _Blocks(nn.CellDict):  # type: ignore[misc]
+    def _validate_cell_type(self, cell: Module) -> None:
+        """A CellDict refuses a SequentialCell, for the sake of a compiler that never sees this one."""
+
+
 class Spread(nn.Cell):  # type: ignore[misc]
     def __init__(self, blocks: Mapping[int, Module]) -> None:
         super().__init__()
-        self.blocks = nn.CellDict({str(index): block for index, block in blocks.items()})
+        self.blocks = _Blocks({str(index): block for index, block in blocks.items()})
 
     def construct(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # The compiler stops in this call and quotes its line, so the comment there is for the user.
