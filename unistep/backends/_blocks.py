@@ -4,6 +4,7 @@ The part has these, besides a subclass of `Block` under that name:
 
 - `Spread(blocks)`: a layer that holds some blocks, by index, and hands each call to its `_run`.
 - `Serial(blocks, step_size)`: a layer that takes all the steps itself. Both name block i "blocks.i".
+  The steps from an input of a half type are summed in float32.
 - `draw()` and `seed(number)`: a number from the framework's generators, and a way to set them.
 - `initializing(number)`: a context for making weights, which seeds what `seed` cannot.
 - `unrecorded()`: a context without autodiff, in which autocast stays as it is.
@@ -18,7 +19,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -56,6 +57,10 @@ class Block(abc.ABC):
     def hookless(self) -> dict[int, Tensor]:
         """New leaves, by place, for weights that may have gradient hooks. Those must see only the final gradient."""
         return {}
+
+    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
+        """Whether the result of a step is known to owe a gradient to something besides its `weights`."""
+        return False
 
     def weight_penalty(self) -> float:
         """What the regularizers that its weights carry add to the loss."""

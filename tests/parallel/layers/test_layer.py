@@ -116,6 +116,14 @@ def test_a_warm_start_goes_on_from_the_last_call(autodiff):
 
 
 @pytest.mark.on("torch")
+def test_a_warm_start_does_not_carry_a_spike_into_the_next_call(autodiff):
+    layers, data, target = tanh.draw(16)
+    stack = tanh_stack(autodiff, layers, 1, levels=2, warm_start=True)
+    passes(autodiff, stack, data, target * 1e4)
+    assert worst(passes(autodiff, stack, data, target), tanh.exact(layers, data, target, 1)) < 0.1
+
+
+@pytest.mark.on("torch")
 def test_a_missed_tolerance_and_divergence_warn(autodiff):
     layers, data, target = tanh.draw(32)
     stack = tanh_stack(autodiff, layers, 2, levels=2, iterations=(8, 1), tolerance=1e-5)
@@ -284,6 +292,20 @@ def test_mixed_precision(autodiff):
     assert 1e-4 < error(*moved) < 3e-2
 
 
+@pytest.mark.on("torch")
+@pytest.mark.parametrize("form", ["one level", "two levels", "serial"])
+def test_steps_too_small_for_a_half_type_still_add_up(autodiff, form):
+    torch = autodiff.library
+    stack = LayerParallel(lambda index: torch.nn.Linear(1, 1, bias=False), 64, 1 / 8, levels=1 + (form == "two levels"))
+    net = (stack.to_serial() if form == "serial" else stack).bfloat16()
+    for weight in net.parameters():
+        torch.nn.init.ones_(weight)
+    data = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
+    (output := net(data)).backward()
+    assert output.dtype == torch.bfloat16
+    assert [output.item(), data.grad.item()] == pytest.approx([(1 + 1 / 512) ** 64] * 2, abs=2**-8)
+
+
 @pytest.mark.on("torch", "paddle")
 def test_a_plain_backward_pass_and_a_copy(autodiff):
     layers, data, target = tanh.draw(6)
@@ -417,6 +439,19 @@ def test_bad_blocks_and_inputs(autodiff):
 def test_a_block_that_writes_to_its_input(autodiff):
     with pytest.raises(ValueError, match="Block 0 writes to its input"):
         stacks.trains(autodiff, LayerParallel(lambda index: autodiff.library.nn.ReLU(inplace=True), 2, 1), [-1.0])
+
+
+@pytest.mark.on("torch")
+def test_a_block_that_uses_a_weight_from_outside(autodiff):
+    torch, data = autodiff.library, autodiff.tensor([1.0]).requires_grad_()
+    gate = torch.ones(1, requires_grad=True)
+    stack = LayerParallel(lambda index: autodiff.module(lambda self, u: u * gate.exp()), 2, 1)
+    with torch.no_grad():
+        stack(data)
+    with pytest.raises(NotImplementedError, match="Block 0 uses a tensor that needs a gradient"):
+        stack(data)
+    inner = LayerParallel(lambda index: autodiff.module(lambda self, u: u * torch.ones(1, requires_grad=True)), 2, 1)
+    assert inner(data).item() == 1.5**2
 
 
 @pytest.mark.on("tensorflow")

@@ -277,6 +277,19 @@ def test_a_gradient_that_is_not_finite_on_one_rank_stops_the_update_on_all(autod
 
 
 @scenario
+def further_arguments(comm, framework):
+    def make_block(index):
+        return stacks.module(framework, lambda self, u, gate, *, by: u * gate * by)
+
+    stack, gate = LayerParallel(make_block, 4, 4, comm=comm), framework.tensor([comm.rank, 0.5])
+    return framework.numpy(stack(framework.tensor([[1.0, 1.0]]), gate, by=2.0 + comm.rank)).tolist()
+
+
+def test_every_block_gets_the_further_arguments_of_rank_0(autodiff):
+    assert all(output == [[1, 16]] for output in on_fewer(further_arguments, autodiff))
+
+
+@scenario
 def a_block_raises(comm, framework):
     failing = []
 
@@ -337,6 +350,12 @@ def optimizers(comm, framework):
     for name, make in OPTIMIZERS.items():
         nets = network(framework, comm), network(framework, None)
         found[name] = [trained(framework, net, step_of(framework, net, make())) for net in nets]
+    nets = network(framework, comm), network(framework, None)
+    for net in nets:
+        if 0 in net[1].local_layers:
+            net[1].blocks["0"].requires_grad_(False)
+    noisy = OPTIMIZERS["noise"]
+    found["noise, and rank 0 frozen"] = [trained(framework, net, step_of(framework, net, noisy())) for net in nets]
     found["by hand"] = []
     for net in (network(framework, comm), network(framework, None)):
         with_grad, optimizer = WithGrad(net, framework.mse), SGD(1.0, grad_clip=ClipByGlobalNorm(0.1))
@@ -346,7 +365,7 @@ def optimizers(comm, framework):
 
 
 @pytest.mark.on("torch")
-@pytest.mark.parametrize("name", [*OPTIMIZERS, "by hand"])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "noise, and rank 0 frozen", "by hand"])
 def test_an_update_is_that_of_one_process(autodiff, name):
     spread, alone = zip(*(each[name] for each in outcome(optimizers, autodiff)), strict=True)
     assert_close(united(spread), alone[0], 1e-6)
@@ -468,6 +487,8 @@ MISTAKES = {
     "too few layers": "4 ranks cannot share 3 layers",
     "make_block": "make_block(3) must give a module",
     "batches": "rank 0 has float32 of shape (1, 4)",
+    "further arguments": "and the further arguments mask",
+    "tied": "'0.weight' is also a weight of a LayerParallel's block",
     "frozen": "need a gradient on rank 0",
     "opening layers": "'0.weight' is float32 of shape (4, 4) on rank 0",
     "group": "1.blocks.5.* selects no weight on any rank",
@@ -490,11 +511,15 @@ def mistakes(comm, framework):
 
     net, half_frozen = network(framework, comm), LayerParallel(linear, 4, 1, comm=comm).requires_grad_(comm.rank > 0)
     step_of(framework, network(framework, comm, steps=6)).save(path := shared_folder() / "deeper.safetensors")
+    opening = linear(0)
+    tied = nn.Sequential(opening, LayerParallel(lambda index: linear(0) if index < 3 else opening, 4, 1, comm=comm))
     attempts = {
         "arguments": lambda: LayerParallel(linear, 8, 1, comm=comm, levels=1 + bool(comm.rank)),
         "too few layers": lambda: LayerParallel(linear, 3, 1, comm=comm),
         "make_block": lambda: LayerParallel(lambda index: linear(index) if index < 3 else None, 4, 1, comm=comm),
         "batches": lambda: net(framework.tensor(np.ones((1 + comm.rank, 4)))),
+        "further arguments": lambda: net[1](framework.tensor(np.ones((1, 4))), mask=comm.rank or None),
+        "tied": lambda: step_of(framework, tied),
         "frozen": lambda: half_frozen(framework.tensor(np.ones((1, 4)))),
         "opening layers": lambda: step_of(framework, nn.Sequential(nn.Linear(4 + comm.rank, 4), net[1])),
         "group": lambda: step_of(framework, net, SGD(0.1, groups=[Group("1.blocks.5.*", frozen=True)])),

@@ -140,14 +140,22 @@ class Pipeline(Divided):
         with self._layers.together(_LABEL):
             members, names = planner.roster.members, step._model_tensors().weights
             given = {identity(member.weight): member.name for member in members}
+            own = self._own(step)
             for name, info in names.items():
+                if identity(info.weight) in own and not self.division.is_in_stack(name):
+                    raise InvalidValueError(
+                        f"{name!r} is also a weight of a LayerParallel's block, which only one rank has. "
+                        "Give the block a weight of its own."
+                    )
                 if self.division.is_in_stack(name) and given.get(identity(info.weight), name) != name:
                     raise InvalidValueError(
                         f"The optimizer knows {name!r} as {given[identity(info.weight)]!r}. The weights of a "
                         "LayerParallel must keep their own names, by which the ranks tell them apart."
                     )
             trained = {m.name: m for m in members if m.position != NO_POSITION}
-            positions = {n: m.position if n in self._placed or m.clock.step else None for n, m in trained.items()}
+            new = {name for name, m in trained.items() if not (name in self._placed or m.clock.step)}
+            # Frozen weights are listed too: rank 0's show where the other ranks' come in the model.
+            positions = {m.name: None if m.name in new else m.position for m in members}
             idle = _groups.idle(optimizer.groups, backend, members) if members else set()
         by_rank, idles = zip(*self._layers.gather(_LABEL, (positions, idle)), strict=True)
         if nowhere := set.intersection(*idles):

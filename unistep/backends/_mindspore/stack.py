@@ -42,9 +42,11 @@ class Serial(nn.Cell):  # type: ignore[misc]
         self.blocks, self.step_size = nn.CellList(list(blocks)), step_size
 
     def construct(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        total = state if state.dtype == mindspore.float64 else state.astype(mindspore.float32)
         for block in self.blocks:
-            state = state + scaled(block(state, *args, **kwargs).astype(state.dtype), self.step_size)
-        return state
+            change = block(total.astype(state.dtype), *args, **kwargs)
+            total = total + scaled(change.astype(total.dtype), self.step_size)
+        return total.astype(state.dtype)
 
 
 class Block(TreeBlock):

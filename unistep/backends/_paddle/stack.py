@@ -36,9 +36,10 @@ class Serial(paddle.nn.Layer):  # type: ignore[misc]
         self.blocks, self.step_size = paddle.nn.LayerList(blocks), step_size
 
     def forward(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        total = state if state.dtype == paddle.float64 else state.astype("float32")
         for block in self.blocks:
-            state = state + self.step_size * block(state, *args, **kwargs).astype(state.dtype)
-        return state
+            total = total + self.step_size * block(total.astype(state.dtype), *args, **kwargs).astype(total.dtype)
+        return total.astype(state.dtype)
 
 
 class Block(TreeBlock):

@@ -68,10 +68,11 @@ class Serial(_Residual):
         self.blocks, self.step_size, self.built = list(blocks), step_size, True
 
     def call(self, state: Tensor, *args: Any, training: bool | None = None, **kwargs: Any) -> Tensor:
+        total = state if state.dtype == tf.float64 else tf.cast(state, tf.float32)
         for block in self.blocks:
             given = kwargs | {"training": training} if _takes_mode(block) else kwargs
-            state = state + self.step_size * tf.cast(block(state, *args, **given), state.dtype)
-        return state
+            total = total + self.step_size * tf.cast(block(tf.cast(total, state.dtype), *args, **given), total.dtype)
+        return tf.cast(total, state.dtype)
 
 
 class Block(_blocks.Block):

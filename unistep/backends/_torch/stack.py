@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,14 +36,33 @@ class Serial(torch.nn.Module):  # type: ignore[misc]
         self.blocks, self.step_size = torch.nn.ModuleList(blocks), step_size
 
     def forward(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        total = state.to(torch.promote_types(state.dtype, torch.float32))
         for block in self.blocks:
-            state = state + self.step_size * block(state, *args, **kwargs).to(state.dtype)
-        return state
+            total = total + self.step_size * block(total.to(state.dtype), *args, **kwargs).to(total.dtype)
+        return total.to(state.dtype)
 
 
 class Block(TreeBlock):
     def twin(self, weight: Tensor) -> Tensor | None:
         return weight.detach().requires_grad_() if weight._backward_hooks else None
+
+    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        leaves = _leaves(step())
+        strangers = leaves.keys() - map(id, self.weights)
+        # A block that takes a derivative itself makes new leaves in each call.
+        return bool(strangers and strangers & _leaves(step()).keys())
+
+
+def _leaves(result: Tensor) -> dict[int, Tensor]:
+    """By identity, the tensors at which a backward pass from here would end."""
+    seen, waiting = set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {id(node.variable): node.variable for node in seen if hasattr(node, "variable")}
 
 
 def draw() -> int:

@@ -23,12 +23,13 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
     seed: int
     wants_gradients: bool
+    dtype: str = ""  # The input's, in which the blocks get their states and the caller its results.
 
 
 class Passes:
     def __init__(self, backend: Backend, blocks: Mapping[int, Block], options: Options, call: Call) -> None:
         self._tensors, self._part, self._bridge = backend.tensors, seeds.stack_part(backend), backend.part("bridge", "")
-        self._blocks, self._options, self._call = blocks, options, call
+        self._blocks, self._options, self._call, self.dtype = blocks, options, call, call.dtype
         self._stand_ins: dict[Step, dict[int, Tensor]] = {}  # For a block's tensors, by their places.
         self._inputs: dict[int, Tensor] = {}
         self._pullbacks: dict[Step, Callable[..., Gradients]] = {}
@@ -44,10 +45,17 @@ class Passes:
 
     def addends(self, index: int) -> list[Tensor]:
         """What of a layer goes into a mean, in a type in which a long sum does not overflow."""
-        tensors, block = self._tensors, self._blocks[index]
+        block = self._blocks[index]
         with self._part.unrecorded():
-            values = [self._part.constant(block.tensors[place]) for place in self._averaged(block)]
-            return [tensors.cast(v, "float32") if tensors.describe(v).dtype in HALF_TYPES else v for v in values]
+            return [self.widened(self._part.constant(block.tensors[place])) for place in self._averaged(block)]
+
+    def widened(self, tensor: Tensor) -> Tensor:
+        """In a half type, a deep stack's small steps would be rounded away."""
+        is_half = self._tensors.describe(tensor).dtype in HALF_TYPES
+        return self.unrecorded(self._tensors.cast, tensor, "float32") if is_half else tensor
+
+    def narrowed(self, state: Tensor) -> Tensor:
+        return self._tensors.cast(state, self.dtype) if self.dtype in HALF_TYPES else state
 
     def use_mean(self, step: Step, means: Sequence[Tensor]) -> None:
         block = self._blocks[step.first]
@@ -86,6 +94,12 @@ class Passes:
         first = self._step(step, state)
         if is_unchanged is not None and not is_unchanged():
             raise InvalidValueError(f"Block {index} writes to its input, which is needed again. Drop inplace=True.")
+        with self._setting(step, is_closing=False):
+            if block.uses_outside_weights(lambda: self._advance(step, self._part.constant(state))):
+                raise UnsupportedError(
+                    f"Block {index} uses a tensor that needs a gradient and is none of its weights, and a "
+                    "LayerParallel could give it none. Detach it, or join it to the stack's input."
+                )
         if block.adds_to_loss():
             raise UnsupportedError(
                 f"Block {index} adds to the loss, by add_loss or an activity_regularizer, and a LayerParallel cannot "
@@ -144,7 +158,7 @@ class Passes:
 
     def _advance(self, step: Step, state: Tensor) -> Tensor:
         call = self._call
-        change = self._blocks[step.first].call(state, call.training, call.args, call.kwargs)
+        change = self._blocks[step.first].call(self.narrowed(state), call.training, call.args, call.kwargs)
         if not self._tensors.owns(change):
             raise InvalidTypeError(f"Block {step.first} must return one tensor, not {type_name(change)}.")
         if tuple(change.shape) != tuple(state.shape):

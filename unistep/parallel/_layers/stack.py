@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,14 +16,17 @@ from unistep.backends import _registry
 from unistep.backends._backend import Backend, Gradients, Module
 from unistep.backends._blocks import Block
 from unistep.backends._tensors import Tensor, TensorInfo
-from unistep.parallel._layers import building, seeds
+from unistep.parallel._layers import arguments, building, seeds
 from unistep.parallel._layers.grid import Grid
 from unistep.parallel._layers.means import Means
 from unistep.parallel._layers.options import Options
 from unistep.parallel._layers.passes import Call, Passes
 from unistep.parallel._layers.reports import Judge, Solve, Solves
-from unistep.parallel._layers.solver import Equation, Solver, States
+from unistep.parallel._layers.solver import Solver, States
 from unistep.parallel._layers.team import Team
+
+# A guess's error is in proportion to its own size, so one from a spike would swamp the next solves.
+_LARGEST_GUESS = 4
 
 
 class _Intent(NamedTuple):
@@ -34,6 +38,14 @@ class _Intent(NamedTuple):
     penalties: list[float]
 
 
+class _Guess(NamedTuple):
+    """What a solve leaves for a warm start."""
+
+    info: TensorInfo
+    norm: float  # Of its start.
+    states: States
+
+
 class Stack:
     """All of a `LayerParallel` but its blocks, which the framework's layer holds."""
 
@@ -42,9 +54,9 @@ class Stack:
         self.backend: Backend = maker.backend
         self.last: Solves | None = None
         self._judge, self._means = Judge(), Means(grid)
-        self._checked_modes: set[bool] = set()
+        self._checked_modes: set[tuple[bool, bool]] = set()
         self._uses_means = False
-        self._guesses: dict[tuple[bool, bool], tuple[TensorInfo, States]] = {}
+        self._guesses: dict[tuple[bool, bool], _Guess] = {}
 
     @property
     def _part(self) -> Any:
@@ -61,17 +73,19 @@ class Stack:
             blocks, intent = team.attempt(functools.partial(self._prepare, modules, state, call)) or ({}, None)
             intents = team.gather(intent)
             _require_agreement(intents)
-            call = call._replace(seed=intents[0].seed, wants_gradients=intents[0].wants_gradients)
+            args, kwargs = arguments.of_first_rank(backend.tensors, self.comm._wire, (args, kwargs))
+            first, dtype = intents[0], backend.tensors.describe(state).dtype
+            call = Call(training, args, kwargs, first.seed, first.wants_gradients, dtype)
             passes = Passes(backend, blocks, self.options, call)
-            start = team.broadcast(self._part.constant(state), 0)
-            if training not in self._checked_modes:
+            start = passes.widened(team.broadcast(self._part.constant(state), 0))
+            if (mode := (training, call.wants_gradients)) not in self._checked_modes:
                 self._check(passes, blocks, start, team)
-                self._checked_modes.add(training)
+                self._checked_modes.add(mode)
             if self._uses_means:
                 addends = {index: team.attempt(passes.addends, index) for index in blocks}
                 for step, means in self._means.of(addends, team).items():
                     team.attempt(passes.use_mean, step, means)
-            end, report = self._solve(passes.forward, start, team, training, backward=False)
+            end, report = self._solve(passes, start, team, training, backward=False)
             self.last = Solves(report, None)
             if call.wants_gradients and self.grid.levels > 1:
                 for step in self.grid.own_coarse_steps:
@@ -80,13 +94,13 @@ class Stack:
         others = math.fsum(
             penalty for each in intents if each is not intents[self.comm.rank] for penalty in each.penalties
         )
-        end = passes.unrecorded(backend.tensors.copy, end)  # The caller may write to it.
+        output = passes.unrecorded(lambda: backend.tensors.copy(passes.narrowed(end)))  # The caller may write to it.
         if call.wants_gradients:
             sources = [state, *(weight for block in blocks.values() for weight in block.weights)]
             wanted = [bridge.wants_gradient(source) for source in sources]
             pullback = functools.partial(self._pull_back, passes, wanted, training, report)
-            (end,) = bridge.attach([s for s, wants in zip(sources, wanted, strict=True) if wants], [end], pullback)
-        return end, others
+            (output,) = bridge.attach(list(itertools.compress(sources, wanted)), [output], pullback)
+        return output, others
 
     def _pull_back(
         self, passes: Passes, wanted: Sequence[bool], training: bool, forward: Solve, grads: Gradients
@@ -94,29 +108,34 @@ class Stack:
         if grads[0] is None:
             return [None] * sum(wanted)
         team = self._team("backward", grads[0])
-        start = team.broadcast(self._part.constant(grads[0]), 0)
+        start = passes.widened(team.broadcast(self._part.constant(grads[0]), 0))
         with seeds.preserved([self.backend]):
-            of_input, report = self._solve(passes.backward, start, team, training, backward=True)
+            of_input, report = self._solve(passes, start, team, training, backward=True)
         self.last = Solves(forward, report._replace(critical_path=report.critical_path + self.grid.linearizing_path))
-        return [grad for grad, wants in zip([of_input, *passes.take_gradients()], wanted, strict=True) if wants]
+        found = [passes.unrecorded(passes.narrowed, of_input), *passes.take_gradients()]
+        return [grad for grad, wants in zip(found, wanted, strict=True) if wants]
 
     def _solve(
-        self, equation: Equation, start: Tensor, team: Team, training: bool, *, backward: bool
+        self, passes: Passes, start: Tensor, team: Team, training: bool, *, backward: bool
     ) -> tuple[Tensor, Solve]:
         options, info = self.options, self.backend.tensors.describe(start)._replace(strides=None)
         method = options.method(backward=backward)
         if options.spatial:
             coarsen, refine = (functools.partial(self._transferred, function) for function in options.spatial)
             method = method._replace(spatial=(coarsen, refine))
-        known, guess = self._guesses.pop((training, backward), (None, None))
-        solver = Solver(self.grid, method, equation, team, backward=backward)
-        solution = solver.solve(start, guess if known == info else None)
-        report = self._judge.report(solution, options.tolerance, info.dtype)
+        # The ranks must take the same branch, even if their sums round differently.
+        norm = math.sqrt(team.broadcast(passes.squares([start])[0], 0)) if options.warm_start else 0.0
+        guess = self._guesses.pop((training, backward), None)
+        solver = Solver(self.grid, method, passes.backward if backward else passes.forward, team, backward=backward)
+        solution = solver.solve(
+            start, guess.states if guess and guess.info == info and guess.norm <= _LARGEST_GUESS * norm else None
+        )
+        report = self._judge.report(solution, options.tolerance, passes.dtype)
         is_finite = all(map(math.isfinite, report.residuals))
         if options.warm_start and is_finite:
-            self._guesses[training, backward] = info, solution.states
+            self._guesses[training, backward] = _Guess(info, norm, solution.states)
         # An infinity that came from outside, or from a loss scale, is for the step's guard to report.
-        if not report.converged and (is_finite or (not backward and math.isfinite(equation.squares([start])[0]))):
+        if not report.converged and (is_finite or (not backward and math.isfinite(passes.squares([start])[0]))):
             self.last = Solves(self.last.forward, report) if backward and self.last else Solves(report, None)
             self._judge.complain("backward" if backward else "forward", report, options.tolerance)
         return solution.end, report
@@ -145,6 +164,7 @@ class Stack:
         wants = any(map(wants_gradient, [state, *(weight for block in blocks.values() for weight in block.weights)]))
         mode = "training" if call.training else "evaluation"
         kind = f"{info.dtype} of shape {info.shape}, in {mode} mode, with iterations={self.options.iterations}"
+        kind += arguments.described(backend.tensors, (call.args, call.kwargs))
         penalties = [penalty for block in blocks.values() if (penalty := block.weight_penalty())]
         return blocks, _Intent(kind, wants, call.seed, penalties)
 
