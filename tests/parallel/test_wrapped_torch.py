@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -215,6 +216,127 @@ def test_ddp_buffers_and_names(framework):
     assert outcome(buffers, framework) == (2, "module.body.0.weight")
 
 
+def reference_network(framework):
+    return framework.mlp(reference.mlp_arrays())
+
+
+def descended(*whole_batches):
+    """The reference network after SGD(0.1) on each."""
+    weights = reference.mlp_arrays()
+    for batch in whole_batches:
+        weights = [w - 0.1 * g for w, g in zip(weights, reference.mlp_loss_and_grads(weights, *batch)[1], strict=True)]
+    return weights
+
+
+@scenario
+def own_passes(comm, framework):
+    """Steps take turns with DDP's own passes, whose gradients are used late. Rank 0 has no batch for a step."""
+    found = []
+    for options in ({}, {"static_graph": True}, {"gradient_as_bucket_view": True}):
+        model = ddp(lambda: reference_network(framework), **options)
+        step, gradients = TrainOneStep(WithLoss(model, framework.mse), SGD(0.1)), WithGrad(model, framework.mse)
+        for batch in batches(3):
+            if comm.rank:
+                step(*(array[comm.rank - 1 :: 3] for array in batch))
+            step.flush()
+            grads = gradients(*(array[comm.rank :: 4] for array in batch))
+            if "gradient_as_bucket_view" in options:
+                gradients(*batches(1, 7)[0])
+            step.optimizer.apply_gradients(zip(grads, model.parameters(), strict=True))
+        found.append(in_torch_layout(framework, model))
+    return found
+
+
+def test_ddps_own_passes_stay_right_between_steps(framework):
+    for weights in outcome(own_passes, framework):
+        assert_close(weights, descended(*(batch for batch in batches(3) for _ in range(2))))
+
+
+@scenario
+def reentrant(comm, framework):
+    from torch.utils.checkpoint import checkpoint
+
+    def forward(self, data):
+        return checkpoint(self.body[1:], self.body[0](data), use_reentrant=True)
+
+    model = ddp(lambda: framework.module(forward, body=reference_network(framework)), static_graph=True)
+    step = TrainOneStep(WithLoss(model, framework.mse), SGD(0.1))
+    for batch in batches(2):
+        step(*shard(batch, comm))
+    return in_torch_layout(framework, model), error_of(WithGrad(model, framework.mse), *batches(1)[0])
+
+
+def test_a_static_graph_trains_through_a_reentrant_checkpoint_and_then_refuses_its_own_pass(framework):
+    weights, error = outcome(reentrant, framework)
+    assert_close(weights, descended(*batches(2)))
+    assert "use_reentrant=False" in error
+
+
+@scenario
+def groups_of_one(comm, framework):
+    """The model has a layer that it does not use."""
+    import torch
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    start_torch()
+    group, found = torch.distributed.new_subgroups(1)[0], []
+    for wrap in (
+        lambda model: ddp(lambda: model, process_group=group),
+        functools.partial(fully_shard, mesh=DeviceMesh.from_group(group, "cpu")),
+    ):
+        parts = {"body": reference_network(framework), "spare": torch.nn.Linear(1, 1)}
+        model = wrap(framework.module(lambda self, data: self.body(data), **parts))
+        step = TrainOneStep(WithLoss(model, framework.mse), SGD(0.1))
+        for batch in batches(2):
+            step(*batch)
+        found.append(in_torch_layout(framework, parts["body"]))
+    return found
+
+
+def test_a_group_of_one_process(framework):
+    for weights in outcome(groups_of_one, framework):
+        assert_close(weights, descended(*batches(2)))
+
+
+@scenario
+def after_freezing(comm, framework):
+    model = ddp(lambda: reference_network(framework))
+    gc.freeze()
+    try:
+        step = TrainOneStep(lambda data, label: framework.mse(model(data), label), SGD(0.1), named_weights(model))
+    finally:
+        gc.unfreeze()
+    step(*shard(batches(1)[0], comm))
+    return in_torch_layout(framework, model)
+
+
+def test_a_functions_wrapper_is_found_after_gc_freeze(framework):
+    assert_close(outcome(after_freezing, framework), descended(*batches(1)))
+
+
+@scenario
+def some_weights(comm, framework):
+    model = fsdp2(lambda: reference_network(framework))
+    TrainOneStep(WithLoss(model, framework.mse), SGD(0.1), model[0].parameters())(*shard(batches(1)[0], comm))
+    return in_torch_layout(framework, model), [weight.grad is None for weight in model.parameters()]
+
+
+def test_fsdp2_leaves_no_gradient_on_weights_that_the_step_does_not_train(framework):
+    weights, are_clear = outcome(some_weights, framework)
+    assert_close(weights, [*descended(*batches(1))[:2], *reference.mlp_arrays()[2:]])
+    assert all(are_clear)
+
+
+@scenario
+def patience(comm, framework):
+    return mlp(framework, ddp)[0]._ranks.comm._wire.transport.timeout
+
+
+def test_the_wrappers_ranks_wait_as_long_as_connect_was_told(framework):
+    assert outcome(patience, framework) == 600
+
+
 @scenario
 def refusals(comm, framework):
     import torch
@@ -244,7 +366,12 @@ def refusals(comm, framework):
     head = torch.nn.Linear(4, 3)
     heads = framework.module(lambda self, x: (self.a if comm.rank else self.b)(x), a=head, b=copy.deepcopy(head))
     hook = functools.partial(hooked.register_comm_hook, None, default_hooks.fp16_compress_hook)
+    pair = ddp(build, process_group=distributed.new_subgroups(2)[0])
     return {
+        "in the same order": [
+            error_of(train, pair, comm=comm.split(comm.rank % 2)),
+            error_of(train, fsdp2(build), comm=comm.split(0, key=-comm.rank)),
+        ],
         "communication hook": [error_of(train, hooked, then=hook), error_of(train, built_in)],
         "parameters that it ignores": [error_of(train, ddp(lambda: ignoring))],
         "FSDP1": [error_of(train, FullyShardedDataParallel(build(), device_id=torch.device("cpu")))],

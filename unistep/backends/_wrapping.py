@@ -23,6 +23,8 @@ class Processes(NamedTuple):
     key: Hashable  # Equal for one group.
     size: int
     connect: Callable[[], Transport | None]  # All of them must call it.
+    # This process's rank in the group, and the members' ranks in the job. None if the group is always the job.
+    place: Callable[[], tuple[int, Sequence[int]]] | None = None
 
 
 ALONE = Processes(None, 1, lambda: None)
@@ -54,6 +56,9 @@ class Wrapping:
         """The context of a forward and a backward pass. Unless `is_sharded`, the wrapper reduces nothing in it."""
         return contextlib.nullcontext()
 
+    def reset(self) -> None:
+        """Leave the wrapper as `passes` does, so that it is alike on the ranks that make none."""
+
     def why_passes_communicate(self) -> str:
         """What makes the next passes need every rank even so, with advice."""
         return ""
@@ -83,10 +88,23 @@ def layers_around(
     """
     found = list(modules)
     strays = set(map(id, weights)) - {id(info.weight) for module in modules for info in backend.weights(module)}
-    for thing in gc.get_objects() if strays else ():
+    for thing in _all_objects() if strays else ():
         if issubclass(type(thing), wrappers) and any(id(info.weight) in strays for info in backend.weights(thing)):
             found.append(thing)
     return list({id(layer): layer for module in found for _, layer in backend.layers(module)}.values())
+
+
+def _all_objects() -> list[Any]:
+    """The collector does not list what `gc.freeze()` has hidden, but whatever the step can call is in reach."""
+    things = gc.get_objects()
+    if gc.get_freeze_count():
+        seen = set(map(id, things))
+        for thing in things:
+            for other in gc.get_referents(thing):
+                if gc.is_tracked(other) and id(other) not in seen and other is not things:
+                    seen.add(id(other))
+                    things.append(other)
+    return things
 
 
 def has_training(layers: Sequence[Module], kind: Any) -> bool:

@@ -13,7 +13,7 @@ from unistep._steps.parallel.pipelines import Pipeline, Pipelines
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.replicas import Replicas
 from unistep._steps.parallel.scattered import Scattered
-from unistep._steps.parallel.wrapped import Wrapped
+from unistep._steps.parallel.wrapped import Wrapped, WrappedAlone
 from unistep._steps.passes import Passes
 from unistep._steps.window import Window
 from unistep.backends._wrapping import Wrapping
@@ -52,11 +52,9 @@ def chosen(
     optimizer._planner.check_sharding(group._wire if group and shards and group.size > 1 else None)
     if group is not None and wrapping is not None and wrapping.is_sharded:
         return Scattered(group, backend, False, wrapping)
-    if group is None or group.size == 1:
-        return Ranks(group)
-    if wrapping is not None and wrapping.reduces_gradients:
-        return Wrapped(group, backend, shards, wrapping)
-    return Replicas(group, backend, shards)
+    if group is not None and wrapping is not None and wrapping.reduces_gradients:
+        return Wrapped(group, backend, shards, wrapping) if group.size > 1 else WrappedAlone(group, wrapping)
+    return Ranks(group) if group is None or group.size == 1 else Replicas(group, backend, shards)
 
 
 def passes(objective: Objective, setting: object, window: Window, wrapping: Wrapping | None) -> Passes:
@@ -78,6 +76,13 @@ def _for_wrapping(wrapping: Wrapping, given: Communicator | None, shards: bool) 
             f"comm has {given.size} rank{'s' * (given.size > 1)}, but {wrapping.name} spreads the model over "
             f"{processes.size}. Leave out comm, and the step uses those."
         )
+    if processes.place is not None and given.size > 1:
+        places = given._wire.gather("a check of the wrappers", processes.place())
+        if places != [(rank, places[0][1]) for rank in range(given.size)]:
+            raise InvalidValueError(
+                f"comm does not have the processes that {wrapping.name} spreads the model over, in the same order. "
+                "Leave out comm, and the step uses those."
+            )
     return given
 
 

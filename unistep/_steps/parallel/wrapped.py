@@ -15,6 +15,7 @@ from unistep._communication.buckets import Broadcast
 from unistep._communication.communicator import Communicator
 from unistep._errors import UnsupportedError
 from unistep._steps.objective import Differentiated
+from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.replicas import Replicas
 from unistep._steps.parallel.roll_call import ASKING, Roll
 from unistep.backends._backend import Backend
@@ -22,6 +23,20 @@ from unistep.backends._wrapping import Wrapping
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
+
+
+class WrappedAlone(Ranks):
+    """In a group of one the wrapper is switched off too, so that a script does what it would on several ranks."""
+
+    def __init__(self, comm: Communicator, wrapping: Wrapping) -> None:
+        super().__init__(comm)
+        self._wrapping = wrapping
+
+    def differentiate(
+        self, step: TrainOneStep, args: Sequence[Any], kwargs: Mapping[str, Any], share: float
+    ) -> tuple[Differentiated, float]:
+        with self._wrapping.passes():
+            return super().differentiate(step, args, kwargs, share)
 
 
 class Wrapped(Replicas):
@@ -55,6 +70,7 @@ class Wrapped(Replicas):
 
     def _asked(self, step: TrainOneStep, roll: Roll) -> None:
         self._check_company(roll)
+        self._wrapping.reset()
 
     def _ask(self, step: TrainOneStep, share: float) -> Roll:
         """Before the passes, every rank learns the others' shares."""

@@ -47,7 +47,7 @@ def _processes(group: Any) -> Processes:
             transport.Store(process), f"wrapper{group.id}", group.ranks, process, DEFAULT_TIMEOUT
         )
 
-    return Processes(("paddle", group.id), group.nranks, connect)
+    return Processes(("paddle", group.id), group.nranks, connect, lambda: (group.rank, group.ranks))
 
 
 class DataParallel(Wrapping):

@@ -48,7 +48,13 @@ def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence
 
 
 def processes_of(group: Any) -> Processes:
-    return Processes(group, group.size(), functools.partial(transport.from_group, group))
+    return Processes(
+        group, group.size(), functools.partial(transport.from_group, group), functools.partial(_place, group)
+    )
+
+
+def _place(group: Any) -> tuple[int, Sequence[int]]:
+    return group.rank(), torch.distributed.get_process_group_ranks(group)
 
 
 def _loaded(module: str, name: str) -> Any:
@@ -76,12 +82,19 @@ class DataParallel(Wrapping):
     def passes(self) -> Iterator[None]:
         for wrapper in self._wrappers:
             _check(wrapper, bool(wrapper._comm_hooks))
+        self.reset()
+        # The first is what no_sync() sets. A static graph would reduce in its first pass even so.
+        with (
+            autograd.avoiding_hooks(functools.partial(_spoil, list(filter(_has_graph_to_learn, self._wrappers)))),
+            attributes_set(self._wrappers, require_backward_grad_sync=False, static_graph=False),
+        ):
+            yield
+
+    def reset(self) -> None:
+        for wrapper in self._wrappers:
             # A call outside the step, with no backward pass after it, has left the reducer waiting for one.
             wrapper.reducer._reset_state()
             wrapper.require_forward_param_sync = False
-        # The first is what no_sync() sets. A static graph would reduce in its first pass even so.
-        with attributes_set(self._wrappers, require_backward_grad_sync=False, static_graph=False):
-            yield
 
     def why_passes_communicate(self) -> str:
         return why_layers_communicate(self._layers)
@@ -92,6 +105,26 @@ class DataParallel(Wrapping):
     def attach(self, on_detach: contextlib.ExitStack) -> None:
         for wrapper in self._wrappers:
             wrapper.require_forward_param_sync = False  # The step has just given all ranks the same buffers.
+
+
+def _has_graph_to_learn(wrapper: Module) -> bool:
+    return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+
+
+def _spoil(wrappers: Sequence[Module]) -> None:
+    """A static graph's reducer takes the first pass that runs its hooks for its own, and then averages wrongly."""
+    for wrapper in wrappers:
+        if _refuse_own_pass not in wrapper._forward_pre_hooks.values():
+            wrapper.register_forward_pre_hook(_refuse_own_pass)
+
+
+def _refuse_own_pass(wrapper: Module, args: object) -> None:
+    if wrapper.static_graph and torch.is_grad_enabled():
+        raise UnsupportedError(
+            "This DistributedDataParallel has static_graph=True, and a step has trained it through a reentrant "
+            "checkpoint, so its own backward pass would give wrong gradients. Evaluate under torch.no_grad(), or "
+            "checkpoint with use_reentrant=False."
+        )
 
 
 def _check(wrapper: Module, has_hook: bool) -> None:
