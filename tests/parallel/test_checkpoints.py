@@ -9,6 +9,7 @@ from tests.parallel import problems
 from tests.parallel.jobs import results, scenario, shared_folder
 from tests.parallel.problems import agreed, assert_close, batches, by_hand, error_of, joined, on_2_and_3, shard
 from tests.steps import small
+from unistep import TrainOneStep, WithLoss
 from unistep.optimizers import SGD, AdamW
 from unistep.porting import compare
 
@@ -96,6 +97,8 @@ def failures(comm, framework):
         error_of(step.save, folder / "first", {"bad": object() if is_last else 1}),
         error_of(step.load, folder / ("missing" if is_last else "first")),
         error_of(step.load, folder / ("second" if is_last else "first")),
+        error_of(step.save, None if is_last else folder / "first"),
+        error_of(step.load, folder / "first", match="nothing" if is_last else "name"),
     ]
     unchanged = all(map(np.array_equal, read(), before)) and step.optimizer.step_count == 2
     step.load(folder / "first")
@@ -107,9 +110,68 @@ def failures(comm, framework):
 def test_a_save_or_load_that_fails_on_one_rank_fails_on_all_and_changes_nothing(framework, ranks):
     for errors, unchanged, count in results(failures, framework, ranks):
         kinds = [error.partition(":")[0] for error in errors]
-        assert kinds == ["MissingFileError", "InvalidTypeError", "MissingFileError", "CheckpointError"]
+        assert kinds[:4] == ["MissingFileError", "InvalidTypeError", "MissingFileError", "CheckpointError"]
+        assert kinds[4:] == ["InvalidTypeError", "InvalidValueError"]
         assert "has another file" in errors[3]
         assert (unchanged, count) == (True, 1)
+
+
+@scenario(on=("torch",))
+def saved_while_frozen(comm, framework):
+    """As a discriminator is, while its generator trains."""
+    step, read = small.mlp(framework, problems.clipped_adamw(), comm=comm, accumulate=2)
+    first, second = batches(2)
+    step(*shard(first, comm))
+    weight = step.train_weights[0].requires_grad_(False)
+    step.save(shared_folder() / "frozen")
+    weight.requires_grad_(True)
+    step(*shard(second, comm))
+    return read()
+
+
+@pytest.mark.on("torch")
+def test_a_save_keeps_the_sum_of_a_weight_that_is_frozen_for_the_moment(framework):
+    assert_close(agreed(results(saved_while_frozen, framework, 2)), by_hand([joined(*batches(2))])[0])
+
+
+@scenario(on=("torch",))
+def new_head(comm, framework):
+    nn, path, batch = framework.library.nn, shared_folder() / "head", shard(batches(1)[0], comm)
+    for is_saved in (True, False):
+        framework.library.manual_seed(comm.rank)
+        model = nn.Sequential(nn.LazyLinear(5), nn.LazyLinear(3))
+        step = TrainOneStep(WithLoss(model, framework.mse), SGD(), comm=comm)
+        model(framework.library.tensor(batch[0]).float())
+        if is_saved:
+            step.save(path)
+    step.load(path, mapping={"1": None})
+    step(*batch)
+    return framework.dense_arrays(model[1])
+
+
+@pytest.mark.on("torch")
+def test_a_new_layer_that_a_load_leaves_out_still_gets_rank_0s_values(framework):
+    small.assert_identical(*results(new_head, framework, 2))
+
+
+@scenario(on=("torch",))
+def bad_extra_state(comm, framework):
+    class Layer(framework.library.nn.Linear):
+        def get_extra_state(self):
+            return 1 / (1 - comm.rank)
+
+        def set_extra_state(self, state):
+            pass
+
+    step = TrainOneStep(WithLoss(Layer(1, 1), framework.mse), SGD(), comm=comm)
+    return error_of(step.save, shared_folder() / "never"), error_of(step.flush)
+
+
+@pytest.mark.on("torch")
+def test_a_layer_that_cannot_be_saved_on_one_rank_fails_on_all(framework):
+    for error, after in results(bad_extra_state, framework, 2):
+        assert "division by zero" in error
+        assert after == "no error"
 
 
 @scenario(on=("numpy",))

@@ -12,8 +12,8 @@ from tests.parallel.jobs import results, scenario, shared_folder
 from tests.parallel.problems import agreed, assert_close, batches, by_hand, error_of, joined, on_2_and_3, shard
 from tests.steps import small
 from unistep import InvalidTypeError, InvalidValueError, TrainOneStep, WithLoss, named_weights, parallel, to_numpy
-from unistep.optimizers import SGD, Adagrad, AdamW, Momentum
-from unistep.schedules import StepDecay
+from unistep.optimizers import SGD, Adagrad, AdamW, Group, Momentum
+from unistep.schedules import Manual, StepDecay
 
 AUTODIFF = ("torch", "tensorflow", "paddle", "mindspore")
 SPARSE = ("torch", "tensorflow", "paddle")
@@ -326,6 +326,57 @@ def test_ranks_that_differ_all_get_an_error_and_can_go_on(framework, ranks):
     assert [error for error, words in zip(errors, expected, strict=True) if words not in error] == []
     assert (loss, count) == (0, 1)
     assert copying.startswith("UnsupportedError")
+
+
+@scenario(on=("numpy",))
+def different_optimizers(comm, framework):
+    def make(optimizer):
+        return TrainOneStep(print, optimizer, {"a": np.ones(1), "b": np.ones(1)}, comm=comm)
+
+    found = [
+        error_of(make, SGD(groups=[Group("ab"[comm.rank], frozen=True)])),
+        error_of(make, AdamW(groups=[Group("a", weight_decay=np.float32(comm.rank))])),
+    ]
+    schedule = Manual(StepDecay(1.0, 1, 0.5))
+    step, _ = small.linear(framework, SGD(groups=[Group("w", lr=schedule)]), comm=comm)
+    step(small.rows(1))
+    if comm.rank:
+        schedule.step()
+    found.append(error_of(step, small.rows(1)))
+    for gradient in (comm.rank, 1):
+        alone, weight = small.linear(framework, Momentum())
+        alone(small.rows(gradient))
+        found.append(error_of(TrainOneStep, print, alone.optimizer, {"w": weight}, comm=comm))
+    return found
+
+
+@pytest.mark.on("numpy")
+def test_optimizers_that_would_move_the_ranks_apart_are_refused(framework):
+    errors = agreed(results(different_optimizers, framework, 2))
+    expected = [
+        "The group of 'a' is groups.0 on rank 0 and none on rank 1",
+        "groups.0.weight_decay is 0.0 on rank 0 and 1.0 on rank 1",
+        "groups.0.lr is 1.0 on rank 0 and 0.5 on rank 1",
+        "The optimizer's state for 'w' is",
+        "no error",
+    ]
+    assert [error for error, words in zip(errors, expected, strict=True) if words not in error] == []
+
+
+@scenario(on=("torch",))
+def frozen_and_built_late(comm, framework):
+    nn = framework.library.nn
+    framework.library.manual_seed(comm.rank)
+    model = nn.Sequential(nn.LazyLinear(5), nn.Linear(5, 3))
+    for weight in model[0].parameters():
+        weight.requires_grad = False
+    TrainOneStep(WithLoss(model, framework.mse), SGD(), comm=comm)(*shard(batches(1)[0], comm))
+    return framework.dense_arrays(model[0])
+
+
+@pytest.mark.on("torch")
+def test_frozen_weights_made_in_the_first_call_are_rank_0s_too(framework):
+    small.assert_identical(*results(frozen_and_built_late, framework, 2))
 
 
 def test_one_process_needs_no_launcher(framework):

@@ -52,16 +52,17 @@ def save(step: TrainOneStep, path: Path, extra: object, arrays: Mapping[str, Arr
     with contextlib.ExitStack() as held:
         with ranks.together(SAVING):
             held.enter_context(step._held_still("a run cannot be saved"))
-            extra = as_json(extra)
+            model = step._model_tensors()
+            states, of_states = extra_states.gathered(model)
+            manifest = model.manifest() | {"extra": as_json(extra)} | states
         ranks.before_save(step)
-        ranks.write(path, *_gathered(step, extra), own)
+        manifest["step"], of_run = _of_run(step, model)
+        ranks.write(path, manifest, model.sources() | of_states | of_run, own)
 
 
-def _gathered(step: TrainOneStep, extra: object) -> tuple[dict[str, Any], dict[str, Source]]:
-    model, ema = step._model_tensors(), step._ema
-    manifest, sources = model.manifest() | {"extra": extra}, model.sources()
-    states, of_states = extra_states.gathered(model)
-    manifest, sources = manifest | states, sources | of_states
+def _of_run(step: TrainOneStep, model: ModelTensors) -> tuple[dict[str, Any], dict[str, Source]]:
+    ema = step._ema
+    sources: dict[str, Source] = {}
     optimizer = _state_dict.state_dict(step.optimizer, deferred=True)
     for name, saved in optimizer["weights"].items():
         for entry, value in saved["state"].items():
@@ -69,7 +70,7 @@ def _gathered(step: TrainOneStep, extra: object) -> tuple[dict[str, Any], dict[s
                 sources[f"optimizer/{name}/{entry}"] = Source.of(value)
                 saved["state"][entry] = {"tensor": f"optimizer/{name}/{entry}"}
     as_json(optimizer["schedules"], "The schedules' state")
-    manifest["step"] = {
+    manifest = {
         "optimizer": optimizer,
         "names": _names_in_optimizer(step, model),
         "loss_scale": step._loss_scale.as_json(),

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from unistep import _checks, _networks
+from unistep._checkpoint.across_ranks import LOADING, SAVING
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
 from unistep._checkpoint.model import ModelTensors
@@ -218,7 +219,9 @@ class TrainOneStep:
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Write all that the run needs to go on to one file, whole or not at all. `extra` is any JSON data."""
-        saving.save(self, as_path(path), extra, {})
+        with self._ranks.together(SAVING):
+            target = as_path(path)
+        saving.save(self, target, extra, {})
 
     def load(
         self,
@@ -237,7 +240,9 @@ class TrainOneStep:
                 to leave it out, a `unistep.porting.FeatureMap`, or a list of those.
             random_state: False leaves the random generators as they are.
         """
-        return saving.load(self, as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state))
+        with self._ranks.together(LOADING):
+            checked = as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state)
+        return saving.load(self, *checked)
 
     def _after_batch(self, batch: MicroBatch) -> None:
         self._observer.after_batch(batch.total_share)

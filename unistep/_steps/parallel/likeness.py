@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import numbers
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from operator import is_
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from unistep._checkpoint import blocks
 from unistep._checkpoint.model import ModelTensors
@@ -14,6 +18,7 @@ from unistep._configurable import Edits
 from unistep._errors import InvalidValueError
 from unistep.backends._tensors import PART_TYPE, Tensor, TensorInfo
 from unistep.optimizers import _changes
+from unistep.optimizers._recipes import rate_at
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
@@ -38,10 +43,12 @@ class Likeness:
             infos = [tensors.describe(weight) for weight in weights]
             self._weights, self._unchanged = list(weights), tensors.watch_weights(weights, infos)
             self._of_weights = digest((_trained(step, weights), [(info.shape, info.dtype) for info in infos]))
-            self._has_new = any(tensors.identity(weight) not in self._shared for weight in weights)
+            with_frozen = self._part(step._model_tensors()).weights.values()
+            self._has_new = any(tensors.identity(info.weight) not in self._shared for info in with_frozen)
         if self._edits != Edits.count:
             self._edits, self._of_settings = Edits.count, digest(_optimizer_settings(step))
-        return -1.0 if self._has_new else 1 + self._of_weights + self._of_settings
+        of_rates = digest(rates) if (rates := _scheduled_rates(step)) else 0.0
+        return -1.0 if self._has_new else 1 + self._of_weights + self._of_settings + of_rates
 
     def restore(self, step: TrainOneStep) -> None:
         """Raise on all ranks if they differ. Otherwise, weights and buffers that are new get rank 0's values."""
@@ -88,7 +95,22 @@ class Likeness:
         facts |= {f"The position of {name!r} among the trained weights": place for name, place in trained.items()}
         options = {"accumulate": window.size, "loss_reduction": window.reduction, "shard_state": self._shards}
         options |= {"ema": step._ema and step._ema.decay, "A dynamic loss scale": step._loss_scale.is_dynamic}
-        return facts | options | _optimizer_settings(step)
+        return facts | options | _optimizer_settings(step) | _scheduled_rates(step) | self._in_optimizer(step, model)
+
+    def _in_optimizer(self, step: TrainOneStep, model: ModelTensors) -> dict[str, Any]:
+        """Each weight's group, and any state that it brings from elsewhere, as from training on each rank alone."""
+        planner, tensors, facts = step.optimizer._planner, model.backend.tensors, {}
+        names = {tensors.identity(info.weight): name for name, info in model.weights.items()}
+        for member, group in planner.groups(step.optimizer, planner.roster).items():
+            if (key := tensors.identity(member.weight)) not in names:
+                continue
+            facts[f"The group of {names[key]!r}"] = f"groups.{group - 1}" if group else "none"
+            if member.clock.step and key not in self._shared and planner.sharding is None:
+                arrays = (np.ascontiguousarray(member.array(tensors, entry)) for entry in sorted(member.state))
+                marks = [zlib.crc32(array.data) for array in arrays], sorted(member.clock.scalars.items())
+                state = f"of update {member.clock.step} with checksum {int(digest(marks)):x}"
+                facts[f"The optimizer's state for {names[key]!r}"] = state
+        return facts
 
 
 def _can_be_written(model: ModelTensors, tensor: Tensor, info: TensorInfo) -> bool:
@@ -110,12 +132,22 @@ def _optimizer_settings(step: TrainOneStep) -> dict[str, Any]:
         values = {**getattr(owner, "__dict__", {}), **getattr(owner, "_overrides", {})}
         found[path] = type(owner).__name__
         found |= {
-            f"{path}.{name}": value
+            f"{path}.{name}": float(value) if isinstance(value, np.floating) else value
             for name, value in sorted(values.items())
-            if isinstance(value, bool | int | float | str) and not name.startswith("_")
+            if isinstance(value, numbers.Real | str) and not name.startswith("_")
         }
     found.pop("optimizer.lr", None)  # Every roll call compares the present rate.
     return found
+
+
+def _scheduled_rates(step: TrainOneStep) -> dict[str, float]:
+    """Those of the groups that have a schedule of their own, which can move without an edit."""
+    optimizer = step.optimizer
+    return {
+        f"groups.{index}.lr": rate_at(rate, optimizer.step_count)
+        for index, group in enumerate(optimizer.groups)
+        if callable(rate := group._overrides.get("lr"))
+    }
 
 
 def _difference(first: Mapping[str, Any], other: Mapping[str, Any], rank: int) -> str:

@@ -141,13 +141,14 @@ class Replicas(Ranks):
         across_ranks.check_same(self._wire, contents)
 
     def after_load(self, step: TrainOneStep) -> None:
-        self._likeness.accept(step)
         step._window.own_share /= self._wire.size
         if not self._keeps_loaded_sums():
             step._window.sums.clear()
+        self._likeness.restore(step)  # A mapping can have left out weights that each rank has made for itself.
 
     def _pool_sums(self, step: TrainOneStep) -> None:
-        sums, weights = step._window.sums, step._objective.weights()
+        # A weight that is frozen for the moment can have a sum too.
+        sums, weights = step._window.sums, [info.weight for info in step._objective.describe_weights()]
         totals = self._sum_of_sums(step, sums.totals(weights), weights)
         sums.clear()
         if not self._wire.rank:
