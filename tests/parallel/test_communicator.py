@@ -235,6 +235,7 @@ def disagreements(comm, framework):
         lambda: comm.gather((lambda: 0) if odd else 1),
         lambda: comm.broadcast((lambda: 0) if odd else None, 1),
         lambda: comm.sum(np.int8(100)),
+        lambda: comm.sum({"a": 1, "b": 2**62}),
     ]
     return [caught(call) for call in calls], comm.sum(1)
 
@@ -249,6 +250,7 @@ def test_ranks_that_disagree_all_get_an_error_and_can_go_on(job):
         (InvalidTypeError, "what can be pickled"),
         (InvalidTypeError, "what can be pickled"),
         (InvalidValueError, "does not fit in int8"),
+        (InvalidValueError, "does not fit in int64"),
     ]
     for errors, total in job.results(disagreements):
         assert total == job.size
@@ -354,3 +356,28 @@ def test_one_process_does_everything_alone():
 def test_bad_arguments(call, kind, words):
     with pytest.raises(kind, match=words):
         call(connect())
+
+
+class Unreadable:
+    """It can be unpickled on rank 0 alone."""
+
+    def __reduce__(self):
+        return _only_on_rank_0, ()
+
+
+def _only_on_rank_0():
+    return 1 / (not connect().rank)
+
+
+@scenario
+def awkward_values(comm, framework):
+    tensor = framework.tensor([comm.rank])
+    error = caught(comm.gather, [Unreadable(), tensor])[0]
+    first, again = comm.broadcast([tensor, tensor], 1)
+    return error, first is again, framework.numpy(first).tolist(), comm.sum([2**61, np.uint64(2**62)])
+
+
+@pytest.mark.on("torch")
+def test_ties_and_large_integers_survive_and_a_failure_to_unpickle_is_one_ranks_own(framework):
+    rest = True, [1], [3 * 2**61, 3 * 2**62]
+    assert results(awkward_values, framework, 3, "torch") == [(None, *rest), *[(ZeroDivisionError, *rest)] * 2]

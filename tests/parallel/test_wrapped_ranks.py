@@ -308,3 +308,14 @@ def test_paddle_raises_where_one_ranks_reducer_would_wait_for_the_others(framewo
     error = outcomes(one_rank_evaluates, framework, 2)
     assert "Rank 1 would wait for rank 0" in error
     assert "paddle.no_grad()" in error
+
+
+@scenario
+def sends_a_shard(comm, framework):
+    weight = next(fsdp2(lambda: framework.mlp(reference.mlp_arrays())).parameters())
+    return [error_of(call, weight).partition(":")[0] for call in (comm.broadcast, comm.sum)]
+
+
+@pytest.mark.on("torch")
+def test_one_rank_cannot_send_a_tensor_that_lies_on_all(framework):
+    assert outcomes(sends_a_shard, framework, 2) == ["UnsupportedError"] * 2

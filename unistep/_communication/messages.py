@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import math
 import pickle
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError
+from unistep._errors import InvalidTypeError, UnsupportedError
 from unistep.backends import _registry
 from unistep.backends._backend import Backend
 from unistep.backends._tensors import Array, Tensor
@@ -33,32 +32,54 @@ class Message(NamedTuple):
     apart: list[Buffer]
 
 
-def pack(value: object, transport: Transport) -> Message:
-    file, apart = io.BytesIO(), []
+def check_whole(backend: Backend, tensor: Tensor) -> None:
+    if backend.tensors.shard(tensor) is not None:
+        raise UnsupportedError(
+            "A tensor whose elements lie on several ranks cannot be sent by one. Call unistep.to_numpy on it on all."
+        )
 
-    def stand_in(thing: object) -> tuple[Any, ...] | None:
+
+def pack(value: object, transport: Transport) -> Message:
+    """A pickle of the tensors' descriptions, and then one of the value, which refers to them by number."""
+    pickled, apart = io.BytesIO(), []
+    described: list[tuple[Any, ...]] = []
+    seen: dict[int, tuple[int, object]] = {}  # Each is held, so that no other object gets its id.
+
+    def number(thing: object) -> int | None:
         if (backend := backend_of(thing)) is None:
             return None
-        tensors, info = backend.tensors, backend.tensors.describe(thing)
-        if info.size and not info.sparse and transport.takes(thing):
-            apart.append(tensors.library.reshape(tensors.snapshot(thing), (-1,)))
-            return backend.name, info.shape, info.dtype, None, info.device == "cpu"
-        return backend.name, info.shape, info.dtype, tensors.to_numpy(thing), info.device == "cpu"
+        if id(thing) not in seen:
+            check_whole(backend, thing)
+            tensors, info = backend.tensors, backend.tensors.describe(thing)
+            if direct := bool(info.size) and not info.sparse and transport.takes(thing):
+                apart.append(tensors.library.reshape(tensors.snapshot(thing), (-1,)))
+            array = None if direct else tensors.to_numpy(thing)
+            seen[id(thing)] = len(described), thing
+            described.append((backend.name, info.shape, info.dtype, array, info.device == "cpu"))
+        return seen[id(thing)][0]
 
     try:
-        _Pickler(file, stand_in).dump(value)
+        _Pickler(pickled, number).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InvalidTypeError(f"Only tensors and what can be pickled can go to another rank ({error}).") from error
+    file = io.BytesIO()
+    pickle.dump(described, file, protocol=5)
+    file.write(pickled.getbuffer())
     return Message(np.frombuffer(file.getbuffer(), np.uint8), apart)
 
 
-def unpack(data: Array, transport: Transport, fetch: Callable[[Buffer], Buffer]) -> Any:
-    """`fetch` fills a buffer with the next of the tensors that were set apart."""
-    return _Unpickler(io.BytesIO(data.data), functools.partial(_tensor, transport, fetch)).load()
+def fetched(data: Array, transport: Transport, fetch: Callable[[Buffer], Buffer]) -> Callable[[], Any]:
+    """What unpickles the value. That can fail on one rank alone, so all the communication comes before it.
+
+    `fetch` fills a buffer with the next of the tensors that were set apart.
+    """
+    file = io.BytesIO(data.data)
+    tensors = [_tensor(transport, fetch, described) for described in pickle.load(file)]
+    return _Unpickler(file, tensors.__getitem__).load
 
 
-def _tensor(transport: Transport, fetch: Callable[[Buffer], Buffer], stand_in: tuple[Any, ...]) -> Tensor:
-    name, shape, dtype, array, on_host = stand_in
+def _tensor(transport: Transport, fetch: Callable[[Buffer], Buffer], described: tuple[Any, ...]) -> Tensor:
+    name, shape, dtype, array, on_host = described
     tensors = _registry.load(name).tensors
     if array is None:
         return tensors.library.reshape(fetch(transport.empty(math.prod(shape), dtype, on_host)), shape)

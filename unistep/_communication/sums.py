@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from unistep import _nests
-from unistep._communication.messages import backend_of
+from unistep._communication.messages import backend_of, check_whole
 from unistep._communication.wire import Wire, digest
 from unistep._errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 
 _LABEL = "comm.sum()"
+_SAFE = 2.0**62
 # Engines differ in the narrow types that they add, and in how they round or overflow in them.
 _ADDED_AS = {
     **{dtype: dtype for dtype in ("float32", "float64", "complex64", "complex128")},
@@ -28,9 +29,12 @@ def total(wire: Wire, value: Any) -> Any:
 
     def describe() -> tuple[list[Any], list[float]]:
         description = [(paths[index], _kind(wire, leaves[index])) for index in order]
-        return description, [digest(description)]
+        wide = (leaves[i] for i, (_, kind) in zip(order, description, strict=True) if kind[1] in ("int64", "uint64"))
+        largest = max((np.abs(_on_host(leaf).astype(float)).max(initial=0) for leaf in wide), default=0)
+        return description, [digest(description), largest]
 
-    description, digests = wire.prepared(_LABEL, describe)
+    description, numbers = wire.prepared(_LABEL, describe)
+    digests, may_wrap = numbers[:, 0], numbers[:, 1].sum() >= _SAFE
     if (digests != digests[0]).any():
         raise CommunicationError(_difference(wire.gather(_LABEL, description)))
     results: dict[int, Any] = {}
@@ -45,16 +49,22 @@ def total(wire: Wire, value: Any) -> Any:
     for dtype, indices in on_host.items():
         arrays = [_on_host(leaves[index]) for index in indices]
         flat = wire.sum_buffer(np.concatenate(arrays, axis=None, dtype=dtype, casting="unsafe"))
-        parts = np.split(flat, np.cumsum([array.size for array in arrays])[:-1])
-        for index, array, part in zip(indices, arrays, parts, strict=True):
-            results[index] = _like(leaves[index], _narrowed(part.reshape(array.shape), array.dtype))
+        # No integer is wider, so a rough sum shows whether this one has wrapped round.
+        needs_rough = may_wrap and dtype == "int64"
+        rough = wire.sum_buffer(np.concatenate(arrays, axis=None, dtype=float)) if needs_rough else flat
+        cuts = np.cumsum([array.size for array in arrays])[:-1]
+        for index, array, part, near in zip(indices, arrays, np.split(flat, cuts), np.split(rough, cuts), strict=True):
+            results[index] = _like(leaves[index], _narrowed(part, near, array.dtype).reshape(array.shape))
     return _nests.unflatten(structure, (results[index] for index in range(len(leaves))))
 
 
-def _narrowed(array: Any, dtype: Any) -> Any:
+def _narrowed(array: Any, rough: Any, dtype: Any) -> Any:
     result = array.astype(dtype)
-    if dtype.kind in "iu" and dtype.itemsize < 8 and (result != array).any():
-        raise InvalidValueError(f"The sum does not fit in {dtype}. Cast the values to a wider type first.")
+    if (
+        dtype.kind in "iu"
+        and (result != array if dtype.itemsize < 8 else abs(result.astype(float) - rough) > _SAFE).any()
+    ):
+        raise InvalidValueError(f"The sum does not fit in {dtype}. Cast the values to a wider type, or to floats.")
     return result
 
 
@@ -62,6 +72,7 @@ def _kind(wire: Wire, leaf: Any) -> tuple[tuple[int, ...], str, bool]:
     """Its shape and type, and whether it is added on its device. Those on the host share one call."""
     on_device = False
     if backend := backend_of(leaf):
+        check_whole(backend, leaf)
         info = backend.tensors.describe(leaf)
         shape, dtype = info.shape, info.dtype
         if info.device != "cpu" and dtype in ("float32", "float64") and not info.sparse:

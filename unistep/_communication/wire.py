@@ -91,7 +91,8 @@ class Wire:
         message, numbers = self.prepared(label, lambda: self._packed(value))
         lengths = numbers[:, 0].astype(int)
         rows = self.gather_bytes(padded(message.data, lengths.max()))
-        return [self._unpacked(rows[rank, : lengths[rank]], message, rank) for rank in range(self.size)]
+        loads = [self._fetched(rows[rank, : lengths[rank]], message, rank) for rank in range(self.size)]
+        return [load() for load in loads]
 
     def broadcast(self, label: str, value: object, root: int = 0) -> Any:
         message, numbers = self.prepared(label, lambda: self._packed(value if self.rank == root else None, root))
@@ -99,7 +100,7 @@ class Wire:
         if (roots != root).any():
             raise CommunicationError(f"The ranks name different roots for a broadcast: {sorted(set(roots.tolist()))}.")
         data = message.data if self.rank == root else np.empty(lengths[root], np.uint8)
-        return self._unpacked(self.broadcast_buffer(data, root), message, root)
+        return self._fetched(self.broadcast_buffer(data, root), message, root)()
 
     def send(self, value: object, rank: int) -> None:
         message = messages.pack(value, self.transport)
@@ -116,7 +117,7 @@ class Wire:
         mark, length = fetch(np.empty(16, np.uint8)).view(np.int64)
         if mark != _MESSAGE:
             raise JOB.fail(f"Rank {self.rank} is in comm.receive(), but rank {rank} is not sending to it.")
-        return messages.unpack(fetch(np.empty(length, np.uint8)), self.transport, fetch)
+        return messages.fetched(fetch(np.empty(length, np.uint8)), self.transport, fetch)()
 
     def split(self, groups: Sequence[Sequence[int]]) -> Transport | None:
         own: Transport | None = JOB.call(self.transport, self._label, None, self.transport.split, groups)
@@ -157,9 +158,9 @@ class Wire:
         message = messages.pack(value, self.transport)
         return message, (len(message.data), *more)
 
-    def _unpacked(self, data: Array, own: messages.Message, root: int) -> Any:
+    def _fetched(self, data: Array, own: messages.Message, root: int) -> Callable[[], Any]:
         apart = iter(own.apart)
-        return messages.unpack(
+        return messages.fetched(
             data, self.transport, lambda empty: self.broadcast_buffer(next(apart) if root == self.rank else empty, root)
         )
 
