@@ -19,7 +19,7 @@ def summary(framework, result):
     return framework.numpy(result.x).tolist(), result.history, result.reason, result.iterations
 
 
-@scenario(ranks=[2])
+@scenario
 def different_terms(comm, framework):
     terms, x0, _ = least_squares(framework, (3,))
     return [summary(framework, minimize(terms[comm.rank], x0, comm=comm, iterations=5))] + [
@@ -32,7 +32,7 @@ def test_two_ranks_equal_one(framework):
     assert first == second == alone
 
 
-@scenario(ranks=[2])
+@scenario
 def shared_batches(comm, framework):
     def fn(x, batch):
         loss = framework.mean((x - batch) ** 2)
@@ -51,7 +51,7 @@ def test_ranks_share_a_terms_mean(framework):
     np.testing.assert_allclose(first[1]["data"], [np.mean((x - DATA) ** 2) for x in (1, expected)], rtol=1e-12)
 
 
-@scenario(ranks=[2], on=["torch", "tensorflow", "paddle", "mindspore"])
+@scenario
 def different_networks(comm, framework):
     layer = framework.dense(np.full((1, 3), comm.rank), [1 + comm.rank])
     framework.set_trainable(layer.bias, False)
@@ -66,7 +66,7 @@ def test_all_fit_the_network_of_rank_0(autodiff):
     assert (first[1], original[1]) == (1, 2)
 
 
-@scenario(ranks=[3])
+@scenario
 def endings(comm, framework):
     """Rank 0 holds no term, and only rank 2 asks for anything."""
     is_last, found = comm.rank == 2, {}
@@ -106,7 +106,7 @@ def test_one_rank_stops_all(framework):
         assert list(runs[0][1]) == ["total", "term", "valley"]
 
 
-@scenario(ranks=[3])
+@scenario
 def failures(comm, framework):
     is_last, fn, messages = comm.rank == 2, towards(1), []
 

@@ -27,7 +27,6 @@ from pathlib import Path
 from tests.parallel import supervisor
 from tests.processes import ROOT
 
-SCENARIOS = {}
 _JOBS = {}
 BIN = Path(sys.executable).parent
 _RANK = """import os
@@ -37,14 +36,11 @@ os.execv({python!r}[0], {python!r})
 """
 
 
-def scenario(function=None, *, on=None, ranks=None, engines=None):
-    """Marks `function(comm, framework)`. The options narrow the jobs that run it.
+def scenario(function):
+    """Marks `function(comm, framework)` as one that runs on the ranks. They find it by its name in its module.
 
-    `shared_folder()` is the same on all of a job's ranks. A scenario that raises on only some ranks ends the job.
+    `shared_folder()` is the same on all of them. A scenario that raises on only some ranks ends the job.
     """
-    if function is None:
-        return functools.partial(scenario, on=on, ranks=ranks, engines=engines)
-    SCENARIOS.setdefault(function.__module__, {})[function.__name__] = function, (on, ranks, engines)
     return function
 
 

@@ -14,7 +14,7 @@ from unistep.optimizers import SGD, AdamW
 from unistep.porting import compare
 
 
-@scenario(ranks=(3,))
+@scenario
 def changing_counts(comm, framework):
     """Three ranks, then one, then two, then three. Each stretch ends in mid-window."""
     path, data = shared_folder() / "counts.safetensors", iter(batches(12))
@@ -43,7 +43,7 @@ def test_a_run_resumes_on_any_number_of_ranks(framework):
     assert (extra, files) == ([3, 1, 2], ["counts.safetensors"])
 
 
-@scenario(on=("torch", "tensorflow", "paddle", "mindspore"), ranks=(2,))
+@scenario
 def resumed(comm, framework):
     path, found = shared_folder() / "resumed.safetensors", []
     dropout = 0.0 if framework.name == "mindspore" else 0.5  # The state of its dropout cannot be read.
@@ -68,7 +68,7 @@ def test_the_same_ranks_resume_bit_for_bit_with_their_own_random_state(autodiff)
     small.assert_identical(*agreed(results(resumed, autodiff, 2)))
 
 
-@scenario(on=("numpy",))
+@scenario
 def more_ranks(comm, framework):
     path, alone = shared_folder() / "alone.safetensors", comm.split(comm.rank)
     np.random.seed(100)
@@ -84,7 +84,7 @@ def test_a_rank_that_the_saved_run_lacked_keeps_its_generators(framework):
     assert results(more_ranks, framework, 3) == [np.random.RandomState(seed).random() for seed in (100, 1, 2)]
 
 
-@scenario(on=("numpy",))
+@scenario
 def failures(comm, framework):
     folder, is_last = shared_folder(), comm.rank == comm.size - 1
     step, read = small.mlp(framework, AdamW(0.1), comm=comm, shard_state=True)
@@ -116,7 +116,7 @@ def test_a_save_or_load_that_fails_on_one_rank_fails_on_all_and_changes_nothing(
         assert (unchanged, count) == (True, 1)
 
 
-@scenario(on=("torch",))
+@scenario
 def saved_while_frozen(comm, framework):
     """As a discriminator is, while its generator trains."""
     step, read = small.mlp(framework, problems.clipped_adamw(), comm=comm, accumulate=2)
@@ -134,7 +134,7 @@ def test_a_save_keeps_the_sum_of_a_weight_that_is_frozen_for_the_moment(framewor
     assert_close(agreed(results(saved_while_frozen, framework, 2)), by_hand([joined(*batches(2))])[0])
 
 
-@scenario(on=("torch",))
+@scenario
 def new_head(comm, framework):
     nn, path, batch = framework.library.nn, shared_folder() / "head", shard(batches(1)[0], comm)
     for is_saved in (True, False):
@@ -154,7 +154,7 @@ def test_a_new_layer_that_a_load_leaves_out_still_gets_rank_0s_values(framework)
     small.assert_identical(*results(new_head, framework, 2))
 
 
-@scenario(on=("torch",))
+@scenario
 def bad_extra_state(comm, framework):
     class Layer(framework.library.nn.Linear):
         def get_extra_state(self):
@@ -174,7 +174,7 @@ def test_a_layer_that_cannot_be_saved_on_one_rank_fails_on_all(framework):
         assert after == "no error"
 
 
-@scenario(on=("numpy",))
+@scenario
 def recorded(comm, framework):
     paths = [shared_folder() / name for name in ("ranks.jsonl", "alone.jsonl")]
     for path, group in zip(paths, (comm, comm.split(comm.rank)), strict=True):

@@ -289,7 +289,7 @@ def test_buffers_are_counted(job):
     assert job.results(buffers) == [([sum(range(job.size))] * 5, [1] * 3, 2, 26)] * job.size
 
 
-@scenario(engines=["torch"])
+@scenario
 def torch_buffers(comm, framework):
     own = framework.tensor([comm.rank, 1.0])
     takes, total = comm._wire.transport.takes, comm._wire.sum_buffer(own)
@@ -302,7 +302,7 @@ def test_torch_adds_its_tensors_where_they_are(framework):
     assert results(torch_buffers, framework, 3, "torch") == [(True, True, [3, 3], [False] * 3)] * 3
 
 
-@scenario(on=["numpy"])
+@scenario
 def in_pieces(comm, framework):
     from unistep._communication import mpi
 
@@ -316,7 +316,7 @@ def test_mpi_moves_large_buffers_in_pieces(framework):
     assert results(in_pieces, framework, 3) == [(used([0, 1, 2], rank), list(range(0, 69, 3))) for rank in range(3)]
 
 
-@scenario(on=["numpy"], ranks=[2])
+@scenario
 def dropped_group(comm, framework):
     group = comm.split(0)
     handle = group._wire.transport._group

@@ -15,7 +15,6 @@ from unistep import InvalidTypeError, InvalidValueError, TrainOneStep, WithLoss,
 from unistep.optimizers import SGD, Adagrad, AdamW, Group, Momentum
 from unistep.schedules import Manual, StepDecay
 
-AUTODIFF = ("torch", "tensorflow", "paddle", "mindspore")
 SPARSE = ("torch", "tensorflow", "paddle")
 
 
@@ -141,7 +140,7 @@ def test_all_skip_for_one_and_an_empty_batch_counts_for_nothing(framework, ranks
     assert_close(weight, [-0.1], 1e-7)
 
 
-@scenario(on=AUTODIFF)
+@scenario
 def overflow(comm, framework):
     step, weight = small.linear(framework, SGD(lr=0.01), dtype="float16", comm=comm, compile=False)
     scales = []
@@ -188,7 +187,7 @@ TABLE = np.arange(4000.0).reshape(1000, 4) / 4000
 TOKENS = np.array([5, 5, 7, 900, 5, 3, 900, 900, 8, 1, 7, 999])
 
 
-@scenario(on=SPARSE)
+@scenario
 def sparse(comm, framework):
     found = []
     for options in ({}, {"accumulate": 2}, {"shard_state": True}, {"dense_rank": 1}):
@@ -223,7 +222,7 @@ def test_sparse_gradients_stay_sparse(framework, ranks):
     assert is_small[:2] == (True, True)
 
 
-@scenario(on=AUTODIFF)
+@scenario
 def normalised(comm, framework):
     step, read = small.normalised(framework, SGD(lr=0.1), seed=comm.rank, comm=comm, compile=False)
     start, data = read(), shard(batches(1)[0], comm)
@@ -244,7 +243,7 @@ def test_ranks_start_from_rank_0_and_share_their_statistics(autodiff, ranks):
     small.assert_identical(after_skip, after)
 
 
-@scenario(on=("torch", "tensorflow"))
+@scenario
 def built_late(comm, framework):
     if framework.name == "torch":
         framework.library.manual_seed(comm.rank)
@@ -265,7 +264,7 @@ def test_weights_made_in_the_first_call_are_rank_0s_in_that_call(framework):
     assert_close([loss, count], [np.mean((data @ weight.T + bias - label) ** 2), 1])
 
 
-@scenario(on=("tensorflow",))
+@scenario
 def regularised(comm, framework):
     import keras
 
@@ -328,7 +327,7 @@ def test_ranks_that_differ_all_get_an_error_and_can_go_on(framework, ranks):
     assert copying.startswith("UnsupportedError")
 
 
-@scenario(on=("numpy",))
+@scenario
 def different_optimizers(comm, framework):
     def make(optimizer):
         return TrainOneStep(print, optimizer, {"a": np.ones(1), "b": np.ones(1)}, comm=comm)
@@ -363,7 +362,7 @@ def test_optimizers_that_would_move_the_ranks_apart_are_refused(framework):
     assert [error for error, words in zip(errors, expected, strict=True) if words not in error] == []
 
 
-@scenario(on=("torch",))
+@scenario
 def frozen_and_built_late(comm, framework):
     nn = framework.library.nn
     framework.library.manual_seed(comm.rank)

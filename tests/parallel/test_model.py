@@ -30,7 +30,6 @@ from unistep.schedules import ReduceOnPlateau
 SIZES = {1: [(4, 4, 3)], 2: [(3,), (4, 2, 5)], 3: [(), (4, 1, 3, 2), (5, 2)]}
 QUIET = {"verbose": False}
 
-framework_free = scenario(on=("numpy",), ranks=(3,))
 on_numpy = pytest.mark.on("numpy")
 
 
@@ -206,7 +205,7 @@ def classifier(**options):
     return Model(Scores(), lambda out, label: (out.sum(), [np.zeros(1)]), SGD(), kinds, loss_reduction="sum", **options)
 
 
-@framework_free
+@scenario
 def random_shards(comm, framework):
     found, usual = [], tally._BYTES_AN_EXCHANGE
     for seed in range(12):
@@ -224,7 +223,7 @@ def test_any_shards_give_the_figures_of_their_batches_taken_in_turn(framework):
             assert [row[name], row[f"val_{name}"]] == pytest.approx([value, value], rel=1e-12)
 
 
-@framework_free
+@scenario
 def odd_batches(comm, framework):
     data = own(comm)
     if comm.rank == 2:
@@ -266,7 +265,7 @@ def test_a_model_without_an_optimizer_evaluates_rank_0s_weights_and_predicts_for
     assert_close(outputs, [models.forward(arrays, models.data(rank + 1)[0]) for rank in range(size)])
 
 
-@framework_free
+@scenario
 def communicating(comm, framework):
     model = Model(Scores(), lambda out, label: (comm.sum(1.0) * out.mean(), []), comm=comm)
     return model.eval(own(comm))["loss"]
@@ -277,7 +276,7 @@ def test_a_forward_pass_that_needs_every_rank_can_be_evaluated_on_unequal_shards
     assert agreed(results(communicating, framework)) == pytest.approx(3 * joined(*calls(3))[0].mean(), abs=1e-6)
 
 
-@framework_free
+@scenario
 def written(comm, framework):
     folder, seen = shared_folder() / "written" / str(comm.rank), []
     callbacks = [
@@ -306,7 +305,7 @@ def test_rank_0_alone_prints_and_writes_and_callbacks_run_everywhere(framework):
     assert [{name: float(value) for name, value in row.items()} for row in log] == rows
 
 
-@framework_free
+@scenario
 def traffic(comm, framework):
     data, model, counts = models.batches(), models.mlp(None, None, [bias, Largest(), Median()], comm=comm), []
     fit(model, 1, data, callbacks=On(batch_end=lambda run: counts.append(comm.traffic.calls)))
@@ -320,7 +319,7 @@ def test_a_batch_costs_one_call_more_than_its_step(framework):
     assert results(traffic, framework) == [1, 1, 1]
 
 
-@framework_free
+@scenario
 def failures(comm, framework):
     folder, is_last, data = shared_folder() / "failures", comm.rank == 2, own(comm)
     model, log = models.mlp(comm=comm), folder / "log.csv"
@@ -395,7 +394,7 @@ def stopped_early(data, tested, optimizer, **options):
     return [history["val_loss"], history["lr"], stopper.best_epoch, *models.weights(model)]
 
 
-@framework_free
+@scenario
 def deciding(comm, framework):
     found = []
     for optimizer, options in ((AdamW, {"ema": 0.5}), (ScheduleFreeAdamW, {})):
@@ -475,7 +474,7 @@ def test_the_same_ranks_resume_bit_for_bit_from_any_batch(framework):
     assert found[0][0][1] != found[1][0][1]
 
 
-@framework_free
+@scenario
 def asked_on_one_rank(comm, framework):
     unbroken, found, pressed = Job(comm, framework, "").train(), {}, []
     with ctrl_c() as press:
@@ -533,7 +532,7 @@ def test_ctrl_c_on_one_rank_stops_eval_on_all(framework):
     assert (found["eval"], found["handler"]) == (True, True)
 
 
-@framework_free
+@scenario
 def pressed_twice(comm, framework):
     told = []
 
@@ -553,7 +552,7 @@ def test_a_second_ctrl_c_waits_for_nobody(framework):
     assert results(pressed_twice, framework) == [(True, [])] * 3
 
 
-@framework_free
+@scenario
 def changing_counts(comm, framework):
     """An epoch on three ranks, a batch on two, and that epoch again on one, then a last one on three."""
     path, found = shared_folder() / "changing", []
@@ -596,7 +595,7 @@ def distributed_loader(framework, comm):
     return DataLoader(items, batch_sampler=DistributedBatchSampler(items, 2, comm.size, comm.rank, shuffle=True))
 
 
-@scenario(on=("torch", "paddle"))
+@scenario
 def sampled(comm, framework):
     path, found = shared_folder() / "sampled-{batches}", []
     for resume in (None, str(path).format(batches=3)):
@@ -633,7 +632,7 @@ def unbuilt(framework, comm, optimizer):
     return Model(net, framework.mse, optimizer, kinds, comm=comm, **models.EAGER if optimizer else {})
 
 
-@scenario(on=("torch", "tensorflow"))
+@scenario
 def built_late(comm, framework):
     data, path = models.batches() if comm.rank else [], shared_folder() / "late-{epoch}"
     reader, first, second = (unbuilt(framework, comm, optimizer) for optimizer in (None, SGD(0.1), SGD(0.1)))
@@ -654,7 +653,7 @@ def test_a_rank_without_data_can_have_a_network_that_is_built_by_its_first_call(
     assert again == unbroken
 
 
-@scenario(on=("torch",))
+@scenario
 def wrapped(comm, framework):
     found = []
     for wrap in (ddp, fsdp2):

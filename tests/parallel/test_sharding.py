@@ -107,7 +107,7 @@ CHAINS = {
 }
 
 
-@scenario(on=("numpy",))
+@scenario
 def every_rule(comm, framework):
     makers = {name: getattr(optimizers, name) for name in RULES} | CHAINS
     return {
@@ -157,7 +157,7 @@ def test_half_complex_transposed_and_constrained_weights(framework):
         assert_close(weights, expected, 1e-6)
 
 
-@scenario(on=("numpy", "torch"))
+@scenario
 def averaged(comm, framework):
     found = []
     for _, optimizer, weights in both_ways(comm, framework, lambda: ScheduleFreeAdamW(0.1), [(64, 3), (2,)]):
@@ -171,7 +171,7 @@ def test_an_optimizers_average_is_whole(framework):
     assert_close(*agreed(results(averaged, framework, 3)), 1e-6)
 
 
-@scenario(on=("numpy",))
+@scenario
 def changes(comm, framework):
     """State from before the sharding, a skip, a weight that thaws, and a rule that stops being elementwise."""
     found, errors = [], []

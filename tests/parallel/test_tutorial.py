@@ -29,7 +29,7 @@ def run_example(backend, folder, comm, epochs, name="data_parallel", **options):
     return printed.getvalue()
 
 
-@scenario(on=("torch", "tensorflow", "paddle", "mindspore"), ranks=(3,), engines=("mpi",))
+@scenario
 def tutorial(comm, framework):
     """Two ranks and then three, while the odd one out does it all alone."""
     group, folder = comm.split(comm.rank == 2), shared_folder() / "tutorial"

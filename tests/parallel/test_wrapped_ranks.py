@@ -64,15 +64,12 @@ def multi_worker(build):
 WRAPPERS = {"torch": (ddp, fsdp2), "paddle": (data_parallel,), "tensorflow": (multi_worker,)}
 
 
-def for_each_wrapper(function=None, **limits):
-    if function is None:
-        return functools.partial(for_each_wrapper, **limits)
-
+def for_each_wrapper(function):
     @functools.wraps(function)
     def each(comm, framework):
         return [function(comm, framework, wrap) for wrap in WRAPPERS[framework.name]]
 
-    return scenario(each, **limits)
+    return scenario(each)
 
 
 def outcomes(function, framework, ranks):
@@ -133,7 +130,7 @@ def test_accumulation_a_skip_and_a_rank_that_runs_out(framework, ranks):
         assert counts == [3, 1]
 
 
-@for_each_wrapper(ranks=(2,))
+@for_each_wrapper
 def sums(comm, framework, wrap):
     def loss(output, label):
         return framework.sum((output - label) ** 2)
@@ -151,7 +148,7 @@ def test_summed_losses_and_globs_on_the_bare_models_names(framework):
         assert_close(weights, [start[0] - 0.36 * grads[0], start[1] - 0.36 * grads[1], *start[2:]])
 
 
-@for_each_wrapper(ranks=(3,))
+@for_each_wrapper
 def without_rows(comm, framework, wrap):
     """Rank 0 never has a batch, and rank 1's count for nothing and are not finite."""
     step, read = mlp(framework, wrap, batch_weight=lambda data, _: len(data) * (comm.rank - 1), compile=False)
@@ -166,7 +163,7 @@ def test_ranks_with_no_batch_or_one_of_no_weight(framework):
         assert_close(weights, by_hand(batches(2))[0])
 
 
-@for_each_wrapper(ranks=(3,))
+@for_each_wrapper
 def resuming(comm, framework, wrap):
     """Wrapped on three ranks, bare on one, bare on two and wrapped again. Each stretch ends in mid-window."""
     path, data = shared_folder() / f"{wrap.__name__}.safetensors", iter(batches(12))
@@ -194,7 +191,7 @@ def test_one_checkpoint_serves_other_rank_counts_and_the_bare_model(framework):
         assert_close(average, [(a + b) / 8 + c / 4 + d / 2 for a, b, c, d in zip(*stages, strict=True)])
 
 
-@for_each_wrapper(ranks=(2,))
+@for_each_wrapper
 def statistics(comm, framework, wrap):
     arrays, norms = reference.mlp_arrays(), []
 
@@ -215,7 +212,7 @@ def test_running_means_are_those_of_the_whole_batches(framework):
         assert_close([mean], [0.09 * first + 0.1 * second])
 
 
-@for_each_wrapper(ranks=(2,))
+@for_each_wrapper
 def another_comm(comm, framework, wrap):
     return error_of(mlp, framework, wrap, comm=comm.split(comm.rank))
 
@@ -224,7 +221,7 @@ def test_a_comm_of_other_ranks_is_refused(framework):
     assert all("comm has 1 rank, but" in error for error in outcomes(another_comm, framework, 2))
 
 
-@scenario(ranks=(2,))
+@scenario
 def sharded_state(comm, framework):
     step, read = mlp(framework, WRAPPERS[framework.name][0], shard_state=True, compile=False)
     for batch in batches(3):
@@ -236,7 +233,7 @@ def test_state_can_be_sharded_over_the_wrappers_ranks(framework):
     assert_close(outcomes(sharded_state, framework, 2), by_hand(batches(3))[0])
 
 
-@for_each_wrapper(on=("torch", "paddle"), ranks=(2,))
+@for_each_wrapper
 def stray_calls(comm, framework, wrap):
     """A call with gradients on sets a wrapper up to average in the next backward pass."""
     model = wrap(lambda: framework.mlp(reference.mlp_arrays()))
@@ -254,7 +251,7 @@ def test_calls_of_the_model_between_steps_change_nothing(framework):
         assert_close(weights, by_hand(batches(3))[0])
 
 
-@for_each_wrapper(ranks=(2,))
+@for_each_wrapper
 def hidden(comm, framework, wrap):
     model = wrap(lambda: framework.mlp(reference.mlp_arrays()))
     optimizer, weights = problems.clipped_adamw(), named_weights(model)
@@ -280,7 +277,7 @@ def fitted(framework, wrap, part, count, path):
     return in_torch_layout(framework, network), model.eval(test[:count])
 
 
-@for_each_wrapper(ranks=(2,))
+@for_each_wrapper
 def in_a_model(comm, framework, wrap):
     return fitted(framework, wrap, lambda batch: shard(batch, comm), 2 - comm.rank, shared_folder() / "model")
 
@@ -295,7 +292,7 @@ def test_model_trains_evaluates_unequal_data_and_restores_the_best(framework):
         assert figures["loss"] == pytest.approx(reference.mlp_loss_and_grads(weights, *seen)[0], abs=1e-5)
 
 
-@scenario(on=("paddle",), ranks=(2,))
+@scenario
 def one_rank_evaluates(comm, framework):
     step, _ = mlp(framework, data_parallel)
     if comm.rank:

@@ -382,7 +382,10 @@ def refusals(comm, framework):
         "model.reshard() first": [error_of(WithGrad(gathered, framework.mse), *batches(1)[0])],
         "Record the bare model": [error_of(mlp(framework, fsdp2)[0].record(shared_folder() / "log").__enter__)],
         "tensor parallelism": [error_of(train, columns)],
-        "SyncBatchNorm needs": [error_of(train, fully_shard(synchronized), batch_weight=lambda *_: comm.rank)],
+        "SyncBatchNorm needs": [
+            error_of(train, copy.deepcopy(synchronized), comm=comm, batch_weight=lambda *_: comm.rank),
+            error_of(train, fully_shard(synchronized), batch_weight=lambda *_: comm.rank),
+        ],
         "used different weights": [error_of(train, fully_shard(heads))],
     }
 

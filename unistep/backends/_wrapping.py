@@ -79,6 +79,23 @@ class Wrapping:
         return None
 
 
+class Synchronized(Wrapping):
+    """A bare model with SyncBatchNorm, whose passes mix the ranks' batches and gradients."""
+
+    name = "SyncBatchNorm"
+    reduces_gradients = True
+
+    def __init__(self, layers: Sequence[Module], kind: Any) -> None:
+        self._layers, self._kind = layers, kind
+
+    @classmethod
+    def among(cls, layers: Sequence[Module], kind: Any) -> Synchronized | None:
+        return cls(layers, kind) if any(isinstance(layer, kind) for layer in layers) else None
+
+    def why_passes_communicate(self) -> str:
+        return why_synchronized(self._layers, self._kind)
+
+
 def layers_around(
     backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor], wrappers: Any
 ) -> list[Module]:
@@ -107,9 +124,10 @@ def _all_objects() -> list[Any]:
     return things
 
 
-def has_training(layers: Sequence[Module], kind: Any) -> bool:
-    """Whether a step would run a layer of this kind in training mode, as it does all of a model that is not in it."""
-    return any(isinstance(layer, kind) and (layer.training or not layers[0].training) for layer in layers)
+def why_synchronized(layers: Sequence[Module], kind: Any) -> str:
+    """`kind` is the framework's SyncBatchNorm. A step trains all of a model whose root is not in training mode."""
+    trains = any(isinstance(layer, kind) and (layer.training or not layers[0].training) for layer in layers)
+    return "SyncBatchNorm needs a batch on every rank. Give the ranks equally many" if trains else ""
 
 
 def only_group(name: str, groups: Iterable[Processes]) -> Processes:

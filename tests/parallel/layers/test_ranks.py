@@ -344,7 +344,7 @@ OPTIMIZERS = {
 }
 
 
-@scenario(on=["torch"])
+@scenario
 def optimizers(comm, framework):
     found = {}
     for name, make in OPTIMIZERS.items():
@@ -437,7 +437,7 @@ def test_the_tutorial(autodiff):
     assert autodiff.name != "torch" or spread[1] > 88
 
 
-@scenario(on=["torch"])
+@scenario
 def extra_states(comm, framework):
     class Block(framework.library.nn.Linear):
         def get_extra_state(self):
@@ -462,7 +462,7 @@ def test_a_checkpoint_has_every_blocks_extra_state(autodiff):
     assert outcome(extra_states, autodiff)[:2] == [[10, 11], [12, 13, 14]]
 
 
-@scenario(on=["tensorflow"])
+@scenario
 def regularized(comm, framework):
     import keras
 
@@ -502,7 +502,7 @@ MISTAKES = {
 }
 
 
-@scenario(on=["torch"])
+@scenario
 def mistakes(comm, framework):
     nn, pair = framework.library.nn, groups(comm)[2]
 

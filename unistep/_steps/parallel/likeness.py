@@ -68,12 +68,7 @@ class Likeness:
         if wanted := set().union(*news):
             Broadcast(wire, tensors, 0, [tensor for name, tensor in named.items() if name in wanted])()
             model.after_write()
-        self.accept(step)
-
-    def accept(self, step: TrainOneStep) -> None:
-        """The ranks' models are equal now."""
-        identity = step._objective.backend.tensors.identity
-        self._shared = {identity(each): each for each in step._model_tensors().named().values()}
+        self._shared = {tensors.identity(each): each for each in step._model_tensors().named().values()}
         self._weights = None
 
     def _facts(

@@ -127,7 +127,7 @@ class Pipeline(Divided):
 
     def after_load(self, step: TrainOneStep) -> None:
         super().after_load(step)
-        self._copies.accept(step)
+        self._copies.restore(step)  # A mapping can have left out weights that each rank has made for itself.
         self._placed = {member.name for member in step.optimizer._planner.roster.members if member.trainable}
 
     def _agree(self, step: TrainOneStep, weights: Sequence[Tensor]) -> None:

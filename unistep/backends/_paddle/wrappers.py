@@ -15,7 +15,15 @@ from unistep.backends._backend import LayerTreeBackend, Module
 from unistep.backends._paddle import transport
 from unistep.backends._tensors import Tensor
 from unistep.backends._transport import DEFAULT_TIMEOUT
-from unistep.backends._wrapping import Processes, Wrapping, attributes_set, has_training, layers_around, only_group
+from unistep.backends._wrapping import (
+    Processes,
+    Synchronized,
+    Wrapping,
+    attributes_set,
+    layers_around,
+    only_group,
+    why_synchronized,
+)
 
 
 def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor]) -> Wrapping | None:
@@ -33,7 +41,7 @@ def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence
     wrappers = [layer for layer in layers if isinstance(layer, paddle.DataParallel) and hasattr(layer, "_reducer")]
     if wrappers and any(getattr(weight, "no_sync", False) or weight.is_distributed for weight in _parameters(wrappers)):
         raise UnsupportedError("This DataParallel has weights that differ by rank, and a step keeps them all equal.")
-    return DataParallel(layers, wrappers) if wrappers else None
+    return DataParallel(layers, wrappers) if wrappers else Synchronized.among(layers, paddle.nn.SyncBatchNorm)
 
 
 def _parameters(wrappers: Sequence[Module]) -> Iterator[Tensor]:
@@ -73,9 +81,7 @@ class DataParallel(Wrapping):
     def why_passes_communicate(self) -> str:
         if self._waiting:
             return "It has called the model outside the step with gradients on. Evaluate under paddle.no_grad()"
-        if has_training(self._layers, paddle.nn.SyncBatchNorm):
-            return "SyncBatchNorm needs a batch on every rank. Give the ranks equally many"
-        return ""
+        return why_synchronized(self._layers, paddle.nn.SyncBatchNorm)
 
     def attach(self, on_detach: contextlib.ExitStack) -> None:
         for wrapper in self._wrappers:

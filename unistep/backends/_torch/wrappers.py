@@ -16,7 +16,15 @@ from unistep.backends._backend import LayerTreeBackend, Module
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, transport
 from unistep.backends._torch.tensors import is_dtensor
-from unistep.backends._wrapping import Processes, Wrapping, attributes_set, has_training, layers_around, only_group
+from unistep.backends._wrapping import (
+    Processes,
+    Synchronized,
+    Wrapping,
+    attributes_set,
+    layers_around,
+    only_group,
+    why_synchronized,
+)
 
 
 def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor]) -> Wrapping | None:
@@ -44,7 +52,7 @@ def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence
         raise UnsupportedError(
             "The weights are DTensors, but not FSDP2's. A step cannot train with tensor parallelism."
         )
-    return DataParallel(layers, wrappers) if wrappers else None
+    return DataParallel(layers, wrappers) if wrappers else Synchronized.among(layers, torch.nn.SyncBatchNorm)
 
 
 def processes_of(group: Any) -> Processes:
@@ -63,9 +71,7 @@ def _loaded(module: str, name: str) -> Any:
 
 
 def why_layers_communicate(layers: Sequence[Module]) -> str:
-    if has_training(layers, torch.nn.SyncBatchNorm):
-        return "SyncBatchNorm needs a batch on every rank. Give the ranks equally many"
-    return ""
+    return why_synchronized(layers, torch.nn.SyncBatchNorm)
 
 
 class DataParallel(Wrapping):
