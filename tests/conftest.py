@@ -4,6 +4,10 @@ A test that takes the fixture `framework` runs on each backend named by `--backe
 `autodiff` on those of them that can differentiate. `@pytest.mark.on(...)` narrows that. A test that takes
 neither runs with the NumPy backend, and one marked `across` runs when all backends are named. A framework that
 is named and not installed is an error, never a skip.
+
+TensorFlow and MindSpore take seconds to start or to compile, which would put CI past its time. So on those two, a test
+marked `long` needs `--long`. `long("tensorflow")` names the backends, and `long(unless=test)` keeps the cases for which
+`test(**parameters)` is true.
 """
 
 import importlib
@@ -22,6 +26,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--backends", default=",".join(frameworks.NAMES), help="comma-separated; all by default")
     parser.addoption("--no-queue", action="store_true", help="run MindSpore's operations at once, on one thread")
+    parser.addoption("--long", action="store_true", help="also run the long tests on TensorFlow and MindSpore")
 
 
 def chosen(config):
@@ -60,7 +65,13 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         # TensorFlow has only the ops engine, so "auto" has covered it.
         repeats = needs(item) == {"tensorflow"} and item.callspec.params.get("engine") == "ops"
-        return needs(item) <= selected and not repeats
+        return needs(item) <= selected and not repeats and (config.getoption("--long") or not is_long(item))
+
+    def is_long(item):
+        marker = item.get_closest_marker("long")
+        if marker is None or needs(item).isdisjoint(marker.args or ("tensorflow", "mindspore")):
+            return False
+        return not ("unless" in marker.kwargs and marker.kwargs["unless"](**item.callspec.params))
 
     selected = set(chosen(config))
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

@@ -14,6 +14,7 @@ def doctor(*arguments, folder=None, **variables):
     return processes.run("-m", "unistep", "doctor", *arguments, PYTHONPATH=os.pathsep.join(paths), **variables)
 
 
+@pytest.mark.long("tensorflow")
 def test_a_real_step(framework, tmp_path):
     result = doctor(framework.name, "--json", "--timeout", 500, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr

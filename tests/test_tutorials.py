@@ -43,6 +43,7 @@ def test_cnn(autodiff, example, capsys, tmp_path):
     assert (tmp_path / "runs/cnn.safetensors").exists()
 
 
+@pytest.mark.long("mindspore")
 def test_gan(autodiff, example, capsys):
     example("gan", autodiff).main()
     figures = [float(figure) for figure in re.findall(r"-?[\d.]+", capsys.readouterr().out.splitlines()[-1])]
@@ -50,6 +51,7 @@ def test_gan(autodiff, example, capsys):
     np.testing.assert_allclose(figures[2:], [0.5, 0.5], atol=0.25)
 
 
+@pytest.mark.long
 def test_stop_and_resume(autodiff, example, capsys, tmp_path, monkeypatch):
     """Ctrl-C reaches another process at a moment that nothing chooses, and this one goes on from its file."""
     environment = os.environ | {

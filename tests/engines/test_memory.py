@@ -91,6 +91,7 @@ def test_views_of_larger_tensors(framework, data, seed, dtype):
     dtype=st.sampled_from(["float32", "float64"]),
     seed=seeds,
 )
+@pytest.mark.long("tensorflow")
 def test_the_engines_agree_while_buffers_are_reallocated(framework, sizes, clip, dtype, seed):
     """The yardstick is NumPy's ops engine, so that TensorFlow, with one engine, is compared too."""
     random = np.random.default_rng(seed)

@@ -59,6 +59,7 @@ def different_networks(comm, framework):
     return framework.dense_arrays(minimize(terms, layer, comm=comm, gtol=1e-5).x), framework.dense_arrays(layer)
 
 
+@pytest.mark.long("tensorflow")
 def test_all_fit_the_network_of_rank_0(autodiff):
     (first, _), (second, original) = results(different_networks, autodiff, 2)
     np.testing.assert_equal(first, second)

@@ -8,6 +8,7 @@ from unistep.inverse import LossTerm, minimize
 from unistep.optimizers import SGD
 
 
+@pytest.mark.long("mindspore")
 def test_synthesis(autodiff, example, tmp_path):  # noqa: F811
     iterations, fall = (60, 1e-3) if autodiff.name == "torch" else (6, 0.2)
     result, image = example("synthesis", autodiff).main(size=32, scales=1, iterations=iterations)

@@ -123,6 +123,7 @@ def test_ctrl_c_at_every_turn(ctrl_c, tmp_path, place, presses):
         assert trap.train(path, resume=True) == unbroken, turn
 
 
+@pytest.mark.long
 def test_ctrl_c_at_random_moments(framework, ctrl_c, tmp_path):
     timers = []
 

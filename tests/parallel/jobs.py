@@ -77,9 +77,9 @@ def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, **vari
             script = Path(scratch, "rank.py")
             script.write_text(_RANK.format(log=str(log), python=python))
             commands = [([*_launcher(engine, str(ranks), scratch), str(script)], {})]
-        # gforker opens no port. The others listen on every interface, so they get a network with only loopback.
-        plan = {"commands": commands, "timeout": timeout, "isolated": engine != "mpi" or not by_hand}
-        command = [*["unshare", "-rnu"] * plan["isolated"], sys.executable, "-I", supervisor.__file__, json.dumps(plan)]
+        # Most engines listen on every interface, so a job gets a network with only loopback.
+        plan = json.dumps({"commands": commands, "timeout": timeout})
+        command = ["unshare", "-rnum", sys.executable, "-I", supervisor.__file__, plan]
         with log.open("a") as file:
             streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
             status = subprocess.run(command, cwd=ROOT, env=environment, **streams).returncode

@@ -1,6 +1,6 @@
 """Runs a job's commands side by side, and leaves none of their descendants behind, however it ends.
 
-`python supervisor.py PLAN`, where PLAN is JSON with the commands, each with its variables, and a timeout.
+`unshare -rnum python supervisor.py PLAN`, where PLAN is JSON with the commands, each with its variables, and a timeout.
 """
 
 import contextlib
@@ -36,13 +36,14 @@ def children():
     return found
 
 
-def main(commands, timeout, isolated):
+def main(commands, timeout):
     # Launchers put their workers in sessions of their own. As a subreaper, this process inherits the orphans.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    if isolated:
-        bring_up_loopback()
+    bring_up_loopback()
+    # A job that is killed leaves MPICH's shared memory behind, under a name that a later job can come to need.
+    ctypes.CDLL(None).mount(b"tmpfs", b"/dev/shm", b"tmpfs", 0, None)
     deadline = time.monotonic() + timeout
     try:
         processes = [subprocess.Popen(command, env=os.environ | variables) for command, variables in commands]

@@ -57,6 +57,7 @@ def accumulated(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_gradients_travel_once_a_window(framework, ranks):
     report, weights, loss, sent = agreed(results(accumulated, framework, ranks))
     data = batches(8)
@@ -98,6 +99,7 @@ def uneven(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_a_rank_can_run_out_of_batches(framework, ranks):
     (first, count, _), (second, windows, _) = agreed(results(uneven, framework, ranks))
     data, extra, last = batches(5), batches(1, 10)[0], batches(1, 20)[0]
@@ -134,6 +136,7 @@ def bad_batches(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_all_skip_for_one_and_an_empty_batch_counts_for_nothing(framework, ranks):
     skipped, alarms, last, weight = agreed(results(bad_batches, framework, ranks))
     assert (skipped, alarms, last.updated, last.loss) == (True, 1, True, 0)
@@ -177,6 +180,7 @@ def unused(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_a_weight_can_be_unused_on_some_ranks_or_on_all(framework, ranks):
     never_used = 0.5 if framework.name == "mindspore" else 1  # Its gradient there is zeros, and not None.
     for weights in agreed(results(unused, framework, ranks)):
@@ -208,6 +212,7 @@ def sparse(comm, framework):
 
 @pytest.mark.on(*SPARSE)
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_sparse_gradients_stay_sparse(framework, ranks):
     def expected(decay):
         table, squares, rows = TABLE.copy(), np.zeros_like(TABLE), np.unique(TOKENS)
@@ -235,6 +240,7 @@ def normalised(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_ranks_start_from_rank_0_and_share_their_statistics(autodiff, ranks):
     start, after, after_skip = agreed(results(normalised, autodiff, ranks))
     arrays = reference.mlp_arrays(0)
@@ -396,13 +402,13 @@ def test_bad_options():
 
 @on_2_and_3
 def test_each_frameworks_own_engine_gives_the_same(autodiff, ranks):
-    def over_own_engine(function):
-        return agreed(results(function, autodiff, ranks, engine=autodiff.name))
-
-    weights, reports, *_ = over_own_engine(whole_run)
+    weights, reports, *_ = agreed(results(whole_run, autodiff, ranks, engine=autodiff.name))
     expected, losses, _ = by_hand(batches(6))
     assert_close([*weights, *(report[0] for report in reports)], [*expected, *losses[:5]])
-    # These reach the engine with buffers of every kind, and their runs over MPI are checked above.
-    for function in (normalised, unused):
-        found, over_mpi = over_own_engine(function), agreed(results(function, autodiff, ranks))
-        assert_close(found[1], over_mpi[1])
+
+
+@pytest.mark.long
+@on_2_and_3
+@pytest.mark.parametrize("function", [normalised, unused])
+def test_every_kind_of_buffer_goes_over_the_own_engine_as_over_mpi(autodiff, ranks, function):
+    assert_close(*(agreed(results(function, autodiff, ranks, engine))[1] for engine in (autodiff.name, "mpi")))

@@ -3,8 +3,6 @@
 NumPy stands for MPI. The limits on time are only there to turn a hang into a failure.
 """
 
-import concurrent.futures
-import functools
 import os
 import subprocess
 import tempfile
@@ -13,8 +11,7 @@ import pytest
 
 from tests.parallel import jobs
 
-ON_EVERY_ENGINE = [("raises", "sum"), ("ends", "sum"), ("is killed", "sum"), ("is stuck", "sum")]
-# The rest is the same code on every engine, and MPI starts the quickest.
+# These run the same code on every engine, and MPI starts the quickest.
 ON_MPI = [("exits", "sum"), ("ends", "receive"), ("ends", "send"), ("ends", "group")]
 
 
@@ -22,23 +19,14 @@ def engine_of(framework):
     return "mpi" if framework.name == "numpy" else framework.name
 
 
-@functools.cache
-def finished(engine):
-    """These jobs mostly wait, so they run side by side."""
-
-    def run(case):
-        module = ("tests.parallel.beside", engine) if case == "beside" else ("tests.parallel.failing", *case)
-        with tempfile.TemporaryDirectory() as folder:
-            # msrun waits for its scheduler to miss a worker, by default for 30 s.
-            return jobs.launch(engine, 2, "-m", *module, folder=folder, MS_NODE_TIMEOUT="15")
-
-    cases = [*ON_EVERY_ENGINE, *ON_MPI * (engine == "mpi"), "beside"]
-    with concurrent.futures.ThreadPoolExecutor(5 if engine == "mindspore" else 2) as pool:
-        return {case: pool.submit(run, case) for case in cases}
+def finished(engine, module, *arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        # msrun waits for its scheduler to miss a worker, by default for 30 s.
+        return jobs.launch(engine, 2, "-m", f"tests.parallel.{module}", *arguments, folder=folder, MS_NODE_TIMEOUT="15")
 
 
 def failed(engine, how, where="sum"):
-    done = finished(engine)[how, where].result()
+    done = finished(engine, "failing", how, where)
     assert "going wrong" in done.stdout, done.stdout
     assert done.returncode, done.stdout
     assert "went on regardless" not in done.stdout
@@ -58,6 +46,7 @@ def test_a_rank_that_is_killed_ends_the_job(framework):
     failed(engine_of(framework), "is killed")
 
 
+@pytest.mark.long
 def test_a_rank_that_ends_early_is_not_waited_for(framework):
     words = {
         "torch": "The torch engine failed in comm.sum() on rank 0",
@@ -66,6 +55,7 @@ def test_a_rank_that_ends_early_is_not_waited_for(framework):
     assert f"CommunicationError: {words}" in failed(engine_of(framework), "ends")
 
 
+@pytest.mark.long
 def test_a_rank_that_is_stuck_ends_the_job_at_the_timeout(framework):
     output = failed(engine_of(framework), "is stuck")
     assert "CommunicationError: Rank 0 has waited 4 s for the other ranks in comm.sum()" in output
@@ -78,9 +68,10 @@ def test_a_rank_that_has_gone_is_noticed_in_any_call(how, where):
     assert f"Rank 0 waits in comm.{call}() for rank 1, which has ended" in failed("mpi", how, where)
 
 
+@pytest.mark.long
 def test_an_engine_that_the_program_started_is_shared(framework):
     engine = engine_of(framework)
-    done = finished(engine)["beside"].result()
+    done = finished(engine, "beside", engine)
     assert done.returncode == 0, done.stdout
     for rank in range(2):
         assert f"rank {rank} of 2, local {rank}: {[engine, 3.0, 21, 5.0]}" in done.stdout

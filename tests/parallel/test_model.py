@@ -466,6 +466,7 @@ def resumed(comm, framework):
     return unbroken, [job.train(Checkpoint(shared_folder() / "on", every_batches=1), resume=job.path) for job in jobs]
 
 
+@pytest.mark.long
 def test_the_same_ranks_resume_bit_for_bit_from_any_batch(framework):
     found = results(resumed, framework)
     agreed([unbroken[0] for unbroken, _ in found])

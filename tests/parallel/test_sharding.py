@@ -38,6 +38,7 @@ def sharded_run(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_sharded_ranks_equal_one_process(framework, ranks):
     expected, _, expected_norms = by_hand(batches(4))
     for weights, norms in agreed(results(sharded_run, framework, ranks)):
@@ -77,6 +78,7 @@ def one_large_weight(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_a_rank_keeps_only_its_share_even_of_one_large_weight(framework, ranks):
     found = results(one_large_weight, framework, ranks)
     weights, expected, state, expected_state = agreed([each[:4] for each in found])

@@ -8,6 +8,7 @@ import re
 import sys
 
 import numpy as np
+import pytest
 
 import unistep
 from tests.parallel.jobs import results, scenario, shared_folder
@@ -39,6 +40,7 @@ def tutorial(comm, framework):
     return first + run_example(framework.name, folder, comm, 2)
 
 
+@pytest.mark.long
 def test_the_number_of_ranks_does_not_change_the_losses(autodiff):
     together, silent, alone = results(tutorial, autodiff, 3)
     found, expected = (np.array(re.findall(r"(\d) ranks: loss ([\d.]+)", text), float) for text in (together, alone))

@@ -158,6 +158,7 @@ def without_rows(comm, framework, wrap):
     return read()
 
 
+@pytest.mark.long
 def test_ranks_with_no_batch_or_one_of_no_weight(framework):
     for weights in outcomes(without_rows, framework, 3):
         assert_close(weights, by_hand(batches(2))[0])
@@ -183,6 +184,7 @@ def resuming(comm, framework, wrap):
     return read(), average
 
 
+@pytest.mark.long
 def test_one_checkpoint_serves_other_rank_counts_and_the_bare_model(framework):
     whole = [joined(*batches(4, start)) for start in (0, 4, 8)]
     stages = [by_hand(whole[:count])[0] for count in range(4)]

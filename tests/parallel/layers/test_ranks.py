@@ -160,6 +160,7 @@ def training(comm, framework):
     return [*found, found[0]][:3]
 
 
+@pytest.mark.long
 def test_training_and_its_checkpoint_do_not_depend_on_the_rank_count(autodiff):
     found = {count: list(zip(*ranks, strict=True)) for count, ranks in by_count(training, autodiff).items()}
     expected, _, averages = found[4]
@@ -208,6 +209,7 @@ def drawn_weights(comm, framework):
     return *run(comm, comm.rank), run(None, 0)[1] if comm.rank == 0 else None
 
 
+@pytest.mark.long
 def test_each_rank_makes_its_own_blocks_and_any_count_draws_the_same_weights(autodiff):
     made, spread, alone = zip(*on_fewer(drawn_weights, autodiff), strict=True)
     assert made in (([0], [1], [2], [3, 4]), ([0, 1], [2, 3, 4]))
@@ -243,6 +245,7 @@ def with_data_parallelism(comm, framework):
     return found, state(framework, net)
 
 
+@pytest.mark.long
 def test_two_pipelines_equal_one_process(autodiff):
     found, expected = zip(*outcome(with_data_parallelism, autodiff), strict=True)
     for by_rank in zip(*found, strict=True):
@@ -401,6 +404,7 @@ def with_model(comm, framework):
     return found, resumed, comm.rank or run(None)[1], reader.eval(validation)["loss"]
 
 
+@pytest.mark.long
 def test_a_model_trains_saves_and_resumes_on_another_rank_count(autodiff):
     found, resumed, alone, losses = zip(*on_fewer(with_model, autodiff), strict=True)
     for by_rank in (found, resumed[:-1], resumed[-1:]):
@@ -429,6 +433,7 @@ def tutorial(comm, framework):
     return run_example(framework.name, shared_folder(), comm, 1 if size else 8, "layer_parallel", **size)
 
 
+@pytest.mark.long
 def test_the_tutorial(autodiff):
     printed, silent = results(tutorial, autodiff, 2)
     spread, serial = np.array(re.findall(r"validation loss ([\d.]+), accuracy ([\d.]+)%", printed), float)
