@@ -209,3 +209,18 @@ def test_a_step_under_inference_mode_names_the_cause(framework, torch):
     weight = framework.weight([0])
     with torch.inference_mode(), pytest.raises(unistep.UnsupportedError, match="inference_mode"):
         TrainOneStep(lambda: weight.sum(), SGD(), [weight])()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_quick_search_for_weights_agrees_with_torch(torch):
+    nn, shared = torch.nn, torch.nn.Linear(2, 2)
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2)))
+    net = nn.Sequential(nn.Sequential(nn.Linear(2, 2), shared), scripted, shared, nn.Linear(2, 2))
+    net[0][0].register_module("absent", None)
+    net[0][0].bias.requires_grad_(False)
+    net[3].weight = shared.weight
+    step = TrainOneStep(WithLoss(net, torch.dist), SGD())
+    assert list(map(id, step.train_weights)) == [id(each) for each in net.parameters() if each.requires_grad]
+    with pytest.warns(unistep.UnistepWarning):
+        step(torch.full((3, 2), torch.nan), torch.ones(3, 2))
+    assert [each.tolist() for each in scripted.buffers()] == [[0, 0], [1, 1], 0]

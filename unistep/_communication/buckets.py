@@ -59,6 +59,10 @@ class Sum:
         self._wire, self._count = wire, len(infos)
         self._buckets = [(lot.indices, lot.make()) for lot in _lots(wire, tensors, like, infos)]
 
+    def places(self) -> dict[int, Tensor]:
+        """By index, the tensors into which a value can be written beforehand, to spare it a copy."""
+        return {i: place for indices, each in self._buckets for i, place in zip(indices, each.places(), strict=False)}
+
     def __call__(self, values: Sequence[Tensor | None], factor: float = 1.0) -> list[Tensor]:
         """The sums of every rank's `factor` times its values. None counts as zeros."""
         totals: list[Tensor] = [None] * self._count

@@ -41,6 +41,7 @@ class Objective:
         if not callable(function) or isinstance(function, type):
             raise InvalidTypeError(f"{label} must be a WithLoss, a model or a function, not {type_name(function)}.")
         self.function, self._wrt = function, wrt
+        self.places: Mapping[int, Tensor] | None = None  # As in `Problem`.
         self.has_aux, self._training = _checks.flag("has_aux", has_aux), _checks.flag("training", training)
         self._precision = _checks.one_of("precision", precision, (None, "bfloat16", "float16"))
         hints = _networks.backend_hints(label, function)
@@ -169,9 +170,10 @@ class Objective:
                     return function(*given, **kwargs)
                 return with_penalties(backend, self.modules(), lambda: (compiled or function)(*given, **kwargs))
 
+            problem = Problem(cast(forward), split, inputs, current_weights, self.places)
             token = WEIGHT_PENALTIES.set(weight_penalties)
             try:
-                _, (loss, aux), grads = backend.differentiate(Problem(cast(forward), split, inputs, current_weights))
+                _, (loss, aux), grads = backend.differentiate(problem)
             finally:
                 WEIGHT_PENALTIES.reset(token)
         if not grads:

@@ -59,6 +59,8 @@ class Problem(NamedTuple):
     inputs: Sequence[Tensor]
     # The weights as they are now. A forward pass can add some.
     weights: Callable[[], list[Tensor]]
+    # By a weight's identity, where the sum across ranks will want its gradient. A backend may put it there at once.
+    places: Mapping[int, Tensor] | None = None
 
 
 class Backend(abc.ABC):
@@ -215,6 +217,10 @@ class LayerTreeBackend(Backend):
             ]
         return layers
 
+    def layers_with_statistics(self, module: Module) -> list[tuple[str, Module]]:
+        """Those of `layers` that may have any. It runs on every step: override it for speed."""
+        return self.layers(module)
+
     def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
         return None
 
@@ -262,7 +268,7 @@ class LayerTreeBackend(Backend):
         tensors = self.tensors
         saved = [
             (path, layer, name, tensor, tensors.snapshot(tensor))
-            for path, layer in self.layers(module)
+            for path, layer in self.layers_with_statistics(module)
             for name, tensor in self.own_statistics(layer).items()
             if not _is_mask(tensor)
         ]
@@ -283,7 +289,7 @@ class LayerTreeBackend(Backend):
         return Statistics({_joined(path, name): value for path, _, name, _, value in saved}, undo)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
-        layers = (layer for _, layer in self.layers(module) if normalizes(layer))
+        layers = (layer for _, layer in self.layers_with_statistics(module) if normalizes(layer))
         found = (tensor for layer in layers for tensor in self.own_statistics(layer).values())
         return [tensor for tensor in found if "float" in str(tensor.dtype).lower()]
 

@@ -29,6 +29,10 @@ class Bucket(abc.ABC):
     def read(self, buffer: Any) -> list[Tensor]:
         """The tensors in what a transport gave for that buffer. They are good until the next `fill`."""
 
+    def places(self) -> Sequence[Tensor]:
+        """Where each tensor lies, if a value that has been written there can be given to `fill`. Otherwise none."""
+        return ()
+
     def blank(self) -> Any:
         """A buffer to receive into."""
         return self.fill([None] * len(self.shapes))

@@ -29,6 +29,7 @@ class GradientExchange:
         self._kinds: list[int] = []
         self._pattern = 0.0
         self._sum: tuple[list[int], Sum] | None = None
+        self.places: dict[int, Tensor] = {}  # In the present buckets, by each weight's identity.
 
     def pattern(self, grads: Gradients, weights: Sequence[Tensor], name: Callable[[Tensor], str]) -> float:
         """A number that is equal on ranks whose gradients are of the same kinds. Raises for one that does not fit."""
@@ -37,6 +38,7 @@ class GradientExchange:
             self._weights, self._infos = list(weights), [tensors.describe(weight) for weight in weights]
             self._same_weights = tensors.watch_weights(weights, self._infos)
             self._absent, self._sum = [], None
+            self.places.clear()
         absent, present = [grad is None for grad in grads], [grad for grad in grads if grad is not None]
         if absent != self._absent or not self._same_grads(present):
             infos = [
@@ -65,8 +67,11 @@ class GradientExchange:
     def _dense_sums(self, indices: list[int], values: Gradients, factor: float) -> list[Tensor]:
         if self._sum is None or self._sum[0] != indices:
             self._sum = None  # The old buckets go before the new ones come.
+            self.places.clear()
             like, infos = [self._weights[i] for i in indices], [self._infos[i] for i in indices]
             self._sum = indices, Sum(self._wire, self._backend.tensors, like, infos)
+            identity = self._backend.tensors.identity
+            self.places.update((identity(like[index]), place) for index, place in self._sum[1].places().items())
         return self._sum[1](values, factor)
 
     def _sparse_sums(self, indices: list[int], grads: Gradients, factor: float) -> dict[int, Tensor]:

@@ -53,6 +53,8 @@ class Replicas(Ranks):
         steps = _STEPS.setdefault(self._wire, [])
         self._number = len(steps)
         steps.append(weakref.ref(step))
+        if step._window.size == 1:
+            step._objective.places = self._exchange.places
         if self._shards:
             step.optimizer._planner.shard(self._wire)
 

@@ -27,6 +27,14 @@ class TorchBackend(LayerTreeBackend):
         found = [(_without_compile(path), layer) for path, layer in module.named_modules()]
         return self.without_wrappers(found, torch.nn.parallel.DistributedDataParallel, "module")
 
+    def trainable(self, module: Module) -> list[Tensor]:
+        found = {id(w): w for layer in _walk(module) for w in vars(layer)["_parameters"].values() if w is not None}
+        return [w for w in found.values() if w.requires_grad and w.is_leaf and not _is_lazy(w)]
+
+    def layers_with_statistics(self, module: Module) -> list[tuple[str, Module]]:
+        holders = {id(layer) for layer in _walk(module) if len(vars(layer)["_buffers"])}
+        return [entry for entry in self.layers(module) if id(entry[1]) in holders] if holders else []
+
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return [(name, w) for name, w in _registered(layer, "_parameters") if not _is_lazy(w)]
 
@@ -60,7 +68,9 @@ class TorchBackend(LayerTreeBackend):
     def remember_statistics(self, module: Module) -> Statistics:
         values, put_back = super().remember_statistics(module)
         unbuilt = [
-            layer for layer in module.modules() if _is_lazy(dict(_registered(layer, "_buffers")).get("running_mean"))
+            layer
+            for layer in _walk(module)
+            if "running_mean" in (buffers := vars(layer)["_buffers"]) and _is_lazy(buffers["running_mean"])
         ]
 
         def undo() -> None:
@@ -88,7 +98,7 @@ class TorchBackend(LayerTreeBackend):
             before = problem.weights() if autograd.is_distributed() and not inputs else []
             loss, aux = problem.split(problem.forward(*inputs))
             if not any(map(is_dtensor, before)):
-                return loss, aux, autograd.gradients(loss, inputs or problem.weights())
+                return loss, aux, autograd.gradients(loss, inputs or problem.weights(), problem.places)
             grads = autograd.gradients(loss, before)
             _check_not_gathered(problem, [w for w, grad in zip(before, grads, strict=True) if grad is None])
             return loss, aux, grads
@@ -105,6 +115,18 @@ def _check_not_gathered(problem: Problem, unused: Sequence[Tensor]) -> None:
     whole = {id(weight) for weight in unused if not is_dtensor(weight)}
     if whole and whole - set(map(id, problem.weights())):
         raise UnsupportedError("An earlier call has left FSDP2's weights gathered. Call model.reshard() first.")
+
+
+def _walk(module: Module) -> list[Module]:
+    """What `module.modules()` gives, without the names that it builds on the way."""
+    found, pending = {}, [module]
+    while pending:
+        layer = pending.pop()
+        if layer is not None and id(layer) not in found:
+            found[id(layer)] = layer
+            if len(children := vars(layer)["_modules"]):
+                pending += reversed(children.values())
+    return list(found.values())
 
 
 def _registered(layer: Module, table: str) -> list[tuple[str, Tensor]]:

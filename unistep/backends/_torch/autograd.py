@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,18 +12,22 @@ import torch
 
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
+from unistep.backends._torch import internals
 
+_WORTH_A_HOOK, _FIT = 1 << 17, ("shape", "dtype", "device")
 _ON_HOOKS: ContextVar[Callable[[], None] | None] = ContextVar("on_hooks", default=None)
 
 
-def gradients(loss: Tensor, targets: Sequence[Tensor]) -> Gradients:
+def gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tensor] | None = None) -> Gradients:
+    """With `places`, as in `Problem`, the caller sums the gradients across ranks itself."""
     live = [target for target in targets if target.requires_grad]
     if not (live and loss.requires_grad):
         return [None] * len(targets)
-    if _needs_backward(loss):
+    if _needs_backward(loss, bool(places)):
         found = _through_backward(loss, live)
     else:
-        found = list(torch.autograd.grad(loss, live, allow_unused=True))
+        with _moving_gradients(loss, live, places) if places else contextlib.nullcontext():
+            found = list(torch.autograd.grad(loss, live, allow_unused=True))
     if len(live) == len(targets):
         return found
     by_target = dict(zip(map(id, live), found, strict=True))
@@ -55,13 +60,33 @@ def grads_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
             leaf.grad = grad
 
 
-def _needs_backward(loss: Tensor) -> bool:
+@contextlib.contextmanager
+def _moving_gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tensor]) -> Iterator[None]:
+    """Each large gradient goes to its place as it is made, and its memory, still in the cache, serves the next."""
+    own_pass: list[int] = []
+
+    def move(place: Tensor, grad: Tensor) -> Tensor | None:
+        # A layer's backward method can differentiate too, as an adjoint solver does, and keep what it gets.
+        if own_pass[:1] != [internals.backward_pass_number()] or type(grad) is not torch.Tensor:
+            return None
+        fits = grad.layout == torch.strided and all(getattr(grad, key) == getattr(place, key) for key in _FIT)
+        return place.copy_(grad) if fits else None
+
+    with contextlib.ExitStack() as hooks:
+        for target in targets:
+            if target.numel() >= _WORTH_A_HOOK and (place := places.get(id(target))) is not None:
+                hooks.enter_context(target.register_hook(functools.partial(move, place)))
+        hooks.enter_context(loss.register_hook(lambda _: own_pass.append(internals.backward_pass_number())))
+        yield
+
+
+def _needs_backward(loss: Tensor, caller_sums: bool) -> bool:
     """Whether `autograd.grad` would go wrong.
 
     It does not run DDP's hooks, and it cannot see the weights inside a reentrant checkpoint.
     """
     on_hooks = _ON_HOOKS.get()
-    if on_hooks is None and is_distributed():
+    if on_hooks is None and not caller_sums and is_distributed():
         return True
     is_reentrant = any(type(node).__name__ == "CheckpointFunctionBackward" for node in _graph(loss))
     if is_reentrant and on_hooks is not None:

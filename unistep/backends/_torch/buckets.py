@@ -26,16 +26,21 @@ class TorchBucket(Bucket):
         self._buffer = self._flat if direct else self._flat.numpy()
 
     def fill(self, values: Sequence[Tensor | None], factor: float = 1.0) -> Any:
-        views = self._views
+        views, sources = [], []
         with self.tensors.evaluating(self.device):
-            if any(value is None for value in values):
-                self._flat.zero_()
-                views = [view for view, value in zip(views, values, strict=True) if value is not None]
-                values = [value for value in values if value is not None]
-            internals.copy_each(views, values)
+            for view, value in zip(self._views, values, strict=True):
+                if value is None:
+                    view.zero_()
+                elif value is not view:
+                    views.append(view)
+                    sources.append(value)
+            internals.copy_each(views, sources)
             if factor != 1:
                 self._flat.mul_(factor)
         return self._buffer
+
+    def places(self) -> Sequence[Tensor]:
+        return self._views
 
     def blank(self) -> Any:
         return self._buffer

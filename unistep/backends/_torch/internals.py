@@ -45,6 +45,11 @@ def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         torch._foreach_copy_(targets, values)
 
 
+def backward_pass_number() -> int:
+    """That of the innermost backward pass that is running. Each has its own."""
+    return int(torch._C._current_graph_task_id())
+
+
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor. `to_local` goes through autograd, and may give another view each time."""
     return tensor._local_tensor
