@@ -11,6 +11,7 @@ marked `long` needs `--long`. `long("tensorflow")` names the backends, and `long
 """
 
 import importlib
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -34,6 +35,8 @@ def chosen(config):
 
 
 def pytest_configure(config):
+    # A run in the background starts with Ctrl-C ignored, and would hand that on to its processes.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if unknown := set(chosen(config)) - set(frameworks.NAMES):
         raise pytest.UsageError(f"--backends: unknown {sorted(unknown)}; choose from {frameworks.NAMES}")
     if {"paddle", "mindspore"} <= set(chosen(config)):

@@ -60,8 +60,7 @@ def test_stop_and_resume(autodiff, example, capsys, tmp_path, monkeypatch):
     }
     # It must not be able to finish before the signal comes, however busy the machine is.
     program = """if True:
-        import resume, signal, time, unistep
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import resume, time, unistep
         unistep.callbacks.CSVLog.on_batch_end = lambda self, run: run.epoch == 3 and time.sleep(5)
         resume.main()
     """

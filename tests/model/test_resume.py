@@ -60,11 +60,8 @@ def test_dropout_that_cannot_be_restored_is_reported(framework, tmp_path):
         model.train(2, models.batches(), resume=tmp_path / "run")
 
 
-@pytest.fixture
 def ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
-    yield lambda: signal.raise_signal(signal.SIGINT)
-    signal.signal(signal.SIGINT, before)
+    signal.raise_signal(signal.SIGINT)
 
 
 class Trap:
@@ -101,7 +98,7 @@ class Trap:
 @pytest.mark.parametrize(
     ("place", "presses"), [("loader", 1), ("loss", 1), ("loss", 2), ("update", 1), ("update", 2), ("callback", 1)]
 )
-def test_ctrl_c_at_every_turn(ctrl_c, tmp_path, place, presses):
+def test_ctrl_c_at_every_turn(tmp_path, place, presses):
     path = tmp_path / "run"
     unbroken = Trap().train(path)
     for turn in range(2, 11):
@@ -124,7 +121,7 @@ def test_ctrl_c_at_every_turn(ctrl_c, tmp_path, place, presses):
 
 
 @pytest.mark.long
-def test_ctrl_c_at_random_moments(framework, ctrl_c, tmp_path):
+def test_ctrl_c_at_random_moments(framework, tmp_path):
     timers = []
 
     def arm(run):

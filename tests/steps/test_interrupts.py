@@ -34,14 +34,6 @@ def interrupted_at(line, action):
     return False
 
 
-@pytest.fixture(autouse=True)
-def _default_handler():
-    """A test run that was started in the background ignores the signal."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def test_it_leaves_a_whole_step_or_none():
     def outcome(line):
         step, weight = small.linear(frameworks.load("numpy"), Momentum(lr=1.0, momentum=0.5), accumulate=2, ema=0.5)
