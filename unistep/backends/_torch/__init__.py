@@ -29,7 +29,7 @@ class TorchBackend(LayerTreeBackend):
 
     def trainable(self, module: Module) -> list[Tensor]:
         found = {id(w): w for layer in _walk(module) for w in vars(layer)["_parameters"].values() if w is not None}
-        return [w for w in found.values() if w.requires_grad and w.is_leaf and not _is_lazy(w)]
+        return [w for w in found.values() if w.requires_grad and w.is_leaf and (type(w) is _Weight or not _is_lazy(w))]
 
     def layers_with_statistics(self, module: Module) -> list[tuple[str, Module]]:
         holders = {id(layer) for layer in _walk(module) if len(vars(layer)["_buffers"])}
@@ -95,7 +95,7 @@ class TorchBackend(LayerTreeBackend):
         with torch.enable_grad():
             inputs = [tensor.detach().requires_grad_() for tensor in problem.inputs]
             # From its forward pass to its backward pass, FSDP2 has other parameters in its weights' places.
-            before = problem.weights() if autograd.is_distributed() and not inputs else []
+            before = problem.weights() if autograd.is_distributed() and not (inputs or problem.places) else []
             loss, aux = problem.split(problem.forward(*inputs))
             if not any(map(is_dtensor, before)):
                 return loss, aux, autograd.gradients(loss, inputs or problem.weights(), problem.places)
@@ -107,7 +107,7 @@ class TorchBackend(LayerTreeBackend):
         return autograd.gradients(loss, weights)
 
 
-_is_lazy = torch.nn.parameter.is_lazy
+_is_lazy, _Weight = torch.nn.parameter.is_lazy, torch.nn.Parameter
 
 
 def _check_not_gathered(problem: Problem, unused: Sequence[Tensor]) -> None:

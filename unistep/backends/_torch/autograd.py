@@ -15,6 +15,10 @@ from unistep.backends._tensors import Tensor
 from unistep.backends._torch import internals
 
 _WORTH_A_HOOK, _FIT = 1 << 17, ("shape", "dtype", "device")
+# glibc gives the free end of its heap back to the system, and the next pass would fault every page of it in again.
+# So the last gradient of a pass is kept until the next has ended. A larger one than this is not in the heap.
+_TOP_OF_HEAP: list[Tensor] = []
+_IN_HEAP = 1 << 25
 _ON_HOOKS: ContextVar[Callable[[], None] | None] = ContextVar("on_hooks", default=None)
 
 
@@ -64,11 +68,14 @@ def grads_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
 def _moving_gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tensor]) -> Iterator[None]:
     """Each large gradient goes to its place as it is made, and its memory, still in the cache, serves the next."""
     own_pass: list[int] = []
+    last: list[Tensor] = []
 
     def move(place: Tensor, grad: Tensor) -> Tensor | None:
         # A layer's backward method can differentiate too, as an adjoint solver does, and keep what it gets.
         if own_pass[:1] != [internals.backward_pass_number()] or type(grad) is not torch.Tensor:
             return None
+        if grad.is_cpu and grad.layout == torch.strided and grad.nbytes < _IN_HEAP:
+            last[:] = [grad]
         fits = grad.layout == torch.strided and all(getattr(grad, key) == getattr(place, key) for key in _FIT)
         return place.copy_(grad) if fits else None
 
@@ -78,6 +85,7 @@ def _moving_gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[i
                 hooks.enter_context(target.register_hook(functools.partial(move, place)))
         hooks.enter_context(loss.register_hook(lambda _: own_pass.append(internals.backward_pass_number())))
         yield
+    _TOP_OF_HEAP[:] = last
 
 
 def _needs_backward(loss: Tensor, caller_sums: bool) -> bool:
@@ -88,21 +96,20 @@ def _needs_backward(loss: Tensor, caller_sums: bool) -> bool:
     on_hooks = _ON_HOOKS.get()
     if on_hooks is None and not caller_sums and is_distributed():
         return True
-    is_reentrant = any(type(node).__name__ == "CheckpointFunctionBackward" for node in _graph(loss))
+    is_reentrant = any(kind.__name__ == "CheckpointFunctionBackward" for kind in set(map(type, _graph(loss))))
     if is_reentrant and on_hooks is not None:
         on_hooks()
     return is_reentrant
 
 
-def _graph(loss: Tensor) -> Iterator[Any]:
-    pending, seen = [loss.grad_fn], {None}
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            for child, _ in node.next_functions:
-                pending.append(child)
+def _graph(loss: Tensor) -> list[Any]:
+    nodes, seen = [] if loss.grad_fn is None else [loss.grad_fn], {None}
+    for node in nodes:
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return nodes
 
 
 def _through_backward(loss: Tensor, targets: Sequence[Tensor]) -> Gradients:

@@ -24,7 +24,7 @@ from unistep.backends._transport import DEFAULT_TIMEOUT, NEVER, Buffer, NamedGro
 
 _MESSAGE, _EXCHANGE = 0, 1  # Tags.
 # gloo's collectives go round a ring on another thread. Within these limits, sending to every rank is quicker.
-_FEW_RANKS, _FEW_BYTES = 8, 2**23
+_FEW_RANKS, _FEW_BYTES = 8, 2**21
 _groups: weakref.WeakSet[TorchGroup] = weakref.WeakSet()
 
 
@@ -126,8 +126,8 @@ class TorchGroup(NamedGroup):
             group._gloo = group._nccl = None
 
     def _exchange(self, own: Tensor, parts: Sequence[Tensor]) -> None:
-        works = [self._gloo.recv([parts[rank]], rank, _EXCHANGE) for rank in self._others]
-        works += [self._gloo.send([own], rank, _EXCHANGE) for rank in self._others]
+        works = [self._gloo.send([own], rank, _EXCHANGE) for rank in self._others]
+        works += [self._gloo.recv([parts[rank]], rank, _EXCHANGE) for rank in self._others]
         for work in works:
             work.wait()
 
