@@ -119,7 +119,7 @@ class MindSporeBackend(LayerTreeBackend):
             return loss
 
         if problem.inputs:
-            live = targets = [self.tensors.copy(tensor) for tensor in targets]
+            live = targets = [self.tensors.snapshot(tensor) for tensor in targets]
             loss, grads = mindspore.value_and_grad(loss_alone, tuple(range(len(targets))))(*targets)
             grads = grads if isinstance(grads, tuple) else (grads,)
         elif live:
