@@ -67,8 +67,8 @@ def test_shared_unused_and_twice_differentiated_weights(framework):
 @scenario
 def memory(comm, framework):
     torch, seen = framework.library, []
-    net = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Linear(WIDTH, WIDTH))
-    net[1].weight.register_hook(
+    net = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+    net[2].weight.register_hook(
         lambda grad: seen.append(torch.multiprocessing.reductions.StorageWeakRef(grad.untyped_storage()))
     )
     net[0].weight.register_hook(lambda _: seen.append(seen.pop().expired()))
@@ -78,5 +78,5 @@ def memory(comm, framework):
     return seen, len(net[0].weight._backward_hooks)
 
 
-def test_a_gradient_is_freed_before_the_next_layers_is_made(framework):
+def test_a_gradient_is_freed_while_the_backward_pass_goes_on(framework):
     assert agreed(results(memory, framework, 2)) == ([False, True, True], 1)

@@ -32,6 +32,7 @@ class Scattered(Wrapped):
 
     def begin(self, step: TrainOneStep) -> None:
         super().begin(step)
+        step._objective.places = None  # With places the backward pass would go round FSDP2's own sum.
         optimizer, tensors = step.optimizer, step._objective.backend.tensors
         for task in optimizer._planner.active_tasks(optimizer):
             if tensors.shard(task.slot.weight):
