@@ -14,7 +14,7 @@ from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import internals
 
-_WORTH_A_HOOK, _FIT = 1 << 17, ("shape", "dtype", "device")
+_WORTH_A_HOOK = 1 << 17  # In elements.
 # glibc gives the free end of its heap back to the system, and the next pass would fault every page of it in again.
 # So the last gradient of a pass is kept until the next has ended. A larger one than this is not in the heap.
 _TOP_OF_HEAP: list[Tensor] = []
@@ -30,7 +30,8 @@ def gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tens
     if _needs_backward(loss, bool(places)):
         found = _through_backward(loss, live)
     else:
-        with _moving_gradients(loss, live, places) if places else contextlib.nullcontext():
+        moves = [(w, places[id(w)]) for w in live if w.numel() >= _WORTH_A_HOOK and id(w) in places] if places else []
+        with _moving_gradients(loss, moves) if moves else contextlib.nullcontext():
             found = list(torch.autograd.grad(loss, live, allow_unused=True))
     if len(live) == len(targets):
         return found
@@ -65,24 +66,25 @@ def grads_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _moving_gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tensor]) -> Iterator[None]:
-    """Each large gradient goes to its place as it is made, and its memory, still in the cache, serves the next."""
+def _moving_gradients(loss: Tensor, moves: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Each weight's gradient goes to its place as it is made, and its memory, still in the cache, serves the next."""
     own_pass: list[int] = []
     last: list[Tensor] = []
 
     def move(place: Tensor, grad: Tensor) -> Tensor | None:
         # A layer's backward method can differentiate too, as an adjoint solver does, and keep what it gets.
-        if own_pass[:1] != [internals.backward_pass_number()] or type(grad) is not torch.Tensor:
+        if own_pass[:1] != [internals.backward_pass_number()]:
             return None
-        if grad.is_cpu and grad.layout == torch.strided and grad.nbytes < _IN_HEAP:
+        if type(grad) is not torch.Tensor or grad.layout != torch.strided:
+            return None
+        if grad.is_cpu and grad.nbytes < _IN_HEAP:
             last[:] = [grad]
-        fits = grad.layout == torch.strided and all(getattr(grad, key) == getattr(place, key) for key in _FIT)
+        fits = (grad.shape, grad.dtype, grad.device) == (place.shape, place.dtype, place.device)
         return place.copy_(grad) if fits else None
 
     with contextlib.ExitStack() as hooks:
-        for target in targets:
-            if target.numel() >= _WORTH_A_HOOK and (place := places.get(id(target))) is not None:
-                hooks.enter_context(target.register_hook(functools.partial(move, place)))
+        for weight, place in moves:
+            hooks.enter_context(weight.register_hook(functools.partial(move, place)))
         hooks.enter_context(loss.register_hook(lambda _: own_pass.append(internals.backward_pass_number())))
         yield
     _TOP_OF_HEAP[:] = last
