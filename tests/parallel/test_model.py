@@ -68,13 +68,8 @@ def stop(run):
     run.stop()
 
 
-@contextlib.contextmanager
-def ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
-    try:
-        yield lambda *_: signal.raise_signal(signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGINT, before)
+def press(*_):
+    signal.raise_signal(signal.SIGINT)
 
 
 def is_interrupted(call, *args, **kwargs):
@@ -478,37 +473,36 @@ def test_the_same_ranks_resume_bit_for_bit_from_any_batch(framework):
 @scenario
 def asked_on_one_rank(comm, framework):
     unbroken, found, pressed = Job(comm, framework, "").train(), {}, []
-    with ctrl_c() as press:
 
-        def pressing(batches):
-            for batch in batches:
-                yield batch
-                if comm.rank == 2 and not pressed:
-                    pressed.append(True)
-                    press()
+    def pressing(batches):
+        for batch in batches:
+            yield batch
+            if comm.rank == 2 and not pressed:
+                pressed.append(True)
+                press()
 
-        def evaluate(run):
-            run.model.eval(own(comm))
+    def evaluate(run):
+        run.model.eval(own(comm))
 
-        cases = {
-            "stop": [on_rank(2, stop, 6)],
-            "save": [on_rank(1, lambda run: run.save(shared_folder() / "save"), 6)],
-            # A launcher can deliver it twice, and to another rank late.
-            "ctrl-c": [on_rank(2, lambda run: (press(), press()), 6), On(interrupt=lambda run: comm.rank or press())],
-            "evaluating callback": [on_rank(0, press, 6), On(batch_end=evaluate)],
-            "evaluation": [],
-        }
-        for name, callbacks in cases.items():
-            job = Job(comm, framework, name)
-            saver = [Checkpoint(job.path, every_epochs=5)] if name != "save" and not comm.rank else []
-            tested = (lambda: pressing(own(comm))) if name == "evaluation" else None
-            raised = is_interrupted(job.train, *callbacks, *saver, tested=tested)
-            batches, again = job.model._progress.batches, job.train(resume=True)
-            from_file = Job(comm, framework, name, seed=1).train(resume=job.path)
-            found[name] = raised, batches, again == unbroken, from_file == unbroken
-        pressed.clear()
-        found["eval"] = is_interrupted(job.model.eval, pressing(own(comm)))
-        found["handler"] = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    cases = {
+        "stop": [on_rank(2, stop, 6)],
+        "save": [on_rank(1, lambda run: run.save(shared_folder() / "save"), 6)],
+        # A launcher can deliver it twice, and to another rank late.
+        "ctrl-c": [on_rank(2, lambda run: (press(), press()), 6), On(interrupt=lambda run: comm.rank or press())],
+        "evaluating callback": [on_rank(0, press, 6), On(batch_end=evaluate)],
+        "evaluation": [],
+    }
+    for name, callbacks in cases.items():
+        job = Job(comm, framework, name)
+        saver = [Checkpoint(job.path, every_epochs=5)] if name != "save" and not comm.rank else []
+        tested = (lambda: pressing(own(comm))) if name == "evaluation" else None
+        raised = is_interrupted(job.train, *callbacks, *saver, tested=tested)
+        batches, again = job.model._progress.batches, job.train(resume=True)
+        from_file = Job(comm, framework, name, seed=1).train(resume=job.path)
+        found[name] = raised, batches, again == unbroken, from_file == unbroken
+    pressed.clear()
+    found["eval"] = is_interrupted(job.model.eval, pressing(own(comm)))
+    found["handler"] = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     return found
 
 
@@ -543,9 +537,8 @@ def pressed_twice(comm, framework):
         press()
         told.append("went on")
 
-    with ctrl_c() as press:
-        callback = On(batch_end=insist, interrupt=told.append)
-        return is_interrupted(fit, models.mlp(comm=comm), 1, own(comm), callbacks=callback), told
+    callback = On(batch_end=insist, interrupt=told.append)
+    return is_interrupted(fit, models.mlp(comm=comm), 1, own(comm), callbacks=callback), told
 
 
 @on_numpy
