@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unistep._engines.device import DeviceRunner
 from unistep._engines.interpreter import Interpreter, reduce, script
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Task
@@ -188,10 +189,11 @@ class Compilations:
         return work
 
 
-class OpsRunner:
+class OpsRunner(DeviceRunner):
     """Runs one device's `Work` for a plan."""
 
     def __init__(self, work: Work, indices: Sequence[int], cohorts: Sequence[Cohort]) -> None:
+        super().__init__(work.tensors, work.device)
         self._work, self._indices = work, indices
         self._cohorts = list(dict.fromkeys(cohorts))
         self._inputs: Inputs | None = None
@@ -213,17 +215,15 @@ class OpsRunner:
             )
         self._inputs = Inputs([grads[index] for index in self._indices], scalars, noise)
 
-    def whole(self, guard: bool) -> float | None:
-        norm = self._work.call("whole", guard, self._inputs)
-        return None if norm is None else float(norm)
+    def whole(self, sites: Sites, guard: bool) -> Tensor | None:
+        return self._work.call("whole", guard, self._inputs)
 
-    def share(self, site: Site, totals: Mapping[Site, float]) -> float | None:
-        if site not in self._sites:
-            return None
-        return float(self._work.call("share", site, self._inputs, self._on_device(totals)))
+    def share_on_device(self, site: Site, totals: Mapping[Site, Tensor]) -> Tensor | None:
+        return self._work.call("share", site, self._inputs, totals) if site in self._sites else None
 
-    def write(self, totals: Mapping[Site, float]) -> None:
-        self._work.call("write", None, self._inputs, self._on_device(totals))
+    def write_on_device(self, totals: Mapping[Site, Tensor], gate: Tensor | None) -> None:
+        if gate is None or gate < math.inf:
+            self._work.call("write", None, self._inputs, totals)
 
     def results(self, totals: Mapping[Site, float]) -> dict[int, Tensor]:
         """The programs' results by index in the plan. It runs once, so compiling would only cost."""
@@ -239,9 +239,6 @@ class OpsRunner:
 
     def finish(self) -> None:
         self._inputs = None
-
-    def _on_device(self, totals: Mapping[Site, float]) -> dict[Site, Tensor]:
-        return {site: self._work.tensors.scalar(total, self._work.device) for site, total in totals.items()}
 
     def _noise(self, task: Task, seed: int, shape: tuple[int, ...]) -> Tensor:
         # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 from unistep._engines import memory, placement
-from unistep._engines.fused.runner import FusedRunner
+from unistep._engines.device import DeviceRunner
 from unistep._engines.gradients import GradientReader
-from unistep._engines.ops import Compilations, OpsRunner, Work
+from unistep._engines.ops import Compilations, OpsRunner
+from unistep._engines.runners import home_of, make_runners
 from unistep._engines.sites import Sites
-from unistep._engines.slots import Cohort, Home, Settings, Task
+from unistep._engines.slots import Cohort, Settings, Task
 from unistep._engines.state import check_state, settle_state
 from unistep._errors import UnsupportedError
 from unistep._tracing.program import GRADIENT_NORM
-from unistep.backends._tensors import PART_TYPE, Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import Tensor, TensorInfo, Tensors
 
 
 class Plan:
@@ -44,11 +44,11 @@ class Plan:
         ]
 
         for task, order in zip(tasks, orders, strict=True):
-            settle_state(tensors, task, _home(task, order), settings[task.group][0])
+            settle_state(tensors, task, home_of(task, order), settings[task.group][0])
         cohorts = cohorts_of(tasks)
         self._cohorts = list(dict.fromkeys(cohorts))
         self._sites = sites or Sites(task.program for task in tasks)
-        runners = self._make_runners(infos, orders, cohorts, compilations)
+        runners = make_runners(tensors, tasks, infos, orders, cohorts, self._sites, compilations)
         self._runners, self._counted = list(runners), [each for each, task in runners.items() if task.is_counted]
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
@@ -57,31 +57,6 @@ class Plan:
         self._addresses = [task.slot.address for task in tasks if task.slot.address is not None]
         self._same_weights = tensors.watch_weights(self._weights, [task.info for task in tasks])
         self._same_grads = tensors.watch_gradients(grads, infos)
-
-    def _make_runners(
-        self,
-        infos: Sequence[TensorInfo],
-        orders: Sequence[tuple[int, ...] | None],
-        cohorts: Sequence[Cohort],
-        compilations: Compilations,
-    ) -> dict[FusedRunner | OpsRunner, Task]:
-        """Each with the first of its tasks."""
-        by_kernel, by_device = defaultdict(list), defaultdict(list)
-        for index, task in enumerate(self.tasks):
-            if orders[index] is None:
-                by_device[task.info.device, task.slot.by_rows, task.is_counted].append(index)
-            else:
-                by_kernel[task.program, infos[index].dtype, task.is_counted].append(index)
-        runners: dict[FusedRunner | OpsRunner, Task] = {}
-        for (_, grad_type, _), indices in by_kernel.items():
-            tasks, members = [self.tasks[i] for i in indices], [cohorts[i] for i in indices]
-            runners[FusedRunner(self.tensors, tasks, indices, members, grad_type)] = tasks[0]
-        for indices in by_device.values():
-            tasks, members = [self.tasks[i] for i in indices], [cohorts[i] for i in indices]
-            numbers = {cohort: number for number, cohort in enumerate(dict.fromkeys(members))}
-            work = compilations.reuse(Work(self.tensors, tasks, [numbers[c] for c in members], self._sites))
-            runners[OpsRunner(work, indices, members)] = tasks[0]
-        return runners
 
     def fits(self, grads: Sequence[Tensor]) -> bool:
         """Whether the weights are still as and where they were, and `grads` are like the first ones."""
@@ -107,8 +82,9 @@ class Plan:
         self.tensors.require_eager()
         try:
             keep_alive = self._start(grads, settings)
-            if len(runners) == 1 and isinstance(runners[0], OpsRunner) and not self._sites.spans_ranks:
-                norm = runners[0].whole(guard)
+            if len(runners) == 1 and isinstance(runners[0], DeviceRunner) and not self._sites.spans_ranks:
+                measured = runners[0].whole(self._sites, guard)
+                norm = None if measured is None else float(measured)
                 applied = not guard or math.isfinite(norm or 0.0)
             else:
                 totals = self._sites.totals(self._counted, guard)
@@ -155,12 +131,6 @@ def cohorts_of(tasks: Sequence[Task]) -> list[Cohort]:
         cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
         task.slot.clock = cohorts[-1].clock
     return cohorts
-
-
-def _home(task: Task, order: tuple[int, ...] | None) -> Home:
-    if order is None:
-        return Home(task.program.dtype, task.info.device)
-    return Home(task.program.dtype, None, (*order, len(order)) if task.info.dtype in PART_TYPE else order)
 
 
 def _goes_by_rows(task: Task, grad: TensorInfo) -> bool:
