@@ -66,7 +66,10 @@ def describe_gradient(backend: Backend, name: str, weight: TensorInfo, grad: Ten
     return info
 
 
-def choose_engines(tensors: Tensors, tasks: Sequence[Task], wanted: str) -> list[EngineChoice]:
+def choose_engines(
+    tensors: Tensors, tasks: Sequence[Task], wanted: str, infos: Sequence[TensorInfo] = ()
+) -> list[EngineChoice]:
+    """`infos` describe the gradients, if they are known."""
     shared: dict[int, int] = {}
     for device in {task.info.device for task in tasks}:
         shared |= memory.overlapping(

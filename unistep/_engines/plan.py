@@ -37,14 +37,14 @@ class Plan:
         for task, info in zip(tasks, infos, strict=True):
             check_state(task)
             task.slot.by_rows = _goes_by_rows(task, info)
-        choices = placement.choose_engines(tensors, tasks, engine)
+        choices = placement.choose_engines(tensors, tasks, engine, infos)
         orders = [
             memory.axis_order(task.info) if choice.engine == "fused" else None
             for task, choice in zip(tasks, choices, strict=True)
         ]
 
         for task, order in zip(tasks, orders, strict=True):
-            settle_state(tensors, task, home_of(task, order), settings[task.group][0])
+            settle_state(tensors, task, home_of(tensors, task, order), settings[task.group][0])
         cohorts = cohorts_of(tasks)
         self._cohorts = list(dict.fromkeys(cohorts))
         self._sites = sites or Sites(task.program for task in tasks)

@@ -18,7 +18,7 @@ Runner: TypeAlias = FusedRunner | DeviceRunner
 Order: TypeAlias = tuple[int, ...] | None
 
 
-def home_of(task: Task, order: Order) -> Home:
+def home_of(tensors: Tensors, task: Task, order: Order) -> Home:
     if order is None:
         return Home(task.program.dtype, task.info.device)
     return Home(task.program.dtype, None, (*order, len(order)) if task.info.dtype in PART_TYPE else order)

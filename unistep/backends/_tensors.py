@@ -20,6 +20,7 @@ from unistep.backends._buckets import Bucket, DeviceBucket, HostBucket
 from unistep.backends._layout import Layout, inverse
 
 if TYPE_CHECKING:
+    from unistep.backends._kernels import Accelerator
     from unistep.backends._wrapping import Shard
 
 Tensor: TypeAlias = Any
@@ -153,6 +154,10 @@ class Tensors(abc.ABC):
     def run_on_threads(self, function: int, argument: int, threads: int) -> bool:
         """Call a C function once on each of the framework's own threads. False if it cannot lend them."""
         return False
+
+    def accelerator(self, device: str) -> Accelerator | None:
+        """The way to run a generated GPU kernel on a device's tensors, if there is one."""
+        return None
 
     def require_eager(self) -> None:
         """Raise if the framework is recording a graph, in which Python's bookkeeping would run only once."""

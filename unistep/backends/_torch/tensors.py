@@ -10,9 +10,10 @@ import torch
 
 from unistep._errors import InvalidValueError
 from unistep.backends._buckets import Bucket
+from unistep.backends._kernels import Accelerator
 from unistep.backends._memory import is_read_only
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._torch import internals
+from unistep.backends._torch import internals, kernels
 from unistep.backends._torch.buckets import TorchBucket
 from unistep.backends._wrapping import Shard
 
@@ -101,6 +102,9 @@ class TorchTensors(Tensors):
 
     def run_on_threads(self, function: int, argument: int, threads: int) -> bool:
         return internals.run_on_openmp(function, argument, threads)
+
+    def accelerator(self, device: str) -> Accelerator | None:
+        return kernels.accelerator(device)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         tensor = tensor.detach().full_tensor().clone() if is_dtensor(tensor) else tensor.detach().to_dense()
