@@ -27,6 +27,8 @@ _BUILT_IN = {
     "paddle": _BuiltIn("PaddleBackend", ("paddle",)),
     "mindspore": _BuiltIn("MindSporeBackend", ("mindspore",)),
     "numpy": _BuiltIn("NumpyBackend", ("numpy",)),
+    # Flax comes first, as the sign that JAX is in use: TensorFlow imports jax itself.
+    "jax": _BuiltIn("JaxBackend", ("flax", "jax")),
 }
 _ALIASES = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle", "ms": "mindspore"}
 

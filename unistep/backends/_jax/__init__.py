@@ -1,0 +1,94 @@
+"""Flax NNX modules, and functions of `nnx.Variable`s."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from unistep._errors import MissingFrameworkError
+
+try:
+    from flax import nnx
+except ModuleNotFoundError as error:  # JAX often comes without it.
+    raise MissingFrameworkError(
+        f"The jax backend needs the package {error.name!r}, which is not installed. "
+        "Install it with: pip install 'unistep[jax]'"
+    ) from error
+
+from unistep.backends._backend import (
+    Backend,
+    Caster,
+    Gradients,
+    Module,
+    Problem,
+    RandomSource,
+    Statistics,
+    WeightInfo,
+    normalizes,
+)
+from unistep.backends._jax import autodiff, generators, settings, structure
+from unistep.backends._jax.compiling import JaxCompiler
+from unistep.backends._jax.internals import held, hold, is_frozen
+from unistep.backends._jax.layouts import layout_of
+from unistep.backends._jax.tensors import JaxTensors
+from unistep.backends._tensors import Tensor
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    tensors = JaxTensors()
+
+    def is_module(self, thing: object) -> bool:
+        return isinstance(thing, nnx.Module)
+
+    def weights(self, module: Module) -> list[WeightInfo]:
+        found: dict[int, WeightInfo] = {}
+        for name, path, weight, owner in structure.variables(module, nnx.Param):
+            layout = layout_of(owner, path[-1], tuple(held(weight).shape))
+            info = WeightInfo(name, weight, layout, normalizes(owner), not is_frozen(weight), from_layer=True)
+            first = found.setdefault(id(weight), info)
+            if layout is None:  # Tied between an embedding and a dense layer: torch has it as the embedding does.
+                found[id(weight)] = first._replace(layout=None)
+        return list(found.values())
+
+    def buffers(self, module: Module) -> dict[str, Tensor]:
+        return structure.buffers(module)
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        return generators.sources(modules)
+
+    def is_trainable(self, thing: object) -> bool:
+        return issubclass(type(thing), nnx.Param) and not is_frozen(thing)
+
+    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        return autodiff.differentiate(problem)
+
+    def compiler(self) -> JaxCompiler:
+        return JaxCompiler()
+
+    def training(self, module: Module) -> AbstractContextManager[Module]:
+        return settings.in_mode(module, True)
+
+    def predicting(self, module: Module) -> AbstractContextManager[Module]:
+        return settings.in_mode(module, False)
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        return settings.mixed(dtype, modules)
+
+    def computes_in_float16(self, module: Module) -> bool:
+        return settings.computes_in_float16(module)
+
+    def remember_statistics(self, module: Module) -> Statistics:
+        variables = structure.buffers_quickly(module)
+        values = {name: held(variable) for name, variable in variables.items()}  # Arrays never change.
+
+        def undo() -> None:
+            for name, variable in variables.items():
+                hold(variable, values[name])
+
+        return Statistics(values, undo)
+
+    def running_statistics(self, module: Module) -> list[Tensor]:
+        found = structure.once(structure.variables(module, nnx.BatchStat)).values()
+        return [variable for variable in found if "float" in str(held(variable).dtype)]

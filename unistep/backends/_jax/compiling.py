@@ -1,0 +1,128 @@
+"""Both passes as one jitted function of the variables' arrays and the batch."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from unistep.backends._compilers import CompilerError, GraphCompiler, Job, Outcome, Program, names_behind, summary
+from unistep.backends._jax import structure
+from unistep.backends._jax.autodiff import refuse_narrowing
+from unistep.backends._jax.internals import held, is_frozen, is_variable
+from unistep.backends._jax.lending import Parcel, lent
+from unistep.backends._jax.reach import reach_of
+from unistep.backends._jax.settings import MODE_FLAGS
+from unistep.backends._jax.tensors import is_array
+from unistep.backends._tensors import Tensor
+
+_PACKAGES = ("jax", "jaxlib", "flax", "optax")
+_ENTRIES = ("__call__", "__iter__", "attend", "initialize_carry")
+_IMPURE = "device_get block_until_ready set_metadata set_attributes train eval reseed sow perturb"
+
+
+class JaxCompiler(GraphCompiler):
+    name = "jax.jit"
+    advice = "Under jit, Python cannot branch on an array or turn it into a number: use jnp.where or jax.lax.cond."
+    packages = _PACKAGES
+    pure_modules = ("jax", "flax.nnx", "flax.linen.activation", "flax.linen.pooling", "flax.core.nn", "optax")
+    impure_names = frozenset(_IMPURE.split())
+
+    def compile(self, job: Job) -> Program:
+        return _Program(job)
+
+    def input_type(self, thing: object) -> object | None:
+        return thing.dtype if isinstance(thing, jax.Array) else None
+
+    def is_variable(self, thing: object) -> bool:
+        return is_variable(thing)
+
+    def attributes(self, thing: object) -> Iterable[str] | None:
+        if not isinstance(thing, nnx.Pytree):
+            return None
+        parts = [name for name, part in structure.members(thing) if is_variable(part) or isinstance(part, nnx.Pytree)]
+        items = [name for name, _ in structure.members(thing)] if isinstance(thing, nnx.List | nnx.Dict) else []
+        return (*parts, *items, *MODE_FLAGS, *sorted(_read_by_flax(type(thing))))
+
+    def wrapped(self, thing: Any) -> Iterable[object]:
+        """The user's functions under `jit`, `custom_vjp` and the like."""
+        inner = getattr(thing, "__wrapped__", None) if callable(thing) and not is_variable(thing) else None
+        is_stock = isinstance(inner, types.FunctionType) and self.owns_module(inner.__module__)
+        if inner is None or (is_stock and "<locals>" not in inner.__qualname__):
+            return ()
+        rules = (getattr(thing, name, None) for name in ("fwd", "bwd", "jvp"))
+        return [inner, *filter(callable, rules)]
+
+    def state_reader(self, tensor: Tensor) -> Callable[[], object] | None:
+        return functools.partial(_state, tensor) if is_variable(tensor) else None
+
+    def makes_state(self, kind: type) -> bool:
+        return issubclass(kind, nnx.Variable)
+
+    def why_disabled(self) -> str:
+        return "jax_disable_jit is set" if jax.config.jax_disable_jit else ""
+
+
+def _read_by_flax(kind: type) -> frozenset[str]:
+    return names_behind(kind, _ENTRIES, _PACKAGES, nnx.Module)
+
+
+def _state(variable: Any) -> tuple[object, bool]:
+    return getattr(held(variable), "dtype", None), is_frozen(variable)
+
+
+class _Program:
+    """`jit` traces again for another shape, so it serves a job whose sizes can vary."""
+
+    def __init__(self, job: Job) -> None:
+        self._run, self._reach = job.run, reach_of(job.run, job.tensors, job.weights)
+        self._variables = [variable for variable in self._reach.variables if _can_be_traced(held(variable))]
+        refuse_narrowing([*job.inputs, *map(held, self._variables)])
+        for variable in self._reach.variables:
+            if not _can_be_traced(held(variable)):
+                job.watch(f"the value of a {type(variable).__name__}", functools.partial(held, variable))
+        for module in self._reach.modules:
+            job.watch(f"the attributes of {type(module).__name__}", vars(module).__len__)
+        this = weakref.proxy(self)  # JAX's caches must not keep the model.
+
+        def passes(*arguments: Any) -> Any:
+            return this._traced(*arguments)
+
+        self._jitted = jax.jit(passes)
+        self._jitted.trace(list(map(held, self._variables)), list(job.inputs), 1.0)
+
+    def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
+        loss, grads, parcel = self._jitted(list(map(held, self._variables)), list(inputs), float(loss_scale))
+        if parcel is None:
+            return loss, None, grads
+        aux, changes = parcel.opened()
+        changes.apply(self._reach)
+        return loss, aux, grads
+
+    def _traced(self, values: list[Any], inputs: list[Tensor], loss_scale: Tensor) -> Any:
+        try:
+            with lent(self._reach, dict(zip(map(id, self._variables), values, strict=True))) as changes:
+                loss, aux, grads = self._run(inputs, loss_scale)
+        except CompilerError:
+            raise
+        except Exception as error:
+            raise CompilerError(summary(error)) from error
+        for index, name in changes.attributes:
+            raise CompilerError(
+                f"the forward pass keeps an array in {type(self._reach.modules[index]).__name__}.{name}"
+            )
+        for index, value in changes.values.items():
+            if jax.tree.structure(value) != jax.tree.structure(held(variable := self._reach.variables[index])):
+                raise CompilerError(f"the forward pass changes how many arrays a {type(variable).__name__} holds")
+        if any(isinstance(leaf, str) and "Tracer" in leaf for leaf in jax.tree.leaves(aux)):
+            raise CompilerError("aux has an array formatted as text, and under jit an array has no value")
+        return loss, grads, None if aux is None and not changes.values else Parcel.of((aux, changes))
+
+
+def _can_be_traced(value: object) -> bool:
+    return all(is_array(leaf) or isinstance(leaf, int | float) for leaf in jax.tree.leaves(value))

@@ -1,0 +1,38 @@
+"""Names for JAX's devices: "cpu" for the host's first, "gpu:0" and so on for the rest."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+
+from unistep.backends._tensors import Tensor
+
+
+def name_of(device: Any) -> str:
+    index = jax.local_devices(backend=device.platform).index(device)
+    return "cpu" if (device.platform, index) == ("cpu", 0) else f"{device.platform}:{index}"
+
+
+@functools.cache
+def named(name: str) -> Any:
+    platform, _, index = name.partition(":")
+    return jax.local_devices(backend=platform)[int(index or 0)]
+
+
+def holding(array: Tensor) -> str:
+    """Empty for an array that is spread over several, which XLA moves the rest to."""
+    first, *others = array.sharding.device_set
+    return "" if others else name_of(first)
+
+
+def placed(array: Tensor, name: str) -> Tensor:
+    """An array on the default device is not tied to it, as JAX's own are not: `jit` compiles anew for one that is."""
+    is_default = not name or (jax.config.jax_default_device is None and named(name) is _default())
+    return jax.device_put(array, None if is_default else named(name))
+
+
+@functools.cache
+def _default() -> Any:
+    return jax.local_devices()[0]

@@ -1,0 +1,65 @@
+"""Lets an update reuse a variable's memory, although JAX's arrays are values that anyone may hold.
+
+An array is given up only if an update made it and nothing but its variable refers to it. Any other is left as it is, and
+the variable gets a copy. So a snapshot, a clone of the model and a second variable with the same array stay valid.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from unistep._interrupts import Uninterrupted
+from unistep.backends._jax.internals import held, hold
+from unistep.backends._tensors import Tensor
+
+# An attribute of the arrays that updates make. Another array may be a second handle on memory, as after `device_put`.
+_OURS = "_unistep_made"
+
+
+def _references(variables: Iterable[Any]) -> list[int]:
+    return list(map(sys.getrefcount, map(held, variables)))
+
+
+_ALONE = _references([nnx.Variable(np.zeros(1))])[0]
+
+
+def copied(array: Tensor) -> Tensor:
+    """The same values in memory of their own. Unlike `jnp.copy`, this compiles nothing."""
+    with jax.enable_x64(True):
+        return jax.device_put(array.copy() if isinstance(array, np.ndarray) else array, may_alias=False)
+
+
+def give(variable: Any, array: Tensor) -> None:
+    """Put an array whose memory no other array uses into a variable."""
+    setattr(array, _OURS, True)
+    hold(variable, array)
+
+
+def replace(variables: Sequence[Any], function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function(arrays, *arguments)`, which consumes the arrays and gives `(new arrays, result)`."""
+    for variable, count in zip(variables, _references(variables), strict=True):
+        if count != _ALONE or not hasattr(held(variable), _OURS):
+            hold(variable, copied(held(variable)))
+    with Uninterrupted():  # In between, the variables have no values.
+        arrays, result = function(list(map(held, variables)), *arguments)
+        for variable, array in zip(variables, arrays, strict=True):
+            give(variable, array)
+    return result
+
+
+def make_exclusive(variables: Sequence[Any]) -> None:
+    """Once their new arrays are ready, nothing else can see these variables' memory, and a kernel may write to it.
+
+    XLA hands donated memory on once all queued readers are done. It copies if NumPy or DLPack has a view of it.
+    """
+    with jax.enable_x64(True):
+        replace(variables, _handed_on)
+
+
+_handed_on = jax.jit(lambda arrays: (arrays, None), donate_argnums=0)
