@@ -1,0 +1,5 @@
+from tests.conformance import FrameworkAdapter
+
+
+class Adapter(FrameworkAdapter):
+    backend = "torch"

@@ -1,0 +1,34 @@
+"""The conformance suite: what unistep relies on in a backend, as checks that any backend can run.
+
+Fill in an `Adapter`, and call each of `CHECKS` with it. Under pytest:
+
+    @pytest.mark.parametrize("check", unistep.testing.CHECKS)
+    def test_conformance(check):
+        check(MyAdapter())
+
+A check returns None, or raises an `AssertionError` that says what is required, what was found and which methods
+to look at. None is ever skipped: where the adapter says that the backend lacks something, the check is that
+asking for it is refused.
+"""
+
+from unistep.testing import (
+    _autodiff,
+    _checkpoints,
+    _modes,
+    _operations,
+    _options,
+    _steps,
+    _tensors,
+    _updates,
+    _weights,
+)
+from unistep.testing._adapter import Adapter
+from unistep.testing._check import Check as _Check
+from unistep.testing._check import checks_in as _checks_in
+
+CHECKS: tuple[_Check, ...] = _checks_in(
+    _tensors, _operations, _updates, _weights, _autodiff, _modes, _steps, _checkpoints, _options
+)
+"""Functions of an adapter, each with a `__name__`. Each builds on those before it, so mend the first that fails."""
+
+__all__ = ["CHECKS", "Adapter"]

@@ -1,0 +1,144 @@
+"""How a check is declared, and how it fails."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import textwrap
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
+from unistep.backends import _registry
+from unistep.backends._tensors import Array, Tensor
+from unistep.testing._adapter import CAPABILITIES, Adapter
+
+
+class Subject:
+    """The backend under test, with its adapter."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        if not isinstance(adapter, Adapter):
+            found = f"the class {adapter.__name__}" if isinstance(adapter, type) else type_name(adapter)
+            raise InvalidTypeError(f"A check takes an instance of unistep.testing.Adapter, not {found}.")
+        label, lacks = type(adapter).__name__, adapter.lacks
+        if isinstance(lacks, str) or not set(lacks) <= set(CAPABILITIES):
+            raise InvalidValueError(f"{label}.lacks is {lacks!r}. It must be a set of: {', '.join(CAPABILITIES)}.")
+        name = getattr(adapter, "backend", None)
+        if name not in (names := [*_registry._BUILT_IN, *_registry._plug_ins()]):
+            raise InvalidValueError(
+                f"{label}.backend is {name!r}, and the backends are: {', '.join(names)}. "
+                f"Install the package that has its entry point in the group {_registry.ENTRY_POINT_GROUP!r}."
+            )
+        self.adapter, self.backend = adapter, _registry.load(adapter.backend)
+        self.tensors = self.backend.tensors
+
+    def has(self, capability: str) -> bool:
+        assert capability in CAPABILITIES
+        return capability not in self.adapter.lacks
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        return ("ops", "fused") if self.has("fused_engine") else ("ops",)
+
+    @property
+    def device(self) -> str:
+        return self.tensors.describe(self.weight([0.0])).device
+
+    def tensor(self, values: Any, dtype: str = "float32") -> Tensor:
+        return self.adapter.tensor(np.array(values), dtype)
+
+    def weight(self, values: Any, dtype: str = "float32") -> Tensor:
+        return self.adapter.weight(np.array(values), dtype)
+
+    def expect(self, what: str, tensor: Tensor, expected: Any, tolerance: float = 0.0) -> None:
+        """As `same`, for one of the backend's tensors."""
+        require(self.tensors.owns(tensor), f"{what} is a {type_name(tensor)}, which Tensors.owns does not accept")
+        same(what, self.adapter.array(tensor), expected, tolerance)
+
+
+class Check:
+    """One requirement, which the docstring of `body` states. `suspects` are the methods that decide it."""
+
+    def __init__(self, body: Callable[[Subject], None], suspects: str) -> None:
+        self.__name__, self.__doc__ = body.__name__, inspect.getdoc(body)
+        self._body, self._suspects = body, suspects
+        self._without: tuple[str, Callable[[Subject], None]] | None = None
+
+    def __call__(self, adapter: Adapter) -> None:
+        __tracebackhide__ = True
+        subject, body, required = Subject(adapter), self._body, self.__doc__
+        if self._without is not None and not subject.has(self._without[0]):
+            body = self._without[1]
+            required = f"The adapter lacks {self._without[0]!r}. {inspect.getdoc(body)}"
+        try:
+            body(subject)
+        except Exception as error:
+            found = str(error) if isinstance(error, _UnmetError) else f"{type(error).__name__}: {error}"
+            lines = f"Required: {required}\nFound: {found}\nLook at: {self._suspects}"
+            message = f"The {adapter.backend} backend fails {self.__name__}.\n{textwrap.indent(lines, '  ')}"
+            raise AssertionError(message) from (None if isinstance(error, _UnmetError) else error)
+
+    def __repr__(self) -> str:
+        return f"<check {self.__name__}>"
+
+
+def check(suspects: str, **without: Callable[[Subject], None]) -> Callable[[Callable[[Subject], None]], Check]:
+    """Declares a check. A keyword names a capability that it needs, and what must hold instead without that."""
+
+    def declare(body: Callable[[Subject], None]) -> Check:
+        declared = Check(body, suspects)
+        declared._without = next(iter(without.items()), None)
+        return declared
+
+    return declare
+
+
+def checks_in(*modules: types.ModuleType) -> tuple[Check, ...]:
+    return tuple(each for module in modules for each in vars(module).values() if isinstance(each, Check))
+
+
+class _UnmetError(AssertionError):
+    """What a check found instead."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise _UnmetError(f"{otherwise}.")
+
+
+def equal(what: str, found: object, expected: object) -> None:
+    require(found == expected, f"{what} is {found!r}, where {expected!r} is right")
+
+
+def same(what: str, found: Any, expected: Any, tolerance: float = 0.0) -> None:
+    """Shapes are equal, NaNs and infinities agree, and the rest is within `tolerance` of max(1, its size)."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    equal(f"the shape of {what}", found.shape, expected.shape)
+    with np.errstate(all="ignore"):
+        is_near = np.isfinite(expected) & (np.abs(found - expected) <= tolerance * np.maximum(np.abs(expected), 1))
+    wrong = ~(is_near | (found == expected) | (np.isnan(found) & np.isnan(expected)))
+    if wrong.any():
+        place = tuple(np.argwhere(wrong)[0].tolist())
+        where = f" at {list(place)} ({wrong.sum()} of {wrong.size} elements differ)" if place else ""
+        raise _UnmetError(f"{what} is {found[place]}{where}, where {expected[place]} is right.")
+
+
+@contextlib.contextmanager
+def refusal(what: str, naming: str) -> Iterator[None]:
+    """The block must raise one of unistep's errors, with `naming` in its message."""
+    try:
+        yield
+    except UnistepError as error:
+        require(naming in str(error), f"{what} raised {error!r}, which does not mention {naming!r}")
+    else:
+        raise _UnmetError(f"{what} raised nothing.")
+
+
+def numbers(seed: int, *shape: int) -> Array:
+    """Numbers between -2 and 2, none of them zero, that every floating-point type holds exactly."""
+    random = np.random.RandomState(seed)
+    return np.asarray(random.randint(1, 64, shape) / 32 * random.choice([-1, 1], shape))
