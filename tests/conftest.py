@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", default=",".join(frameworks.NAMES), help="comma-separated; all by default")
+    parser.addoption("--backends", default=",".join(frameworks.ALL), help="comma-separated; all by default")
     parser.addoption("--no-queue", action="store_true", help="run MindSpore's operations at once, on one thread")
     parser.addoption("--long", action="store_true", help="also run the long tests on TensorFlow and MindSpore")
 
@@ -37,8 +37,8 @@ def chosen(config):
 def pytest_configure(config):
     # A run in the background starts with Ctrl-C ignored, and would hand that on to its processes.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if unknown := set(chosen(config)) - set(frameworks.NAMES):
-        raise pytest.UsageError(f"--backends: unknown {sorted(unknown)}; choose from {frameworks.NAMES}")
+    if unknown := set(chosen(config)) - set(frameworks.ALL):
+        raise pytest.UsageError(f"--backends: unknown {sorted(unknown)}; choose from {frameworks.ALL}")
     if {"paddle", "mindspore"} <= set(chosen(config)):
         importlib.import_module("mindspore")  # It cannot be imported after Paddle.
     if config.getoption("--no-queue"):
@@ -50,7 +50,7 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("on")
-    names = marker.args if marker else frameworks.NAMES
+    names = marker.args if marker else frameworks.ALL
     if "framework" in metafunc.fixturenames:
         metafunc.parametrize("framework", names, indirect=True)
     if "autodiff" in metafunc.fixturenames:
@@ -61,7 +61,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def needs(item):
         if item.get_closest_marker("across"):
-            return set(frameworks.NAMES)
+            return set(frameworks.ALL)
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         return {parameters.get("framework") or parameters.get("autodiff") or "numpy"}
 

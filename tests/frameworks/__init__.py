@@ -5,7 +5,8 @@ import importlib
 
 import numpy as np
 
-NAMES = ("numpy", "torch", "tensorflow", "paddle", "mindspore")
+NAMES = ("numpy", "torch", "tensorflow", "paddle", "mindspore")  # Those that are tested pair by pair.
+ALL = (*NAMES, "jax")
 
 
 @functools.cache

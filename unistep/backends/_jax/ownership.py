@@ -1,6 +1,6 @@
 """Lets an update reuse a variable's memory, although JAX's arrays are values that anyone may hold.
 
-An array is given up only if an update made it and nothing but its variable refers to it. Any other is left as it is, and
+An array is given up only if an update made it and nothing but its variable refers to it. Any other is left alone, and
 the variable gets a copy. So a snapshot, a clone of the model and a second variable with the same array stay valid.
 """
 
