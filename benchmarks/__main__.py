@@ -5,7 +5,7 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import inverse, layers, lazy, memory, ranks, rules, step, suites
+from benchmarks import gpu, inverse, layers, lazy, memory, ranks, rules, step, suites
 from benchmarks.sizes import SIZES
 
 SUITES = {
@@ -17,6 +17,7 @@ SUITES = {
     "ranks": ranks.ranks,
     "layers": layers.layers,
     **{f"inverse-{name}": functools.partial(inverse.inverse, name) for name in inverse.FRAMEWORKS},
+    "gpu": gpu.gpu,
     "compile": suites.compile_time,
 }
 

@@ -12,3 +12,4 @@ SIZES = {
     "many": [(63, 63), (63,)] * 500,  # 1,000 tensors, 2M weights
     "large": _transformer(512, 6, 12_000),  # 73 tensors, 25M weights
 }
+GPU_SIZES = SIZES | {"large": _transformer(768, 12, 20_000)}  # 145 tensors, 100M weights

@@ -6,10 +6,10 @@ from benchmarks import timing
 from benchmarks.sizes import SIZES
 
 
-def data(size):
+def data(size, sizes=SIZES):
     """Start weights, and two sets of gradients to take in turns."""
     random = np.random.default_rng(0)
-    weights, *gradient_sets = ([random.standard_normal(shape, "float32") for shape in SIZES[size]] for _ in range(3))
+    weights, *gradient_sets = ([random.standard_normal(shape, "float32") for shape in sizes[size]] for _ in range(3))
     return weights, gradient_sets
 
 

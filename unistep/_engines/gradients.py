@@ -79,7 +79,7 @@ def _arranged(tensors: Tensors, order: tuple[int, ...], grad: Tensor) -> Tensor:
     if given.sparse:
         grad = tensors.dense(grad)
     elif given.obstacle:
-        grad = tensors.through_host(grad, "cpu", given.dtype)
+        grad = tensors.through_host(grad, given.device or "cpu", given.dtype)
     identity = tuple(range(len(order)))
     if order != identity:
         grad = tensors.transpose(tensors.detach(grad), order)

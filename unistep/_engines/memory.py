@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
+import struct
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from unistep.backends._tensors import ITEM_SIZE, Block, TensorInfo, block_shape
+
+_MANY = 48  # From this many gradients on, NumPy's search is quicker than Python's.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,11 +85,17 @@ class AliasCheck:
     def __init__(self, weights: Sequence[Span], gradients: Sequence[Span]) -> None:
         """`gradients` are counted from each one's own address."""
         ordered = sorted(span for span in weights if span.end > span.start)
-        self._starts = [*(span.start for span in ordered), math.inf]
+        self._starts = [*(span.start for span in ordered), 2**63 - 1]
         self._ends = list(itertools.accumulate((span.end for span in ordered), max))
         self._gradients = [(place, *span) for place, span in enumerate(gradients)]
+        self._arrays = [np.array(each, np.int64) for each in (self._starts, self._ends, *zip(*gradients, strict=True))]
+        self._pack = struct.Struct(f"{len(gradients)}q").pack  # Three times as fast as np.array.
 
     def __call__(self, addresses: Sequence[int]) -> list[int]:
+        if len(addresses) >= _MANY:
+            (first, last, lows, highs), at = self._arrays, np.frombuffer(self._pack(*addresses), np.int64)
+            found: list[int] = np.flatnonzero(first[last.searchsorted(at + lows, "right")] < at + highs).tolist()
+            return found
         starts, ends = self._starts, self._ends
         return [
             place

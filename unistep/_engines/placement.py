@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from unistep._engines import memory
 from unistep._engines.fused import jit
+from unistep._engines.gpu import check
+from unistep._engines.gpu.jit import LOWEST_CAPABILITY
 from unistep._engines.slots import Slot, Task
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, warn
 from unistep._tracing.program import HALF_TYPES
 from unistep.backends._backend import Backend
 from unistep.backends._registry import require_tensor
@@ -69,7 +71,7 @@ def describe_gradient(backend: Backend, name: str, weight: TensorInfo, grad: Ten
 def choose_engines(
     tensors: Tensors, tasks: Sequence[Task], wanted: str, infos: Sequence[TensorInfo] = ()
 ) -> list[EngineChoice]:
-    """`infos` describe the gradients, if they are known."""
+    """`infos` describe the gradients of an update. Without them it only answers a question, and gives no warning."""
     shared: dict[int, int] = {}
     for device in {task.info.device for task in tasks}:
         shared |= memory.overlapping(
@@ -85,27 +87,39 @@ def choose_engines(
             f"Weights {names} share memory, so each update would move both. {tensors.overlap_advice}"
         )
     choices = []
+    faults: dict[str, list[str]] = {}
     for index, task in enumerate(tasks):
-        obstacle = "engine='ops' was asked for" if wanted == "ops" else _obstacle(task)
+        obstacle = "engine='ops' was asked for" if wanted == "ops" else _obstacle(tensors, task)
         if not obstacle and index in shared:
             obstacle = f"it shares memory with {tasks[shared[index]].slot.name!r}"
+        on_gpu = not obstacle and tensors.accelerator(task.info.device)
+        if on_gpu:
+            grad_type = (infos[index] if infos else task.info).dtype
+            if obstacle := check.fault(tensors, task.info.device, task.program, grad_type):
+                faults.setdefault(obstacle, []).append(task.slot.name)
         if not obstacle:
-            choices.append(EngineChoice("fused", "it is one block of CPU memory, and its update is elementwise"))
+            kind = "GPU" if on_gpu else "CPU"
+            choices.append(EngineChoice("fused", f"it is one block of {kind} memory, and its update is elementwise"))
             continue
         if wanted == "fused":
             raise UnsupportedError(f"engine='fused' cannot update {task.slot.name!r}: {obstacle}. Use engine='auto'.")
         compiled = tensors.compiler and not task.slot.by_rows
         choices.append(EngineChoice("ops", f"{obstacle}; compiled by {tensors.compiler}" if compiled else obstacle))
+    for fault, names in faults.items() if infos else ():
+        warn(f"The slower ops engine will update {some(names)}, because {fault}. engine='ops' chooses it quietly.")
     return choices
 
 
-def _obstacle(task: Task) -> str:
+def _obstacle(tensors: Tensors, task: Task) -> str:
     """Why the fused engine cannot take a weight, or an empty string."""
     info = task.info
     if info.obstacle:
         return info.obstacle
-    if info.device != "cpu":
+    accelerator = tensors.accelerator(info.device)
+    if info.device != "cpu" and not accelerator:
         return f"it is on {info.device}"
+    if accelerator and accelerator.capability < LOWEST_CAPABILITY:
+        return f"it is on {info.device}, whose compute capability is below {LOWEST_CAPABILITY / 10}"
     if task.program.not_elementwise:
         return f"its update {task.program.not_elementwise}"
     if task.slot.by_rows:
@@ -114,4 +128,4 @@ def _obstacle(task: Task) -> str:
         return f"it is not one block of memory (shape {info.shape}, strides {info.strides})"
     if task.block and memory.block_start(info, task.block) is None:
         return "this rank's share of it is not one block of memory"
-    return jit.obstacle(info.dtype)
+    return "" if accelerator else jit.obstacle(info.dtype)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from unistep._engines.device import DeviceRunner
 from unistep._engines.fused.runner import FusedRunner
+from unistep._engines.gpu.runner import GpuRunner
 from unistep._engines.ops import Compilations, OpsRunner, Work
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Home, Task
@@ -21,7 +22,8 @@ Order: TypeAlias = tuple[int, ...] | None
 def home_of(tensors: Tensors, task: Task, order: Order) -> Home:
     if order is None:
         return Home(task.program.dtype, task.info.device)
-    return Home(task.program.dtype, None, (*order, len(order)) if task.info.dtype in PART_TYPE else order)
+    device = task.info.device if tensors.accelerator(task.info.device) else None
+    return Home(task.program.dtype, device, (*order, len(order)) if task.info.dtype in PART_TYPE else order)
 
 
 def make_runners(
@@ -34,16 +36,21 @@ def make_runners(
     compilations: Compilations,
 ) -> dict[Runner, Task]:
     """Each with the first of its tasks. `infos` describe the gradients."""
-    by_kernel, by_device = defaultdict(list), defaultdict(list)
+    by_kernel, by_gpu, by_device = defaultdict(list), defaultdict(list), defaultdict(list)
     for index, task in enumerate(tasks):
         if orders[index] is None:
             by_device[task.info.device, task.slot.by_rows, task.is_counted].append(index)
+        elif tensors.accelerator(task.info.device):
+            by_gpu[task.info.device, task.is_counted].append(index)
         else:
             by_kernel[task.program, infos[index].dtype, task.is_counted].append(index)
     runners: dict[Runner, Task] = {}
     for (_, grad_type, _), indices in by_kernel.items():
         own, members = [tasks[i] for i in indices], [cohorts[i] for i in indices]
         runners[FusedRunner(tensors, own, indices, members, grad_type)] = own[0]
+    for indices in by_gpu.values():
+        own, members = [tasks[i] for i in indices], [cohorts[i] for i in indices]
+        runners[GpuRunner(tensors, own, indices, members, [infos[i].dtype for i in indices])] = own[0]
     for indices in by_device.values():
         own, members = [tasks[i] for i in indices], [cohorts[i] for i in indices]
         numbers = {cohort: number for number, cohort in enumerate(dict.fromkeys(members))}

@@ -25,7 +25,7 @@ class Home(NamedTuple):
 
     dtype: str
     device: str | None = None  # None means NumPy arrays, whose addresses never move.
-    order: tuple[int, ...] | None = None  # The arrays' axes from slowest to fastest, if it matters.
+    order: tuple[int, ...] | None = None  # Their axes from slowest to fastest, for a kernel.
 
 
 NOWHERE = Home("")  # NumPy arrays that no engine has taken yet.

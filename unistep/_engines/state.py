@@ -51,6 +51,8 @@ def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapp
     slot, program = task.slot, task.program
     # Until an update has been applied, the state has nothing worth keeping, and the weight may have changed.
     started = slot.clock.step > 0
+    if _has_strayed(tensors, slot):
+        slot.home = Home(slot.home.dtype, "")
     if slot.home == home and started and slot.state.keys() == {entry.name for entry in program.tensors}:
         state = slot.state
     else:
@@ -60,6 +62,13 @@ def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapp
             state = {entry.name: _store(tensors, task, entry, first.get(entry.name), home) for entry in program.tensors}
     slot.state, slot.home, slot.own_shaped = state, home, program.own_shaped
     settle_clock(task, hyperparameters)
+
+
+def _has_strayed(tensors: Tensors, slot: Slot) -> bool:
+    """Whether a GPU kernel's state is not at its home, as after unpickling with torch's `map_location`."""
+    if slot.home.device is None or slot.home.order is None:
+        return False
+    return any(tensors.describe(entry).device != slot.home.device for entry in slot.state.values())
 
 
 def settle_clock(task: Task, hyperparameters: Mapping[str, float]) -> None:
@@ -131,12 +140,16 @@ def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, hom
         return present
     if home.device is None:
         return _host_array(slot.array(tensors, entry.name) if first is None else tensors.to_numpy(first), home)
-    if first is None:
+    if first is None and (slot.home.dtype, slot.home.device) == (home.dtype, home.device):
+        first = slot.state[entry.name]  # It only changes engines, or its order in memory.
+    elif first is None:
         first = tensors.from_numpy(slot.array(tensors, entry.name).astype(home.dtype, copy=False), home.device)
     if present is not None and tuple(present.shape) == tuple(first.shape):
         tensors.assign(present, first)  # Keeps compiled updates, which hold the variable, valid.
         return present
-    return tensors.variable(first, home.device)
+    if home.order is None or home.order == tuple(sorted(home.order)):
+        return tensors.variable(first, home.device)
+    return tensors.transpose(tensors.variable(tensors.transpose(first, home.order), home.device), inverse(home.order))
 
 
 def _host_array(values: Array, home: Home) -> Array:

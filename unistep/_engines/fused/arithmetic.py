@@ -73,9 +73,6 @@ class Writer:
     def compare(self, kind: Type, predicate: str, a: str, b: float) -> str:
         return self.value(f"fcmp {predicate} {kind} {a}, {kind.constant(b)}")
 
-    def scale(self, kind: Type, a: str, factor: float) -> str:
-        return self.value(f"fmul {kind} {a}, {kind.constant(factor)}")
-
     def operation(self, name: str, kind: Type, operands: Sequence[str], attribute: object = None) -> str:
         if name in _BINARY:
             return self.value(f"{_BINARY[name]} {kind} {operands[0]}, {operands[1]}")

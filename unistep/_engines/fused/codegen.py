@@ -10,12 +10,11 @@ from __future__ import annotations
 from enum import IntEnum
 
 from unistep._engines.fused.arithmetic import DOUBLE, ELEMENT, Type, Writer
-from unistep._engines.fused.passes import reducing_passes, reduction_rows
+from unistep._engines.fused.passes import evaluated, reducing_passes, reduction_rows
 from unistep._engines.fused.reductions import Accumulator
-from unistep._tracing.graph import ancestors
+from unistep._engines.fused.tables import Stream, streams
 from unistep._tracing.program import Program
 from unistep._tracing.value import Level
-from unistep.backends._tensors import PART_TYPE
 
 
 class Job(IntEnum):
@@ -26,8 +25,8 @@ class Job(IntEnum):
     CHUNK_COUNT = 2
     TENSOR_COUNT = 3
     BATCHES = 4  # Each batch's first chunk, then the number of chunks.
-    CHUNKS = 5  # A row a chunk: tensor, first element, length.
-    TENSORS = 6  # A row a tensor: its place in GRADS, its place in SCALARS, then weight and state addresses.
+    CHUNKS = 5  # As in `Tables`.
+    TENSORS = 6  # Likewise, with places in GRADS and SCALARS.
     GRADS = 7
     SCALARS = 8  # Each cohort's host inputs.
     TOTALS = 9  # In the order of the program's sites.
@@ -47,16 +46,7 @@ class _Function:
     def __init__(self, writer: Writer, program: Program, grad_type: str, reductions: tuple[int, ...]) -> None:
         self.writer, self.program, self.reductions = writer, program, reductions
         self.kind = Type(ELEMENT[program.dtype], 16 if program.dtype == "float32" else 8)
-        # The streams that a chunk walks through, by (operation, attribute), with their storage types.
-        self.streams: dict[tuple[str, object], str] = {
-            ("grad", None): PART_TYPE.get(grad_type, grad_type),
-            ("weight", None): PART_TYPE.get(program.storage, program.storage),
-            **{("state", entry.name): program.dtype for entry in program.tensors},
-        }
-        nodes = program.nodes
-        outputs = [nodes[index].arguments[0] for index in reductions] or list(program.outputs)
-        known = [*program.host_inputs, *(index for index, node in enumerate(nodes) if node.is_reduction)]
-        self.order = ancestors(nodes, outputs, known=known)
+        self.streams, self.order = streams(program, grad_type), evaluated(program, reductions)
 
     def write(self, name: str) -> None:
         w = self.writer
@@ -145,11 +135,11 @@ class _Function:
             for stream, index in zip(list(self.streams)[1:], self.program.outputs, strict=True):
                 self._write(stream, values[index], mask)
 
-    def _place(self, stream: tuple[str, object]) -> tuple[Type, str]:
+    def _place(self, stream: Stream) -> tuple[Type, str]:
         stored = self.kind.of(ELEMENT[self.streams[stream]])
         return stored, self._offset(stored.element, self.starts[stream], "%at")
 
-    def _read(self, stream: tuple[str, object], mask: str | None) -> str:
+    def _read(self, stream: Stream, mask: str | None) -> str:
         w, (stored, place) = self.writer, self._place(stream)
         if mask is None:
             raw = w.value(f"load {stored}, ptr {place}, align 1")
@@ -158,7 +148,7 @@ class _Function:
             raw = w.call(stored, f"llvm.masked.load.{stored.suffix}.p0", *arguments)
         return w.from_storage(self.kind, raw, self.streams[stream])
 
-    def _write(self, stream: tuple[str, object], value: str, mask: str | None) -> None:
+    def _write(self, stream: Stream, value: str, mask: str | None) -> None:
         w, (stored, place) = self.writer, self._place(stream)
         raw = w.to_storage(self.kind, value, self.streams[stream])
         if mask is None:

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from unistep._tracing.graph import ancestors
 from unistep._tracing.program import NO_SITE, Program, Site
 
 
 class Pass(NamedTuple):
     after: Site  # The last reduction across all weights that it needs.
     reductions: tuple[int, ...]
+    by_tensor: tuple[int, ...]  # Those of them that a later pass reads for each tensor.
+
+    def can_run(self, before: Site | None) -> bool:
+        """Whether it needs no site from `before` on. None is after all sites."""
+        return before is None or self.after < before
 
 
 def reducing_passes(program: Program) -> list[Pass]:
@@ -22,7 +28,19 @@ def reducing_passes(program: Program) -> list[Pass]:
         stages.append((node.attribute if node.operation == "total" else site, depth + node.is_reduction))
         if node.is_reduction:
             passes.setdefault(stages[-1], []).append(index)
-    return [Pass(site, tuple(reductions)) for (site, _), reductions in sorted(passes.items())]
+    read = {index for node in program.nodes for index in node.arguments}
+    return [
+        Pass(site, tuple(reductions), tuple(index for index in reductions if index in read))
+        for (site, _), reductions in sorted(passes.items())
+    ]
+
+
+def evaluated(program: Program, reductions: tuple[int, ...]) -> list[int]:
+    """The nodes that a pass needs, in order. With no reductions, it is the pass that writes."""
+    nodes = program.nodes
+    outputs = [nodes[index].arguments[0] for index in reductions] or list(program.outputs)
+    known = [*program.host_inputs, *(index for index, node in enumerate(nodes) if node.is_reduction)]
+    return ancestors(nodes, outputs, known=known)
 
 
 def reduction_rows(program: Program) -> dict[int, int]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
+from unistep._engines.fused import blue
 from unistep._engines.fused.arithmetic import DOUBLE, Type, Writer
-
-# Blue's method: float64 squares would overflow or underflow outside this range, so there they are scaled.
-_SMALL, _LARGE, _SCALE = 1e-150, 1e150, 2.0**600
 
 
 class Accumulator:
@@ -15,7 +14,7 @@ class Accumulator:
         """Call in a function's first block."""
         self._writer, self._operation, self._kind, self._wide = writer, operation, kind, kind.of("double")
         self._neutral = -math.inf if operation == "max" else 0.0
-        ranges = 3 if operation == "norm" and kind == self._wide else 1
+        ranges = blue.RANGES if operation == "norm" and kind == self._wide else 1
         self._cells = [writer.value(f"alloca {self._wide}") for _ in range(ranges)]
 
     def reset(self) -> None:
@@ -28,7 +27,7 @@ class Accumulator:
             value = writer.select(self._kind, mask, value, self._kind.constant(self._neutral))
         if self._kind != wide:
             value = writer.value(f"fpext {self._kind} {value} to {wide}")
-        terms = [value] if len(self._cells) == 1 else self._by_range(value)
+        terms = [value] if len(self._cells) == 1 else blue.by_range(functools.partial(self._apply, wide), value)
         for cell, term in zip(self._cells, terms, strict=True):
             if self._operation == "norm":
                 term = writer.operation("multiply", wide, (term, term))
@@ -46,25 +45,9 @@ class Accumulator:
             return sums[0]
         if len(sums) == 1:
             return writer.operation("sqrt", DOUBLE, sums)
-        small, middle, large = sums
-        norm = writer.scale(DOUBLE, writer.operation("sqrt", DOUBLE, (small,)), 1 / _SCALE)
-        for upper, lower, unit in ((middle, small, 1.0), (large, middle, _SCALE)):
-            lowered = writer.scale(DOUBLE, writer.scale(DOUBLE, lower, 1 / _SCALE), 1 / _SCALE)
-            root = writer.operation("sqrt", DOUBLE, (writer.operation("add", DOUBLE, (upper, lowered)),))
-            norm = writer.select(
-                DOUBLE, writer.compare(DOUBLE, "une", upper, 0), writer.scale(DOUBLE, root, unit), norm
-            )
-        return norm
+        return blue.norm(functools.partial(self._apply, DOUBLE), sums)
 
-    def _by_range(self, value: str) -> list[str]:
-        writer, wide, zero = self._writer, self._wide, self._wide.constant(0)
-        magnitude = writer.operation("abs", wide, (value,))
-        small, large = (
-            writer.compare(wide, "olt", magnitude, _SMALL),
-            writer.compare(wide, "ogt", magnitude, _LARGE),
+    def _apply(self, kind: Type, operation: str, *operands: str | float) -> str:
+        return self._writer.operation(
+            operation, kind, [x if isinstance(x, str) else kind.constant(x) for x in operands]
         )
-        return [
-            writer.scale(wide, writer.select(wide, small, value, zero), _SCALE),
-            writer.select(wide, small, zero, writer.select(wide, large, zero, value)),
-            writer.scale(wide, writer.select(wide, large, value, zero), 1 / _SCALE),
-        ]

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from unistep._engines import memory
 from unistep._engines.fused import jit, threads
 from unistep._engines.fused.codegen import Job
 from unistep._engines.fused.passes import reducing_passes, reduction_rows
+from unistep._engines.fused.tables import lay_out
 from unistep._engines.sites import combine
 from unistep._engines.slots import Cohort, Task
 from unistep._tracing.program import Site
-from unistep.backends._tensors import PART_TYPE, Array, Tensors
+from unistep.backends._tensors import Tensors
 
 # Reductions are taken over chunks of a fixed size and combined in order, so threads cannot change a result.
 CHUNK = 1 << 13
@@ -49,17 +49,10 @@ class FusedRunner:
         self._totals = (ctypes.c_double * len(program.sites))()
 
         self._state = [[task.slot.state[entry.name] for entry in program.tensors] for task in tasks]
-        # The kernel counts from the start of the whole weight, and the state of a block begins further on.
-        starts = [_start(task) for task in tasks]
-        self._table = np.array(
-            [
-                [index, places[cohort], task.slot.address, *(a.ctypes.data - start * a.itemsize for a in state)]
-                for task, index, cohort, state, start in zip(tasks, indices, cohorts, self._state, starts, strict=True)
-            ],
-            np.int64,
+        addresses = [[array.ctypes.data for array in state] for state in self._state]
+        self._table, self._chunks, self._first_chunks = lay_out(
+            tasks, indices, [places[cohort] for cohort in cohorts], addresses, CHUNK
         )
-        self._chunks, self._first_chunks = _cut([math.prod(task.state_shape) for task in tasks])
-        self._chunks[:, 1] += np.array(starts, np.int64)[self._chunks[:, 0]]
         self._elements = int(self._chunks[:, 2].sum())
         self._by_chunk = np.zeros((len(rows), len(self._chunks)))
         self._by_tensor = np.zeros((len(rows), len(tasks)))
@@ -67,11 +60,9 @@ class FusedRunner:
 
         self._sites = {site: (program.nodes[i].operation, self._by_chunk[rows[i]]) for site, i in program.sites}
         self._places = {site: place for place, site in enumerate(self._sites)}
-        # Each pass, with the site that it must wait for and the reductions that later ones read by tensor.
-        read_later = {index for node in program.nodes for index in node.arguments}
         self._passes = [
-            (function, after, [(_COMBINE[program.nodes[i].operation], rows[i]) for i in reductions if i in read_later])
-            for function, (after, reductions) in zip(self._functions, reducing_passes(program), strict=False)
+            (function, each, [(_COMBINE[program.nodes[i].operation], rows[i]) for i in each.by_tensor])
+            for function, each in zip(self._functions, reducing_passes(program), strict=False)
         ]
         self._next_pass = 0
 
@@ -131,8 +122,8 @@ class FusedRunner:
             if site in self._places:
                 self._totals[self._places[site]] = total
         while self._next_pass < len(self._passes):
-            function, after, combinations = self._passes[self._next_pass]
-            if before is not None and after >= before:
+            function, each, combinations = self._passes[self._next_pass]
+            if not each.can_run(before):
                 return
             self._launch(function)
             self._next_pass += 1
@@ -143,20 +134,3 @@ class FusedRunner:
     def _launch(self, function: jit.Function) -> None:
         self._job[0] = 0  # Job.NEXT_BATCH
         threads.run(self._tensors, function, self._job_address, self._threads, self._elements)
-
-
-def _start(task: Task) -> int:
-    """Where the task's block starts, in real numbers."""
-    start = memory.block_start(task.info, task.block) if task.block else 0
-    assert start is not None
-    return start * (2 if task.info.dtype in PART_TYPE else 1)
-
-
-def _cut(sizes: Sequence[int]) -> tuple[Array, Array]:
-    """The table of chunks, and each tensor's first. An empty tensor gets one empty chunk."""
-    lengths = np.array(sizes, np.int64)
-    counts = np.maximum(1, -(-lengths // CHUNK))
-    firsts = counts.cumsum() - counts
-    tensor = np.repeat(np.arange(len(lengths)), counts)
-    starts = (np.arange(len(tensor)) - firsts[tensor]) * CHUNK
-    return np.stack([tensor, starts, np.minimum(CHUNK, lengths[tensor] - starts)], axis=1).astype(np.int64), firsts

@@ -1,4 +1,4 @@
-"""torch on a real GPU: `scripts/test -e torch -- tests/test_cuda.py`, with a CUDA build of torch."""
+"""Training with torch on a real GPU. `scripts/gpu` runs it."""
 
 import numpy as np
 import pytest
@@ -15,37 +15,16 @@ from unistep.optimizers import SGD, Adam, AdamW
 pytestmark = pytest.mark.on("torch")
 
 
-@pytest.fixture
-def cuda(framework):
-    """The torch adapter, with all that it makes on the GPU."""
-    import torch
-
-    if not torch.cuda.is_available():
-        pytest.skip("There is no CUDA device.")
-
-    class OnDevice(type(framework)):
-        def _tensor(self, array):
-            return torch.from_numpy(array).cuda()
-
-        def _numpy(self, tensor):
-            return tensor.numpy(force=True)
-
-        def batch_norm(self, size):
-            return super().batch_norm(size).cuda()
-
-    return OnDevice()
-
-
-def test_every_rule_follows_its_formula(cuda):
-    errors = {}
-    for case in CASES:
-        for dtype, tolerance in runs.TOLERANCE.items():
-            problems = runs.problems(case)
-            weights = [cuda.weight(problem.start, dtype) for problem in problems]
-            optimizer = runs.make_optimizer(case, weights, "auto")
-            found = runs.advance(cuda, optimizer, weights, [problem.grads for problem in problems], dtype)
-            errors[case, dtype] = runs.worst_error(case, found, runs.expected(case, case.formula)) / tolerance
-    assert {key: error for key, error in errors.items() if not error < 1} == {}
+@pytest.mark.parametrize("dtype", runs.TOLERANCE)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_rule_follows_its_formula(cuda, case, dtype):
+    problems = runs.problems(case)
+    weights = [cuda.weight(problem.start, dtype) for problem in problems]
+    optimizer = runs.make_optimizer(case, weights, "auto")
+    found = runs.advance(cuda, optimizer, weights, [problem.grads for problem in problems], dtype)
+    assert runs.worst_error(case, found, runs.expected(case, case.formula)) < runs.TOLERANCE[dtype]
+    if case.name not in ("Adafactor", "Muon"):
+        assert {choice.engine for choice in optimizer.engines().values()} == {"fused"}
 
 
 def test_accumulated_clipped_steps_follow_the_float64_reference(cuda):

@@ -1,0 +1,123 @@
+"""Tries a program's kernels against the ops engine, on scratch tensors, before they touch a weight."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from unistep._engines.device import DeviceRunner
+from unistep._engines.gpu import codegen
+from unistep._engines.ops import Compilations
+from unistep._engines.runners import Order, home_of, make_runners
+from unistep._engines.sites import Sites
+from unistep._engines.slots import Clock, Cohort, Slot, Task
+from unistep._engines.state import settle_state
+from unistep._errors import UnistepError
+from unistep._tracing.program import MASTER, Program, Site
+from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors
+
+# For half types, one unit in the last place. The others leave room for two libraries' exp, log, tanh and pow.
+_TOLERANCE = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-11}
+
+_VERDICTS: dict[tuple[object, ...], str] = {}
+
+
+@functools.lru_cache(maxsize=1024)
+def fault(tensors: Tensors, device: str, program: Program, grad_type: str) -> str:
+    """Why the program's kernels cannot be used on a device, or an empty string. The first call waits for the device."""
+    # Under FSDP2, programs differ from weight to weight and their kernels do not.
+    key = device, *(kernel.source for kernel in codegen.generate(program, grad_type))
+    if key not in _VERDICTS:
+        with tensors.evaluating(device):
+            _VERDICTS[key] = _compare(tensors, device, program, grad_type)
+    return _VERDICTS[key]
+
+
+def _compare(tensors: Tensors, device: str, program: Program, grad_type: str) -> str:
+    trial = _Trial(tensors, device, program, grad_type, (0,))
+    try:
+        trial.run()
+    except UnistepError:
+        raise
+    except Exception as error:  # Triton's errors have no common base: they come from Python, MLIR, ptxas and cc.
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            return "Triton is not installed (pip install triton)"
+        last_line = str(error).strip().rpartition("\n")[2]
+        return f"Triton could not build its kernel ({type(error).__name__}: {last_line})"
+    reference = _Trial(tensors, "cpu", program, grad_type, None)
+    reference.run()
+    for (label, dtype, found), (_, _, expected) in zip(trial.results(), reference.results(), strict=True):
+        if not _agree(found, expected, _TOLERANCE[PART_TYPE.get(dtype, dtype)]):
+            return f"its GPU kernel and the ops engine gave different values for {label} in a trial"
+    return ""
+
+
+def _agree(found: Array, expected: Array, tolerance: float) -> bool:
+    # A small element may be the difference of two that have the usual size.
+    sizes = np.abs(expected[np.isfinite(expected)])
+    usual = float(np.median(sizes)) if sizes.size else 0.0
+    with np.errstate(all="ignore"):
+        return bool(np.allclose(found, expected, rtol=tolerance, atol=tolerance * usual, equal_nan=True))
+
+
+class _Trial:
+    """One update of made-up weights by one engine. Its scalars are made up too, so that none hides a term."""
+
+    def __init__(self, tensors: Tensors, device: str, program: Program, grad_type: str, order: Order) -> None:
+        self._tensors, self._device, self._program, self._order = tensors, device, program, order
+        self._random = np.random.default_rng(0)
+        self._tasks: list[Task] = []
+        self._grads: list[Tensor] = []
+        self._totals: dict[Site, Tensor] = {}
+        # Two chunks with a ragged end, and a tensor that starts off a 16-byte boundary.
+        for size, offset in ((codegen.GEOMETRY.chunk + 5, 0), (codegen.GEOMETRY.reducing.tile + 3, 1)):
+            self._add(size, offset, grad_type)
+
+    def _add(self, size: int, offset: int, grad_type: str) -> None:
+        tensors, program = self._tensors, self._program
+        shape = (size, 2) if program.storage in PART_TYPE else (size,)
+        values = self._random.standard_normal(shape)
+        weight = self._tensor(values, offset, program.storage)
+        self._grads.append(self._tensor(self._random.standard_normal(shape), offset, grad_type))
+        state = {entry.name: self._random.uniform(0.5, 1.5, shape) for entry in program.tensors}
+        if MASTER in state:
+            state[MASTER][::2] = values[::2]  # The others count as overwritten.
+        slot = Slot(weight, "", len(self._tasks), clock=Clock(1), state=state, address=tensors.addresses([weight])[0])
+        info = tensors.describe(weight)
+        task = Task(slot, info, slot.real_layout(info), program, 0)
+        settle_state(tensors, task, home_of(tensors, task, self._order), defaultdict(lambda: 0.5))
+        self._tasks.append(task)
+
+    def _tensor(self, values: Array, offset: int, dtype: str) -> Tensor:
+        padded = np.concatenate([values[:offset], values]).astype(self._program.dtype)
+        whole = self._tensors.from_numpy(padded.view(dtype)[:, 0] if dtype in PART_TYPE else padded, self._device)
+        return self._tensors.read_block(self._tensors.cast(whole, dtype), (slice(offset, len(padded)),))
+
+    def run(self) -> None:
+        tensors, tasks, sites = self._tensors, self._tasks, Sites([self._program])
+        cohorts = [Cohort(task) for task in tasks]
+        for cohort in cohorts:
+            cohort.inputs = tuple(self._random.uniform(0.25, 0.75, len(self._program.host_inputs)).tolist())
+        infos = [tensors.describe(grad) for grad in self._grads]
+        (runner,) = make_runners(tensors, tasks, infos, [self._order] * len(tasks), cohorts, sites, Compilations())
+        assert isinstance(runner, DeviceRunner)
+        runner.start(self._grads, tensors.addresses(self._grads))
+        for site in sites.operations:
+            self._totals[site] = runner.share_on_device(site, self._totals)
+        if self._order is not None:  # If the gate leaked, the kernel would update twice.
+            runner.write_on_device(self._totals, tensors.scalar(math.nan, self._device))
+        runner.write_on_device(self._totals, None)
+        runner.finish()
+
+    def results(self) -> Sequence[tuple[str, str, Array]]:
+        """Each with its name in a message, and the type whose precision it has."""
+        tensors, program = self._tensors, self._program
+        found = [("a global reduction", program.dtype, tensors.to_numpy(total)) for total in self._totals.values()]
+        for slot in (task.slot for task in self._tasks):
+            found.append(("the weight", program.storage, tensors.to_numpy(slot.weight)))
+            found += [(f"the state {name!r}", program.dtype, slot.array(tensors, name)) for name in slot.state]
+        return found
