@@ -18,6 +18,9 @@ class DeviceRunner(abc.ABC):
     order of the sites, may write, and calls `finish`.
     """
 
+    is_compiled = False  # Whether `whole` is one call of a compiled function.
+    gates_for_free = True  # False if a write with a gate costs more than waiting for the gate.
+
     def __init__(self, tensors: Tensors, device: str) -> None:
         self.tensors, self.device = tensors, device
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, host_inputs
 from unistep._tracing.value import Level, Shape
+from unistep.backends._packing import Segments
 from unistep.backends._tensors import Axes, Tensor, Tensors
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -66,14 +67,21 @@ class Interpreter:
         self._shared = scalars
         self._narrowed: dict[int, Tensor] = {}
 
-    def run(self, script: Script, read: Callable[[Node], Tensor], shape: Shape) -> list[Tensor]:
-        """`read` gives the value of a node that has no arguments; `shape` is the weight's."""
+    def run(
+        self, script: Script, read: Callable[[Node], Tensor], shape: Shape, segments: Segments | None = None
+    ) -> list[Tensor]:
+        """`read` gives the value of a node that has no arguments; `shape` is the weight's.
+
+        With `segments` it is that of a pack, in which each weight's own scalars are the elements of a vector.
+        """
         values: dict[int, Tensor] = {}
 
         def operand(index: int, narrow: bool) -> Tensor:
             if index not in script.shared:
-                scalar = script.nodes[index].level is not Level.TENSOR
-                return self._tensors.cast(values[index], self._dtype) if narrow and scalar else values[index]
+                if not narrow or script.nodes[index].level is Level.TENSOR:
+                    return values[index]
+                narrowed = self._tensors.cast(values[index], self._dtype)
+                return narrowed if segments is None else segments.spread(narrowed)
             if narrow and index not in self._narrowed:
                 self._narrowed[index] = self._tensors.cast(self._shared[index], self._dtype)
             return (self._narrowed if narrow else self._shared)[index]
@@ -82,10 +90,25 @@ class Interpreter:
             if shared and index in self._shared:
                 continue
             operands = [operand(argument, node.level is Level.TENSOR) for argument in node.arguments]
-            (self._shared if shared else values)[index] = self._apply(node, operands, shape) if operands else read(node)
+            if segments is not None and node.is_reduction:
+                values[index] = self._reduce_each(segments, node.operation, operands[0])
+            else:
+                result = self._apply(node, operands, shape) if operands else read(node)
+                (self._shared if shared else values)[index] = result
             for argument in last_uses:
                 del values[argument]
         return [values[index] for index in script.outputs]
+
+    def _reduce_each(self, segments: Segments, operation: str, flat: Tensor) -> Tensor:
+        tensors, library = self._tensors, self._tensors.library
+        wide = tensors.cast(flat, self._wide)
+        if operation != "norm":
+            return segments.reduce(operation, wide)
+        if self._dtype != self._wide:
+            return library.sqrt(segments.reduce("sum", wide * wide))
+        unit = _unit(tensors, self._device, segments.reduce("max", library.abs(wide)))
+        scaled = wide / segments.spread(unit)
+        return unit * library.sqrt(segments.reduce("sum", scaled * scaled))
 
     def _apply(self, node: Node, operands: Sequence[Tensor], shape: Shape) -> Tensor:
         result = self._compute(node, operands, shape)
@@ -141,12 +164,16 @@ def reduce(tensors: Tensors, device: str, operation: str, tensor: Tensor, dtype:
         widened = tensors.cast(tensor, wide)
         result = library.sqrt(tensors.sum(widened * widened, over))
     else:
-        # There is no wider type to square in, so bring the largest element near 1 first. The unit stays
-        # clear of the ends of the range, where a compiler's reciprocal of it would be flushed to zero.
-        largest, limit = tensors.max(library.abs(tensor), over), 2.0 ** (1000 if wide == "float64" else 100)
-        unit = library.minimum(
-            library.maximum(largest, tensors.scalar(1 / limit, device)), tensors.scalar(limit, device)
-        )
+        unit = _unit(tensors, device, tensors.max(library.abs(tensor), over))
         scaled = tensor / unit
         result = unit * library.sqrt(tensors.sum(scaled * scaled, over))
     return library.reshape(result, ()) if axes is None else result
+
+
+def _unit(tensors: Tensors, device: str, largest: Tensor) -> Tensor:
+    """What to divide by before squaring, where there is no wider type to square in.
+
+    It stays clear of the ends of the range, where a compiler's reciprocal of it would be flushed to zero.
+    """
+    library, limit = tensors.library, 2.0 ** (1000 if tensors.widest_type(device) == "float64" else 100)
+    return library.minimum(library.maximum(largest, tensors.scalar(1 / limit, device)), tensors.scalar(limit, device))

@@ -9,7 +9,8 @@ from unistep._engines import memory, placement
 from unistep._engines.device import DeviceRunner
 from unistep._engines.gradients import GradientReader
 from unistep._engines.ops import Compilations, OpsRunner
-from unistep._engines.runners import home_of, make_runners
+from unistep._engines.queueing import DeviceQueue, Gate, Queued
+from unistep._engines.runners import Runner, home_of, make_runners
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Settings, Task
 from unistep._engines.state import check_state, settle_state
@@ -50,6 +51,7 @@ class Plan:
         self._sites = sites or Sites(task.program for task in tasks)
         runners = make_runners(tensors, tasks, infos, orders, cohorts, self._sites, compilations)
         self._runners, self._counted = list(runners), [each for each, task in runners.items() if task.is_counted]
+        self._queue, self.why_it_waits = _queue_for(tensors, self._runners, self._sites, infos)
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
         self._weights = [task.slot.weight for task in tasks]
@@ -78,29 +80,52 @@ class Plan:
 
     def write(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
         """As `run`, without telling the framework."""
-        runners = self._runners
         self.tensors.require_eager()
         try:
             keep_alive = self._start(grads, settings)
-            if len(runners) == 1 and isinstance(runners[0], DeviceRunner) and not self._sites.spans_ranks:
-                measured = runners[0].whole(self._sites, guard)
-                norm = None if measured is None else float(measured)
-                applied = not guard or math.isfinite(norm or 0.0)
+            if self._queue is not None:
+                applied, norm = self._queue.queue(guard, None, may_wait=True).outcome()
             else:
                 totals = self._sites.totals(self._counted, guard)
                 norm = totals.get(GRADIENT_NORM)
                 applied = not guard or math.isfinite(norm or 0.0)
                 if applied:
-                    for runner in runners:
+                    for runner in self._runners:
                         runner.write(totals)
             del keep_alive
         finally:
-            for runner in runners:
-                runner.finish()
+            self._finish()
         if applied:
-            for cohort in self._cohorts:
-                cohort.advance()
+            self.advance()
         return applied, norm
+
+    @property
+    def can_queue(self) -> bool:
+        return self._queue is not None
+
+    def queue(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, gate: Gate | None) -> Queued:
+        """As `run`, without waiting. If it is applied, call `advance` before the next. `gate` stops it too."""
+        assert self._queue is not None
+        self.tensors.require_eager()
+        try:
+            keep_alive = self._start(grads, settings)
+            queued = self._queue.queue(guard, gate, may_wait=False)
+            del keep_alive
+        finally:
+            self._finish()
+        if queued.gate is None:
+            self.tensors.after_update(self._weights)
+        else:
+            self.tensors.after_queued_update(self._weights, queued.gate.norm)
+        return queued
+
+    def advance(self) -> None:
+        for cohort in self._cohorts:
+            cohort.advance()
+
+    def _finish(self) -> None:
+        for runner in self._runners:
+            runner.finish()
 
     def results(self, grads: Sequence[Tensor], settings: list[Settings]) -> list[Tensor]:
         """What `run` would give the weights, as new tensors. The plan must be for the ops engine."""
@@ -131,6 +156,20 @@ def cohorts_of(tasks: Sequence[Task]) -> list[Cohort]:
         cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
         task.slot.clock = cohorts[-1].clock
     return cohorts
+
+
+def _queue_for(
+    tensors: Tensors, runners: Sequence[Runner], sites: Sites, grads: Sequence[TensorInfo]
+) -> tuple[DeviceQueue | None, str]:
+    """None if totals must pass through the host. Then what, if anything, makes an update wait for a device."""
+    queueing = [runner for runner in runners if isinstance(runner, DeviceRunner)]
+    on_devices = [runner for runner in queueing if not tensors.is_host(runner.device)]
+    if on_devices and len(on_devices) < len(runners):
+        return None, f"some weights are on {on_devices[0].device} and others on the CPU"
+    if sites.spans_ranks or len(queueing) < len(runners):
+        return None, "the weights lie on several ranks" if on_devices else ""
+    is_sparse = on_devices and any(info.sparse for info in grads)
+    return DeviceQueue(queueing, sites), "the host checks the rows of a sparse gradient" if is_sparse else ""
 
 
 def _goes_by_rows(task: Task, grad: TensorInfo) -> bool:

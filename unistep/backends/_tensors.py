@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from unistep._errors import UnsupportedError
 from unistep.backends._buckets import Bucket, DeviceBucket, HostBucket
 from unistep.backends._layout import Layout, inverse
+from unistep.backends._packing import Packer
 
 if TYPE_CHECKING:
     from unistep.backends._kernels import Accelerator
@@ -275,6 +276,37 @@ class Tensors(abc.ABC):
         """Run `action` if a scalar is true. It must work inside `compile`."""
         if condition:
             action()
+
+    def packer(self, device: str) -> Packer | None:
+        """None if the framework has no multi-tensor operations, or a compiler that makes them needless."""
+        return None
+
+    # Keeping ahead of a device
+
+    # Whether the function from `read_later` waits only for its own scalar, and not for what was queued after it.
+    reads_out_of_turn = False
+    # The root of two scalars' summed squares, in one operation that does not overflow.
+    hypot: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def is_host(self, device: str) -> bool:
+        return "cpu" in device.lower()
+
+    def upload(self, array: Array, device: str) -> Tensor:
+        """As `from_numpy`, without waiting for the work that the device has queued."""
+        return self.from_numpy(array, device)
+
+    def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
+        """A function that gives the value that a scalar has now. Only calling it waits."""
+        held = self.snapshot(scalar)
+        return functools.cache(lambda: self.to_numpy(held)[()])
+
+    def moved(self, scalar: Tensor, device: str) -> Tensor:
+        """A scalar on another device."""
+        return self.from_numpy(self.to_numpy(scalar), device)
+
+    def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor) -> None:
+        """As `after_update`, for one that has changed nothing if `norm`, which must not be read, is not finite."""
+        self.after_update(weights)
 
     # Sparse gradients
 

@@ -65,6 +65,16 @@ class TensorFlowTensors(Tensors):
             if weight.constraint is not None:
                 weight.assign(weight.constraint(weight))
 
+    def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor) -> None:
+        self.after_write(weights)
+        for weight in weights:
+            if weight.constraint is not None:
+                weight.assign(tf.where(norm < np.inf, weight.constraint(weight), self.detach(weight)))
+
+    def moved(self, scalar: Tensor, device: str) -> Tensor:
+        with self.evaluating(device):
+            return tf.identity(scalar)
+
     def require_eager(self) -> None:
         if not tf.executing_eagerly():
             raise UnsupportedError(

@@ -45,6 +45,17 @@ def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         torch._foreach_copy_(targets, values)
 
 
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """`cat` of each one's `reshape(-1)`, in one call."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Consecutive views of `flat` with the shapes of some tensors, in one call."""
+    views: Sequence[Tensor] = torch._utils._unflatten_dense_tensors(flat, like)
+    return views
+
+
 def backward_pass_number() -> int:
     """That of the innermost backward pass that is running. Each has its own."""
     return int(torch._C._current_graph_task_id())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from unistep._errors import InvalidValueError
 from unistep.backends._buckets import Bucket
 from unistep.backends._kernels import Accelerator
 from unistep.backends._memory import is_read_only
+from unistep.backends._packing import Packer
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals, kernels
 from unistep.backends._torch.buckets import TorchBucket
+from unistep.backends._torch.packing import TorchPacker
 from unistep.backends._wrapping import Shard
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -24,6 +27,8 @@ _storage, _offset, _nbytes = torch.Tensor.untyped_storage, torch.Tensor.storage_
 class TorchTensors(Tensors):
     library = torch
     has_sparse_gradients = True
+    reads_out_of_turn = True
+    hypot = staticmethod(torch.hypot)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, torch.Tensor)
@@ -120,6 +125,31 @@ class TorchTensors(Tensors):
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         return torch.from_numpy(np.array(array)).to(device or torch.get_default_device())
+
+    def upload(self, array: Array, device: str) -> Tensor:
+        if not device.startswith("cuda"):
+            return self.from_numpy(array, device)
+        # A copy from ordinary memory waits for the stream. torch keeps pinned memory until its copy is done.
+        source = torch.from_numpy(np.require(array, requirements=("C", "W")))
+        return torch.empty_like(source, pin_memory=True).copy_(source).to(device, non_blocking=True)
+
+    def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
+        if not scalar.is_cuda:
+            return super().read_later(scalar)
+        landing = (scalar.float() if scalar.dtype == torch.bfloat16 else scalar).to("cpu", non_blocking=True)
+        arrival = torch.cuda.current_stream(scalar.device).record_event()
+
+        def read() -> Any:
+            arrival.synchronize()
+            return landing.numpy()[()]
+
+        return read
+
+    def moved(self, scalar: Tensor, device: str) -> Tensor:
+        return scalar.to(device)
+
+    def packer(self, device: str) -> Packer:
+        return TorchPacker(self, device)
 
     def scalar(self, value: float, device: str) -> Tensor:
         return torch.full((), value, dtype=getattr(torch, self.widest_type(device)), device=device)

@@ -1,0 +1,95 @@
+"""An update that its devices decide for themselves: no total passes through the host."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from unistep._engines.device import DeviceRunner
+from unistep._engines.interpreter import reduce
+from unistep._engines.sites import Sites
+from unistep._tracing.program import GRADIENT_NORM, Site
+from unistep.backends._tensors import Tensor
+
+
+class Gate(NamedTuple):
+    """A scalar that is not finite if an update is skipped, and its device."""
+
+    norm: Tensor
+    device: str
+
+
+class Queued(NamedTuple):
+    """An update that may still be running."""
+
+    gate: Gate | None  # None if nothing can stop it.
+    read_norm: Callable[[], float] | None  # Waits for the gradients' norm. None if that is not measured.
+
+    def outcome(self) -> tuple[bool, float | None]:
+        """Whether it was applied, and the gradients' norm."""
+        norm = self.read_norm() if self.read_norm else None
+        return self.gate is None or norm is None or math.isfinite(norm), norm
+
+
+class DeviceQueue:
+    """Totals are combined on the first runner's device."""
+
+    def __init__(self, runners: Sequence[DeviceRunner], sites: Sites) -> None:
+        self._runners, self._sites = runners, sites
+        self._tensors, self._home = runners[0].tensors, runners[0].device
+        self._is_one_call = len(runners) == 1 and runners[0].is_compiled
+        self._gates_for_free = all(runner.gates_for_free for runner in runners)
+
+    def queue(self, guard: bool, gate: Gate | None, may_wait: bool) -> Queued:
+        """Once the runners have started. `gate` is that of another update, with which this one stands or falls."""
+        if self._is_one_call and gate is None:
+            return self._queued(self._runners[0].whole(self._sites, guard), guard)
+        totals = self._totals()
+        # The norm sets off for the host ahead of the write, so that reading it need not wait for that.
+        queued = self._queued(totals.get(GRADIENT_NORM), guard)
+        gate = gate or queued.gate
+        if may_wait and queued.gate is not None and not self._gates_for_free:
+            if not queued.outcome()[0]:
+                return queued
+            gate = None
+        for runner in self._runners:
+            norm = None if gate is None else self._moved(gate.norm, gate.device, runner.device)
+            runner.write_on_device(self._for(runner, totals), norm)
+        return queued
+
+    def _queued(self, norm: Tensor | None, guard: bool) -> Queued:
+        if norm is None:
+            return Queued(None, None)
+        read = self._tensors.read_later(norm)
+        return Queued(Gate(norm, self._home) if guard else None, lambda: float(read()))
+
+    def _totals(self) -> dict[Site, Tensor]:
+        totals: dict[Site, Tensor] = {}
+        for site, operation in self._sites.operations.items():
+            if (twin := self._sites.same_as.get(site)) is not None:
+                totals[site] = totals[twin]
+                continue
+            shares = [
+                self._moved(share, runner.device, self._home)
+                for runner in self._runners
+                if (share := runner.share_on_device(site, self._for(runner, totals))) is not None
+            ]
+            totals[site] = shares[0] if len(shares) == 1 else self._combined(operation, shares)
+        return totals
+
+    def _combined(self, operation: str, shares: Sequence[Tensor]) -> Tensor:
+        tensors, home = self._tensors, self._home
+        if operation == "norm" and tensors.hypot is not None:
+            return functools.reduce(tensors.hypot, shares)
+        with tensors.evaluating(home):
+            return reduce(tensors, home, operation, tensors.library.stack(shares), tensors.widest_type(home), None)
+
+    def _for(self, runner: DeviceRunner, totals: Mapping[Site, Tensor]) -> Mapping[Site, Tensor]:
+        if runner.device == self._home:
+            return totals
+        return {site: self._tensors.moved(total, runner.device) for site, total in totals.items()}
+
+    def _moved(self, scalar: Tensor, source: str, target: str) -> Tensor:
+        return scalar if source == target else self._tensors.moved(scalar, target)
