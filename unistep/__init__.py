@@ -22,7 +22,8 @@ from unistep._model.history import History
 from unistep._model.model import Model
 from unistep._steps.passes import CompileChoice
 from unistep._steps.saving import LoadReport
-from unistep._steps.train_one_step import StepReport, TrainOneStep, TrainOneStepWithGradientClipping
+from unistep._steps.train_one_step import TrainOneStep, TrainOneStepWithGradientClipping
+from unistep._steps.updating import StepReport
 from unistep._steps.weights import named_weights, to_numpy, trainable_weights
 from unistep._steps.with_grad import WithGrad
 from unistep._steps.with_loss import WithLoss

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import unistep
+from tests import devices
 from unistep import InvalidValueError, TrainOneStep, WithGrad, WithLoss
 from unistep.optimizers import SGD, Adam, Momentum
 
@@ -109,11 +110,7 @@ def test_a_subclass_goes_to_the_ops_engine(torch):
 
 @pytest.fixture(scope="session")
 def lazy(framework):
-    """A device that computes real values, and refuses NumPy and tensors from other devices."""
-    import torch._lazy.ts_backend
-
-    torch._lazy.ts_backend.init()
-    return "lazy"
+    return devices.lazy()
 
 
 def test_a_gradient_on_another_device_is_refused(torch, lazy, either_watch):

@@ -1,11 +1,10 @@
 """Terms on several devices: TensorFlow's logical CPUs, and torch's lazy device."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
 import unistep
+from tests.devices import lazy
 from tests.inverse.problems import squares
 from unistep.inverse import LossTerm, minimize
 
@@ -14,11 +13,7 @@ from unistep.inverse import LossTerm, minimize
 def devices(autodiff):
     if autodiff.name == "tensorflow":
         return ["CPU:0", "CPU:1"]
-    import torch._lazy.ts_backend
-
-    with contextlib.suppress(RuntimeError):  # It can be started only once.
-        torch._lazy.ts_backend.init()
-    return ["cpu", "lazy:0"]
+    return ["cpu", f"{lazy()}:0"]
 
 
 def place(tensor, devices):

@@ -72,7 +72,7 @@ class Interpreter:
     ) -> list[Tensor]:
         """`read` gives the value of a node that has no arguments; `shape` is the weight's.
 
-        With `segments` it is that of a pack, in which each weight's own scalars are the elements of a vector.
+        With `segments` it is that of a pack, where the weights' own scalars make a vector.
         """
         values: dict[int, Tensor] = {}
 

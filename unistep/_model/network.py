@@ -56,6 +56,11 @@ class Network:
         if unknown := [name for name in options if name not in inspect.signature(TrainOneStep).parameters]:
             known = ", ".join(list(inspect.signature(TrainOneStep).parameters)[2:])
             raise InvalidTypeError(f"Model has no option {unknown[0]!r}. Those of its step are: {known}.")
+        if options.get("sync") is False:
+            raise InvalidValueError(
+                "sync=False cannot take effect in a Model, whose history and callbacks read every batch's loss. "
+                "Leave it out, or call a TrainOneStep in a loop of your own."
+            )
         is_custom = isinstance(network, WithLoss)
         if "has_aux" in options and not (is_custom and (options["has_aux"] or not has_metrics)):
             raise InvalidValueError("Model sets has_aux itself: with metrics, the network's output is the aux.")

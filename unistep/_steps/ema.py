@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from unistep import _checks
+from unistep._engines.queueing import Gate
 from unistep._steps.shadows import Shadows
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
@@ -35,9 +36,9 @@ class MovingAverage:
         averaged = {key: shadow.weight for key, shadow in self.shadows.by_identity.items()}
         self.shadows.follow(list((averaged | {identity(weight): weight for weight in weights}).values()))
 
-    def update(self) -> None:
+    def update(self, gate: Gate | None = None) -> None:
         weights = self._weights()
-        self.shadows.apply(_Approach, 1 - self.decay, weights, weights)
+        self.shadows.apply(_Approach, 1 - self.decay, weights, weights, gate)
 
     def swapped_in(self) -> AbstractContextManager[None]:
         self.include(())

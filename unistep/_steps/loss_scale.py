@@ -7,6 +7,7 @@ from typing import Any
 
 from unistep import _checks
 from unistep._errors import InvalidValueError, UnsupportedError
+from unistep._steps.losses import Losses
 from unistep._steps.objective import Objective
 
 # As in torch's GradScaler.
@@ -34,9 +35,9 @@ class LossScale:
             raise UnsupportedError(f"On {backend.name} your function computes the gradients, so no loss can be scaled.")
         return scale
 
-    def can_explain_overflow(self, losses_are_finite: bool) -> bool:
+    def can_explain_overflow(self, losses: Losses) -> bool:
         """Whether a smaller scale is the cure for gradients that are not finite. For a bad batch it is not."""
-        return self.is_dynamic and losses_are_finite and self.value > SMALLEST
+        return self.is_dynamic and self.value > SMALLEST and losses.are_finite
 
     def after_overflow(self) -> None:
         self.value, self._good_updates = max(self.value / 2, SMALLEST), 0

@@ -109,7 +109,12 @@ class Objective:
             for part in parts.values():
                 part.undo()
 
-        return Statistics({prefix + k: v for prefix, part in parts.items() for k, v in part.values.items()}, undo)
+        def pairs() -> list[tuple[Tensor, Tensor]] | None:
+            found = [part.pairs() if part.pairs else None if part.values else [] for part in parts.values()]
+            return None if any(each is None for each in found) else [pair for each in found for pair in each or ()]
+
+        values = {prefix + name: value for prefix, part in parts.items() for name, value in part.values.items()}
+        return Statistics(values, undo, pairs)
 
     def differentiate(
         self,

@@ -12,6 +12,8 @@ from unistep.backends._tensors import Tensor
 class Observer:
     """This one does nothing. A subclass must change nothing of the run, and only `before_batch` may raise."""
 
+    reads_results = False  # Whether `after_update` needs the update to be over.
+
     def before_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Before the forward pass, which may write to its arguments."""
 

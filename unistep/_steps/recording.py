@@ -67,6 +67,8 @@ class _Draft:
 class Recorder(Observer):
     """Trouble ends the log, never the run. The warning waits for a moment at which it is safe for it to raise."""
 
+    reads_results = True
+
     def __init__(self, step: TrainOneStep, path: Path, max_bytes: int) -> None:
         self._step = cast("TrainOneStep", weakref.proxy(step))
         self._path, self._max_bytes, self._tensors = path, max_bytes, step._objective.backend.tensors
@@ -90,7 +92,7 @@ class Recorder(Observer):
         self._draft.inputs = self._draft.offered
         self._draft.batches += 1
         if share:
-            self._draft.loss += share * float(self._step._window.loss)
+            self._draft.loss += share * float(self._step._window.losses.last)
 
     def before_update(self, grads: Gradients, weights: Sequence[Tensor], factor: float | None) -> None:
         if self._writer is None:

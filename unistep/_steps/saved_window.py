@@ -14,6 +14,7 @@ from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
 from unistep._errors import CheckpointError
 from unistep._steps import saved_shadows
+from unistep._steps.losses import Losses
 from unistep._steps.shadows import widened
 from unistep._steps.window import Window
 from unistep.backends._backend import Statistics
@@ -28,8 +29,8 @@ def manifest(window: Window) -> dict[str, Any] | None:
         "count": window.count,
         "reduction": window.reduction,
         "total_share": window.total_share,
-        "loss": float(window.loss),
-        "losses_are_finite": window.losses_are_finite,
+        "loss": float(window.losses.last),
+        "losses_are_finite": window.losses.are_finite,
     }
 
 
@@ -82,7 +83,7 @@ def restore(window: Window, model: ModelTensors, contents: Contents, remember: C
         return
     window.count = saved["count"]
     window.own_share = window.total_share = float(saved["total_share"])
-    window.loss, window.losses_are_finite = np.float64(saved["loss"]), saved["losses_are_finite"]
+    window.losses = Losses(np.float64(saved["loss"]), saved["losses_are_finite"])
     summed = saved_shadows.restore(_SUMS, model, window.sums.shadows, contents)
     window.sums.dense.update(map(tensors.identity, summed))
     for name, stored in contents.section(_ROWS).items():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence, Set
 from operator import is_
 from typing import NamedTuple
 
+from unistep._engines.queueing import Gate
 from unistep._tracing.program import HALF_TYPES
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._tensors import Tensor, TensorInfo
@@ -48,11 +49,21 @@ class Shadows:
         self.by_identity = {self.backend.tensors.identity(shadow.weight): shadow for shadow in state[1]}
         self._forget()
 
-    def track(self, infos: Sequence[WeightInfo]) -> None:
-        """Take the names of all of a step's weights, and let go of those that it no longer has."""
-        identity = self.backend.tensors.identity
-        self._names = {identity(info.weight): info.name for info in infos}
+    def track(self, infos: Sequence[WeightInfo]) -> dict[int, int]:
+        """Take the names of all of a step's weights, and let go of those that it no longer has.
+
+        Moving a model can replace its weights, which then hand their shadows on. Gives their heirs' identities.
+        """
+        tensors, old_names, heirs = self.backend.tensors, self._names, {}
+        self._names = {tensors.identity(info.weight): info.name for info in infos}
+        new = {i.name: i.weight for i in infos if i.name and tensors.identity(i.weight) not in self.by_identity}
+        for key in self.by_identity.keys() - self._names.keys():
+            shadow, heir = self.by_identity[key], new.get(old_names.get(key, ""))
+            if heir is not None and tensors.describe(heir).is_moved(tensors.describe(shadow.weight)):
+                heirs[key] = tensors.identity(heir)
+                self.by_identity[heirs[key]] = shadow._replace(weight=heir)
         self.keep_only(self._names.keys())
+        return heirs
 
     def keep_only(self, identities: Set[int]) -> None:
         if self.by_identity.keys() - identities:
@@ -86,7 +97,14 @@ class Shadows:
     def __getitem__(self, weight: Tensor) -> Tensor:
         return self.by_identity[self.backend.tensors.identity(weight)].tensor
 
-    def apply(self, rule: type[Optimizer], factor: float, sources: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    def apply(
+        self,
+        rule: type[Optimizer],
+        factor: float,
+        sources: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        gate: Gate | None = None,
+    ) -> None:
         """Update some weights' shadows, with `sources` as the rule's gradients and `factor` as its rate."""
         if not weights:
             return
@@ -99,4 +117,4 @@ class Shadows:
                 if shadow.info.dtype in HALF_TYPES:
                     optimizer._planner.roster.member(shadow.tensor).narrow_type = shadow.info.dtype
         self._rules[rule]._edit("lr", factor)
-        self._rules[rule]._apply(list(sources), targets)
+        self._rules[rule]._apply(list(sources), targets, gate=gate)

@@ -38,8 +38,8 @@ class GradientSums:
 
     def track(self, infos: Sequence[WeightInfo]) -> None:
         """Let go of the sums of weights that the step no longer has."""
-        self.shadows.track(infos)
-        self.dense &= self.shadows.by_identity.keys()
+        heirs = self.shadows.track(infos)
+        self.dense = {heirs.get(key, key) for key in self.dense} & self.shadows.by_identity.keys()
         known = {self.shadows.backend.tensors.identity(info.weight) for info in infos}
         self.sparse = {key: total for key, total in self.sparse.items() if key in known}
 

@@ -7,9 +7,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import is_
-from typing import Any, Literal, NamedTuple
-
-import numpy as np
+from typing import Any, Literal, SupportsIndex
 
 from unistep import _checks, _networks
 from unistep._checkpoint.across_ranks import LOADING, SAVING
@@ -19,29 +17,21 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._communication.communicator import Communicator
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._interrupts import Uninterrupted
-from unistep._steps import recording, saving
+from unistep._steps import recording, saving, updating
 from unistep._steps.ema import MovingAverage
+from unistep._steps.lookahead import Lookahead
 from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
 from unistep._steps.observer import Observer
 from unistep._steps.parallel import choice
 from unistep._steps.passes import CompileChoice
+from unistep._steps.updating import StepReport
 from unistep._steps.window import MicroBatch, Window
 from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
 from unistep.optimizers._base import Optimizer, check_clip
 
 _DEFAULT_CLIP = ClipByGlobalNorm(0.1)
-
-
-class StepReport(NamedTuple):
-    """What the last call of a step did."""
-
-    loss: np.floating[Any]
-    grad_norm: float | None  # Before clipping. None for a micro-batch that does not end its window.
-    lr: float
-    updated: bool
-    skipped: bool  # Whether a gradient that was not finite stopped the update.
 
 
 class TrainOneStep:
@@ -64,6 +54,8 @@ class TrainOneStep:
         ema: The decay of a moving average of the weights. See `averaged_weights`.
         compile: Whether to compile the forward and backward passes. "auto" does where that pays and is safe.
             `compilation` says what was chosen.
+        sync: False returns the loss as the framework's own scalar, without waiting for the device. A skip is then
+            reported one call late, or when `last` or `optimizer.step_count` is read.
         comm: From `unistep.parallel.connect()`. Its ranks then train one model, each on batches of its own. All of
             them must make the step, and call `flush`, `save` and `load`.
         shard_state: Each rank keeps and updates only its share of the optimizer's state.
@@ -79,6 +71,7 @@ class TrainOneStep:
         "_clip",
         "_ema",
         "_last",
+        "_lookahead",
         "_loss_scale",
         "_objective",
         "_observer",
@@ -103,6 +96,7 @@ class TrainOneStep:
         loss_scale: float | Literal["dynamic"] | None = None,
         ema: float | None = None,
         compile: bool | Literal["auto"] = "auto",
+        sync: bool = True,
         comm: Communicator | None = None,
         shard_state: bool = False,
     ) -> None:
@@ -116,6 +110,8 @@ class TrainOneStep:
         self._window = Window(backend, accumulate, loss_reduction, batch_weight, self._ranks.comm.size)
         self._passes = choice.passes(objective, compile, self._window, wrapping)
         self._loss_scale = LossScale.chosen(loss_scale, objective)
+        is_spread = wrapping is not None or self._ranks.comm.size > 1
+        self._lookahead = Lookahead.chosen(sync, backend, self._loss_scale, is_spread)
         self._ema = None if ema is None else MovingAverage(backend, ema)
         self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
         self._last: StepReport | None = None
@@ -142,6 +138,7 @@ class TrainOneStep:
     @property
     def last(self) -> StepReport | None:
         """The report of the last call or flush that returned, or None before the first and after a load."""
+        updating.settle(self)
         return self._last
 
     @property
@@ -152,6 +149,7 @@ class TrainOneStep:
     @property
     def loss_scale(self) -> float:
         """The factor that the next loss will get."""
+        updating.settle(self)
         return self._loss_scale.value
 
     @property
@@ -160,8 +158,11 @@ class TrainOneStep:
         return self._passes.choice
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        objective, window, ranks = self._objective, self._window, self._ranks
+        objective, window, ranks, ahead = self._objective, self._window, self._ranks, self._lookahead
+        tensors = objective.backend.tensors
         self._check_ready()
+        if ahead and ahead.settles_first:
+            updating.settle(self)
         args, kwargs = self._passes.whole_batch(args, kwargs)
         self._observer.before_batch(args, kwargs)
         share = window.share_of(args, kwargs)
@@ -169,7 +170,8 @@ class TrainOneStep:
             statistics, owes_undo = objective.remember_statistics(), True
             try:
                 (loss, aux, grads, weights), scale = ranks.differentiate(self, args, kwargs, share)
-                value: Any = objective.backend.tensors.to_numpy(loss)[()]
+                value = tensors.read_later(loss) if ahead else tensors.to_numpy(loss)[()]
+                updating.settle(self)
                 with Uninterrupted():
                     self._bind(weights)
                     batch = ranks.pooled(self, MicroBatch(value, grads, weights, scale, share, statistics, share))
@@ -183,7 +185,8 @@ class TrainOneStep:
                 if owes_undo:
                     with Uninterrupted():
                         statistics.undo()
-            return (batch.loss, aux) if objective.has_aux else batch.loss
+            loss = loss if ahead else batch.loss
+            return (loss, aux) if objective.has_aux else loss
 
     def flush(self) -> StepReport | None:
         """Update from the micro-batches so far, as at the end of the data. With none, do nothing and give None.
@@ -191,12 +194,13 @@ class TrainOneStep:
         With `comm`, this rank first takes part in the others' updates until they have all called it too.
         """
         self._check_ready()
+        updating.settle(self)
         self._ranks.stand_by(self)
         if not self._window.count:
             return None
         with Uninterrupted():
-            self._last = self._update()
-        return self._last
+            updating.update(self)
+        return self.last
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -204,6 +208,7 @@ class TrainOneStep:
         if self._ema is None:
             raise UnsupportedError("This step keeps no average of the weights. Make it with ema=, such as 0.999.")
         self._refuse_while_averaged("averaged_weights() cannot be entered again")
+        updating.settle(self)
         self._averaged = True
         try:
             with self._ema.swapped_in():
@@ -246,38 +251,14 @@ class TrainOneStep:
 
     def _after_batch(self, batch: MicroBatch) -> None:
         self._observer.after_batch(batch.total_share)
-        self._last = self._update() if self._window.is_full else self._report_waiting()
+        if self._window.is_full:
+            updating.update(self)
+        else:
+            updating.wait_for_more(self)
 
-    def _update(self) -> StepReport:
-        """Use up the window, whatever comes of it."""
-        optimizer, window, loss_scale, ema = self._optimizer, self._window, self._loss_scale, self._ema
-        count, loss = optimizer.step_count, window.loss
-        may_overflow = loss_scale.can_explain_overflow(window.losses_are_finite)
-        averaged = set(ema.shadows.by_identity if ema else ())
-        try:
-            grads, weights, factor = window.gradients(self._objective.weights)
-            grads, factor = self._ranks.summed(self, grads, weights, factor)
-            if ema is not None:
-                ema.include([weight for grad, weight in zip(grads, weights, strict=True) if grad is not None])
-            self._observer.before_update(grads, weights, factor)
-            update = optimizer._apply(grads, weights, self._clip, True, factor, may_overflow)
-            if update.updated:
-                self._ranks.after_update(self)
-        finally:
-            window.close(applied=optimizer.step_count > count)
-            if ema is not None and optimizer.step_count == count:
-                ema.shadows.keep_only(averaged)  # A weight can still be overwritten before its first update.
-            self._observer.after_update()
-        if update.updated:
-            loss_scale.after_update()
-            if ema is not None:
-                ema.update()
-        elif update.skipped and may_overflow:
-            loss_scale.after_overflow()
-        return StepReport(loss, *update)
-
-    def _report_waiting(self) -> StepReport:
-        return StepReport(self._window.loss, None, self._optimizer.current_lr, updated=False, skipped=False)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        updating.settle(self)
+        return super().__reduce_ex__(protocol)
 
     def _check_ready(self) -> None:
         _refuse_two_clips(self._clip, self._optimizer)
@@ -299,6 +280,7 @@ class TrainOneStep:
     def _held_still(self, what: str) -> Iterator[None]:
         """For a save or a load: the optimizer knows all of the present weights, and no other thread updates."""
         self._refuse_while_averaged(what)
+        updating.settle(self)
         if weights := self._objective.weights():
             self._bind(weights)
         with self._optimizer._planner.lock:

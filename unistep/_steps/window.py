@@ -11,13 +11,14 @@ import numpy as np
 from unistep import _checks
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._steps.inputs import batch_size
+from unistep._steps.losses import Losses
 from unistep._steps.sums import GradientSums
 from unistep.backends._backend import Backend, Gradients, Statistics
 from unistep.backends._tensors import Tensor
 
 
 class MicroBatch(NamedTuple):
-    loss: np.floating[Any]
+    loss: Any  # A NumPy scalar; or under sync=False, a function that waits for one.
     grads: Gradients  # Of the scaled loss.
     weights: list[Tensor]
     loss_scale: float
@@ -43,9 +44,8 @@ class Window:
         self.clear()
 
     def clear(self) -> None:
-        self.count, self.total_share, self.losses_are_finite = 0, 0.0, True
+        self.count, self.total_share, self.losses = 0, 0.0, Losses()
         self.own_share = 0.0  # The part of `total_share` that is this rank's.
-        self.loss: np.floating[Any] = np.float32(0)  # The last one.
         self.statistics: Statistics | None = None  # From before its first micro-batch.
         self._only: MicroBatch | None = None
         self.sums.clear()
@@ -87,9 +87,9 @@ class Window:
             else:
                 self.sums.add(batch.grads, batch.weights, batch.share / batch.loss_scale)
             self.statistics = self.statistics or batch.statistics
-        self.losses_are_finite &= math.isfinite(batch.loss) or not batch.total_share
+        self.losses.add(batch.loss, bool(batch.total_share))
         self.own_share, self.total_share = self.own_share + batch.share, self.total_share + batch.total_share
-        self.count, self.loss, self.last_share = self.count + 1, batch.loss, batch.total_share
+        self.count, self.last_share = self.count + 1, batch.total_share
 
     def gradients(self, current_weights: Callable[[], list[Tensor]]) -> tuple[Gradients, list[Tensor], float | None]:
         """Gradients and their weights, with the factor, if any, that makes them those of the whole batch.

@@ -39,6 +39,9 @@ class Statistics(NamedTuple):
 
     values: dict[str, Tensor]  # Under the names that `weights` and `buffers` give.
     undo: Callable[[], None]  # Puts them back.
+    # Each tensor as it is now, with its value here, so that a device can put it back by itself. It gives None if
+    # assigning those would not do all that `undo` does. Without it, a step with sync=False waits.
+    pairs: Callable[[], list[tuple[Tensor, Tensor]] | None] | None = None
 
 
 class RandomSource(NamedTuple):
@@ -286,7 +289,21 @@ class LayerTreeBackend(Backend):
                 if getattr(layer, name) is not tensor:
                     self.replace_buffer(layer, name, tensor)
 
-        return Statistics({_joined(path, name): value for path, _, name, _, value in saved}, undo)
+        def pairs() -> list[tuple[Tensor, Tensor]] | None:
+            found = []
+            for _, layer, name, tensor, value in saved:
+                if (now := getattr(layer, name)) is not tensor:
+                    if not tensors.owns(now) or tensors.describe(now)[:3] != tensors.describe(value)[:3]:
+                        return None
+                    # What has replaced the buffer may be the caller's tensor, which must not be written.
+                    self.replace_buffer(layer, name, tensors.snapshot(now))
+                    now = getattr(layer, name)
+                elif now.shape != value.shape:
+                    return None
+                found.append((now, value))
+            return found
+
+        return Statistics({_joined(path, name): value for path, _, name, _, value in saved}, undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         layers = (layer for _, layer in self.layers_with_statistics(module) if normalizes(layer))

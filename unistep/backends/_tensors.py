@@ -55,6 +55,10 @@ class TensorInfo(NamedTuple):
         """Its lowest element and one past its highest, counted in elements from its first."""
         return _extent(self.shape, self.strides)
 
+    def is_moved(self, before: TensorInfo) -> bool:
+        """Whether it could be that tensor, taken to another device or type."""
+        return self.shape == before.shape and (self.device, self.dtype) != (before.device, before.dtype)
+
 
 @functools.lru_cache(maxsize=4096)
 def _extent(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> tuple[int, int]:

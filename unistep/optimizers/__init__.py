@@ -2,7 +2,7 @@
 
 from unistep._configurable import hyperparameter
 from unistep._engines.placement import EngineChoice
-from unistep.optimizers._base import Optimizer, UpdateReport
+from unistep.optimizers._base import Optimizer
 from unistep.optimizers._groups import Group
 from unistep.optimizers._rules.adafactor import Adafactor
 from unistep.optimizers._rules.adagrad import Adagrad, Ftrl
@@ -15,6 +15,7 @@ from unistep.optimizers._rules.rmsprop import SMORMS3, Adadelta, RMSprop, RMSpro
 from unistep.optimizers._rules.schedule_free import ScheduleFreeAdamW
 from unistep.optimizers._rules.sgd import SGD, Momentum, NesterovAG
 from unistep.optimizers._rules.trust_ratio import LARS, Lamb
+from unistep.optimizers._unsettled import UpdateReport
 
 __all__ = [
     "LARS",

@@ -16,7 +16,8 @@ from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep.backends._backend import Backend
 from unistep.backends._tensors import Tensor, Tensors
-from unistep.optimizers._base import Optimizer, UpdateReport
+from unistep.optimizers._base import Optimizer
+from unistep.optimizers._unsettled import UpdateReport
 
 
 class AveragingOptimizer(Optimizer):
@@ -35,6 +36,7 @@ class AveragingOptimizer(Optimizer):
         with contextlib.ExitStack() as on_exit:
             with self._planner.lock:
                 self._refuse_while_averaged("averaged_weights() cannot be entered again")
+                self._settle()
                 tasks, averages = self._averages()
                 self._averaged = True
                 on_exit.callback(setattr, self, "_averaged", False)

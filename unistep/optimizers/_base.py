@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 from unistep import _checks, _networks
 from unistep._configurable import Configurable, checked
 from unistep._engines.placement import EngineChoice, choose_engines
+from unistep._engines.plan import Plan
+from unistep._engines.queueing import Gate
 from unistep._errors import InvalidTypeError, InvalidValueError, TracingError, type_name
+from unistep._interrupts import Uninterrupted
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._transform import Clip, Transform
@@ -19,22 +23,14 @@ from unistep.backends._backend import Backend, Gradients, WeightInfo
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _pairs, _state_dict
 from unistep.optimizers._groups import Group
-from unistep.optimizers._guard import Guard
+from unistep.optimizers._guard import LATE_CAUSE, Guard, cause_of_skip
 from unistep.optimizers._planner import Planner
 from unistep.optimizers._recipes import for_group, rate_at
+from unistep.optimizers._unsettled import Unsettled, UpdateReport
 
 # A number or a schedule to the user; a traced scalar inside `update`.
 Rate: TypeAlias = Any
 _Self = TypeVar("_Self", bound="Optimizer")
-
-
-class UpdateReport(NamedTuple):
-    """What one call of `apply_gradients` did."""
-
-    grad_norm: float | None  # Before clipping. None under on_nonfinite="ignore", which does not measure it.
-    lr: float
-    updated: bool
-    skipped: bool  # Whether a gradient that was not finite stopped the update.
 
 
 def check_clip(name: str, value: object) -> Clip | None:
@@ -98,18 +94,21 @@ class Optimizer(Configurable, abc.ABC):
     def step_count(self) -> int:
         """The number of updates applied."""
         self._refuse_while_traced("step_count", "state.step, which counts from 1")
+        self._settle()
         return self._count
 
     @property
     def skip_count(self) -> int:
         """The number of updates skipped for a gradient that was not finite."""
         self._refuse_while_traced("skip_count", "the state")
+        self._settle()
         return self._guard.total
 
     @property
     def current_lr(self) -> float:
         """The rate of the next update, before any group changes it."""
         self._refuse_while_traced("current_lr", "self.lr")
+        self._settle()
         return rate_at(self.lr, self._count)
 
     def bind(self: _Self, net: Any) -> _Self:
@@ -147,16 +146,19 @@ class Optimizer(Configurable, abc.ABC):
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the run has changed, as dicts, numbers and NumPy arrays."""
         with self._planner.lock:
+            self._settle()
             return _state_dict.state_dict(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a `state_dict()`, whole or not at all. State waits for a weight that has not appeared yet."""
         with self._planner.lock:
+            self._settle()
             _state_dict.load_state_dict(self, state)
 
     def _start(self) -> None:
         self._count = 0
         self._guard = Guard()
+        self._unsettled: Unsettled | None = None
         self._planner = Planner()
 
     def _check_whole(self) -> None:
@@ -191,6 +193,7 @@ class Optimizer(Configurable, abc.ABC):
 
     def _bind(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> None:
         with self._planner.lock:
+            self._settle()
             self._planner.adopt(self, self._planner.roster.binding(backend, infos, model, self.weight_attributes))
 
     def _apply(
@@ -200,31 +203,71 @@ class Optimizer(Configurable, abc.ABC):
         clip: Clip | None = None,
         measure: bool = False,
         factor: float | None = None,
-        may_overflow: bool = False,
+        may_overflow: Callable[[], bool] | None = None,
+        note_wait: Callable[[str], None] | None = None,
+        gate: Gate | None = None,
     ) -> UpdateReport:
         """One update. The other arguments are a step's.
 
         It can bring its own clip, ask for the norm even without the guard, have the gradients multiplied by
         `factor`, and say that a skip is a dynamic loss scale's ordinary overflow, which needs no alarm.
+
+        With `note_wait` the update is left in `_unsettled` if a device can decide it, and the report says nothing.
+        `note_wait` hears of any wait for a device. `gate` is for a rule without state or guard, which it can stop.
         """
         planner, guard = self._planner, self.on_nonfinite != "ignore"
         with planner.lock:
+            if self._unsettled is not None:
+                self._settle()
             recipes = planner.recipes(self, clip, guard or measure, factor is not None)
             plan, grads = planner.plan(self, recipes, grads, weights)
             lr = rate_at(self.lr, self._count)
             if plan is None:
                 return UpdateReport(0.0 if guard or measure else None, lr, False, False)
-            applied, norm = plan.run(grads, recipes.settings(lr, self._count, factor), guard)
-            if applied:
-                self._count += 1
-                self._guard.in_a_row = 0
-            else:
-                planner.after_skip()
-                self._guard.total += 1
-                if not may_overflow:
-                    found = plan.tensors, plan.tasks, grads, planner.dividing is not None
-                    self._guard.raise_alarm(self.on_nonfinite, self.max_skips, *found)
+            settings = recipes.settings(lr, self._count, factor)
+            if (note_wait or gate) and isinstance(plan, Plan):
+                if note_wait and plan.why_it_waits:
+                    note_wait(plan.why_it_waits)
+                if plan.can_queue:
+                    queued = plan.queue(grads, settings, guard, gate)
+                    self._unsettled = Unsettled(queued, plan.advance, lr, self.on_nonfinite, may_overflow)
+                    return UpdateReport(None, lr, False, False)
+                if gate and not math.isfinite(gate.norm):
+                    return UpdateReport(None, lr, False, True)
+            applied, norm = plan.run(grads, settings, guard)
+            if self._counted(applied, may_overflow):
+                cause = partial(cause_of_skip, plan.tensors, plan.tasks, grads, planner.dividing is not None)
+                self._guard.raise_alarm(self.on_nonfinite, self.max_skips, cause)
         return UpdateReport(norm, lr, applied, not applied)
+
+    def _settle(self) -> None:
+        """Wait to hear whether a device has applied the last update, and count it."""
+        if self._unsettled is None:
+            return
+        with self._planner.lock:
+            if (update := self._unsettled) is None:
+                return
+            applied, norm = update.queued.outcome()
+            with Uninterrupted():
+                self._unsettled, update.report = None, UpdateReport(norm, update.lr, applied, not applied)
+                if applied:
+                    update.advance()
+                if self._counted(applied, update.may_overflow):
+                    self._guard.raise_alarm(update.policy, self.max_skips, lambda: LATE_CAUSE)
+
+    def _counted(self, applied: bool, may_overflow: Callable[[], bool] | None) -> bool:
+        """Count an update or a skip. True if it calls for an alarm."""
+        if applied:
+            self._count += 1
+            self._guard.in_a_row = 0
+            return False
+        self._planner.after_skip()
+        self._guard.total += 1
+        return not (may_overflow and may_overflow())
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        self._settle()
+        return super().__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
         raise InvalidTypeError(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from unistep._engines.slots import Task
 from unistep._errors import NonFiniteError, NonFiniteWarning, warn
 from unistep.backends._tensors import Tensor, Tensors
+
+# By the time that the host hears of the skip, the gradients have been freed.
+LATE_CAUSE = "A gradient of the previous update was not finite (sync=True would say which)"
 
 
 class Guard:
@@ -17,33 +20,25 @@ class Guard:
         self.in_a_row = 0
         self._warned = False
 
-    def raise_alarm(
-        self,
-        policy: str,
-        max_skips: int,
-        tensors: Tensors,
-        tasks: Sequence[Task],
-        grads: Sequence[Tensor],
-        is_divided: bool,
-    ) -> None:
+    def raise_alarm(self, policy: str, max_skips: int, cause: Callable[[], str]) -> None:
         self.in_a_row += 1
         if policy == "raise":
-            raise NonFiniteError(f"{_cause(tensors, tasks, grads, is_divided)}. Nothing was updated.")
+            raise NonFiniteError(f"{cause()}. Nothing was updated.")
         if self.in_a_row >= max_skips:
             raise NonFiniteError(
                 f"{self.in_a_row} updates in a row were skipped, so the run is not recovering. "
-                f"{_cause(tensors, tasks, grads, is_divided)}. Check the data and the loss, or lower the rate."
+                f"{cause()}. Check the data and the loss, or lower the rate."
             )
         if not self._warned:
             self._warned = True
             warn(
-                f"{_cause(tensors, tasks, grads, is_divided)}, so this update was skipped. Later skips are only "
+                f"{cause()}, so the update was skipped. Later skips are only "
                 f"counted, in optimizer.skip_count, and {max_skips} in a row raise.",
                 NonFiniteWarning,
             )
 
 
-def _cause(tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor], is_divided: bool) -> str:
+def cause_of_skip(tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor], is_divided: bool) -> str:
     for task, grad in zip(tasks, grads, strict=True):
         values = tensors.to_numpy(grad)
         if not np.isfinite(values).all():

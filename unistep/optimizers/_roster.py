@@ -110,6 +110,5 @@ def _retire_replaced(backend: Backend, members: dict[int, Member], given: dict[i
             del members[key]
             heir = by_name[member.given_name]
             before, after = (backend.tensors.describe(each.weight) for each in (member, given[heir]))
-            moved = before.shape == after.shape and (before.device, before.dtype) != (after.device, after.dtype)
-            if moved and heir not in members:
+            if after.is_moved(before) and heir not in members:
                 members[heir] = dataclasses.replace(member, weight=given[heir].weight, address=None)

@@ -80,7 +80,8 @@ class Replicas(Ranks):
             with Uninterrupted():
                 if weights:
                     served._bind(weights)
-                nothing = MicroBatch(served._window.loss, [None] * len(weights), weights, 1.0, 0.0, _NOTHING_MOVED, 0.0)
+                loss = served._window.losses.last
+                nothing = MicroBatch(loss, [None] * len(weights), weights, 1.0, 0.0, _NOTHING_MOVED, 0.0)
                 own = replicas._likeness.signature(served, weights), replicas._pattern(served, nothing.grads, weights)
                 roll = Roll(self._wire, replicas._answer(served, FLUSHING, self._number, *own))
                 if roll.role == FLUSHING:

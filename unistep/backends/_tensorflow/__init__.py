@@ -84,19 +84,29 @@ class TensorFlowBackend(Backend):
         ]
         known = {id(variable) for _, variable, _ in saved}
 
+        def made_since() -> list[tuple[Tensor, Any]]:
+            """The averages of the layers that a pass has built, each with its initializer."""
+            return [
+                (variable, initializer)
+                for _, layer in structure.layers(module)
+                if isinstance(layer, keras.layers.BatchNormalization) and layer.built
+                for variable, initializer in (
+                    (layer.moving_mean, layer.moving_mean_initializer),
+                    (layer.moving_variance, layer.moving_variance_initializer),
+                )
+                if id(variable) not in known
+            ]
+
         def undo() -> None:
             for _, variable, value in saved:
                 variable.assign(value)
-            for _, layer in structure.layers(module):
-                if isinstance(layer, keras.layers.BatchNormalization) and layer.built:
-                    for variable, initializer in (
-                        (layer.moving_mean, layer.moving_mean_initializer),
-                        (layer.moving_variance, layer.moving_variance_initializer),
-                    ):
-                        if id(variable) not in known:  # The pass to be undone built this layer.
-                            variable.assign(initializer(variable.shape, variable.dtype))
+            for variable, initializer in made_since():
+                variable.assign(initializer(variable.shape, variable.dtype))
 
-        return Statistics({path: value for path, _, value in saved}, undo)
+        def pairs() -> list[tuple[Tensor, Tensor]] | None:
+            return None if made_since() else [(variable, value) for _, variable, value in saved]
+
+        return Statistics({path: value for path, _, value in saved}, undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = (each for each in structure.variables(module) if not each.trainable and normalizes(each.owner))

@@ -66,7 +66,7 @@ class TorchBackend(LayerTreeBackend):
         return precision.mixed(dtype, device)
 
     def remember_statistics(self, module: Module) -> Statistics:
-        values, put_back = super().remember_statistics(module)
+        values, put_back, pairs = super().remember_statistics(module)
         unbuilt = [
             layer
             for layer in _walk(module)
@@ -78,7 +78,7 @@ class TorchBackend(LayerTreeBackend):
             for layer in unbuilt:
                 layer.reset_running_stats()
 
-        return Statistics(values, undo)
+        return Statistics(values, undo, (lambda: None) if unbuilt else pairs)
 
     def is_built(self, module: Module) -> bool:
         return not any(map(_is_lazy, module.parameters()))
