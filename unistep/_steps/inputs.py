@@ -70,5 +70,5 @@ def _converted(tensors: Tensors, array: Array, device: str, real: str) -> Tensor
     name = array.dtype.name
     wanted = {"float64": real, "complex128": _COMPLEX[arithmetic_type(real)]}.get(name, name)
     array = array.astype("float32" if wanted == "bfloat16" else wanted, copy=False)
-    tensor = array if tensors.owns(array) else tensors.upload(array, device)
+    tensor = array if tensors.owns(array) and device in ("", "cpu") else tensors.upload(array, device)
     return tensors.cast(tensor, wanted) if wanted == "bfloat16" else tensor

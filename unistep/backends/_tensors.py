@@ -86,7 +86,10 @@ def same_traits(
 
 
 class Tensors(abc.ABC):
-    """A framework's tensors: their memory, for the fused engine, and their operations, for the ops engine."""
+    """A framework's tensors: their memory, for the fused engine, and their operations, for the ops engine.
+
+    docs/writing-a-backend.md lists the members that are public.
+    """
 
     # A module with NumPy's sqrt, exp, log, tanh, floor, abs, maximum, minimum, where, matmul, reshape,
     # concat, stack and broadcast_to. Arithmetic and comparisons go through Python's operators.
@@ -225,12 +228,12 @@ class Tensors(abc.ABC):
         """With `direct` its buffer is one of the framework's tensors, and otherwise a NumPy array."""
         return (DeviceBucket if direct else HostBucket)(self, shapes, dtype, device)
 
-    @abc.abstractmethod
     def as_pairs(self, tensor: Tensor) -> Tensor:
         """A complex tensor's real and imaginary parts, along a new last axis."""
+        raise UnsupportedError("This backend cannot train complex weights.")
 
-    @abc.abstractmethod
-    def from_pairs(self, tensor: Tensor) -> Tensor: ...
+    def from_pairs(self, tensor: Tensor) -> Tensor:
+        raise UnsupportedError("This backend cannot train complex weights.")
 
     def transpose(self, tensor: Tensor, axes: Axes) -> Tensor:
         return self.library.transpose(tensor, axes)
@@ -302,7 +305,12 @@ class Tensors(abc.ABC):
     def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
         """A function that gives the value that a scalar has now. Only calling it waits."""
         held = self.snapshot(scalar)
-        return functools.cache(lambda: self.to_numpy(held)[()])
+
+        @functools.cache
+        def read() -> Any:
+            return self.to_numpy(held)[()]
+
+        return read
 
     def moved(self, scalar: Tensor, device: str) -> Tensor:
         """A scalar on another device."""

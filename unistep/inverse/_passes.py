@@ -123,7 +123,9 @@ class Replica:
                 raise InvalidValueError(
                     f"{label} gave two gradients for a weight that networks share. Give their sum once."
                 )
-        grads = [np.asarray(parts[leaf.name]) if leaf.name in parts else None for leaf in leaves]
+        tensors = self._backend.tensors
+        parts = {name: tensors.detach(p) if tensors.owns(p) else np.asarray(p) for name, p in parts.items()}
+        grads = [parts.get(leaf.name) for leaf in leaves]
         for leaf, grad in zip(leaves, grads, strict=True):
             if grad is not None and (grad.shape != leaf.shape or grad.dtype.kind not in "iuf" + "c" * leaf.is_complex):
                 raise InvalidValueError(
