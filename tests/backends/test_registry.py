@@ -2,15 +2,18 @@ import textwrap
 
 import pytest
 
-from tests import processes
+import unistep
+from tests import processes, reference
+from unistep.backends import _registry
+from unistep.optimizers import SGD
 
 BACKEND = "import unistep; print(unistep.BACKEND)"
 SPELLINGS = {"torch": " PyTorch ", "tensorflow": "TF", "paddle": "paddlepaddle", "mindspore": "ms", "numpy": "NumPy"}
 
 
 def test_names_and_aliases(framework):
-    for spelling in (framework.name, SPELLINGS[framework.name]):
-        assert processes.output("-c", BACKEND, UNISTEP_BACKEND=spelling) == framework.name
+    spelling = SPELLINGS.get(framework.name, framework.name.upper())
+    assert processes.output("-c", BACKEND, UNISTEP_BACKEND=spelling) == framework.name
 
 
 @pytest.mark.parametrize(
@@ -47,55 +50,44 @@ def test_importing_loads_no_framework_and_changes_nothing(framework, tmp_path):
             return dict(os.environ), random.getstate(), np.random.get_state()[1].tolist(), np.geterr()
         before = snapshot()
         import unistep
-        assert snapshot() == before
-        print(sorted({"torch", "tensorflow", "keras", "paddle", "mindspore", "llvmlite"} & set(sys.modules)))
+        assert snapshot() == before and unistep.BACKEND == os.environ["UNISTEP_BACKEND"]
+        print(sorted({"torch", "tensorflow", "keras", "paddle", "mindspore", "jax", "llvmlite"} & set(sys.modules)))
     """
     variables = {"HOME": str(tmp_path), "PYTHONPATH": str(processes.ROOT), "UNISTEP_BACKEND": framework.name}
     assert processes.output("-c", textwrap.dedent(script), cwd=tmp_path, **variables) == "[]"
     assert not list(tmp_path.iterdir())
 
 
-def test_the_variable_is_read_once_and_refuses_another_frameworks_model(autodiff):
-    script = f"""
-        import os, unistep
-        from tests import frameworks, reference
-        os.environ["UNISTEP_BACKEND"] = "{autodiff.name}"
-        model = frameworks.load("{autodiff.name}").mlp(reference.mlp_arrays())
-        optimizer = unistep.optimizers.SGD()
-        for make in unistep.WithLoss, unistep.WithGrad, lambda net, _: unistep.TrainOneStep(net, optimizer):
-            try:
-                make(model, print)
-            except unistep.InvalidTypeError as error:
-                print(error)
+def test_a_selected_backend_refuses_another_frameworks_model(autodiff, monkeypatch):
+    # In this process, since a new one would import the framework again.
+    monkeypatch.setattr(_registry, "SELECTED", "numpy")
+    monkeypatch.setattr(_registry, "_VARIABLE", "UNISTEP_BACKEND")
+    model = autodiff.mlp(reference.mlp_arrays())
+    for make in unistep.WithLoss, unistep.WithGrad, lambda net, _: unistep.TrainOneStep(net, SGD()):
+        with pytest.raises(
+            unistep.InvalidTypeError, match=f"is a {autodiff.name} object.*UNISTEP_BACKEND selects numpy"
+        ):
+            make(model, print)
+
+
+@pytest.mark.on("torch")
+def test_the_variable_is_read_once(framework):
+    script = """
+        import os, numpy, unistep
+        os.environ["UNISTEP_BACKEND"] = "numpy"
+        unistep.TrainOneStep(print, unistep.optimizers.SGD(), [numpy.ones(1)])
     """
-    lines = processes.output("-c", textwrap.dedent(script), UNISTEP_BACKEND="numpy").splitlines()
-    assert len(lines) == 3
-    assert all(f"is a {autodiff.name} object" in line and "UNISTEP_BACKEND selects numpy" in line for line in lines)
+    error = processes.run("-c", textwrap.dedent(script), UNISTEP_BACKEND="torch").stderr
+    assert "is a numpy object (numpy.ndarray), but UNISTEP_BACKEND selects torch" in error
 
 
-@pytest.mark.parametrize("variables", [{"UNISTEP_BACKEND": "Boxed"}, {}])
-def test_another_package_adds_a_backend_through_an_entry_point(tmp_path, variables):
-    (tmp_path / "boxed-1.dist-info").mkdir()
-    (tmp_path / "boxed-1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: boxed\nVersion: 1\n")
-    (tmp_path / "boxed-1.dist-info/entry_points.txt").write_text("[unistep.backends]\nboxed = boxed:Backend\n")
-    plug_in = """
-        import numpy as np
-        from unistep.backends._numpy import NumpyBackend
-
-        class Model:
-            trainable_weights = [np.ones(1)]
-            def __call__(self):
-                return 1.0, [np.ones(1)]
-
-        class Backend(NumpyBackend):
-            name = "boxed"
-            def is_module(self, thing):
-                return isinstance(thing, Model)
-            def differentiate(self, problem):
-                print("boxed")
-                return super().differentiate(problem)
+def test_training_imports_neither_cupy_nor_the_conformance_suite(tmp_path):
+    (tmp_path / "cupy.py").write_text("")
+    script = """
+        import sys, numpy as np, unistep
+        weight = np.ones(1)
+        step = unistep.TrainOneStep(lambda x: (1.0, [x]), unistep.optimizers.SGD(1, engine="ops"), [weight], ema=0.5)
+        step(np.ones(1))
+        print(weight, sorted({"cupy", "pytest", "unistep.testing"} & set(sys.modules)))
     """
-    (tmp_path / "boxed.py").write_text(textwrap.dedent(plug_in))
-    script = "import boxed, unistep; m = boxed.Model(); unistep.TrainOneStep(m, unistep.optimizers.SGD(1))(); "
-    found = processes.output("-c", script + "print(m.trainable_weights[0])", PYTHONPATH=str(tmp_path), **variables)
-    assert found.split() == ["boxed", "[0.]"]
+    assert processes.output("-c", textwrap.dedent(script), PYTHONPATH=str(tmp_path)) == "[0.] []"

@@ -1,3 +1,11 @@
-"""One folder a framework, and the registry that finds them. Nothing else in unistep imports a framework."""
+"""One folder a framework, and the registry that finds them. Nothing else in unistep imports a framework.
 
-__all__: list[str] = []
+The names here are all that a backend in another package needs. docs/writing-a-backend.md lists which of their
+members are public; the others serve the built-in backends, and can change in any release.
+"""
+
+from unistep.backends._backend import Backend, Problem, RandomSource, WeightInfo
+from unistep.backends._layout import Layout
+from unistep.backends._tensors import TensorInfo, Tensors
+
+__all__ = ["Backend", "Layout", "Problem", "RandomSource", "TensorInfo", "Tensors", "WeightInfo"]

@@ -62,20 +62,26 @@ class Problem(NamedTuple):
     inputs: Sequence[Tensor]
     # The weights as they are now. A forward pass can add some.
     weights: Callable[[], list[Tensor]]
-    # By a weight's identity, where the sum across ranks will want its gradient. A backend may put it there at once.
+    # Internal. By a weight's identity, where the sum across ranks will want its gradient, which may go there at once.
     places: Mapping[int, Tensor] | None = None
 
 
 class Backend(abc.ABC):
-    """A framework, as unistep sees it. It holds no state."""
+    """A framework, as unistep sees it. It holds no state.
 
-    name: ClassVar[str]
+    These members are public: `name`, `has_autodiff`, `tensors`, `is_module`, `weights`, `differentiate`, `buffers`,
+    `is_trainable`, `training`, `predicting` and `random_sources`. The others are internal, and have defaults that
+    follow from these.
+    """
+
+    name: ClassVar[str]  # A plug-in's is that of its entry point.
     has_autodiff: ClassVar[bool] = True
     has_penalties: ClassVar[bool] = False  # Whether `penalties` can give any.
     tensors: Tensors
 
     @abc.abstractmethod
-    def is_module(self, thing: object) -> bool: ...
+    def is_module(self, thing: object) -> bool:
+        """Whether `thing`, which can be any object at all, is one of the framework's models or layers."""
 
     @abc.abstractmethod
     def weights(self, module: Module) -> list[WeightInfo]:
@@ -86,7 +92,7 @@ class Backend(abc.ABC):
         return [info.weight for info in self.weights(module) if info.trainable]
 
     def buffers(self, module: Module) -> dict[str, Tensor]:
-        """By name, the tensors besides `weights` that belong in a checkpoint."""
+        """By name, the tensors besides `weights` that belong in a checkpoint, and that a skipped step puts back."""
         return {}
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
@@ -140,7 +146,20 @@ class Backend(abc.ABC):
         return False
 
     def remember_statistics(self, module: Module) -> Statistics:
-        return Statistics({}, lambda: None)
+        """What a forward pass can move. By default, that is all of `buffers`."""
+        tensors = self.tensors
+        values = {name: tensors.snapshot(buffer) for name, buffer in self.buffers(module).items()}
+
+        def undo() -> None:
+            # They are looked up again, since the pass may have put new tensors in their places.
+            moved = {name: buffer for name, buffer in self.buffers(module).items() if name in values}
+            for name, buffer in moved.items():
+                with tensors.evaluating(tensors.describe(buffer).device):
+                    tensors.assign(buffer, values[name])
+            if moved:
+                tensors.after_write(list(moved.values()))
+
+        return Statistics(values, undo)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         """The floating-point averages that normalisation layers keep. Weights frozen in them may be included."""
@@ -166,9 +185,9 @@ class Backend(abc.ABC):
         return 1.0
 
     def has_part(self, name: str) -> bool:
+        # A plug-in has none: a module of its own that is called "layers", say, means something else.
         package = type(self).__module__
-        is_folder = hasattr(importlib.import_module(package), "__path__")
-        return is_folder and importlib.util.find_spec(f"{package}.{name}") is not None
+        return package.startswith("unistep.backends.") and importlib.util.find_spec(f"{package}.{name}") is not None
 
     def part(self, name: str, purpose: str) -> Any:
         """A module of this backend's folder that few programs need, such as its side of a bridge."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from unistep._errors import InvalidValueError
 
 
 class Layout(NamedTuple):
@@ -15,6 +18,12 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, native: Sequence[int], axes: Sequence[int] | None = None, shape: Sequence[int] | None = None) -> Layout:
+        """Without `axes` nothing is transposed, and without `shape` nothing is reshaped."""
+        rank = len(native)
+        if axes is not None and sorted(axis + rank * (axis < 0) for axis in axes) != list(range(rank)):
+            raise InvalidValueError(f"Layout: axes={tuple(axes)} must name each axis of {tuple(native)} once.")
+        if shape is not None and math.prod(shape) != math.prod(native):
+            raise InvalidValueError(f"Layout: {tuple(native)} cannot be reshaped to {tuple(shape)}.")
         if axes is None:
             return cls(tuple(native), tuple(range(len(native))), tuple(native if shape is None else shape))
         axes = [axis % len(native) for axis in axes]

@@ -10,15 +10,15 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from unistep._errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, type_name
+from unistep._errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, UnistepError, type_name, warn
+from unistep.backends import _entry_points
 from unistep.backends._backend import Backend
-
-ENTRY_POINT_GROUP = "unistep.backends"
 
 
 class _BuiltIn(NamedTuple):
     class_name: str
     packages: tuple[str, ...]  # Whose classes it recognises. It needs all of them.
+    optional: tuple[str, ...] = ()  # Whose classes it recognises too, and does not need.
 
 
 _BUILT_IN = {
@@ -26,20 +26,17 @@ _BUILT_IN = {
     "tensorflow": _BuiltIn("TensorFlowBackend", ("tensorflow", "keras")),
     "paddle": _BuiltIn("PaddleBackend", ("paddle",)),
     "mindspore": _BuiltIn("MindSporeBackend", ("mindspore",)),
-    "numpy": _BuiltIn("NumpyBackend", ("numpy",)),
+    "numpy": _BuiltIn("NumpyBackend", ("numpy",), ("cupy",)),
     # Flax comes first, as the sign that JAX is in use: TensorFlow imports jax itself.
     "jax": _BuiltIn("JaxBackend", ("flax", "jax")),
 }
 _ALIASES = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle", "ms": "mindspore"}
 
 
-@functools.cache
 def _plug_ins() -> dict[str, str]:
-    # Scanning the installed packages is slow, so it waits until a name or an object is not one of ours.
-    from importlib.metadata import entry_points
-
-    found = {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
-    return {name: target for name, target in found.items() if name not in _BUILT_IN}
+    """Each plug-in's class, as "module:name". None can take the name of a built-in backend."""
+    declared = _entry_points.declared().items()
+    return {name: each.points[0].value for name, each in declared if name not in _BUILT_IN and name not in _ALIASES}
 
 
 def _from_environment() -> tuple[str, str | None]:
@@ -62,6 +59,9 @@ def _from_environment() -> tuple[str, str | None]:
         raise InvalidValueError(
             f"{variable}={given!r} is not a backend. Choose from: {', '.join([*_BUILT_IN, *_plug_ins()])}."
         )
+    else:
+        # It is not loaded yet. Its module imports unistep, and may be the one that is doing so now.
+        _entry_points.declared()[name].require_one()
     return variable, name
 
 
@@ -70,9 +70,9 @@ _VARIABLE, SELECTED = _from_environment()
 
 @functools.cache
 def load(name: str) -> Backend:
-    target = f"unistep.backends._{name}:{_BUILT_IN[name].class_name}" if name in _BUILT_IN else _plug_ins()[name]
-    module, _, attribute = target.partition(":")
-    backend: Backend = getattr(importlib.import_module(module), attribute)()
+    if name not in _BUILT_IN:
+        return _entry_points.declared()[name].load()
+    backend: Backend = getattr(importlib.import_module(f"unistep.backends._{name}"), _BUILT_IN[name].class_name)()
     return backend
 
 
@@ -85,17 +85,57 @@ def imported() -> list[Backend]:
 
 def name_of(thing: object) -> str | None:
     """The backend whose framework made a model or tensor, or None for a plain Python object."""
+    if SELECTED is not None and SELECTED not in _BUILT_IN and _recognises(load(SELECTED), thing):
+        return SELECTED  # Even if the object derives from a class of a built-in backend's framework.
     packages = {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__}
     for name, built_in in _BUILT_IN.items():
-        if packages.intersection(built_in.packages):
+        if packages.intersection(built_in.packages + built_in.optional):
             return name
     if packages <= {"builtins", "functools", "unistep"}:
         return None
-    for name in _plug_ins():
-        backend = load(name)
-        if backend.is_module(thing) or backend.tensors.owns(thing):
-            return name
-    return "numpy" if load("numpy").is_module(thing) and load("numpy").weights(thing) else None
+    claims, faults = _ask_plug_ins(thing)
+    if len(claims) > 1:
+        raise InvalidValueError(
+            f"The backends {' and '.join(claims)} each take {type_name(thing)} for their own. "
+            "Choose one with UNISTEP_BACKEND."
+        )
+    if claims:
+        return claims[0]
+    if load("numpy").is_module(thing) and load("numpy").weights(thing):
+        return "numpy"
+    for fault in faults:  # The object may belong to a plug-in that could not say so.
+        _warn_once(fault)
+    return None
+
+
+def _recognises(backend: Backend, thing: object) -> bool:
+    return backend.is_module(thing) or backend.tensors.owns(thing)
+
+
+def _ask_plug_ins(thing: object) -> tuple[list[str], list[str]]:
+    """The plug-ins that recognise an object, and what is wrong with those that cannot be asked."""
+    claims, faults = [], []
+    for name, plug_in in _entry_points.declared().items():
+        if name in _BUILT_IN or name in _ALIASES:
+            faults.append(f"{plug_in} has the name of a built-in backend. Give its entry point another.")
+            continue
+        try:
+            backend = load(name)
+        except UnistepError as error:
+            faults.append(str(error))
+            continue
+        try:
+            claims += [name] if _recognises(backend, thing) else []
+        except UnistepError:
+            raise  # It knows the object, and refuses it.
+        except Exception as error:
+            faults.append(f"{plug_in} raised {error!r} when asked whether a {type_name(thing)} is its own.")
+    return claims, faults
+
+
+@functools.cache
+def _warn_once(fault: str) -> None:
+    warn(f"{fault} Until that is mended, unistep may not recognise that backend's models and tensors.")
 
 
 def resolve(things: Iterable[tuple[str, object]]) -> Backend | None:

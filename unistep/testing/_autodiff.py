@@ -85,6 +85,16 @@ def aux_passes_through(subject: Subject) -> None:
     subject.expect("the gradient of 'a'", _by_name(model, grads)["a"], _X * _B)
 
 
+@check("Backend.is_trainable, Tensors.copy", autodiff=_a_bare_loss_is_refused)
+def a_weight_in_aux_is_a_copy(subject: Subject) -> None:
+    """It keeps the value that it had in the forward pass."""
+    model = _model(subject, lambda model, x: (subject.adapter.sum(x * model.a * model.b), model.a))
+    (_, aux), _ = WithGrad(model, has_aux=True).value_and_grad(_X)
+    with subject.tensors.evaluating(subject.device):
+        subject.tensors.assign(model.a, subject.tensor(_B))
+    subject.expect("aux after a write to the weight", aux, _A)
+
+
 @_needs_autodiff
 def inputs_can_be_differentiated(subject: Subject) -> None:
     """With `problem.inputs`, the gradients are theirs. One tensor in two places counts as two inputs."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
-from unistep.backends import _registry
+from unistep.backends import _entry_points, _installed, _registry
 from unistep.backends._tensors import Array, Tensor
 from unistep.testing._adapter import CAPABILITIES, Adapter
 
@@ -28,10 +28,10 @@ class Subject:
         if isinstance(lacks, str) or not set(lacks) <= set(CAPABILITIES):
             raise InvalidValueError(f"{label}.lacks is {lacks!r}. It must be a set of: {', '.join(CAPABILITIES)}.")
         name = getattr(adapter, "backend", None)
-        if name not in (names := [*_registry._BUILT_IN, *_registry._plug_ins()]):
+        if name not in (names := _installed.names()):
             raise InvalidValueError(
                 f"{label}.backend is {name!r}, and the backends are: {', '.join(names)}. "
-                f"Install the package that has its entry point in the group {_registry.ENTRY_POINT_GROUP!r}."
+                f"Install the package that has its entry point in the group {_entry_points.GROUP!r}."
             )
         self.adapter, self.backend = adapter, _registry.load(adapter.backend)
         self.tensors = self.backend.tensors

@@ -108,7 +108,8 @@ def assign_overwrites(subject: Subject) -> None:
             tensors.assign(state, source)
             tensors.assign(weight, tensors.detach(state))
             subject.expect("state after assign", state, new)
-            tensors.assign(state, subject.tensor(old))
+            # If assign shares memory, another assign would hide that. A write to a block is in place.
+            tensors.put(state, tuple(slice(0, size) for size in shape), subject.tensor(old))
         subject.expect("a weight after assign, and a write to its source", weight, new)
         subject.expect("the source of assign, after another write to its target", source, new)
 

@@ -68,6 +68,7 @@ def a_dense_layer_has_torchs_layout(subject: Subject) -> None:
     for matrix in (START[0], numbers(3, 4, 4)):
         infos = subject.backend.weights(subject.adapter.dense(matrix, START[1]))
         for info, expected in zip(sorted(infos, key=lambda i: -len(i.weight.shape)), (matrix, START[1]), strict=True):
+            require(info.from_layer, f"{info.name!r} lacks from_layer=True, without which no layout counts")
             values = subject.adapter.array(info.weight)
             if info.layout is not None:
                 equal(f"the native shape in the layout of {info.name!r}", info.layout.native, values.shape)
