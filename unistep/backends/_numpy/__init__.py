@@ -1,4 +1,4 @@
-"""NumPy has no autodiff, so the user's function returns its own gradients."""
+"""NumPy and CuPy have no autodiff, so the user's function returns its own gradients."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._backend import Backend, Gradients, Module, Problem, WeightInfo
+from unistep.backends._numpy.devices import is_cupy
 from unistep.backends._numpy.tensors import NumpyTensors
 from unistep.backends._tensors import Tensor
 
@@ -22,7 +23,7 @@ class NumpyBackend(Backend):
         """A NumPy model is any object with `trainable_weights`: a list of arrays, or a dict of them by name."""
         weights = getattr(thing, "trainable_weights", None)
         values = weights.values() if isinstance(weights, Mapping) else weights
-        return isinstance(weights, Mapping | list | tuple) and all(isinstance(w, np.ndarray) for w in values or ())
+        return isinstance(weights, Mapping | list | tuple) and all(map(_is_array, values or ()))
 
     def weights(self, module: Module) -> list[WeightInfo]:
         weights = module.trainable_weights
@@ -52,6 +53,10 @@ class NumpyBackend(Backend):
                 "Give one for each, or None for one that is unused."
             )
         return loss, aux, list(grads)
+
+
+def _is_array(thing: object) -> bool:
+    return isinstance(thing, np.ndarray) or is_cupy(thing)
 
 
 def _with_array_loss(output: Any) -> Any:

@@ -9,14 +9,17 @@ import numpy as np
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Gradients
+from unistep.backends._numpy.devices import HOST, is_cupy
 from unistep.backends._tensors import Array, Tensor
 
 
 def view(tensor: Tensor) -> Array:
-    return np.asarray(tensor)
+    return np.asarray(tensor.get() if is_cupy(tensor) else tensor)
 
 
 def borrow(array: Array, device: str) -> Tensor | None:
+    if device not in HOST:
+        return None
     array = array.view()
     array.flags.writeable = False
     return array

@@ -1,25 +1,35 @@
-"""NumPy's arrays."""
+"""NumPy's arrays, and CuPy's."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 
 import numpy as np
 
-from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors
+from unistep.backends._buckets import Bucket, HostBucket
+from unistep.backends._numpy import devices
+from unistep.backends._numpy.devices import HOST, is_cupy
+from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors, same_traits
+
+# Slower than `traits`, and for arrays of both kinds. CuPy's have no read-only flag, and NumPy's no GPU.
+_MIXED_TRAITS = (
+    attrgetter("shape", "strides", "dtype"),
+    lambda array: array.device.id if is_cupy(array) else array.flags.writeable,
+)
 
 
 class NumpyTensors(Tensors):
-    library = np
+    library = np  # Its functions hand CuPy's arrays over to CuPy's.
     traits = (attrgetter("shape", "strides", "dtype", "flags.writeable"),)
 
     def owns(self, thing: object) -> bool:
-        return isinstance(thing, np.ndarray | np.generic)
+        return isinstance(thing, np.ndarray | np.generic) or is_cupy(thing)
 
     def describe(self, tensor: Tensor) -> TensorInfo:
-        info = TensorInfo(tensor.shape, tensor.dtype.name, "cpu")
+        info = TensorInfo(tensor.shape, tensor.dtype.name, devices.name_of(tensor))
         if isinstance(tensor, np.generic):
             return info._replace(obstacle="it is a scalar, not an array")
         if isinstance(tensor, np.ma.MaskedArray):
@@ -34,37 +44,62 @@ class NumpyTensors(Tensors):
             return info._replace(strides=strides, obstacle="its elements have gaps between them")
         return info._replace(strides=strides)
 
+    def watch_gradients(
+        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
+    ) -> Callable[[Sequence[Tensor]], bool]:
+        return same_traits(tensors, (type, *self._traits_for(infos)))
+
+    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
+        return functools.partial(same_traits(tensors, self._traits_for(infos)), tensors)
+
+    def _traits_for(self, infos: Sequence[TensorInfo]) -> tuple[Callable[[Tensor], object], ...]:
+        return self.traits if all(info.device == "cpu" for info in infos) else _MIXED_TRAITS
+
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        return [tensor.ctypes.data for tensor in tensors]
+        # CUDA gives the host and all GPUs one address space, so ranges on different devices never seem to overlap.
+        return [tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data.ptr for tensor in tensors]
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         if isinstance(weight, np.generic):
             return "is a NumPy scalar, which cannot change; use np.array(value)"
-        return "" if weight.flags.writeable else "is read-only; train a copy of it"
+        return "" if is_cupy(weight) or weight.flags.writeable else "is read-only; train a copy of it"
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        return np.array(tensor, np.float32 if tensor.dtype.name == "bfloat16" else None)
+        dtype = np.float32 if tensor.dtype.name == "bfloat16" else None
+        return np.asarray(tensor.get(), dtype) if is_cupy(tensor) else np.array(tensor, dtype)
 
     def read_on_host(self, tensor: Tensor) -> Array:
-        return self.to_numpy(tensor) if tensor.dtype.name == "bfloat16" else np.asarray(tensor)
+        return self.to_numpy(tensor) if is_cupy(tensor) or tensor.dtype.name == "bfloat16" else np.asarray(tensor)
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
-        return np.array(array)
+        return np.array(array) if device in HOST else devices.uploaded(np.asarray(array), device)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return np.asarray(tensor, dtype)
+        if not is_cupy(tensor):
+            return np.asarray(tensor, dtype)
+        with tensor.device:
+            return tensor.astype(dtype, copy=False)
 
     def copy(self, tensor: Tensor) -> Tensor:
-        return np.array(tensor, tensor.dtype.newbyteorder("="), order="C")
+        if not is_cupy(tensor):
+            return np.array(tensor, tensor.dtype.newbyteorder("="), order="C")
+        with tensor.device:
+            return tensor.copy(order="C")
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         np.copyto(target, value)
+
+    def bucket(self, shapes: Sequence[tuple[int, ...]], dtype: str, device: str, direct: bool) -> Bucket:
+        if direct or device in HOST:
+            return super().bucket(shapes, dtype, device, direct)
+        return _StagedBucket(self, shapes, dtype, device)
 
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return np.stack([tensor.real, tensor.imag], axis=-1)
 
     def from_pairs(self, tensor: Tensor) -> Tensor:
-        return np.ascontiguousarray(tensor).view(np.result_type(tensor, np.complex64))[..., 0]
+        pairs = self.copy(tensor) if is_cupy(tensor) else np.ascontiguousarray(tensor)
+        return pairs.view(np.result_type(tensor.dtype, np.complex64))[..., 0]
 
     def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
         return np.sum(tensor, axes, keepdims=True)
@@ -73,7 +108,15 @@ class NumpyTensors(Tensors):
         return np.max(tensor, axes, keepdims=True)
 
     def detach(self, tensor: Tensor) -> Tensor:
-        return np.asarray(tensor)  # Sheds subclasses: * on np.matrix is not elementwise.
+        # asarray sheds subclasses: * on np.matrix is not elementwise.
+        return tensor if is_cupy(tensor) else np.asarray(tensor)
 
     def evaluating(self, device: str) -> AbstractContextManager[object]:
-        return np.errstate(all="ignore")
+        return np.errstate(all="ignore") if device in HOST else devices.current(device)
+
+
+class _StagedBucket(HostBucket):
+    """CuPy's arrays are summed across ranks on the host, and then go back to their GPU."""
+
+    def read(self, buffer: Array) -> list[Tensor]:
+        return [self.tensors.from_numpy(array, self.device) for array in super().read(buffer)]
