@@ -4,6 +4,7 @@ TRITON_INTERPRET=1 would do so for the whole process, and only if set before any
 """
 
 import contextlib
+import dataclasses
 import functools
 import types
 
@@ -51,8 +52,12 @@ class Host(Accelerator):
 
 @contextlib.contextmanager
 def interpreting():
+    from triton.runtime.interpreter import interpreter_builder as builder
+
     host = Host()
     with pytest.MonkeyPatch.context() as patch:
+        # Outside Triton's debug mode, it works out whether each sum of integers overflows and then drops the answer.
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         patch.setattr(_registry.load("torch").tensors, "accelerator", lambda device: host)
         patch.setattr(jit, "launcher", _launcher)
         patch.setattr(codegen, "GEOMETRY", SMALL)

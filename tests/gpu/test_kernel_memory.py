@@ -15,9 +15,11 @@ from tests.steps import small
 from unistep._engines.gpu import codegen
 from unistep._engines.ops import Compilations
 from unistep._engines.plan import Plan
+from unistep._engines.sharded.plan import SitesAcrossRanks
 from unistep._tracing.spanning import spanning
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
 from unistep.optimizers import SGD, AdamW
+from unistep.parallel import connect
 
 pytestmark = pytest.mark.on("torch")
 
@@ -106,6 +108,14 @@ def test_a_master_gives_way_where_the_user_overwrites_the_weight(gpu):
     assert_array_equal(states(optimizer)[0]["master.weight"], [1 - 2**-13, 4 - 2**-14])
 
 
+def test_the_float32_average_of_a_half_weight_reads_it_as_a_gradient(gpu):
+    step, weight = small.linear(gpu, SGD(1.0, on_nonfinite="ignore"), dtype="bfloat16", ema=0.5)
+    for _ in range(2):
+        step(small.rows(1))
+    with step.averaged_weights():
+        assert_array_equal(gpu.numpy(weight), [-1.25])
+
+
 @pytest.mark.parametrize("count", [2, 50])
 def test_a_gradient_that_is_another_weight_is_read_before_the_write(gpu, count):
     weights = [gpu.weight([index, 1]) for index in range(count)]
@@ -119,7 +129,8 @@ def run_as_a_rank_would(optimizer, grads, weights, change):
     planner = optimizer.bind({str(index): weight for index, weight in enumerate(weights)})._planner
     tensors, tasks = planner.roster.backend.tensors, list(map(change, planner.active_tasks(optimizer)))
     settings = planner.last_recipes(optimizer).settings(optimizer.lr, 0)
-    plan = Plan(tensors, tasks, grads, list(map(tensors.describe, grads)), settings, "fused", Compilations())
+    sites = SitesAcrossRanks((task.program for task in tasks), connect()._wire)
+    plan = Plan(tensors, tasks, grads, list(map(tensors.describe, grads)), settings, "fused", Compilations(), sites)
     return plan.run(grads, settings, True)
 
 

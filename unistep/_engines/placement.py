@@ -105,8 +105,8 @@ def choose_engines(
             raise UnsupportedError(f"engine='fused' cannot update {task.slot.name!r}: {obstacle}. Use engine='auto'.")
         compiled = tensors.compiler and not task.slot.by_rows
         choices.append(EngineChoice("ops", f"{obstacle}; compiled by {tensors.compiler}" if compiled else obstacle))
-    for fault, names in faults.items() if infos else ():
-        warn(f"The slower ops engine will update {some(names)}, because {fault}. engine='ops' chooses it quietly.")
+    for fault, affected in faults.items() if infos else ():
+        warn(f"The slower ops engine will update {some(affected)}, because {fault}. engine='ops' chooses it quietly.")
     return choices
 
 

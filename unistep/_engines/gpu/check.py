@@ -17,7 +17,7 @@ from unistep._engines.sites import Sites
 from unistep._engines.slots import Clock, Cohort, Slot, Task
 from unistep._engines.state import settle_state
 from unistep._errors import UnistepError
-from unistep._tracing.program import MASTER, Program, Site
+from unistep._tracing.program import HALF_TYPES, MASTER, Program, Site
 from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors
 
 # For half types, one unit in the last place. The others leave room for two libraries' exp, log, tanh and pow.
@@ -87,6 +87,7 @@ class _Trial:
         if MASTER in state:
             state[MASTER][::2] = values[::2]  # The others count as overwritten.
         slot = Slot(weight, "", len(self._tasks), clock=Clock(1), state=state, address=tensors.addresses([weight])[0])
+        slot.narrow_type = grad_type if grad_type in HALF_TYPES else ""
         info = tensors.describe(weight)
         task = Task(slot, info, slot.real_layout(info), program, 0)
         settle_state(tensors, task, home_of(tensors, task, self._order), defaultdict(lambda: 0.5))
