@@ -1,6 +1,6 @@
 """Train a small network on scikit-learn's digits. Only the model and the loss are written per framework.
 
-UNISTEP_BACKEND=torch python quickstart.py      # or tensorflow, paddle, mindspore, numpy
+UNISTEP_BACKEND=torch python quickstart.py      # or tensorflow, paddle, mindspore, jax, numpy
 """
 
 import sys
@@ -54,6 +54,15 @@ def with_mindspore():
     return net, nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
 
 
+def with_jax():
+    import optax
+    from flax import nnx
+
+    rngs = nnx.Rngs(0)
+    net = nnx.Sequential(nnx.Linear(PIXELS, HIDDEN, rngs=rngs), nnx.relu, nnx.Linear(HIDDEN, DIGITS, rngs=rngs))
+    return net, lambda scores, labels: optax.softmax_cross_entropy_with_integer_labels(scores, labels).mean()
+
+
 def with_numpy():
     """NumPy has no autodiff, so the loss returns the gradients too."""
     random = np.random.default_rng(0)
@@ -81,6 +90,7 @@ MODELS = {
     "tensorflow": with_tensorflow,
     "paddle": with_paddle,
     "mindspore": with_mindspore,
+    "jax": with_jax,
     "numpy": with_numpy,
 }
 

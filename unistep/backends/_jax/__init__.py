@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
-from unistep._errors import MissingFrameworkError
+from unistep._errors import MissingFrameworkError, UnsupportedError
 
 try:
+    import jax
     from flax import nnx
 except ModuleNotFoundError as error:  # JAX often comes without it.
     raise MissingFrameworkError(
@@ -87,8 +88,18 @@ class JaxBackend(Backend):
             for name, variable in variables.items():
                 hold(variable, values[name])
 
-        return Statistics(values, undo)
+        def pairs() -> list[tuple[Tensor, Tensor]] | None:
+            found = [(variable, values[name]) for name, variable in variables.items()]
+            return found if all(jax.typeof(held(each)) == jax.typeof(value) for each, value in found) else None
+
+        return Statistics(values, undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = structure.once(structure.variables(module, nnx.BatchStat)).values()
         return [variable for variable in found if "float" in str(held(variable).dtype)]
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise UnsupportedError(
+            "copy.deepcopy turns Flax's variables into arrays and copies each module apart, so a copied optimizer "
+            "would lose its weights. Use pickle, or save and load. For a model alone, use nnx.clone."
+        )

@@ -30,7 +30,10 @@ class JaxCompiler(GraphCompiler):
     name = "jax.jit"
     advice = "Under jit, Python cannot branch on an array or turn it into a number: use jnp.where or jax.lax.cond."
     packages = _PACKAGES
-    pure_modules = ("jax", "flax.nnx", "flax.linen.activation", "flax.linen.pooling", "flax.core.nn", "optax")
+    pure_modules = (
+        *("jax", "optax", "flax.nnx", "flax.linen.activation", "flax.linen.pooling", "flax.core.nn"),
+        "collections.abc",  # Where nnx.List and nnx.Dict have methods from.
+    )
     impure_names = frozenset(_IMPURE.split())
 
     def compile(self, job: Job) -> Program:

@@ -14,7 +14,7 @@ import jax
 from unistep import _nests
 from unistep._errors import UnsupportedError, type_name
 from unistep.backends._compilers import hides_tensors
-from unistep.backends._jax import internals
+from unistep.backends._jax import internals, ownership
 from unistep.backends._jax.internals import held, hold, is_variable
 from unistep.backends._jax.reach import Reach
 from unistep.backends._tensors import Tensor
@@ -78,10 +78,22 @@ class Changes(NamedTuple):
     attributes: dict[tuple[int, str], Any]  # Only those that hold traced arrays. The rest are simply left.
 
     def apply(self, reach: Reach) -> None:
-        for index, value in self.values.items():
-            hold(reach.variables[index], value)
+        # Flax's scan and remat hand back every weight that they were given.
+        updated = {index: value for index, value in self.values.items() if _is_updated(reach.variables[index], value)}
+        if updated:
+            ownership.overwrite([reach.variables[index] for index in updated], list(updated.values()))
+        for index in self.values.keys() - updated.keys():
+            hold(reach.variables[index], self.values[index])
         for (index, name), value in self.attributes.items():
             vars(reach.modules[index])[name] = value
+
+
+def _is_updated(variable: Any, value: Any) -> bool:
+    """Whether an optimizer has written to the variable, and `value` would fit in its place."""
+    old = held(variable)
+    if internals.is_tracing() or not (ownership.is_ours(old) and _is_array(value)):
+        return False
+    return bool((old.shape, old.dtype, old.sharding) == (value.shape, value.dtype, value.sharding))
 
 
 @contextlib.contextmanager

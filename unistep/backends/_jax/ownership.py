@@ -35,6 +35,10 @@ def copied(array: Tensor) -> Tensor:
         return jax.device_put(array.copy() if isinstance(array, np.ndarray) else array, may_alias=False)
 
 
+def is_ours(array: object) -> bool:
+    return hasattr(array, _OURS)
+
+
 def give(variable: Any, array: Tensor) -> None:
     """Put an array whose memory no other array uses into a variable."""
     setattr(array, _OURS, True)
@@ -44,7 +48,7 @@ def give(variable: Any, array: Tensor) -> None:
 def replace(variables: Sequence[Any], function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function(arrays, *arguments)`, which consumes the arrays and gives `(new arrays, result)`."""
     for variable, count in zip(variables, _references(variables), strict=True):
-        if count != _ALONE or not hasattr(held(variable), _OURS):
+        if count != _ALONE or not is_ours(held(variable)):
             hold(variable, copied(held(variable)))
     with Uninterrupted():  # In between, the variables have no values.
         arrays, result = function(list(map(held, variables)), *arguments)
@@ -62,4 +66,11 @@ def make_exclusive(variables: Sequence[Any]) -> None:
         replace(variables, _handed_on)
 
 
+def overwrite(variables: Sequence[Any], values: Sequence[Tensor]) -> None:
+    """Give the variables these values where they lie, so that a plan which has their addresses stays good."""
+    with jax.enable_x64(True):
+        replace(variables, _overwritten, list(values))
+
+
+_overwritten = jax.jit(lambda _, values: (values, None), donate_argnums=0, keep_unused=True)
 _handed_on = jax.jit(lambda arrays: (arrays, None), donate_argnums=0)

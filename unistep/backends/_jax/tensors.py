@@ -7,7 +7,7 @@ import functools
 import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import jax
@@ -21,11 +21,11 @@ from unistep.backends._jax.internals import held, hold, is_tracing, is_variable
 from unistep.backends._jax.updates import RECORDING, CompiledUpdate
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
-_FUNCTIONS = "sqrt exp log tanh floor abs maximum minimum where reshape broadcast_to concat stack transpose"
+_FUNCTIONS = "sqrt exp log tanh floor abs maximum minimum where reshape broadcast_to stack transpose"
 _HALF_TYPES = ("float16", "bfloat16")
 _NARROWER_INTEGER = {"int64": "int32", "uint64": "uint32"}
 _HAVE_FLOAT64 = ("cpu", "gpu")
-_KIND = attrgetter("aval", "sharding")
+_KIND, _IS_DELETED = attrgetter("aval", "sharding"), methodcaller("is_deleted")
 
 
 def value_of(tensor: Tensor) -> Tensor:
@@ -40,10 +40,24 @@ def is_array(thing: object) -> bool:
     return isinstance(thing, jax.Array | np.ndarray)
 
 
+class _Storage(nnx.Variable):  # type: ignore[misc]
+    """An entry of state, a sum of gradients or an average."""
+
+    __slots__ = ("__weakref__",)
+
+
+def _on_host(tensor: Tensor, copy: bool) -> Array:
+    array = value_of(tensor)
+    if isinstance(array, jax.core.Tracer):
+        array = jax.lax.stop_gradient(array)  # In a pass that is not compiled, this has a value.
+    return (np.array if copy else np.asarray)(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+
+
 class JaxTensors(Tensors):
     library = types.SimpleNamespace(
         # By default a GPU multiplies float32 matrices with ten bits of precision.
         matmul=functools.partial(jnp.matmul, precision="highest"),
+        concat=jnp.concatenate,
         **{name: getattr(jnp, name) for name in _FUNCTIONS.split()},
     )
 
@@ -94,12 +108,10 @@ class JaxTensors(Tensors):
             )
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        array = value_of(tensor)
-        return np.array(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+        return _on_host(tensor, copy=True)
 
     def read_on_host(self, tensor: Tensor) -> Array:
-        array = value_of(tensor)
-        return np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
+        return _on_host(tensor, copy=False)
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         if array.dtype.itemsize < 8 or jax.config.jax_enable_x64:
@@ -153,7 +165,7 @@ class JaxTensors(Tensors):
 
     def variable(self, tensor: Tensor, device: str) -> Tensor:
         with jax.enable_x64(True):
-            return nnx.Variable(devices.placed(self.detach(tensor), device), hijax=False, ref=False)
+            return _Storage(devices.placed(self.detach(tensor), device), hijax=False, ref=False)
 
     def widest_type(self, device: str) -> str:
         return "float64" if (device.partition(":")[0] or jax.default_backend()) in _HAVE_FLOAT64 else "float32"
@@ -173,11 +185,19 @@ class JaxTensors(Tensors):
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
         (RECORDING.get() or super()).when(condition, action)
 
+    reads_out_of_turn = True
+
+    def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
+        array = value_of(scalar)
+        array.copy_to_host_async()
+        return lambda: _on_host(array, copy=True)[()]  # type: ignore[return-value]
+
 
 def _kinds(tensors: Sequence[Tensor]) -> list[Any] | None:
-    """The shapes, types and devices, or None if one is no JAX array."""
+    """The shapes, types and devices, or None unless all are JAX arrays that have values."""
+    arrays = [held(tensor) if is_variable(tensor) else tensor for tensor in tensors]
     try:
-        return [_KIND(held(tensor) if is_variable(tensor) else tensor) for tensor in tensors]
+        return None if any(map(_IS_DELETED, arrays)) else list(map(_KIND, arrays))
     except AttributeError:
         return None
 

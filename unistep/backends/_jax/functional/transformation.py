@@ -1,0 +1,190 @@
+"""Any optimizer as an optax `GradientTransformation`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name
+from unistep._tracing.program import GRADIENT_NORM, HALF_TYPES, trace
+from unistep.backends import _registry
+from unistep.backends._backend import Module
+from unistep.backends._jax.functional import leaves, programs, scalars
+from unistep.backends._jax.functional.programs import Entries, Leaf
+from unistep.backends._jax.functional.scalars import TENSORS
+from unistep.backends._tensors import Tensor, TensorInfo
+from unistep.optimizers import _groups
+from unistep.optimizers._averaging import AveragingOptimizer
+from unistep.optimizers._base import Optimizer
+from unistep.optimizers._recipes import Recipes, for_group
+
+
+class OptaxState(NamedTuple):
+    """The state of `as_optax(optimizer)`: a tree of arrays."""
+
+    step_count: Tensor  # Applied updates.
+    skip_count: Tensor  # Updates that a gradient which was not finite has stopped.
+    skips_in_a_row: Tensor
+    grad_norm: Tensor  # Of the last gradients, before clipping. NaN at first, and under on_nonfinite="ignore".
+    weights: dict[str, Entries]  # Each weight's entries, by its path.
+
+
+class OptaxTransformation(optax.GradientTransformation):  # type: ignore[misc]
+    """`init` and `update`, as optax has them.
+
+    `averaged(state, params)` gives the parameters at which an optimizer such as ScheduleFreeAdamW is evaluated.
+    """
+
+    averaged: Callable[[OptaxState, Any], Any]
+
+
+def as_optax(optimizer: Optimizer, model: Module | None = None) -> OptaxTransformation:
+    """An optimizer, with its clip, transforms, groups, schedules and guard, as pure functions over any pytree.
+
+    Args:
+        optimizer: One from `unistep.optimizers` that has made no update. It is read, and never changed.
+        model: The `nnx.Module` whose `nnx.state` the parameters are. It gives them their names and layouts, as `bind`
+            does. Without it, a weight is named by its path with dots, and counts as being in torch's layout.
+
+    `update` needs `params`, and its result is for `optax.apply_updates`. A gradient that is not finite gives updates
+    of zero, and is counted in the state.
+    """
+    functions = _Functions(optimizer, model)
+    transformation = OptaxTransformation(functions.init, functions.update)
+    transformation.averaged = functions.averaged
+    return transformation
+
+
+class _Functions:
+    def __init__(self, optimizer: Optimizer, model: Module | None) -> None:
+        _refuse_what_cannot_be_pure(optimizer)
+        self._optimizer, self._as_given = optimizer, repr(optimizer)
+        self._infos = None if model is None else leaves.described(model)
+        self._guards = optimizer.on_nonfinite != "ignore"
+        self._recipes = Recipes(optimizer, None, self._guards, False)
+        self._settings = self._recipes.settings(0.0, 0)
+
+    def init(self, params: Any) -> OptaxState:
+        weights = leaves.by_path("params", params)
+        with TENSORS.evaluating(""):
+            entries = {leaf.path: programs.first_state(leaf, weights[leaf.path]) for leaf in self._leaves(weights)}
+        counts = (jnp.zeros((), jnp.int32) for _ in range(3))
+        return OptaxState(next(counts), next(counts), next(counts), jnp.full((), jnp.nan, jnp.float32), entries)
+
+    def update(self, updates: Any, state: OptaxState, params: Any = None) -> tuple[Any, OptaxState]:
+        if params is None:
+            raise InvalidValueError("unistep's rules read the weights. Pass them: update(grads, state, params).")
+        weights, grads = leaves.by_path("params", params), leaves.by_path("the gradients", updates)
+        _check_gradients(weights, grads)
+        found = self._leaves(weights)
+        _check_state(found, state)
+        changes = {path: jnp.zeros_like(weight, _type_of_change(weight)) for path, weight in weights.items()}
+        entries: dict[str, Entries] = {}
+        with TENSORS.evaluating(""):
+            rate = functools.cache(lambda group: scalars.rate(self._rate_of(group), state.step_count))
+            rates = {leaf.group: rate(self._source_of_rate(leaf.group)) * self._scale(leaf.group) for leaf in found}
+            update = programs.Update(found, weights, grads, state.weights, state.step_count, rates)
+            norm = update.totals.get(GRADIENT_NORM, scalars.constant(jnp.nan))
+            applies = jnp.isfinite(norm) if self._guards and found else jnp.array(True)
+            for leaf in found:
+                (new, own), nothing = update.result(leaf), changes[leaf.path]
+                change = new.astype(nothing.dtype) - weights[leaf.path].astype(nothing.dtype)
+                changes[leaf.path] = jnp.where(applies, change, nothing)
+                entries[leaf.path] = {n: jnp.where(applies, v, state.weights[leaf.path][n]) for n, v in own.items()}
+            norm = norm.astype(jnp.float32)
+        in_a_row = jnp.where(applies, 0, state.skips_in_a_row + 1)
+        state = OptaxState(state.step_count + applies, state.skip_count + ~applies, in_a_row, norm, entries)
+        return jax.tree.structure(updates).unflatten([changes[path] for path in grads]), state
+
+    def averaged(self, state: OptaxState, params: Any) -> Any:
+        optimizer, weights = self._optimizer, leaves.by_path("params", params)
+        if not isinstance(optimizer, AveragingOptimizer):
+            raise UnsupportedError(f"{type(optimizer).__name__} keeps no average of the weights.")
+        _check_state(found := self._leaves(weights), state)
+        with TENSORS.evaluating(""):
+            for index, leaf in enumerate(found):
+                rule, storage = self._recipes.rule(optimizer, leaf.group, "_traced_average"), leaf.program.storage
+                program, _ = trace([rule], leaf.hyperparameters, leaf.layout.shape, storage, measure=False)
+                found[index] = leaf._replace(program=program)
+            rates = {leaf.group: scalars.constant(0.0) for leaf in found}
+            update = programs.Update(found, weights, weights, state.weights, state.step_count, rates)
+            averages = weights | {leaf.path: update.result(leaf)[0] for leaf in found}
+        return jax.tree.structure(params).unflatten(averages.values())
+
+    def _leaves(self, weights: dict[str, Tensor]) -> list[Leaf]:
+        """Those that are not frozen."""
+        optimizer, members = self._optimizer, leaves.members(weights, self._infos)
+        if repr(optimizer) != self._as_given:
+            raise UnsupportedError(
+                "The optimizer has been changed since as_optax() read it, which compiled code would not notice. "
+                "Call as_optax() again: the state carries over."
+            )
+        groups, found = _groups.assign(optimizer.groups, _registry.load("jax"), members), []
+        for (path, weight), member, group in zip(weights.items(), members, groups, strict=True):
+            if member.trainable and not (group and optimizer.groups[group - 1].frozen):
+                layout = member.real_layout(TensorInfo(tuple(weight.shape), str(weight.dtype), ""))
+                program = self._recipes.program(optimizer, group, layout.shape, str(weight.dtype))
+                found.append(Leaf(path, member.position, layout, program, group, self._settings[group][0]))
+        return found
+
+    def _source_of_rate(self, group: int) -> int:
+        """The group itself if it has a rate of its own, and otherwise 0."""
+        return group if group and "lr" in self._optimizer.groups[group - 1]._overrides else 0
+
+    def _rate_of(self, group: int) -> Any:
+        return for_group(self._optimizer, (None, *self._optimizer.groups)[group]).lr
+
+    def _scale(self, group: int) -> float:
+        return self._optimizer.groups[group - 1].lr_scale if group else 1.0
+
+
+def _type_of_change(weight: Tensor) -> Any:
+    """The difference of two half-precision numbers is exact only in a wider type."""
+    return jnp.float32 if str(weight.dtype) in HALF_TYPES else weight.dtype
+
+
+def _refuse_what_cannot_be_pure(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidTypeError(f"optimizer must be one from unistep.optimizers, not {type_name(optimizer)}.")
+    variants = [for_group(optimizer, group) for group in (None, *optimizer.groups)]
+    cannot_raise = "compiled code cannot raise. Read state.skips_in_a_row instead"
+    problems = {
+        "on_nonfinite='raise'": optimizer.on_nonfinite == "raise" and cannot_raise,
+        "max_skips": optimizer.max_skips != optimizer._fields["max_skips"].default and cannot_raise,
+        "engine='fused'": optimizer.engine == "fused" and "the update becomes part of your own graph",
+        "lazy=True": any(each._updates_rows_only() for each in variants) and "JAX has no sparse gradients",
+        "a schedule with state": any(getattr(each.lr, "state_dict", dict)() for each in variants)
+        and "a rate must follow from the count of updates alone. Chain optax.contrib.reduce_on_plateau or the like",
+        "the state of this optimizer": (optimizer.step_count or optimizer._planner.waiting)
+        and "init() starts afresh. Pass an optimizer that has made no update and loaded no state",
+    }
+    for what, reason in problems.items():
+        if reason:
+            raise UnsupportedError(f"Under as_optax(), {what} cannot take effect: {reason}.")
+
+
+def _check_gradients(weights: dict[str, Tensor], grads: dict[str, Tensor]) -> None:
+    if unpaired := sorted(weights.keys() ^ grads.keys()):
+        raise InvalidValueError(
+            f"Only one of params and the gradients has {some(unpaired)}. To leave a weight alone, freeze it in a Group."
+        )
+    for path, weight in weights.items():
+        grad = grads[path]
+        if grad.shape != weight.shape:
+            raise InvalidValueError(f"The gradient of {path!r} has shape {grad.shape}, and the weight {weight.shape}.")
+        if grad.dtype not in (weight.dtype, _type_of_change(weight)):
+            raise InvalidTypeError(f"The gradient of {path!r} has type {grad.dtype}, and the weight {weight.dtype}.")
+
+
+def _check_state(found: list[Leaf], state: object) -> None:
+    if not isinstance(state, OptaxState):
+        raise InvalidTypeError(f"state must come from this transformation's init or update, not be {type_name(state)}.")
+    wanted = {leaf.path: {e.name for e in (*leaf.program.tensors, *leaf.program.scalars)} for leaf in found}
+    given = {path: set(entries) for path, entries in state.weights.items()}
+    if odd := [path for path in wanted | given if wanted.get(path, set()) != given.get(path, set())]:
+        raise InvalidValueError(f"The state is for another optimizer or other parameters: it differs at {some(odd)}.")
