@@ -326,3 +326,24 @@ def test_a_bad_adapter_is_refused(package, attributes, message):
         CHECKS[0](adapter)
     with pytest.raises(unistep.InvalidTypeError, match="not the class ToyAdapter"):
         CHECKS[0](package.adapter)
+
+
+def test_a_buffer_that_cannot_be_put_back_raises(package):
+    def forward(model, x):
+        model.seen = tensor(np.zeros(2))
+        return (x * model.scale).sum()
+
+    adapter = package.adapter()
+    model = adapter.model(forward, scale=adapter.weight([1.0], "float32"), seen=tensor(np.zeros(1)))
+    step = unistep.TrainOneStep(model, unistep.optimizers.SGD(on_nonfinite="raise"))
+    with pytest.raises(unistep.UnsupportedError, match="the buffer 'seen' or changed its shape"):
+        step(np.array([np.nan]))
+
+
+def test_a_backend_can_leave_out_complex_types(package, monkeypatch):
+    monkeypatch.delattr(package.tensors, "as_pairs")
+    monkeypatch.delattr(package.tensors, "from_pairs")
+    adapter = package.adapter()
+    failure("complex_weights_are_pairs_of_reals", adapter)
+    adapter.lacks = {*adapter.lacks, "complex64"}
+    BY_NAME["complex_weights_are_pairs_of_reals"](adapter)

@@ -181,6 +181,38 @@ def test_a_checkpoint_moves_between_gpu_and_host(cupy, tmp_path, saved_on, loade
         assert_near(weights, [(a + b) / 8 + c / 4 + d / 2 for a, b, c, d in zip(*map(after, range(4)), strict=True)])
 
 
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "ema": 0.9}], ids=str)
+def test_without_sync_a_call_returns_while_its_pass_is_still_running(cupy, options):
+    source = """extern "C" __global__ void wait(long long cycles) {
+        for (long long start = clock64(); clock64() - start < cycles;) {}
+    }"""
+    wait, line, ended = cupy.RawKernel(source, "wait"), Line(cupy), []
+
+    def loss(data, label, cycles):
+        wait((1,), (1,), (np.int64(cycles),))
+        ended.append(cupy.cuda.get_current_stream().record())
+        return line.loss(line(data), label)
+
+    step = TrainOneStep(loss, adamw(), line.trainable_weights, sync=False, **options)
+    for _ in range(11):  # Kernels compile, and the allocators fill.
+        step(DATA, LABEL, 1)
+    found = step(DATA, LABEL, 2_000_000_000)  # About a second.
+    assert not ended[-1].done
+    assert isinstance(found, cupy.ndarray)
+    assert step.last.loss == found.item()
+
+
+def test_without_sync_the_gpu_skips_a_bad_update_by_itself(cupy):
+    weights = placed((cupy, cupy), START)
+    step = TrainOneStep(lambda *grads: (grads[0].sum(), list(grads)), adamw(), weights, sync=False)
+    step(*GRADS[0])
+    step(GRADS[1][0], GRADS[1][1] * np.nan)
+    assert_near(weights, after(1))
+    with pytest.warns(unistep.NonFiniteWarning):
+        step(*GRADS[1])
+    assert_near(weights, after(2))
+
+
 def test_model_trains_on_numpy_batches(cupy, tmp_path):
     line = Line(cupy)
     model, batches = Model(line, line.loss, SGD(0.25)), [(DATA[:16], LABEL[:16]), (DATA[16:], LABEL[16:])]

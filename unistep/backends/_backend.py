@@ -150,16 +150,23 @@ class Backend(abc.ABC):
         tensors = self.tensors
         values = {name: tensors.snapshot(buffer) for name, buffer in self.buffers(module).items()}
 
-        def undo() -> None:
+        def pairs() -> list[tuple[Tensor, Tensor]]:
             # They are looked up again, since the pass may have put new tensors in their places.
-            moved = {name: buffer for name, buffer in self.buffers(module).items() if name in values}
-            for name, buffer in moved.items():
-                with tensors.evaluating(tensors.describe(buffer).device):
-                    tensors.assign(buffer, values[name])
-            if moved:
-                tensors.after_write(list(moved.values()))
+            present = self.buffers(module)
+            for name, value in values.items():
+                if name not in present or tuple(present[name].shape) != tuple(value.shape):
+                    raise UnsupportedError(
+                        f"A forward pass removed the buffer {name!r} or changed its shape, so it cannot be put back."
+                    )
+            return [(present[name], value) for name, value in values.items()]
 
-        return Statistics(values, undo)
+        def undo() -> None:
+            for buffer, value in pairs():
+                with tensors.evaluating(tensors.describe(buffer).device):
+                    tensors.assign(buffer, value)
+                tensors.after_write([buffer])
+
+        return Statistics(values, undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         """The floating-point averages that normalisation layers keep. Weights frozen in them may be included."""

@@ -60,17 +60,19 @@ def prediction_moves_no_statistics(subject: Subject) -> None:
 
 @_needs_statistics("Backend.buffers, Tensors.copy, Tensors.assign")
 def a_skipped_step_puts_the_statistics_back(subject: Subject) -> None:
-    """A batch with a NaN leaves no trace in the running statistics."""
-    problem, (data, label) = Regression(subject, norm=subject.adapter.batch_norm(3)), batch(0)
-    step = problem.step(SGD(0.01))
-    step(data, label)
-    before, weights = subject.adapter.statistics(problem.model.norm), problem.arrays()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", NonFiniteWarning)
-        step(np.where(data > 1, np.nan, data), label)
-    require(step.last and step.last.skipped, "the update was not skipped")
-    expect_statistics(subject, problem, "after the skipped step", before)
-    problem.expect("after the skipped step", weights, 0)
+    """A batch with a NaN leaves no trace in the running statistics, with or without sync."""
+    problem, optimizer = Regression(subject, norm=subject.adapter.batch_norm(3)), SGD(0.01)
+    data, label = batch(0)
+    for sync in (True, False):
+        step = problem.step(optimizer, sync=sync)
+        step(data, label)
+        before, weights = subject.adapter.statistics(problem.model.norm), problem.arrays()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NonFiniteWarning)
+            step(np.where(data > 1, np.nan, data), label)
+            require(step.last and step.last.skipped, f"with sync={sync}, the update was not skipped")
+        expect_statistics(subject, problem, f"after the skipped step with sync={sync}", before)
+        problem.expect(f"after the skipped step with sync={sync}", weights, 0)
 
 
 def no_model_has_generators(subject: Subject) -> None:

@@ -137,8 +137,8 @@ def _is_refused(subject: Subject, dtype: str) -> None:
     except Exception:  # The framework itself refuses, in its own way.
         return
     if subject.tensors.describe(weight).dtype == dtype:
-        with refusal(f"an update of a {dtype} weight", naming=dtype):
-            SGD().apply_gradients([(grad, weight)])
+        with refusal(f"an update of a {dtype} weight", naming="complex" if dtype == "complex64" else dtype):
+            SGD(engine="ops").apply_gradients([(grad, weight)])
 
 
 def _float64_is_refused(subject: Subject) -> None:

@@ -6,9 +6,10 @@ CuPy is never imported here. A program that has one of its arrays has imported i
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,30 @@ def current(device: str) -> Iterator[Any]:
 
 
 def uploaded(array: Array, device: str) -> Tensor:
-    # CuPy would go on reading a pinned array after this returns. A plain copy it stages at once.
+    # CuPy would go on reading a pinned array after this returns. A plain copy it stages at once, and does not wait.
     array = np.array(array, array.dtype.newbyteorder("="), order="C")
     with current(device) as cupy:
         return cupy.asarray(array)
+
+
+def download_later(array: Tensor) -> Callable[[], Array]:
+    """A function that gives an array's present values. It waits for them, and not for what is queued after them."""
+    device = name_of(array)
+    with current(device) as cupy:
+        held = array.copy()
+        ready = cupy.cuda.get_current_stream().record()
+
+    def download() -> Array:
+        ready.synchronize()
+        with current(device):
+            values: Array = held.get(stream=_side_stream(device))
+        return values
+
+    return download
+
+
+@functools.cache
+def _side_stream(device: str) -> Any:
+    """One that the default stream does not hold up."""
+    with current(device) as cupy:
+        return cupy.cuda.Stream(non_blocking=True)

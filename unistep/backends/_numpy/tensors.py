@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _MIXED_TRAITS = (
 class NumpyTensors(Tensors):
     library = np  # Its functions hand CuPy's arrays over to CuPy's.
     traits = (attrgetter("shape", "strides", "dtype", "flags.writeable"),)
+    reads_out_of_turn = True
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, np.ndarray | np.generic) or is_cupy(thing)
@@ -70,6 +72,17 @@ class NumpyTensors(Tensors):
 
     def read_on_host(self, tensor: Tensor) -> Array:
         return self.to_numpy(tensor) if is_cupy(tensor) or tensor.dtype.name == "bfloat16" else np.asarray(tensor)
+
+    def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
+        if not is_cupy(scalar):
+            return super().read_later(scalar)
+        download = devices.download_later(scalar)
+
+        @functools.cache
+        def read() -> Any:
+            return self.to_numpy(download())[()]
+
+        return read
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         return np.array(array) if device in HOST else devices.uploaded(np.asarray(array), device)
