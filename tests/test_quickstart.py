@@ -43,7 +43,9 @@ def test_it_runs_outside_the_checkout(tmp_path, source):
         for command in (["init"], ["add", "."], ["commit", "--message", "Sources"]):
             subprocess.run(["git", *identity, *command], cwd=project, check=True, capture_output=True)
         requirement = f"git+{project.as_uri()}"
-    processes.output("-m", "pip", "install", *options, "--ignore-installed", "--target", site, requirement)
+    processes.output(
+        "-m", "pip", "install", *options, "--no-compile", "--ignore-installed", "--target", site, requirement
+    )
     shutil.rmtree(project)
     shutil.copy(QUICKSTART, tmp_path)
 

@@ -6,6 +6,7 @@ import sys
 import time
 
 import unistep
+from tests.processes import without_keras_extras
 
 
 def go_wrong(how):
@@ -21,7 +22,8 @@ def go_wrong(how):
 
 
 def main(how, where):
-    comm = unistep.parallel.connect(timeout=4 if how == "is stuck" else None)
+    with without_keras_extras():
+        comm = unistep.parallel.connect(timeout=4 if how == "is stuck" else None)
     last = comm.size - 1
     group = comm.split(0) if where == "group" else comm
     comm.barrier()

@@ -11,6 +11,8 @@ Starting a framework takes seconds, so one job runs many scenarios, and each tes
 """
 
 import atexit
+import contextlib
+import fcntl
 import functools
 import importlib
 import json
@@ -24,8 +26,8 @@ import traceback
 import warnings
 from pathlib import Path
 
+from tests import processes
 from tests.parallel import supervisor
-from tests.processes import ROOT
 
 _JOBS = {}
 BIN = Path(sys.executable).parent
@@ -55,16 +57,15 @@ def results(function, framework, ranks, engine="mpi"):
     return [value for _, value in found]
 
 
-def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, **variables):
+def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, started=None, **variables):
     """Runs `python *arguments` on each rank. Gives the finished process, with all output in `stdout`.
 
     It uses the engine's own launcher. `by_hand` sets the variables itself, so that nothing ends the other ranks when
     one fails. TensorFlow has no other way, and MPI then gets its simplest launcher.
-    A job that outlasts `timeout` is killed, and raises.
+    A job that outlasts `timeout` is killed, and raises. `started` is given the process whose end ends the job.
     """
-    environment = {key: value for key, value in os.environ.items() if key not in ("UNISTEP_BACKEND", "TL_BACKEND")}
-    environment |= {"UCX_TLS": "self,sm", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    environment |= {"UNISTEP_TEST_FOLDER": str(folder)} | variables
+    usual = {"UCX_TLS": "self,sm", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = processes.environment(**usual | {"UNISTEP_TEST_FOLDER": str(folder)} | variables)
     with tempfile.TemporaryDirectory() as scratch:
         log, python = Path(scratch, "log"), [sys.executable, *map(str, arguments)]
         if engine == "mpi":
@@ -82,7 +83,13 @@ def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, **vari
         command = ["unshare", "-rnum", sys.executable, "-I", supervisor.__file__, plan]
         with log.open("a") as file:
             streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-            status = subprocess.run(command, cwd=ROOT, env=environment, **streams).returncode
+            with subprocess.Popen(command, cwd=processes.ROOT, env=environment, **streams) as process:
+                try:
+                    if started:
+                        started(process)
+                    status = process.wait()
+                finally:
+                    process.terminate()
         output = log.read_text(errors="replace")
     if status == supervisor.TIMED_OUT:
         print(output)
@@ -115,20 +122,37 @@ def _variables(engine, ranks):
     return [{"TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": task})} for task in tasks]
 
 
+@functools.cache
+def _own_core():
+    """On two cores, one that no other test run has claimed. The claim lasts as long as this process."""
+    cores = sorted(os.sched_getaffinity(0))
+    for core in cores if len(cores) == 2 else ():
+        with contextlib.suppress(OSError):
+            claim = os.open(Path(tempfile.gettempdir(), f"unistep-test-core-{core}"), os.O_CREAT | os.O_NOFOLLOW, 0o644)
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return core
+    return None
+
+
 class _Job:
     """Ranks that stay up, each waiting on a pipe for the name of the next scenario."""
 
     def __init__(self, backend, ranks, engine):
         self._held = tempfile.TemporaryDirectory()
-        self._folder, self._pipes, self.log = Path(self._held.name), [], ""
+        self._folder, self._pipes, self._supervisors, self.log = Path(self._held.name), [], [], ""
         for rank in range(ranks):
             os.mkfifo(self._folder / f"requests-{rank}")
             self._pipes.append(os.open(self._folder / f"requests-{rank}", os.O_RDWR))
-        code = f"from tests.parallel import jobs; jobs.work({backend!r})"
+        # A waiting MPI rank yields its core. Beside another test run, it loses a whole time slice for each message,
+        # but on one core the ranks yield to each other. These backends compute on the thread that calls them.
+        core = _own_core() if engine == "mpi" and backend in ("numpy", "torch", "paddle") else None
+        code = f"from tests.parallel import jobs; jobs.work({backend!r}, {core})"
+
+        # A launcher would cost one more import of the framework. test_engines.py runs the real ones.
+        options = {"by_hand": True, "started": self._supervisors.append, "TMPDIR": self._held.name}
 
         def run():
-            # A launcher would cost one more import of the framework. test_engines.py runs the real ones.
-            self.log = launch(engine, ranks, "-c", code, folder=self._folder, timeout=7200, by_hand=True).stdout
+            self.log = launch(engine, ranks, "-c", code, folder=self._folder, timeout=7200, **options).stdout
 
         self.thread = threading.Thread(target=run, daemon=True)
         self.thread.start()
@@ -143,7 +167,9 @@ class _Job:
         return [pickle.loads(path.read_bytes()) if path.exists() else ("lost", self.log) for path in paths]
 
     def close(self):
-        self._ask("")
+        """Kills the ranks. An orderly end takes seconds, and it is test_engines.py that looks at one."""
+        for process in self._supervisors:
+            process.terminate()
         self.thread.join(30)
 
     def _ask(self, line):
@@ -161,13 +187,16 @@ def _outcomes(function, *kind):
     return outcomes
 
 
-def work(backend):
+def work(backend, core):
     """One rank's part."""
     import unistep
     from tests import frameworks
 
-    framework = frameworks.load(backend)  # First, for TensorFlow's devices are fixed once it has connected.
+    with processes.without_keras_extras():
+        framework = frameworks.load(backend)  # First, for TensorFlow's devices are fixed once it has connected.
     comm, folder = unistep.parallel.connect(timeout=600), shared_folder()
+    if core is not None:
+        os.sched_setaffinity(0, {core})
     warnings.simplefilter("error", unistep.UnistepWarning)
     with open(folder / f"requests-{comm.rank}") as requests:
         while request := requests.readline().strip():

@@ -3,9 +3,11 @@
 NumPy stands for MPI. The limits on time are only there to turn a hang into a failure.
 """
 
+import functools
 import os
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,6 +15,7 @@ from tests.parallel import jobs
 
 # These run the same code on every engine, and MPI starts the quickest.
 ON_MPI = [("exits", "sum"), ("ends", "receive"), ("ends", "send"), ("ends", "group")]
+SUDDEN = [("raises", "sum"), ("is killed", "sum")]
 
 
 def engine_of(framework):
@@ -25,8 +28,16 @@ def finished(engine, module, *arguments):
         return jobs.launch(engine, 2, "-m", f"tests.parallel.{module}", *arguments, folder=folder, MS_NODE_TIMEOUT="15")
 
 
+@functools.cache
+def failures(engine, cases):
+    """The jobs run side by side, since much of their time is a wait for the launcher or the engine to give up."""
+    with ThreadPoolExecutor(len(cases)) as pool:
+        return {case: pool.submit(finished, engine, "failing", *case) for case in cases}
+
+
 def failed(engine, how, where="sum"):
-    done = finished(engine, "failing", how, where)
+    cases = next((group for group in (ON_MPI, SUDDEN) if (how, where) in group), [(how, where)])
+    done = failures(engine, tuple(cases))[how, where].result()
     assert "going wrong" in done.stdout, done.stdout
     assert done.returncode, done.stdout
     assert "went on regardless" not in done.stdout
