@@ -68,7 +68,8 @@ class NumpyTensors(Tensors):
 
     def to_numpy(self, tensor: Tensor) -> Array:
         dtype = np.float32 if tensor.dtype.name == "bfloat16" else None
-        return np.asarray(tensor.get(), dtype) if is_cupy(tensor) else np.array(tensor, dtype)
+        # Where the host and the GPU share memory, `get` can give a view.
+        return np.require(tensor.get(), dtype, "O") if is_cupy(tensor) else np.array(tensor, dtype)
 
     def read_on_host(self, tensor: Tensor) -> Array:
         return self.to_numpy(tensor) if is_cupy(tensor) or tensor.dtype.name == "bfloat16" else np.asarray(tensor)
