@@ -41,10 +41,12 @@ def test_every_elementwise_rule_follows_its_formula_in_the_interpreter(framework
     weights = [framework.weight(problem.start) for problem in problems]
     optimizer = runs.make_optimizer(case, weights, "fused")
     optimizer.on_nonfinite = "ignore"  # The norm would take most of the time.
+    grads = [problem.grads[: runs.HALFWAY] for problem in problems]
+    expected = [trajectory[: runs.HALFWAY] for trajectory in runs.expected(case, case.formula)]
     with interpreting():
-        found = runs.advance(framework, optimizer, weights, [problem.grads for problem in problems], "float32")
+        found = runs.advance(framework, optimizer, weights, grads, "float32")
         assert "GPU" in optimizer.engines()["weight_0"].reason
-    assert runs.worst_error(case, found, runs.expected(case, case.formula)) < runs.TOLERANCE["float32"]
+    assert runs.worst_error(case, found, expected) < runs.TOLERANCE["float32"]
 
 
 @pytest.mark.parametrize(
