@@ -1,6 +1,6 @@
 """Train a CNN with BatchNorm and dropout on the digits, and keep its best epoch.
 
-UNISTEP_BACKEND=torch python cnn.py      # or tensorflow, paddle, mindspore
+UNISTEP_BACKEND=torch python cnn.py      # or tensorflow, paddle, mindspore, jax
 """
 
 import digits

@@ -1,6 +1,6 @@
 """Trains on the digits on any number of processes, and goes on from its checkpoint on any other number.
 
-UNISTEP_BACKEND=torch mpiexec -n 2 python data_parallel.py      # or tensorflow, paddle, mindspore
+UNISTEP_BACKEND=torch mpiexec -n 2 python data_parallel.py      # or tensorflow, paddle, mindspore, jax
 """
 
 import sys

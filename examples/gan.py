@@ -1,6 +1,6 @@
 """A least-squares GAN that learns a cloud of points: two steps over the same two networks.
 
-UNISTEP_BACKEND=torch python gan.py      # or tensorflow, paddle, mindspore
+UNISTEP_BACKEND=torch python gan.py      # or tensorflow, paddle, mindspore, jax
 """
 
 import numpy as np

@@ -127,7 +127,43 @@ class MindSpore:
         return self.grad(lambda points: function(points).sum())(points)
 
 
-FRAMEWORKS = {"torch": Torch, "tensorflow": TensorFlow, "paddle": Paddle, "mindspore": MindSpore}
+class Jax:
+    def __init__(self, seed):
+        import jax
+        import optax
+        from flax import nnx
+
+        self.jax, self.nnx, self.rngs, self.sequential = jax, nnx, nnx.Rngs(seed), nnx.Sequential
+        jnp, entropies = jax.numpy, optax.softmax_cross_entropy_with_integer_labels
+        self.mean, self.tensor, self.reshape, self.transpose = jnp.mean, jnp.array, jnp.reshape, jnp.transpose
+        self.cross_entropy = lambda scores, labels: entropies(scores, labels).mean()
+
+    def dense(self, inputs, outputs):
+        return self.nnx.Linear(inputs, outputs, rngs=self.rngs)
+
+    def cnn(self, dropout):
+        nnx, rngs = self.nnx, self.rngs
+        features = [
+            lambda images: images.transpose(0, 2, 3, 1),  # Flax wants the channels last.
+            nnx.Conv(1, 16, (3, 3), use_bias=False, rngs=rngs),
+            nnx.BatchNorm(16, momentum=0.9, rngs=rngs),
+            nnx.relu,
+            lambda maps: nnx.max_pool(maps, (2, 2), (2, 2)).reshape(len(maps), -1),
+        ]
+        return nnx.Sequential(*features, nnx.Dropout(dropout, rngs=rngs), self.dense(256, 10))
+
+    def mlp(self, inputs, hidden, outputs):
+        return self.sequential(self.dense(inputs, hidden), self.nnx.relu, self.dense(hidden, outputs))
+
+    def smooth_mlp(self, width):
+        tanh = self.nnx.tanh
+        return self.sequential(self.dense(2, width), tanh, self.dense(width, width), tanh, self.dense(width, 1))
+
+    def derivative(self, function, points):
+        return self.jax.grad(lambda points: function(points).sum())(points)
+
+
+FRAMEWORKS = {"torch": Torch, "tensorflow": TensorFlow, "paddle": Paddle, "mindspore": MindSpore, "jax": Jax}
 
 
 def chosen_framework(seed=0):

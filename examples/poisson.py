@@ -2,7 +2,7 @@
 
     −Δu = (π²/2) cos(πx/2) cos(πy/2) for −1 < x, y < 1, and u = 0 on the edge
 
-UNISTEP_BACKEND=torch python poisson.py      # or tensorflow, paddle, mindspore
+UNISTEP_BACKEND=torch python poisson.py      # or tensorflow, paddle, mindspore, jax
 """
 
 from pathlib import Path

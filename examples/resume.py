@@ -1,6 +1,6 @@
 """Stop this with Ctrl-C at any moment, and run it again: it ends with the weights of a run that was never stopped.
 
-UNISTEP_BACKEND=torch python resume.py      # or tensorflow, paddle, mindspore
+UNISTEP_BACKEND=torch python resume.py      # or tensorflow, paddle, mindspore, jax
 """
 
 import hashlib

@@ -1,6 +1,6 @@
 """Turns noise into a field with the multi-scale statistics of a photograph's foliage.
 
-UNISTEP_BACKEND=torch python synthesis.py      # or tensorflow, paddle, mindspore
+UNISTEP_BACKEND=torch python synthesis.py      # or tensorflow, paddle, mindspore, jax
 
 The photograph is scikit-learn's china.jpg, by danielbuechele (https://www.flickr.com/photos/danielbuechele/), under
 CC BY 2.0 (https://creativecommons.org/licenses/by/2.0/). It is cropped here, and turned to grey.

@@ -7,7 +7,8 @@ is named and not installed is an error, never a skip.
 
 TensorFlow and MindSpore take seconds to start or to compile, which would put CI past its time. So on those two, a test
 marked `long` needs `--long`. `long("tensorflow")` names the backends, and `long(unless=test)` keeps the cases for which
-`test(**parameters)` is true.
+`test(**parameters)` is true. On JAX most shared bodies need `--long`, and a few cannot apply: see
+`frameworks/jax_tiers.py`.
 """
 
 import importlib
@@ -17,6 +18,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import frameworks
+from tests.frameworks import jax_tiers
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -27,7 +29,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--backends", default=",".join(frameworks.ALL), help="comma-separated; all by default")
     parser.addoption("--no-queue", action="store_true", help="run MindSpore's operations at once, on one thread")
-    parser.addoption("--long", action="store_true", help="also run the long tests on TensorFlow and MindSpore")
+    parser.addoption("--long", action="store_true", help="also run the long tests on TensorFlow, MindSpore and JAX")
 
 
 def chosen(config):
@@ -68,9 +70,13 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         # TensorFlow has only the ops engine, so "auto" has covered it.
         repeats = needs(item) == {"tensorflow"} and item.callspec.params.get("engine") == "ops"
+        if needs(item) == {"jax"} and not jax_tiers.applies(item):
+            return False
         return needs(item) <= selected and not repeats and (config.getoption("--long") or not is_long(item))
 
     def is_long(item):
+        if needs(item) == {"jax"} and not jax_tiers.is_quick(item):
+            return True
         marker = item.get_closest_marker("long")
         if marker is None or needs(item).isdisjoint(marker.args or ("tensorflow", "mindspore")):
             return False
@@ -82,6 +88,19 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sorted(
         filter(is_wanted, items), key=lambda item: "parallel" in item.path.relative_to(config.rootpath).parts
     )
+
+
+@pytest.fixture(autouse=True)
+def _float64_on_jax(request):
+    """Only for the shared bodies. JAX's own tests check what happens without it."""
+    item = request.node
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    is_shared = not item.get_closest_marker("on") and "conformance" not in item.nodeid
+    if is_shared and "jax" in map(parameters.get, ("framework", "autodiff")) and jax_tiers.needs_float64(item):
+        with importlib.import_module("jax").enable_x64(True):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(scope="session")

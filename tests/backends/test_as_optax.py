@@ -52,7 +52,8 @@ def on_numpy(optimizer, start=START, grads=GRADS):
 
 def assert_close(found, expected, tolerance=2e-6):
     assert found.keys() == expected.keys()
-    assert reference.relative_error(map(np.asarray, found.values()), [np.asarray(expected[name]) for name in found]) < tolerance
+    arrays = ([np.asarray(each[name]) for name in found] for each in (found, expected))
+    assert reference.relative_error(*arrays) < tolerance
 
 
 def test_it_equals_optaxs_own_adamw(jx):

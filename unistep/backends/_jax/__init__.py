@@ -41,7 +41,7 @@ class JaxBackend(Backend):
     tensors = JaxTensors()
 
     def is_module(self, thing: object) -> bool:
-        return isinstance(thing, nnx.Module)
+        return nnx.Module in type(thing).__mro__  # isinstance would run Python code of the metaclass.
 
     def weights(self, module: Module) -> list[WeightInfo]:
         found: dict[int, WeightInfo] = {}

@@ -30,7 +30,7 @@ _KIND, _IS_DELETED = attrgetter("aval", "sharding"), methodcaller("is_deleted")
 
 def value_of(tensor: Tensor) -> Tensor:
     """A variable's array; anything else as it is."""
-    if not is_variable(tensor):
+    if not issubclass(type(tensor), nnx.Variable):  # Not `is_variable`: this runs for every gradient of every step.
         return tensor
     recording = RECORDING.get()
     return held(tensor) if recording is None else recording.get(tensor)
@@ -83,17 +83,18 @@ class JaxTensors(Tensors):
     def watch_gradients(
         self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
     ) -> Callable[[Sequence[Tensor]], bool]:
-        kinds = _kinds(tensors)
-        return lambda others: kinds is not None and _kinds(others) == kinds
+        read = held if all(map(is_variable, tensors)) else value_of
+        kinds = _kinds(read, tensors)
+        return lambda others: kinds is not None and _kinds(read, others) == kinds
 
     def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
         return functools.partial(self.watch_gradients(tensors, infos), tensors)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         """A variable's memory is its own from here on, until someone reads it."""
-        if variables := list({id(tensor): tensor for tensor in tensors if is_variable(tensor)}.values()):
-            ownership.make_exclusive(variables)
-            tensors = list(map(value_of, tensors))
+        if variables := {id(tensor): tensor for tensor in tensors if issubclass(type(tensor), nnx.Variable)}:
+            ownership.make_exclusive(list(variables.values()))
+            tensors = [held(tensor) if id(tensor) in variables else tensor for tensor in tensors]
         return [array.block_until_ready().unsafe_buffer_pointer() for array in tensors]
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
@@ -193,10 +194,10 @@ class JaxTensors(Tensors):
         return lambda: _on_host(array, copy=True)[()]  # type: ignore[return-value]
 
 
-def _kinds(tensors: Sequence[Tensor]) -> list[Any] | None:
-    """The shapes, types and devices, or None unless all are JAX arrays that have values."""
-    arrays = [held(tensor) if is_variable(tensor) else tensor for tensor in tensors]
+def _kinds(read: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Any] | None:
+    """The shapes, types and devices, or None unless `read` gives JAX arrays that have values."""
     try:
+        arrays = list(map(read, tensors))
         return None if any(map(_IS_DELETED, arrays)) else list(map(_KIND, arrays))
     except AttributeError:
         return None

@@ -1,1 +1,1 @@
-"""An optimizer as pure functions over a tree. This is a user of the engines, and the backend itself never imports it."""
+"""An optimizer as pure functions over a tree. It is a client of the engines, which the backend never imports."""

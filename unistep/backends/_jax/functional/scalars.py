@@ -1,4 +1,4 @@
-"""The numbers that the engines leave to the host, such as rates and bias corrections, worked out from a traced count."""
+"""The numbers that the engines leave to the host, such as rates and bias corrections, from a traced count."""
 
 from __future__ import annotations
 
