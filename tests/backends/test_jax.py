@@ -46,7 +46,7 @@ def test_an_update_changes_nothing_that_the_user_holds(framework, jx, engine, ho
     kept = {
         "array": lambda: weight[...],
         "view": lambda: np.asarray(weight[...]),
-        "dlpack": lambda: np.from_dlpack(weight[...]),
+        "dlpack": lambda: (np if framework.fuses else jx.jnp).from_dlpack(weight[...]),
         "state": lambda: jx.nnx.state({"w": weight})["w"].copy(),
         "twin": lambda: jx.nnx.Param(weight[...]),
         "queued": lambda: slow_identity(jx)(weight[...]),

@@ -3,4 +3,7 @@ from tests.conformance import FrameworkAdapter
 
 class Adapter(FrameworkAdapter):
     backend = "jax"
-    lacks = ("recorded_graph", "sparse_gradients")
+
+    @property
+    def lacks(self):
+        return "recorded_graph", "sparse_gradients", *["fused_engine"] * (not self.framework.fuses)

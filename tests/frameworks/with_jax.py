@@ -39,6 +39,7 @@ class Custom(nnx.Module):
 class Framework(Base):
     name = "jax"
     library = jnp
+    fuses = jax.default_backend() == "cpu"
     _weight = nnx.Param
     _numpy = staticmethod(lambda tensor: tensor[...] if isinstance(tensor, nnx.Variable) else tensor)
     sequential = nnx.Sequential
