@@ -28,15 +28,15 @@ def _places(modules: Sequence[Module], names: Sequence[str]) -> list[_Place]:
 
 @contextlib.contextmanager
 def _overridden(places: Sequence[_Place], new: Callable[[Any], Any]) -> Iterator[None]:
-    """Through `vars`, because Flax refuses to set an attribute under a transformation."""
+    """Through `__dict__`, because Flax refuses to set an attribute under a transformation."""
     before = [vars(layer)[name] for layer, name in places]
     try:
         for (layer, name), old in zip(places, before, strict=True):
-            vars(layer)[name] = new(old)
+            layer.__dict__[name] = new(old)
         yield
     finally:
         for (layer, name), old in zip(places, before, strict=True):
-            vars(layer)[name] = old
+            layer.__dict__[name] = old
 
 
 @contextlib.contextmanager

@@ -184,7 +184,8 @@ class JaxTensors(Tensors):
         return CompiledUpdate(function)
 
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        (RECORDING.get() or super()).when(condition, action)
+        recording = RECORDING.get()
+        (super().when if recording is None else recording.when)(condition, action)
 
     reads_out_of_turn = True
 

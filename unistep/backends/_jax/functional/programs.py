@@ -112,8 +112,9 @@ class Update:
             if node.operation == "total":
                 return self.totals[node.attribute]
             if node.operation == "noise":
-                draw = functools.partial(_noise, *node.attribute, leaf.position)
-                return scalars.from_host(draw, self._count, node.attribute[1], program.dtype)
+                seed, shape = node.attribute
+                draw = functools.partial(_noise, seed, shape, leaf.position)
+                return scalars.from_host(draw, self._count, shape, program.dtype)
             if node.operation == "state":
                 entry = self._states[leaf.path][node.attribute]
                 return entry if node.attribute in program.own_shaped else leaf.seen(entry, program.dtype)

@@ -39,7 +39,7 @@ def from_bits(bits: Tensor) -> Tensor:
     return jax.lax.bitcast_convert_type(bits, wide())
 
 
-def from_host(function: Callable[[int], Array], count: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+def from_host(function: Callable[[int], Array | float], count: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
     """What a Python function gives for the count, whenever the compiled code runs."""
     words = (*shape, 2) if dtype == "float64" else shape
 

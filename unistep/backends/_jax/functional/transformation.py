@@ -89,7 +89,7 @@ class _Functions:
             rate = functools.cache(lambda group: scalars.rate(self._rate_of(group), state.step_count))
             rates = {leaf.group: rate(self._source_of_rate(leaf.group)) * self._scale(leaf.group) for leaf in found}
             update = programs.Update(found, weights, grads, state.weights, state.step_count, rates)
-            norm = update.totals.get(GRADIENT_NORM, scalars.constant(jnp.nan))
+            norm: Tensor = update.totals.get(GRADIENT_NORM, scalars.constant(jnp.nan))
             applies = jnp.isfinite(norm) if self._guards and found else jnp.array(True)
             for leaf in found:
                 (new, own), nothing = update.result(leaf), changes[leaf.path]
