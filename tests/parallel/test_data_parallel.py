@@ -36,6 +36,7 @@ def whole_run(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_ranks_equal_one_process(framework, ranks):
     weights, reports, calls, sent = agreed(results(whole_run, framework, ranks))
     expected, losses, norms = by_hand(batches(6))
@@ -316,6 +317,7 @@ def different(comm, framework):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_ranks_that_differ_all_get_an_error_and_can_go_on(framework, ranks):
     errors, loss, count, copying = agreed(results(different, framework, ranks))
     odd = f"on rank {ranks - 1}"
@@ -401,6 +403,7 @@ def test_bad_options():
 
 
 @on_2_and_3
+@pytest.mark.long("mindspore", unless=lambda ranks, **_: ranks == 3)  # Other tests start its job of three.
 def test_each_frameworks_own_engine_gives_the_same(autodiff, ranks):
     weights, reports, *_ = agreed(results(whole_run, autodiff, ranks, engine=autodiff.name))
     expected, losses, _ = by_hand(batches(6))

@@ -121,6 +121,7 @@ def windows(comm, framework, wrap):
 
 
 @on_2_and_3
+@pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_accumulation_a_skip_and_a_rank_that_runs_out(framework, ranks):
     data = batches(7)
     short = [tuple(array[:-3] for array in batch) for batch in data]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -71,8 +72,10 @@ def test_an_optimizer_that_has_not_run_yet(autodiff):
     assert run.parting(run.take_over()) < TOLERANCE
 
 
-def decayed(framework, code, model):
+@functools.cache
+def decayed(framework, code):
     """Which weights an optimizer moves, when they are ones and their gradients zeros."""
+    model = make_model(framework, norm=True)
     weights = unistep.trainable_weights(model)
     for weight in weights:
         framework.overwrite(weight, np.ones(tuple(weight.shape), "float32"))
@@ -95,7 +98,7 @@ def test_the_repr_selects_the_same_weights_on_every_backend(autodiff, spared):
     text = repr(Run(autodiff, maker(autodiff, code), model).take_over())
     assert ("Group.no_decay()" in text) == (len(spared) == 4)
     for other in map(frameworks.load, ADAMW):
-        assert decayed(other, text, make_model(other, norm=True)) == [index not in spared for index in range(6)]
+        assert decayed(other, text) == [index not in spared for index in range(6)]
 
 
 @pytest.mark.on("torch")

@@ -17,9 +17,10 @@ from unistep.optimizers import Adafactor
 
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 both_types = pytest.mark.parametrize("dtype", TOLERANCE)
+# Every rule in float32 on the engine that it gets by default, and two of them in every way.
 plain_cases_first = pytest.mark.long(
-    unless=lambda case, dtype="float32", **_: (
-        not case.variant and (dtype == "float32" or case.name in ("AdamW", "Muon"))
+    unless=lambda case, dtype, engine, **_: (
+        not case.variant and ((dtype, engine) == ("float32", "auto") or case.name in ("AdamW", "Muon"))
     )
 )
 CHAINER = json.loads(Path(__file__).with_name("chainer.json").read_text())
@@ -100,17 +101,17 @@ def test_chainers_names_map_as_the_migration_page_says(theirs, ours, arguments, 
 
 
 @every_case
+@both_types
 @plain_cases_first
-def test_elementwise_rules_are_fused(framework, case):
+def test_elementwise_rules_are_fused(framework, engine, case, dtype):
     def is_elementwise(shape):
         if case.name == "Muon":
             return len(shape) != 2 or case.arguments.get("adamw")
         return case.name != "Adafactor" or len(shape) < 2
 
-    wanted = ["fused" if framework.fuses and is_elementwise(shape) else "ops" for shape in case.shapes] * 2
-    for dtype in TOLERANCE:
-        assert runs.run(framework, "auto", case, dtype).engines == wanted
-        assert set(runs.run(framework, "ops", case, dtype).engines) == {"ops"}
+    fuses = framework.fuses and engine == "auto"
+    wanted = ["fused" if fuses and is_elementwise(shape) else "ops" for shape in case.shapes] * 2
+    assert runs.run(framework, engine, case, dtype).engines == wanted
 
 
 @every_case

@@ -34,7 +34,9 @@ BATCHES = [np.random.default_rng(size).normal(size=(2, size, WIDTH)).astype("flo
 
 @functools.cache
 def groups(comm):
-    """Of 4 ranks; of 3 and of 1; and of 2, twice. All ranks are busy with each."""
+    """Of 4 ranks; of 3 and of 1; and of 2, twice. All ranks are busy with each. A job of two has 2, and 1 twice."""
+    if comm.size == 2:
+        return [comm, comm.split(comm.rank)]
     return [comm, comm.split(comm.rank < 3), comm.split(comm.rank // 2)]
 
 
@@ -47,8 +49,11 @@ def on_fewer(function, framework):
     return results(function, framework, RANKS if framework.name in QUICK else 2)
 
 
-def by_count(function, framework):
+def by_count(function, framework, size=RANKS):
     """From a scenario that gives a result for each of `groups`, those of each count's ranks."""
+    if size == 2:
+        pair, alone = zip(*results(function, framework, 2), strict=True)
+        return {1: alone[:1], 2: pair}
     whole, uneven, pairs = zip(*outcome(function, framework), strict=True)
     return {1: uneven[3:], 2: pairs[:2], 3: uneven[:3], 4: whole}
 
@@ -93,8 +98,19 @@ def both_passes(comm, framework):
 
 
 @pytest.mark.parametrize("case", range(len(CASES)), ids=map(str, CASES))
+@pytest.mark.long
 def test_every_rank_count_gives_the_same_bits(autodiff, case):
-    found = {count: [each[case] for each in ranks] for count, ranks in by_count(both_passes, autodiff).items()}
+    assert_same_bits(by_count(both_passes, autodiff), case)
+
+
+@pytest.mark.on("tensorflow", "mindspore")
+@pytest.mark.parametrize("case", range(len(CASES)), ids=map(str, CASES))
+def test_two_ranks_give_the_bits_of_one(autodiff, case):
+    assert_same_bits(by_count(both_passes, autodiff, 2), case)
+
+
+def assert_same_bits(outcomes, case):
+    found = {count: [each[case] for each in ranks] for count, ranks in outcomes.items()}
     (alone,) = found[1]
     for ranks in found.values():
         for output, of_input, _, residuals, (path, counted) in ranks:
