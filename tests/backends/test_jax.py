@@ -16,6 +16,7 @@ import unistep
 from tests import processes, reference
 from tests.steps import small
 from unistep import Model, NonFiniteWarning, TrainOneStep, UnsupportedError, WithGrad, WithLoss, to_numpy
+from unistep.clipping import ClipByGlobalNorm
 from unistep.inverse import minimize
 from unistep.optimizers import SGD, Adam, AdamW, Group
 
@@ -97,6 +98,20 @@ def test_steps_reuse_the_memory_and_the_plan(framework, engine, compile):
     assert after_a_step() == after_a_step() == after_a_step()
 
 
+@pytest.mark.parametrize("is_placed", [False, True])
+def test_what_unistep_copies_from_a_trained_weight_outlives_its_updates(framework, jx, is_placed):
+    weight = framework.weight([0.0])
+    if is_placed:
+        weight.set_value(jx.jax.device_put(weight[...], jx.jax.devices()[0]))
+    descend(framework, SGD(lr=1.0), weight)
+    step = TrainOneStep(lambda: weight.sum(), SGD(lr=1.0), [weight], ema=0.5)
+    step()
+    with step.averaged_weights():
+        assert to_numpy(weight) == -1.5
+    step()
+    assert to_numpy(weight) == -3
+
+
 def test_a_deleted_weight_is_named_and_nothing_moves(framework, engine):
     weights = {"kept": framework.weight([1.0]), "gone": framework.weight([1.0])}
     optimizer = SGD(lr=1.0, engine=engine).bind(weights)
@@ -140,6 +155,13 @@ def test_float64_is_refused_until_it_is_turned_on(framework, jx):
     with jx.jax.enable_x64(True):
         step(small.rows(2.0**-40))
     assert to_numpy(weight) == 1 - 2.0**-40
+
+
+def test_the_maximum_of_a_large_array_keeps_a_nan(framework):
+    """XLA's own drops it once the array is large enough to be vectorised."""
+    grad = np.ones(5000)
+    grad[1] = np.nan
+    assert np.isnan(to_numpy(ClipByGlobalNorm(1.0, norm_type=np.inf)(framework.tensor(grad)))).all()
 
 
 def test_integers_become_int32_only_if_they_fit(framework):

@@ -15,6 +15,7 @@ IN_FLOAT64 = (
     "inverse/test_fields.py::test_a_nest_keeps_its_form",
     "inverse/test_fields.py::test_ctrl_c_inside_a_term",
     "inverse/test_tutorials.py::test_the_gradient_of_a_second_derivative",
+    "optimizers/rules/test_averaged_weights.py::test_a_model_under_a_step",
     "steps/test_with_loss_and_grad.py::test_nested_arrays_become_tensors",  # It also wants int64.
 )
 

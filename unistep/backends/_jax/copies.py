@@ -37,7 +37,7 @@ class Copies(_copies.Copies):
         copied: list[Module] = nnx.clone(list(modules), graph=True)
         for module in copied if device else ():
             for each in structure.variables(module):
-                hold(each.thing, jax.device_put(held(each.thing), devices.named(device)))
+                hold(each.thing, jax.device_put(held(each.thing), devices.named(device), may_alias=False))
         return copied
 
     def trainable(self, tensor: Tensor, device: str) -> Tensor:

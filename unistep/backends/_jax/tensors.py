@@ -60,6 +60,7 @@ class JaxTensors(Tensors):
         concat=jnp.concatenate,
         **{name: getattr(jnp, name) for name in _FUNCTIONS.split()},
     )
+    loses_nan = frozenset({"maximum", "minimum", "max", "exp"})  # Under XLA on the CPU, at some sizes.
 
     def owns(self, thing: object) -> bool:
         return is_array(held(thing)) if is_variable(thing) else isinstance(thing, jax.Array)
@@ -142,7 +143,7 @@ class JaxTensors(Tensors):
             return
         if getattr(held(target), "committed", False):
             with jax.enable_x64(True):
-                value = jax.device_put(value, held(target).sharding)
+                value = jax.device_put(value, held(target).sharding, may_alias=False)
         hold(target, value)
 
     def assign_block(self, target: Tensor, block: Block, value: Tensor) -> None:
@@ -166,7 +167,7 @@ class JaxTensors(Tensors):
 
     def variable(self, tensor: Tensor, device: str) -> Tensor:
         with jax.enable_x64(True):
-            return _Storage(devices.placed(self.detach(tensor), device), hijax=False, ref=False)
+            return _Storage(devices.placed(self.copy(tensor), device), hijax=False, ref=False)
 
     def widest_type(self, device: str) -> str:
         return "float64" if (device.partition(":")[0] or jax.default_backend()) in _HAVE_FLOAT64 else "float32"
