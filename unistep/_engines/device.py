@@ -8,7 +8,7 @@ from typing import Any
 
 from unistep._engines.sites import Sites
 from unistep._tracing.program import GRADIENT_NORM, Site
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._tensors import Array, Tensor, Tensors
 
 
 class DeviceRunner(abc.ABC):
@@ -25,7 +25,7 @@ class DeviceRunner(abc.ABC):
         self.tensors, self.device = tensors, device
 
     @abc.abstractmethod
-    def start(self, grads: Sequence[Any], addresses: list[int]) -> None:
+    def start(self, grads: Sequence[Any], addresses: Array) -> None:
         """Take all of the plan's gradients, and the numbers that the cohorts now hold."""
 
     @abc.abstractmethod

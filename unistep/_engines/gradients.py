@@ -6,10 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from unistep._engines import memory
 from unistep._engines.slots import Task
 from unistep._errors import UnsupportedError
-from unistep.backends._tensors import Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
+
+_NO_ADDRESSES = np.zeros(0, np.int64)
 
 
 class GradientReader:
@@ -43,14 +47,21 @@ class GradientReader:
         self._aliases = memory.AliasCheck(weights, spans)
         self._all_addressed = len(self._addressed) == len(tasks)
 
-    def read(self, grads: Sequence[Tensor]) -> tuple[list[Any], list[int]]:
-        """The gradients to use, and the addresses of those that have one. Keep the first to use the second."""
+    def read(self, grads: Sequence[Tensor], known: Array | None) -> tuple[Sequence[Any], Array]:
+        """The gradients to use, and the addresses of those that have one. Keep the first to use the second.
+
+        `known` are the addresses of `grads`, if those have been read.
+        """
+        if known is not None and self._all_addressed and not self._conversions and not self._aliases(known):
+            return grads, known
         tensors, ready = self._tensors, list(grads)
         for index, convert in self._conversions.items():
             with tensors.evaluating(self._devices[index]):
                 ready[index] = convert(ready[index])
+        if not self._addressed:
+            return ready, _NO_ADDRESSES
         addressed = ready if self._all_addressed else [ready[index] for index in self._addressed]
-        addresses = tensors.addresses(addressed)
+        addresses = np.array(tensors.addresses(addressed), np.int64)
         for place in self._aliases(addresses):
             index = self._addressed[place]
             order = self._orders[index]
@@ -59,8 +70,9 @@ class GradientReader:
             addresses[place] = tensors.addresses([ready[index]])[0]
         if self._all_addressed:
             return ready, addresses
-        found = dict(zip(self._addressed, addresses, strict=True))
-        return ready, [found.get(index, 0) for index in range(len(ready))]
+        of_all = np.zeros(len(ready), np.int64)
+        of_all[self._addressed] = addresses
+        return ready, of_all
 
 
 def _rows_in(tensors: Tensors, task: Task, grad: Tensor) -> tuple[Tensor, Tensor]:

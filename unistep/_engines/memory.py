@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import struct
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from unistep.backends._tensors import ITEM_SIZE, Block, TensorInfo, block_shape
+from unistep.backends._tensors import ITEM_SIZE, Array, Block, TensorInfo, block_shape
 
 _MANY = 48  # From this many gradients on, NumPy's search is quicker than Python's.
 
@@ -89,14 +88,14 @@ class AliasCheck:
         self._ends = list(itertools.accumulate((span.end for span in ordered), max))
         self._gradients = [(place, *span) for place, span in enumerate(gradients)]
         self._arrays = [np.array(each, np.int64) for each in (self._starts, self._ends, *zip(*gradients, strict=True))]
-        self._pack = struct.Struct(f"{len(gradients)}q").pack  # Three times as fast as np.array.
 
-    def __call__(self, addresses: Sequence[int]) -> list[int]:
-        if len(addresses) >= _MANY:
-            (first, last, lows, highs), at = self._arrays, np.frombuffer(self._pack(*addresses), np.int64)
+    def __call__(self, at: Array) -> list[int]:
+        """`at` has the gradients' addresses."""
+        if len(at) >= _MANY:
+            first, last, lows, highs = self._arrays
             found: list[int] = np.flatnonzero(first[last.searchsorted(at + lows, "right")] < at + highs).tolist()
             return found
-        starts, ends = self._starts, self._ends
+        starts, ends, addresses = self._starts, self._ends, at.tolist()
         return [
             place
             for place, low, high in self._gradients

@@ -14,6 +14,7 @@ from unistep._engines.runners import Runner, home_of, make_runners
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Settings, Task
 from unistep._engines.state import check_state, settle_state
+from unistep._engines.watch import GradientWatch, WeightWatch
 from unistep._errors import UnsupportedError
 from unistep._tracing.program import GRADIENT_NORM
 from unistep.backends._tensors import Tensor, TensorInfo, Tensors
@@ -55,18 +56,11 @@ class Plan:
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
         self._weights = [task.slot.weight for task in tasks]
-        self._addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
-        self._addresses = [task.slot.address for task in tasks if task.slot.address is not None]
-        self._same_weights = tensors.watch_weights(self._weights, [task.info for task in tasks])
-        self._same_grads = tensors.watch_gradients(grads, infos)
+        self._same_weights, self._same_grads = WeightWatch(tensors, tasks), GradientWatch(tensors, grads, infos)
 
-    def fits(self, grads: Sequence[Tensor]) -> bool:
+    def fits(self, grads: list[Tensor]) -> bool:
         """Whether the weights are still as and where they were, and `grads` are like the first ones."""
-        return (
-            self._same_grads(grads)
-            and self._same_weights()
-            and (not self._addressed or self.tensors.addresses(self._addressed) == self._addresses)
-        )
+        return self._same_weights() and self._same_grads(grads)
 
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
         """Update the weights, unless `guard` finds a gradient that is not finite.
@@ -141,7 +135,7 @@ class Plan:
         """Hand the runners their inputs. The result owns the memory behind the addresses that they got."""
         for cohort in self._cohorts:
             cohort.evaluate(settings)
-        ready, addresses = self._reader.read(grads)
+        ready, addresses = self._reader.read(grads, self._same_grads.take_addresses(grads))
         for runner in self._runners:
             runner.start(ready, addresses)
         return ready

@@ -22,6 +22,7 @@ from unistep.backends._packing import Packer
 
 if TYPE_CHECKING:
     from unistep.backends._kernels import Accelerator
+    from unistep.backends._scanning import Scan
     from unistep.backends._wrapping import Shard
 
 Tensor: TypeAlias = Any
@@ -121,6 +122,10 @@ class Tensors(abc.ABC):
     def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
         """A test that these tensors are still described as they are now, if their addresses are the same."""
         return functools.partial(same_traits(tensors, self.traits or (self.describe,)), tensors)
+
+    def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Scan | None:
+        """`watch_gradients` and `addresses` in one native loop, if there is one for tensors that are all like these."""
+        return None
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         """Where the first element of each tensor with strides is now, once queued work on it is done."""

@@ -16,7 +16,7 @@ from unistep._engines.fused.tables import lay_out
 from unistep._engines.sites import combine
 from unistep._engines.slots import Cohort, Task
 from unistep._tracing.program import Site
-from unistep.backends._tensors import Tensors
+from unistep.backends._tensors import Array, Tensors
 
 # Reductions are taken over chunks of a fixed size and combined in order, so threads cannot change a result.
 CHUNK = 1 << 13
@@ -56,7 +56,7 @@ class FusedRunner:
         self._elements = int(self._chunks[:, 2].sum())
         self._by_chunk = np.zeros((len(rows), len(self._chunks)))
         self._by_tensor = np.zeros((len(rows), len(tasks)))
-        self._grads: Any = (ctypes.c_int64 * (max(indices) + 1))()
+        self._grads = np.zeros(max(indices) + 1, np.int64)
 
         self._sites = {site: (program.nodes[i].operation, self._by_chunk[rows[i]]) for site, i in program.sites}
         self._places = {site: place for place, site in enumerate(self._sites)}
@@ -73,7 +73,7 @@ class FusedRunner:
             Job.TENSOR_COUNT: len(tasks),
             Job.CHUNKS: self._chunks.ctypes.data,
             Job.TENSORS: self._table.ctypes.data,
-            Job.GRADS: ctypes.addressof(self._grads),
+            Job.GRADS: self._grads.ctypes.data,
             Job.SCALARS: ctypes.addressof(self._scalars),
             Job.TOTALS: ctypes.addressof(self._totals),
             Job.BY_CHUNK: self._by_chunk.ctypes.data,
@@ -92,7 +92,7 @@ class FusedRunner:
         self._batches, self._job[Job.BATCHES] = batches, batches.ctypes.data
         self._job[Job.BATCH_COUNT], self._threads = count, thread_count
 
-    def start(self, grads: Sequence[Any], addresses: list[int]) -> None:
+    def start(self, grads: Sequence[Any], addresses: Array) -> None:
         self._grads[:] = addresses[: len(self._grads)]
         for cohort, place in self._cohorts:
             self._scalars[place] = cohort.inputs

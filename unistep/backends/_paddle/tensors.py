@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 from unistep._errors import UnsupportedError
+from unistep.backends import _scanning
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 # Private interfaces, for which Paddle has no public form.
@@ -19,11 +20,13 @@ _has_memory = paddle.Tensor._is_initialized
 _bump_version = paddle.Tensor._bump_inplace_version  # Makes a graph recorded before a write refuse to run.
 _row_values = paddle.Tensor._get_tensor_from_selected_rows
 
+_is_dense = paddle.Tensor.is_dense
+
 
 class PaddleTensors(Tensors):
     library = paddle
     has_sparse_gradients = True
-    traits = (paddle.Tensor.is_dense, _has_memory, attrgetter("shape", "strides", "dtype", "place"))
+    traits = (_is_dense, _has_memory, attrgetter("shape", "strides", "dtype", "place"))
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, paddle.Tensor)
@@ -43,9 +46,18 @@ class PaddleTensors(Tensors):
             return info._replace(obstacle="it is distributed")
         return info._replace(strides=tuple(tensor.strides))
 
+    def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> _scanning.Scan | None:
+        if any(info.strides is None or not info.size for info in infos):
+            return None
+        kinds = list(map(type, tensors))
+
+        def screen(others: list[Tensor]) -> bool:
+            return list(map(type, others)) == kinds and all(map(_is_dense, others)) and all(map(_has_memory, others))
+
+        return _scanning.by_dlpack(tensors, self.addresses(tensors), screen, paddle.Tensor)
+
     def after_write(self, weights: Sequence[Tensor]) -> None:
-        for weight in weights:
-            _bump_version(weight)
+        any(map(_bump_version, weights))  # Each gives None.
 
     def thread_count(self) -> int:
         # Paddle reads this variable and sets it to 1 if it is unset. It has no function that gives the count.

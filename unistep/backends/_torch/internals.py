@@ -31,6 +31,26 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     return check if check(*tensors) else None
 
 
+def c_interface(tensor: Tensor) -> tuple[int, list[Any]] | None:
+    """Where a tensor's object holds its handle, and the C functions for its address, storage size and offset.
+
+    The functions are those of torch's stable ABI. The handle is the object's first field, or in older releases follows
+    a flag, and is known by what it points to.
+    """
+    try:
+        library = _library()
+        getters = [
+            getattr(library, f"aoti_torch_get_{name}") for name in ("data_ptr", "storage_size", "storage_offset")
+        ]
+        implementation = tensor._cdata
+    except (AttributeError, OSError):
+        return None
+    for offset in (object.__basicsize__, object.__basicsize__ + 8):
+        if ctypes.c_void_p.from_address(id(tensor) + offset).value == implementation:
+            return offset, getters
+    return None
+
+
 def has_memory(tensor: Tensor) -> bool:
     """False for the wrappers of torch.func and for autograd's symbolic zeros."""
     try:
@@ -72,10 +92,15 @@ def raw_indices(tensor: Tensor) -> Tensor:
 
 
 @functools.cache
+def _library() -> Any:
+    """Looking through torch's own library finds the symbols of those that it is linked to, and of no others."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+@functools.cache
 def _openmp() -> Any:
     try:
-        # Looking through torch's own library finds the OpenMP that it is linked to, and no other.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = _library().GOMP_parallel
     except (AttributeError, OSError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

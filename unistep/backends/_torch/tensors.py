@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from unistep._errors import InvalidValueError
+from unistep.backends import _scanning
 from unistep.backends._buckets import Bucket
 from unistep.backends._kernels import Accelerator
 from unistep.backends._memory import is_read_only
@@ -76,6 +77,13 @@ class TorchTensors(Tensors):
         storages = [tensor.untyped_storage() for tensor in tensors]
         sizes = list(map(_nbytes, storages))
         return lambda: guard(*tensors) and list(map(_nbytes, storages)) == sizes
+
+    def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> _scanning.Scan | None:
+        guard = _guard(tensors, infos)
+        interface = internals.c_interface(tensors[0]) if guard and tensors else None
+        if guard is None or interface is None:
+            return None
+        return _scanning.by_getters(tensors, self.addresses(tensors), lambda others: guard(*others), *interface)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, tensors))

@@ -1,0 +1,63 @@
+"""Compiles LLVM's text for this CPU. llvmlite is imported on first use, to keep `import unistep` quick."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+_COMPILING = threading.Lock()
+
+
+def compiled(source: str, names: Sequence[str]) -> tuple[list[int], object]:
+    """The addresses of some of a module's functions, and the object with which their code is freed."""
+    llvm = _binding()
+    with _COMPILING:
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        machine = target.create_target_machine(cpu=llvm.get_host_cpu_name(), features=_features(), opt=3, jit=True)
+        module = llvm.parse_assembly(source, llvm.create_context())
+        module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
+        module.verify()
+        # The loops are vectors already; unrolling them only costs time to compile.
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        engine = llvm.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        return [engine.get_function_address(name) for name in names], engine
+
+
+@functools.cache
+def obstacle() -> str:
+    """Why no generated code can run here, or an empty string."""
+    if sys.maxsize < 2**32:
+        return "the fused engine needs a 64-bit Python"
+    try:
+        _binding().check_jit_execution()
+    except OSError as error:
+        return f"this system does not let LLVM run generated code ({error})"
+    return ""
+
+
+def converts_float16() -> bool:
+    return _binding().get_process_triple().startswith(("aarch64", "arm64")) or "+f16c" in _features()
+
+
+@functools.cache
+def _binding() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+@functools.cache
+def _features() -> str:
+    try:
+        return str(_binding().get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot list them on some systems; the CPU's name then implies them.
+        return ""
