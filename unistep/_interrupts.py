@@ -7,6 +7,10 @@ import threading
 from types import FrameType
 from typing import Any
 
+# `signal` wraps these two, and spends 10 µs a call on finding that a handler is no member of its enum.
+_signals: Any = getattr(signal, "_signal", signal)
+_SIGINT = int(signal.SIGINT)
+
 
 class Uninterrupted:
     """A context in which Ctrl-C waits for the end of the block. Its handler then runs as it would have.
@@ -22,12 +26,12 @@ class Uninterrupted:
 
     def __enter__(self) -> None:
         # Python runs handlers on the main thread only, and cannot put back one that was set from C.
-        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
-            self._handler = signal.signal(signal.SIGINT, self._note)
+        if threading.get_ident() == threading.main_thread().ident and callable(_signals.getsignal(_SIGINT)):
+            self._handler = _signals.signal(_SIGINT, self._note)
 
     def __exit__(self, *_: object) -> None:
         if self._handler is not None:
-            signal.signal(signal.SIGINT, self._handler)
+            _signals.signal(_SIGINT, self._handler)
             if self._waiting:
                 self._handler(signal.SIGINT, None)
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import abc
-import inspect
 import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
@@ -17,26 +16,26 @@ from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Tensor
 NO_WEIGHTS = "There are no trainable weights. Unfreeze some, build the model by calling it once, or pass train_weights."
 
 
-class Composite(abc.ABC):
-    """Something of ours that holds networks."""
+class Composite:
+    """Something of ours that holds networks. Steps ask for it often, and an abstract class is slow to recognise."""
 
     @property
-    @abc.abstractmethod
-    def backbone_network(self) -> Any: ...
+    def backbone_network(self) -> Any:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def _parts(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
         """Those of its members that are `wanted`, by the prefix of their weights' names. The main one has ""."""
+        raise NotImplementedError
 
 
 def _parts(net: object, wanted: Callable[[Any], bool]) -> dict[str, Any]:
-    net = net.__self__ if inspect.ismethod(net) else net
+    net = net.__self__ if type(net) is MethodType else net
     return net._parts(wanted) if isinstance(net, Composite) else {"": net} if wanted(net) else {}
 
 
 def root(net: object) -> object:
     """The main network: a `WithLoss`'s backbone, or the model of a bound method."""
-    net = net.__self__ if inspect.ismethod(net) else net
+    net = net.__self__ if type(net) is MethodType else net
     return root(net.backbone_network) if isinstance(net, Composite) else net
 
 
@@ -87,9 +86,10 @@ def listed_infos(label: str, weights: object) -> list[WeightInfo]:
 
 def trainable(backend: Backend, net: object) -> list[Tensor]:
     """The trainable ones among `all_weights`, found more quickly."""
-    lists = [*map(backend.trainable, modules_of(backend, net).values()), list(_loose_weights(backend, net).values())]
-    lists = [weights for weights in lists if weights]
-    if len(lists) == 1:
+    lists = [*map(backend.trainable, _parts(net, backend.is_module).values())]
+    if loose := _parts(net, backend.is_trainable):
+        lists.append(list(loose.values()))
+    elif len(lists) == 1:
         return lists[0]
     return list({backend.tensors.identity(weight): weight for weights in lists for weight in weights}.values())
 
@@ -138,6 +138,8 @@ def free_name(name: str, taken: Container[str]) -> str:
 
 
 def check_loss(backend: Backend, loss: object) -> None:
+    if backend.tensors.is_plain_scalar(loss):
+        return
     if isinstance(loss, tuple | list):
         raise InvalidTypeError(
             f"The loss is a {type_name(loss)}, not a scalar. To return (loss, aux), pass has_aux=True."
@@ -153,7 +155,7 @@ def check_loss(backend: Backend, loss: object) -> None:
 
 
 def check_dependence(grads: Gradients, target: str) -> None:
-    if all(grad is None for grad in grads):
+    if (not grads or grads[0] is None) and all(grad is None for grad in grads):
         raise InvalidValueError(
             f"The loss depends on no {target} that is being differentiated. Look for a detach, a stop_gradient, a "
             "trip through NumPy, an operation without a gradient such as argmax, or frozen weights."

@@ -12,7 +12,8 @@ from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
 from unistep._errors import CheckpointError, InvalidTypeError, warn
-from unistep.backends._backend import LayerTreeBackend, Module
+from unistep.backends._backend import Module
+from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Array
 
 KEY = "extra_states"

@@ -21,7 +21,9 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict,
 
 def backend_of(thing: object) -> Backend | None:
     """The backend of a framework's tensor. None for anything else, NumPy's arrays too."""
-    if type(thing) in _PLAIN or isinstance(thing, np.ndarray | np.generic) or not hasattr(type(thing), "dtype"):
+    if type(thing) in _PLAIN or isinstance(thing, np.ndarray | np.generic):
+        return None
+    if not (hasattr(type(thing), "dtype") or hasattr(type(thing), "shape")):
         return None
     name = _registry.name_of(thing)
     return _registry.load(name) if name and _registry.load(name).tensors.owns(thing) else None

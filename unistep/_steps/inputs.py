@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, MutableMapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -14,19 +16,35 @@ from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Array, Tensor, Tenso
 _COMPLEX = {part: whole for whole, part in PART_TYPE.items()}
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_nest(kind: type) -> bool:
+    return issubclass(kind, tuple | list | MutableMapping)
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_hold_arrays(kind: type) -> bool:
+    return _is_nest(kind) or issubclass(kind, np.ndarray)
+
+
+def may_hold_arrays(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Quickly, whether `as_tensors` could find anything to do among a call's arguments."""
+    return any(map(_may_hold_arrays, map(type, (*args, *kwargs.values()))))
+
+
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """`nest` with `function` applied to what is not a tuple, list or dict. An unchanged one is not copied."""
-    if isinstance(nest, MutableMapping):
+    kind: type = type(nest)
+    if not _is_nest(kind):
+        return function(nest)
+    if not isinstance(nest, tuple | list):
         changed = {key: new for key, old in nest.items() if (new := map_leaves(function, old)) is not old}
         if changed:
             nest = copy.copy(nest)
             for key, new in changed.items():
                 nest[key] = new
         return nest
-    if not isinstance(nest, tuple | list):
-        return function(nest)
     items = [map_leaves(function, item) for item in nest]
-    if all(new is old for new, old in zip(items, nest, strict=True)):
+    if all(map(is_, items, nest)):
         return nest
     return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
 

@@ -56,9 +56,9 @@ class Lookahead:
 
     def moved(self, statistics: Statistics | None, weights: Sequence[Tensor]) -> Sequence[tuple[Tensor, Tensor]] | None:
         """What `put_back_if_skipped` takes, or None if only the host can undo the window's passes."""
-        if statistics is None or statistics.pairs is None:
+        if statistics is None or (statistics.pairs is None and not statistics.values):
             return ()
-        pairs = statistics.pairs()
+        pairs = statistics.pairs() if statistics.pairs else None
         tensors = self._backend.tensors
         if pairs is None and not all(tensors.is_host(tensors.describe(weight).device) for weight in weights):
             self.note_wait("only the host can put back what its forward pass does to the model's buffers")

@@ -9,13 +9,25 @@ from typing import Any, NamedTuple
 
 from unistep import _checks, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
-from unistep._steps.inputs import as_tensors, map_leaves
+from unistep._steps.inputs import as_tensors, map_leaves, may_hold_arrays
 from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
 from unistep._tracing.program import HALF_TYPES
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, Caster, Gradients, Module, Problem, Statistics, WeightInfo
+from unistep.backends._backend import (
+    NOTHING_MOVED,
+    Backend,
+    Caster,
+    Gradients,
+    LateNames,
+    Module,
+    Problem,
+    Statistics,
+    WeightInfo,
+)
 from unistep.backends._compilers import Outcome
 from unistep.backends._tensors import ITEM_SIZE, Tensor
+
+_NO_CAST: AbstractContextManager[Caster] = contextlib.nullcontext(lambda forward: forward)
 
 
 class Differentiated(NamedTuple):
@@ -104,6 +116,9 @@ class Objective:
 
     def remember_statistics(self) -> Statistics:
         parts = {prefix: self.backend.remember_statistics(module) for prefix, module in self.modules().items()}
+        parts = {prefix: part for prefix, part in parts.items() if part is not NOTHING_MOVED}
+        if parts.keys() <= {""}:
+            return parts.get("", NOTHING_MOVED)
 
         def undo() -> None:
             for part in parts.values():
@@ -113,8 +128,10 @@ class Objective:
             found = [part.pairs() if part.pairs else None if part.values else [] for part in parts.values()]
             return None if any(each is None for each in found) else [pair for each in found for pair in each or ()]
 
-        values = {prefix + name: value for prefix, part in parts.items() for name, value in part.values.items()}
-        return Statistics(values, undo, pairs)
+        def values() -> dict[str, Tensor]:
+            return {prefix + name: value for prefix, part in parts.items() for name, value in part.values.items()}
+
+        return Statistics(LateNames(values), undo, pairs)
 
     def differentiate(
         self,
@@ -128,12 +145,13 @@ class Objective:
 
         `compiled` is called in place of `bare_function`.
         """
-        if any(not -len(args) <= index < len(args) for index in self._wrt):
+        if self._wrt and any(not -len(args) <= index < len(args) for index in self._wrt):
             raise InvalidValueError(f"wrt={tuple(self._wrt)}, but the call has {len(args)} positional arguments.")
         if self._backend is None:
             self._use(_registry.backend_of(f"Argument {self._wrt[0]}", args[self._wrt[0]]))
         self.backend.tensors.require_eager()
-        args, kwargs = as_tensors(self.backend.tensors, (args, kwargs), self.weights)
+        if may_hold_arrays(args, kwargs):
+            args, kwargs = as_tensors(self.backend.tensors, (args, kwargs), self.weights)
         loss, aux, grads, weights = self.run(args, kwargs, loss_scale, weight_penalties, compiled)
         return self.finished((loss, aux, grads), weights)
 
@@ -147,8 +165,8 @@ class Objective:
     ) -> Differentiated:
         """The part of `differentiate` that a graph can hold. There `loss_scale` is a tensor."""
         backend, tensors = self.backend, self.backend.tensors
-        inputs = [self._input(index, args[index]) for index in self._wrt]
-        if len({index % len(args) for index in self._wrt}) != len(inputs):
+        inputs = [self._input(index, args[index]) for index in self._wrt] if self._wrt else []
+        if inputs and len({index % len(args) for index in self._wrt}) != len(inputs):
             raise InvalidValueError(f"wrt={tuple(self._wrt)} names an argument twice.")
         weights: list[Tensor] = []
 
@@ -171,8 +189,8 @@ class Objective:
                 given = list(args)
                 for index, stand_in in zip(self._wrt, stand_ins, strict=True):
                     given[index] = stand_in
-                if isinstance(function, WithLoss) and compiled is None:
-                    return function(*given, **kwargs)
+                if not backend.has_penalties or (isinstance(function, WithLoss) and compiled is None):
+                    return (compiled or function)(*given, **kwargs)
                 return with_penalties(backend, self.modules(), lambda: (compiled or function)(*given, **kwargs))
 
             problem = Problem(cast(forward), split, inputs, current_weights, self.places)
@@ -188,8 +206,8 @@ class Objective:
 
     def finished(self, outcome: Outcome, weights: list[Tensor]) -> Differentiated:
         loss, aux, grads = outcome
-        loss, aux = map_leaves(self._detached, (loss, aux))
-        loss = self.backend.tensors.library.reshape(loss, ()) if tuple(loss.shape) else loss
+        loss, aux = self._detached(loss), None if aux is None else map_leaves(self._detached, aux)
+        loss = self.backend.tensors.library.reshape(loss, ()) if len(loss.shape) else loss
         return Differentiated(loss, aux, grads, weights)
 
     @property
@@ -211,21 +229,27 @@ class Objective:
 
     def _mixed_precision(self) -> AbstractContextManager[Caster]:
         if self._precision is None:
-            return contextlib.nullcontext(lambda forward: forward)
+            return _NO_CAST
         first = next(map(self.backend.tensors.describe, self.weights()), None)
         if first is not None and first.dtype in ("float64", "complex128"):
             raise InvalidValueError(f"No autocast narrows {first.dtype} weights, so precision cannot take effect.")
         networks = [module for prefix, module in self.modules().items() if prefix != "loss_fn."]
         return self.backend.mixed_precision(self._precision, networks, first.device if first else "")
 
-    @contextlib.contextmanager
-    def _mode(self) -> Iterator[Callable[..., Any]]:
+    def _mode(self) -> AbstractContextManager[Callable[..., Any]]:
         """Yields what to call. It lasts through the backward pass, in which checkpointed layers run again."""
-        function, model = self.function, _networks.root(self.function)
-        if self._training and isinstance(function, WithLoss):
+        model = _networks.root(self.function)
+        if not self._training or self.backend.is_training(model):
+            return contextlib.nullcontext(self.function)
+        return self._set_to_train(model)
+
+    @contextlib.contextmanager
+    def _set_to_train(self, model: Any) -> Iterator[Callable[..., Any]]:
+        function = self.function
+        if isinstance(function, WithLoss):
             with function._training(self.backend):
                 yield function
-        elif self._training and self.backend.is_module(model):
+        elif self.backend.is_module(model):
             with self.backend.training(model) as stand_in:
                 yield stand_in if function is model else function
         else:

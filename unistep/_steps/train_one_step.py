@@ -170,7 +170,7 @@ class TrainOneStep:
             statistics, owes_undo = objective.remember_statistics(), True
             try:
                 (loss, aux, grads, weights), scale = ranks.differentiate(self, args, kwargs, share)
-                value = tensors.read_later(loss) if ahead else tensors.to_numpy(loss)[()]
+                value = tensors.read_later(loss) if ahead else tensors.item(loss)
                 updating.settle(self)
                 with Uninterrupted():
                     self._bind(weights)

@@ -9,7 +9,7 @@ from typing import Any
 
 from unistep import _networks
 from unistep._errors import InvalidTypeError, type_name
-from unistep._steps.inputs import as_tensors
+from unistep._steps.inputs import as_tensors, may_hold_arrays
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Module
 from unistep.backends._tensors import Tensor
@@ -69,11 +69,12 @@ class WithLoss(_networks.Composite):
         backend = self._backend
         if backend is None:
             return self.forward(*args, **kwargs)
-        modules = _networks.modules_of(backend, self)
-        if modules:
+        if may_hold_arrays(args, kwargs) and _networks.modules_of(backend, self):
             args, kwargs = as_tensors(backend.tensors, (args, kwargs), lambda: self.trainable_weights)
+        if self._stand_in is None and not backend.has_penalties:
+            return self.forward(*args, **kwargs)
         with self._standing_in():
-            return with_penalties(backend, modules, lambda: self.forward(*args, **kwargs))
+            return with_penalties(backend, _networks.modules_of(backend, self), lambda: self.forward(*args, **kwargs))
 
     def _use(self, backend: Backend | None) -> None:
         """Plain functions have no backend until a step finds one from its weights."""
@@ -81,13 +82,18 @@ class WithLoss(_networks.Composite):
         self._loss_fn = backend.adapt_loss(loss_fn) if backend and loss_fn is not None else loss_fn
 
     def _parts(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
-        if "_backbone" not in vars(self):
+        members = vars(self)
+        if "_backbone" not in members:
             raise InvalidTypeError(f"{type(self).__name__}.__init__ must call super().__init__(backbone, loss_fn).")
-        parts = {"": _networks.root(self), "loss_fn.": self._given_loss}
-        for name, value in vars(self).items():
-            if name not in _OWN_ATTRIBUTES and value is not parts[""] and value is not self._given_loss:
-                parts.update(_members(f"{name.lstrip('_')}.", value, wanted))
-        return {prefix: part for prefix, part in parts.items() if wanted(part)}
+        model, loss_fn = _networks.root(self.backbone_network), self._given_loss
+        parts = {"": model} if wanted(model) else {}
+        if wanted(loss_fn):
+            parts["loss_fn."] = loss_fn
+        for name, value in members.items() if len(members) > len(_OWN_ATTRIBUTES) else ():
+            if name not in _OWN_ATTRIBUTES and value is not model and value is not loss_fn:
+                found = _members(f"{name.lstrip('_')}.", value, wanted)
+                parts.update((prefix, part) for prefix, part in found.items() if wanted(part))
+        return parts
 
     @contextlib.contextmanager
     def _training(self, backend: Backend) -> Iterator[None]:

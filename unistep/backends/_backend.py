@@ -7,7 +7,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -37,11 +36,34 @@ class WeightInfo(NamedTuple):
 class Statistics(NamedTuple):
     """What a forward pass can move, such as BatchNorm's averages, as it was at one moment."""
 
-    values: dict[str, Tensor]  # Under the names that `weights` and `buffers` give.
+    values: Mapping[str, Tensor]  # Under the names that `weights` and `buffers` give.
     undo: Callable[[], None]  # Puts them back.
     # Each tensor as it is now, with its value here, so that a device can put it back by itself. It gives None if
     # assigning those would not do all that `undo` does. Without it, a step with sync=False waits.
     pairs: Callable[[], list[tuple[Tensor, Tensor]] | None] | None = None
+
+
+NOTHING_MOVED = Statistics({}, lambda: None)
+
+
+class LateNames(Mapping[str, Tensor]):
+    """The `values` of statistics. Naming them is slow, and only a checkpoint in mid-window asks for it."""
+
+    def __init__(self, make: Callable[[], dict[str, Tensor]]) -> None:
+        self._make = make
+
+    @functools.cached_property
+    def _values(self) -> dict[str, Tensor]:
+        return self._make()
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
 
 class RandomSource(NamedTuple):
@@ -129,6 +151,10 @@ class Backend(abc.ABC):
             "Use unistep.WithGrad(network, loss_fn)(data, label)."
         )
 
+    def is_training(self, thing: object) -> bool:
+        """Whether `thing` is a module for which `training` would have nothing to do."""
+        return False
+
     def training(self, module: Module) -> AbstractContextManager[Module]:
         """A context in which `module` trains. It yields what to call in its place, which is mostly itself."""
         return contextlib.nullcontext(module)
@@ -206,156 +232,6 @@ class Backend(abc.ABC):
         from unistep.backends._registry import load
 
         return load, (self.name,)
-
-
-class LayerTreeBackend(Backend):
-    """For frameworks whose models are trees of layers, each with a `training` flag."""
-
-    @abc.abstractmethod
-    def layers(self, module: Module) -> list[tuple[str, Module]]:
-        """The module and all below it, each once, parents first, by dotted name."""
-
-    @abc.abstractmethod
-    def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        """A layer's weights, without its children's."""
-
-    @abc.abstractmethod
-    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
-        """The tensors of a layer that its forward pass can change, by attribute."""
-
-    @abc.abstractmethod
-    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        """The buffers of a layer that the framework itself would save."""
-
-    @abc.abstractmethod
-    def no_gradients(self) -> AbstractContextManager[object]: ...
-
-    @abc.abstractmethod
-    def set_mode(self, module: Module, training: bool) -> None:
-        """Set the mode of a module and of all below it."""
-
-    def without_wrappers(
-        self, layers: list[tuple[str, Module]], kind: type, attribute: str
-    ) -> list[tuple[str, Module]]:
-        """Named as if each layer of `kind` were the one that it holds in `attribute`."""
-        for prefix in reversed([path for path, layer in layers if isinstance(layer, kind)]):
-            inner = f"{_joined(prefix, attribute)}."
-            layers = [
-                (_joined(prefix, path[len(inner) :]).rstrip(".") if f"{path}.".startswith(inner) else path, layer)
-                for path, layer in layers
-            ]
-        return layers
-
-    def layers_with_statistics(self, module: Module) -> list[tuple[str, Module]]:
-        """Those of `layers` that may have any. It runs on every step: override it for speed."""
-        return self.layers(module)
-
-    def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
-        return None
-
-    def weights(self, module: Module) -> list[WeightInfo]:
-        found: dict[int, WeightInfo] = {}
-        for path, layer in self.layers(module):
-            for name, weight in self.own_weights(layer):
-                layout = self.layout(layer, name, tuple(weight.shape))
-                full_name, trainable = _joined(path, name), self.is_trainable(weight)
-                info = WeightInfo(full_name, weight, layout, normalizes(layer), trainable, from_layer=True)
-                first = found.setdefault(id(weight), info)
-                if layout is None and first.layout is not None:
-                    # Tied between an embedding and a dense layer: torch has it as the embedding does.
-                    found[id(weight)] = first._replace(layout=None)
-        return list(found.values())
-
-    def trainable(self, module: Module) -> list[Tensor]:
-        found = {id(w): w for _, layer in self.layers(module) for _, w in self.own_weights(layer)}
-        return list(filter(self.is_trainable, found.values()))
-
-    def buffers(self, module: Module) -> dict[str, Tensor]:
-        layers = self.layers(module)
-        return {_joined(path, name): buffer for path, layer in layers for name, buffer in self.own_buffers(layer)}
-
-    def training(self, module: Module) -> AbstractContextManager[Module]:
-        return contextlib.nullcontext(module) if module.training else self._in_mode(module, True)
-
-    @contextlib.contextmanager
-    def predicting(self, module: Module) -> Iterator[Module]:
-        with self.no_gradients(), self._in_mode(module, False):
-            yield module
-
-    @contextlib.contextmanager
-    def _in_mode(self, module: Module, training: bool) -> Iterator[Module]:
-        modes = [(layer, layer.training) for _, layer in self.layers(module)]
-        self.set_mode(module, training)
-        try:
-            yield module
-        finally:
-            for layer, mode in modes:
-                if layer.training != mode:
-                    self.set_mode(layer, mode)
-
-    def remember_statistics(self, module: Module) -> Statistics:
-        tensors = self.tensors
-        saved = [
-            (path, layer, name, tensor, tensors.snapshot(tensor))
-            for path, layer in self.layers_with_statistics(module)
-            for name, tensor in self.own_statistics(layer).items()
-            if not _is_mask(tensor)
-        ]
-
-        def undo() -> None:
-            for _, layer, name, tensor, value in saved:
-                if self._was_converted(layer, tensor, getattr(layer, name)):
-                    tensor = getattr(layer, name)
-                    info = tensors.describe(tensor)
-                    value = tensors.through_host(value, info.device, info.dtype)
-                info = tensors.describe(tensor)
-                with tensors.evaluating(info.device):
-                    if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor, info):
-                        tensors.assign(tensor, value)
-                if getattr(layer, name) is not tensor:
-                    self.replace_buffer(layer, name, tensor)
-
-        def pairs() -> list[tuple[Tensor, Tensor]] | None:
-            found = []
-            for _, layer, name, tensor, value in saved:
-                if (now := getattr(layer, name)) is not tensor:
-                    if not tensors.owns(now) or tensors.describe(now)[:3] != tensors.describe(value)[:3]:
-                        return None
-                    # What has replaced the buffer may be the caller's tensor, which must not be written.
-                    self.replace_buffer(layer, name, tensors.snapshot(now))
-                    now = getattr(layer, name)
-                elif now.shape != value.shape:
-                    return None
-                found.append((now, value))
-            return found
-
-        return Statistics({_joined(path, name): value for path, _, name, _, value in saved}, undo, pairs)
-
-    def running_statistics(self, module: Module) -> list[Tensor]:
-        layers = (layer for _, layer in self.layers_with_statistics(module) if normalizes(layer))
-        found = (tensor for layer in layers for tensor in self.own_statistics(layer).values())
-        return [tensor for tensor in found if "float" in str(tensor.dtype).lower()]
-
-    def replace_buffer(self, layer: Module, name: str, tensor: Tensor) -> None:
-        setattr(layer, name, tensor)
-
-    def _was_converted(self, layer: Module, old: Tensor, new: object) -> bool:
-        """Whether a buffer was replaced by moving or casting its layer, and not by a forward pass."""
-        if new is old or not self.tensors.owns(new):
-            return False
-        before, after = self.tensors.describe(old), self.tensors.describe(new)
-        types = {self.tensors.describe(weight).dtype for _, weight in self.own_weights(layer)}
-        was_cast = after.dtype != before.dtype and after.dtype in types
-        return before.shape == after.shape and (before.device != after.device or was_cast)
-
-
-def _is_mask(buffer: Tensor) -> bool:
-    """A large boolean buffer is a constant, not worth a copy on every step. A small one may be a flag."""
-    return math.prod(buffer.shape) > 1024 and "bool" in str(buffer.dtype).lower()
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 def normalizes(layer: object) -> bool:

@@ -23,7 +23,8 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from unistep.backends._backend import Backend, LayerTreeBackend, Module
+from unistep.backends._backend import Backend, Module
+from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 
 

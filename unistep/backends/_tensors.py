@@ -182,6 +182,14 @@ class Tensors(abc.ABC):
     def to_numpy(self, tensor: Tensor) -> Array:
         """A dense copy on the host. bfloat16, which NumPy lacks, becomes float32."""
 
+    def is_plain_scalar(self, thing: object) -> bool:
+        """Quickly, that it is a tensor with no axes and a real floating-point type. False says nothing."""
+        return False
+
+    def item(self, scalar: Tensor) -> Any:
+        """As `to_numpy`, for a tensor with no axes: a NumPy scalar."""
+        return self.to_numpy(scalar)[()]
+
     def read_on_host(self, tensor: Tensor) -> Array:
         """As `to_numpy`, for a dense tensor. It need not be a copy, and must not be written."""
         return self.to_numpy(tensor)
@@ -310,12 +318,7 @@ class Tensors(abc.ABC):
     def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
         """A function that gives the value that a scalar has now. Only calling it waits."""
         held = self.snapshot(scalar)
-
-        @functools.cache
-        def read() -> Any:
-            return self.to_numpy(held)[()]
-
-        return read
+        return functools.cache(functools.partial(self.item, held))
 
     def moved(self, scalar: Tensor, device: str) -> Tensor:
         """A scalar on another device."""

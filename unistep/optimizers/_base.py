@@ -258,7 +258,7 @@ class Optimizer(Configurable, abc.ABC):
     def _counted(self, applied: bool, may_overflow: Callable[[], bool] | None) -> bool:
         """Count an update or a skip. True if it calls for an alarm."""
         if applied:
-            self._count += 1
+            vars(self)["_count"] += 1  # Past `__setattr__`, which every update would feel.
             self._guard.in_a_row = 0
             return False
         self._planner.after_skip()

@@ -25,7 +25,7 @@ from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.roll_call import ASKING, FLUSHING, TRAINING, Answer, Roll
 from unistep._steps.window import MicroBatch
-from unistep.backends._backend import Backend, Gradients, Statistics
+from unistep.backends._backend import NOTHING_MOVED, Backend, Gradients
 from unistep.backends._tensors import Tensor
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 # Each communicator's steps, in the order in which they were made, which is the same on all its ranks.
 _STEPS: weakref.WeakKeyDictionary[Wire, list[weakref.ref[TrainOneStep]]] = weakref.WeakKeyDictionary()
 _MOST_RESTARTS = 8
-_NOTHING_MOVED = Statistics({}, lambda: None)
 
 
 class Replicas(Ranks):
@@ -81,7 +80,7 @@ class Replicas(Ranks):
                 if weights:
                     served._bind(weights)
                 loss = served._window.losses.last
-                nothing = MicroBatch(loss, [None] * len(weights), weights, 1.0, 0.0, _NOTHING_MOVED, 0.0)
+                nothing = MicroBatch(loss, [None] * len(weights), weights, 1.0, 0.0, NOTHING_MOVED, 0.0)
                 own = replicas._likeness.signature(served, weights), replicas._pattern(served, nothing.grads, weights)
                 roll = Roll(self._wire, replicas._answer(served, FLUSHING, self._number, *own))
                 if roll.role == FLUSHING:

@@ -11,8 +11,9 @@ import mindspore
 from mindspore import nn
 
 from unistep._errors import UnsupportedError
-from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, normalizes
+from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._blocks import SpreadLayer
+from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._layout import Layout
 from unistep.backends._mindspore import generators, precision
 from unistep.backends._mindspore.compiling import MindSporeCompiler
@@ -22,6 +23,7 @@ from unistep.backends._tensors import Tensor
 
 class MindSporeBackend(LayerTreeBackend):
     name = "mindspore"
+    children = "_cells"
     tensors = MindSporeTensors()
 
     def __init__(self) -> None:

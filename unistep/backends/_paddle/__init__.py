@@ -11,7 +11,8 @@ from typing import Any
 import paddle
 
 from unistep._errors import warn
-from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, normalizes
+from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
+from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._layout import Layout
 from unistep.backends._paddle import autograd, generators, precision
 from unistep.backends._paddle.compiling import PaddleCompiler
@@ -21,6 +22,7 @@ from unistep.backends._tensors import Tensor
 
 class PaddleBackend(LayerTreeBackend):
     name = "paddle"
+    children = "_sub_layers"
     tensors = PaddleTensors()
 
     def is_module(self, thing: object) -> bool:
@@ -28,6 +30,14 @@ class PaddleBackend(LayerTreeBackend):
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
         return self.without_wrappers(list(module.named_sublayers(include_self=True)), paddle.DataParallel, "_layers")
+
+    def trainable(self, module: Module) -> list[Tensor]:
+        layers = self.walk(module)
+        found = {id(w): w for layer in layers for w in vars(layer)["_parameters"].values() if w is not None}
+        return [weight for weight in found.values() if not weight.stop_gradient and weight.is_leaf]
+
+    def layers_with_statistics(self, module: Module) -> list[Module]:
+        return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _keeps_averages(layer)]
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return list(layer.named_parameters(include_sublayers=False))
@@ -99,3 +109,8 @@ class PaddleBackend(LayerTreeBackend):
         if not getattr(weight, "need_clip", True):
             warn(f"Weight {name!r} has need_clip=False, but a unistep clip applies to every gradient.")
         return float((getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0))
+
+
+def _keeps_averages(layer: Module) -> bool:
+    weights = vars(layer)["_parameters"]
+    return bool(weights) and normalizes(layer) and any(w is not None and w.stop_gradient for w in weights.values())

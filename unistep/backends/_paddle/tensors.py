@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import paddle
@@ -71,6 +72,9 @@ class PaddleTensors(Tensors):
         if tensor.is_selected_rows() or tensor.is_sparse():
             tensor = self.dense(tensor)
         return np.asarray((tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy())
+
+    def is_plain_scalar(self, thing: Any) -> bool:
+        return type(thing) is paddle.Tensor and thing.dtype in (paddle.float32, paddle.float64) and not thing.ndim
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         # Paddle reads uint16 arrays as bfloat16, and has no kernels for the wider unsigned types.

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from unistep._errors import UnsupportedError
-from unistep.backends._backend import Caster, Gradients, LayerTreeBackend, Module, Problem, RandomSource, Statistics
+from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, Statistics
+from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, generators, precision
 from unistep.backends._torch.compiling import TorchCompiler
@@ -18,6 +19,7 @@ from unistep.backends._torch.tensors import TorchTensors, is_dtensor
 
 class TorchBackend(LayerTreeBackend):
     name = "torch"
+    children = "_modules"
     tensors = TorchTensors()
 
     def is_module(self, thing: object) -> bool:
@@ -28,12 +30,12 @@ class TorchBackend(LayerTreeBackend):
         return self.without_wrappers(found, torch.nn.parallel.DistributedDataParallel, "module")
 
     def trainable(self, module: Module) -> list[Tensor]:
-        found = {id(w): w for layer in _walk(module) for w in vars(layer)["_parameters"].values() if w is not None}
+        layers = self.walk(module)
+        found = {id(w): w for layer in layers for w in vars(layer)["_parameters"].values() if w is not None}
         return [w for w in found.values() if w.requires_grad and w.is_leaf and (type(w) is _Weight or not _is_lazy(w))]
 
-    def layers_with_statistics(self, module: Module) -> list[tuple[str, Module]]:
-        holders = {id(layer) for layer in _walk(module) if len(vars(layer)["_buffers"])}
-        return [entry for entry in self.layers(module) if id(entry[1]) in holders] if holders else []
+    def layers_with_statistics(self, module: Module) -> list[Module]:
+        return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"])]
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return [(name, w) for name, w in _registered(layer, "_parameters") if not _is_lazy(w)]
@@ -65,11 +67,11 @@ class TorchBackend(LayerTreeBackend):
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
         return precision.mixed(dtype, device)
 
-    def remember_statistics(self, module: Module) -> Statistics:
-        values, put_back, pairs = super().remember_statistics(module)
+    def statistics_of(self, module: Module, layers: Sequence[Module]) -> Statistics:
+        values, put_back, pairs = super().statistics_of(module, layers)
         unbuilt = [
             layer
-            for layer in _walk(module)
+            for layer in layers
             if "running_mean" in (buffers := vars(layer)["_buffers"]) and _is_lazy(buffers["running_mean"])
         ]
 
@@ -115,18 +117,6 @@ def _check_not_gathered(problem: Problem, unused: Sequence[Tensor]) -> None:
     whole = {id(weight) for weight in unused if not is_dtensor(weight)}
     if whole and whole - set(map(id, problem.weights())):
         raise UnsupportedError("An earlier call has left FSDP2's weights gathered. Call model.reshard() first.")
-
-
-def _walk(module: Module) -> list[Module]:
-    """What `module.modules()` gives, without the names that it builds on the way."""
-    found, pending = {}, [module]
-    while pending:
-        layer = pending.pop()
-        if layer is not None and id(layer) not in found:
-            found[id(layer)] = layer
-            if len(children := vars(layer)["_modules"]):
-                pending += reversed(children.values())
-    return list(found.values())
 
 
 def _registered(layer: Module, table: str) -> list[tuple[str, Tensor]]:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from unistep.backends import _layers, _registry
-from unistep.backends._backend import LayerTreeBackend, Module
+from unistep.backends._backend import Module
+from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._layers import Facts, Link, Piece
 
 

@@ -22,6 +22,7 @@ from unistep.backends._torch.packing import TorchPacker
 from unistep.backends._wrapping import Shard
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SCALARS = {torch.float32: np.float32, torch.float64: np.float64}
 _storage, _offset, _nbytes = torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.UntypedStorage.nbytes
 
 
@@ -124,6 +125,12 @@ class TorchTensors(Tensors):
         if not internals.has_memory(tensor):
             tensor = tensor.clone()  # torch 2.6 converts symbolic zeros to uninitialised memory.
         return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
+
+    def is_plain_scalar(self, thing: object) -> bool:
+        return type(thing) is torch.Tensor and thing.dtype in _SCALARS and not thing.dim()
+
+    def item(self, scalar: Tensor) -> Any:
+        return _SCALARS[scalar.dtype](scalar.item()) if self.is_plain_scalar(scalar) else super().item(scalar)
 
     def read_on_host(self, tensor: Tensor) -> Array:
         is_plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype != torch.bfloat16

@@ -11,7 +11,8 @@ from unistep import _nests
 from unistep._communication.communicator import Communicator
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, LayerTreeBackend, Module
+from unistep.backends._backend import Backend, Module
+from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 from unistep.parallel._layers import seeds
 from unistep.parallel._layers.grid import Grid

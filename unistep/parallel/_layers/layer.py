@@ -13,8 +13,9 @@ from unistep._communication.single import Single
 from unistep._errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 from unistep._steps.with_loss import WEIGHT_PENALTIES
 from unistep.backends import _registry
-from unistep.backends._backend import LayerTreeBackend, Module
+from unistep.backends._backend import Module
 from unistep.backends._blocks import SpreadLayer
+from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 from unistep.parallel._layers import seeds, solver
 from unistep.parallel._layers.building import Maker

@@ -17,7 +17,7 @@ from unistep.backends._backend import Backend
 
 @functools.cache
 def stack_part(backend: Backend) -> Any:
-    return backend.part("stack", "hold the blocks of a LayerParallel, which need a framework with autodiff")
+    return backend.part("stack", "hold the blocks of a LayerParallel")
 
 
 def mixed(*numbers: int) -> int:
