@@ -1,6 +1,9 @@
 """One optimizer and one training step for torch, TensorFlow/Keras, Paddle and MindSpore."""
 
-from unistep import callbacks, clipping, inverse, maths, metrics, optimizers, parallel, schedules, transforms
+import importlib as _importlib
+import typing as _typing
+
+from unistep import clipping, maths, optimizers, schedules, transforms
 from unistep._errors import (
     CheckpointError,
     CommunicationError,
@@ -18,8 +21,6 @@ from unistep._errors import (
     UnistepWarning,
     UnsupportedError,
 )
-from unistep._model.history import History
-from unistep._model.model import Model
 from unistep._steps.passes import CompileChoice
 from unistep._steps.saving import LoadReport
 from unistep._steps.train_one_step import TrainOneStep, TrainOneStepWithGradientClipping
@@ -29,6 +30,27 @@ from unistep._steps.with_grad import WithGrad
 from unistep._steps.with_loss import WithLoss
 from unistep._version import __version__ as __version__
 from unistep.backends._registry import SELECTED as _SELECTED
+
+# What a plain step does not need is imported on first use.
+_MODULES = ("callbacks", "inverse", "metrics", "parallel")
+_CLASSES = {"History": "unistep._model.history", "Model": "unistep._model.model"}
+
+if _typing.TYPE_CHECKING:
+    from unistep import callbacks, inverse, metrics, parallel
+    from unistep._model.history import History
+    from unistep._model.model import Model
+else:
+
+    def __getattr__(name):
+        if name in _MODULES:
+            return _importlib.import_module(f"unistep.{name}")
+        if name in _CLASSES:
+            return getattr(_importlib.import_module(_CLASSES[name]), name)
+        raise AttributeError(f"module 'unistep' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 BACKEND: str | None = _SELECTED
 """The backend that `UNISTEP_BACKEND` chose at import, or None if each object takes its own from its model."""
