@@ -5,14 +5,17 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import gpu, inverse, layers, lazy, memory, ranks, rules, step, suites
+from benchmarks import gpu, inverse, layers, lazy, memory, ranks, rules, step, suites, with_optax
 from benchmarks.sizes import SIZES
+from benchmarks.whole import suite as whole
 
 SUITES = {
     **{name: functools.partial(suites.adamw, name) for name in suites.TARGETS},
     "rules": rules.rules,
     **{f"lazy-{name}": functools.partial(lazy.lazy, name) for name in lazy.FRAMEWORKS},
     **{f"step-{name}": functools.partial(step.step, name) for name in step.FRAMEWORKS},
+    **{f"whole-{name}": functools.partial(whole.whole, name) for name in whole.FRAMEWORKS},
+    "whole-jax": with_optax.jax_steps,
     **{f"memory-{name}": functools.partial(memory.memory, name) for name in memory.FRAMEWORKS},
     "ranks": ranks.ranks,
     "layers": layers.layers,

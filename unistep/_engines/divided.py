@@ -23,7 +23,7 @@ class DividedPlan:
         self._sites = SitesAcrossRanks([task.program for task in tasks] or [typical], wire)
         self._plan = Plan(tensors, tasks, *rest, sites=self._sites) if tasks else None  # type: ignore[misc]
 
-    def fits(self, grads: Sequence[Tensor]) -> bool:
+    def fits(self, grads: list[Tensor]) -> bool:
         return self._plan is None or self._plan.fits(grads)
 
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:

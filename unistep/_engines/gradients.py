@@ -77,12 +77,9 @@ class GradientReader:
 
 def _rows_in(tensors: Tensors, task: Task, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of a sparse gradient that lie in the task's block, and their values."""
-    (block,), device = task.block, task.info.device
-    rows, values = map(tensors.to_numpy, tensors.rows(grad))
-    inside = (block.start <= rows) & (rows < block.stop)
-    return tensors.from_numpy(rows[inside], device), tensors.restored(
-        values[inside], device, tensors.describe(grad).dtype
-    )
+    (block,), (rows, values) = task.block, tensors.rows(grad)
+    inside = (rows >= block.start) & (rows < block.stop)
+    return rows[inside], values[inside]
 
 
 def _arranged(tensors: Tensors, order: tuple[int, ...], grad: Tensor) -> Tensor:

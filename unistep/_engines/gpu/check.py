@@ -106,7 +106,7 @@ class _Trial:
         infos = [tensors.describe(grad) for grad in self._grads]
         (runner,) = make_runners(tensors, tasks, infos, [self._order] * len(tasks), cohorts, sites, Compilations())
         assert isinstance(runner, DeviceRunner)
-        runner.start(self._grads, tensors.addresses(self._grads))
+        runner.start(self._grads, np.array(tensors.addresses(self._grads), np.int64))
         for site in sites.operations:
             self._totals[site] = runner.share_on_device(site, self._totals)
         if self._order is not None:  # If the gate leaked, the kernel would update twice.

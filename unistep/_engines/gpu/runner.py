@@ -49,7 +49,7 @@ class GpuRunner(DeviceRunner):
             if cohort not in self._cohorts:
                 self._cohorts[cohort], words = words, words + len(task.program.host_inputs)
             alike[task.program, grad_type].append((task, index, self._cohorts[cohort]))
-        self._pack = struct.Struct(f"{self._grad_count}q{words - self._grad_count}d").pack
+        self._pack = struct.Struct(f"{words - self._grad_count}d").pack
         self._inputs = self._memory.buffer(words)
         inputs = self._memory.address(self._inputs)
         self._groups = [
@@ -65,14 +65,14 @@ class GpuRunner(DeviceRunner):
         self._stream = accelerator.stream()
         self._streams = {self._stream}
 
-    def start(self, grads: Sequence[Any], addresses: list[int]) -> None:
+    def start(self, grads: Sequence[Any], addresses: Array) -> None:
         accelerator = self._accelerator
         numbers = [number for cohort in self._cohorts for number in cohort.inputs]
         self._stream = accelerator.stream()
         if self._stream not in self._streams:
             accelerator.lend_to_stream(self._memory.held)
             self._streams.add(self._stream)
-        accelerator.send(self._pack(*addresses[: self._grad_count], *numbers), self._inputs)
+        accelerator.send(addresses[: self._grad_count].tobytes() + self._pack(*numbers), self._inputs)
         for group in self._groups:
             group.next_pass = 0
 

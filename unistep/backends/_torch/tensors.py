@@ -126,7 +126,7 @@ class TorchTensors(Tensors):
             tensor = tensor.clone()  # torch 2.6 converts symbolic zeros to uninitialised memory.
         return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
 
-    def is_plain_scalar(self, thing: object) -> bool:
+    def is_plain_scalar(self, thing: Any) -> bool:
         return type(thing) is torch.Tensor and thing.dtype in _SCALARS and not thing.dim()
 
     def item(self, scalar: Tensor) -> Any:
