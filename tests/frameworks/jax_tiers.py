@@ -5,7 +5,10 @@ QUICK = (
     "conformance/test_backends.py",
     "checkpoint/test_format.py",
     "checkpoint/test_resume.py::test_a_run_resumed_in_mid_window",
+    "steps/test_ema.py",
     "steps/test_modes.py",
+    "steps/test_sync.py",
+    "steps/test_with_loss_and_grad.py",
     "test_quickstart.py",
 )
 
