@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.metadata
 import importlib.util
 from collections.abc import Mapping
 
@@ -30,6 +29,8 @@ def is_installed(name: str) -> bool:
 
 def versions(name: str) -> dict[str, str]:
     """By distribution, so that two which claim one package both show, as paddlepaddle and paddlepaddle-gpu can."""
+    import importlib.metadata  # It is slow to import, and only reports need it.
+
     packages = _BUILT_IN[name].packages if name in _BUILT_IN else [_plug_ins()[name].partition(":")[0].split(".")[0]]
     found = {}
     for package in packages:
@@ -41,4 +42,6 @@ def versions(name: str) -> dict[str, str]:
 
 @functools.cache
 def _distributions() -> Mapping[str, list[str]]:
+    import importlib.metadata
+
     return importlib.metadata.packages_distributions()

@@ -41,6 +41,7 @@ done:
 failed:
   ret i32 0
 }}
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 """
 # Three functions `int get(handle, int64 *)`, whose handle lies at an offset in the object. The first gives the address.
@@ -90,6 +91,29 @@ copy:
   call void @llvm.memcpy.p0.p0.i64(ptr %at.strides, ptr %strides, i64 %bytes, i1 false)
   br label %next""",
 )
+# Fetches what the other loops will read into the cache, many tensors at a time: each object and, if it has the type of
+# the first tensors, what its handle points to. After a pass over a model none of that is there, and a check that
+# fetches it tensor by tensor mostly waits.
+_FETCH = (
+    ("i64 %offset", "ptr %kind", "i64 %type.offset"),
+    """
+  %next.at = getelementptr i64, ptr %at, i64 0
+  %type.cell = getelementptr i8, ptr %object, i64 %type.offset
+  %type = load ptr, ptr %type.cell
+  %known = icmp eq ptr %type, %kind
+  br i1 %known, label %fetch, label %next
+fetch:
+  %handle = getelementptr i8, ptr %object, i64 %offset
+  %inner = load ptr, ptr %handle
+"""
+    + "".join(
+        f"  %line{n} = getelementptr i8, ptr %inner, i64 {64 * n}\n"
+        f"  call void @llvm.prefetch.p0(ptr %line{n}, i32 0, i32 2, i32 1)\n"
+        for n in range(4)
+    )
+    + "  br label %next",
+)
+_WORTH_FETCHING = 64  # Tensors.
 _Loop = tuple[tuple[str, ...], str]
 _Test = Callable[[list[Any]], bool]
 
@@ -100,31 +124,37 @@ class Scan:
     `screen` runs first, and must refuse any object on which the C functions would crash.
     """
 
-    def __init__(self, loop: _Loop, given: Sequence[int], count: int, fact_count: int, screen: _Test) -> None:
-        self.addresses, self._facts = np.zeros(count, np.int64), np.zeros(fact_count, np.int64)
-        self._function, self._screen, self._expected = _compiled(loop)[0], screen, b""
-        start, item = self._facts.ctypes.data, _address(ctypes.pythonapi.PyList_GetItem)
-        self._job = np.array([count, item, self.addresses.ctypes.data, start, start + 8 * fact_count, *given], np.int64)
-        self._job_address, self._count = self._job.ctypes.data, count
+    def __init__(
+        self, loop: _Loop, given: Sequence[int], tensors: Sequence[Any], facts: int, screen: _Test, offset: int
+    ) -> None:
+        """A tensor's object holds a pointer to the rest of it at `offset`."""
+        self._count, self._screen, self._expected = len(tensors), screen, b""
+        self.addresses, self._facts = np.zeros(self._count, np.int64), np.zeros(facts, np.int64)
+        self._scan, self._kind = self._bound(loop, given), type(tensors[0])
+        fetches = self._count >= _WORTH_FETCHING
+        self._fetch = self._bound(_FETCH, [offset, id(self._kind), object.__basicsize__ - 8]) if fetches else None
 
     def __call__(self, tensors: list[Any]) -> bool:
-        return self._read(tensors) and self._facts.tobytes() == self._expected
-
-    def _read(self, tensors: list[Any]) -> bool:
         if type(tensors) is not list:
             tensors = list(tensors)
-        if len(tensors) != self._count or not self._screen(tensors):
+        if len(tensors) != self._count:
             return False
+        if self._fetch:
+            self._fetch(tensors)
         try:
-            return bool(self._function(self._job_address, tensors))
+            return bool(self._screen(tensors) and self._scan(tensors)) and self._facts.tobytes() == self._expected
         except Exception:  # DLPack's way to refuse a tensor. Describing it will say what is wrong.
             return False
 
+    def _bound(self, loop: _Loop, given: Sequence[int]) -> Callable[[list[Any]], int]:
+        start, item = self._facts.ctypes.data, _address(ctypes.pythonapi.PyList_GetItem)
+        fields = [self._count, item, self.addresses.ctypes.data, start, start + self._facts.nbytes, *given]
+        return functools.partial(_compiled(loop)[0], (ctypes.c_int64 * len(fields))(*fields))
+
     def _checked(self, tensors: Sequence[Any], addresses: list[int]) -> Scan | None:
-        if not self._read(list(tensors)) or self.addresses.tolist() != addresses:
-            return None
+        self(list(tensors))
         self._expected = self._facts.tobytes()
-        return self
+        return self if self(list(tensors)) and self.addresses.tolist() == addresses else None
 
 
 def by_getters(
@@ -133,8 +163,8 @@ def by_getters(
     """None if it cannot run here, or does not find the `addresses` that Python does."""
     if _llvm.obstacle():
         return None
-    given, count = [offset, *map(_address, getters)], len(tensors)
-    return Scan(_GETTERS, given, count, 2 * count, screen)._checked(tensors, addresses)
+    given = [offset, *map(_address, getters)]
+    return Scan(_GETTERS, given, tensors, 2 * len(tensors), screen, offset)._checked(tensors, addresses)
 
 
 def by_dlpack(tensors: Sequence[Any], addresses: list[int], screen: _Test, kind: type) -> Scan | None:
@@ -142,7 +172,7 @@ def by_dlpack(tensors: Sequence[Any], addresses: list[int], screen: _Test, kind:
     if _llvm.obstacle() or not (fill := _dlpack_function(kind)):
         return None
     fact_count = sum(2 + 2 * len(tensor.shape) for tensor in tensors)
-    return Scan(_DLPACK, [fill], len(tensors), fact_count, screen)._checked(tensors, addresses)
+    return Scan(_DLPACK, [fill], tensors, fact_count, screen, object.__basicsize__)._checked(tensors, addresses)
 
 
 @functools.cache
@@ -158,7 +188,7 @@ def _dlpack_function(kind: type) -> int:
 
 
 @functools.cache
-def _compiled(loop: _Loop) -> tuple[Callable[[int, list[Any]], int], object]:
+def _compiled(loop: _Loop) -> tuple[Callable[[Any, list[Any]], int], object]:
     own_fields, body = loop
     fields = [
         f"{name}.cell = getelementptr i64, ptr %job, i64 {index}\n  {name} = load {kind}, ptr {name}.cell"

@@ -48,7 +48,7 @@ class PaddleTensors(Tensors):
         return info._replace(strides=tuple(tensor.strides))
 
     def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> _scanning.Scan | None:
-        if any(info.strides is None or not info.size for info in infos):
+        if not tensors or any(info.strides is None or not info.size for info in infos):
             return None
         kinds = list(map(type, tensors))
 
