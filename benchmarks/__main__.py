@@ -5,12 +5,13 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import gpu, inverse, layers, lazy, memory, ranks, rules, step, suites, with_optax
+from benchmarks import gpu, inverse, layers, lazy, limits, memory, ranks, rules, step, suites, with_optax
 from benchmarks.sizes import SIZES
 from benchmarks.whole import suite as whole
 
 SUITES = {
     **{name: functools.partial(suites.adamw, name) for name in suites.TARGETS},
+    "limits": limits.limits,
     "rules": rules.rules,
     **{f"lazy-{name}": functools.partial(lazy.lazy, name) for name in lazy.FRAMEWORKS},
     **{f"step-{name}": functools.partial(step.step, name) for name in step.FRAMEWORKS},

@@ -12,15 +12,15 @@ from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import AdamW
 
 TARGETS = {
-    "torch": {"small": 3, "many": 4, "large": 1.25},
-    "paddle": dict.fromkeys(SIZES, 2),
+    "torch": {"small": 5, "many": 7, "large": 1.45},
+    "paddle": {"small": 8, "many": 10, "large": 2.5},
     "mindspore": dict.fromkeys(SIZES, 2),
     "tensorflow": dict.fromkeys(SIZES),
 }
 COMPILE_SECONDS = 0.5
 
 
-def _adamw():
+def clipped_adamw():
     return AdamW(LR, weight_decay=WEIGHT_DECAY, grad_clip=ClipByGlobalNorm(CLIP_NORM))
 
 
@@ -30,7 +30,7 @@ def adamw(framework, options):
     yield update.HEADER, True
     for size in options.sizes:
         arrays, gradient_sets = update.data(size)
-        ours = update.unistep_side(native, _adamw(), arrays, gradient_sets)
+        ours = update.unistep_side(native, clipped_adamw(), arrays, gradient_sets)
         result = update.compare(ours, native.sides(arrays, gradient_sets), options.rounds)
         yield update.row(f"{framework}, {size}", result, TARGETS[framework][size])
 
@@ -39,7 +39,7 @@ def compile_time(options):
     """The whole first update with a new kernel: tracing, compiling and, the first time, loading LLVM."""
     yield "| First update | Seconds | Target |\n|---|--:|--:|", True
     for dtype in ("float32", "float64", "float16"):
-        optimizer, start = _adamw(), time.perf_counter()
+        optimizer, start = clipped_adamw(), time.perf_counter()
         optimizer.apply_gradients([(np.ones(8, dtype), np.ones(8, dtype))])
         seconds = time.perf_counter() - start
         reached = seconds < COMPILE_SECONDS

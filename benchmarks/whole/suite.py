@@ -8,11 +8,9 @@ import time
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.native import CLIP_NORM, LR, WEIGHT_DECAY
+from benchmarks.suites import clipped_adamw
 from benchmarks.whole import shapes
 from unistep import TrainOneStep, WithLoss
-from unistep.clipping import ClipByGlobalNorm
-from unistep.optimizers import AdamW
 
 FRAMEWORKS = ("torch", "paddle", "tensorflow", "mindspore")
 TARGETS = {("torch", "MLP"): 1.3, ("torch", "Transformer"): 1.05}
@@ -31,8 +29,7 @@ HEADS = (
 
 def _loops(native):
     def ours(model):
-        optimizer = AdamW(LR, weight_decay=WEIGHT_DECAY, grad_clip=ClipByGlobalNorm(CLIP_NORM))
-        return TrainOneStep(WithLoss(model, native.loss_fn), optimizer)
+        return TrainOneStep(WithLoss(model, native.loss_fn), clipped_adamw())
 
     return [shapes.Loop("unistep", ours), *native.LOOPS]
 

@@ -23,6 +23,7 @@ CHUNK = 1 << 13
 # Small updates are cut into one batch a thread, which then finds its tensors in its own cache next time.
 # Large ones are cut further, so that a thread that falls behind holds nothing up.
 _LARGEST_BATCH = 1 << 19
+_FEW_CHUNKS = 256  # Python combines these more quickly than NumPy, in a list that it has to allocate.
 _COMBINE = {"sum": np.add, "max": np.maximum, "norm": np.hypot}
 
 
@@ -67,7 +68,6 @@ class FusedRunner:
         self._next_pass = 0
 
         self._job = (ctypes.c_int64 * len(Job))()
-        self._job_address = ctypes.addressof(self._job)
         for field, value in {
             Job.CHUNK_COUNT: len(self._chunks),
             Job.TENSOR_COUNT: len(tasks),
@@ -80,6 +80,7 @@ class FusedRunner:
             Job.BY_TENSOR: self._by_tensor.ctypes.data,
         }.items():
             self._job[field] = value
+        self._writing_job = (ctypes.c_int64 * len(Job))(*self._job)
         self._most_threads = max(1, self._elements // threads.ELEMENTS_PER_THREAD)
         self._make_batches(1)
 
@@ -88,9 +89,15 @@ class FusedRunner:
         lengths = self._chunks[:, 2]
         cuts = (lengths.cumsum() - lengths / 2).searchsorted(np.arange(1, count) * self._elements / count)
         batches = np.array([0, *cuts, len(lengths)], np.int64)
-        self._job[Job.BATCH_COUNT] = 0
-        self._batches, self._job[Job.BATCHES] = batches, batches.ctypes.data
-        self._job[Job.BATCH_COUNT], self._threads = count, thread_count
+        # With several batches a thread, the write starts from the last, whose gradients are still in the cache.
+        runs = np.split(self._chunks, cuts)[:: -1 if count > thread_count else 1]
+        tables = batches, np.concatenate(runs), np.cumsum([0, *map(len, runs)], dtype=np.int64)
+        reading, writing = self._job, self._writing_job
+        reading[Job.BATCH_COUNT] = writing[Job.BATCH_COUNT] = self._threads = 0
+        self._batch_tables = tables
+        reading[Job.BATCHES], writing[Job.CHUNKS], writing[Job.BATCHES] = (table.ctypes.data for table in tables)
+        reading[Job.BATCH_COUNT] = writing[Job.BATCH_COUNT] = count
+        self._threads = thread_count
 
     def start(self, grads: Sequence[Any], addresses: Array) -> None:
         self._grads[:] = addresses[: len(self._grads)]
@@ -107,11 +114,14 @@ class FusedRunner:
             return None
         self._reduce(totals, before=site)
         operation, by_chunk = self._sites[site]
-        return combine(operation, by_chunk.tolist())
+        if len(by_chunk) <= _FEW_CHUNKS:
+            return combine(operation, by_chunk.tolist())
+        with np.errstate(all="ignore"):
+            return float(_COMBINE[operation].reduce(by_chunk))
 
     def write(self, totals: Mapping[Site, float]) -> None:
         self._reduce(totals, before=None)
-        self._launch(self._functions[-1])
+        self._launch(self._functions[-1], self._writing_job)
 
     def finish(self) -> None:
         """It holds no gradient, so there is nothing to let go."""
@@ -125,12 +135,12 @@ class FusedRunner:
             function, each, combinations = self._passes[self._next_pass]
             if not each.can_run(before):
                 return
-            self._launch(function)
+            self._launch(function, self._job)
             self._next_pass += 1
             for ufunc, row in combinations:
                 with np.errstate(all="ignore"):
                     ufunc.reduceat(self._by_chunk[row], self._first_chunks, out=self._by_tensor[row])
 
-    def _launch(self, function: jit.Function) -> None:
-        self._job[0] = 0  # Job.NEXT_BATCH
-        threads.run(self._tensors, function, self._job_address, self._threads, self._elements)
+    def _launch(self, function: jit.Function, job: Any) -> None:
+        job[0] = 0  # Job.NEXT_BATCH
+        threads.run(self._tensors, function, ctypes.addressof(job), self._threads, self._elements)
