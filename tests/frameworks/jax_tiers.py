@@ -4,11 +4,8 @@
 QUICK = (
     "conformance/test_backends.py",
     "checkpoint/test_format.py",
-    "checkpoint/test_resume.py::test_a_run_resumed_in_mid_window",
-    "steps/test_ema.py",
     "steps/test_modes.py",
     "steps/test_sync.py",
-    "steps/test_with_loss_and_grad.py",
     "test_quickstart.py",
 )
 
@@ -36,9 +33,6 @@ LEFT_OUT = {
         "inverse/test_ranks.py::test_two_ranks_equal_one",
         "inverse/test_ranks.py::test_ranks_share_a_terms_mean",
         "parallel/test_communicator.py::test_tensors_come_back_as_the_frameworks_own",
-    ),
-    "comm.sum refuses an nnx.Variable, and takes only its array": (
-        "parallel/test_communicator.py::test_arguments_are_never_written_to_or_shared",
     ),
     "JAX has no data loader": ("model/test_loaders.py::test_loaders_are_read_whole",),
     "the body names the frameworks one by one; backends/test_jax.py or porting/test_carrying_jax.py has JAX's form": (
