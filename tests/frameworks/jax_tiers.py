@@ -4,9 +4,7 @@
 QUICK = (
     "conformance/test_backends.py",
     "checkpoint/test_format.py",
-    "steps/test_modes.py",
     "steps/test_sync.py",
-    "test_quickstart.py",
 )
 
 # These differentiate in float64, which a user would have to turn on too. So do the cases that name such a type.
