@@ -5,7 +5,7 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import gpu, inverse, layers, lazy, limits, memory, ranks, rules, step, suites, with_optax
+from benchmarks import gpu, inverse, layers, lazy, limits, memory, ranks, rules, state, step, suites, with_optax
 from benchmarks.sizes import SIZES
 from benchmarks.whole import suite as whole
 
@@ -18,6 +18,8 @@ SUITES = {
     **{f"whole-{name}": functools.partial(whole.whole, name) for name in whole.FRAMEWORKS},
     "whole-jax": with_optax.jax_steps,
     **{f"memory-{name}": functools.partial(memory.memory, name) for name in memory.FRAMEWORKS},
+    **{f"state-{name}": functools.partial(state.speed, name) for name in state.TARGETS},
+    "state-loss": state.losses,
     "ranks": ranks.ranks,
     "layers": layers.layers,
     **{f"inverse-{name}": functools.partial(inverse.inverse, name) for name in inverse.FRAMEWORKS},

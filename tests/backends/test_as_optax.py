@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import unistep
 from tests import reference
+from tests.optimizers.bfloat16 import definition
 from tests.optimizers.rules.table import OPTIMIZERS
 from unistep import TrainOneStep, UnsupportedError, WithLoss
 from unistep.clipping import AdaptiveClip, ClipByGlobalNorm
@@ -208,3 +209,20 @@ def test_bad_calls(framework, jx):
     optimizer.lr = 0.5
     with pytest.raises(UnsupportedError, match="has been changed"):
         update(START, state, START)
+
+
+def test_bfloat16_state_is_rounded_as_the_engines_round_it(jx):
+    _, state = jx.run(jx.as_optax(definition.keep(rounding_seed=3)))
+    for position, name in enumerate(START):
+        assert {str(entry.dtype) for entry in state.weights[name].values()} == {"bfloat16"}
+        found = {key: np.asarray(entry, "float32") for key, entry in state.weights[name].items()}
+        definition.assert_same(found, definition.expected(GRADS[name][-1], 8, position, 3))
+
+
+def test_state_carries_over_a_change_of_its_type(jx):
+    transformations = [jx.as_optax(Adam(beta_1=0.5, state_dtype=each)) for each in (None, "bfloat16", None)]
+    params = {"w": np.zeros(2, "float32")}
+    state = transformations[0].init(params)
+    for each, dtype, mean in zip(transformations, ("float32", "bfloat16", "float32"), (0.5, 0.75, 0.875), strict=True):
+        _, state = jx.jax.jit(each.update)({"w": np.ones(2, "float32")}, state, params)
+        assert (str(state.weights["w"]["mean"].dtype), float(state.weights["w"]["mean"][0])) == (dtype, mean)

@@ -10,6 +10,7 @@ import pytest
 
 import unistep
 from tests.conformance import toy_package
+from tests.optimizers.bfloat16 import definition
 from unistep.backends import Layout, _entry_points
 from unistep.testing import CHECKS
 
@@ -347,3 +348,12 @@ def test_a_backend_can_leave_out_complex_types(package, monkeypatch):
     failure("complex_weights_are_pairs_of_reals", adapter)
     adapter.lacks = {*adapter.lacks, "complex64"}
     BY_NAME["complex_weights_are_pairs_of_reals"](adapter)
+
+
+def test_a_backend_without_bfloat16_or_operations_on_bits_keeps_bfloat16_state(package, engine):
+    grad, optimizer = definition.awkward(60).reshape(3, 20), definition.keep(engine=engine)
+    weight = package.toy.Weight(np.zeros_like(grad))
+    for count in (1, 2):
+        optimizer.apply_gradients([(tensor(grad), weight)])
+        definition.assert_same(definition.states(optimizer)[0], definition.expected(grad, count))
+    assert definition.held_bytes(optimizer) == 3 * 2 * grad.size

@@ -4,6 +4,7 @@
 QUICK = (
     "conformance/test_backends.py",
     "checkpoint/test_format.py",
+    "optimizers/bfloat16/test_rounding.py::test_every_engine_rounds_as_defined",
     "steps/test_sync.py",
 )
 

@@ -43,6 +43,12 @@ def test_every_operation_and_type_compiles(framework, kind, dtype, capability):
         assert f".entry {source.name}" in ptx(source, capability)
 
 
+def test_bfloat16_state_is_moved_in_vectors_and_rounded_without_a_division(framework):
+    code = ptx(sources(framework, AdamW(state_dtype="bfloat16"), "float32")[-1], 90)
+    assert len(re.findall(r"\bst\.global\.v[24]", code)) == 3
+    assert not re.search(r"\b(div|rem)\.[su]\d|\.local", code)
+
+
 @pytest.mark.parametrize(("operation", "capability"), [("sum", 80), ("max", 90)])
 def test_the_other_combiners_compile(framework, operation, capability):
     assert f".entry unistep_combine_{operation}" in ptx(codegen.combiner(operation), capability)

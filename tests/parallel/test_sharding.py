@@ -91,6 +91,24 @@ def test_a_rank_keeps_only_its_share_even_of_one_large_weight(framework, ranks):
     assert sum(fractions) == pytest.approx(1)
 
 
+@scenario
+def rounded_state(comm, framework):
+    """The weight is cut along its third axis, where the elements of a share are not neighbours."""
+    found = []
+    for engine in ("auto", "ops") if framework.fuses else ("auto",):
+        make = partial(AdamW, state_dtype="bfloat16", engine=engine)
+        runs = both_ways(comm, framework, make, [(1, 3, 100, 6), (400,)])
+        found.append([[saved["state"] for saved in run[1].state_dict()["weights"].values()] for run in runs])
+    return found
+
+
+@pytest.mark.long
+def test_sharding_does_not_change_how_state_is_rounded(framework):
+    for sharded, plain in agreed(results(rounded_state, framework, 2)):
+        np.testing.assert_equal(sharded, plain)
+        assert not (sharded[0]["mean"].view(np.uint16)[..., ::2]).any()
+
+
 class Normalised(Transform):
     """Its reductions over one weight and over all of them depend on each other in turn."""
 

@@ -129,6 +129,24 @@ def test_fsdp2_evaluates_with_the_present_weights(framework):
 
 
 @scenario
+def rounded_state(comm, framework):
+    """The gradients are the weights, so that no sum across ranks changes a bit."""
+    found = []
+    for wrap, engine in ((bare, "auto"), (fsdp2, "auto"), (by_columns, "auto"), (by_columns, "ops")):
+        model = wrap(lambda: framework.mlp(reference.mlp_arrays()))
+        optimizer = AdamW(state_dtype="bfloat16", engine=engine).bind(model)
+        optimizer.apply_gradients((weight.detach().clone(), weight) for weight in model.parameters())
+        found.append([saved["state"] for saved in optimizer.state_dict()["weights"].values()])
+    return found
+
+
+def test_fsdp2_rounds_state_as_one_process_does(framework):
+    expected, *others = outcome(rounded_state, framework)
+    for found in others:
+        np.testing.assert_equal(found, expected)
+
+
+@scenario
 def without_a_step(comm, framework):
     """On equal shards, FSDP2's own average is right."""
     model = fsdp2(lambda: framework.mlp(reference.mlp_arrays()))

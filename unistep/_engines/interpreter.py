@@ -8,7 +8,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from unistep._engines.rounder import Rounder
 from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, host_inputs
+from unistep._tracing.program import Program
 from unistep._tracing.value import Level, Shape
 from unistep.backends._packing import Segments
 from unistep.backends._tensors import Axes, Tensor, Tensors
@@ -66,6 +68,13 @@ class Interpreter:
         self._wide = tensors.widest_type(device)
         self._shared = scalars
         self._narrowed: dict[int, Tensor] = {}
+        self._rounder: Rounder | None = None
+
+    def rounder(self, program: Program) -> Rounder:
+        """For the cohort's program, which has rounded entries."""
+        if self._rounder is None:
+            self._rounder = Rounder(self._tensors, self._device, program, self._shared[program.count])
+        return self._rounder
 
     def run(
         self, script: Script, read: Callable[[Node], Tensor], shape: Shape, segments: Segments | None = None

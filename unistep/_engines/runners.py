@@ -21,9 +21,10 @@ Order: TypeAlias = tuple[int, ...] | None
 
 def home_of(tensors: Tensors, task: Task, order: Order) -> Home:
     if order is None:
-        return Home(task.program.dtype, task.info.device)
+        return Home(task.program.dtype, task.info.device, None, task.program.rounded)
     device = task.info.device if tensors.accelerator(task.info.device) else None
-    return Home(task.program.dtype, device, (*order, len(order)) if task.info.dtype in PART_TYPE else order)
+    order = (*order, len(order)) if task.info.dtype in PART_TYPE else order
+    return Home(task.program.dtype, device, order, task.program.rounded)
 
 
 def make_runners(

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from unistep._engines import bfloat16
 from unistep._tracing.host import host_function
 from unistep._tracing.program import Program
 from unistep.backends._layout import Layout
@@ -26,6 +27,7 @@ class Home(NamedTuple):
     dtype: str
     device: str | None = None  # None means NumPy arrays, whose addresses never move.
     order: tuple[int, ...] | None = None  # Their axes from slowest to fastest, for a kernel.
+    rounded: tuple[str, ...] = ()  # The entries that are bfloat16 instead of `dtype`, and held as bits.
 
 
 NOWHERE = Home("")  # NumPy arrays that no engine has taken yet.
@@ -63,10 +65,18 @@ class Slot:
         return layout.as_pairs() if info.dtype in PART_TYPE else layout
 
     def dtype_of(self, name: str) -> str:
-        return self.home.dtype or str(self.state[name].dtype.name)
+        if self.home.dtype:
+            return "bfloat16" if name in self.home.rounded else self.home.dtype
+        held = str(self.state[name].dtype.name)
+        return "bfloat16" if held == bfloat16.HELD_AS else held
 
     def array(self, tensors: Tensors, name: str) -> Array:
-        """An entry of the state on the host. It may be the entry itself."""
+        """An entry of the state on the host, with bfloat16 as float32. It may be the entry itself."""
+        held = self.held(tensors, name)
+        return bfloat16.widened(held) if held.dtype == bfloat16.HELD_AS else held
+
+    def held(self, tensors: Tensors, name: str) -> Array:
+        """As `array`, with bfloat16 as bits."""
         entry: Array = self.state[name]
         return entry if self.home.device is None else tensors.read_on_host(entry)
 
@@ -86,6 +96,7 @@ class Task(NamedTuple):
     lazy: bool = False  # Whether a sparse gradient updates only its own rows.
     block: Block = ()  # The part of the weight to update. `info`, `layout` and the gradient are those of the whole.
     is_counted: bool = True  # False if another rank has the same elements, and counts them in the sites.
+    part_of: tuple[Layout, Block] | None = None  # If the weight is a shard of another: that one's layout, and where.
 
     @property
     def state_shape(self) -> tuple[int, ...]:

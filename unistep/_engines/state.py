@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from unistep._deferred import Deferred
+from unistep._engines import bfloat16
 from unistep._engines.interpreter import Interpreter, script
 from unistep._engines.slots import Clock, Home, Slot, Task
 from unistep._errors import InvalidValueError
@@ -52,7 +53,7 @@ def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapp
     # Until an update has been applied, the state has nothing worth keeping, and the weight may have changed.
     started = slot.clock.step > 0
     if _has_strayed(tensors, slot):
-        slot.home = Home(slot.home.dtype, "")
+        slot.home = slot.home._replace(device="", order=None)
     if slot.home == home and started and slot.state.keys() == {entry.name for entry in program.tensors}:
         state = slot.state
     else:
@@ -92,7 +93,7 @@ def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | Deferred],
     for name, array in arrays.items():
         fits = (array.shape, array.dtype, tuple(slot.state[name].shape)) == (
             layout.shape,
-            slot.home.dtype,
+            slot.dtype_of(name),
             layout.native,
         )
         if not (fits and isinstance(array, Deferred) and array.blocks and name not in slot.own_shaped):
@@ -103,7 +104,8 @@ def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | Deferred],
     for name, blocks in readers.items():
         for rows, values in blocks():
             ranges = tuple(rows if axis == layout.axes[0] else slice(0, n) for axis, n in enumerate(layout.native))
-            native = values.reshape(-1, *layout.transposed[1:]).transpose(inverse(layout.axes))
+            held = bfloat16.converted(values, slot.dtype_of(name))
+            native = held.reshape(-1, *layout.transposed[1:]).transpose(inverse(layout.axes))
             with tensors.evaluating(device):
                 tensors.assign_block(slot.state[name], ranges, tensors.from_numpy(native, device))
     return True
@@ -112,6 +114,7 @@ def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | Deferred],
 def _first_values(
     tensors: Tensors, task: Task, entries: Sequence[Entry], hyperparameters: Mapping[str, float]
 ) -> dict[str, Tensor]:
+    """As they are held."""
     if not entries:
         return {}
     program, device, inputs = task.program, task.info.device, host_inputs(task.program.initial)
@@ -129,21 +132,32 @@ def _first_values(
         entry.name: tensors.from_torch_layout(value, task.layout) if entry.shape is None else value
         for entry, value in zip(entries, values, strict=True)
     }
-    return {name: tensors.read_block(whole, task.block) for name, whole in wholes.items()} if task.block else wholes
+    found = {name: tensors.read_block(whole, task.block) for name, whole in wholes.items()} if task.block else wholes
+    return found | {name: _nearest(tensors, found[name], device) for name in program.rounded if name in found}
+
+
+def _nearest(tensors: Tensors, first: Tensor, device: str) -> Tensor:
+    """A rounded entry does not start from the weight, so it starts as one number throughout."""
+    shape = tuple(first.shape)
+    if 0 in shape:
+        return tensors.from_numpy(np.zeros(shape, bfloat16.HELD_AS), device)
+    number = tensors.to_numpy(tensors.read_block(first, (slice(0, 1),) * len(shape)) if shape else first)
+    return tensors.from_numpy(np.full(shape, bfloat16.nearest(number)), device)
 
 
 def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, home: Home) -> Tensor:
     """Storage at `home` that holds `first`, or else the entry's present value."""
-    slot = task.slot
+    slot, dtype = task.slot, task.program.type_of(entry.name)
     present = slot.state.get(entry.name) if slot.home == home else None
     if first is None and present is not None:
         return present
     if home.device is None:
-        return _host_array(slot.array(tensors, entry.name) if first is None else tensors.to_numpy(first), home)
-    if first is None and (slot.home.dtype, slot.home.device) == (home.dtype, home.device):
+        values = slot.held(tensors, entry.name) if first is None else tensors.to_numpy(first)
+        return _host_array(bfloat16.converted(values, dtype), home)
+    if first is None and (slot.dtype_of(entry.name), slot.home.device) == (dtype, home.device):
         first = slot.state[entry.name]  # It only changes engines, or its order in memory.
     elif first is None:
-        first = tensors.from_numpy(slot.array(tensors, entry.name).astype(home.dtype, copy=False), home.device)
+        first = tensors.from_numpy(bfloat16.converted(slot.held(tensors, entry.name), dtype), home.device)
     if present is not None and tuple(present.shape) == tuple(first.shape):
         tensors.assign(present, first)  # Keeps compiled updates, which hold the variable, valid.
         return present
@@ -155,10 +169,10 @@ def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, hom
 def _host_array(values: Array, home: Home) -> Array:
     """A copy of `values` that starts on a cache line, with its axes in memory in `home.order`."""
     order = home.order or tuple(range(values.ndim))
-    size = values.size * np.dtype(home.dtype).itemsize
+    size = values.nbytes
     block = np.empty(size + _CACHE_LINE, np.uint8)
     start = -block.ctypes.data % _CACHE_LINE
-    flat = block[start : start + size].view(home.dtype)
+    flat = block[start : start + size].view(values.dtype)
     array = flat.reshape([values.shape[axis] for axis in order]).transpose(inverse(order))
     array[...] = values
     return array

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from unistep._engines import memory
 from unistep._engines.interpreter import Interpreter, script
+from unistep._engines.rounder import Rounder
+from unistep._engines.rounding import SPACING, Counters, signed
 from unistep._engines.slots import Task
 from unistep._engines.state import as_reals
 from unistep._tracing.graph import Node
@@ -50,6 +55,18 @@ class Unit(abc.ABC):
     def write(self, turn: Turn, go: Tensor | None) -> None:
         """Update the weights and their state. If `go` is a false scalar, they get their old values."""
 
+    def _rounder(self, turn: Turn) -> Rounder:
+        return turn.interpreters[self.cohort].rounder(self.program)
+
+    def _readable(self, turn: Turn, name: str | None, held: Tensor) -> Tensor:
+        """An entry of the state, or with no name the weight, in a floating-point type."""
+        return self._rounder(turn).widened(held) if name in self.program.rounded else held
+
+    def _round(self, turn: Turn, values: dict[str | None, Tensor], counters: Tensor) -> None:
+        """It comes after a gate's choice, for it leaves an old value as it is, and not every `where` takes int16."""
+        names = self.program.rounded
+        values.update(zip(names, self._rounder(turn).rounded([values[name] for name in names], counters), strict=True))
+
     def _stored(self, value: Tensor, storage: str) -> Tensor:
         if storage in PART_TYPE:
             return self.tensors.from_pairs(value)
@@ -74,7 +91,8 @@ class Single(Unit):
                 source = tensors.read_block(grad, task.block) if task.block and rows is None else grad
                 storage = task.gradient_info.dtype
             else:
-                source = self._present(node.attribute if node.operation == "state" else None, rows)
+                name = node.attribute if node.operation == "state" else None
+                source = self._readable(turn, name, self._present(name, rows))
                 storage = program.dtype if node.operation == "state" else task.info.dtype
             value = as_reals(tensors, source, storage, program.dtype)
             moves = program.not_elementwise and node.attribute not in program.own_shaped
@@ -93,9 +111,13 @@ class Single(Unit):
         values: dict[str | None, Tensor] = {None: self._native(weight, task.info.dtype, rows)}
         for entry, value in zip(program.tensors, entries, strict=True):
             values[entry.name] = self._native(value, program.dtype, rows) if entry.shape is None else value
+        for name in values if go is not None else ():
+            old = tensors.detach(self._readable(turn, name, self._present(name, rows)))
+            values[name] = tensors.library.where(go, values[name], old)
+        if program.rounded:
+            own_rows = None if rows is None else self._in_state(rows)
+            self._round(turn, values, self._rounder(turn).counters(Counters.of_task(task), own_rows))
         for name, value in values.items():
-            if go is not None:
-                value = tensors.library.where(go, value, tensors.detach(self._present(name, rows)))
             target = task.slot.weight if name is None else self._state[name]
             if rows is None:
                 tensors.put(target, task.block if name is None else (), value)
@@ -148,7 +170,11 @@ class Pack(Unit):
         sizes = [math.prod(task.state_shape) for task in tasks.values()]
         self._shape = (sum(sizes),)
         with tensors.evaluating(self.task.info.device):
-            self._segments = packer.segments(sizes) if _reads_own_reductions(self.program) else None
+            self._segments = packer.segments(sizes) if _needs_segments(self.program) else None
+            if self.program.rounded:
+                starts = zip(tasks.values(), itertools.accumulate(sizes, initial=0), strict=False)
+                offsets = [signed(Counters.of_task(task).first - start * SPACING) for task, start in starts]
+                self._offsets = tensors.upload(np.array(offsets, np.int32), self.task.info.device)
 
     def evaluate(self, turn: Turn, outputs: tuple[int, ...]) -> list[Tensor]:
         return self._evaluate(turn, outputs, {})
@@ -158,10 +184,15 @@ class Pack(Unit):
         packed: dict[str | None, Tensor] = {}
         weight, *entries = self._evaluate(turn, self.program.outputs, packed)
         weight = self._stored(library.reshape(weight, (-1, 2)) if storage in PART_TYPE else weight, storage)
-        for (name, targets), value in zip(self._targets.items(), (weight, *entries), strict=True):
-            if go is not None:
-                value = library.where(go, value, packed[name] if name in packed else packer.pack(targets))
-            packer.unpack(value, targets)
+        values = dict(zip(self._targets, (weight, *entries), strict=True))
+        for name, targets in self._targets.items() if go is not None else ():
+            old = packed[name] if name in packed else self._readable(turn, name, packer.pack(targets))
+            values[name] = library.where(go, values[name], old)
+        if self.program.rounded:
+            assert self._segments is not None
+            self._round(turn, values, self._rounder(turn).counters_of_pack(self._segments, self._offsets, *self._shape))
+        for name, targets in self._targets.items():
+            packer.unpack(values[name], targets)
 
     def _evaluate(self, turn: Turn, outputs: tuple[int, ...], packed: dict[str | None, Tensor]) -> list[Tensor]:
         """Leaves what it packs of the weights and their state in `packed`."""
@@ -175,18 +206,19 @@ class Pack(Unit):
                 storage = task.gradient_info.dtype
             else:
                 name = node.attribute if node.operation == "state" else None
-                flat = packed[name] = self._packer.pack(self._targets[name])
+                flat = packed[name] = self._readable(turn, name, self._packer.pack(self._targets[name]))
                 storage = task.info.dtype if name is None else program.dtype
             reals = as_reals(tensors, flat, storage, program.dtype)
             return tensors.library.reshape(reals, self._shape) if storage in PART_TYPE else reals
 
-        return turn.interpreters[self.cohort].run(script(program.nodes, outputs), read, self._shape, self._segments)
+        segments = self._segments if _reads_own_reductions(program) else None
+        return turn.interpreters[self.cohort].run(script(program.nodes, outputs), read, self._shape, segments)
 
 
 def units_of(tensors: Tensors, tasks: Sequence[Task], cohorts: Sequence[int]) -> list[Unit]:
     """In the order of their first weights, with packs wherever the framework has them."""
     packer = tensors.packer(tasks[0].info.device)
-    runs = [[index] for index in range(len(tasks))] if packer is None else _runs(packer, tasks, cohorts)
+    runs = [[index] for index in range(len(tasks))] if packer is None else _runs(tensors, packer, tasks, cohorts)
     return [
         Pack(tensors, packer, {index: tasks[index] for index in run}, cohorts[run[0]])
         if packer and len(run) > 1
@@ -195,18 +227,29 @@ def units_of(tensors: Tensors, tasks: Sequence[Task], cohorts: Sequence[int]) ->
     ]
 
 
-def _runs(packer: Packer, tasks: Sequence[Task], cohorts: Sequence[int]) -> list[list[int]]:
+def _runs(tensors: Tensors, packer: Packer, tasks: Sequence[Task], cohorts: Sequence[int]) -> list[list[int]]:
     # Weights that share memory are updated one after the other, each from what the last has left.
     spans = {i: memory.Span.of(t.info, t.slot.address) for i, t in enumerate(tasks) if t.slot.address is not None}
     shared, runs, alike = memory.overlapping(spans), [], defaultdict(list)
     for index, task in enumerate(tasks):
         is_whole = not (task.block or task.slot.by_rows or index in shared)
-        is_flat = not task.program.not_elementwise and (packer.has_segments or not _reads_own_reductions(task.program))
-        if is_whole and is_flat and packer.takes(task.slot.weight):
+        is_flat = not task.program.not_elementwise and (packer.has_segments or not _needs_segments(task.program))
+        if is_whole and is_flat and _can_round_in_pack(tensors, task) and packer.takes(task.slot.weight):
             alike[cohorts[index], task.gradient_info.dtype].append((index, math.prod(task.state_shape)))
         else:
             runs.append([index])
     return sorted(runs + [run for sized in alike.values() for run in packer.runs(sized)])
+
+
+def _can_round_in_pack(tensors: Tensors, task: Task) -> bool:
+    if not task.program.rounded:
+        return True
+    is_in_order = Counters.of_task(task).flattened() == (signed(SPACING), [])
+    return is_in_order and tensors.bitwise(task.info.device) is not None
+
+
+def _needs_segments(program: Program) -> bool:
+    return bool(program.rounded) or _reads_own_reductions(program)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from unistep._errors import TracingError, UnistepError, type_name
-from unistep._tracing.graph import REDUCTIONS, Nodes, ancestors, flatten, host_inputs
+from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, flatten, host_inputs
 from unistep._tracing.host import host_function
 from unistep._tracing.state import State
 from unistep._tracing.value import RECORDER, Level, Shape, Value, broadcast, elementwise, reduce
@@ -24,10 +24,11 @@ GRADIENT_NORM: Site = (-1, 0)
 MASTER = "master.weight"
 GRADIENT_FACTOR = "step.factor"
 HALF_TYPES = ("float16", "bfloat16")
+_COUNT = Node("step", (), Level.HOST, None)
 
 
 def arithmetic_type(storage: str) -> str:
-    """The type in which a weight stored as `storage` is updated, and its state kept."""
+    """The type in which a weight stored as `storage` is updated, and by default its state kept."""
     return "float64" if storage in ("float64", "complex128") else "float32"
 
 
@@ -71,6 +72,8 @@ class Program:
     scalars: tuple[Entry, ...]
     sites: tuple[tuple[Site, int], ...]  # Each with the reduction that is this weight's share.
     origins: tuple[tuple[Site, object], ...] = ()  # Where in the code each site is called.
+    rounded: tuple[str, ...] = ()  # The entries that are kept in bfloat16, in the order of `tensors`.
+    rounding_seed: int = 0
 
     @functools.cached_property
     def dtype(self) -> str:
@@ -78,7 +81,17 @@ class Program:
 
     @functools.cached_property
     def host_inputs(self) -> tuple[int, ...]:
-        return host_inputs(self.nodes)
+        inputs = host_inputs(self.nodes)
+        return tuple(sorted({*inputs, self.count})) if self.rounded else inputs
+
+    @functools.cached_property
+    def count(self) -> int:
+        """In a program that rounds, the node of the weight's count."""
+        return self.nodes.index(_COUNT)
+
+    def type_of(self, name: str) -> str:
+        """The type in which an entry is kept."""
+        return "bfloat16" if name in self.rounded else self.dtype
 
     @functools.cached_property
     def outputs(self) -> tuple[int, ...]:
@@ -164,6 +177,20 @@ def trace(
         first[MASTER], following[MASTER] = stored, value
     program = _assemble(storage, shape, value, first, following, recording.sites)
     return dataclasses.replace(program, origins=tuple(recording.origins)), recording.assumptions
+
+
+def with_bfloat16_state(program: Program, seed: int) -> Program:
+    """The same arithmetic, with the state that is shaped like the weight rounded stochastically after each update.
+
+    An entry that starts from the weight, as a master does, is left alone: it moves by less than bfloat16 can tell.
+    """
+
+    def starts_from_weight(entry: Entry) -> bool:
+        return any(program.initial[index].operation == "weight" for index in ancestors(program.initial, [entry.first]))
+
+    names = tuple(entry.name for entry in program.tensors if entry.shape is None and not starts_from_weight(entry))
+    nodes = program.nodes if _COUNT in program.nodes else (*program.nodes, _COUNT)
+    return dataclasses.replace(program, nodes=nodes, rounded=names, rounding_seed=seed) if names else program
 
 
 def _assemble(

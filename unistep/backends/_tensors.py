@@ -21,6 +21,7 @@ from unistep.backends._layout import Layout, inverse
 from unistep.backends._packing import Packer
 
 if TYPE_CHECKING:
+    from unistep.backends._bitwise import Bitwise
     from unistep.backends._kernels import Accelerator
     from unistep.backends._scanning import Scan
     from unistep.backends._wrapping import Shard
@@ -299,6 +300,10 @@ class Tensors(abc.ABC):
 
     def packer(self, device: str) -> Packer | None:
         """None if the framework has no multi-tensor operations, or a compiler that makes them needless."""
+        return None
+
+    def bitwise(self, device: str) -> Bitwise | None:
+        """None if the framework cannot work on bits there. bfloat16 state is then read and rounded on the host."""
         return None
 
     # Keeping ahead of a device

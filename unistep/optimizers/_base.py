@@ -69,6 +69,9 @@ class Optimizer(Configurable, abc.ABC):
             the ops engine, and "ops" gives it all of them.
         weight_attributes: Whether to read what a weight itself says of its training, as Paddle's can. Its own rate
             then multiplies the optimizer's.
+        state_dtype: "bfloat16" halves the memory of the state that is shaped like the weights. The arithmetic stays
+            float32, and its results are rounded stochastically. None keeps float32, or float64 for such weights.
+        rounding_seed: The seed of that rounding.
 
     Every argument is an attribute that can be set at any time, and is checked when it is.
     """
@@ -82,6 +85,8 @@ class Optimizer(Configurable, abc.ABC):
     max_skips: int = _shared(50, partial(_checks.integer, at_least=1))
     engine: str = _shared("auto", partial(_checks.one_of, choices=("auto", "fused", "ops")))
     weight_attributes: bool = _shared(True, _checks.flag)
+    state_dtype: str | None = checked(None, partial(_checks.one_of, choices=(None, "bfloat16")))
+    rounding_seed: int = _shared(0, _checks.integer)
 
     def init(self, weight: Value, state: State) -> None:
         """Declare a weight's state, by giving each entry its first value."""
@@ -163,8 +168,11 @@ class Optimizer(Configurable, abc.ABC):
 
     def _check_whole(self) -> None:
         super()._check_whole()
-        for group in self.groups:
-            for_group(self, group)
+        variants = [for_group(self, group) for group in (None, *self.groups)]
+        if self.rounding_seed and not any(variant.state_dtype for variant in variants):
+            raise InvalidValueError(
+                f"rounding_seed={self.rounding_seed} has no effect without state_dtype='bfloat16'. Leave it at 0."
+            )
         decays = [each for each in self.transforms if each._decays_weights()]
         if decays and any(group._exempts_from_decay for group in self.groups):
             raise InvalidValueError(

@@ -28,12 +28,16 @@ class Dividing:
         return cls(stacks, has_step=False) if stacks else None
 
     def plan(self, backend: Backend, typical: Program, tasks: Sequence[Task], *rest: Any) -> DividedPlan:
-        if not self._has_step and any(node.operation == "noise" for task in tasks for node in task.program.nodes):
+        if not self._has_step and any(_draws_noise(task.program) for task in tasks):
             raise UnsupportedError(
-                "Noise follows from a weight's place in the whole model, which only a step can work out for the "
-                "ranks of a LayerParallel. Use TrainOneStep."
+                "Noise follows from a weight's place in the whole model, as does the rounding of bfloat16 state. "
+                "Only a step can work that out for the ranks of a LayerParallel. Use TrainOneStep."
             )
         if self.wire.rank:
             own = set().union(*(division.held_by(backend, stack) for stack in self._stacks))
             tasks = [task._replace(is_counted=backend.tensors.identity(task.slot.weight) in own) for task in tasks]
         return DividedPlan(self.wire, typical, backend.tensors, tasks, *rest)
+
+
+def _draws_noise(program: Program) -> bool:
+    return bool(program.rounded) or any(node.operation == "noise" for node in program.nodes)

@@ -152,6 +152,12 @@ class Planner:
         info = placement.describe_weight(roster.backend, member)
         layout = member.real_layout(info)
         program = recipes.program(optimizer, group, layout.shape, info.dtype)
+        tensors = roster.backend.tensors
+        if program.rounded and tensors.compiler and tensors.bitwise(info.device) is None:
+            raise UnsupportedError(
+                f"state_dtype='bfloat16' cannot take effect on {roster.backend.name}: it compiles its updates with "
+                f"{tensors.compiler}, and has no operations on bits. Use state_dtype=None."
+            )
         return Task(member, info, layout, program, group, recipes.lazy[group])
 
     def active_tasks(self, optimizer: Optimizer) -> list[Task]:

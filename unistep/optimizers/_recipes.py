@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from unistep import _checks
 from unistep._configurable import Configurable, suggestion
 from unistep._engines.slots import Settings
-from unistep._errors import InvalidTypeError, UnistepError
-from unistep._tracing.program import GRADIENT_FACTOR, Assumption, Part, Program, trace
+from unistep._errors import InvalidTypeError, UnistepError, UnsupportedError
+from unistep._tracing.program import GRADIENT_FACTOR, Assumption, Part, Program, trace, with_bfloat16_state
 from unistep._tracing.symbols import hyperparameters_of, part_of
 from unistep._transform import Transform
 
@@ -81,6 +81,13 @@ class Recipes:
             parts.append(self.rule(optimizer, group, "update"))
             numbers = self._numbers[group]
             program, assumptions = trace(parts, numbers, shape, storage, measure=self.measure, scaled=self.scaled)
+            if for_group(optimizer, (None, *optimizer.groups)[group]).state_dtype is not None:
+                program = with_bfloat16_state(program, optimizer.rounding_seed)
+            if program.rounded and program.dtype != "float32":
+                raise UnsupportedError(
+                    f"state_dtype='bfloat16' needs float32 arithmetic, and a weight of shape {shape} is {storage}. "
+                    "Cast it, or put it in a Group with state_dtype=None."
+                )
             self._assumptions.update((group, assumption) for assumption in assumptions)
             self._programs[key] = self._interned.setdefault(program, program)
         return self._programs[key]

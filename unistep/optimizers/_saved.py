@@ -11,6 +11,7 @@ import numpy as np
 
 from unistep import _checks
 from unistep._deferred import Deferred, fetched
+from unistep._engines import bfloat16
 from unistep._engines.slots import NOWHERE, Clock
 from unistep._engines.state import refill
 from unistep._errors import InvalidTypeError, InvalidValueError, some, type_name, warn
@@ -52,7 +53,7 @@ class Saved(NamedTuple):
         for key, value in require_keys(label, data["state"]).items():
             if not isinstance(value, np.ndarray | Deferred):
                 state[key] = value if value is None else _checks.number(f"{label}: {key}", value, infinite=True)
-            elif np.dtype(value.dtype).kind == "f":
+            elif (isinstance(value, Deferred) and value.dtype == "bfloat16") or np.dtype(value.dtype).kind == "f":
                 state[key] = value if isinstance(value, Deferred) else np.array(value)
             else:
                 raise InvalidTypeError(f"{label}: {key} must hold floats, not {value.dtype}.")
@@ -200,5 +201,6 @@ def _in_own_layout(saved: Saved, program: Program, layout: Layout) -> dict[str, 
     for name, array in saved.state.items():
         if isinstance(array, np.ndarray):
             like_weight = name not in program.own_shaped and array.shape == layout.shape
+            array = bfloat16.nearest(array) if name in program.rounded else array
             arrays[name] = host.from_torch_layout(array, layout) if like_weight else array
     return arrays

@@ -36,7 +36,7 @@ class Scattering(Sharding):
 
     def cut(self, tensors: Tensors, slot: Slot) -> None:
         if shard := tensors.shard(slot.weight):
-            slot.state = {name: np.array(slot.array(tensors, name)[shard.block]) for name in slot.state}
+            slot.state = {name: np.array(slot.held(tensors, name)[shard.block]) for name in slot.state}
             slot.home = NOWHERE
 
     def whole_results(

@@ -60,7 +60,7 @@ class Sharding:
         assert slot.shares is not None
         block = slot.shares.blocks.get(self.wire.rank)
         if block != ():
-            slot.state = {name: np.array(slot.array(tensors, name)[block]) for name in slot.state} if block else {}
+            slot.state = {name: np.array(slot.held(tensors, name)[block]) for name in slot.state} if block else {}
             slot.home = NOWHERE
 
     def shared_out(self, tensors: Tensors, slots: Sequence[Slot], tasks: Sequence[Task]) -> list[Task]:

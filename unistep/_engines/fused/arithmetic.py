@@ -54,8 +54,12 @@ class Writer:
     def line(self, text: str) -> None:
         self._lines.append(text)
 
+    def unique(self, stem: str) -> str:
+        """A name for a label, or for a value that is used before it is written. Write a line before asking again."""
+        return f"{stem}{len(self._lines)}"
+
     def value(self, instruction: str) -> str:
-        name = f"%v{len(self._lines)}"
+        name = self.unique("%v")
         self.line(f"{name} = {instruction}")
         return name
 

@@ -12,9 +12,13 @@ from enum import IntEnum
 from unistep._engines.fused.arithmetic import DOUBLE, ELEMENT, Type, Writer
 from unistep._engines.fused.passes import evaluated, reducing_passes, reduction_rows
 from unistep._engines.fused.reductions import Accumulator
-from unistep._engines.fused.tables import Stream, streams
+from unistep._engines.fused.rounder import Rounder
+from unistep._engines.fused.tables import Stream, chunk_width, streams
 from unistep._tracing.program import Program
 from unistep._tracing.value import Level
+
+# With the instructions that round, the CPU no longer reaches the next vectors' loads in time by itself.
+_AHEAD = 128  # Elements.
 
 
 class Job(IntEnum):
@@ -70,11 +74,13 @@ class _Function:
         length = self._open_chunk()
         whole = w.value(f"and i64 {length}, {-self.kind.lanes}")
         w.line("br label %vectors\nvectors:")
-        w.line("%at = phi i64 [0, %open], [%next.at, %vector]")
+        w.line("%at = phi i64 [0, %open], [%next.at, %advance]")
         self._branch(f"slt i64 %at, {whole}", "vector", "rest")
         w.line("vector:")
+        if self.program.rounded and not self.reductions:
+            self._prefetch()
         self._vector(None)
-        w.line(f"%next.at = add i64 %at, {self.kind.lanes}\nbr label %vectors")
+        w.line(f"br label %advance\nadvance:\n%next.at = add i64 %at, {self.kind.lanes}\nbr label %vectors")
 
         w.line("rest:")
         self._branch(f"slt i64 %at, {length}", "tail", "close")
@@ -92,7 +98,7 @@ class _Function:
     def _open_chunk(self) -> str:
         """Find the chunk's streams and work out its scalars. Gives its length."""
         w, program = self.writer, self.program
-        chunk = self._row(Job.CHUNKS, "%chunk", 3)
+        chunk = self._row(Job.CHUNKS, "%chunk", chunk_width(program))
         tensor, start, length = (self._load("i64", chunk, column) for column in range(3))
         row = self._row(Job.TENSORS, tensor, 1 + len(self.streams))
         bases = [self._load("ptr", self.job[Job.GRADS], self._load("i64", row, 0))]
@@ -115,9 +121,20 @@ class _Function:
             elif node.level is Level.REDUCED:
                 scalars[index] = w.operation(node.operation, DOUBLE, [scalars[i] for i in node.arguments])
         self.splats = {index: w.splat(self.kind, scalar) for index, scalar in scalars.items()}
+        if program.rounded and not self.reductions:
+            record = self._offset("i64", self.job[Job.TENSORS], self._load("i64", chunk, 3))
+            count = self._load("double", inputs, program.host_inputs.index(program.count))
+            self.rounder = Rounder(w, self.kind, program, record, count)
         for accumulator in self.accumulators.values():
             accumulator.reset()
         return length
+
+    def _prefetch(self) -> None:
+        """Ask for what a later vector will need. A prefetch cannot fault, even past the end of a tensor."""
+        for stream in self.streams:
+            stored, place = self._place(stream)
+            ahead = self._offset(stored.element, place, _AHEAD)
+            self.writer.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1"))
 
     def _vector(self, mask: str | None) -> None:
         """One vector of every stream. All loads come before the first store."""
@@ -132,8 +149,17 @@ class _Function:
         for index, accumulator in self.accumulators.items():
             accumulator.add(values[nodes[index].arguments[0]], mask)
         if not self.reductions:
-            for stream, index in zip(list(self.streams)[1:], self.program.outputs, strict=True):
-                self._write(stream, values[index], mask)
+            self._write_all([values[index] for index in self.program.outputs], mask)
+
+    def _write_all(self, outputs: list[str], mask: str | None) -> None:
+        values = dict(zip(list(self.streams)[1:], outputs, strict=True))
+        rounded: list[Stream] = [("state", name) for name in self.program.rounded]
+        held = self.rounder.rounded([values[stream] for stream in rounded], "%at") if rounded else []
+        for stream, value in values.items():
+            if stream in rounded:
+                self._write(stream, held[rounded.index(stream)], mask)
+            else:
+                self._write(stream, self.writer.to_storage(self.kind, value, self.streams[stream]), mask)
 
     def _place(self, stream: Stream) -> tuple[Type, str]:
         stored = self.kind.of(ELEMENT[self.streams[stream]])
@@ -148,9 +174,8 @@ class _Function:
             raw = w.call(stored, f"llvm.masked.load.{stored.suffix}.p0", *arguments)
         return w.from_storage(self.kind, raw, self.streams[stream])
 
-    def _write(self, stream: Stream, value: str, mask: str | None) -> None:
+    def _write(self, stream: Stream, raw: str, mask: str | None) -> None:
         w, (stored, place) = self.writer, self._place(stream)
-        raw = w.to_storage(self.kind, value, self.streams[stream])
         if mask is None:
             w.line(f"store {stored} {raw}, ptr {place}, align 1")
         else:

@@ -22,6 +22,8 @@ from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors
 
 # For half types, one unit in the last place. The others leave room for two libraries' exp, log, tanh and pow.
 _TOLERANCE = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-11}
+# A difference in float32's last places turns few roundings to bfloat16 the other way. Other noise turns one in three.
+_MOST_TURNED = 0.1
 
 _VERDICTS: dict[tuple[object, ...], str] = {}
 
@@ -51,7 +53,8 @@ def _compare(tensors: Tensors, device: str, program: Program, grad_type: str) ->
     reference = _Trial(tensors, "cpu", program, grad_type, None)
     reference.run()
     for (label, dtype, found), (_, _, expected) in zip(trial.results(), reference.results(), strict=True):
-        if not _agree(found, expected, _TOLERANCE[PART_TYPE.get(dtype, dtype)]):
+        turned = np.mean((found < expected) | (found > expected)) if dtype == "bfloat16" else 0.0
+        if turned > _MOST_TURNED or not _agree(found, expected, _TOLERANCE[PART_TYPE.get(dtype, dtype)]):
             return f"its GPU kernel and the ops engine gave different values for {label} in a trial"
     return ""
 
@@ -102,7 +105,10 @@ class _Trial:
         tensors, tasks, sites = self._tensors, self._tasks, Sites([self._program])
         cohorts = [Cohort(task) for task in tasks]
         for cohort in cohorts:
-            cohort.inputs = tuple(self._random.uniform(0.25, 0.75, len(self._program.host_inputs)).tolist())
+            numbers = self._random.uniform(0.25, 0.75, len(self._program.host_inputs))
+            if self._program.rounded:
+                numbers[self._program.host_inputs.index(self._program.count)] = 3
+            cohort.inputs = tuple(numbers.tolist())
         infos = [tensors.describe(grad) for grad in self._grads]
         (runner,) = make_runners(tensors, tasks, infos, [self._order] * len(tasks), cohorts, sites, Compilations())
         assert isinstance(runner, DeviceRunner)
@@ -120,5 +126,5 @@ class _Trial:
         found = [("a global reduction", program.dtype, tensors.to_numpy(total)) for total in self._totals.values()]
         for slot in (task.slot for task in self._tasks):
             found.append(("the weight", program.storage, tensors.to_numpy(slot.weight)))
-            found += [(f"the state {name!r}", program.dtype, slot.array(tensors, name)) for name in slot.state]
+            found += [(f"the state {name!r}", program.type_of(name), slot.array(tensors, name)) for name in slot.state]
         return found

@@ -10,9 +10,10 @@ import functools
 from typing import NamedTuple
 
 from unistep._engines.fused.passes import evaluated, reducing_passes, reduction_rows
-from unistep._engines.fused.tables import Stream, streams
+from unistep._engines.fused.tables import Stream, chunk_width, streams
 from unistep._engines.gpu.arithmetic import ELEMENT, Writer, filled, pointer
 from unistep._engines.gpu.reductions import Accumulator
+from unistep._engines.gpu.rounder import Rounder
 from unistep._tracing.program import Program, Site
 from unistep._tracing.value import Level
 
@@ -95,7 +96,7 @@ class _Pass:
     def write(self) -> Kernel:
         w, nodes, (tile, warps) = self.writer, self.program.nodes, self.tiling
         w.line("chunk = tl.program_id(0).to(tl.int64)")
-        w.line(f"place = {pointer('chunks', 'tl.int64')} + chunk * 3")
+        w.line(f"place = {pointer('chunks', 'tl.int64')} + chunk * {chunk_width(self.program)}")
         w.line("tensor = tl.load(place)")
         w.line("start = tl.load(place + 1)")
         w.line("length = tl.load(place + 2).to(tl.int32)")
@@ -142,6 +143,10 @@ class _Pass:
                 wide[index] = w.value(f"tl.load({self._cell('tensor', index)})")
             elif node.level is Level.REDUCED:
                 wide[index] = w.wide(node.operation, *(wide[i] for i in node.arguments))
+        if program.rounded and not self.reductions:
+            record = w.value(f"{pointer('tensors', 'tl.int64')} + tl.load(place + 3)")
+            count = w.value(f"tl.load({inputs} + {program.host_inputs.index(program.count)})")
+            self.rounder = Rounder(w, program, record, count)
         used = {i for index in self.order if index not in wide for i in program.nodes[index].arguments}
         return {i: w.value(f"{name}.to({ELEMENT[program.dtype]})") for i, name in wide.items() if i in used}
 
@@ -165,8 +170,12 @@ class _Pass:
         if not self.reductions:
             if mask:  # Here Triton may have one thread load an element and another store it.
                 w.line("tl.debug_barrier()")
-            for stream, index in zip(list(self.streams)[1:], self.program.outputs, strict=True):
-                w.line(f"tl.store({pointers[stream]}, {w.to_storage(values[index], self.streams[stream])}{masked})")
+            outputs = dict(zip(list(self.streams)[1:], map(values.__getitem__, self.program.outputs), strict=True))
+            rounded: list[Stream] = [("state", name) for name in self.program.rounded]
+            held = self.rounder.rounded([outputs[stream] for stream in rounded], places) if rounded else []
+            for stream, value in outputs.items():
+                raw = held[rounded.index(stream)] if stream in rounded else w.to_storage(value, self.streams[stream])
+                w.line(f"tl.store({pointers[stream]}, {raw}{masked})")
 
     def _cell(self, unit: str, reduction: int) -> str:
         """This chunk's or this tensor's result of a reduction."""

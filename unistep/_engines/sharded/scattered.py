@@ -38,7 +38,8 @@ def own_part(tensors: Tensors, task: Task, rank: int) -> Task:
     info = tensors.describe(shard.local)
     address = None if info.strides is None else tensors.addresses([shard.local])[0]
     slot = dataclasses.replace(task.slot, weight=shard.local, layout=None, address=address)
-    return task._replace(slot=slot, info=info, layout=slot.real_layout(info), is_counted=rank in shard.owners)
+    part = task._replace(slot=slot, info=info, layout=slot.real_layout(info), part_of=(task.layout, shard.block))
+    return part._replace(is_counted=rank in shard.owners)
 
 
 class ScatteredPlan:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unistep._engines import memory
 from unistep._engines.slots import Shares, Slot, Task
 from unistep._engines.state import stored_shape
-from unistep.backends._tensors import Block
+from unistep.backends._tensors import ITEM_SIZE, Block
 
 # A weight is cut only if it would take a rank this far past its share: a cut can cost calls in every update.
 _SLACK = 1.03
@@ -57,8 +57,9 @@ def _cut(shape: tuple[int, ...], axis: int, room: dict[int, float]) -> dict[int,
 
 def _cost(task: Task) -> float:
     """The bytes of its state. A weight counts for a little by itself, so that work without state is shared too."""
-    elements = sum(math.prod(stored_shape(entry, task.layout)) for entry in task.program.tensors)
-    return (elements + task.info.size / 1024) * (8 if task.program.dtype == "float64" else 4)
+    program = task.program
+    sizes = (math.prod(stored_shape(e, task.layout)) * ITEM_SIZE[program.type_of(e.name)] for e in program.tensors)
+    return sum(sizes) + task.info.size / 1024 * ITEM_SIZE[program.dtype]
 
 
 def _axis(task: Task, ranks: int) -> int | None:

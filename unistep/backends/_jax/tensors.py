@@ -16,6 +16,7 @@ import numpy as np
 from flax import nnx
 
 from unistep._errors import InvalidValueError, UnsupportedError
+from unistep.backends._bitwise import Bitwise
 from unistep.backends._jax import devices, ownership
 from unistep.backends._jax.internals import held, hold, is_tracing, is_variable
 from unistep.backends._jax.updates import RECORDING, CompiledUpdate
@@ -160,6 +161,9 @@ class JaxTensors(Tensors):
 
     def max(self, tensor: Tensor, axes: Axes) -> Tensor:
         return jnp.max(tensor, axes, keepdims=True)
+
+    def bitwise(self, device: str) -> Bitwise:
+        return Bitwise(jax.lax.bitcast_convert_type, functools.partial(jnp.arange, dtype=jnp.int32), np.int32)
 
     def detach(self, tensor: Tensor) -> Tensor:
         array = value_of(tensor)

@@ -8,6 +8,7 @@ import mindspore
 import numpy as np
 from mindspore import ops
 
+from unistep.backends._bitwise import Bitwise
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 
@@ -85,6 +86,14 @@ class MindSporeTensors(Tensors):
 
     def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
         return ops.sum(tensor, axes, keepdim=True)
+
+    def bitwise(self, device: str) -> Bitwise:
+        return Bitwise(
+            lambda tensor, dtype: tensor.view(getattr(mindspore, dtype)),
+            lambda size: ops.arange(size, dtype=mindspore.int32),
+            lambda number: mindspore.Tensor(number, mindspore.int32),
+            ops.bitwise_right_shift,
+        )
 
     def detach(self, tensor: Tensor) -> Tensor:
         # Nothing is recorded outside value_and_grad, and stop_gradient would wait for all queued work.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket, HostBucket
 from unistep.backends._numpy import devices
 from unistep.backends._numpy.devices import HOST, is_cupy
@@ -120,6 +122,13 @@ class NumpyTensors(Tensors):
 
     def max(self, tensor: Tensor, axes: Axes) -> Tensor:
         return np.max(tensor, axes, keepdims=True)
+
+    def bitwise(self, device: str) -> Bitwise:
+        def arange(size: int) -> Tensor:
+            with contextlib.nullcontext(np) if device in HOST else devices.current(device) as library:
+                return library.arange(size, dtype=np.int32)
+
+        return Bitwise(lambda tensor, dtype: tensor.view(dtype), arange, np.int32)
 
     def detach(self, tensor: Tensor) -> Tensor:
         # asarray sheds subclasses: * on np.matrix is not elementwise.

@@ -14,6 +14,7 @@ import paddle
 
 from unistep._errors import UnsupportedError
 from unistep.backends import _scanning
+from unistep.backends._bitwise import Bitwise
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 # Private interfaces, for which Paddle has no public form.
@@ -115,6 +116,13 @@ class PaddleTensors(Tensors):
 
     def max(self, tensor: Tensor, axes: Axes) -> Tensor:
         return paddle.max(tensor, axis=axes, keepdim=True)
+
+    def bitwise(self, device: str) -> Bitwise:
+        return Bitwise(
+            lambda tensor, dtype: tensor.view(getattr(paddle, dtype)),
+            lambda size: paddle.arange(size, dtype="int32", device=device),
+            lambda number: paddle.full([], number, "int32", device=device),
+        )
 
     @contextlib.contextmanager
     def evaluating(self, device: str) -> Iterator[None]:

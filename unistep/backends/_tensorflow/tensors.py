@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from unistep._errors import InvalidValueError, UnsupportedError
+from unistep.backends._bitwise import Bitwise
 from unistep.backends._tensorflow.mirrors import copies
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
@@ -127,6 +128,9 @@ class TensorFlowTensors(Tensors):
 
     def max(self, tensor: Tensor, axes: Axes) -> Tensor:
         return tf.reduce_max(tensor, axes, keepdims=True)
+
+    def bitwise(self, device: str) -> Bitwise:
+        return Bitwise(tf.bitcast, tf.range, shift=tf.bitwise.right_shift)
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor if isinstance(tensor, (tf.Tensor, *_SPARSE)) else tf.convert_to_tensor(unwrap(tensor))

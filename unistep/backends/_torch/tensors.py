@@ -11,6 +11,7 @@ import torch
 
 from unistep._errors import InvalidValueError
 from unistep.backends import _scanning
+from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket
 from unistep.backends._kernels import Accelerator
 from unistep.backends._memory import is_read_only
@@ -165,6 +166,14 @@ class TorchTensors(Tensors):
 
     def packer(self, device: str) -> Packer:
         return TorchPacker(self, device)
+
+    def bitwise(self, device: str) -> Bitwise | None:
+        if device.partition(":")[0] not in ("cpu", "cuda", "mps", "xpu"):
+            return None  # A device that records a graph cannot view a tensor as another type.
+        return Bitwise(
+            lambda tensor, dtype: tensor.view(getattr(torch, dtype)),
+            lambda size: torch.arange(size, dtype=torch.int32, device=device),
+        )
 
     def scalar(self, value: float, device: str) -> Tensor:
         return torch.full((), value, dtype=getattr(torch, self.widest_type(device)), device=device)

@@ -83,6 +83,11 @@ class Ftrl(Optimizer):
             raise InvalidValueError(
                 f"{type(self).__name__}: initial_accumulator_value has no effect with lr_power=0. Leave it out."
             )
+        if self.state_dtype is not None:
+            raise InvalidValueError(
+                f"{type(self).__name__} solves for the weights from its state, so state_dtype={self.state_dtype!r} "
+                "would round the weights themselves at every update. Leave it out."
+            )
 
     def init(self, weight: Value, state: State) -> None:
         state.sum_of_squares = full_like(weight, self.initial_accumulator_value)

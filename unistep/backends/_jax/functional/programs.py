@@ -6,10 +6,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from unistep._engines.interpreter import Interpreter, reduce, script
+from unistep._engines.rounding import Counters
 from unistep._engines.sites import Sites
 from unistep._engines.state import as_reals
 from unistep._tracing.graph import Node, host_inputs
@@ -59,7 +61,8 @@ def first_state(leaf: Leaf, weight: Tensor) -> Entries:
         leaf.shape,
     )
     # Two entries can be one array, or the weight itself, and a buffer cannot be donated twice.
-    return leaf.entries([jnp.array(value) for value in values], numbers[len(inputs) :])
+    copies = [jnp.array(value, program.type_of(e.name)) for e, value in zip(program.tensors, values, strict=True)]
+    return leaf.entries(copies, numbers[len(inputs) :])
 
 
 class Update:
@@ -93,7 +96,14 @@ class Update:
         weight, *entries = self._run(leaf, leaf.program.outputs)
         weight, storage = leaf.stored(weight), leaf.program.storage
         weight = TENSORS.from_pairs(weight) if storage in PART_TYPE else TENSORS.cast(weight, storage)
-        return weight, leaf.entries(entries, self._cohorts[leaf.program, leaf.group][1])
+        interpreter, numbers = self._cohorts[leaf.program, leaf.group]
+        state = leaf.entries(entries, numbers)
+        if names := leaf.program.rounded:
+            rounder = interpreter.rounder(leaf.program)
+            counters = rounder.counters(Counters.of(leaf.position, leaf.layout))
+            for name, held in zip(names, rounder.rounded([state[name] for name in names], counters), strict=True):
+                state[name] = jax.lax.bitcast_convert_type(held, jnp.bfloat16)
+        return weight, state
 
     def _cohort(self, leaf: Leaf, rate: Tensor) -> tuple[Interpreter, list[Tensor]]:
         """What the leaves with this program and group share: an interpreter, and their next scalar state."""
@@ -117,7 +127,7 @@ class Update:
                 return scalars.from_host(draw, self._count, shape, program.dtype)
             if node.operation == "state":
                 entry = self._states[leaf.path][node.attribute]
-                return entry if node.attribute in program.own_shaped else leaf.seen(entry, program.dtype)
+                return entry if node.attribute in program.own_shaped else leaf.seen(entry, str(entry.dtype))
             source = (self._weights if node.operation == "weight" else self._grads)[leaf.path]
             return leaf.seen(source, str(source.dtype))
 

@@ -95,7 +95,8 @@ class _Functions:
                 (new, own), nothing = update.result(leaf), changes[leaf.path]
                 change = new.astype(nothing.dtype) - weights[leaf.path].astype(nothing.dtype)
                 changes[leaf.path] = jnp.where(applies, change, nothing)
-                entries[leaf.path] = {n: jnp.where(applies, v, state.weights[leaf.path][n]) for n, v in own.items()}
+                old = state.weights[leaf.path]  # It may be from before a change of state_dtype.
+                entries[leaf.path] = {n: jnp.where(applies, v, old[n].astype(v.dtype)) for n, v in own.items()}
             norm = norm.astype(jnp.float32)
         in_a_row = jnp.where(applies, 0, state.skips_in_a_row + 1)
         state = OptaxState(state.step_count + applies, state.skip_count + ~applies, in_a_row, norm, entries)
