@@ -46,23 +46,29 @@ def _from_environment() -> tuple[str, str | None]:
             break
     else:
         return "", None
-    name = _ALIASES.get(given.lower(), given.lower())
+    return variable, installed_name(variable, given)
+
+
+def installed_name(label: str, given: str) -> str:
+    """The name of the backend that a variable or an argument asks for. It raises unless that can be loaded."""
+    spelling = given.strip().lower()
+    name = _ALIASES.get(spelling, spelling)
     if name in _BUILT_IN:
         # Only look for the framework. Importing Keras or Paddle writes files and sets thread counts.
         for package in _BUILT_IN[name].packages:
             if importlib.util.find_spec(package) is None:
                 raise MissingFrameworkError(
-                    f"{variable}={given} needs the package {package!r}, which is not installed. "
+                    f"{label}={given} needs the package {package!r}, which is not installed. "
                     f"Install it with: pip install 'unistep[{name}]'"
                 )
     elif name not in _plug_ins():
         raise InvalidValueError(
-            f"{variable}={given!r} is not a backend. Choose from: {', '.join([*_BUILT_IN, *_plug_ins()])}."
+            f"{label}={given!r} is not a backend. Choose from: {', '.join([*_BUILT_IN, *_plug_ins()])}."
         )
     else:
         # It is not loaded yet. Its module imports unistep, and may be the one that is doing so now.
         _entry_points.declared()[name].require_one()
-    return variable, name
+    return name
 
 
 _VARIABLE, SELECTED = _from_environment()

@@ -17,9 +17,8 @@ from mindspore.common.api import _pynative_executor as executor
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Gradients
+from unistep.backends._bridging import Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor
-
-Pullback = Callable[[Gradients], Gradients]
 
 
 def view(tensor: Tensor) -> Array:
@@ -66,15 +65,9 @@ class _Bridged(_Function):  # type: ignore[misc]
     def backward(context: Any, *grads: Tensor | None) -> Any:
         with recording(False):
             found = context.pullback(list(grads))
-        if executor.requires_grad() and (live := [grad for grad in found if grad is not None]):
-            sources = [*context.saved_tensors, *(grad for grad in grads if grad is not None)]
-            guarded = iter(attach(sources, live, _refuse))
-            found = [None if grad is None else next(guarded) for grad in found]
+        if executor.requires_grad():
+            found = first_order_only(attach, found, [*context.saved_tensors, *grads])
         return None, None, *found
-
-
-def _refuse(grads: Gradients) -> Gradients:
-    raise UnsupportedError("A bridge or a LayerParallel gives first derivatives only. Port it, or use to_serial().")
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:

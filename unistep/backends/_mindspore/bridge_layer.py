@@ -6,10 +6,10 @@ from typing import Any
 
 import mindspore
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._bridging import Mirroring
 
 
-class BridgedLayer(mindspore.nn.Cell):  # type: ignore[misc]
+class BridgedLayer(Mirroring, mindspore.nn.Cell):  # type: ignore[misc]
     def __init__(self, mirror: Any) -> None:
         super().__init__()
         self._mirror = mirror
@@ -19,13 +19,6 @@ class BridgedLayer(mindspore.nn.Cell):  # type: ignore[misc]
             else:
                 self.register_buffer(name, value)
 
-    def _twins(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._mirror.names]
-
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         # The compiler stops in this call and quotes its line, so the comment there is for the user.
         return self._mirror.call(self._twins(), self.training, args, kwargs)  # A bridge runs eagerly, not under jit.
-
-    def write_back(self) -> None:
-        """Give the bridged module this layer's weights, as each call does first."""
-        self._mirror.write(self._twins())

@@ -11,9 +11,8 @@ import paddle
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Gradients
+from unistep.backends._bridging import Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor
-
-Pullback = Callable[[Gradients], Gradients]
 
 
 def view(tensor: Tensor) -> Array:
@@ -58,15 +57,10 @@ class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
                 paddle.zeros_like(tensor) if grad is None and not tensor.is_leaf else grad
                 for tensor, grad in zip(inputs, context.pullback(list(grads)), strict=True)
             ]
-        if paddle.is_grad_enabled() and (live := [grad for grad in found if grad is not None]):
+        if paddle.is_grad_enabled():
             sources = [*inputs, *(grad for grad in grads if grad is not None and not grad.stop_gradient)]
-            guarded = iter(attach(sources, live, _refuse))
-            found = [None if grad is None else next(guarded) for grad in found]
+            found = first_order_only(attach, found, sources)
         return tuple(found)
-
-
-def _refuse(grads: Gradients) -> Gradients:
-    raise UnsupportedError("A bridge or a LayerParallel gives first derivatives only. Port it, or use to_serial().")
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:

@@ -11,10 +11,10 @@ from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Gradients
+from unistep.backends._bridging import FIRST_ORDER, Pullback, first_order_only
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensors import Array, Tensor
 
-Pullback = Callable[[Gradients], Gradients]
 _ALIGNMENT = 64  # TensorFlow's kernels end the process on a buffer with less.
 
 
@@ -61,14 +61,11 @@ def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullba
 
     def joint(_: Tensor) -> Gradients:
         if not attached:  # Only a ForwardAccumulator asks so soon, and it would get zeros.
-            _refuse([])
+            raise UnsupportedError(FIRST_ORDER)
         grads = [noted.pop(place, None) for place in range(count)]
         found = pullback(grads)
         sources = [*values, *(grad for grad in grads if grad is not None)]
-        if PossibleTapeGradientTypes(sources) and (live := [grad for grad in found if grad is not None]):
-            guarded = iter(attach(sources, live, _refuse))
-            found = [None if grad is None else next(guarded) for grad in found]
-        return found
+        return first_order_only(attach, found, sources) if PossibleTapeGradientTypes(sources) else found
 
     def link(place: int, output: Tensor) -> Tensor:
         def note(grad: Tensor) -> Tensor:
@@ -81,12 +78,6 @@ def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullba
     linked = [link(place, output) for place, output in enumerate(outputs)]
     attached = True
     return linked
-
-
-def _refuse(grads: Gradients) -> Gradients:
-    raise UnsupportedError(
-        "A bridge or a LayerParallel gives first derivatives only, in reverse mode. Port it, or use to_serial()."
-    )
 
 
 def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:

@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._bridging import Mirroring
 
 
-class BridgedLayer(keras.Layer):  # type: ignore[misc]
+class BridgedLayer(Mirroring, keras.Layer):  # type: ignore[misc]
     def __init__(self, mirror: Any) -> None:
         super().__init__(autocast=False)
         self._mirror = mirror
@@ -26,12 +26,5 @@ class BridgedLayer(keras.Layer):  # type: ignore[misc]
             setattr(self, name, twin)
         self.built = True
 
-    def _twins(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._mirror.names]
-
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         return self._mirror.call(self._twins(), bool(training), args, kwargs)
-
-    def write_back(self) -> None:
-        """Give the bridged module this layer's weights, as each call does first."""
-        self._mirror.write(self._twins())

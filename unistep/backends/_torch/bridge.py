@@ -10,11 +10,9 @@ import torch
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Gradients
+from unistep.backends._bridging import FIRST_ORDER, Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor
 from unistep.backends._torch import internals
-
-Pullback = Callable[[Gradients], Gradients]
-_FIRST_ORDER = "A bridge or a LayerParallel gives first derivatives only, in reverse mode. Port it, or use to_serial()."
 
 
 def view(tensor: Tensor) -> Array:
@@ -40,7 +38,7 @@ def wants_gradient(tensor: Tensor) -> bool:
     if torch.jit.is_tracing():
         raise UnsupportedError("torch.jit.trace would take a bridged function's result for a constant.")
     if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-        raise UnsupportedError(_FIRST_ORDER)
+        raise UnsupportedError(FIRST_ORDER)
     return bool(tensor.requires_grad and torch.is_grad_enabled())
 
 
@@ -63,10 +61,8 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
             raise UnsupportedError("A backward pass has freed this bridged call. Give the first one retain_graph=True.")
         with torch.no_grad():
             found = context.pullback(list(grads))
-        if torch.is_grad_enabled() and (live := [grad for grad in found if grad is not None]):
-            sources = [*context.saved_tensors, *(grad for grad in grads if grad is not None)]
-            guarded = iter(attach(sources, live, _refuse))
-            found = [None if grad is None else next(guarded) for grad in found]
+        if torch.is_grad_enabled():
+            found = first_order_only(attach, found, [*context.saved_tensors, *grads])
         if not _keeps_graph():
             context.pullback = None  # It holds the other framework's activations, and the loss may live on.
         return None, None, *found
@@ -75,10 +71,6 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
 def _keeps_graph() -> bool:
     """The `retain_graph` of the backward pass that is running."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
-
-
-def _refuse(grads: Gradients) -> Gradients:
-    raise UnsupportedError(_FIRST_ORDER)
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:

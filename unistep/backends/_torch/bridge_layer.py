@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._bridging import Mirroring
 
 
-class BridgedLayer(torch.nn.Module):  # type: ignore[misc]
+class BridgedLayer(Mirroring, torch.nn.Module):  # type: ignore[misc]
     def __init__(self, mirror: Any) -> None:
         super().__init__()
         self._mirror = mirror
@@ -19,12 +19,5 @@ class BridgedLayer(torch.nn.Module):  # type: ignore[misc]
             else:
                 self.register_buffer(name, value)
 
-    def _twins(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._mirror.names]
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._mirror.call(self._twins(), self.training, args, kwargs)
-
-    def write_back(self) -> None:
-        """Give the bridged module this layer's weights, as each call does first."""
-        self._mirror.write(self._twins())

@@ -10,9 +10,9 @@ import numpy as np
 
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._backend import Backend, Gradients
+from unistep.backends._bridging import Pullback
 from unistep.backends._tensors import PART_TYPE, Tensor
 from unistep.porting._bridge import memory, nests
-from unistep.porting._bridge.sides import Pullback
 
 
 def pullback(

@@ -11,9 +11,10 @@ import numpy as np
 
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._backend import Backend, Gradients
+from unistep.backends._bridging import Pullback
 from unistep.backends._tensors import ITEM_SIZE, Tensor, TensorInfo
 from unistep.porting._bridge import by_hand, memory, nests
-from unistep.porting._bridge.sides import Pullback, owner, require_eager, side
+from unistep.porting._bridge.sides import owner, require_eager, side
 
 # How the frameworks refuse a write to an argument.
 _REFUSED_WRITE = re.compile(r"(?i)leaf (variable|tensor).*in-?place|modify tensor id of input|is read-only")

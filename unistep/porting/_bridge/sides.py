@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, UnsupportedError, type_name
+from unistep._errors import InvalidTypeError, UnsupportedError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, Gradients
+from unistep.backends._backend import Backend
+from unistep.backends._bridging import Pullback
 from unistep.backends._tensors import Array, Tensor
 from unistep.porting._bridge import nests
-
-# From the gradients of some outputs, the gradients of the inputs. None stands for one that is unused.
-Pullback = Callable[[Gradients], Gradients]
 
 
 class Side(Protocol):
@@ -56,18 +53,7 @@ def named(label: str, given: object) -> Backend:
     """The backend of that name, whichever one UNISTEP_BACKEND selects."""
     if not isinstance(given, str):
         raise InvalidTypeError(f"{label} must be a framework's name, such as 'torch', not {type_name(given)}.")
-    name = _registry._ALIASES.get(given.strip().lower(), given.strip().lower())
-    if name in _registry._BUILT_IN:
-        for package in _registry._BUILT_IN[name].packages:
-            if importlib.util.find_spec(package) is None:
-                raise MissingFrameworkError(
-                    f"{label}={given!r} needs the package {package!r}, which is not installed. "
-                    f"Install it with: pip install 'unistep[{name}]'"
-                )
-    elif name not in _registry._plug_ins():
-        choices = ", ".join([*_registry._BUILT_IN, *_registry._plug_ins()])
-        raise InvalidValueError(f"{label}={given!r} is not a backend. Choose from: {choices}.")
-    return _registry.load(name)
+    return _registry.load(_registry.installed_name(label, given))
 
 
 def owner(leaf: object) -> Backend | None:
