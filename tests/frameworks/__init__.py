@@ -14,6 +14,16 @@ def load(name):
     return importlib.import_module(f"tests.frameworks.with_{name}").Framework()
 
 
+class FromFunction:
+    """For a framework's module whose call is `function(module, ...)`, and which has `members` as attributes."""
+
+    def __init__(self, function, members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+
 class Base:
     """`weight`, `tensor` and `overwrite` take array-likes. Layers take and give torch's layouts."""
 

@@ -2,18 +2,12 @@ import mindspore
 import numpy as np
 from mindspore import nn, ops
 
-from tests.frameworks import Base
+from tests.frameworks import Base, FromFunction
 
 ops.ones(2) * 2  # Under NumPy 2, some operations fail if they are the first to run.
 
 
-class Custom(nn.Cell):
-    def __init__(self, function, members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
+class Custom(FromFunction, nn.Cell):
     def construct(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
 

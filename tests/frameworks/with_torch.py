@@ -2,16 +2,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.frameworks import Base
+from tests.frameworks import Base, FromFunction
 
 
-class Custom(nn.Module):
-    def __init__(self, function, members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
+class Custom(FromFunction, nn.Module):
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
 
