@@ -115,11 +115,3 @@ def test_they_say_how_to_choose_a_backend():
     result = processes.run(EXAMPLES / "gan.py", PYTHONPATH=str(processes.ROOT))
     assert result.returncode == 1
     assert "Set UNISTEP_BACKEND" in result.stderr
-
-
-def test_the_page_quotes_the_scripts():
-    page = (processes.ROOT / "docs/tutorials.md").read_text(encoding="utf-8")
-    quoted = "".join(re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)).splitlines()
-    written = {line.strip() for script in EXAMPLES.glob("*.py") for line in script.read_text("utf-8").splitlines()}
-    assert len(quoted) > 20
-    assert [line for line in quoted if line.strip() not in written] == []

@@ -1,4 +1,4 @@
-"""One optimizer and one training step for torch, TensorFlow/Keras, Paddle and MindSpore."""
+"""One optimizer and one training step for torch, TensorFlow/Keras, Paddle, MindSpore, JAX and NumPy."""
 
 import importlib as _importlib
 import typing as _typing

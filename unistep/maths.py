@@ -7,11 +7,12 @@ elementwise functions and to whole-tensor or global reductions runs fused.
 from __future__ import annotations
 
 import math as _math
+import typing as _typing
 
 from unistep import _checks
 from unistep._tracing import value as _value
 from unistep._tracing.state import State
-from unistep._tracing.value import Operand, Value
+from unistep._tracing.value import Value
 
 __all__ = [
     "Operand",
@@ -43,30 +44,39 @@ __all__ = [
     "zeros_like",
 ]
 
+Operand: _typing.TypeAlias = _value.Operand
+"""For annotations: a `Value` or a number."""
+
 _Axis = int | tuple[int, ...] | None
 
 
 def abs(x: Operand) -> Value:
+    """The magnitude of each element."""
     return _value.elementwise("abs", x)
 
 
 def sqrt(x: Operand) -> Value:
+    """The square root of each element."""
     return _value.elementwise("sqrt", x)
 
 
 def exp(x: Operand) -> Value:
+    """e to the power of each element."""
     return _value.elementwise("exp", x)
 
 
 def log(x: Operand) -> Value:
+    """The natural logarithm of each element."""
     return _value.elementwise("log", x)
 
 
 def tanh(x: Operand) -> Value:
+    """The hyperbolic tangent of each element."""
     return _value.elementwise("tanh", x)
 
 
 def floor(x: Operand) -> Value:
+    """Each element, rounded down."""
     return _value.elementwise("floor", x)
 
 
@@ -87,6 +97,7 @@ def minimum(a: Operand, b: Operand) -> Value:
 
 
 def clamp(x: Operand, low: Operand, high: Operand) -> Value:
+    """Each element, brought to at least `low` and at most `high`."""
     return minimum(maximum(x, low), high)
 
 
@@ -102,14 +113,17 @@ def moving_average(old: Operand, new: Operand, decay: Operand) -> Value:
 
 
 def zeros(shape: tuple[int, ...]) -> Value:
+    """Zeros of any shape, for state that is not shaped as its weight is."""
     return _value.broadcast(0.0, tuple(shape))
 
 
 def zeros_like(x: Value) -> Value:
+    """Zeros in the shape of `x`."""
     return zeros(x.shape)
 
 
 def full_like(x: Value, fill: Operand) -> Value:
+    """`fill`, in the shape of `x`."""
     return _value.broadcast(fill, x.shape)
 
 
@@ -127,6 +141,7 @@ def sum(x: Operand, axis: _Axis = None) -> Value:
 
 
 def mean(x: Operand, axis: _Axis = None) -> Value:
+    """The mean, with axes as in `sum`; 0 if there is no element."""
     total = sum(x, axis)
     size = _value.lift(x).size
     return total * (total.size / size if size else 0.0)
@@ -138,6 +153,7 @@ def max(x: Operand, axis: _Axis = None) -> Value:
 
 
 def min(x: Operand, axis: _Axis = None) -> Value:
+    """The smallest element; NaN if any is, and inf if there is none."""
     return -max(-_value.lift(x), axis)
 
 

@@ -40,7 +40,8 @@ class Metric(abc.ABC):
         """The figure for all the batches so far. The built-in metrics give NaN if there are none."""
 
     @abc.abstractmethod
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        """Forget all the batches so far."""
 
     def merge(self, other: Any) -> None:
         """Take in what `other`, this metric on another rank, has seen.

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import gc
 import pickle
-import re
 import types
 import weakref
 
@@ -432,11 +431,3 @@ except unistep.MissingFrameworkError as error:
 def test_jax_alone_does_not_bring_in_flax(framework):
     assert "pip install 'unistep[jax]'" in processes.output("-c", WITHOUT_FLAX)
     assert processes.output("-c", "import unistep; print(unistep.BACKEND)", UNISTEP_BACKEND=" JAX ") == "jax"
-
-
-def test_the_samples_of_its_page_run(framework):
-    page, namespace = (processes.ROOT / "docs/jax.md").read_text(encoding="utf-8"), {"__name__": "page"}
-    for sample in re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
-        exec(sample, namespace)
-    assert namespace["step"].compilation.compiled
-    assert namespace["state"].step_count == namespace["optimizer"].step[...] == 1

@@ -34,10 +34,12 @@ class Communicator:
 
     @property
     def rank(self) -> int:
+        """This process's number, from 0."""
         return self._wire.rank
 
     @property
     def size(self) -> int:
+        """The number of processes."""
         return self._wire.size
 
     @property

@@ -39,6 +39,7 @@ class Run:
 
     @property
     def rank(self) -> int:
+        """This process's number in `comm`."""
         return self.comm.rank
 
     @property
@@ -58,10 +59,12 @@ class Run:
 
     @property
     def history(self) -> History:
+        """The figures of the finished epochs."""
         return self._progress.history
 
     @property
     def stopping(self) -> bool:
+        """Whether `stop` has been called."""
         return self._stopping
 
     def stop(self) -> None:

@@ -1,7 +1,8 @@
-"""One folder a framework, and the registry that finds them. Nothing else in unistep imports a framework.
+"""All that a backend in another package needs.
 
-The names here are all that a backend in another package needs. docs/writing-a-backend.md lists which of their
-members are public; the others serve the built-in backends, and can change in any release.
+docs/writing-a-backend.md lists which members of these classes are public; the others serve the built-in backends, and
+can change in any release. The rest of this package is private: one folder a framework, and the registry that finds
+them. Nothing else in unistep imports a framework.
 """
 
 from unistep.backends._backend import Backend, Problem, RandomSource, WeightInfo

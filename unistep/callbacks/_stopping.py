@@ -40,10 +40,12 @@ class EarlyStop(Callback):
 
     @property
     def best(self) -> float | None:
+        """The best value of `monitor` so far, or None before there is one."""
         return self._monitor.best
 
     @property
     def best_epoch(self) -> int | None:
+        """The epoch that gave `best`."""
         return self._best_epoch
 
     def on_train_begin(self, run: Run) -> None:

@@ -101,6 +101,7 @@ class Adapter(abc.ABC):
     # With "dropout"
 
     def dropout(self, rate: float) -> Module:
+        """The framework's layer that, in training, zeroes this share of its inputs."""
         raise self._missing("dropout", "dropout")
 
     # With "sparse_gradients"
