@@ -7,15 +7,14 @@ import numpy as np
 
 from benchmarks import update
 from benchmarks.native import CLIP_NORM, LR, WEIGHT_DECAY
-from benchmarks.sizes import SIZES
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import AdamW
 
 TARGETS = {
     "torch": {"small": 5, "many": 7, "large": 1.45},
     "paddle": {"small": 8, "many": 10, "large": 2.5},
-    "mindspore": dict.fromkeys(SIZES, 2),
-    "tensorflow": dict.fromkeys(SIZES),
+    "mindspore": {"small": 6, "many": 15, "large": 10},
+    "tensorflow": {"small": 1.3, "many": 2, "large": 1.0},
 }
 COMPILE_SECONDS = 0.5
 

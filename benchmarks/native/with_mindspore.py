@@ -34,7 +34,8 @@ def _side(name, wrap, arrays, gradient_sets):
         return optimizer(ops.clip_by_global_norm(grads, CLIP_NORM))
 
     def prepare(number):
-        current[:] = [sets[number % len(sets)]]
+        current[:] = [tuple(grad * 1 for grad in sets[number % len(sets)])]  # New tensors, as on unistep's side.
+        wait(current[0])
 
     def update():
         apply(current[0])

@@ -13,7 +13,7 @@ def numpy(value):
 
 
 def wait(weights):
-    pass
+    """On the CPU, a call returns when its work is done."""
 
 
 def sides(arrays, gradient_sets):
@@ -28,7 +28,7 @@ def sides(arrays, gradient_sets):
         optimizer.apply(grads, weights)
 
     def prepare(number):
-        current[:] = [sets[number % len(sets)]]
+        current[:] = [[grad * 1 for grad in sets[number % len(sets)]]]  # New tensors, as on unistep's side.
 
     # Keras adds its epsilon before the bias correction.
     return [Side("AdamW under XLA", prepare, lambda: apply(current[0]), lambda: [*map(numpy, weights)], False)]

@@ -95,3 +95,26 @@ def test_an_error_in_the_forward_pass_leaves_mindspore_usable(framework):
         with pytest.raises(ZeroDivisionError):
             TrainOneStep(lambda: (weight * 2).sum() * (1 / 0), SGD(), [weight])()
         assert framework.numpy(framework.tensor([5, 6])[1]) == 6
+
+
+def test_the_short_cut_to_the_thread_setting_reads_what_get_context_does(framework, monkeypatch):
+    import mindspore
+
+    from unistep.backends._mindspore import tensors
+
+    assert tensors._THREADS is not None
+    assert tensors._runtime_threads() == mindspore.get_context("runtime_num_threads")
+    monkeypatch.setattr(tensors, "_THREADS", None)
+    assert tensors._runtime_threads() == mindspore.get_context("runtime_num_threads")
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(1, 2)], ids=["contiguous", "strided"])
+def test_a_graphs_constant_is_seen_to_change_in_its_last_element(framework, columns):
+    from unistep.backends._mindspore.compiling import MindSporeCompiler
+
+    whole = framework.tensor(np.zeros((4, 2)))
+    read = MindSporeCompiler().state_reader(whole[1:, columns])
+    before = read()
+    assert read() == before
+    whole.copy_(framework.tensor([[0, 0], [0, 0], [0, 0], [0, 1]]))
+    assert read() != before

@@ -6,6 +6,7 @@ Of its other modes, "bytecode" crashes the process and "trace" gives wrong gradi
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import inspect
 import os
 import tempfile
@@ -85,14 +86,14 @@ class MindSporeCompiler(GraphCompiler):
         return [each for each in held if inspect.isroutine(each) and not self.owns_module(each.__module__)]
 
     def state_reader(self, tensor: Tensor) -> Callable[[], object]:
-        _TENSORS.describe(tensor)  # A parameter may have no memory yet.
+        info = _TENSORS.describe(tensor)  # A parameter may have no memory yet.
         # A graph goes on reading the buffer that `set_data` has replaced, and may fold any other tensor, a cell's
         # buffers included.
         if isinstance(tensor, mindspore.Parameter):
             return lambda: (tensor.data_ptr(), tensor.requires_grad, bool(tensor.hooks()))
         if tensor.size > _MOST_CONSTANT_ITEMS:
             return lambda: tensor.data_ptr()
-        return lambda: (tensor.data_ptr(), _TENSORS.to_numpy(tensor).tobytes())
+        return lambda: (tensor.data_ptr(), _contents(tensor, info.device))
 
     def is_impure(self, name: str) -> bool:
         # In place: a graph would not write to the caller's tensor.
@@ -111,6 +112,13 @@ class MindSporeCompiler(GraphCompiler):
 
     def why_disabled(self) -> str:
         return "MS_JIT=0 is set" if os.environ.get("MS_JIT") == "0" else ""
+
+
+def _contents(tensor: Tensor, device: str) -> bytes:
+    """It runs on every step, and `asnumpy` has NumPy parse the type's name in Python."""
+    if device == "cpu" and tensor.is_contiguous() and (address := tensor.data_ptr()):
+        return ctypes.string_at(address, tensor.nbytes)
+    return _TENSORS.to_numpy(tensor).tobytes()
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ from mindspore import ops
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
+_THREADS = getattr(getattr(mindspore._c_expression, "ms_ctx_param", None), "runtime_num_threads", None)
+
 
 class MindSporeTensors(Tensors):
     library = ops
@@ -35,11 +37,7 @@ class MindSporeTensors(Tensors):
 
     def thread_count(self) -> int:
         # A limit given to threads_num() cannot be read back, and one thread is within any limit.
-        return (
-            1
-            if _has_thread_limit()
-            else min(int(mindspore.get_context("runtime_num_threads")) or 1, super().thread_count())
-        )
+        return 1 if _has_thread_limit() else min(_runtime_threads() or 1, super().thread_count())
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array((tensor.astype(mindspore.float32) if tensor.dtype == mindspore.bfloat16 else tensor).asnumpy())
@@ -98,6 +96,13 @@ class MindSporeTensors(Tensors):
     def detach(self, tensor: Tensor) -> Tensor:
         # Nothing is recorded outside value_and_grad, and stop_gradient would wait for all queued work.
         return tensor
+
+
+def _runtime_threads() -> int:
+    """`get_context` takes longer than a small update does, so this asks what lies behind it."""
+    if _THREADS is None:
+        return int(mindspore.get_context("runtime_num_threads"))
+    return int(mindspore._c_expression.MSContext.get_instance().get_param(_THREADS))
 
 
 def _has_thread_limit() -> bool:

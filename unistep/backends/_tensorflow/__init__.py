@@ -15,6 +15,7 @@ from unistep.backends._backend import (
     Backend,
     Caster,
     Gradients,
+    LateNames,
     Module,
     Problem,
     RandomSource,
@@ -77,12 +78,9 @@ class TensorFlowBackend(Backend):
 
     def remember_statistics(self, module: Module) -> Statistics:
         # A read shares the variable's buffer until the next write, so this copies nothing.
-        saved = [
-            (found.path, found.variable, unwrap(found.variable).read_value())
-            for found in structure.variables(module)
-            if not found.trainable and unwrap(found.variable).dtype != tf.string
-        ]
-        known = {id(variable) for _, variable, _ in saved}
+        frozen = ((variable, unwrap(variable)) for variable in structure.frozen_variables(module))
+        saved = [(variable, inner.read_value()) for variable, inner in frozen if inner.dtype != tf.string]
+        known = {id(variable): value for variable, value in saved}
 
         def made_since() -> list[tuple[Tensor, Any]]:
             """The averages of the layers that a pass has built, each with its initializer."""
@@ -98,15 +96,19 @@ class TensorFlowBackend(Backend):
             ]
 
         def undo() -> None:
-            for _, variable, value in saved:
+            for variable, value in saved:
                 variable.assign(value)
             for variable, initializer in made_since():
                 variable.assign(initializer(variable.shape, variable.dtype))
 
         def pairs() -> list[tuple[Tensor, Tensor]] | None:
-            return None if made_since() else [(variable, value) for _, variable, value in saved]
+            return None if made_since() else saved
 
-        return Statistics({path: value for path, _, value in saved}, undo, pairs)
+        def values() -> dict[str, Tensor]:
+            found = (each for each in structure.variables(module) if id(each.variable) in known)
+            return {each.path: known[id(each.variable)] for each in found}
+
+        return Statistics(LateNames(values), undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = (each for each in structure.variables(module) if not each.trainable and normalizes(each.owner))

@@ -7,15 +7,12 @@ depend on which batches came before it.
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from unistep import _nests
 from unistep._errors import type_name
@@ -32,6 +29,8 @@ from unistep.backends._compilers import (
     summary,
 )
 from unistep.backends._tensorflow import calls, graphs, structure
+from unistep.backends._tensorflow.flat import FlatResults
+from unistep.backends._tensorflow.internals import FlatCall
 from unistep.backends._tensors import Tensor
 
 _PACKAGES = ("tensorflow", "keras")
@@ -75,6 +74,7 @@ class TensorFlowCompiler(GraphCompiler):
     def compile(self, job: Job) -> Program:
         layers = [thing for thing in job.objects if isinstance(thing, keras.Layer)]
         aux_layout: list[Any] = []
+        results = FlatResults()
         # The graph is freed only by the cycle collector, so it must not hold the model.
         runs = [job.run]
 
@@ -89,7 +89,7 @@ class TensorFlowCompiler(GraphCompiler):
                 if isinstance(leaf, str) and 'Tensor("' in leaf:
                     raise CompilerError("aux has a tensor formatted as text, and in a graph a tensor has no value")
             aux_layout[:] = nesting, constants, len(leaves)
-            return loss, [leaf for leaf in leaves if _is_tensor(leaf)], grads
+            return results.taken_apart([loss, *filter(_is_tensor, leaves), *grads])
 
         specs = [tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(job.shapes, job.inputs, strict=True)]
         try:
@@ -109,7 +109,7 @@ class TensorFlowCompiler(GraphCompiler):
             raise CompilerError(difference)
         for label, read in graphs.frozen_generators(graph).items():
             job.watch(label, read)
-        return _Program(graph, *aux_layout)
+        return _Program(FlatCall(graph, optimizes=False), results, *aux_layout)
 
     def input_type(self, thing: object) -> object | None:
         is_plain = isinstance(thing, tf.Tensor) and getattr(thing, "_keras_mask", None) is None
@@ -153,15 +153,25 @@ class TensorFlowCompiler(GraphCompiler):
 
 
 class _Program:
-    def __init__(self, graph: Any, structure: _nests.Structure | None, constants: dict[int, Any], count: int) -> None:
-        self._graph, self._structure, self._constants, self._count = graph, structure, constants, count
+    def __init__(
+        self,
+        call: FlatCall,
+        results: FlatResults,
+        structure: _nests.Structure | None,
+        constants: dict[int, Any],
+        count: int,
+    ) -> None:
+        self._call, self._results = call, results
+        self._structure, self._constants, self._count = structure, constants, count
+        self._scale = 1.0, _scalar(1.0)
 
     def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
-        with _without_graph_optimizer():
-            loss, tensors, grads = self._graph(_scalar(loss_scale), *inputs)
-        rest, constants = iter(tensors), self._constants
+        if loss_scale != self._scale[0]:
+            self._scale = loss_scale, _scalar(loss_scale)
+        rest, constants = iter(self._results.put_together(self._call([self._scale[1], *inputs]))), self._constants
+        loss = next(rest)
         leaves = [constants[index] if index in constants else next(rest) for index in range(self._count)]
-        return loss, _nests.unflatten(self._structure, leaves), list(grads)
+        return loss, _nests.unflatten(self._structure, leaves), list(rest)
 
 
 def _is_tensor(thing: object) -> bool:
@@ -175,22 +185,3 @@ def _scalar(value: float) -> Tensor:
 def _refuse_to_build(layer: Module, call_spec: object) -> None:
     """`build` can run any code, and make layers that have not been read."""
     raise NotBuiltError(f"the layer {layer.name!r} is not built")
-
-
-@contextlib.contextmanager
-def _without_graph_optimizer() -> Iterator[None]:
-    """The public switch is for the whole process. This private one is for the calls of one thread."""
-    eager = context.context()
-    before = eager.function_call_options
-    eager.function_call_options = _unoptimized(before.executor_type, before.config_proto_serialized)
-    try:
-        yield
-    finally:
-        eager.function_call_options = before
-
-
-@functools.lru_cache(maxsize=4)
-def _unoptimized(executor_type: str, serialized: bytes) -> Any:
-    config = tf.compat.v1.ConfigProto.FromString(serialized)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    return context.FunctionCallOptions(executor_type, config)

@@ -87,6 +87,44 @@ def variables(module: Module) -> list[Found]:
     return sorted(found.values(), key=lambda each: order.get(id(each.variable), len(order)))
 
 
+def frozen_variables(module: Module) -> list[Tensor]:
+    """Those of `variables` that are not trainable, without names or their order. It runs on every step."""
+    found: dict[int, Tensor] = {}
+    enabled, seen = getattr(module, "trainable", True), set()
+    pending: list[tuple[Iterable[Any], bool]] = [((module,), True)]  # Values, and whether their layer is trainable.
+    while pending:
+        values, thawed = pending.pop()
+        for value in values:
+            kind = _kind(value.__class__)  # Not its type, which for tf.Module's containers is a proxy.
+            if kind is None or id(value) in seen:
+                continue
+            if kind is _VARIABLES:
+                if not (enabled and value.trainable and (thawed or isinstance(value, keras.Variable))):
+                    found[id(value)] = value
+            elif kind is _LAYERS:
+                seen.add(id(value))
+                pending.append((_held_by(value), getattr(value, "trainable", True)))
+            else:
+                pending.append((value.values() if kind is Mapping else value, thawed))
+    return list(found.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _kind(kind: type) -> object:
+    return next((each for each in (_VARIABLES, _LAYERS, Mapping, (list, tuple)) if issubclass(kind, each)), None)
+
+
+def _held_by(layer: Module) -> list[Any]:
+    own = vars(layer)
+    if not isinstance(layer, keras.Layer):
+        return [value for name, value in own.items() if not name.startswith("_self_")]
+    skipped, hidden = _bookkeeping(), "_" if isinstance(layer, _GRAPHS) else "_self_"
+    held = [
+        v for name, v in own.items() if name not in skipped and type(v) not in _PLAIN and not name.startswith(hidden)
+    ]
+    return [*held, *layer._layers, *layer._trainable_variables, *layer._non_trainable_variables]
+
+
 def members(layer: Module, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
     """This runs for every layer on every step, so it passes over plain values first."""
     is_graph = isinstance(layer, _GRAPHS)

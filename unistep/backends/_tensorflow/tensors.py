@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,11 +16,14 @@ import tensorflow as tf
 
 from unistep._errors import InvalidValueError, UnsupportedError
 from unistep.backends._bitwise import Bitwise
+from unistep.backends._tensorflow import internals
 from unistep.backends._tensorflow.mirrors import copies
-from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
+from unistep.backends._tensorflow.updates import CompiledUpdate
+from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors, same_traits
 
 _FUNCTIONS = "sqrt exp tanh floor abs maximum minimum where matmul reshape broadcast_to concat stack transpose"
 _SPARSE = (tf.IndexedSlices, tf.SparseTensor)
+_CONSTRAINT, _SHAPE_AND_TYPE = attrgetter("constraint"), attrgetter("shape", "dtype")
 # A raw write also changes the constant that a variable started from, and its twins.
 _COPY_ON_WRITE = "TensorFlow shares buffers between tensors, so only its own operations may write to them"
 
@@ -33,7 +37,7 @@ class TensorFlowTensors(Tensors):
     library = types.SimpleNamespace(log=tf.math.log, **{name: getattr(tf, name) for name in _FUNCTIONS.split()})
     has_sparse_gradients = True
     loses_nan = frozenset({"maximum", "minimum", "max", "exp"})  # Under XLA on the CPU.
-    traits = (attrgetter("shape", "dtype"),)
+    traits = (_SHAPE_AND_TYPE,)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, (tf.Tensor, tf.Variable, keras.Variable, *_SPARSE))
@@ -49,6 +53,20 @@ class TensorFlowTensors(Tensors):
         device = tensor.device if isinstance(tensor, tf.Variable) else ""
         return TensorInfo(shape, tensor.dtype.name, device, None, _COPY_ON_WRITE, isinstance(tensor, _SPARSE))
 
+    def watch_gradients(
+        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
+    ) -> Callable[[Sequence[Tensor]], bool]:
+        if internals.are_eager(tensors):
+            return same_traits(tensors, (type, internals.read_shape, internals.read_type))
+        return super().watch_gradients(tensors, infos)
+
+    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
+        def read() -> list[object]:
+            return list(map(_SHAPE_AND_TYPE, internals.inner_variables(tensors)))
+
+        seen = read()
+        return lambda: read() == seen  # A variable keeps its shape's object, and lists compare identities first.
+
     def identity(self, weight: Tensor) -> int:
         return id(unwrap(weight))
 
@@ -56,21 +74,21 @@ class TensorFlowTensors(Tensors):
         return "" if isinstance(unwrap(weight), tf.Variable) else "is a constant; make it a tf.Variable"
 
     def after_write(self, weights: Sequence[Tensor]) -> None:
+        if internals.are_plain_variables(weights):
+            return
         for first, *others in map(copies, weights):
             for other in others:
                 other.assign(first, read_value=False)
 
     def after_update(self, weights: Sequence[Tensor]) -> None:
         self.after_write(weights)
-        for weight in weights:
-            if weight.constraint is not None:
-                weight.assign(weight.constraint(weight))
+        for weight in _constrained(weights):
+            weight.assign(weight.constraint(weight))
 
     def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor) -> None:
         self.after_write(weights)
-        for weight in weights:
-            if weight.constraint is not None:
-                weight.assign(tf.where(norm < np.inf, weight.constraint(weight), self.detach(weight)))
+        for weight in _constrained(weights):
+            weight.assign(tf.where(norm < np.inf, weight.constraint(weight), self.detach(weight)))
 
     def moved(self, scalar: Tensor, device: str) -> Tensor:
         with self.evaluating(device):
@@ -91,6 +109,17 @@ class TensorFlowTensors(Tensors):
     def to_numpy(self, tensor: Tensor) -> Array:
         tensor = self.dense(tensor) if isinstance(tensor, _SPARSE) else unwrap(tensor)
         return np.array((tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor).numpy())
+
+    def item(self, scalar: Tensor) -> Any:
+        is_plain = type(scalar) is internals.EAGER_TENSOR and scalar.dtype is not tf.bfloat16
+        return scalar.numpy() if is_plain else super().item(scalar)
+
+    def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
+        return functools.partial(self.item, self.detach(scalar))  # Tensors never change.
+
+    def upload(self, array: Array, device: str) -> Tensor:
+        tensor = internals.eager_tensor(np.array(array, order="C"), device)
+        return self.from_numpy(array, device) if tensor is None else tensor
 
     def read_on_host(self, tensor: Tensor) -> Array:
         tensor = self.detach(tensor)
@@ -148,22 +177,7 @@ class TensorFlowTensors(Tensors):
         return "XLA"
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        # Calling a concrete function on a flat list skips tf.function's dispatch, a third of a small update.
-        traces: dict[tuple[Any, ...], Callable[..., Any]] = {}
-
-        def compiled(*arguments: Any) -> Any:
-            flat = [self.detach(tensor) for tensor in tf.nest.flatten(arguments)]
-            key = tuple(tensor.dtype for tensor in flat)
-            if key not in traces:
-                structure = tf.nest.map_structure(lambda _: None, arguments)
-
-                def update(*tensors: Tensor) -> Any:
-                    return function(*tf.nest.pack_sequence_as(structure, tensors))
-
-                traces[key] = tf.function(update, jit_compile=True, autograph=False).get_concrete_function(*flat)
-            return traces[key](*flat)
-
-        return compiled
+        return CompiledUpdate(function, self.detach)
 
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
         tf.cond(condition, action, lambda: None)
@@ -192,6 +206,12 @@ class TensorFlowTensors(Tensors):
 
     def assign_rows(self, target: Tensor, rows: Tensor, values: Tensor) -> None:
         unwrap(target).scatter_update(tf.IndexedSlices(values, rows))
+
+
+def _constrained(weights: Sequence[Tensor]) -> list[Tensor]:
+    if list(map(_CONSTRAINT, weights)).count(None) == len(weights):
+        return []
+    return [weight for weight in weights if weight.constraint is not None]
 
 
 def _checked_rows(slices: Tensor) -> Tensor:
