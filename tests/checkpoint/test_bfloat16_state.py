@@ -78,7 +78,7 @@ def test_another_framework_goes_on_with_the_same_roundings(path, source, target)
     (step, weights), (other, others_weights) = (make(frameworks.load(name)) for name in (source, target))
     advance(step, weights, range(3))
     step.save(path)
-    other.load(path)
+    other.load(path, random_state=False)
     np.testing.assert_equal(states(other.optimizer), states(step.optimizer))
     expected, found = advance(step, weights, range(3, 6)), advance(other, others_weights, range(3, 6))
     for a, b in zip(found, expected, strict=True):
