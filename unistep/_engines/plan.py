@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from unistep._engines import memory, placement
 from unistep._engines.device import DeviceRunner
+from unistep._engines.fused.runner import FusedRunner
 from unistep._engines.gradients import GradientReader
 from unistep._engines.ops import Compilations, OpsRunner
 from unistep._engines.queueing import DeviceQueue, Gate, Queued
@@ -14,7 +15,7 @@ from unistep._engines.runners import Runner, home_of, make_runners
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Settings, Task
 from unistep._engines.state import check_state, settle_state
-from unistep._engines.watch import GradientWatch, WeightWatch
+from unistep._engines.watch import GradientWatch, weight_watch
 from unistep._errors import UnsupportedError
 from unistep._tracing.program import GRADIENT_NORM
 from unistep.backends._tensors import Tensor, TensorInfo, Tensors
@@ -53,10 +54,13 @@ class Plan:
         runners = make_runners(tensors, tasks, infos, orders, cohorts, self._sites, compilations)
         self._runners, self._counted = list(runners), [each for each, task in runners.items() if task.is_counted]
         self._queue, self.why_it_waits = _queue_for(tensors, self._runners, self._sites, infos)
+        first, *others = self._runners
+        is_alone = not (others or self._sites.spans_ranks)
+        self._lone = first if is_alone and isinstance(first, FusedRunner) and first.reduces_only_the_norm else None
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
         self._weights = [task.slot.weight for task in tasks]
-        self._same_weights, self._same_grads = WeightWatch(tensors, tasks), GradientWatch(tensors, grads, infos)
+        self._same_weights, self._same_grads = weight_watch(tensors, tasks), GradientWatch(tensors, grads, infos)
 
     def fits(self, grads: list[Tensor]) -> bool:
         """Whether the weights are still as and where they were, and `grads` are like the first ones."""
@@ -77,7 +81,10 @@ class Plan:
         self.tensors.require_eager()
         try:
             keep_alive = self._start(grads, settings)
-            if self._queue is not None:
+            if self._lone is not None:
+                norm: float | None = self._lone.whole(guard)
+                applied = not guard or math.isfinite(norm or 0.0)
+            elif self._queue is not None:
                 applied, norm = self._queue.queue(guard, None, may_wait=True).outcome()
             else:
                 totals = self._sites.totals(self._counted, guard)

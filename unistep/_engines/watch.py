@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
+import functools
+from collections.abc import Callable, Sequence
 
 from unistep._engines.slots import Task
 from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
 
 
-class WeightWatch:
-    def __init__(self, tensors: Tensors, tasks: Sequence[Task]) -> None:
-        self._tensors, self._weights = tensors, [task.slot.weight for task in tasks]
-        self._addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
-        self._addresses = [task.slot.address for task in tasks if task.slot.address is not None]
-        infos = [task.info for task in tasks]
-        self._scan = tensors.scan(self._weights, infos)
-        self._scanned = np.array(self._addresses, np.int64).tobytes()
-        self._same = None if self._scan else tensors.watch_weights(self._weights, infos)
-
-    def __call__(self) -> bool:
-        """Whether they are still as and where they were."""
-        if (scan := self._scan) is not None:
-            return scan(self._weights) and scan.addresses.tobytes() == self._scanned
-        assert self._same is not None
-        return self._same() and (not self._addressed or self._tensors.addresses(self._addressed) == self._addresses)
+def weight_watch(tensors: Tensors, tasks: Sequence[Task]) -> Callable[[], bool]:
+    """A test that the weights are still as and where they are now."""
+    weights, infos = [task.slot.weight for task in tasks], [task.info for task in tasks]
+    addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
+    addresses = [task.slot.address for task in tasks if task.slot.address is not None]
+    if (scan := tensors.scan(weights, infos)) and scan.addresses.tolist() == addresses:
+        scan.pin()
+        return functools.partial(scan, weights)
+    same = tensors.watch_weights(weights, infos)
+    return lambda: same() and (not addressed or tensors.addresses(addressed) == addresses)
 
 
 class GradientWatch:

@@ -78,11 +78,6 @@ class Objective:
         with self._mixed_precision():
             pass  # A precision that cannot be had raises now, rather than at the first batch.
 
-    @property
-    def backend(self) -> Backend:
-        assert self._backend is not None
-        return self._backend
-
     def is_built(self) -> bool:
         """Whether the first forward pass will add no weights."""
         return self._given is not None or all(map(self.backend.is_built, self.modules().values()))
@@ -224,6 +219,8 @@ class Objective:
 
     def _use(self, backend: Backend | None) -> None:
         self._backend = backend
+        if backend is not None:  # Only a function that is differentiated by its inputs waits for a call to find one.
+            self.backend: Backend = backend
         if isinstance(self.function, WithLoss) and self.function._backend is None:
             self.function._use(backend)
 

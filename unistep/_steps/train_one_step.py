@@ -261,7 +261,8 @@ class TrainOneStep:
         return super().__reduce_ex__(protocol)
 
     def _check_ready(self) -> None:
-        _refuse_two_clips(self._clip, self._optimizer)
+        if self._clip is not None:
+            _refuse_two_clips(self._clip, self._optimizer)
         self._refuse_while_averaged("the weights cannot be updated")
         if self._loss_scale.is_dynamic and self._optimizer.on_nonfinite == "ignore":
             raise InvalidValueError(

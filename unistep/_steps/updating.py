@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from unistep._interrupts import Uninterrupted
+from unistep.optimizers._unsettled import UpdateReport
 from unistep._steps.lookahead import Owed
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
-from unistep.optimizers._unsettled import UpdateReport
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
@@ -30,13 +30,13 @@ class StepReport(NamedTuple):
 
 def wait_for_more(step: TrainOneStep) -> None:
     """End a call whose micro-batch has not filled the window."""
-    _owe(step, Owed(step._window.losses, UpdateReport(None, step.optimizer.current_lr, False, False)))
+    _owe(step, Owed(step._window.losses, UpdateReport(None, step._optimizer.current_lr, False, False)))
 
 
 def update(step: TrainOneStep) -> None:
     """Use up the window, whatever comes of it."""
-    optimizer, window, ema = step.optimizer, step._window, step._ema
-    count, losses = optimizer.step_count, window.losses
+    optimizer, window, ema = step._optimizer, step._window, step._ema
+    count, losses = optimizer._count, window.losses
     averaged = frozenset(ema.shadows.by_identity if ema else ())
     try:
         grads, weights, factor = window.gradients(step._objective.weights)
@@ -49,7 +49,7 @@ def update(step: TrainOneStep) -> None:
             step._ranks.after_update(step)
     finally:
         unsettled = optimizer._unsettled
-        stands = unsettled is not None or optimizer.step_count > count
+        stands = unsettled is not None or optimizer._count > count
         window.close(applied=stands)
         if ema is not None and not stands:
             ema.shadows.keep_only(averaged)  # A weight can still be overwritten before its first update.
@@ -63,11 +63,11 @@ def settle(step: TrainOneStep) -> None:
     """Wait for what a step with sync=False has queued, on this optimizer, and finish this step's last call."""
     ahead = step._lookahead
     if ahead is None or (owed := ahead.owed) is None:
-        step.optimizer._settle()
+        step._optimizer._settle()
         return
     with Uninterrupted():
         try:
-            step.optimizer._settle()
+            step._optimizer._settle()
         finally:  # The alarm for a skip can raise.
             if owed.report is not None:
                 ahead.owed = None
@@ -75,7 +75,7 @@ def settle(step: TrainOneStep) -> None:
 
 
 def _apply(step: TrainOneStep, grads: Gradients, weights: Sequence[Tensor], factor: float | None) -> UpdateReport:
-    optimizer, window, ahead = step.optimizer, step._window, step._lookahead
+    optimizer, window, ahead = step._optimizer, step._window, step._lookahead
     may_overflow = functools.partial(step._loss_scale.can_explain_overflow, window.losses)
     apply = functools.partial(optimizer._apply, grads, weights, step._clip, True, factor, may_overflow)
     if ahead is None or step._observer.reads_results or (moved := ahead.moved(window.statistics, weights)) is None:

@@ -115,7 +115,7 @@ fetch:
 )
 _WORTH_FETCHING = 64  # Tensors.
 _Loop = tuple[tuple[str, ...], str]
-_Test = Callable[[list[Any]], bool]
+_Test = Callable[..., bool]  # Of some tensors.
 
 
 class Scan:
@@ -129,7 +129,9 @@ class Scan:
     ) -> None:
         """A tensor's object holds a pointer to the rest of it at `offset`."""
         self._count, self._screen, self._expected = len(tensors), screen, b""
-        self.addresses, self._facts = np.zeros(self._count, np.int64), np.zeros(facts, np.int64)
+        self._readings = np.zeros(self._count + facts, np.int64)
+        self.addresses, self._facts = self._readings[: self._count], self._readings[self._count :]
+        self._compared = self._facts
         self._scan, self._kind = self._bound(loop, given), type(tensors[0])
         fetches = self._count >= _WORTH_FETCHING
         self._fetch = self._bound(_FETCH, [offset, id(self._kind), object.__basicsize__ - 8]) if fetches else None
@@ -142,9 +144,13 @@ class Scan:
         if self._fetch:
             self._fetch(tensors)
         try:
-            return bool(self._screen(tensors) and self._scan(tensors)) and self._facts.tobytes() == self._expected
+            return bool(self._screen(*tensors) and self._scan(tensors)) and self._compared.tobytes() == self._expected
         except Exception:  # DLPack's way to refuse a tensor. Describing it will say what is wrong.
             return False
+
+    def pin(self) -> None:
+        """From now on the tensors must also be where they last were."""
+        self._compared, self._expected = self._readings, self._readings.tobytes()
 
     def _bound(self, loop: _Loop, given: Sequence[int]) -> Callable[[list[Any]], int]:
         start, item = self._facts.ctypes.data, _address(ctypes.pythonapi.PyList_GetItem)

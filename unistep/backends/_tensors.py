@@ -165,6 +165,8 @@ class Tensors(abc.ABC):
             return int(limit)
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
+    lends_threads = False  # Whether `run_on_threads` can succeed.
+
     def run_on_threads(self, function: int, argument: int, threads: int) -> bool:
         """Call a C function once on each of the framework's own threads. False if it cannot lend them."""
         return False

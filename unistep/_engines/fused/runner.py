@@ -15,7 +15,7 @@ from unistep._engines.fused.passes import reducing_passes, reduction_rows
 from unistep._engines.fused.tables import lay_out
 from unistep._engines.sites import combine
 from unistep._engines.slots import Cohort, Task
-from unistep._tracing.program import Site
+from unistep._tracing.program import GRADIENT_NORM, Site
 from unistep.backends._tensors import Array, Tensors
 
 # Reductions are taken over chunks of a fixed size and combined in order, so threads cannot change a result.
@@ -81,7 +81,10 @@ class FusedRunner:
         }.items():
             self._job[field] = value
         self._writing_job = (ctypes.c_int64 * len(Job))(*self._job)
-        self._most_threads = max(1, self._elements // threads.ELEMENTS_PER_THREAD)
+        least = threads.ELEMENTS_PER_THREAD if tensors.lends_threads else threads.ELEMENTS_PER_POOL_THREAD
+        self._most_threads = max(1, self._elements // least)
+        # As with the guard and a global clip. No tensor then needs its own part of that norm.
+        self.reduces_only_the_norm = len(rows) == 1 and GRADIENT_NORM in self._sites and not self._passes[0][2]
         self._make_batches(1)
 
     def _make_batches(self, thread_count: int) -> None:
@@ -113,11 +116,16 @@ class FusedRunner:
         if site not in self._sites:
             return None
         self._reduce(totals, before=site)
-        operation, by_chunk = self._sites[site]
-        if len(by_chunk) <= _FEW_CHUNKS:
-            return combine(operation, by_chunk.tolist())
-        with np.errstate(all="ignore"):
-            return float(_COMBINE[operation].reduce(by_chunk))
+        return _combined(*self._sites[site])
+
+    def whole(self, guard: bool) -> float:
+        """All of an update that `reduces_only_the_norm`, which it gives, and in which no other runner has a part."""
+        self._launch(self._functions[0], self._job)
+        norm = _combined(*self._sites[GRADIENT_NORM])
+        if norm < math.inf or not guard:
+            self._totals[:] = (norm,) * len(self._sites)
+            self._launch(self._functions[1], self._writing_job)
+        return norm
 
     def write(self, totals: Mapping[Site, float]) -> None:
         self._reduce(totals, before=None)
@@ -143,4 +151,14 @@ class FusedRunner:
 
     def _launch(self, function: jit.Function, job: Any) -> None:
         job[0] = 0  # Job.NEXT_BATCH
-        threads.run(self._tensors, function, ctypes.addressof(job), self._threads, self._elements)
+        if self._threads == 1:
+            function.call(job)
+        elif not self._tensors.run_on_threads(function.address, address := ctypes.addressof(job), self._threads):
+            threads.run(function, address, self._threads, self._elements)
+
+
+def _combined(operation: str, by_chunk: Array) -> float:
+    if len(by_chunk) <= _FEW_CHUNKS:
+        return combine(operation, by_chunk.tolist())
+    with np.errstate(all="ignore"):
+        return float(_COMBINE[operation].reduce(by_chunk))

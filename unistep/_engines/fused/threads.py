@@ -1,4 +1,4 @@
-"""Runs a kernel on several threads."""
+"""Runs a kernel on several threads, where the framework cannot lend its own."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from unistep._engines.fused.jit import Function
-from unistep.backends._tensors import Tensors
 
 # The fewest elements that repay a thread: one of the framework's that is awake, or one of ours that sleeps.
 ELEMENTS_PER_THREAD = 1 << 14
@@ -20,9 +19,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="unistep")
 
 
-def run(tensors: Tensors, function: Function, job: int, threads: int, elements: int) -> None:
-    if threads > 1 and tensors.run_on_threads(function.address, job, threads):
-        return
+def run(function: Function, job: int, threads: int, elements: int) -> None:
     helpers = min(threads, elements // ELEMENTS_PER_POOL_THREAD) - 1
     if helpers <= 0:
         function.call(job)

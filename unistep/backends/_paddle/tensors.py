@@ -53,7 +53,7 @@ class PaddleTensors(Tensors):
             return None
         kinds = list(map(type, tensors))
 
-        def screen(others: list[Tensor]) -> bool:
+        def screen(*others: Tensor) -> bool:
             return list(map(type, others)) == kinds and all(map(_is_dense, others)) and all(map(_has_memory, others))
 
         return _scanning.by_dlpack(tensors, self.addresses(tensors), screen, paddle.Tensor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -94,7 +94,7 @@ class TorchBackend(LayerTreeBackend):
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         if torch.is_inference_mode_enabled():
             raise UnsupportedError("There are no gradients inside torch.inference_mode(). Call the step outside it.")
-        with torch.enable_grad():
+        with _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
             inputs = [tensor.detach().requires_grad_() for tensor in problem.inputs]
             # From its forward pass to its backward pass, FSDP2 has other parameters in its weights' places.
             before = problem.weights() if autograd.is_distributed() and not (inputs or problem.places) else []
@@ -109,6 +109,7 @@ class TorchBackend(LayerTreeBackend):
         return autograd.gradients(loss, weights)
 
 
+_AS_IT_IS = nullcontext()
 _is_lazy, _Weight = torch.nn.parameter.is_lazy, torch.nn.Parameter
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -19,6 +20,8 @@ _WORTH_A_HOOK = 1 << 17  # In elements.
 # So the last gradient of a pass is kept until the next has ended. A larger one than this is not in the heap.
 _TOP_OF_HEAP: list[Tensor] = []
 _IN_HEAP = 1 << 25
+_CAN_DISTRIBUTE = torch.distributed.is_available()
+_NAME = operator.attrgetter("__name__")
 _ON_HOOKS: ContextVar[Callable[[], None] | None] = ContextVar("on_hooks", default=None)
 
 
@@ -29,10 +32,11 @@ def gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tens
         return [None] * len(targets)
     if _needs_backward(loss, bool(places)):
         found = _through_backward(loss, live)
+    elif places and (moves := [(w, places[id(w)]) for w in live if w.numel() >= _WORTH_A_HOOK and id(w) in places]):
+        with _moving_gradients(loss, moves):
+            found = internals.gradients(loss, live)
     else:
-        moves = [(w, places[id(w)]) for w in live if w.numel() >= _WORTH_A_HOOK and id(w) in places] if places else []
-        with _moving_gradients(loss, moves) if moves else contextlib.nullcontext():
-            found = list(torch.autograd.grad(loss, live, allow_unused=True))
+        found = internals.gradients(loss, live)
     if len(live) == len(targets):
         return found
     by_target = dict(zip(map(id, live), found, strict=True))
@@ -40,7 +44,7 @@ def gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tens
 
 
 def is_distributed() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+    return bool(_CAN_DISTRIBUTE and torch.distributed.is_initialized())
 
 
 @contextlib.contextmanager
@@ -98,7 +102,7 @@ def _needs_backward(loss: Tensor, caller_sums: bool) -> bool:
     on_hooks = _ON_HOOKS.get()
     if on_hooks is None and not caller_sums and is_distributed():
         return True
-    is_reentrant = any(kind.__name__ == "CheckpointFunctionBackward" for kind in set(map(type, _graph(loss))))
+    is_reentrant = "CheckpointFunctionBackward" in map(_NAME, set(map(type, _graph(loss))))
     if is_reentrant and on_hooks is not None:
         on_hooks()
     return is_reentrant

@@ -13,6 +13,8 @@ import torch
 from unistep.backends._tensors import Tensor
 
 _FIRST_PROCESS = os.getpid()
+_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_has_torch_function = torch.overrides.has_torch_function
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
@@ -74,6 +76,15 @@ def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
     """Consecutive views of `flat` with the shapes of some tensors, in one call."""
     views: Sequence[Tensor] = torch._utils._unflatten_dense_tensors(flat, like)
     return views
+
+
+def gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Tensor | None]:
+    """`autograd.grad` with `allow_unused`, past the Python in which that sorts out its arguments, tensor by tensor."""
+    inputs = tuple(targets)
+    is_usual = loss.is_floating_point() and loss.numel() == 1 and not _has_torch_function((loss, *inputs))
+    if _run_backward is None or not is_usual:
+        return list(torch.autograd.grad(loss, inputs, allow_unused=True))
+    return list(_run_backward((loss,), (torch.ones_like(loss),), False, False, inputs, True, accumulate_grad=False))
 
 
 def backward_pass_number() -> int:

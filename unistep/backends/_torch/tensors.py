@@ -13,11 +13,10 @@ from unistep._errors import InvalidValueError
 from unistep.backends import _scanning
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket
-from unistep.backends._kernels import Accelerator
 from unistep.backends._memory import is_read_only
 from unistep.backends._packing import Packer
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._torch import internals, kernels
+from unistep.backends._torch import internals
 from unistep.backends._torch.buckets import TorchBucket
 from unistep.backends._torch.packing import TorchPacker
 from unistep.backends._wrapping import Shard
@@ -85,7 +84,7 @@ class TorchTensors(Tensors):
         interface = internals.c_interface(tensors[0]) if guard and tensors else None
         if guard is None or interface is None:
             return None
-        return _scanning.by_getters(tensors, self.addresses(tensors), lambda others: guard(*others), *interface)
+        return _scanning.by_getters(tensors, self.addresses(tensors), guard, *interface)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, tensors))
@@ -112,14 +111,9 @@ class TorchTensors(Tensors):
         torch.autograd.graph.increment_version(weights)
         torch.clear_autocast_cache()
 
-    def thread_count(self) -> int:
-        return int(torch.get_num_threads())
-
-    def run_on_threads(self, function: int, argument: int, threads: int) -> bool:
-        return internals.run_on_openmp(function, argument, threads)
-
-    def accelerator(self, device: str) -> Accelerator | None:
-        return kernels.accelerator(device)
+    lends_threads = True
+    thread_count = staticmethod(torch.get_num_threads)
+    run_on_threads = staticmethod(internals.run_on_openmp)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         tensor = tensor.detach().full_tensor().clone() if is_dtensor(tensor) else tensor.detach().to_dense()
