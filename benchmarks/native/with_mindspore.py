@@ -30,7 +30,7 @@ def _side(name, wrap, arrays, gradient_sets):
     current = []
 
     @wrap
-    def apply(grads):
+    def apply(*grads):  # A tuple would be a constant, for which jit compiles afresh.
         return optimizer(ops.clip_by_global_norm(grads, CLIP_NORM))
 
     def prepare(number):
@@ -38,7 +38,7 @@ def _side(name, wrap, arrays, gradient_sets):
         wait(current[0])
 
     def update():
-        apply(current[0])
+        apply(*current[0])
         wait(weights)
 
     # AdamWeightDecay has no bias correction.

@@ -33,7 +33,7 @@ class FlatResults:
         if self._are_plain:
             return parts
         rest = iter(parts)
-        return [next(rest) if form is _PLAIN else form and _composite(*form, rest) for form in self._forms]
+        return [next(rest) if form is _PLAIN else form and _composite(rest, *form) for form in self._forms]
 
 
 def _form(result: Any) -> Any:
@@ -44,5 +44,5 @@ def _form(result: Any) -> Any:
     return tf.type_spec_from_value(result), len(tf.nest.flatten(result, expand_composites=True))
 
 
-def _composite(spec: Any, count: int, parts: Iterator[Tensor]) -> Any:
+def _composite(parts: Iterator[Tensor], spec: Any, count: int) -> Any:
     return tf.nest.pack_sequence_as(spec, list(itertools.islice(parts, count)), expand_composites=True)

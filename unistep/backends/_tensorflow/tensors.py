@@ -111,7 +111,7 @@ class TensorFlowTensors(Tensors):
         return np.array((tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor).numpy())
 
     def item(self, scalar: Tensor) -> Any:
-        is_plain = type(scalar) is internals.EAGER_TENSOR and scalar.dtype is not tf.bfloat16
+        is_plain = internals.are_eager([scalar]) and scalar.dtype is not tf.bfloat16
         return scalar.numpy() if is_plain else super().item(scalar)
 
     def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
