@@ -170,7 +170,8 @@ def members(cls: type, public: dict[str, Any]) -> Iterator[str]:
     inherited = {name for base in ours[1:] if base in public.values() for name in dir(base)}
     given = inspect.signature(cls).parameters if arguments(cls) else ()
     if cls.__name__ in HANDED_OUT and (issubclass(cls, tuple) or dataclasses.is_dataclass(cls)):
-        fields = [f"`.{name}`" for name in inspect.signature(cls).parameters if not name.startswith("_")]
+        names = dict.fromkeys([*inspect.signature(cls).parameters, *inspect.get_annotations(cls)])
+        fields = [f"`.{name}`" for name in names if not name.startswith("_")]
         yield row("&emsp;" + ", ".join(fields), "Its fields.")
     for name in dict.fromkeys(name for base in ours for name in vars(base)):
         member = inspect.getattr_static(cls, name)
