@@ -431,3 +431,25 @@ except unistep.MissingFrameworkError as error:
 def test_jax_alone_does_not_bring_in_flax(framework):
     assert "pip install 'unistep[jax]'" in processes.output("-c", WITHOUT_FLAX)
     assert processes.output("-c", "import unistep; print(unistep.BACKEND)", UNISTEP_BACKEND=" JAX ") == "jax"
+
+
+def test_passes_that_fail_after_they_were_queued_change_no_weight(framework, engine):
+    import jax
+
+    def checked(rows):
+        if rows.max() > 9:
+            raise ValueError("Too large.")
+        return rows
+
+    weight = framework.weight(np.zeros(300))
+
+    def loss(rows):
+        rows = jax.pure_callback(checked, jax.ShapeDtypeStruct(rows.shape, rows.dtype), rows @ rows)
+        return (weight * rows[0]).sum()
+
+    step = TrainOneStep(loss, SGD(1.0, engine=engine), [weight], compile=True)
+    step(np.eye(300))
+    with pytest.raises(Exception, match="Too large"):
+        step(4 * np.eye(300))
+    step(np.eye(300))
+    assert (framework.numpy(weight)[0], step.optimizer.step_count) == (-2, 2)

@@ -21,20 +21,20 @@ class Losses:
         if callable(loss):
             self._unread.append((loss, counts))
         else:
-            self._read()
+            self.read()
             self._take(loss, counts)
 
     @property
     def last(self) -> Loss:
-        self._read()
+        self.read()
         return self._last
 
     @property
     def are_finite(self) -> bool:
-        self._read()
+        self.read()
         return self._are_finite
 
-    def _read(self) -> None:
+    def read(self) -> None:
         for read, counts in self._unread:
             self._take(read(), counts)
         self._unread.clear()

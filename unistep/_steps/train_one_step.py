@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import is_
@@ -24,6 +25,7 @@ from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
 from unistep._steps.observer import Observer
 from unistep._steps.parallel import choice
+from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.passes import CompileChoice
 from unistep._steps.updating import StepReport
 from unistep._steps.window import MicroBatch, Window
@@ -159,7 +161,6 @@ class TrainOneStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         objective, window, ranks, ahead = self._objective, self._window, self._ranks, self._lookahead
-        tensors = objective.backend.tensors
         self._check_ready()
         if ahead and ahead.settles_first:
             updating.settle(self)
@@ -170,7 +171,7 @@ class TrainOneStep:
             statistics, owes_undo = objective.remember_statistics(), True
             try:
                 (loss, aux, grads, weights), scale = ranks.differentiate(self, args, kwargs, share)
-                value = tensors.read_later(loss) if ahead else tensors.item(loss)
+                value = self._read_loss(loss)
                 updating.settle(self)
                 with Uninterrupted():
                     self._bind(weights)
@@ -179,13 +180,14 @@ class TrainOneStep:
                         owes_undo = False
                         continue
                     window.add(batch)
+                    losses = window.losses
                     owes_undo = False
                     self._after_batch(batch)
             finally:
                 if owes_undo:
                     with Uninterrupted():
                         statistics.undo()
-            loss = loss if ahead else batch.loss
+            loss = loss if ahead else losses.last
             return (loss, aux) if objective.has_aux else loss
 
     def flush(self) -> StepReport | None:
@@ -248,6 +250,15 @@ class TrainOneStep:
         with self._ranks.together(LOADING):
             checked = as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state)
         return saving.load(self, *checked)
+
+    def _read_loss(self, loss: Tensor) -> Any:
+        """The loss of a `MicroBatch`. Reading it shows whether passes that were only queued have failed."""
+        tensors = self._objective.backend.tensors
+        if self._lookahead:
+            return tensors.read_later(loss)
+        if tensors.passes_run_behind and self._window.size == 1 and type(self._ranks) is Ranks:
+            return functools.partial(tensors.item, loss)  # The update reads it between its checks and its write.
+        return tensors.item(loss)
 
     def _after_batch(self, batch: MicroBatch) -> None:
         self._observer.after_batch(batch.total_share)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from unistep._interrupts import Uninterrupted
-from unistep.optimizers._unsettled import UpdateReport
 from unistep._steps.lookahead import Owed
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
+from unistep.optimizers._unsettled import UpdateReport
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
@@ -78,7 +78,9 @@ def _apply(step: TrainOneStep, grads: Gradients, weights: Sequence[Tensor], fact
     optimizer, window, ahead = step._optimizer, step._window, step._lookahead
     may_overflow = functools.partial(step._loss_scale.can_explain_overflow, window.losses)
     apply = functools.partial(optimizer._apply, grads, weights, step._clip, True, factor, may_overflow)
-    if ahead is None or step._observer.reads_results or (moved := ahead.moved(window.statistics, weights)) is None:
+    if ahead is None:
+        return apply(before_write=window.losses.read)
+    if step._observer.reads_results or (moved := ahead.moved(window.statistics, weights)) is None:
         return apply()
     report = apply(ahead.note_wait)
     if optimizer._unsettled is not None and (gate := optimizer._unsettled.queued.gate):

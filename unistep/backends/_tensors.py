@@ -312,6 +312,8 @@ class Tensors(abc.ABC):
 
     # Whether the function from `read_later` waits only for its own scalar, and not for what was queued after it.
     reads_out_of_turn = False
+    # Whether a step's passes are still running when their call returns, so that an update's checks can overlap them.
+    passes_run_behind = False
     # The root of two scalars' summed squares, in one operation that does not overflow.
     hypot: Callable[[Tensor, Tensor], Tensor] | None = None
 

@@ -214,6 +214,7 @@ class Optimizer(Configurable, abc.ABC):
         may_overflow: Callable[[], bool] | None = None,
         note_wait: Callable[[str], None] | None = None,
         gate: Gate | None = None,
+        before_write: Callable[[], None] | None = None,
     ) -> UpdateReport:
         """One update. The other arguments are a step's.
 
@@ -222,6 +223,7 @@ class Optimizer(Configurable, abc.ABC):
 
         With `note_wait` the update is left in `_unsettled` if a device can decide it, and the report says nothing.
         `note_wait` hears of any wait for a device. `gate` is for a rule without state or guard, which it can stop.
+        `before_write` runs once the pairs have been checked, and stops the update by raising.
         """
         planner, guard = self._planner, self.on_nonfinite != "ignore"
         with planner.lock:
@@ -233,6 +235,8 @@ class Optimizer(Configurable, abc.ABC):
             if plan is None:
                 return UpdateReport(0.0 if guard or measure else None, lr, False, False)
             settings = recipes.settings(lr, self._count, factor)
+            if before_write is not None:
+                before_write()
             if (note_wait or gate) and isinstance(plan, Plan):
                 if note_wait and plan.why_it_waits:
                     note_wait(plan.why_it_waits)

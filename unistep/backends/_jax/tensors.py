@@ -192,7 +192,7 @@ class JaxTensors(Tensors):
         recording = RECORDING.get()
         (super().when if recording is None else recording.when)(condition, action)
 
-    reads_out_of_turn = True
+    reads_out_of_turn = passes_run_behind = True
 
     def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
         array = value_of(scalar)
