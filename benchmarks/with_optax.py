@@ -4,16 +4,11 @@ import numpy as np
 
 from benchmarks import timing
 from benchmarks.native import CLIP_NORM, LR, WEIGHT_DECAY
+from benchmarks.suites import clipped_adamw
 from unistep import TrainOneStep, WithLoss
-from unistep.clipping import ClipByGlobalNorm
-from unistep.optimizers import AdamW
 
 CHECKED_STEPS, TOLERANCE = 5, 1e-4
 NNX, BY_HAND, AS_OPTAX = "`nnx.jit`", "`jax.jit`, donating", "`as_optax` in that"
-
-
-def _adamw():
-    return AdamW(LR, weight_decay=WEIGHT_DECAY, grad_clip=ClipByGlobalNorm(CLIP_NORM))
 
 
 def _sides(make, batch):
@@ -33,7 +28,7 @@ def _sides(make, batch):
 
     def ours():
         model = make()
-        step = TrainOneStep(WithLoss(model, loss_fn), _adamw())
+        step = TrainOneStep(WithLoss(model, loss_fn), clipped_adamw())
         return side("unistep", lambda: step(*batch), lambda: nnx.state(model))
 
     def with_nnx():
@@ -65,7 +60,7 @@ def _sides(make, batch):
 
         return side(name, update, lambda: carried[0])
 
-    return [ours(), with_nnx(), by_hand(BY_HAND, native), by_hand(AS_OPTAX, as_optax(_adamw()))]
+    return [ours(), with_nnx(), by_hand(BY_HAND, native), by_hand(AS_OPTAX, as_optax(clipped_adamw()))]
 
 
 def _largest_difference(sides):

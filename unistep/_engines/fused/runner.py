@@ -47,7 +47,7 @@ class FusedRunner:
         places = {cohort: place * width for place, cohort in enumerate(dict.fromkeys(cohorts))}
         self._cohorts = [(cohort, slice(start, start + width)) for cohort, start in places.items()]
         self._scalars: Any = (ctypes.c_double * (width * len(places)))()
-        self._totals = (ctypes.c_double * len(program.sites))()
+        self._totals: Any = (ctypes.c_double * len(program.sites))()
 
         self._state = [[task.slot.state[entry.name] for entry in program.tensors] for task in tasks]
         addresses = [[array.ctypes.data for array in state] for state in self._state]
@@ -123,7 +123,7 @@ class FusedRunner:
         self._launch(self._functions[0], self._job)
         norm = _combined(*self._sites[GRADIENT_NORM])
         if norm < math.inf or not guard:
-            self._totals[:] = (norm,) * len(self._sites)
+            self._totals[:] = [norm] * len(self._sites)
             self._launch(self._functions[1], self._writing_job)
         return norm
 
