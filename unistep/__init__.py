@@ -32,11 +32,11 @@ from unistep._version import __version__ as __version__
 from unistep.backends._registry import SELECTED as _SELECTED
 
 # What a plain step does not need is imported on first use.
-_MODULES = ("callbacks", "inverse", "metrics", "parallel")
+_MODULES = ("callbacks", "inverse", "metrics", "parallel", "porting")
 _CLASSES = {"History": "unistep._model.history", "Model": "unistep._model.model"}
 
 if _typing.TYPE_CHECKING:
-    from unistep import callbacks, inverse, metrics, parallel
+    from unistep import callbacks, inverse, metrics, parallel, porting
     from unistep._model.history import History
     from unistep._model.model import Model
 else:
@@ -89,6 +89,7 @@ __all__ = [
     "named_weights",
     "optimizers",
     "parallel",
+    "porting",
     "schedules",
     "to_numpy",
     "trainable_weights",

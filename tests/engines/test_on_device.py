@@ -151,3 +151,22 @@ def test_a_buffer_that_grows_is_put_back_by_the_host_with_a_warning(there):
     with pytest.warns(UnistepWarning, match="In spite of sync=False.*buffers"):
         step(np.array([5.0]))
     assert model.seen.tolist() == [0, 5]
+
+
+def test_a_buffer_on_the_cpu_or_a_batch_weight_on_the_device_says_that_it_waits(framework, there):
+    def make(**options):
+        model = there.module(lambda self, x: (self.weight * x).sum(), weight=there.weight([0.0]))
+        return model, TrainOneStep(model, SGD(), sync=False, **options)
+
+    (model, buffered), (_, weighed) = make(), make(batch_weight=lambda x: x.sum())
+    model.register_buffer("calls", framework.tensor(0))
+    for step, cause in ((buffered, "buffers"), (weighed, "batch_weight")):
+        step(there.tensor([1.0]))
+        with pytest.warns(UnistepWarning, match=f"In spite of sync=False.*{cause}"):
+            step(there.tensor([1.0]))
+
+
+def test_a_reversed_batch_of_one_reaches_the_device(there):
+    weight = there.weight([0.0, 0.0])
+    TrainOneStep(lambda x: (weight * x).sum(), SGD(1.0), [weight])(np.array([[1, 2]], "float32")[::-1])
+    assert weight.tolist() == [-1, -2]

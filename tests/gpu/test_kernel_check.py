@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.gpu import interpreter
+from tests.steps import small
 from unistep import UnistepWarning, UnsupportedError
 from unistep._engines.gpu import arithmetic, check, codegen, jit
 from unistep.clipping import ClipByGlobalNorm
@@ -63,6 +64,15 @@ def test_a_faulty_kernel_never_touches_a_weight(gpu, afresh, fault):
     assert_allclose(gpu.numpy(weight), [-2 * 3 / 4, 2 * 4 / 5], rtol=1e-6)
     assert optimizer.engines()["w"].engine == "ops"
     assert "Triton" in optimizer.engines()["w"].reason or "trial" in optimizer.engines()["w"].reason
+
+
+def test_sums_and_averages_need_no_triton_under_the_ops_engine(gpu, afresh):
+    remove_triton(afresh)
+    step, weight = small.linear(gpu, SGD(1.0, engine="ops"), accumulate=2, ema=0.5)
+    for value in (2, 6):
+        step(small.rows(value))  # A warning of a fallback would raise.
+    with step.averaged_weights():
+        assert_array_equal(gpu.numpy(weight), [-2])
 
 
 def test_the_check_draws_none_of_the_users_random_numbers(gpu, afresh):

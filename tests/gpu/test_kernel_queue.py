@@ -7,6 +7,7 @@ import pytest
 
 from tests import reference
 from unistep import UnsupportedError
+from unistep.backends import _registry
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, AdamW, Lamb
 
@@ -74,8 +75,9 @@ def test_the_host_runs_many_updates_ahead_without_waiting(cuda, own_stream):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_an_update_refuses_to_be_captured_in_a_graph(cuda):
-    torch, pairs, optimizer = cuda.library, [(cuda.tensor([1]), cuda.weight([0]))], SGD(1.0, on_nonfinite="ignore")
+def test_an_update_refuses_to_be_captured_in_a_graph(cuda, engine):
+    torch, pairs = cuda.library, [(cuda.tensor([1]), cuda.weight([0]))]
+    optimizer = SGD(1.0, on_nonfinite="ignore", engine=engine)
     optimizer.apply_gradients(pairs)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UnsupportedError, match="CUDA graph"):
         optimizer.apply_gradients(pairs)
@@ -89,3 +91,16 @@ def test_torchs_modes_do_not_reach_the_tables(cuda):
         with mode:
             optimizer.apply_gradients(pairs)
     np.testing.assert_allclose(cuda.numpy(pairs[0][1]), -2, rtol=1e-6)
+
+
+def test_torch_offers_a_cuda_device_to_the_kernels(framework, monkeypatch):
+    """The interpreter's tests bring a device of their own, and would not notice if torch's were never asked for."""
+    from unistep.backends._torch import kernels
+
+    torch, tensors = framework.library, _registry.load("torch").tensors
+    monkeypatch.setattr(kernels, "accelerator", kernels.accelerator.__wrapped__)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
+    assert tensors.accelerator("cuda:0").capability == 90
+    assert tensors.accelerator("cpu") is None

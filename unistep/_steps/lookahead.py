@@ -16,6 +16,9 @@ from unistep.backends._backend import Backend, Statistics
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._unsettled import Unsettled, UpdateReport
 
+# By device and type: tensors, each with its earlier value, and their sizes.
+_Moved = dict[tuple[str, str], list[tuple[tuple[Tensor, Tensor], int]]]
+
 
 class Owed(NamedTuple):
     """What a step needs to finish a call once it may wait for it."""
@@ -54,24 +57,26 @@ class Lookahead:
         if self._waits == 2:
             warn(f"In spite of sync=False this step waits for the device, because {why}. sync=True silences this.")
 
-    def moved(self, statistics: Statistics | None, weights: Sequence[Tensor]) -> Sequence[tuple[Tensor, Tensor]] | None:
+    def moved(self, statistics: Statistics | None, weights: Sequence[Tensor]) -> _Moved | None:
         """What `put_back_if_skipped` takes, or None if only the host can undo the window's passes."""
         if statistics is None or (statistics.pairs is None and not statistics.values):
-            return ()
-        pairs = statistics.pairs() if statistics.pairs else None
-        tensors = self._backend.tensors
-        if pairs is None and not all(tensors.is_host(tensors.describe(weight).device) for weight in weights):
-            self.note_wait("only the host can put back what its forward pass does to the model's buffers")
-        return pairs
-
-    def put_back_if_skipped(self, pairs: Sequence[tuple[Tensor, Tensor]], gate: Gate) -> None:
-        """Each pair is a tensor and its earlier value. The device decides which it is left with."""
-        tensors, where, alike = self._backend.tensors, self._backend.tensors.library.where, defaultdict(list)
-        for tensor, old in pairs:
+            return {}
+        tensors, pairs = self._backend.tensors, statistics.pairs() if statistics.pairs else None
+        alike: _Moved = defaultdict(list)
+        for tensor, old in pairs or ():
             info = tensors.describe(tensor)
             if info.size and not tensors.why_not_writable(tensor, info):
                 alike[info.device, info.dtype].append(((tensor, old), info.size))
-        for (device, _), sized in alike.items():
+        needs_host = pairs is None or any(tensors.is_host(device) for device, _ in alike)
+        if needs_host and not all(tensors.is_host(tensors.describe(weight).device) for weight in weights[:1]):
+            self.note_wait("only the host can put back what its forward pass does to the model's buffers")
+            return None
+        return None if pairs is None else alike
+
+    def put_back_if_skipped(self, moved: _Moved, gate: Gate) -> None:
+        """The device decides whether each tensor is left with its earlier value."""
+        tensors, where = self._backend.tensors, self._backend.tensors.library.where
+        for (device, _), sized in moved.items():
             packer = tensors.packer(device)
             with tensors.evaluating(device):
                 go = (gate.norm if device == gate.device else tensors.moved(gate.norm, device)) < math.inf

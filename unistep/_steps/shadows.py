@@ -33,6 +33,7 @@ class Shadows:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.by_identity: dict[int, Shadow] = {}
+        self.leader: Optimizer | None = None  # The step's. If it keeps clear of a GPU's kernels, so do the shadows.
         self._names: dict[int, str] = {}
         self._forget()
 
@@ -42,11 +43,11 @@ class Shadows:
         self._last: tuple[Sequence[Tensor], Callable[[], bool]] = ((), lambda: True)
 
     def __getstate__(self) -> object:
-        return self.backend, list(self.by_identity.values())  # Copied weights have new identities.
+        return self.backend, self.leader, list(self.by_identity.values())  # Copied weights have new identities.
 
-    def __setstate__(self, state: tuple[Backend, list[Shadow]]) -> None:
-        self.backend, self._names = state[0], {}
-        self.by_identity = {self.backend.tensors.identity(shadow.weight): shadow for shadow in state[1]}
+    def __setstate__(self, state: tuple[Backend, Optimizer | None, list[Shadow]]) -> None:
+        self.backend, self.leader, self._names = state[0], state[1], {}
+        self.by_identity = {self.backend.tensors.identity(shadow.weight): shadow for shadow in state[2]}
         self._forget()
 
     def track(self, infos: Sequence[WeightInfo]) -> dict[int, int]:
@@ -116,5 +117,13 @@ class Shadows:
             for shadow in self.by_identity.values():
                 if shadow.info.dtype in HALF_TYPES:
                     optimizer._planner.roster.member(shadow.tensor).narrow_type = shadow.info.dtype
+        if self._rules[rule].engine != (engine := self._engine()):
+            self._rules[rule].engine = engine
         self._rules[rule]._edit("lr", factor)
         self._rules[rule]._apply(list(sources), targets, gate=gate)
+
+    def _engine(self) -> str:
+        if self.leader is None or self.leader.engine != "ops":
+            return "auto"
+        devices = {shadow.info.device for shadow in self.by_identity.values()}
+        return "ops" if any(map(self.backend.tensors.accelerator, devices)) else "auto"

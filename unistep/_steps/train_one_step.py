@@ -115,6 +115,9 @@ class TrainOneStep:
         is_spread = wrapping is not None or self._ranks.comm.size > 1
         self._lookahead = Lookahead.chosen(sync, backend, self._loss_scale, is_spread)
         self._ema = None if ema is None else MovingAverage(backend, ema)
+        self._window.sums.shadows.leader = optimizer
+        if self._ema is not None:
+            self._ema.shadows.leader = optimizer
         self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
         self._last: StepReport | None = None
         self._bound: Sequence[Tensor] = ()
@@ -166,7 +169,7 @@ class TrainOneStep:
             updating.settle(self)
         args, kwargs = self._passes.whole_batch(args, kwargs)
         self._observer.before_batch(args, kwargs)
-        share = window.share_of(args, kwargs)
+        share = window.share_of(args, kwargs, ahead.note_wait if ahead else None)
         while True:  # It goes round again only if the pass has made weights, which then get rank 0's values.
             statistics, owes_undo = objective.remember_statistics(), True
             try:

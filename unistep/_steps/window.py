@@ -16,9 +16,11 @@ from unistep._steps.sums import GradientSums
 from unistep.backends._backend import Backend, Gradients, Statistics
 from unistep.backends._tensors import Tensor
 
+_NoteWait = Callable[[str], None] | None
+
 
 class MicroBatch(NamedTuple):
-    loss: Any  # A NumPy scalar; or under sync=False, a function that waits for one.
+    loss: Any  # A NumPy scalar; or a function that waits for one.
     grads: Gradients  # Of the scaled loss.
     weights: list[Tensor]
     loss_scale: float
@@ -64,18 +66,21 @@ class Window:
         """The whole batch would count a weight's regularizer once, and a mean does that by itself."""
         return self.reduction == "mean" or not self.total_share
 
-    def weigh(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
+    def weigh(self, args: Sequence[Any], kwargs: Mapping[str, Any], note_wait: _NoteWait = None) -> float:
         """What a batch counts for in a mean: what `batch_weight` says, or else its size."""
         tensors = self._backend.tensors
         if self._batch_weight is None:
             return batch_size(tensors, (args, kwargs))
         share = self._batch_weight(*args, **kwargs)
         if (tensors.owns(share) or isinstance(share, np.ndarray)) and math.prod(share.shape) == 1:
+            device = tensors.describe(share).device if note_wait and tensors.owns(share) else ""
+            if note_wait and device and not tensors.is_host(device):
+                note_wait(f"batch_weight gives a tensor on {device}, where a number would do")
             share = (tensors.to_numpy(share) if tensors.owns(share) else share).item()
         return _checks.number("The result of batch_weight", share, at_least=0)
 
-    def share_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
-        return self.weigh(args, kwargs) if self._always_weighs and self.reduction == "mean" else 1.0
+    def share_of(self, args: Sequence[Any], kwargs: Mapping[str, Any], note_wait: _NoteWait) -> float:
+        return self.weigh(args, kwargs, note_wait) if self._always_weighs and self.reduction == "mean" else 1.0
 
     def add(self, batch: MicroBatch) -> None:
         """Take a micro-batch in whole, or raise and stay as before."""

@@ -44,10 +44,12 @@ class WithLoss(_networks.Composite):
         self._use(backend)
 
     def forward(self, data: Any, label: Any, *args: Any, **kwargs: Any) -> Any:
+        """The loss of one batch. A subclass overrides this."""
         return self.loss_fn(self.backbone_network(data, *args, **kwargs), label)
 
     @property
     def backbone_network(self) -> Any:
+        """The model."""
         return self._backbone
 
     @property
@@ -63,6 +65,7 @@ class WithLoss(_networks.Composite):
 
     @property
     def trainable_weights(self) -> list[Tensor]:
+        """Those of the model, the loss and a subclass's other networks, as they are now."""
         return _networks.trainable(self._backend, self) if self._backend else []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

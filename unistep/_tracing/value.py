@@ -83,10 +83,12 @@ class Value:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._shape)
 
     @property
@@ -102,6 +104,7 @@ class Value:
         return Value("transpose", (self,), Level.TENSOR, self._shape[::-1], tuple(range(self.ndim))[::-1])
 
     def reshape(self, *shape: int | Shape) -> Value:
+        """The same elements in another shape."""
         sizes = tuple(n for part in shape for n in (part if isinstance(part, tuple) else (part,)))
         try:
             result = np.broadcast_to(False, self._shape).reshape(sizes).shape

@@ -16,7 +16,7 @@ from unistep._engines.runners import Order, home_of, make_runners
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Clock, Cohort, Slot, Task
 from unistep._engines.state import settle_state
-from unistep._errors import UnistepError
+from unistep._errors import UnistepError, UnsupportedError
 from unistep._tracing.program import HALF_TYPES, MASTER, Program, Site
 from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors
 
@@ -50,9 +50,15 @@ def _compare(tensors: Tensors, device: str, program: Program, grad_type: str) ->
             return "Triton is not installed (pip install triton)"
         last_line = str(error).strip().rpartition("\n")[2]
         return f"Triton could not build its kernel ({type(error).__name__}: {last_line})"
+    try:
+        results = trial.results()
+    except RuntimeError as error:  # A GPU reports a kernel's fault at the next wait, and is of no use after it.
+        raise UnsupportedError(
+            f"{device} failed during a trial of unistep's kernel on scratch tensors. Run again with engine='ops'."
+        ) from error
     reference = _Trial(tensors, "cpu", program, grad_type, None)
     reference.run()
-    for (label, dtype, found), (_, _, expected) in zip(trial.results(), reference.results(), strict=True):
+    for (label, dtype, found), (_, _, expected) in zip(results, reference.results(), strict=True):
         turned = np.mean((found < expected) | (found > expected)) if dtype == "bfloat16" else 0.0
         if turned > _MOST_TURNED or not _agree(found, expected, _TOLERANCE[PART_TYPE.get(dtype, dtype)]):
             return f"its GPU kernel and the ops engine gave different values for {label} in a trial"

@@ -21,6 +21,14 @@ def accelerator(device: str) -> Accelerator | None:
     return CudaAccelerator(device) if is_nvidia else None
 
 
+def refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "An update, or a NumPy batch, cannot be captured in a CUDA graph: each replay would use this one's "
+            "numbers. Capture the forward and backward passes on tensors, and update outside the graph."
+        )
+
+
 class CudaAccelerator(Accelerator):
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)
@@ -43,11 +51,7 @@ class CudaAccelerator(Accelerator):
         return torch.empty((), dtype=torch.float64, device=self._device)
 
     def send(self, data: bytes, buffer: Tensor) -> None:
-        if torch.cuda.is_current_stream_capturing():
-            raise UnsupportedError(
-                "An update cannot be captured in a CUDA graph: each replay would use this one's rate and count. "
-                "Capture the forward and backward passes, and update outside the graph."
-            )
+        refuse_capture()
         # torch's allocator hands pinned memory out again only when the copies from it have run.
         pinned = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=True)
         ctypes.memmove(pinned.data_ptr(), data, len(data))

@@ -13,10 +13,11 @@ from unistep._errors import InvalidValueError
 from unistep.backends import _scanning
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket
+from unistep.backends._kernels import Accelerator
 from unistep.backends._memory import is_read_only
 from unistep.backends._packing import Packer
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._torch import internals
+from unistep.backends._torch import internals, kernels
 from unistep.backends._torch.buckets import TorchBucket
 from unistep.backends._torch.packing import TorchPacker
 from unistep.backends._wrapping import Shard
@@ -115,6 +116,9 @@ class TorchTensors(Tensors):
     thread_count = staticmethod(torch.get_num_threads)
     run_on_threads = staticmethod(internals.run_on_openmp)
 
+    def accelerator(self, device: str) -> Accelerator | None:
+        return kernels.accelerator(device)
+
     def to_numpy(self, tensor: Tensor) -> Array:
         tensor = tensor.detach().full_tensor().clone() if is_dtensor(tensor) else tensor.detach().to_dense()
         if not internals.has_memory(tensor):
@@ -139,8 +143,9 @@ class TorchTensors(Tensors):
     def upload(self, array: Array, device: str) -> Tensor:
         if not device.startswith("cuda"):
             return self.from_numpy(array, device)
+        kernels.refuse_capture()
         # A copy from ordinary memory waits for the stream. torch keeps pinned memory until its copy is done.
-        source = torch.from_numpy(np.require(array, requirements=("C", "W")))
+        source = torch.from_numpy(array if _can_lend(array) else np.array(array, order="C"))
         return torch.empty_like(source, pin_memory=True).copy_(source).to(device, non_blocking=True)
 
     def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
@@ -237,6 +242,11 @@ class TorchTensors(Tensors):
 def is_dtensor(thing: object) -> bool:
     """Without importing the class, which is slow."""
     return type(thing).__name__ == "DTensor" and type(thing).__module__.startswith("torch.")
+
+
+def _can_lend(array: Array) -> bool:
+    """torch refuses a negative stride, which NumPy allows a contiguous array on an axis of length one."""
+    return array.flags.c_contiguous and array.flags.writeable and min(array.strides, default=0) >= 0
 
 
 def _guard(tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[..., bool] | None:
