@@ -47,6 +47,7 @@ EXPLAINED_IN = {
 HANDED_OUT = {
     *("CompileChoice", "History", "LoadReport", "StepReport", "EngineChoice", "UpdateReport", "State", "Value", "Run"),
     *("Communicator", "Traffic", "Iterate", "Result", "Bridge", "OptaxState", "OptaxTransformation"),
+    *("Comparison", "Difference", "StepComparison", "Solve", "Solves"),
 }
 WITHOUT_MEMBERS = ("unistep.backends",)  # Its page says which of their members are public.
 

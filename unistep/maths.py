@@ -44,7 +44,7 @@ __all__ = [
     "zeros_like",
 ]
 
-Operand: _typing.TypeAlias = _value.Operand
+Operand: _typing.TypeAlias = Value | float
 """For annotations: a `Value` or a number."""
 
 _Axis = int | tuple[int, ...] | None

@@ -55,6 +55,7 @@ class Comparison:
 
     @property
     def same(self) -> bool:
+        """Whether the runs differ by no more than rounding."""
         return self.difference is None
 
     def __bool__(self) -> bool:

@@ -79,7 +79,7 @@ def as_tensors(tensors: Tensors, nest: Any, weights: Callable[[], Sequence[Tenso
 def _home(tensors: Tensors, weights: Sequence[Tensor]) -> tuple[str, str]:
     """The device and the real type of the first weight. With no weight, NumPy keeps its own type."""
     if not weights:
-        return "", "float64" if tensors.library is np else "float32"
+        return "", "float64" if tensors.owns(np.zeros(0)) else "float32"
     info = tensors.describe(weights[0])
     return info.device, PART_TYPE.get(info.dtype, info.dtype) if info.dtype in ITEM_SIZE else "float32"
 

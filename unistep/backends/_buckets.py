@@ -72,7 +72,7 @@ class HostBucket(Bucket):
         return self._flat
 
     def read(self, buffer: Array) -> list[Tensor]:
-        if self.tensors.library is np:
+        if self.tensors.owns(buffer):
             return self._arrays(buffer)
         return [self.tensors.from_numpy(array, self.device) for array in self._arrays(buffer)]
 

@@ -2,8 +2,19 @@
 
 from unistep._checkpoint.carrying.mapping import FeatureMap
 from unistep._recording.compare import compare
+from unistep._recording.findings import Comparison, Difference, StepComparison
 from unistep.backends._registered import register_layout
 from unistep.porting._bridge import Bridge, bridge
 from unistep.porting._native import from_native
 
-__all__ = ["Bridge", "FeatureMap", "bridge", "compare", "from_native", "register_layout"]
+__all__ = [
+    "Bridge",
+    "Comparison",
+    "Difference",
+    "FeatureMap",
+    "StepComparison",
+    "bridge",
+    "compare",
+    "from_native",
+    "register_layout",
+]

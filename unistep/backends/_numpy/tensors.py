@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
@@ -25,7 +26,8 @@ _MIXED_TRAITS = (
 
 
 class NumpyTensors(Tensors):
-    library = np  # Its functions hand CuPy's arrays over to CuPy's.
+    # NumPy's functions hand CuPy's arrays over to CuPy's. `concat` came with NumPy 2.
+    library = types.SimpleNamespace(**vars(np) | {"concat": np.concatenate})
     traits = (attrgetter("shape", "strides", "dtype", "flags.writeable"),)
     reads_out_of_turn = True
 

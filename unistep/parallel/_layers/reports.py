@@ -28,6 +28,7 @@ class Solves(NamedTuple):
 
     @property
     def critical_path(self) -> int:
+        """The layer steps of both passes together."""
         return sum(solve.critical_path for solve in self if solve is not None)
 
 
