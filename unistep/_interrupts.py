@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import threading
 from types import FrameType
 from typing import Any
 
@@ -26,8 +25,11 @@ class Uninterrupted:
 
     def __enter__(self) -> None:
         # Python runs handlers on the main thread only, and cannot put back one that was set from C.
-        if threading.get_ident() == threading.main_thread().ident and callable(_signals.getsignal(_SIGINT)):
-            self._handler = _signals.signal(_SIGINT, self._note)
+        if callable(_signals.getsignal(_SIGINT)):
+            try:
+                self._handler = _signals.signal(_SIGINT, self._note)
+            except ValueError:
+                return
 
     def __exit__(self, *_: object) -> None:
         if self._handler is not None:

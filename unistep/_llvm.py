@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 import threading
@@ -16,7 +17,7 @@ def compiled(source: str, names: Sequence[str]) -> tuple[list[int], object]:
     llvm = _binding()
     with _COMPILING:
         target = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = target.create_target_machine(cpu=llvm.get_host_cpu_name(), features=_features(), opt=3, jit=True)
+        machine = target.create_target_machine(cpu=cpu_name(), features=_features(), opt=3, jit=True)
         module = llvm.parse_assembly(source, llvm.create_context())
         module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
         module.verify()
@@ -30,6 +31,11 @@ def compiled(source: str, names: Sequence[str]) -> tuple[list[int], object]:
         return [engine.get_function_address(name) for name in names], engine
 
 
+def address_of(function: Any) -> int:
+    """That of a C function of ctypes."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 @functools.cache
 def obstacle() -> str:
     """Why no generated code can run here, or an empty string."""
@@ -40,6 +46,10 @@ def obstacle() -> str:
     except OSError as error:
         return f"this system does not let LLVM run generated code ({error})"
     return ""
+
+
+def cpu_name() -> str:
+    return str(_binding().get_host_cpu_name())
 
 
 def converts_float16() -> bool:

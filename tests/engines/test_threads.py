@@ -1,5 +1,9 @@
 import multiprocessing
+import os
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,3 +69,24 @@ def test_a_forked_child_can_update(framework, monkeypatch):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+@pytest.mark.on("numpy")
+def test_updates_from_several_threads_share_the_pool(monkeypatch):
+    def train(size):
+        weight, optimizer = np.zeros(size, "float32"), SGD(lr=1)
+        grad = np.ones_like(weight)
+        norms = {optimizer.apply_gradients([(grad, weight)]).grad_norm for _ in range(300)}
+        return len(norms), norms.pop() ** 2, set(np.unique(weight))
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    sizes = [count * threads.ELEMENTS_PER_POOL_THREAD + 3 for count in (2, 3, 4)]
+    with ThreadPoolExecutor(len(sizes)) as callers:
+        assert list(callers.map(train, sizes)) == [(1, pytest.approx(size), {-300}) for size in sizes]
+
+
+@pytest.mark.on("numpy")
+def test_the_helpers_do_not_hold_up_or_crash_an_exit():
+    code = "import numpy as np, unistep.optimizers as o; w = np.ones(1 << 20); o.SGD().apply_gradients([(w * 2, w)])"
+    ended = subprocess.run([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "8"}, timeout=60)
+    assert ended.returncode == 0

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unistep._engines import memory
+from unistep._engines.aliases import AliasCheck
 from unistep._engines.slots import Task
 from unistep._errors import UnsupportedError
 from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
@@ -44,18 +45,16 @@ class GradientReader:
                 self._addressed.append(index)
                 spans.append(memory.Span(0, 0) if converted else memory.Span.of(info))
         weights = [memory.Span.of(t.info, t.slot.address) for t in tasks if t.slot.address is not None]
-        self._aliases = memory.AliasCheck(weights, spans)
+        self._aliases = AliasCheck(weights, spans)
         self._all_addressed = len(self._addressed) == len(tasks)
         self._are_ready = self._all_addressed and not self._conversions
-        self._cleared = b""  # The last addresses at which no gradient lay in a weight.
 
     def read(self, grads: Sequence[Tensor], known: Array | None) -> tuple[Sequence[Any], Array]:
         """The gradients to use, and the addresses of those that have one. Keep the first to use the second.
 
         `known` are the addresses of `grads`, if those have been read.
         """
-        if known is not None and self._are_ready and (known.tobytes() == self._cleared or not self._aliases(known)):
-            self._cleared = known.tobytes()
+        if known is not None and self._are_ready and not self._aliases(known):
             return grads, known
         tensors, ready = self._tensors, list(grads)
         for index, convert in self._conversions.items():

@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from bisect import bisect_right
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from unistep.backends._tensors import ITEM_SIZE, Array, Block, TensorInfo, block_shape
-
-_MANY = 48  # From this many gradients on, NumPy's search is quicker than Python's.
+from unistep.backends._tensors import ITEM_SIZE, Block, TensorInfo, block_shape
 
 
 @functools.lru_cache(maxsize=4096)
@@ -76,28 +69,3 @@ def overlapping(spans: dict[int, Span]) -> dict[int, int]:
         if furthest is None or spans[key].end > spans[furthest].end:
             furthest = key
     return found
-
-
-class AliasCheck:
-    """Finds gradients that lie in a weight's memory, and so would change while the update reads them."""
-
-    def __init__(self, weights: Sequence[Span], gradients: Sequence[Span]) -> None:
-        """`gradients` are counted from each one's own address."""
-        ordered = sorted(span for span in weights if span.end > span.start)
-        self._starts = [*(span.start for span in ordered), 2**63 - 1]
-        self._ends = list(itertools.accumulate((span.end for span in ordered), max))
-        self._gradients = [(place, *span) for place, span in enumerate(gradients)]
-        self._arrays = [np.array(each, np.int64) for each in (self._starts, self._ends, *zip(*gradients, strict=True))]
-
-    def __call__(self, at: Array) -> list[int]:
-        """`at` has the gradients' addresses."""
-        if len(at) >= _MANY:
-            first, last, lows, highs = self._arrays
-            found: list[int] = np.flatnonzero(first[last.searchsorted(at + lows, "right")] < at + highs).tolist()
-            return found
-        starts, ends, addresses = self._starts, self._ends, at.tolist()
-        return [
-            place
-            for place, low, high in self._gradients
-            if starts[bisect_right(ends, addresses[place] + low)] < addresses[place] + high
-        ]

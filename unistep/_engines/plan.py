@@ -56,7 +56,7 @@ class Plan:
         self._queue, self.why_it_waits = _queue_for(tensors, self._runners, self._sites, infos)
         first, *others = self._runners
         is_alone = not (others or self._sites.spans_ranks)
-        self._lone = first if is_alone and isinstance(first, FusedRunner) and first.reduces_only_the_norm else None
+        self._whole = first.whole if is_alone and isinstance(first, FusedRunner) else None
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
         self._weights = [task.slot.weight for task in tasks]
@@ -81,8 +81,8 @@ class Plan:
         self.tensors.require_eager()
         try:
             keep_alive = self._start(grads, settings)
-            if self._lone is not None:
-                norm: float | None = self._lone.whole(guard)
+            if self._whole is not None:
+                norm: float | None = self._whole(guard)
                 applied = not guard or math.isfinite(norm or 0.0)
             elif self._queue is not None:
                 applied, norm = self._queue.queue(guard, None, may_wait=True).outcome()

@@ -153,7 +153,7 @@ class Scan:
         self._compared, self._expected = self._readings, self._readings.tobytes()
 
     def _bound(self, loop: _Loop, given: Sequence[int]) -> Callable[[list[Any]], int]:
-        start, item = self._facts.ctypes.data, _address(ctypes.pythonapi.PyList_GetItem)
+        start, item = self._facts.ctypes.data, _llvm.address_of(ctypes.pythonapi.PyList_GetItem)
         fields = [self._count, item, self.addresses.ctypes.data, start, start + self._facts.nbytes, *given]
         return functools.partial(_compiled(loop)[0], (ctypes.c_int64 * len(fields))(*fields))
 
@@ -169,7 +169,7 @@ def by_getters(
     """None if it cannot run here, or does not find the `addresses` that Python does."""
     if _llvm.obstacle():
         return None
-    given = [offset, *map(_address, getters)]
+    given = [offset, *map(_llvm.address_of, getters)]
     return Scan(_GETTERS, given, tensors, 2 * len(tensors), screen, offset)._checked(tensors, addresses)
 
 
@@ -202,7 +202,3 @@ def _compiled(loop: _Loop) -> tuple[Callable[[Any, list[Any]], int], object]:
     ]
     (address,), owner = _llvm.compiled(_LOOP.format(fields="\n  ".join(fields), body=body), ["scan"])
     return _SIGNATURE(address), owner
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -165,11 +165,13 @@ class Tensors(abc.ABC):
             return int(limit)
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-    lends_threads = False  # Whether `run_on_threads` can succeed.
+    def thread_launcher(self) -> int:
+        """The address of a C function that lends the framework's own threads to this process, or 0.
 
-    def run_on_threads(self, function: int, argument: int, threads: int) -> bool:
-        """Call a C function once on each of the framework's own threads. False if it cannot lend them."""
-        return False
+        `launch(function, argument, int threads, int flags)` calls `function(argument)` on the caller's thread and on up
+        to `threads - 1` others, and returns when all are done.
+        """
+        return 0
 
     def accelerator(self, device: str) -> Accelerator | None:
         """The way to run a generated GPU kernel on a device's tensors, if there is one."""

@@ -127,7 +127,8 @@ class Optimizer(Configurable, abc.ABC):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
         """Update the weights in place from `(gradient, weight)` pairs. A None gradient leaves its weight alone."""
         grads, weights = _pairs.unzip(grads_and_vars)
-        return self._apply(grads, weights)
+        with Uninterrupted():
+            return self._apply(grads, weights)
 
     def gradient(self, loss: Tensor, weights: Iterable[Tensor], grad_clip: Clip | None = None) -> Gradients:
         """The gradients of a computed loss, on torch and Paddle. Elsewhere use `unistep.WithGrad`."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from unistep import _llvm
 from unistep._engines.fused.arithmetic import DOUBLE, ELEMENT, Type, Writer
 from unistep._engines.fused.passes import evaluated, reducing_passes, reduction_rows
 from unistep._engines.fused.reductions import Accumulator
@@ -17,7 +18,8 @@ from unistep._engines.fused.tables import Stream, chunk_width, streams
 from unistep._tracing.program import Program
 from unistep._tracing.value import Level
 
-# With the instructions that round, the CPU no longer reaches the next vectors' loads in time by itself.
+# With the instructions that round, AMD's Zen no longer reaches the next vectors' loads in time by itself. On Intel's
+# Skylake a prefetch makes the pass a fifth slower, at any distance.
 _AHEAD = 128  # Elements.
 
 
@@ -77,7 +79,7 @@ class _Function:
         w.line("%at = phi i64 [0, %open], [%next.at, %advance]")
         self._branch(f"slt i64 %at, {whole}", "vector", "rest")
         w.line("vector:")
-        if self.program.rounded and not self.reductions:
+        if self.program.rounded and not self.reductions and _llvm.cpu_name().startswith("znver"):
             self._prefetch()
         self._vector(None)
         w.line(f"br label %advance\nadvance:\n%next.at = add i64 %at, {self.kind.lanes}\nbr label %vectors")

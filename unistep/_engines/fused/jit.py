@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from unistep import _llvm
@@ -12,12 +10,9 @@ from unistep._engines.fused.codegen import generate
 from unistep._engines.fused.passes import reducing_passes
 from unistep._tracing.program import Program
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # Calls through it release the GIL.
-
 
 class Function(NamedTuple):
     address: int
-    call: Callable[[int], None]
     owner: object  # The code is freed with this.
 
 
@@ -30,7 +25,7 @@ def kernel(program: Program, grad_type: str) -> tuple[Function, ...]:
 @functools.lru_cache(maxsize=256)
 def _compile(source: str, count: int) -> tuple[Function, ...]:
     addresses, owner = _llvm.compiled(source, [f"pass{number}" for number in range(count)])
-    return tuple(Function(address, _SIGNATURE(address), owner) for address in addresses)
+    return tuple(Function(address, owner) for address in addresses)
 
 
 @functools.cache

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from unistep._engines.fused import jit, threads
 from unistep._engines.fused.codegen import Job
+from unistep._engines.fused.driver import Driver
 from unistep._engines.fused.passes import reducing_passes, reduction_rows
 from unistep._engines.fused.tables import lay_out
-from unistep._engines.sites import combine
 from unistep._engines.slots import Cohort, Task
 from unistep._tracing.program import GRADIENT_NORM, Site
 from unistep.backends._tensors import Array, Tensors
@@ -23,7 +24,6 @@ CHUNK = 1 << 13
 # Small updates are cut into one batch a thread, which then finds its tensors in its own cache next time.
 # Large ones are cut further, so that a thread that falls behind holds nothing up.
 _LARGEST_BATCH = 1 << 19
-_FEW_CHUNKS = 256  # Python combines these more quickly than NumPy, in a list that it has to allocate.
 _COMBINE = {"sum": np.add, "max": np.maximum, "norm": np.hypot}
 
 
@@ -81,11 +81,25 @@ class FusedRunner:
         }.items():
             self._job[field] = value
         self._writing_job = (ctypes.c_int64 * len(Job))(*self._job)
-        least = threads.ELEMENTS_PER_THREAD if tensors.lends_threads else threads.ELEMENTS_PER_POOL_THREAD
+        least = threads.ELEMENTS_PER_THREAD if tensors.thread_launcher() else threads.ELEMENTS_PER_POOL_THREAD
         self._most_threads = max(1, self._elements // least)
-        # As with the guard and a global clip. No tensor then needs its own part of that norm.
-        self.reduces_only_the_norm = len(rows) == 1 and GRADIENT_NORM in self._sites and not self._passes[0][2]
-        self._make_batches(1)
+        self._driver = Driver()
+        self._write = self._functions[-1].address, ctypes.addressof(self._writing_job)
+        # If the program reduces only the gradients' norm, as with the guard and a global clip: `Driver.whole`, for an
+        # update in which no other runner has a part.
+        self.whole: Callable[[bool], float] | None = None
+        if len(rows) == 1 and GRADIENT_NORM in self._sites and not self._passes[0][2]:
+            norm = self._functions[0].address, ctypes.addressof(self._job)
+            self._driver.prepare_whole(norm, self._write, self._by_chunk[0], self._totals)
+            self.whole = self._driver.whole
+        self._use_threads(1)
+
+    def _use_threads(self, allowed: int) -> None:
+        self._threads: tuple[int, int] | None = None  # How many the tables were made for, and in which process.
+        count = min(allowed, self._most_threads)
+        self._make_batches(count)
+        self._driver.use_threads(self._tensors.thread_launcher() or threads.launcher(count) if count > 1 else 0, count)
+        self._threads = allowed, os.getpid()
 
     def _make_batches(self, thread_count: int) -> None:
         count = thread_count * max(1, math.ceil(self._elements / (thread_count * _LARGEST_BATCH)))
@@ -96,40 +110,30 @@ class FusedRunner:
         runs = np.split(self._chunks, cuts)[:: -1 if count > thread_count else 1]
         tables = batches, np.concatenate(runs), np.cumsum([0, *map(len, runs)], dtype=np.int64)
         reading, writing = self._job, self._writing_job
-        reading[Job.BATCH_COUNT] = writing[Job.BATCH_COUNT] = self._threads = 0
+        reading[Job.BATCH_COUNT] = writing[Job.BATCH_COUNT] = 0
         self._batch_tables = tables
         reading[Job.BATCHES], writing[Job.CHUNKS], writing[Job.BATCHES] = (table.ctypes.data for table in tables)
         reading[Job.BATCH_COUNT] = writing[Job.BATCH_COUNT] = count
-        self._threads = thread_count
 
     def start(self, grads: Sequence[Any], addresses: Array) -> None:
         self._grads[:] = addresses[: len(self._grads)]
         for cohort, place in self._cohorts:
             self._scalars[place] = cohort.inputs
         self._next_pass = 0
-        if self._most_threads > 1:
-            thread_count = min(self._most_threads, self._tensors.thread_count())
-            if thread_count != self._threads:
-                self._make_batches(thread_count)
+        if self._most_threads > 1 and (allowed := self._tensors.thread_count(), os.getpid()) != self._threads:
+            self._use_threads(allowed)
 
     def share(self, site: Site, totals: Mapping[Site, float]) -> float | None:
         if site not in self._sites:
             return None
         self._reduce(totals, before=site)
-        return _combined(*self._sites[site])
-
-    def whole(self, guard: bool) -> float:
-        """All of an update that `reduces_only_the_norm`, which it gives, and in which no other runner has a part."""
-        self._launch(self._functions[0], self._job)
-        norm = _combined(*self._sites[GRADIENT_NORM])
-        if norm < math.inf or not guard:
-            self._totals[:] = [norm] * len(self._sites)
-            self._launch(self._functions[1], self._writing_job)
-        return norm
+        operation, by_chunk = self._sites[site]
+        with np.errstate(all="ignore"):
+            return float(_COMBINE[operation].reduce(by_chunk))
 
     def write(self, totals: Mapping[Site, float]) -> None:
         self._reduce(totals, before=None)
-        self._launch(self._functions[-1], self._writing_job)
+        self._driver.launch(*self._write)
 
     def finish(self) -> None:
         """It holds no gradient, so there is nothing to let go."""
@@ -143,22 +147,8 @@ class FusedRunner:
             function, each, combinations = self._passes[self._next_pass]
             if not each.can_run(before):
                 return
-            self._launch(function, self._job)
+            self._driver.launch(function.address, ctypes.addressof(self._job))
             self._next_pass += 1
             for ufunc, row in combinations:
                 with np.errstate(all="ignore"):
                     ufunc.reduceat(self._by_chunk[row], self._first_chunks, out=self._by_tensor[row])
-
-    def _launch(self, function: jit.Function, job: Any) -> None:
-        job[0] = 0  # Job.NEXT_BATCH
-        if self._threads == 1:
-            function.call(job)
-        elif not self._tensors.run_on_threads(function.address, address := ctypes.addressof(job), self._threads):
-            threads.run(function, address, self._threads, self._elements)
-
-
-def _combined(operation: str, by_chunk: Array) -> float:
-    if len(by_chunk) <= _FEW_CHUNKS:
-        return combine(operation, by_chunk.tolist())
-    with np.errstate(all="ignore"):
-        return float(_COMBINE[operation].reduce(by_chunk))

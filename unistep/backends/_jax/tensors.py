@@ -113,6 +113,9 @@ class JaxTensors(Tensors):
     def to_numpy(self, tensor: Tensor) -> Array:
         return _on_host(tensor, copy=True)
 
+    def item(self, scalar: Tensor) -> Any:
+        return _on_host(scalar, copy=False)[()]
+
     def read_on_host(self, tensor: Tensor) -> Array:
         return _on_host(tensor, copy=False)
 

@@ -21,6 +21,7 @@ _WORTH_A_HOOK = 1 << 17  # In elements.
 _TOP_OF_HEAP: list[Tensor] = []
 _IN_HEAP = 1 << 25
 _CAN_DISTRIBUTE = torch.distributed.is_available()
+_REENTRANT = "CheckpointFunctionBackward"  # torch's, and those of the libraries that have copied it.
 _NAME = operator.attrgetter("__name__")
 _ON_HOOKS: ContextVar[Callable[[], None] | None] = ContextVar("on_hooks", default=None)
 
@@ -102,7 +103,8 @@ def _needs_backward(loss: Tensor, caller_sums: bool) -> bool:
     on_hooks = _ON_HOOKS.get()
     if on_hooks is None and not caller_sums and is_distributed():
         return True
-    is_reentrant = "CheckpointFunctionBackward" in map(_NAME, set(map(type, _graph(loss))))
+    # Walking a graph takes a tenth as long as a small model's backward pass.
+    is_reentrant = internals.may_have_nodes(_REENTRANT) and _REENTRANT in map(_NAME, set(map(type, _graph(loss))))
     if is_reentrant and on_hooks is not None:
         on_hooks()
     return is_reentrant

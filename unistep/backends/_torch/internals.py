@@ -5,15 +5,18 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from unistep import _llvm
 from unistep.backends._tensors import Tensor
 
 _FIRST_PROCESS = os.getpid()
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_backward_classes = torch.autograd.function.BackwardCFunction.__subclasses__
 _has_torch_function = torch.overrides.has_torch_function
 
 
@@ -87,6 +90,29 @@ def gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Tensor | None]:
     return list(_run_backward((loss,), (torch.ones_like(loss),), False, False, inputs, True, accumulate_grad=False))
 
 
+def may_have_nodes(name: str) -> bool:
+    """False if no graph anywhere has a node of an `autograd.Function`'s backward class with this name.
+
+    Each node refers to its class. A reference from anywhere else only makes the answer True.
+    """
+    references = [sys.getrefcount(kind) for kind in _backward_classes() if kind.__name__ == name]
+    return bool(references) and max(references) > _references_of_unused_class()
+
+
+@functools.cache
+def _references_of_unused_class() -> int:
+    """Counted as above. It is 0 on a Python whose nodes do not show in the count."""
+
+    class UnistepProbe(torch.autograd.Function):
+        """It is never applied."""
+
+    def count() -> list[int]:
+        return [sys.getrefcount(kind) for kind in _backward_classes() if kind.__name__ == "UnistepProbeBackward"]
+
+    before, _node, after = count(), UnistepProbe._backward_cls(), count()
+    return before[0] if len(before) == 1 and after == [before[0] + 1] else 0
+
+
 def backward_pass_number() -> int:
     """That of the innermost backward pass that is running. Each has its own."""
     return int(torch._C._current_graph_task_id())
@@ -108,25 +134,13 @@ def _library() -> Any:
     return ctypes.CDLL(torch._C.__file__)
 
 
-@functools.cache
-def _openmp() -> Any:
+def openmp_launcher() -> int:
+    """torch's threads are still spinning after the backward pass, and would fight any others."""
     try:
-        parallel = _library().GOMP_parallel
+        # OpenMP's threads do not survive a fork, and waiting for them hangs.
+        return _llvm.address_of(_library().GOMP_parallel) if os.getpid() == _FIRST_PROCESS else 0
     except (AttributeError, OSError):
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return parallel
-
-
-def run_on_openmp(function: int, argument: int, threads: int) -> bool:
-    """Run on torch's threads, which are still spinning after the backward pass and would fight any others."""
-    parallel = _openmp()
-    # OpenMP's threads do not survive a fork, and waiting for them hangs.
-    if parallel is None or os.getpid() != _FIRST_PROCESS:
-        return False
-    parallel(function, argument, threads, 0)
-    return True
+        return 0
 
 
 def group_store(group: Any) -> Any:

@@ -112,9 +112,8 @@ class TorchTensors(Tensors):
         torch.autograd.graph.increment_version(weights)
         torch.clear_autocast_cache()
 
-    lends_threads = True
     thread_count = staticmethod(torch.get_num_threads)
-    run_on_threads = staticmethod(internals.run_on_openmp)
+    thread_launcher = staticmethod(internals.openmp_launcher)
 
     def accelerator(self, device: str) -> Accelerator | None:
         return kernels.accelerator(device)

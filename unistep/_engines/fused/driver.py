@@ -1,0 +1,114 @@
+"""Starts a kernel's passes on some threads. The usual update is a single native call: norm, guard and write."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from unistep import _llvm
+from unistep.backends._tensors import Array
+
+
+class _Field(IntEnum):
+    LAUNCHER = 0
+    THREADS = 1
+    NORM_PASS = 2
+    NORM_JOB = 3
+    WRITING_PASS = 4
+    WRITING_JOB = 5
+    NORMS = 6  # One for each chunk.
+    NORM_COUNT = 7
+    TOTALS = 8  # Each gets the norm.
+    TOTAL_COUNT = 9
+
+
+_LOADS = "".join(
+    f"  %{field.name}.cell = getelementptr i64, ptr %fields, i64 {field.value}\n"
+    f"  %{field.name} = load {'i64' if field.name.endswith(('COUNT', 'THREADS')) else 'ptr'}, ptr %{field.name}.cell\n"
+    for field in _Field
+)
+_SOURCE = f"""
+define void @launch(ptr %fields, ptr %pass, ptr %job) nounwind noinline {{
+entry:
+{_LOADS}
+  store i64 0, ptr %job  ; Its next batch.
+  %is.alone = icmp eq i64 %THREADS, 1
+  br i1 %is.alone, label %alone, label %together
+alone:
+  call void %pass(ptr %job)
+  ret void
+together:
+  %threads = trunc i64 %THREADS to i32
+  call void %LAUNCHER(ptr %pass, ptr %job, i32 %threads, i32 0)
+  ret void
+}}
+
+define double @whole(ptr %fields, i32 %guard) nounwind {{
+entry:
+{_LOADS}
+  call void @launch(ptr %fields, ptr %NORM_PASS, ptr %NORM_JOB)
+  br label %combine
+combine:
+  %i = phi i64 [0, %entry], [%next.i, %combine]
+  %so.far = phi double [0.0, %entry], [%norm, %combine]
+  %part.cell = getelementptr double, ptr %NORMS, i64 %i
+  %part = load double, ptr %part.cell
+  %norm = call double @hypot(double %so.far, double %part)
+  %next.i = add i64 %i, 1
+  %more.norms = icmp slt i64 %next.i, %NORM_COUNT
+  br i1 %more.norms, label %combine, label %decide
+decide:
+  %is.finite = fcmp olt double %norm, 0x7FF0000000000000
+  %is.unguarded = icmp eq i32 %guard, 0
+  %goes = or i1 %is.finite, %is.unguarded
+  br i1 %goes, label %fill, label %done
+fill:
+  %j = phi i64 [0, %decide], [%next.j, %fill]
+  %total = getelementptr double, ptr %TOTALS, i64 %j
+  store double %norm, ptr %total
+  %next.j = add i64 %j, 1
+  %more.totals = icmp slt i64 %next.j, %TOTAL_COUNT
+  br i1 %more.totals, label %fill, label %write
+write:
+  call void @launch(ptr %fields, ptr %WRITING_PASS, ptr %WRITING_JOB)
+  br label %done
+done:
+  ret double %norm
+}}
+declare double @hypot(double, double)
+"""
+
+
+class Driver:
+    """Its calls release the GIL. The caller keeps alive all whose address it has given."""
+
+    def __init__(self) -> None:
+        self._fields = (ctypes.c_int64 * len(_Field))()
+        launch, whole, _ = _compiled()
+        # (a pass, its job), both as addresses.
+        self.launch: Callable[[int, int], None] = functools.partial(launch, self._fields)
+        # (whether a norm that is not finite stops the write) -> the norm. It needs `prepare_whole`.
+        self.whole: Callable[[bool], float] = functools.partial(whole, self._fields)
+        self.use_threads(0, 1)
+
+    def use_threads(self, launcher: int, count: int) -> None:
+        self._fields[_Field.LAUNCHER], self._fields[_Field.THREADS] = launcher, count
+
+    def prepare_whole(self, norm: tuple[int, int], write: tuple[int, int], norms: Array, totals: Any) -> None:
+        """Two passes, each as for `launch`. The first fills `norms`, and the second reads the C array `totals`."""
+        tables = norms.ctypes.data, len(norms), ctypes.addressof(totals), len(totals)
+        self._fields[_Field.NORM_PASS :] = [*norm, *write, *tables]
+
+
+@functools.cache
+def _compiled() -> tuple[Any, Any, object]:
+    (launch, whole), owner = _llvm.compiled(_SOURCE, ["launch", "whole"])
+    pointer = ctypes.c_void_p
+    return (
+        ctypes.CFUNCTYPE(None, pointer, pointer, pointer)(launch),
+        ctypes.CFUNCTYPE(ctypes.c_double, pointer, ctypes.c_int32)(whole),
+        owner,
+    )
