@@ -149,6 +149,19 @@ def test_gradient_checkpointing(framework, torch, reentrant):
     assert (model.before.grad, model.inside.grad.item(), model.inside.grad is kept) == (None, 7, True)
 
 
+def test_a_graph_is_searched_only_while_some_graph_has_the_node(torch):
+    from unistep.backends._torch.internals import may_have_nodes
+
+    class Doubling(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, tensor: 2 * tensor)
+
+    assert not may_have_nodes("DoublingBackward")
+    loss = Doubling.apply(torch.ones(1, requires_grad=True)).sum()
+    assert may_have_nodes("DoublingBackward")
+    del loss
+    assert not may_have_nodes("DoublingBackward")
+
+
 @pytest.mark.filterwarnings("ignore:Lazy modules")
 def test_lazy_modules_train_from_the_first_step_and_survive_a_bad_one(torch):
     model = torch.nn.Sequential(torch.nn.LazyLinear(2), torch.nn.LazyBatchNorm1d())
@@ -195,10 +208,10 @@ def test_the_kernel_runs_on_torchs_threads_and_leaves_their_count(torch):
     try:
         weight, optimizer = torch.zeros(100_000), SGD(lr=1)
         optimizer.apply_gradients([(torch.ones(100_000), weight)])
-        assert optimizer._planner._current[1]._runners[0]._threads == torch.get_num_threads() == 3
+        assert optimizer._planner._current[1]._runners[0]._threads[0] == torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
-    assert internals._openmp() is not None
+    assert internals.openmp_launcher()
     assert_array_equal(weight, -1)
 
 

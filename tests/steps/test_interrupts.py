@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 from tests import frameworks
@@ -72,3 +73,18 @@ def test_a_step_runs_on_another_thread():
     thread.start()
     thread.join()
     assert weight == -1
+
+
+def test_it_leaves_a_whole_update_or_none():
+    def outcome(line):
+        weight, optimizer = np.zeros(1), Momentum(lr=1.0, momentum=0.5)
+
+        def update():
+            optimizer.apply_gradients([(np.array([-8.0]), weight)])
+
+        update()
+        was_interrupted = interrupted_at(line, update)
+        own_count = optimizer.state_dict()["weights"]["weight_0"]["step"]
+        return (weight[0], optimizer.step_count, own_count) if was_interrupted else None
+
+    assert set(itertools.takewhile(bool, map(outcome, itertools.count()))) == {(8, 1, 1), (20, 2, 2)}

@@ -54,8 +54,10 @@ class GradientReader:
 
         `known` are the addresses of `grads`, if those have been read.
         """
-        if known is not None and self._are_ready and not self._aliases(known):
-            return grads, known
+        if self._are_ready:
+            known = np.array(self._tensors.addresses(grads), np.int64) if known is None else known
+            if not self._aliases(known):
+                return grads, known
         tensors, ready = self._tensors, list(grads)
         for index, convert in self._conversions.items():
             with tensors.evaluating(self._devices[index]):

@@ -15,7 +15,7 @@ from unistep._engines.runners import Runner, home_of, make_runners
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Settings, Task
 from unistep._engines.state import check_state, settle_state
-from unistep._engines.watch import GradientWatch, weight_watch
+from unistep._engines.watch import GradientWatch, WeightWatch
 from unistep._errors import UnsupportedError
 from unistep._tracing.program import GRADIENT_NORM
 from unistep.backends._tensors import Tensor, TensorInfo, Tensors
@@ -59,12 +59,12 @@ class Plan:
         self._whole = first.whole if is_alone and isinstance(first, FusedRunner) else None
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
-        self._weights = [task.slot.weight for task in tasks]
-        self._same_weights, self._same_grads = weight_watch(tensors, tasks), GradientWatch(tensors, grads, infos)
+        self._watch, self._same_grads = WeightWatch(tensors, tasks), GradientWatch(tensors, grads, infos)
+        self._weights = self._watch.weights
 
     def fits(self, grads: list[Tensor]) -> bool:
         """Whether the weights are still as and where they were, and `grads` are like the first ones."""
-        return self._same_weights() and self._same_grads(grads)
+        return self._watch.holds() and self._same_grads(grads)
 
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
         """Update the weights, unless `guard` finds a gradient that is not finite.
@@ -73,6 +73,8 @@ class Plan:
         """
         applied, norm = self.write(grads, settings, guard)
         if applied:
+            if self._watch.fetch:  # The write has pushed their records out of the cache.
+                self._watch.fetch(self._weights)
             self.tensors.after_update(self._weights)
         return applied, norm
 

@@ -9,16 +9,20 @@ from unistep._engines.slots import Task
 from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
 
 
-def weight_watch(tensors: Tensors, tasks: Sequence[Task]) -> Callable[[], bool]:
-    """A test that the weights are still as and where they are now."""
-    weights, infos = [task.slot.weight for task in tasks], [task.info for task in tasks]
-    addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
-    addresses = [task.slot.address for task in tasks if task.slot.address is not None]
-    if (scan := tensors.scan(weights, infos)) and scan.addresses.tolist() == addresses:
-        scan.pin()
-        return functools.partial(scan, weights)
-    same = tensors.watch_weights(weights, infos)
-    return lambda: same() and (not addressed or tensors.addresses(addressed) == addresses)
+class WeightWatch:
+    def __init__(self, tensors: Tensors, tasks: Sequence[Task]) -> None:
+        weights, infos = [task.slot.weight for task in tasks], [task.info for task in tasks]
+        addressed = [task.slot.weight for task in tasks if task.slot.address is not None]
+        addresses = [task.slot.address for task in tasks if task.slot.address is not None]
+        self.weights = weights
+        self.holds: Callable[[], bool]  # Whether they are still as and where they are now.
+        self.fetch: Callable[[list[Tensor]], object] | None = None  # As `Scan.fetch`.
+        if (scan := tensors.scan(weights, infos)) and scan.addresses.tolist() == addresses:
+            scan.pin()
+            self.holds, self.fetch = functools.partial(scan, weights), scan.fetch
+        else:
+            same = tensors.watch_weights(weights, infos)
+            self.holds = lambda: same() and (not addressed or tensors.addresses(addressed) == addresses)
 
 
 class GradientWatch:

@@ -134,15 +134,16 @@ class Scan:
         self._compared = self._facts
         self._scan, self._kind = self._bound(loop, given), type(tensors[0])
         fetches = self._count >= _WORTH_FETCHING
-        self._fetch = self._bound(_FETCH, [offset, id(self._kind), object.__basicsize__ - 8]) if fetches else None
+        # Brings a list of as many objects into the cache. None if they are too few for that to pay.
+        self.fetch = self._bound(_FETCH, [offset, id(self._kind), object.__basicsize__ - 8]) if fetches else None
 
     def __call__(self, tensors: list[Any]) -> bool:
         if type(tensors) is not list:
             tensors = list(tensors)
         if len(tensors) != self._count:
             return False
-        if self._fetch:
-            self._fetch(tensors)
+        if self.fetch:
+            self.fetch(tensors)
         try:
             return bool(self._screen(*tensors) and self._scan(tensors)) and self._compared.tobytes() == self._expected
         except Exception:  # DLPack's way to refuse a tensor. Describing it will say what is wrong.

@@ -18,9 +18,7 @@ from unistep._engines.fused.tables import Stream, chunk_width, streams
 from unistep._tracing.program import Program
 from unistep._tracing.value import Level
 
-# With the instructions that round, AMD's Zen no longer reaches the next vectors' loads in time by itself. On Intel's
-# Skylake a prefetch makes the pass a fifth slower, at any distance.
-_AHEAD = 128  # Elements.
+_AHEAD = 128  # The elements by which a prefetch leads.
 
 
 class Job(IntEnum):
@@ -48,6 +46,14 @@ def generate(program: Program, grad_type: str) -> str:
     return str(writer)
 
 
+def _prefetch_pays() -> bool:
+    """With the instructions that round, AMD's Zen no longer reaches the next vectors' loads in time by itself.
+
+    On Intel's Skylake a prefetch makes the pass a fifth slower.
+    """
+    return _llvm.cpu_name().startswith("znver")
+
+
 class _Function:
     def __init__(self, writer: Writer, program: Program, grad_type: str, reductions: tuple[int, ...]) -> None:
         self.writer, self.program, self.reductions = writer, program, reductions
@@ -56,7 +62,9 @@ class _Function:
 
     def write(self, name: str) -> None:
         w = self.writer
-        w.line(f'define void @{name}(ptr %job) nounwind "min-legal-vector-width"="512" {{\nentry:')
+        # Only rounding has enough arithmetic to insist on 512 bits, for which some CPUs lower their clock.
+        width = 512 if self.program.rounded else 256
+        w.line(f'define void @{name}(ptr %job) nounwind "min-legal-vector-width"="{width}" {{\nentry:')
         self.job = {
             field: self._load("ptr" if field >= Job.BATCHES else "i64", "%job", int(field)) for field in Job if field
         }
@@ -79,7 +87,7 @@ class _Function:
         w.line("%at = phi i64 [0, %open], [%next.at, %advance]")
         self._branch(f"slt i64 %at, {whole}", "vector", "rest")
         w.line("vector:")
-        if self.program.rounded and not self.reductions and _llvm.cpu_name().startswith("znver"):
+        if self.program.rounded and not self.reductions and _prefetch_pays():
             self._prefetch()
         self._vector(None)
         w.line(f"br label %advance\nadvance:\n%next.at = add i64 %at, {self.kind.lanes}\nbr label %vectors")

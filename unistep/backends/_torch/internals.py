@@ -16,7 +16,7 @@ from unistep.backends._tensors import Tensor
 
 _FIRST_PROCESS = os.getpid()
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
-_backward_classes = torch.autograd.function.BackwardCFunction.__subclasses__
+_FUNCTION_COUNTER = getattr(torch.autograd.function, "AUTOGRAD_FUNCTION_COUNTER", None)
 _has_torch_function = torch.overrides.has_torch_function
 
 
@@ -95,22 +95,30 @@ def may_have_nodes(name: str) -> bool:
 
     Each node refers to its class. A reference from anywhere else only makes the answer True.
     """
-    references = [sys.getrefcount(kind) for kind in _backward_classes() if kind.__name__ == name]
-    return bool(references) and max(references) > _references_of_unused_class()
+    unused = _references_of_unused_class()
+    return unused is None or max(_references(name), default=0) > unused
+
+
+def _references(name: str) -> list[int]:
+    return list(map(sys.getrefcount, _backward_classes(name, repr(_FUNCTION_COUNTER))))
+
+
+@functools.lru_cache(maxsize=1)
+def _backward_classes(name: str, defined_so_far: str) -> list[type]:
+    return [kind for kind in torch.autograd.function.BackwardCFunction.__subclasses__() if kind.__name__ == name]
 
 
 @functools.cache
-def _references_of_unused_class() -> int:
-    """Counted as above. It is 0 on a Python whose nodes do not show in the count."""
-
-    class UnistepProbe(torch.autograd.Function):
-        """It is never applied."""
-
-    def count() -> list[int]:
-        return [sys.getrefcount(kind) for kind in _backward_classes() if kind.__name__ == "UnistepProbeBackward"]
-
-    before, _node, after = count(), UnistepProbe._backward_cls(), count()
-    return before[0] if len(before) == 1 and after == [before[0] + 1] else 0
+def _references_of_unused_class() -> int | None:
+    """None unless a trial shows that `_references` notices both a new class and a new node."""
+    name = "UnistepProbeBackward"
+    before = _references(name)
+    probe: Any = type("UnistepProbe", (torch.autograd.Function,), {})
+    try:
+        unused, _node, used = _references(name), probe._backward_cls(), _references(name)
+    except (AttributeError, TypeError):
+        return None
+    return unused[0] if not before and unused and used == [unused[0] + 1] else None
 
 
 def backward_pass_number() -> int:
