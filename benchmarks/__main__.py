@@ -5,7 +5,7 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import gpu, inverse, layers, lazy, limits, memory, ranks, rules, state, step, suites, with_optax
+from benchmarks import gpu, inverse, layers, lazy, limits, memory, parts, ranks, rules, state, step, suites, with_optax
 from benchmarks.sizes import SIZES
 from benchmarks.whole import suite as whole
 
@@ -17,6 +17,7 @@ SUITES = {
     **{f"step-{name}": functools.partial(step.step, name) for name in step.FRAMEWORKS},
     **{f"whole-{name}": functools.partial(whole.whole, name) for name in whole.FRAMEWORKS},
     "whole-jax": with_optax.jax_steps,
+    **{f"parts-{name}": functools.partial(parts.parts, name) for name in parts.SIZES},
     **{f"memory-{name}": functools.partial(memory.memory, name) for name in memory.FRAMEWORKS},
     **{f"state-{name}": functools.partial(state.speed, name) for name in state.TARGETS},
     "state-loss": state.losses,

@@ -102,7 +102,7 @@ def _row(torch, comm, size, clips, rounds):
     plain, sharded = (timing.Spread.of(np.divide(best, times[side.name])) for side in ours)
     state = max(comm.gather(_state_bytes(optimizers[1]))) / _state_bytes(optimizers[0])
     cells = [size + ", clipped" * clips, *(f"{np.median(each) * 1e3:.2f}" for each in (best, times[ours[0].name]))]
-    cells.append(f"{plain.median:.2f}× ({plain.low:.2f}–{plain.high:.2f})" + " MISSED" * bool(plain.median < TARGET))
+    cells.append(plain.as_speed_up() + " MISSED" * bool(plain.median < TARGET))
     cells += [_traffic(comm, ours[0]), f"{sharded.median:.2f}×", _traffic(comm, ours[1])]
     cells.append(f"{state:.1%}" + " MISSED" * (state > 1.1 / RANKS))
     return f"| {' | '.join(cells)} |"

@@ -26,6 +26,9 @@ class Spread(NamedTuple):
         """The quartiles."""
         return cls(*statistics.quantiles(values, n=4))
 
+    def as_speed_up(self):
+        return f"{self.median:.2f}× ({self.low:.2f}–{self.high:.2f})"
+
 
 def run(side, count):
     """The median time of `count` updates."""

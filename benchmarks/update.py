@@ -51,7 +51,7 @@ def row(label, result, target):
     name, theirs, ours, ratio = result
     reached = target is None or ratio.median >= target
     verdict = "" if target is None else f"{target:g}×" + ("" if reached else " MISSED")
-    speed_up = f"{ratio.median:.2f}× ({ratio.low:.2f}–{ratio.high:.2f})"
+    speed_up = ratio.as_speed_up()
     return (
         f"| {label} | {name} | {theirs.median * 1e3:.3f} | {ours.median * 1e3:.3f} | {speed_up} | {verdict} |",
         reached,

@@ -11,7 +11,7 @@ CHECKED_STEPS, TOLERANCE = 5, 1e-4
 NNX, BY_HAND, AS_OPTAX = "`nnx.jit`", "`jax.jit`, donating", "`as_optax` in that"
 
 
-def _sides(make, batch):
+def sides_for(make, batch):
     import jax
     import optax
     from flax import nnx
@@ -82,11 +82,11 @@ def jax_steps(options):
     heads = ["Model", "unistep, ms", *(f"{name}, ms" for name in names), *(f"Speed-up over {n}" for n in names[:2])]
     yield f"| {' | '.join(heads)} | Largest difference in a weight |\n|---|{'--:|' * len(heads)}", True
     for title, (make, make_batch) in MODELS.items():
-        sides = _sides(make, make_batch(np.random.default_rng(0)))
+        sides = sides_for(make, make_batch(np.random.default_rng(0)))
         error = _largest_difference(sides)
         times = timing.in_turns(sides, options.rounds)
         ratios = [timing.Spread.of(np.divide(times[name], times["unistep"])) for name in names[:2]]
         cells = [f"{np.median(each) * 1e3:.2f}" for each in times.values()]
-        cells += [f"{r.median:.2f}× ({r.low:.2f}–{r.high:.2f})" + " MISSED" * int(r.median < 1) for r in ratios]
+        cells += [r.as_speed_up() + " MISSED" * int(r.median < 1) for r in ratios]
         cells.append(f"{error:.1e}" + " MISSED" * int(error > TOLERANCE))
         yield f"| {title} | {' | '.join(cells)} |", all(r.median >= 1 for r in ratios) and error <= TOLERANCE

@@ -16,6 +16,7 @@ class Loop(NamedTuple):
     name: str
     make: Callable
     same_maths: bool = True
+    same_mode: bool = True  # False if it compiles the passes in a way that unistep does not. It is only reported.
 
 
 def batch(title):

@@ -27,7 +27,7 @@ HEADS = (
 )
 
 
-def _loops(native):
+def loops(native):
     def ours(model):
         return TrainOneStep(WithLoss(model, native.loss_fn), clipped_adamw())
 
@@ -56,9 +56,10 @@ def whole(framework, options):
     native = importlib.import_module(f"benchmarks.whole.with_{framework}")
     yield f"| {' | '.join(HEADS)} |\n|---|--:|---|{'--:|' * 5}", True
     for title in shapes.TITLES:
-        sides = [side(native, title, loop) for loop in _loops(native)]
+        sides = [side(native, title, loop) for loop in loops(native)]
         error, times = _largest_difference(sides), timing.in_turns(sides, options.rounds)
         ours, default = times.pop("unistep"), next(iter(times))
+        other_modes = {loop.name: times.pop(loop.name) for loop in native.LOOPS if not loop.same_mode}
         best = min(times, key=lambda name: np.median(times[name]))
         ratio, target = timing.Spread.of(np.divide(times[best], ours)), TARGETS.get((framework, title))
         # With no figure to reach, it must not be slower beyond the noise.
@@ -68,20 +69,23 @@ def whole(framework, options):
             f"{framework}, {title}",
             f"{np.median(ours) * 1e3:.2f}",
             best,
-            f"{ratio.median:.2f}× ({ratio.low:.2f}–{ratio.high:.2f})",
+            ratio.as_speed_up(),
             f"{target or 1:g}×" + " MISSED" * (not reached),
             f"{np.median(np.divide(times[default], ours)):.2f}×",
             " / ".join(f"{firsts[name]:.2f}" for name in ("unistep", best, default)),
             ("other maths" if error is None else f"{error:.1e}") + " MISSED" * (not agrees),
         ]
         yield f"| {' | '.join(cells)} |", reached and agrees
+        for name, theirs in other_modes.items():
+            ratio = timing.Spread.of(np.divide(theirs, ours))
+            yield f"| {' | '.join([*cells[:2], name, ratio.as_speed_up(), *[''] * 4])} |", True
 
 
 def _time_first_step(framework, title, name):
     """From a built model to its first loss."""
     native = importlib.import_module(f"benchmarks.whole.with_{framework}")
     model, batch = native.MODELS[title](), [native.tensor(array) for array in shapes.batch(title)]
-    (loop,), start = [loop for loop in _loops(native) if loop.name == name], time.perf_counter()
+    (loop,), start = [loop for loop in loops(native) if loop.name == name], time.perf_counter()
     loop.make(model)(*batch)
     print(time.perf_counter() - start)
 

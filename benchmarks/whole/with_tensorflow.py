@@ -81,5 +81,5 @@ MODELS = {"MLP": _mlp, "CNN": _cnn, "Transformer": _transformer}
 LOOPS = [
     Loop("train_on_batch", _on_batch, same_maths=False),
     Loop("tf.function", functools.partial(_loop, xla=False), same_maths=False),
-    Loop("tf.function(jit_compile=True)", functools.partial(_loop, xla=True), same_maths=False),
+    Loop("tf.function(jit_compile=True)", functools.partial(_loop, xla=True), same_maths=False, same_mode=False),
 ]
