@@ -4,31 +4,47 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 _COMPILING = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit the lock from a thread that it does not have.
+    os.register_at_fork(
+        before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
+    )
 
 
 def compiled(source: str, names: Sequence[str]) -> tuple[list[int], object]:
     """The addresses of some of a module's functions, and the object with which their code is freed."""
-    llvm = _binding()
     with _COMPILING:
-        target = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = target.create_target_machine(cpu=cpu_name(), features=_features(), opt=3, jit=True)
-        module = llvm.parse_assembly(source, llvm.create_context())
-        module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
-        module.verify()
-        # The loops are vectors already; unrolling them only costs time to compile.
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
-        engine = llvm.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        return [engine.get_function_address(name) for name in names], engine
+        return _compile(source, names)  # Freeing its temporaries takes llvmlite's own lock, so that is in here too.
+
+
+def _compile(source: str, names: Sequence[str]) -> tuple[list[int], object]:
+    llvm = _binding()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(cpu=cpu_name(), features=_features(), opt=3, jit=True)
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
+    module.verify()
+    # The loops are vectors already; unrolling them only costs time to compile.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return [engine.get_function_address(name) for name in names], engine
+
+
+def compiled_for_good(source: str, names: Sequence[str]) -> list[int]:
+    """As `compiled`, but the code is never freed, not even when Python ends. Cache the result."""
+    addresses, owner = compiled(source, names)
+    ctypes.pythonapi["Py_IncRef"](ctypes.py_object(owner))
+    return addresses
 
 
 def address_of(function: Any) -> int:

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests import frameworks
+from unistep import _llvm
 from unistep._engines.fused import threads
 from unistep.backends import _registry
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
@@ -46,9 +47,10 @@ def large_update(framework):
 @pytest.mark.parametrize("limit", [1, 3])
 def test_threads_stay_within_omp_num_threads(framework, monkeypatch, limit):
     def workers():
-        return {thread for thread in threading.enumerate() if thread.name.startswith("unistep")}
+        return set(os.listdir("/proc/self/task"))
 
     monkeypatch.setenv("OMP_NUM_THREADS", str(limit))
+    assert large_update(framework)  # The framework may start threads of its own.
     before = workers()
     threads._pool.cache_clear()
     assert large_update(framework)
@@ -59,16 +61,20 @@ def _exit_with_large_update(name):
     raise SystemExit(0 if large_update(frameworks.load(name)) else 1)
 
 
+def updates_in_a_child(framework):
+    child = multiprocessing.get_context("fork").Process(target=_exit_with_large_update, args=[framework.name])
+    child.start()
+    child.join(60)
+    child.kill()
+    return child.exitcode == 0
+
+
 @pytest.mark.on("numpy", "torch")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_can_update(framework, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     assert large_update(framework)
-    child = multiprocessing.get_context("fork").Process(target=_exit_with_large_update, args=[framework.name])
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
+    assert updates_in_a_child(framework)
 
 
 @pytest.mark.on("numpy")
@@ -85,8 +91,36 @@ def test_updates_from_several_threads_share_the_pool(monkeypatch):
         assert list(callers.map(train, sizes)) == [(1, pytest.approx(size), {-300}) for size in sizes]
 
 
+FIRST_UPDATES = """
+import gc, threading
+import numpy as np
+from unistep.optimizers import SGD
+
+def train(weight, together=threading.Barrier(4)):
+    optimizer = SGD(lr=1)
+    for _ in range(3):
+        together.wait()
+        optimizer.apply_gradients([(np.ones_like(weight), weight)])
+        gc.collect()
+
+weights = [np.zeros(1 << 18) for _ in range(4)]
+callers = [threading.Thread(target=train, args=[weight]) for weight in weights]
+for each in callers: each.start()
+for each in callers: each.join()
+print(*np.unique(weights))
+"""
+
+
 @pytest.mark.on("numpy")
-def test_the_helpers_do_not_hold_up_or_crash_an_exit():
-    code = "import numpy as np, unistep.optimizers as o; w = np.ones(1 << 20); o.SGD().apply_gradients([(w * 2, w)])"
-    ended = subprocess.run([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": "8"}, timeout=60)
-    assert ended.returncode == 0
+def test_threads_can_make_their_first_updates_at_once_and_the_process_still_ends():
+    command, variables = [sys.executable, "-c", FIRST_UPDATES], os.environ | {"OMP_NUM_THREADS": "4"}
+    assert subprocess.check_output(command, env=variables, text=True, timeout=120) == "-3.0\n"
+
+
+@pytest.mark.on("numpy")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_a_compilation_can_update(framework, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    _llvm._COMPILING.acquire()
+    threading.Timer(0.2, _llvm._COMPILING.release).start()
+    assert updates_in_a_child(framework)

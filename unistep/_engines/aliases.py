@@ -68,7 +68,7 @@ _BEYOND = Span(2**63 - 1, 2**63 - 1)
 
 
 class AliasCheck:
-    def __init__(self, weights: Sequence[Span], gradients: Sequence[Span]) -> None:
+    def __init__(self, weights: Sequence[Span], gradients: Sequence[Span], may_compile: bool) -> None:
         """`gradients` are counted from each one's own address."""
         ordered = [*sorted(span for span in weights if span.end > span.start), _BEYOND]
         # Each weight's end counts as the furthest so far. Then the first that ends after a gradient starts decides.
@@ -76,11 +76,11 @@ class AliasCheck:
         self._weights = np.array([(span.start, end) for span, end in zip(ordered, ends, strict=True)], np.int64)
         self._gradients = np.array(gradients, np.int64).reshape(-1, 2)
         self._any: Callable[[bytes], int] | None = None
-        if gradients and not _llvm.obstacle():
+        if may_compile and not _llvm.obstacle():
             table = b"".join(
                 np.int64(len(part)).tobytes() + part.tobytes() for part in (self._weights, self._gradients)
             )
-            self._any = functools.partial(_compiled()[0], table)
+            self._any = functools.partial(_compiled(), table)
 
     def __call__(self, at: Array) -> list[int]:
         """The places of such gradients. `at` has the addresses of all, as int64."""
@@ -92,6 +92,6 @@ class AliasCheck:
 
 
 @functools.cache
-def _compiled() -> tuple[Callable[[bytes, bytes], int], object]:
-    (address,), owner = _llvm.compiled(_ANY_ALIAS, ["any"])
-    return ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p)(address), owner
+def _compiled() -> Callable[[bytes, bytes], int]:
+    (address,) = _llvm.compiled_for_good(_ANY_ALIAS, ["any"])
+    return ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p)(address)

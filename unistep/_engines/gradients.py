@@ -45,7 +45,7 @@ class GradientReader:
                 self._addressed.append(index)
                 spans.append(memory.Span(0, 0) if converted else memory.Span.of(info))
         weights = [memory.Span.of(t.info, t.slot.address) for t in tasks if t.slot.address is not None]
-        self._aliases = AliasCheck(weights, spans)
+        self._aliases = AliasCheck(weights, spans, may_compile=any(order is not None for order in orders))
         self._all_addressed = len(self._addressed) == len(tasks)
         self._are_ready = self._all_addressed and not self._conversions
 

@@ -156,7 +156,7 @@ class Scan:
     def _bound(self, loop: _Loop, given: Sequence[int]) -> Callable[[list[Any]], int]:
         start, item = self._facts.ctypes.data, _llvm.address_of(ctypes.pythonapi.PyList_GetItem)
         fields = [self._count, item, self.addresses.ctypes.data, start, start + self._facts.nbytes, *given]
-        return functools.partial(_compiled(loop)[0], (ctypes.c_int64 * len(fields))(*fields))
+        return functools.partial(_compiled(loop), (ctypes.c_int64 * len(fields))(*fields))
 
     def _checked(self, tensors: Sequence[Any], addresses: list[int]) -> Scan | None:
         self(list(tensors))
@@ -195,11 +195,11 @@ def _dlpack_function(kind: type) -> int:
 
 
 @functools.cache
-def _compiled(loop: _Loop) -> tuple[Callable[[Any, list[Any]], int], object]:
+def _compiled(loop: _Loop) -> Callable[[Any, list[Any]], int]:
     own_fields, body = loop
     fields = [
         f"{name}.cell = getelementptr i64, ptr %job, i64 {index}\n  {name} = load {kind}, ptr {name}.cell"
         for index, (kind, name) in enumerate(map(str.split, (*_FIELDS, *own_fields)))
     ]
-    (address,), owner = _llvm.compiled(_LOOP.format(fields="\n  ".join(fields), body=body), ["scan"])
-    return _SIGNATURE(address), owner
+    (address,) = _llvm.compiled_for_good(_LOOP.format(fields="\n  ".join(fields), body=body), ["scan"])
+    return _SIGNATURE(address)

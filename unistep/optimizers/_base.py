@@ -6,6 +6,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
@@ -30,6 +31,7 @@ from unistep.optimizers._unsettled import Unsettled, UpdateReport
 
 # A number or a schedule to the user; a traced scalar inside `update`.
 Rate: TypeAlias = Any
+_AS_IT_IS = nullcontext()
 _Self = TypeVar("_Self", bound="Optimizer")
 
 
@@ -127,8 +129,7 @@ class Optimizer(Configurable, abc.ABC):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
         """Update the weights in place from `(gradient, weight)` pairs. A None gradient leaves its weight alone."""
         grads, weights = _pairs.unzip(grads_and_vars)
-        with Uninterrupted():
-            return self._apply(grads, weights)
+        return self._apply(grads, weights, writing=Uninterrupted(insistent=True))
 
     def gradient(self, loss: Tensor, weights: Iterable[Tensor], grad_clip: Clip | None = None) -> Gradients:
         """The gradients of a computed loss, on torch and Paddle. Elsewhere use `unistep.WithGrad`."""
@@ -216,6 +217,7 @@ class Optimizer(Configurable, abc.ABC):
         note_wait: Callable[[str], None] | None = None,
         gate: Gate | None = None,
         before_write: Callable[[], None] | None = None,
+        writing: AbstractContextManager[None] = _AS_IT_IS,
     ) -> UpdateReport:
         """One update. The other arguments are a step's.
 
@@ -224,7 +226,8 @@ class Optimizer(Configurable, abc.ABC):
 
         With `note_wait` the update is left in `_unsettled` if a device can decide it, and the report says nothing.
         `note_wait` hears of any wait for a device. `gate` is for a rule without state or guard, which it can stop.
-        `before_write` runs once the pairs have been checked, and stops the update by raising.
+        `before_write` runs once the pairs have been checked, and stops the update by raising. The write and its
+        counting take place inside `writing`, for a caller that does not itself hold Ctrl-C back.
         """
         planner, guard = self._planner, self.on_nonfinite != "ignore"
         with planner.lock:
@@ -247,8 +250,10 @@ class Optimizer(Configurable, abc.ABC):
                     return UpdateReport(None, lr, False, False)
                 if gate and not math.isfinite(gate.norm):
                     return UpdateReport(None, lr, False, True)
-            applied, norm = plan.run(grads, settings, guard)
-            if self._counted(applied, may_overflow):
+            with writing:
+                applied, norm = plan.run(grads, settings, guard)
+                is_alarming = self._counted(applied, may_overflow)
+            if is_alarming:
                 cause = partial(cause_of_skip, plan.tensors, plan.tasks, grads, planner.dividing is not None)
                 self._guard.raise_alarm(self.on_nonfinite, self.max_skips, cause)
         return UpdateReport(norm, lr, applied, not applied)

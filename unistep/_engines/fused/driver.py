@@ -87,7 +87,7 @@ class Driver:
 
     def __init__(self) -> None:
         self._fields = (ctypes.c_int64 * len(_Field))()
-        launch, whole, _ = _compiled()
+        launch, whole = _compiled()
         # (a pass, its job), both as addresses.
         self.launch: Callable[[int, int], None] = functools.partial(launch, self._fields)
         # (whether a norm that is not finite stops the write) -> the norm. It needs `prepare_whole`.
@@ -104,11 +104,10 @@ class Driver:
 
 
 @functools.cache
-def _compiled() -> tuple[Any, Any, object]:
-    (launch, whole), owner = _llvm.compiled(_SOURCE, ["launch", "whole"])
+def _compiled() -> tuple[Any, Any]:
+    launch, whole = _llvm.compiled_for_good(_SOURCE, ["launch", "whole"])
     pointer = ctypes.c_void_p
     return (
         ctypes.CFUNCTYPE(None, pointer, pointer, pointer)(launch),
         ctypes.CFUNCTYPE(ctypes.c_double, pointer, ctypes.c_int32)(whole),
-        owner,
     )

@@ -6,7 +6,6 @@ million weights takes to update.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -77,9 +76,9 @@ done:
   ret void
 }}
 
-define void @help(i32 %number) nounwind {{
+define void @help(i64 %number) nounwind {{
 entry:
-  %seat = getelementptr [8 x i64], ptr @seats, i32 %number
+  %seat = getelementptr [8 x i64], ptr @seats, i64 %number
   %lock.cell = getelementptr i64, ptr %seat, i64 1
   %lock = call ptr {allocate}()
   call i32 {acquire}(ptr %lock, i32 1)
@@ -131,17 +130,16 @@ class _Pool:
             functions["yields"] = ctypes.CDLL(None).sched_yield
         pointers = {name: f"inttoptr (i64 {_llvm.address_of(each)} to ptr)" for name, each in functions.items()}
         source = _SOURCE.format(most=_MOST_HELPERS, patience=_PATIENCE, **pointers)
-        (self.launcher, helper), owner = _llvm.compiled(source, ["launch", "help"])
-        python["Py_IncRef"](ctypes.py_object(owner))  # The helpers outlive the interpreter, and so must their code.
-        self._help = ctypes.CFUNCTYPE(None, ctypes.c_int32)(helper)
+        self.launcher, self._help = _llvm.compiled_for_good(source, ["launch", "help"])
         self._size, self._hiring = 0, threading.Lock()
 
     def grow(self, helpers: int) -> None:
-        # If no thread can start, as when Python is shutting down, the others do all the work.
-        with self._hiring, contextlib.suppress(RuntimeError):
+        # Not threading.Thread, of which gevent makes a coroutine. If one cannot start, the others do its work.
+        start = ctypes.pythonapi["PyThread_start_new_thread"]
+        with self._hiring:
             while (number := self._size) < min(helpers, _MOST_HELPERS):
                 self._size += 1  # First, so that not even Ctrl-C can put two helpers in one seat.
-                threading.Thread(target=self._help, args=[number], name=f"unistep-{number}", daemon=True).start()
+                start(ctypes.c_void_p(self._help), ctypes.c_void_p(number))
 
 
 @functools.cache

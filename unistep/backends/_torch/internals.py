@@ -96,7 +96,7 @@ def may_have_nodes(name: str) -> bool:
     Each node refers to its class. A reference from anywhere else only makes the answer True.
     """
     unused = _references_of_unused_class()
-    return unused is None or max(_references(name), default=0) > unused
+    return unused is None or any(count != unused for count in _references(name))
 
 
 def _references(name: str) -> list[int]:
@@ -111,6 +111,8 @@ def _backward_classes(name: str, defined_so_far: str) -> list[type]:
 @functools.cache
 def _references_of_unused_class() -> int | None:
     """None unless a trial shows that `_references` notices both a new class and a new node."""
+    if sys.gettrace() or sys.getprofile():
+        return None  # A debugger can keep a frame that refers to the class, and nodes would hide in that count.
     name = "UnistepProbeBackward"
     before = _references(name)
     probe: Any = type("UnistepProbe", (torch.autograd.Function,), {})
