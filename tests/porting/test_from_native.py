@@ -85,6 +85,7 @@ def decayed(framework, code):
 
 
 @pytest.mark.across
+@pytest.mark.on(*ADAMW)
 @pytest.mark.parametrize("spared", [(0,), (2, 5), (3, 4), (1, 2, 3, 5)], ids=str)
 def test_the_repr_selects_the_same_weights_on_every_backend(autodiff, spared):
     listed = f"[w[i] for i in {spared}]"
