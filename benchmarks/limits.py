@@ -1,6 +1,5 @@
 """The fused engine against what the machine allows: its memory's speed, and costs in proportion to the model."""
 
-import statistics
 import subprocess
 import sys
 import tracemalloc
@@ -11,7 +10,8 @@ from benchmarks import timing
 from benchmarks.sizes import SIZES
 from benchmarks.suites import clipped_adamw
 
-STREAMING, TENFOLD, IMPORT_SECONDS = 1.1, 12, 0.2
+STREAMING, TENFOLD = 1.1, 12
+IMPORTS = {"import numpy": None, "import unistep": 0.2, "from unistep import TrainOneStep": None}  # With targets.
 # Each pair's smaller side is several times the size of the cache.
 PAIRS = {
     "10M → 100M weights, in 10 tensors": ([(1_000_000,)] * 10, [(10_000_000,)] * 10),
@@ -62,17 +62,21 @@ def _row(label, figure, target, reached):
     return f"| {label} | {figure} | {target}{'' if reached else ' MISSED'} |", reached
 
 
-def _import_seconds():
-    code = "import time; start = time.perf_counter(); import unistep; print(time.perf_counter() - start)"
-    return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9))
+def _imports(rounds):
+    """Each in a process of its own, in turns."""
+    times = {statement: [] for statement in IMPORTS}
+    for statement in list(IMPORTS) * rounds:
+        code = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+        times[statement].append(float(subprocess.check_output([sys.executable, "-c", code])))
+    for statement, most in IMPORTS.items():
+        seconds = timing.Spread.of(times[statement])
+        figure = f"{seconds.median:.3f} ({seconds.low:.3f}–{seconds.high:.3f})"
+        yield _row(f"`{statement}`, s", figure, f"under {most}" if most else "", not most or seconds.median < most)
 
 
 def limits(options):
     yield "| Measure | Figure (quartiles) | Target |\n|---|--:|--:|", True
-    seconds = _import_seconds()
-    yield _row(
-        "`import unistep`, NumPy included, s", f"{seconds:.3f}", f"under {IMPORT_SECONDS}", seconds < IMPORT_SECONDS
-    )
+    yield from _imports(options.rounds)
     sides = [_streaming(SIZES["large"]), _ours("unistep", SIZES["large"])]
     yield _ratio("Time over plain streaming, large", sides, options.rounds, STREAMING)
     for label, pair in PAIRS.items():

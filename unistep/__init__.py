@@ -3,7 +3,6 @@
 import importlib as _importlib
 import typing as _typing
 
-from unistep import clipping, maths, optimizers, schedules, transforms
 from unistep._errors import (
     CheckpointError,
     CommunicationError,
@@ -21,31 +20,67 @@ from unistep._errors import (
     UnistepWarning,
     UnsupportedError,
 )
-from unistep._steps.passes import CompileChoice
-from unistep._steps.saving import LoadReport
-from unistep._steps.train_one_step import TrainOneStep, TrainOneStepWithGradientClipping
-from unistep._steps.updating import StepReport
-from unistep._steps.weights import named_weights, to_numpy, trainable_weights
-from unistep._steps.with_grad import WithGrad
-from unistep._steps.with_loss import WithLoss
 from unistep._version import __version__ as __version__
 from unistep.backends._registry import SELECTED as _SELECTED
 
-# What a plain step does not need is imported on first use.
-_MODULES = ("callbacks", "inverse", "metrics", "parallel", "porting")
-_CLASSES = {"History": "unistep._model.history", "Model": "unistep._model.model"}
+# The rest is imported on first use, so a program waits only for the parts that it needs.
+_MODULES = (
+    "callbacks",
+    "clipping",
+    "inverse",
+    "maths",
+    "metrics",
+    "optimizers",
+    "parallel",
+    "porting",
+    "schedules",
+    "transforms",
+)
+_HOMES = {
+    "CompileChoice": "_steps.passes",
+    "History": "_model.history",
+    "LoadReport": "_steps.saving",
+    "Model": "_model.model",
+    "StepReport": "_steps.updating",
+    "TrainOneStep": "_steps.train_one_step",
+    "TrainOneStepWithGradientClipping": "_steps.train_one_step",
+    "WithGrad": "_steps.with_grad",
+    "WithLoss": "_steps.with_loss",
+    "named_weights": "_steps.weights",
+    "to_numpy": "_steps.weights",
+    "trainable_weights": "_steps.weights",
+}
 
 if _typing.TYPE_CHECKING:
-    from unistep import callbacks, inverse, metrics, parallel, porting
+    from unistep import (
+        callbacks,
+        clipping,
+        inverse,
+        maths,
+        metrics,
+        optimizers,
+        parallel,
+        porting,
+        schedules,
+        transforms,
+    )
     from unistep._model.history import History
     from unistep._model.model import Model
+    from unistep._steps.passes import CompileChoice
+    from unistep._steps.saving import LoadReport
+    from unistep._steps.train_one_step import TrainOneStep, TrainOneStepWithGradientClipping
+    from unistep._steps.updating import StepReport
+    from unistep._steps.weights import named_weights, to_numpy, trainable_weights
+    from unistep._steps.with_grad import WithGrad
+    from unistep._steps.with_loss import WithLoss
 else:
 
     def __getattr__(name):
         if name in _MODULES:
             return _importlib.import_module(f"unistep.{name}")
-        if name in _CLASSES:
-            return getattr(_importlib.import_module(_CLASSES[name]), name)
+        if name in _HOMES:
+            globals()[name] = found = getattr(_importlib.import_module(f"unistep.{_HOMES[name]}"), name)
+            return found
         raise AttributeError(f"module 'unistep' has no attribute {name!r}")
 
     def __dir__():

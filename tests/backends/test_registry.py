@@ -49,8 +49,8 @@ def test_importing_loads_no_framework_and_changes_nothing(framework, tmp_path):
         def snapshot():
             return dict(os.environ), random.getstate(), np.random.get_state()[1].tolist(), np.geterr()
         before = snapshot()
-        import unistep
-        assert snapshot() == before and unistep.BACKEND == os.environ["UNISTEP_BACKEND"]
+        from unistep import *
+        assert snapshot() == before and BACKEND == os.environ["UNISTEP_BACKEND"]
         print(sorted({"torch", "tensorflow", "keras", "paddle", "mindspore", "jax", "llvmlite"} & set(sys.modules)))
     """
     variables = {"HOME": str(tmp_path), "PYTHONPATH": str(processes.ROOT), "UNISTEP_BACKEND": framework.name}
