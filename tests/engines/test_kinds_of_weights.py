@@ -106,6 +106,18 @@ def test_lazy_rows_share_the_norm_and_the_guard_with_dense_weights(autodiff):
 
 
 @sparse_frameworks
+def test_sparse_and_dense_gradients_are_both_watched(autodiff):
+    (sparse,) = WithGrad(lookup(autodiff, np.zeros((2, 1))))(np.array([1]), np.array([[3.0]]))
+    dense, weights = autodiff.tensor([[1], [0]]), [autodiff.weight(np.zeros((2, 1))) for _ in range(2)]
+    optimizer = SGD(lr=1)
+    for grads in ([sparse, dense], [sparse, dense], [dense, sparse], [None, sparse], [sparse, dense]):
+        optimizer.apply_gradients(zip(grads, weights, strict=True))
+    with pytest.raises(unistep.InvalidValueError, match="shape"):
+        optimizer.apply_gradients(zip([sparse, autodiff.tensor([1])], weights, strict=True))
+    assert [autodiff.numpy(weight).ravel().tolist() for weight in weights] == [[-1, -9], [-3, -6]]
+
+
+@sparse_frameworks
 def test_a_lazy_update_handles_nothing_the_size_of_the_table(autodiff, monkeypatch):
     with_loss, batch = lookup(autodiff, np.zeros((200_000, 4))), (np.array([5, 199_999, 5]), np.ones((3, 4)))
     step = TrainOneStep(with_loss, Adam(lazy=True, grad_clip=ClipByGlobalNorm(1)))

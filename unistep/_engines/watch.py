@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 from unistep._engines.slots import Task
 from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
@@ -28,7 +29,7 @@ class WeightWatch:
 class GradientWatch:
     def __init__(self, tensors: Tensors, grads: Sequence[Tensor], infos: Sequence[TensorInfo]) -> None:
         self._scan = tensors.scan(grads, infos)
-        self._same = self._scan or tensors.watch_gradients(grads, infos)
+        self._same = self._scan or _watch_by_kind(tensors, grads, infos)
         self._passed: object = None
 
     def __call__(self, grads: list[Tensor]) -> bool:
@@ -41,3 +42,17 @@ class GradientWatch:
         """Theirs, if this very list has just passed in a scan, which has read them on the way."""
         passed, self._passed = self._passed, None
         return self._scan.addresses if self._scan is not None and passed is grads else None
+
+
+def _watch_by_kind(
+    tensors: Tensors, grads: Sequence[Tensor], infos: Sequence[TensorInfo]
+) -> Callable[[Sequence[Tensor]], bool]:
+    """The sparse ones apart, for one of them would put a backend's quick test out of use for all."""
+    are_sparse = [info.sparse for info in infos]
+    if len(set(are_sparse)) < 2:
+        return tensors.watch_gradients(grads, infos)
+    tests = [
+        (kind, tensors.watch_gradients(list(compress(grads, kind)), list(compress(infos, kind))))
+        for kind in (are_sparse, [not each for each in are_sparse])
+    ]
+    return lambda others: len(others) == len(infos) and all(test(list(compress(others, kind))) for kind, test in tests)

@@ -45,4 +45,7 @@ def _form(result: Any) -> Any:
 
 
 def _composite(parts: Iterator[Tensor], spec: Any, count: int) -> Any:
-    return tf.nest.pack_sequence_as(spec, list(itertools.islice(parts, count)), expand_composites=True)
+    own = list(itertools.islice(parts, count))
+    if isinstance(spec, tf.IndexedSlicesSpec):  # Every embedding's gradient, so it is spared the general way.
+        return tf.IndexedSlices(*own)
+    return tf.nest.pack_sequence_as(spec, own, expand_composites=True)

@@ -7,6 +7,7 @@ of Keras 3 layers, so the attributes are walked here.
 from __future__ import annotations
 
 import functools
+import itertools
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -118,10 +119,9 @@ def _held_by(layer: Module) -> list[Any]:
     own = vars(layer)
     if not isinstance(layer, keras.Layer):
         return [value for name, value in own.items() if not name.startswith("_self_")]
-    skipped, hidden = _bookkeeping(), "_" if isinstance(layer, _GRAPHS) else "_self_"
-    held = [
-        v for name, v in own.items() if name not in skipped and type(v) not in _PLAIN and not name.startswith(hidden)
-    ]
+    names = itertools.filterfalse(_bookkeeping().__contains__, own)
+    hidden = "_" if isinstance(layer, _GRAPHS) else "_self_"
+    held = [own[name] for name in names if type(own[name]) not in _PLAIN and not name.startswith(hidden)]
     return [*held, *layer._layers, *layer._trainable_variables, *layer._non_trainable_variables]
 
 

@@ -47,7 +47,7 @@ class TensorFlowTensors(Tensors):
         if isinstance(tensor, tf.IndexedSlices):
             if tensor.dense_shape is None:
                 return TensorInfo((), tensor.dtype.name, "", defect="is an IndexedSlices without a dense_shape")
-            shape = (int(tensor.dense_shape[0]), *tensor.values.shape[1:])
+            shape = (_height(tensor), *tensor.values.shape[1:])
         else:
             shape = tuple(tensor.shape)
         device = tensor.device if isinstance(tensor, tf.Variable) else ""
@@ -188,7 +188,7 @@ class TensorFlowTensors(Tensors):
     def dense(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, tf.SparseTensor):
             return tf.scatter_nd(tensor.indices, tensor.values, tensor.dense_shape)
-        return tf.math.unsorted_segment_sum(tensor.values, _checked_rows(tensor), tensor.dense_shape[0])
+        return tf.math.unsorted_segment_sum(tensor.values, _checked_rows(tensor), _height(tensor))
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(tensor, tf.SparseTensor):
@@ -214,9 +214,14 @@ def _constrained(weights: Sequence[Tensor]) -> list[Tensor]:
     return [weight for weight in weights if weight.constraint is not None]
 
 
+def _height(slices: Tensor) -> int:
+    return int(np.asarray(slices.dense_shape)[0])  # Indexing a tensor takes four of TensorFlow's operations.
+
+
 def _checked_rows(slices: Tensor) -> Tensor:
     """TensorFlow would drop a negative row without a word."""
-    height = tf.cast(slices.dense_shape[0], slices.indices.dtype)
-    if tf.reduce_any((slices.indices < 0) | (slices.indices >= height)):
-        raise InvalidValueError(f"A sparse gradient names a row outside 0 to {int(height) - 1}.")
-    return slices.indices
+    rows, height = slices.indices, _height(slices)
+    values, is_any = (np.asarray(rows), np.any) if "CPU" in rows.device else (rows, tf.reduce_any)
+    if is_any((values < 0) | (values >= height)):
+        raise InvalidValueError(f"A sparse gradient names a row outside 0 to {height - 1}.")
+    return rows
