@@ -78,7 +78,7 @@ def whole(framework, options):
         yield f"| {' | '.join(cells)} |", reached and agrees
         for name, theirs in other_modes.items():
             ratio = timing.Spread.of(np.divide(theirs, ours))
-            yield f"| {' | '.join([*cells[:2], name, ratio.as_speed_up(), *[''] * 4])} |", True
+            yield f"| {' | '.join([*cells[:2], name, ratio.as_speed_up(), 'not judged', *[''] * 3])} |", True
 
 
 def _time_first_step(framework, title, name):
