@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests import frameworks
+from tests import frameworks, processes
 from unistep import _llvm
 from unistep._engines.fused import threads
 from unistep.backends import _registry
@@ -113,7 +113,7 @@ print(*np.unique(weights))
 
 @pytest.mark.on("numpy")
 def test_threads_can_make_their_first_updates_at_once_and_the_process_still_ends():
-    command, variables = [sys.executable, "-c", FIRST_UPDATES], os.environ | {"OMP_NUM_THREADS": "4"}
+    command, variables = [sys.executable, "-c", FIRST_UPDATES], processes.environment(OMP_NUM_THREADS="4")
     assert subprocess.check_output(command, env=variables, text=True, timeout=120) == "-3.0\n"
 
 

@@ -94,12 +94,11 @@ class FusedRunner:
             self.whole = self._driver.whole
         self._use_threads(1)
 
-    def _use_threads(self, allowed: int) -> None:
+    def _use_threads(self, count: int) -> None:
         self._threads: tuple[int, int] | None = None  # How many the tables were made for, and in which process.
-        count = min(allowed, self._most_threads)
         self._make_batches(count)
         self._driver.use_threads(self._tensors.thread_launcher() or threads.launcher(count) if count > 1 else 0, count)
-        self._threads = allowed, os.getpid()
+        self._threads = count, os.getpid()
 
     def _make_batches(self, thread_count: int) -> None:
         count = thread_count * max(1, math.ceil(self._elements / (thread_count * _LARGEST_BATCH)))
@@ -120,8 +119,10 @@ class FusedRunner:
         for cohort, place in self._cohorts:
             self._scalars[place] = cohort.inputs
         self._next_pass = 0
-        if self._most_threads > 1 and (allowed := self._tensors.thread_count(), os.getpid()) != self._threads:
-            self._use_threads(allowed)
+        if self._most_threads > 1:
+            thread_count = min(self._most_threads, self._tensors.thread_count())
+            if (thread_count, os.getpid()) != self._threads:
+                self._use_threads(thread_count)
 
     def share(self, site: Site, totals: Mapping[Site, float]) -> float | None:
         if site not in self._sites:

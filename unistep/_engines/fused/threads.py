@@ -1,7 +1,6 @@
 """A pool of threads for the kernels, where the framework cannot lend its own.
 
-Its threads never return to Python. A pool of Python's takes longer to hand out a pass, under the GIL, than a model of a
-million weights takes to update.
+Its threads never return to Python, so native code can hand them a pass without the GIL.
 """
 
 from __future__ import annotations

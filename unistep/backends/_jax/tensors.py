@@ -114,7 +114,7 @@ class JaxTensors(Tensors):
         return _on_host(tensor, copy=True)
 
     def item(self, scalar: Tensor) -> Any:
-        return _on_host(scalar, copy=False)[()]
+        return self.read_on_host(scalar)[()]
 
     def read_on_host(self, tensor: Tensor) -> Array:
         return _on_host(tensor, copy=False)
