@@ -10,7 +10,7 @@ from unistep import _checks
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
-from unistep._model import evaluation, progress, weights
+from unistep._model import evaluation, prediction, progress, weights
 from unistep._model.feed import Feed
 from unistep._model.generators import Generators, of_loader
 from unistep._model.history import History
@@ -163,7 +163,7 @@ class Model:
         `data` is an iterable of batches, whose labels are left out; or an array or a dict of arrays, which
         `batch_size` splits. A rank gets the outputs for its own data alone.
         """
-        return evaluation.predict(self._network, data, batch_size, _checks.flag("averaged", averaged))
+        return prediction.predict(self._network, data, batch_size, _checks.flag("averaged", averaged))
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write the latest run, as far as it has come, for `train(..., resume=path)`."""

@@ -120,22 +120,15 @@ class Network:
                 result = Batch(map_leaves(reachable, tuple(batch) if isinstance(batch, tuple | list) else (batch,)), {})
             if labelled and self._needs_label:
                 _require_label(label, batch, result)
-            elif labelled and self._is_its_own_loss and not checked:
+            elif labelled and self.is_its_own_loss and not checked:
                 _require_fit(label, self.function.backbone_network, result)
                 checked.append(True)
             return result
 
         return read
 
-    def inputs_of(self, batch: Batch) -> Batch:
-        """A batch without its label, as the backbone gets it in training."""
-        inputs = {key: value for key, value in batch.kwargs.items() if key not in LABEL_KEYS}
-        if len(inputs) == 1 and not (self._is_its_own_loss and _names(self.function.backbone_network, *inputs)):
-            return Batch(tuple(inputs.values()), {})
-        return Batch(batch.args[:1] + batch.args[2:], inputs)
-
     @property
-    def _is_its_own_loss(self) -> bool:
+    def is_its_own_loss(self) -> bool:
         return isinstance(self.function, with_output.OwnLoss)
 
     def as_tensors(self, nest: Any) -> Any:
@@ -214,21 +207,14 @@ def _with_loss(backend: Backend, network: Any, loss_fn: Any, gives_output: bool)
     return kind(network, loss_fn, gives_output)
 
 
-def _forward(network: Any) -> Any:
+def forward_of(network: Any) -> Any:
     return next((found for name in _FORWARD_NAMES if callable(found := getattr(network, name, None))), network)
-
-
-def _names(network: Any, argument: str) -> bool:
-    try:
-        return argument in inspect.signature(_forward(network)).parameters
-    except ValueError:
-        return False  # It has no signature.
 
 
 def _require_fit(label: str, network: Any, batch: Batch) -> None:
     """A forgotten loss_fn would otherwise show as the framework's complaint about a spare argument."""
     try:
-        inspect.signature(_forward(network)).bind_partial(*batch.args, **batch.kwargs)
+        inspect.signature(forward_of(network)).bind_partial(*batch.args, **batch.kwargs)
     except ValueError:
         return  # It has no signature.
     except TypeError as error:

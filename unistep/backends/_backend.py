@@ -31,6 +31,7 @@ class WeightInfo(NamedTuple):
     normalizes: bool = False  # Whether it belongs to a normalisation layer.
     trainable: bool = True
     from_layer: bool = False  # Whether its layer is known, without which `layout` and `normalizes` say nothing.
+    aliases: tuple[str, ...] = ()  # The other names of a tied weight, or of one in a layer that is shared.
 
 
 class Statistics(NamedTuple):
