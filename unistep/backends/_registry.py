@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from unistep._errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, UnistepError, type_name, warn
-from unistep.backends import _entry_points
+from unistep.backends import _entry_points, _libraries
 from unistep.backends._backend import Backend
 
 
@@ -74,8 +74,14 @@ def installed_name(label: str, given: str) -> str:
 _VARIABLE, SELECTED = _from_environment()
 
 
-@functools.cache
 def load(name: str) -> Backend:
+    backend = _instance(name)
+    _libraries.attach(backend)
+    return backend
+
+
+@functools.cache
+def _instance(name: str) -> Backend:
     if name not in _BUILT_IN:
         return _entry_points.declared()[name].load()
     backend: Backend = getattr(importlib.import_module(f"unistep.backends._{name}"), _BUILT_IN[name].class_name)()
@@ -94,6 +100,8 @@ def name_of(thing: object) -> str | None:
     if SELECTED is not None and SELECTED not in _BUILT_IN and _recognises(load(SELECTED), thing):
         return SELECTED  # Even if the object derives from a class of a built-in backend's framework.
     packages = {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__}
+    if beneath := _libraries.backend_name(packages):
+        return beneath
     for name, built_in in _BUILT_IN.items():
         if packages.intersection(built_in.packages + built_in.optional):
             return name

@@ -1,0 +1,1 @@
+"""What Keras 3 models need on each of TensorFlow, torch and JAX."""
