@@ -17,6 +17,7 @@ except ModuleNotFoundError as error:  # JAX often comes without it.
         "Install it with: pip install 'unistep[jax]'"
     ) from error
 
+from unistep.backends._aliases import with_aliases
 from unistep.backends._backend import (
     Backend,
     Caster,
@@ -51,7 +52,7 @@ class JaxBackend(Backend):
             first = found.setdefault(id(weight), info)
             if layout is None:  # Tied between an embedding and a dense layer: torch has it as the embedding does.
                 found[id(weight)] = first._replace(layout=None)
-        return list(found.values())
+        return with_aliases(found.values(), module, structure.named_members)
 
     def buffers(self, module: Module) -> dict[str, Tensor]:
         return structure.buffers(module)

@@ -35,6 +35,13 @@ def members(holder: Any) -> Iterator[tuple[str, Any]]:
     return ((n, attributes[n]) for n in names if n in attributes and not n.startswith(internals.BOOKKEEPING))
 
 
+def named_members(holder: Any) -> Iterator[tuple[str, Any]]:
+    """Those of `members` that are variables or can hold one, each with what it adds to a name."""
+    for key, member in () if is_variable(holder) else members(holder):
+        if is_variable(member) or isinstance(member, (nnx.Pytree, *_CONTAINERS)):
+            yield "" if key == "layers" and isinstance(holder, nnx.Sequential) else key, member
+
+
 def walk(module: Module) -> list[Found]:
     """Everything that can hold a variable, each once, parents first; and the variables, wherever they are held."""
     found, seen = [], set()

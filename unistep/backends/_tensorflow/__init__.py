@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from unistep._errors import UnsupportedError
+from unistep.backends._aliases import with_aliases
 from unistep.backends._backend import (
     Backend,
     Caster,
@@ -44,10 +45,11 @@ class TensorFlowBackend(Backend):
         return isinstance(thing, keras.Layer | tf.Module)
 
     def weights(self, module: Module) -> list[WeightInfo]:
-        return [
+        infos = [
             WeightInfo(path, variable, layout_of(owner, variable), normalizes(owner), trainable, from_layer=True)
             for path, variable, owner, trainable in structure.variables(module)
         ]
+        return with_aliases(infos, module, structure.named_members)
 
     def trainable(self, module: Module) -> list[Tensor]:
         return [found.variable for found in structure.variables(module) if found.trainable]

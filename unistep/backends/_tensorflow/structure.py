@@ -139,6 +139,13 @@ def members(layer: Module, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]
             yield from _inside(name.lstrip("_"), value, kinds)
 
 
+def named_members(layer: Module) -> Iterator[tuple[str, Any]]:
+    """Its own variables, and the layers right below it."""
+    if isinstance(layer, _LAYERS):
+        yield from members(layer, _VARIABLES)
+        yield from members(layer, _LAYERS)
+
+
 def _inside(name: str, value: Any, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, kinds):
         yield name, value
