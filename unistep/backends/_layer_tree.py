@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
+from unistep.backends._aliases import with_aliases
 from unistep.backends._backend import NOTHING_MOVED, Backend, LateNames, Module, Statistics, WeightInfo, normalizes
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Tensor
@@ -72,7 +73,8 @@ class LayerTreeBackend(Backend):
 
     def weights(self, module: Module) -> list[WeightInfo]:
         found: dict[int, WeightInfo] = {}
-        for path, layer in self.layers(module):
+        layers = self.layers(module)
+        for path, layer in layers:
             for name, weight in self.own_weights(layer):
                 layout = self.layout(layer, name, tuple(weight.shape))
                 full_name, trainable = _joined(path, name), self.is_trainable(weight)
@@ -81,7 +83,15 @@ class LayerTreeBackend(Backend):
                 if layout is None and first.layout is not None:
                     # Tied between an embedding and a dense layer: torch has it as the embedding does.
                     found[id(weight)] = first._replace(layout=None)
-        return list(found.values())
+        paths = {id(layer): path for path, layer in layers}
+
+        def members(layer: Module) -> Iterator[tuple[str, Any]]:
+            yield from self.own_weights(layer)
+            for name, child in vars(layer)[self.children].items():
+                if id(child) in paths:  # What a wrapper holds has the wrapper's own path.
+                    yield "" if paths[id(child)] == paths[id(layer)] else name, child
+
+        return with_aliases(found.values(), module, members)
 
     def trainable(self, module: Module) -> list[Tensor]:
         found = {id(w): w for layer in self.walk(module) for _, w in self.own_weights(layer)}
