@@ -6,10 +6,14 @@ integral of the gradient along the step instead, as in Hager and Zhang's approxi
 
 SciPy's own verdict is not used: it reports convergence also when a line search has made no progress.
 Nor is one look along the gradient enough: the rounding of a stiff entry can fill it, and hide a soft one entirely.
+
+Where the gradient's entries differ widely in size, the unit of each is measured now and then, and before a round is
+called converged. If a step in those units pays, SciPy starts again in them. Otherwise it goes on undisturbed.
 """
 
 from __future__ import annotations
 
+import collections
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -22,10 +26,15 @@ from unistep.inverse._limits import Limits
 from unistep.inverse._objective import Point, dot
 from unistep.inverse._rounding import LOSS_ULPS, Surroundings, largest
 from unistep.inverse._run import Run
+from unistep.inverse._scaling import measure_units, powers_of_two, spread
 from unistep.inverse._team import Stop
 
 _FINEST = 1e-12  # No change of x that is relatively smaller is worth an iteration, even in float64.
+_ZERO = 2.0**-52  # x counts as zero below this share of its start.
 _TINY_STEPS, _IDLE_STEPS = 3, 30  # This many in a row end a round.
+_UNEVEN = 16  # Units that lie closer together than this factor are not worth SciPy's memory.
+_FIRST_REVIEW = 8  # The iteration after which the units are first looked at.
+_RIVAL_STEPS = 3  # One step in new units must gain as much as this many did in the old.
 _NEVER = 2**31 - 1
 
 
@@ -57,9 +66,12 @@ class _Round:
         # SciPy's first step has length 1, so it gets x in this unit, and the loss times this scale.
         self._unit = self._scale = 1.0
         self._sizes: Array | float = 1.0  # Further units, one for each entry, once a single one has got stuck.
+        self._peaks = np.abs(start.gradient)  # Each entry's largest gradient since the units were last measured.
+        self._losses = collections.deque([start.loss], maxlen=_RIVAL_STEPS + 1)
+        self._start, self._next_review, self._loss_when_rescaled = start, _FIRST_REVIEW, math.inf
+        self._is_rescaled = False  # Whether SciPy is running in units that are out of date.
         self._previous: Array | None = None  # x before the last iteration.
         self._stand_at(start, start.loss)
-        self._zero = 2.0**-52 * start.length
         self._ending = limits.reached(run, start)
 
     def finish(self) -> Stop:
@@ -80,7 +92,7 @@ class _Round:
 
     def _call_scipy(self) -> None:
         optimize, bounds, unit = require_scipy(), self._space.bounds, self._unit * self._sizes
-        is_scaled = bool(np.any(unit != 1))
+        is_scaled, self._is_rescaled = bool(np.any(unit != 1)), False
         # L-BFGS-B's first step within bounds is the gradient itself, which in small units would change nothing.
         steepest = largest(self._around.slope * unit)
         self._scale = 1 / _power_of_two(steepest) if steepest < 1e-6 or is_scaled else 1.0
@@ -115,6 +127,7 @@ class _Round:
             self._defect = point.defect
             rise = abs(dot(here.gradient, point.x - here.x))
             return math.nextafter(self._value + rise, math.inf) if rise < math.inf else math.inf, -3 * here.gradient
+        np.maximum(self._peaks, np.abs(point.gradient), out=self._peaks)
         value, change = point.loss + (self._value - here.loss), point.loss - here.loss
         # The second test keeps a wrong gradient from leading uphill by many small steps.
         if hide(abs(change)) and hide(point.loss - self._loss_to_beat):
@@ -132,7 +145,7 @@ class _Round:
         if point is self._point or value > self._value:
             raise StopIteration
         self._step_to(point, value, is_whole=not self._defect)
-        if self._ending is not None or self._is_stalled:
+        if self._ending is not None or self._is_stalled or self._review_units():
             raise StopIteration
 
     def _step_to(self, point: Point, value: float, *, is_whole: bool = False) -> None:
@@ -140,6 +153,7 @@ class _Round:
         before, around, sizes = self._point, self._around, self._sizes
         point, self._previous = self._run.accept(point, is_best=True), before.x
         self._stand_at(point, value)
+        self._losses.append(point.loss)
         if around.hide(self._loss_to_beat - point.loss):
             is_tiny = largest((point.x - before.x) / sizes) <= self._resolution * largest(point.x / sizes) / 4
             slope = self._around.slope * sizes
@@ -151,8 +165,44 @@ class _Round:
             self._loss_to_beat, self._gradient_to_beat, self._tiny_steps, self._idle_steps = point.loss, math.inf, 0, 0
         self._ending = self._limits.reached(self._run, point, before if is_whole else None)
         # Towards a minimum at 0 there would be ever more digits to find.
-        if self._ending is None and max(before.length, point.length) < self._zero:
+        if self._ending is None and self._is_zero(point) and self._is_zero(before) and not self._rescale():
             self._ending = Stop("precision", "x is zero, to within the rounding of its start.")
+
+    def _is_zero(self, point: Point) -> bool:
+        start, sizes = self._start, self._sizes
+        return point.length < _ZERO * start.length and largest(point.x / sizes) < _ZERO * largest(start.x / sizes)
+
+    def _review_units(self) -> bool:
+        """Whether they have changed. The reviews get rarer, and more quickly so while they find nothing."""
+        if not self._is_rescaled and (made := self._run.in_round) >= self._next_review:
+            self._next_review = made * (2 if self._rescale(rival=self._losses[0] - self._point.loss) else 4)
+        return self._is_rescaled
+
+    def _rescale(self, rival: float = 0.0) -> bool:
+        """Measures the entries' units, and takes them if they are new and a step in them gains more than `rival`."""
+        here, slope = self._point, self._around.slope
+        if self._around.hide(self._loss_when_rescaled - here.loss) or spread(self._peaks * self._sizes) < _UNEVEN:
+            return False
+        units = measure_units(self._run, here, self._start.loss - here.loss)
+        if units is None or spread(units / self._sizes) < _UNEVEN:
+            return False
+        step = -slope * units * units
+        if not self._around.hide(rival) and not self._gain_along(step) > rival:
+            return False
+        self._sizes, self._peaks = powers_of_two(units), np.abs(here.gradient)
+        self._unit = _power_of_two(max(largest(step / self._sizes), self._reach(self._sizes)))
+        self._is_rescaled, self._loss_when_rescaled = True, here.loss
+        self._gradient_to_beat, self._tiny_steps, self._idle_steps = math.inf, 0, 0
+        return True
+
+    def _gain_along(self, step: Array) -> float:
+        """The better of the whole step, and of the part of it that the slopes at its ends point to."""
+        here = self._point
+        whole = self._run.evaluate(self._space.clip(here.x + step))
+        fall, curvature = -dot(here.gradient, whole.x - here.x), dot(whole.gradient - here.gradient, whole.x - here.x)
+        share = min(max(fall / curvature, 1 / 16), 4) if curvature > 0 else 1 / 4 if whole.defect else 4
+        part = self._run.evaluate(self._space.clip(here.x + share * step))
+        return max((here.loss - point.loss for point in (whole, part) if not point.defect), default=0.0)
 
     @property
     def _is_stalled(self) -> bool:
@@ -168,8 +218,10 @@ class _Round:
             self._step_to(self._lowest, 0.0)
         elif not moved or self._is_stalled or not self._around.slope.any():
             self._ending = self._verdict()
+        if self._ending is None:
+            self._review_units()
         self._value = 0.0  # Counted from here, changes far below the last place of the loss still show in float64.
-        if self._previous is not None:
+        if self._previous is not None and not self._is_rescaled:
             last_step = largest((self._point.x - self._previous) / self._sizes)
             self._unit = _power_of_two(max(last_step, self._reach(self._sizes)))
 
@@ -182,7 +234,9 @@ class _Round:
         if not self._around.slope.any():
             hint = "" if self._run.in_round else " That is so at the start, which may be a saddle or a plateau."
             return Stop("gtol", f"The gradient is zero, or points out of the bounds.{hint}")
-        plain = self._probe(1.0)
+        if self._rescale():
+            return None
+        plain = self._probe(self._sizes)
         if self._point is here:
             self._probe(_sizes_of(here.x))
         if self._point is not here:
@@ -225,8 +279,7 @@ class _Probe(NamedTuple):
 
 def _sizes_of(x: Array) -> Array:
     """A power of two near each entry. A zero says nothing of its units, and takes the largest entry's."""
-    sizes: Array = np.ldexp(1.0, np.frexp(np.where(x == 0, largest(x), x))[1].clip(-200, 200))
-    return sizes
+    return powers_of_two(np.abs(np.where(x == 0, largest(x), x)))
 
 
 def _why_stuck(run: Run, point: Point) -> str:
