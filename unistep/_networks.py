@@ -9,6 +9,7 @@ from typing import Any
 
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
+from unistep.backends._aliases import merged, prefixed
 from unistep.backends._backend import Backend, Gradients, Module, WeightInfo
 from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Tensor
@@ -58,14 +59,12 @@ def _loose_weights(backend: Backend, net: object) -> dict[str, Tensor]:
 def all_weights(backend: Backend, net: object) -> list[WeightInfo]:
     modules = modules_of(backend, net).items()
     infos = [
-        info._replace(name=prefix + info.name)
+        prefixed(prefix, info)
         for prefix, module in modules
         for info in with_layouts(backend, module, backend.weights(module))
     ]
-    found: dict[int, WeightInfo] = {}
-    for info in (*infos, *itertools.starmap(WeightInfo, _loose_weights(backend, net).items())):
-        found.setdefault(backend.tensors.identity(info.weight), info)
-    return list(found.values())
+    loose = itertools.starmap(WeightInfo, _loose_weights(backend, net).items())
+    return merged((*infos, *loose), backend.tensors.identity)
 
 
 class NamedWeights(dict[str, Tensor]):
