@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep.backends._aliases import merged
 from unistep.backends._backend import Backend, Gradients, Module, Problem, WeightInfo
 from unistep.backends._numpy.devices import is_cupy
 from unistep.backends._numpy.tensors import NumpyTensors
@@ -28,10 +29,7 @@ class NumpyBackend(Backend):
     def weights(self, module: Module) -> list[WeightInfo]:
         weights = module.trainable_weights
         named = weights.items() if isinstance(weights, Mapping) else enumerate(weights)
-        found: dict[int, WeightInfo] = {}
-        for name, weight in named:
-            found.setdefault(id(weight), WeightInfo(str(name), weight))
-        return list(found.values())
+        return merged(WeightInfo(str(name), weight) for name, weight in named)
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         returned = problem.forward(*problem.inputs)
