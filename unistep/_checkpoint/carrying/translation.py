@@ -29,7 +29,7 @@ class Translation:
         matching, section = self._matching, self._contents.section
         stored = self._contents.tensors
         self.tensors |= {name: each for name, each in stored.items() if name.startswith(("random/", "ranks/"))}
-        for title in ("ema", "window/statistics", "window/sums"):
+        for title in ("ema", "averaged", "window/statistics", "window/sums"):
             stored = section(title)
             for name, route in matching.routes.items():
                 route = route.for_gradients() if title == "window/sums" else route
