@@ -18,6 +18,7 @@ from unistep.backends._layout import Layout
 from unistep.backends._mindspore import generators, precision
 from unistep.backends._mindspore.compiling import MindSporeCompiler
 from unistep.backends._mindspore.tensors import MindSporeTensors
+from unistep.backends._mindspore.usage import Usage, leaves_of
 from unistep.backends._tensors import Tensor
 
 
@@ -104,15 +105,21 @@ class MindSporeBackend(LayerTreeBackend):
                 "A step needs MindSpore's PYNATIVE_MODE. To compile the model, put @mindspore.jit on its construct."
             )
         targets = list(problem.inputs) or problem.weights()
-        live = [w for w in targets if self.is_trainable(w)]
+        if problem.inputs:
+            live = targets = [self.tensors.snapshot(tensor) for tensor in targets]
+        else:
+            live = [w for w in targets if self.is_trainable(w)]
+        usage = Usage(live)
         # MindSpore's has_aux rejects None, floats and objects, so aux leaves by the side.
         seen: list[Any] = []
         failure: list[BaseException] = []
 
         def loss_alone(*inputs: Tensor) -> Tensor:
             try:
+                leaves = leaves_of(inputs)  # Now, since an operation in place gives an input another node.
                 loss, aux = problem.split(problem.forward(*inputs))
-                seen.extend((aux, _depends_on(loss, inputs or live)))
+                usage.follow([loss], leaves or leaves_of(live))
+                seen.append(aux)
             except BaseException as error:
                 # An error that passes through value_and_grad leaves MindSpore recording for good, and later
                 # even indexing fails. So the call ends normally, and the error is raised after it.
@@ -121,33 +128,14 @@ class MindSporeBackend(LayerTreeBackend):
             return loss
 
         if problem.inputs:
-            live = targets = [self.tensors.snapshot(tensor) for tensor in targets]
             loss, grads = mindspore.value_and_grad(loss_alone, tuple(range(len(targets))))(*targets)
             grads = grads if isinstance(grads, tuple) else (grads,)
         elif live:
-            loss, grads = mindspore.value_and_grad(loss_alone, None, live)()
+            with usage.watching_recomputation():
+                loss, grads = mindspore.value_and_grad(loss_alone, None, live)()
         else:
             loss, grads = loss_alone(), ()
         if failure:
             raise failure.pop()
-        aux, depends = seen
-        found = dict(zip(map(id, live), grads, strict=True)) if depends else {}
-        return loss, aux, [found.get(id(target)) for target in targets]
-
-
-def _depends_on(loss: Tensor, targets: Sequence[Tensor]) -> bool:
-    """Whether the recorded graph links `loss` to a target. The gradients cannot tell: they would be zeros.
-
-    The graph is private, and its nodes have no identity but their text. Parameters with equal names are taken
-    for one, which errs towards True.
-    """
-    wanted = {str(target._grad_node) for target in targets}
-    pending, seen = [loss._grad_node], {str(None)}
-    while pending:
-        node = pending.pop()
-        if (text := str(node)) not in seen:
-            if text in wanted:
-                return True
-            seen.add(text)
-            pending.extend(child for child, _ in node.next_functions)
-    return False
+        found = dict(zip(map(id, live), usage.of(grads), strict=True))
+        return loss, seen.pop(), [found.get(id(target)) for target in targets]

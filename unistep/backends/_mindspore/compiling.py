@@ -20,6 +20,7 @@ from unistep.backends._compilers import (
     CompilerError,
     GraphCompiler,
     Job,
+    Outcome,
     Program,
     names_behind,
     summary,
@@ -27,7 +28,7 @@ from unistep.backends._compilers import (
 from unistep.backends._mindspore import rehearsals
 from unistep.backends._mindspore.program import GraphProgram
 from unistep.backends._mindspore.tensors import MindSporeTensors
-from unistep.backends._tensors import Tensor
+from unistep.backends._tensors import Array, Tensor
 
 _TENSORS = MindSporeTensors()
 _HOOKS = ("_forward_pre_hook", "_forward_hook", "_backward_pre_hook", "_backward_hook")
@@ -54,18 +55,17 @@ class MindSporeCompiler(GraphCompiler):
     def compile(self, job: Job) -> Program:
         # One eager pass raises the model's own errors, and shows the form of its results.
         rehearsal = rehearsals.rehearse(job)
-        try:
-            with rehearsals.leaving_no_trace(job), _named_apart(job.tensors), _scratch_folder() as folder:
-                with _seeded_apart(job.objects):
-                    program = GraphProgram(job, rehearsal, folder)
-                found = rehearsals.numbers(program.take_trial())
-        except CompilerError:
-            raise
-        except Exception as error:
-            raise CompilerError(summary(error)) from error
-        if job.is_strict or any(None in shape for shape in job.shapes):
+        in_use, sizes_vary = [grad is not None for grad in rehearsal[2]], any(None in shape for shape in job.shapes)
+        program, found = _built(job, rehearsal, in_use)
+        if program.branches and job.is_strict and not sizes_vary:
+            raise CompilerError("it branches on a tensor, so a weight in the other branch would get zeros, not None")
+        if job.is_strict or sizes_vary:
             rehearsals.require_agreement(job, found, rehearsals.numbers(rehearsal))
-        return program
+        if not program.branches:
+            return program
+        if (trainable := [bool(weight.requires_grad) for weight in job.weights]) != in_use:
+            program, _ = _built(job, rehearsal, trainable)  # Another branch may use the others.
+        return rehearsals.Branching(job, program)
 
     def input_type(self, thing: object) -> object | None:
         is_plain = isinstance(thing, mindspore.Tensor) and not isinstance(thing, mindspore.Parameter)
@@ -112,6 +112,19 @@ class MindSporeCompiler(GraphCompiler):
 
     def why_disabled(self) -> str:
         return "MS_JIT=0 is set" if os.environ.get("MS_JIT") == "0" else ""
+
+
+def _built(job: Job, rehearsal: Outcome, has_grad: Sequence[bool]) -> tuple[GraphProgram, list[list[Array]]]:
+    """A graph, and the numbers that it gives for the job's own inputs."""
+    try:
+        with rehearsals.leaving_no_trace(job), _named_apart(job.tensors), _scratch_folder() as folder:
+            with _seeded_apart(job.objects):
+                program = GraphProgram(job, rehearsal, has_grad, folder)
+            return program, rehearsals.numbers(program.take_trial())
+    except CompilerError:
+        raise
+    except Exception as error:
+        raise CompilerError(summary(error)) from error
 
 
 def _contents(tensor: Tensor, device: str) -> bytes:

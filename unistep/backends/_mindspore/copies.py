@@ -32,7 +32,7 @@ class Copies(_copies.Copies):
         return copied
 
     def set_apart(self, weights: Sequence[Tensor]) -> None:
-        # Only its name shows which parameter a loss depends on.
+        # A compiled graph tells parameters apart by name.
         for weight in weights:
             weight.name = f"{weight.name}.copy_{next(_SERIAL)}"
 

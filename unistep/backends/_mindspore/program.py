@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,9 +40,11 @@ def passes(scale, {inputs}):
 
 
 class GraphProgram:
-    def __init__(self, job: Job, rehearsal: Outcome, folder: Path) -> None:
-        loss, aux, grads = rehearsal
-        self._has_grad = [grad is not None for grad in grads]
+    """`has_grad` says which of the job's weights to differentiate by."""
+
+    def __init__(self, job: Job, rehearsal: Outcome, has_grad: Sequence[bool], folder: Path) -> None:
+        loss, aux, _ = rehearsal
+        self._has_grad = has_grad
         self._scale_type = "float64" if loss.dtype == mindspore.float64 else "float32"
         leaves, self._structure = _nests.flatten(aux)
         self._examples = [_example(leaf) for leaf in leaves]
@@ -51,7 +54,7 @@ class GraphProgram:
             sources.made_parsable(job.functions, folder),
             script.loaded(self._source(job, function, script, inputs)) as module,
         ):
-            live = [weight for weight, has_grad in zip(job.weights, self._has_grad, strict=True) if has_grad]
+            live = list(itertools.compress(job.weights, has_grad))
             module.cast_forward = cast(module.forward)
             module.differentiate = mindspore.value_and_grad(module.scaled, None, live, has_aux=True)
             varying = {
@@ -66,6 +69,7 @@ class GraphProgram:
             _TENSORS.to_numpy(self._trial[0][0])
             if graphs.calls_python(module.__name__):
                 raise CompilerError("it would leave part of the code to Python, where gradients are lost")
+            self.branches = graphs.branches(module.__name__)
 
     def take_trial(self) -> Outcome:
         """What the call that compiled the graph gave. It can be taken once, so that its gradients are freed."""

@@ -1,18 +1,19 @@
-"""Eager passes that leave no effect, to hold a new graph against."""
+"""Eager passes that leave no effect, to hold a graph against."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import mindspore
 import numpy as np
 
-from unistep.backends._compilers import CompilerError, Job, Outcome
+from unistep.backends._compilers import CompilerError, Job, Outcome, Program
 from unistep.backends._mindspore.tensors import MindSporeTensors
-from unistep.backends._tensors import Array
+from unistep.backends._mindspore.usage import is_zero
+from unistep.backends._tensors import Array, Tensor
 
 _TENSORS = MindSporeTensors()
 
@@ -20,6 +21,31 @@ _TENSORS = MindSporeTensors()
 def rehearse(job: Job) -> Outcome:
     with leaving_no_trace(job):
         return job.run(job.inputs, 1.0)
+
+
+class Branching:
+    """A graph whose branches may use different weights. It gives zeros to those that a call leaves out.
+
+    So when a gradient is all zeros, an eager pass shows whether its weight is in use. A strict job's graph branches
+    only on sizes, and that answer holds for all inputs of the same shapes.
+    """
+
+    def __init__(self, job: Job, program: Program) -> None:
+        self._job, self._program = job, program
+        self._unused: dict[object, set[int]] = {}
+
+    def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
+        loss, aux, grads = self._program(inputs, loss_scale)
+        shapes = tuple(tensor.shape for tensor in inputs)
+        doubtful = self._unused.get(shapes, range(len(grads)))
+        unused = {place for place in doubtful if grads[place] is not None and is_zero(grads[place])}
+        if unused and shapes not in self._unused:
+            eager = rehearse(self._job._replace(inputs=inputs))[2]
+            confirmed = {place for place, grad in enumerate(eager) if grad is None}
+            if self._job.is_strict:
+                self._unused[shapes] = confirmed
+            unused &= confirmed
+        return loss, aux, [None if place in unused else grad for place, grad in enumerate(grads)]
 
 
 def numbers(outcome: Outcome) -> list[list[Array]]:

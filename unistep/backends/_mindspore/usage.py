@@ -1,0 +1,99 @@
+"""Which tensors a loss depends on. The gradients cannot tell: MindSpore gives zeros to all the others.
+
+This reads the graph that an eager pass records, whose interface is private.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import mindspore
+from mindspore.common.recompute import _RecomputeCell
+
+from unistep import _nests
+from unistep.backends._backend import Gradients
+from unistep.backends._mindspore.tensors import MindSporeTensors
+from unistep.backends._tensors import Tensor
+
+_TENSORS = MindSporeTensors()
+_WHOLE_NUMBERS = frozenset({mindspore.bool_, *mindspore.common.dtype.int_type, *mindspore.common.dtype.uint_type})
+_OF_SHAPE_ALONE = frozenset(
+    {"ZerosLike", "ZerosLikeExt", "OnesLike", "OnesLikeExt", "FullLike", "NewZeros", "NewOnes", "NewFull", "NewEmpty"}
+)
+_CUSTOM = "CellCustomBackward"  # A cell with a `bprop`, or a recomputed one. It lists all its weights as inputs.
+
+
+class Usage:
+    """What one forward and one backward pass show of some targets. They are known by their places in the list."""
+
+    def __init__(self, targets: Sequence[Tensor]) -> None:
+        self._targets = targets
+        self._used: set[int] = set()
+        self._listed: set[int] = set()  # By a cell with a backward pass of its own.
+        self._recomputed: set[int] = set()  # The weights of cells whose recomputation has been looked into.
+
+    def follow(self, outputs: Iterable[Tensor], leaves: Sequence[Any]) -> None:
+        """Notes those of the targets' `leaves` to which a gradient can flow from `outputs`."""
+        places = {leaf._unique_id(): place for place, leaf in enumerate(leaves) if leaf is not None}
+        pending, seen = [node for each in outputs if (node := each._grad_node) is not None], set()
+        self._used.update(places[key] for node in pending if (key := node._unique_id()) in places)
+        while pending:
+            node = pending.pop()
+            if (name := node.name()) in _OF_SHAPE_ALONE:
+                continue
+            for child, output in node.next_functions:
+                if child is None or (key := child._unique_id()) in seen:
+                    continue
+                if key in places:
+                    (self._listed if name == _CUSTOM else self._used).add(places[key])
+                elif child.is_leaf() or child._input_metadata[output].dtype not in _WHOLE_NUMBERS:
+                    seen.add(key)
+                    pending.append(child)
+
+    def of(self, grads: Sequence[Tensor]) -> Gradients:
+        """The targets' gradients, with None for those that are not in use."""
+        used = self._used | self._listed - self._recomputed
+        # A recomputed cell can also get its own weight as an argument, and then works on a detached copy of it.
+        used |= {place for place in self._listed - used if not is_zero(grads[place])}
+        return [grad if place in used else None for place, grad in enumerate(grads)]
+
+    @contextlib.contextmanager
+    def watching_recomputation(self) -> Iterator[None]:
+        """A recomputed cell records its graph only when it runs again, within the backward pass."""
+        bprop = _RecomputeCell.bprop
+
+        def watched_bprop(cell: Any, *args: Any) -> Any:
+            differentiate, own = cell.grad, set(map(id, cell.internal_params))
+            self._recomputed.update(place for place, target in enumerate(self._targets) if id(target) in own)
+
+            def watched(function: Any, weights: Any) -> Any:
+                def forward(*args: Any, **kwargs: Any) -> Any:
+                    output = function(*args, **kwargs)
+                    self.follow(filter(_TENSORS.owns, _nests.flatten(output)[0]), leaves_of(self._targets))
+                    return output
+
+                return differentiate(forward, weights)
+
+            vars(cell)["grad"] = watched
+            try:
+                return bprop(cell, *args)
+            finally:
+                vars(cell)["grad"] = differentiate
+
+        _RecomputeCell.bprop = watched_bprop
+        try:
+            yield
+        finally:
+            _RecomputeCell.bprop = bprop
+
+
+def leaves_of(tensors: Sequence[Tensor]) -> list[Any]:
+    """Their nodes in the graph that is being recorded."""
+    return [tensor._grad_node for tensor in tensors]
+
+
+def is_zero(grad: Tensor) -> bool:
+    """It shows that a weight may be unused, and never that it is."""
+    return not _TENSORS.read_on_host(grad).any()
