@@ -3,4 +3,4 @@ from tests.conformance import FrameworkAdapter
 
 class Adapter(FrameworkAdapter):
     backend = "mindspore"
-    lacks = ("unused_weights", "recorded_graph", "sparse_gradients", "random_state", "bfloat16_autocast")
+    lacks = ("recorded_graph", "sparse_gradients", "random_state", "bfloat16_autocast")

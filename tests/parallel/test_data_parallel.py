@@ -183,9 +183,8 @@ def unused(comm, framework):
 @on_2_and_3
 @pytest.mark.long(unless=lambda ranks, **_: ranks == 2)
 def test_a_weight_can_be_unused_on_some_ranks_or_on_all(framework, ranks):
-    never_used = 0.5 if framework.name == "mindspore" else 1  # Its gradient there is zeros, and not None.
     for weights in agreed(results(unused, framework, ranks)):
-        assert_close(weights, [0.5 - 6 / ranks] * ranks + [never_used], 1e-6)
+        assert_close(weights, [0.5 - 6 / ranks] * ranks + [1], 1e-6)
 
 
 TABLE = np.arange(4000.0).reshape(1000, 4) / 4000

@@ -210,7 +210,7 @@ def test_none_and_zeros_differ_only_if_the_update_does(run):
 
     assert unused(0.0)
     assert place(unused(0.1)) == (1, "update", "b")
-    assert "MindSpore" in hints(unused(0.1))
+    assert "no gradient in A" in hints(unused(0.1))
 
 
 def test_a_weight_that_is_written_between_steps(run):

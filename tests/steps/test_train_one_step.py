@@ -122,11 +122,11 @@ def test_extra_arguments_and_aux(autodiff):
     assert_allclose(autodiff.numpy(model.w), [0.8, 0], atol=1e-7)
 
 
-def test_an_unused_weight_is_left_alone_except_on_mindspore(autodiff):
+def test_an_unused_weight_is_left_alone(autodiff):
     model = autodiff.module(lambda self, x: autodiff.sum(self.a * x), a=autodiff.weight([1]), b=autodiff.weight([1]))
     TrainOneStep(model, AdamW(lr=0.1, weight_decay=0.1))(np.ones(1))
     assert_allclose(autodiff.numpy(model.a), 0.89, rtol=1e-6)
-    assert_allclose(autodiff.numpy(model.b), 0.99 if autodiff.name == "mindspore" else 1, rtol=1e-7)
+    assert_allclose(autodiff.numpy(model.b), 1, rtol=1e-7)
 
 
 @pytest.mark.parametrize("listed_twice", [False, True])

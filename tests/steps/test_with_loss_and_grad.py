@@ -57,7 +57,7 @@ def test_unused_and_frozen_weights_keep_their_places(autodiff):
     used, unused, frozen = (autodiff.weight([value]) for value in (2, 3, 5))
     autodiff.set_trainable(frozen, False)
     grads = WithGrad(lambda: autodiff.sum(used * frozen), train_weights=[unused, frozen, used])()
-    assert to_numpy(grads[0]) == 0 if autodiff.name == "mindspore" else grads[0] is None
+    assert grads[0] is None
     assert grads[1] is None
     assert to_numpy(grads[2]) == 5
 

@@ -141,7 +141,7 @@ def update(pair: Pair, a: Step, b: Step) -> tuple[str, ...]:
         absent, present = "AB" if pair.a.gradient is None else "BA"
         found.append(
             f"It has no gradient in {absent}, which leaves it alone, and zeros in {present}, where decay and momentum "
-            "still move it. MindSpore gives an unused weight zeros: freeze it."
+            "still move it. Some frameworks' own loops give an unused weight zeros: freeze it."
         )
     elif pair.size > 2 and (factor := ratio(*pair.updates)) is not None:
         found.append(f"B's update is {_times(factor)} A's.")

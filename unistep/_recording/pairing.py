@@ -34,7 +34,7 @@ class Pair(NamedTuple):
 
     @property
     def gradients(self) -> tuple[Summary, Summary]:
-        """MindSpore gives zeros where the others give None."""
+        """MindSpore's and JAX's own autodiff gives zeros where a step gives None."""
         return self.a.gradient or ZEROS, self.b.gradient or ZEROS
 
     @property
