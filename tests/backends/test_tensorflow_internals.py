@@ -102,7 +102,7 @@ def test_an_upload_does_not_follow_its_array(tf):
 def test_the_quick_walk_finds_the_variables_that_are_not_trained(tf):
     import keras
 
-    from unistep.backends._tensorflow import structure
+    from unistep.backends._tensorflow.structure import WALKER
 
     class Unnamed(keras.Layer):
         def build(self, shape):
@@ -118,6 +118,6 @@ def test_the_quick_walk_finds_the_variables_that_are_not_trained(tf):
     module.itself = module
     for frozen, count in ((layers[2], 4), (layers[0], 6), (layers[3], 7)):
         frozen.trainable = False
-        expected = {id(each.variable) for each in structure.variables(module) if not each.trainable}
-        assert set(map(id, structure.frozen_variables(module))) == expected
+        expected = {id(each.variable) for each in WALKER.variables(module) if not each.trainable}
+        assert set(map(id, WALKER.frozen_variables(module))) == expected
         assert len(expected) == count

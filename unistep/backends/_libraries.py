@@ -4,6 +4,9 @@ A library has a folder here, with a module `on_<backend>` for each backend that 
 `Backend`, mostly a subclass of that backend's, whose `is_module` is true for the library's models alone. Once the
 program has imported the library, the backend hands every question about such a model to that class. Until then the
 backend's methods are untouched, so other programs pay nothing.
+
+`Models.replaces` can name members that are not about one model, such as `tensors`, and `Models.copies` can be a
+`Copies` class. The backend then uses those for everything, so they must serve its own models too.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from unistep._errors import UnsupportedError
@@ -104,6 +107,8 @@ class _Dispatch:
             "part": self.part,
             "__reduce__": lambda: (_loaded_with, (self._plain.name, list(self._libraries))),
         }
+        for models in self._libraries.values():
+            methods |= {name: getattr(models, name) for name in getattr(models, "replaces", ())}
         vars(self._backend).update(methods)
 
     def _serving(self, module: Module) -> Backend:
@@ -162,10 +167,11 @@ class _Dispatch:
     def part(self, name: str, purpose: str) -> Any:
         """A library's folder can have the parts `layers` and `derived` too, for its own models."""
         if name == "layers":
-            return _Layers(self._plain.part(name, purpose), self._parts(name))
+            return _Layers(functools.partial(self._plain.part, name, purpose), self._parts(name))
         if name == "derived":
             return _Derived(self._parts(name) | self._own_part(name), self._grouped)
-        return self._plain.part(name, purpose)
+        kinds = [getattr(each, name) for each in self._libraries.values() if name == "copies" and hasattr(each, name)]
+        return SimpleNamespace(Copies=kinds[0]) if kinds else self._plain.part(name, purpose)
 
     def _own_part(self, name: str) -> dict[Backend, ModuleType]:
         return {self._plain: self._plain.part(name, "")} if self._plain.has_part(name) else {}
@@ -178,13 +184,13 @@ class _Dispatch:
 class _Layers:
     """Each function of the part `layers` goes to the library of the layer that it is asked about."""
 
-    def __init__(self, own: ModuleType, libraries: Mapping[Backend, ModuleType]) -> None:
+    def __init__(self, own: Callable[[], ModuleType], libraries: Mapping[Backend, ModuleType]) -> None:
         self._own, self._libraries = own, libraries
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def function(layer: Module, *args: Any) -> Any:
-            part = next((part for models, part in self._libraries.items() if models.is_module(layer)), self._own)
-            return getattr(part, name)(layer, *args)
+            part = next((part for models, part in self._libraries.items() if models.is_module(layer)), None)
+            return getattr(part or self._own(), name)(layer, *args)
 
         return function
 

@@ -11,13 +11,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from unistep._errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, UnistepError, type_name, warn
-from unistep.backends import _entry_points, _libraries
+from unistep.backends import _entry_points, _libraries, _unsupported
 from unistep.backends._backend import Backend
 
 
 class _BuiltIn(NamedTuple):
     class_name: str
-    packages: tuple[str, ...]  # Whose classes it recognises. It needs all of them.
+    packages: tuple[str, ...]  # Whose classes it recognises. The first is the sign that it is in use.
     optional: tuple[str, ...] = ()  # Whose classes it recognises too, and does not need.
 
 
@@ -56,7 +56,7 @@ def installed_name(label: str, given: str) -> str:
     if name in _BUILT_IN:
         # Only look for the framework. Importing Keras or Paddle writes files and sets thread counts.
         for package in _BUILT_IN[name].packages:
-            if importlib.util.find_spec(package) is None:
+            if package != "flax" and importlib.util.find_spec(package) is None:  # Keras on JAX does without Flax.
                 raise MissingFrameworkError(
                     f"{label}={given} needs the package {package!r}, which is not installed. "
                     f"Install it with: pip install 'unistep[{name}]'"
@@ -100,6 +100,7 @@ def name_of(thing: object) -> str | None:
     if SELECTED is not None and SELECTED not in _BUILT_IN and _recognises(load(SELECTED), thing):
         return SELECTED  # Even if the object derives from a class of a built-in backend's framework.
     packages = {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__}
+    _unsupported.refuse(thing)
     if beneath := _libraries.backend_name(packages):
         return beneath
     for name, built_in in _BUILT_IN.items():

@@ -132,6 +132,10 @@ class Tensors(abc.ABC):
         """Where the first element of each tensor with strides is now, once queued work on it is done."""
         return [tensor.data_ptr() for tensor in tensors]
 
+    def as_weight(self, thing: Tensor) -> Tensor:
+        """The tensor to train for a variable of a library on top of the framework. Anything else, as it is."""
+        return thing
+
     def identity(self, weight: Tensor) -> int:
         """Equal for two handles on one weight."""
         return id(weight)

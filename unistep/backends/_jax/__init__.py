@@ -6,17 +6,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-from unistep._errors import MissingFrameworkError, UnsupportedError
+import jax
 
-try:
-    import jax
-    from flax import nnx
-except ModuleNotFoundError as error:  # JAX often comes without it.
-    raise MissingFrameworkError(
-        f"The jax backend needs the package {error.name!r}, which is not installed. "
-        "Install it with: pip install 'unistep[jax]'"
-    ) from error
-
+from unistep._errors import UnsupportedError
+from unistep.backends import _unsupported
 from unistep.backends._aliases import with_aliases
 from unistep.backends._backend import (
     Backend,
@@ -31,7 +24,7 @@ from unistep.backends._backend import (
 )
 from unistep.backends._jax import autodiff, generators, settings, structure
 from unistep.backends._jax.compiling import JaxCompiler
-from unistep.backends._jax.internals import held, hold, is_frozen
+from unistep.backends._jax.internals import held, hold, is_frozen, nnx
 from unistep.backends._jax.layouts import layout_of
 from unistep.backends._jax.tensors import JaxTensors
 from unistep.backends._tensors import Tensor
@@ -45,6 +38,7 @@ class JaxBackend(Backend):
         return nnx.Module in type(thing).__mro__  # isinstance would run Python code of the metaclass.
 
     def weights(self, module: Module) -> list[WeightInfo]:
+        _unsupported.refuse_members("nnx", structure.everything_held(module))
         found: dict[int, WeightInfo] = {}
         for name, path, weight, owner in structure.variables(module, nnx.Param):
             layout = layout_of(owner, path[-1], tuple(held(weight).shape))

@@ -6,15 +6,14 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
-from flax import nnx
 
 from unistep.backends._compilers import CompilerError, GraphCompiler, Job, Outcome, Program, names_behind, summary
 from unistep.backends._jax import structure
 from unistep.backends._jax.autodiff import refuse_narrowing
-from unistep.backends._jax.internals import held, is_frozen, is_variable
+from unistep.backends._jax.internals import held, is_frozen, is_variable, nnx
 from unistep.backends._jax.lending import Parcel, lent
 from unistep.backends._jax.reach import reach_of
 from unistep.backends._jax.settings import MODE_FLAGS
@@ -29,8 +28,8 @@ _IMPURE = "device_get block_until_ready set_metadata set_attributes train eval r
 class JaxCompiler(GraphCompiler):
     name = "jax.jit"
     advice = "Under jit, Python cannot branch on an array or turn it into a number: use jnp.where or jax.lax.cond."
-    packages = _PACKAGES
-    pure_modules = (
+    packages: ClassVar[tuple[str, ...]] = _PACKAGES
+    pure_modules: ClassVar[tuple[str, ...]] = (
         *("jax", "optax", "flax.nnx", "flax.linen.activation", "flax.linen.pooling", "flax.core.nn"),
         "collections.abc",  # Where nnx.List and nnx.Dict have methods from.
     )

@@ -7,13 +7,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from flax import nnx
 
 from unistep._errors import InvalidValueError
 from unistep.backends import _copies
 from unistep.backends._backend import Module
 from unistep.backends._jax import devices, structure
-from unistep.backends._jax.internals import held, hold, is_variable
+from unistep.backends._jax.internals import held, hold, is_variable, nnx
 from unistep.backends._tensors import Tensor
 
 

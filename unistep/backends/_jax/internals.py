@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import importlib.util
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from flax import nnx
-from flax.nnx import tracers
+import jax.extend
 
+# Keras on JAX needs no Flax.
+nnx: Any = importlib.import_module("flax.nnx" if importlib.util.find_spec("flax") else f"{__package__}.without_flax")
+VARIABLES: tuple[type, ...] = (nnx.Variable,)
 BOOKKEEPING = "_pytree__"  # The prefix of the attributes that Flax keeps on a module for itself.
 
 # A variable's value without hooks or checks. The public accessors take microseconds, and a step reads hundreds.
@@ -20,11 +25,23 @@ def hold(variable: Any, value: Any) -> None:
     object.__setattr__(variable, "_raw_value", value)
 
 
+def accept_variables(kind: Any, attribute: str) -> None:
+    """From now on another library's variables count too. They keep their array in `attribute`, and have `trainable`.
+
+    The class gets Flax's name for that attribute, so that `held` stays as quick as it is.
+    """
+    global VARIABLES
+    kind._raw_value = property(operator.attrgetter(attribute), lambda self, value: setattr(self, attribute, value))
+    VARIABLES = (*VARIABLES, kind)
+
+
 def is_variable(thing: object) -> bool:
-    return issubclass(type(thing), nnx.Variable)  # isinstance would run Python code of the metaclass.
+    return issubclass(type(thing), VARIABLES)  # isinstance would run Python code of the metaclass.
 
 
 def is_frozen(variable: Any) -> bool:
+    if not issubclass(type(variable), nnx.Variable):
+        return not variable.trainable
     return not variable._var_metadata.get("trainable", True)
 
 
@@ -35,20 +52,23 @@ def declared_order(node: Any) -> Iterable[str]:
 
 def present_level() -> Any:
     """The JAX transformation that is running. Flax lets a variable or a module change only at its own level."""
-    return tracers.TraceState()
+    return nnx.tracers.TraceState() if hasattr(nnx, "tracers") else None
 
 
 def move_to_level(thing: Any, level: Any) -> Any:
     """Gives the level that it had."""
+    if level is None or not issubclass(type(thing), (nnx.Variable, nnx.Pytree)):
+        return None
     owner = thing if is_variable(thing) else thing._pytree__state
     before = owner._trace_state
     object.__setattr__(owner, "_trace_state", level)
     return before
 
 
+_present_trace = functools.partial(jax.extend.core.get_opaque_trace_state, convention="nnx")
 with jax.ensure_compile_time_eval():  # This module may be imported under a transformation.
-    _TOP_LEVEL = present_level()
+    _TOP_LEVEL = _present_trace()
 
 
 def is_tracing() -> bool:
-    return not _TOP_LEVEL.is_valid()
+    return bool(_present_trace() != _TOP_LEVEL)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-from flax import nnx
-
 from unistep.backends._backend import Module
+from unistep.backends._jax.internals import nnx
 from unistep.backends._layout import Layout
 
 

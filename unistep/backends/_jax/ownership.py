@@ -12,10 +12,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from unistep._interrupts import Uninterrupted
-from unistep.backends._jax.internals import held, hold
+from unistep.backends._jax.internals import held, hold, nnx
 from unistep.backends._tensors import Tensor
 
 # An attribute of the arrays that updates make. Another array may be a second handle on memory, as after `device_put`.

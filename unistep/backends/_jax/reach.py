@@ -15,10 +15,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flax import nnx
-
 from unistep.backends._compilers import nested_code
-from unistep.backends._jax.internals import is_variable
+from unistep.backends._jax.internals import is_variable, nnx
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CLOSED = frozenset({*sys.stdlib_module_names, "numpy", "jax", "jaxlib"}) - {"types"}

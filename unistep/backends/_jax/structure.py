@@ -7,11 +7,9 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from flax import nnx
-
 from unistep.backends._backend import Module
 from unistep.backends._jax import internals
-from unistep.backends._jax.internals import held, is_variable
+from unistep.backends._jax.internals import held, is_variable, nnx
 from unistep.backends._jax.tensors import is_array
 
 _CONTAINERS = (list, tuple, dict)
@@ -58,6 +56,12 @@ def walk(module: Module) -> list[Found]:
                 is_hidden = key == "layers" and isinstance(thing, nnx.Sequential)
                 pending.append(Found(name if is_hidden else f"{name}.{key}".lstrip("."), (*path, key), member, owner))
     return found
+
+
+def everything_held(module: Module) -> Iterator[tuple[str, Any]]:
+    for each in walk(module):
+        if not is_variable(each.thing):
+            yield from ((f"{each.name}.{key}".lstrip("."), member) for key, member in members(each.thing))
 
 
 def layers(module: Module) -> dict[str, Module]:

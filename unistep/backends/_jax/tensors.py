@@ -13,12 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from unistep._errors import InvalidValueError, UnsupportedError
 from unistep.backends._bitwise import Bitwise
-from unistep.backends._jax import devices, ownership
-from unistep.backends._jax.internals import held, hold, is_tracing, is_variable
+from unistep.backends._jax import devices, internals, ownership
+from unistep.backends._jax.internals import held, hold, is_tracing, is_variable, nnx
 from unistep.backends._jax.updates import RECORDING, CompiledUpdate
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
@@ -31,7 +30,7 @@ _KIND, _IS_DELETED = attrgetter("aval", "sharding"), methodcaller("is_deleted")
 
 def value_of(tensor: Tensor) -> Tensor:
     """A variable's array; anything else as it is."""
-    if not issubclass(type(tensor), nnx.Variable):  # Not `is_variable`: this runs for every gradient of every step.
+    if not issubclass(type(tensor), internals.VARIABLES):  # Not `is_variable`: this runs for every gradient.
         return tensor
     recording = RECORDING.get()
     return held(tensor) if recording is None else recording.get(tensor)
@@ -94,7 +93,7 @@ class JaxTensors(Tensors):
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         """A variable's memory is its own from here on, until someone reads it."""
-        if variables := {id(tensor): tensor for tensor in tensors if issubclass(type(tensor), nnx.Variable)}:
+        if variables := {id(tensor): tensor for tensor in tensors if issubclass(type(tensor), internals.VARIABLES)}:
             ownership.make_exclusive(list(variables.values()))
             tensors = [held(tensor) if id(tensor) in variables else tensor for tensor in tensors]
         return [array.block_until_ready().unsafe_buffer_pointer() for array in tensors]

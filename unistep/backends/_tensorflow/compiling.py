@@ -7,7 +7,7 @@ depend on which batches came before it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -16,45 +16,23 @@ import tensorflow as tf
 
 from unistep import _nests
 from unistep._errors import type_name
-from unistep.backends._backend import Module
 from unistep.backends._compilers import (
     CompilerError,
     GraphCompiler,
     Job,
-    NotBuiltError,
     Outcome,
     Program,
     hides_tensors,
-    names_behind,
     summary,
 )
-from unistep.backends._tensorflow import calls, graphs, structure
+from unistep.backends._keras import calls, compiling
+from unistep.backends._tensorflow import graphs
 from unistep.backends._tensorflow.flat import FlatResults
 from unistep.backends._tensorflow.internals import FlatCall
 from unistep.backends._tensors import Tensor
 
 _PACKAGES = ("tensorflow", "keras")
-# What Keras's base classes read. They also keep much that changes without consequence, such as `history`.
-_OF_A_LAYER = (
-    *("_layers", "_trainable_variables", "_non_trainable_variables", "_trainable", "built"),
-    *("_dtype_policy", "autocast", "activity_regularizer", "_supports_masking", "_remat_mode"),
-)
-_LAYER_ENTRIES = ("call", "compute_mask", "get_initial_state")
-_ENTRIES = {
-    keras.losses.Loss: ("__call__", "call"),
-    keras.Regularizer: ("__call__",),
-    keras.Metric: ("__call__", "update_state", "result"),
-    keras.Initializer: ("__call__",),
-    keras.Operation: ("call",),
-    keras.constraints.Constraint: ("__call__",),
-    keras.optimizers.schedules.LearningRateSchedule: ("__call__",),
-}
-_IMPURE = (
-    "Variable add_weight add_variable build compile fit evaluate predict predict_on_batch train_on_batch get_weights "
-    "set_weights load_weights save save_weights convert_to_numpy get_static_value constant_value executing_eagerly "
-    "inside_function init_scope set_seed set_random_seed set_global_generator set_floatx set_epsilon clear_session "
-    "get_value set_value batch_get_value batch_set_value eval"
-)
+_IMPURE = "get_static_value constant_value executing_eagerly inside_function init_scope set_seed set_global_generator"
 
 
 class TensorFlowCompiler(GraphCompiler):
@@ -64,10 +42,9 @@ class TensorFlowCompiler(GraphCompiler):
     pure_modules = (
         *(f"tensorflow.python.{name}" for name in ("ops", "framework", "util.nest", "eager.backprop")),
         "tensorflow.python.eager.polymorphic_function",
-        *(f"keras.src.{name}" for name in ("ops", "activations", "losses", "metrics", "random", "regularizers")),
-        *(f"keras.src.{name}" for name in ("backend", "legacy.backend", "tree", "layers.merging")),
+        *compiling.PURE_MODULES,
     )
-    impure_names = frozenset(_IMPURE.split())
+    impure_names = compiling.IMPURE_NAMES | frozenset(_IMPURE.split())
     static_shape_names = frozenset({"shape", "get_shape", "len"})
     has_penalties = True
 
@@ -93,7 +70,9 @@ class TensorFlowCompiler(GraphCompiler):
 
         specs = [tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(job.shapes, job.inputs, strict=True)]
         try:
-            with calls.overriding([layer for layer in layers if not layer.built], "_maybe_build", _refuse_to_build):
+            with calls.overriding(
+                [layer for layer in layers if not layer.built], "_maybe_build", compiling.refuse_to_build
+            ):
                 graph = tf.function(passes, autograph=False).get_concrete_function(
                     tf.TensorSpec((), tf.float64), *specs
                 )
@@ -119,34 +98,20 @@ class TensorFlowCompiler(GraphCompiler):
         return isinstance(thing, keras.Variable | tf.Variable)
 
     def attributes(self, thing: object) -> Iterable[str] | None:
-        if isinstance(thing, keras.Layer):
-            return (*_OF_A_LAYER, *sorted(names_behind(type(thing), _LAYER_ENTRIES, _PACKAGES, keras.Model)))
-        if isinstance(thing, keras.Variable):
-            return ("_trainable", "_regularizer", "_value")
-        for base, entries in _ENTRIES.items():
-            if isinstance(thing, base):
-                return sorted(names_behind(type(thing), entries, _PACKAGES, object))
-        return ("trainable",) if isinstance(thing, tf.Module) else None
+        found = compiling.attributes(self, thing)
+        if found is None:
+            return ("trainable",) if isinstance(thing, tf.Module) else None
+        return (*found, "_value") if isinstance(thing, keras.Variable) else found
 
     def wrapped(self, thing: object) -> Iterable[object]:
         if isinstance(thing, tf.types.experimental.PolymorphicFunction):
             return [thing.python_function]
         if isinstance(thing, keras.Function):
-            return self._inside_functional(thing)
+            return compiling.inside_functional(self, thing)
         return [vars(thing)["__wrapped__"]] if "__wrapped__" in getattr(thing, "__dict__", ()) else []
 
-    def _inside_functional(self, model: Any) -> Iterator[object]:
-        """What its private graph holds besides layers: the user's operations, and the constants that calls get."""
-        for node in structure.nodes(model):
-            if not self.owns_module(type(node.operation).__module__):
-                yield node.operation
-            leaves = keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
-            yield from (leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor))
-
     def makes_state(self, kind: type) -> bool:
-        return issubclass(
-            kind, keras.Variable | tf.Variable | keras.Metric | keras.random.SeedGenerator | tf.random.Generator
-        )
+        return issubclass(kind, (*compiling.STATEFUL, tf.Variable, tf.random.Generator))
 
     def why_disabled(self) -> str:
         return "tf.config.run_functions_eagerly(True) is set" if tf.config.functions_run_eagerly() else ""
@@ -180,8 +145,3 @@ def _is_tensor(thing: object) -> bool:
 
 def _scalar(value: float) -> Tensor:
     return tf.convert_to_tensor(np.float64(value))
-
-
-def _refuse_to_build(layer: Module, call_spec: object) -> None:
-    """`build` can run any code, and make layers that have not been read."""
-    raise NotBuiltError(f"the layer {layer.name!r} is not built")

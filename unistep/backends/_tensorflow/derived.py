@@ -1,17 +1,5 @@
-"""What Keras layers work out from their variables once, rather than in each call."""
+"""What layers work out from their variables once. On TensorFlow, only Keras's do."""
 
-from __future__ import annotations
+from unistep.backends._keras.derived import refresh
 
-from collections.abc import Iterable
-
-import keras
-
-from unistep.backends._backend import Module
-from unistep.backends._tensorflow import structure
-
-
-def refresh(modules: Iterable[Module]) -> None:
-    """After the variables have been overwritten, as Keras's own `load_own_variables` does."""
-    for layer in structure.keras_layers(modules):
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()
+__all__ = ["refresh"]

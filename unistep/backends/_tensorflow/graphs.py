@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from unistep.backends._keras.generators import keras_global
 from unistep.backends._tensorflow import generators
 from unistep.backends._tensorflow.tensors import unwrap
 
@@ -37,7 +38,7 @@ def frozen_generators(function: Any) -> dict[str, Callable[[], object]]:
     bodies = (definition.node, *(inner.node_def for inner in definition.library.function))
     if any("seed2" in node.attr for body in bodies for node in body):
         found["the global seed"] = _seeding
-    for get in (generators.keras_global, generators.tensorflow_global):
+    for get in (keras_global, generators.tensorflow_global):
         generator = get(make=False)
         if generator is not None and any(each is unwrap(generator.state).handle for each in function.captured_inputs):
             found[f"the global {type(generator).__name__}"] = functools.partial(get, make=False)

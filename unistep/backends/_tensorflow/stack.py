@@ -20,7 +20,9 @@ from tensorflow.python.eager.record import stop_recording
 from unistep._errors import UnsupportedError
 from unistep.backends import _blocks
 from unistep.backends._backend import Backend, Module
-from unistep.backends._tensorflow import bridge, generators, losses, structure
+from unistep.backends._keras.generators import keras_global
+from unistep.backends._tensorflow import bridge, generators, losses
+from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensors import Tensor
 
@@ -78,8 +80,8 @@ class Serial(_Residual):
 class Block(_blocks.Block):
     def __init__(self, backend: Backend, module: Module) -> None:
         super().__init__(backend, module)
-        found = structure.variables(module)
-        self.layers = [layer for _, layer in structure.layers(module)]
+        found = WALKER.variables(module)
+        self.layers = [layer for _, layer in WALKER.layers(module)]
         self.tensors = [unwrap(each.variable) for each in found]
         self.moving = [place for place, each in enumerate(found) if not each.trainable]
         self._generators = [each for layer in self.layers for _, each in generators.own(layer)]
@@ -123,12 +125,12 @@ def _takes_mode(module: Module) -> bool:
 
 
 def draw() -> int:
-    generators.keras_global(make=True)  # Its state can be put back only if it is there before `seed`.
+    keras_global(make=True)  # Its state can be put back only if it is there before `seed`.
     return random.getrandbits(31)  # As Keras does for its seeds.
 
 
 def seed(number: int) -> None:
-    for generator in (generators.keras_global(make=False), generators.tensorflow_global(make=False)):
+    for generator in (keras_global(make=False), generators.tensorflow_global(make=False)):
         if generator is not None:
             _seed(generator, number)
 

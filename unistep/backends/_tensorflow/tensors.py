@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from unistep._errors import InvalidValueError, UnsupportedError
 from unistep.backends._bitwise import Bitwise
+from unistep.backends._keras import constraints
 from unistep.backends._tensorflow import internals
 from unistep.backends._tensorflow.mirrors import copies
 from unistep.backends._tensorflow.updates import CompiledUpdate
@@ -72,6 +73,9 @@ class TensorFlowTensors(Tensors):
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return "" if isinstance(unwrap(weight), tf.Variable) else "is a constant; make it a tf.Variable"
+
+    def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
+        return constraints.why_not_trainable(weight) or super().why_not_trainable(weight, info)
 
     def after_write(self, weights: Sequence[Tensor]) -> None:
         if internals.are_plain_variables(weights):

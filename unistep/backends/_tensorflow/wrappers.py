@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from unistep._errors import InvalidValueError, UnsupportedError, type_name
 from unistep.backends._backend import Backend, Module
-from unistep.backends._tensorflow import mirrors, structure, transport
+from unistep.backends._tensorflow import mirrors, transport
+from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensors import Tensor
 from unistep.backends._wrapping import Processes, Wrapping
 
@@ -22,7 +23,7 @@ def find(backend: Backend, modules: Sequence[Module], weights: Sequence[Tensor])
     everything = [*weights, *(info.weight for module in modules for info in backend.weights(module))]
     variables = [each.value if isinstance(each, keras.Variable) else each for each in everything]
     of_variables = list(map(_strategy_of, variables))
-    layers = structure.keras_layers(modules)
+    layers = WALKER.keras_layers(modules)
     # A Keras model remembers the scope in which it was made, even if it has no weights yet.
     around = [*map(_strategy_of, layers), tf.distribute.get_strategy() if tf.distribute.has_strategy() else None]
     strategies = {id(each): each for each in (*of_variables, *around) if each is not None}

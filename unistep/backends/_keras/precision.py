@@ -7,26 +7,27 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Caster, Module
-from unistep.backends._tensorflow import calls, structure
+from unistep.backends._keras import calls
+from unistep.backends._keras.structure import Walker
 
 
 @contextlib.contextmanager
-def mixed(dtype: str, modules: Sequence[Module]) -> Iterator[Caster]:
+def mixed(walker: Walker, dtype: str, modules: Sequence[Module]) -> Iterator[Caster]:
     """Layers with the policy "float32" get the mixed one, and the outermost give float32 for the loss."""
-    layers = structure.keras_layers(modules)
+    layers = walker.keras_layers(modules)
     if not any(layer.compute_dtype == dtype or layer.dtype_policy.name == "float32" for layer in layers):
         raise UnsupportedError(
-            f"On TensorFlow, precision={dtype!r} is a policy of Keras layers, and this step sees none that could "
+            f"Here precision={dtype!r} is a policy of Keras layers, and this step sees none that could "
             "take it. Pass a Keras model whose layers are float32, or cast inside your own function."
         )
-    policies = _Policies(modules, keras.DTypePolicy(f"mixed_{dtype}"))
+    policies = _Policies(walker, modules, keras.DTypePolicy(f"mixed_{dtype}"))
     with policies.lent:
         policies.lend(layers)
-        with calls.overriding(structure.outermost(layers), "call", _call_and_widen):
+        with calls.overriding(walker.outermost(layers), "call", _call_and_widen):
             yield lambda forward: forward
 
 
@@ -36,8 +37,8 @@ class _Policies:
     A build hands its layer's policy on for good: to the layers that it makes, and to a Sequential's input.
     """
 
-    def __init__(self, modules: Sequence[Module], policy: keras.DTypePolicy) -> None:
-        self._modules, self._policy = modules, policy
+    def __init__(self, walker: Walker, modules: Sequence[Module], policy: keras.DTypePolicy) -> None:
+        self._walker, self._modules, self._policy = walker, modules, policy
         self.lent = contextlib.ExitStack()
 
     def lend(self, layers: Sequence[Module]) -> None:
@@ -53,7 +54,7 @@ class _Policies:
         try:
             layer._maybe_build(*args, **kwargs)
         finally:
-            self.lend(structure.keras_layers(self._modules))
+            self.lend(self._walker.keras_layers(self._modules))
 
 
 def _call_and_widen(layer: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,11 +62,11 @@ def _call_and_widen(layer: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _widened(output: Any) -> Any:
-    if not (isinstance(output, tf.Tensor) and output.dtype in (tf.float16, tf.bfloat16)):
+    if not (keras.ops.is_tensor(output) and keras.ops.dtype(output) in ("float16", "bfloat16")):
         return output
-    wide = tf.cast(output, tf.float32)
+    wide = keras.ops.cast(output, "float32")
     # Keras's losses look on the tensor for its mask, and for the logits behind a softmax.
     for name in ("_keras_mask", "_keras_logits"):
-        if (value := getattr(output, name, None)) is not None:
-            setattr(wide, name, _widened(value))
+        if (value := get_tensor_attr(output, name)) is not None:
+            set_tensor_attr(wide, name, _widened(value))
     return wide

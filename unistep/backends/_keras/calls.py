@@ -21,12 +21,18 @@ def overriding(
     layers: Sequence[Module], name: str, method: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
     """A layer on which `name` is already overridden is left alone, so the outermost use wins."""
-    return _replacing(name, [(layer, functools.partial(method, layer)) for layer in layers if name not in vars(layer)])
+    return replacing(name, [layer for layer in layers if name not in vars(layer)], method)
+
+
+def replacing(
+    name: str, layers: Sequence[Module], method: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Unlike `overriding`, the innermost use wins."""
+    return _setting(name, [(layer, functools.partial(method, layer)) for layer in layers])
 
 
 @contextlib.contextmanager
-def _replacing(name: str, replacements: Sequence[tuple[Module, object]]) -> Iterator[None]:
-    """Unlike `overriding`, the innermost use wins."""
+def _setting(name: str, replacements: Sequence[tuple[Module, object]]) -> Iterator[None]:
     changes: list[tuple[Any, object, object]] = [
         (vars(layer), vars(layer).get(name), new) for layer, new in replacements
     ]
@@ -68,8 +74,8 @@ def mode_by_default(layers: Sequence[Module], training: bool) -> Iterator[None]:
 
     unbuilt = [layer for layer in layers if isinstance(layer, keras.Sequential) and not layer.built]
     with (
-        _replacing("_get_call_context", [(layer, functools.partial(get_call_context, layer)) for layer in layers]),
-        _replacing("build", [(layer, without_mode(layer.build)) for layer in unbuilt]),
+        replacing("_get_call_context", layers, get_call_context),
+        _setting("build", [(layer, without_mode(layer.build)) for layer in unbuilt]),
     ):
         yield
 

@@ -1,0 +1,127 @@
+"""Copies of Keras models.
+
+`copy.deepcopy` saves a Keras model and loads it. That refuses most subclasses, and loses what was set after
+`__init__`, such as a frozen variable. So the model's objects are copied here one by one, attribute by attribute.
+"""
+
+from __future__ import annotations
+
+import copy
+import gc
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.ops.node import Node
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils import tracking
+
+from unistep.backends._backend import Module
+from unistep.backends._tensors import Tensor
+
+# These refer to each other in long chains and in circles. Each is first made empty, so that no copy recurses far.
+_MADE_EMPTY = (KerasSaveable, keras.Variable, keras.KerasTensor, Node, tracking.Tracker)
+_SHARED = (type, types.ModuleType)
+_CONTAINERS = (list, dict, set)
+
+
+def copied(
+    modules: Sequence[Module],
+    found: Sequence[Any],
+    memo: dict[int, Any],
+    holders: tuple[type, ...] = (),
+    before_filling: Callable[[], None] = lambda: None,
+) -> list[Module]:
+    """`found` is from `reachable`, and `memo` has the copies of the framework's tensors among them, by identity.
+
+    `holders` are the framework's own kinds of module. `before_filling` runs once each of them has an empty copy.
+    """
+    memo.update({id(each): each for each in found if isinstance(each, _SHARED)})
+    empty = [each for each in found if isinstance(each, (*_MADE_EMPTY, *holders)) or _is_tracked(each)]
+    for each in empty:
+        base = next((kind for kind in _CONTAINERS if isinstance(each, kind)), object)
+        memo[id(each)] = base.__new__(type(each))
+    for each in found:
+        if isinstance(each, types.FunctionType):
+            memo[id(each)] = rebound(each, memo)
+    before_filling()
+    for each in empty:
+        attributes = {name: value for name, value in vars(each).items() if not _is_compiled(each, name)}
+        vars(memo[id(each)]).update(dict.fromkeys(vars(each)))
+        vars(memo[id(each)]).update({name: copy.deepcopy(value, memo) for name, value in attributes.items()})
+        if _is_tracked(each):
+            _fill(memo[id(each)], each, memo)
+    for each in empty:
+        _forget_original(memo[id(each)], memo)
+    return [memo[id(module)] for module in modules]
+
+
+def variable_like(original: Tensor, tensor: Tensor) -> Tensor:
+    return keras.Variable(tensor, dtype=original.dtype, trainable=original.trainable, name=original.name)
+
+
+def _is_compiled(holder: object, name: str) -> bool:
+    """Whether an attribute is one of the functions that a model has compiled for itself."""
+    return isinstance(holder, keras.Model) and name in ("train_function", "test_function", "predict_function")
+
+
+def _is_tracked(thing: object) -> bool:
+    """Whether it is one of Keras's containers, which tell their layer of each new item."""
+    return type(thing).__module__ == tracking.__name__ and isinstance(thing, _CONTAINERS)
+
+
+def _fill(container: Any, original: Any, memo: dict[int, Any]) -> None:
+    """Through the built-in class's methods, since the layer knows the items already."""
+    plain: Any = next(kind for kind in type(original).__mro__ if kind.__module__ != tracking.__name__)
+    if isinstance(original, dict):
+        for key, value in original.items():
+            plain.__setitem__(container, copy.deepcopy(key, memo), copy.deepcopy(value, memo))
+    else:
+        plain.__init__(container, [copy.deepcopy(item, memo) for item in original])
+
+
+def _forget_original(twin: Any, memo: dict[int, Any]) -> None:
+    """Mend what Keras files under an object's address."""
+    if isinstance(twin, tracking.Tracker):
+        twin.stored_ids = {name: set(map(id, store)) for name, (_, store) in twin.config.items()}
+    if isinstance(twin, keras.Function):
+        keys = (key.partition("_") for key in twin._nodes)  # Such as "140520582930640_ib-0".
+        vars(twin)["_nodes"] = {f"{id(memo[int(address)])}_{rest}" for address, _, rest in keys}
+
+
+def reachable(modules: Sequence[Module], leaves: tuple[type, ...]) -> Iterator[Any]:
+    """All that the modules hold. The framework's `leaves` are not looked into."""
+    pending, seen = list(modules), {}
+    while pending:
+        thing = pending.pop()
+        if id(thing) not in seen:
+            seen[id(thing)] = thing
+            yield thing
+            if isinstance(thing, types.MethodType):
+                pending.append(thing.__self__)
+            elif not isinstance(thing, (*_SHARED, *leaves, types.FunctionType, np.ndarray)):
+                pending.extend(gc.get_referents(thing))
+
+
+def rebound(thing: Any, memo: dict[int, Any]) -> Any:
+    """`thing` for the copy. A function may enclose parts of the model, as every layer's `build` does."""
+    if isinstance(thing, types.MethodType) and id(thing.__self__) in memo:
+        return types.MethodType(thing.__func__, memo[id(thing.__self__)])
+    if not isinstance(thing, types.FunctionType):
+        return memo.get(id(thing), thing)
+
+    def swapped(cell: types.CellType) -> types.CellType:
+        for old in gc.get_referents(cell):  # None if it is empty.
+            if not isinstance(old, types.FunctionType) and (new := rebound(old, memo)) is not old:
+                return types.CellType(new)
+        return cell
+
+    cells = tuple(map(swapped, thing.__closure__ or ()))
+    if all(new is old for new, old in zip(cells, thing.__closure__ or (), strict=True)):
+        return thing
+    twin = types.FunctionType(thing.__code__, thing.__globals__, thing.__name__, thing.__defaults__, cells)
+    twin.__kwdefaults__ = thing.__kwdefaults__
+    vars(twin).update({name: rebound(value, memo) for name, value in vars(thing).items()})
+    return twin

@@ -1,0 +1,134 @@
+"""Keras on JAX. A weight is a Keras variable, which holds an array as an `nnx.Variable` does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import keras
+from keras.src.backend.common import get_keras_mask
+
+from unistep._errors import UnsupportedError
+from unistep.backends._backend import Gradients, Module, Problem
+from unistep.backends._compilers import NotBuiltError
+from unistep.backends._jax import JaxBackend, devices, internals, ownership
+from unistep.backends._jax.compiling import JaxCompiler
+from unistep.backends._jax.copies import Copies as JaxCopies
+from unistep.backends._jax.internals import held
+from unistep.backends._jax.lending import lent
+from unistep.backends._jax.reach import reach_of
+from unistep.backends._jax.tensors import JaxTensors
+from unistep.backends._keras import calls, compiling, constraints, copies
+from unistep.backends._keras.models import KerasModels
+from unistep.backends._tensors import Tensor, TensorInfo
+
+_WITH_NNX = issubclass(keras.Variable, internals.nnx.Variable)
+if not _WITH_NNX:
+    internals.accept_variables(keras.Variable, "_value")
+
+
+class _Tensors(JaxTensors):
+    def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
+        is_keras = isinstance(weight, keras.Variable)
+        return (constraints.why_not_trainable(weight) if is_keras else "") or super().why_not_trainable(weight, info)
+
+    def after_update(self, weights: Sequence[Tensor]) -> None:
+        _constrain(weights, None)
+
+    def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor) -> None:
+        _constrain(weights, norm)
+
+
+def _constrain(weights: Sequence[Tensor], norm: Tensor | None) -> None:
+    if found := [weight for weight in weights if isinstance(weight, keras.Variable) and weight.constraint is not None]:
+        # In place, since a plan has their addresses. A constraint can give back the very array that is consumed.
+        ownership.overwrite(found, [ownership.copied(constraints.constrained(variable, norm)) for variable in found])
+
+
+class _Compiler(JaxCompiler):
+    packages = (*JaxCompiler.packages, "keras")
+    pure_modules = (*JaxCompiler.pure_modules, *compiling.PURE_MODULES)
+    impure_names = JaxCompiler.impure_names | compiling.IMPURE_NAMES
+    has_penalties = True
+
+    def input_type(self, thing: object) -> object | None:
+        dtype = super().input_type(thing)
+        return None if dtype is None or get_keras_mask(thing) is not None else dtype
+
+    def attributes(self, thing: object) -> Iterable[str] | None:
+        found = compiling.attributes(self, thing)
+        return super().attributes(thing) if found is None else found
+
+    def wrapped(self, thing: Any) -> Iterable[object]:
+        if isinstance(thing, keras.Function):
+            return compiling.inside_functional(self, thing)
+        return super().wrapped(thing)
+
+    def makes_state(self, kind: type) -> bool:
+        return issubclass(kind, compiling.STATEFUL) or super().makes_state(kind)
+
+
+class _Copies(JaxCopies):
+    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+        ours = [module for module in modules if isinstance(module, keras.Layer)]
+        found = list(copies.reachable(ours, (jax.Array,)))
+        place = devices.named(device) if device else None
+        memo = {id(each): jax.device_put(each, place, may_alias=False) for each in found if isinstance(each, jax.Array)}
+        of_keras = iter(copies.copied(ours, found, memo))
+        others = [module for module in modules if not isinstance(module, keras.Layer)]
+        of_flax = iter(super().of_modules(others, device) if others else ())
+        return [next(of_keras if isinstance(module, keras.Layer) else of_flax) for module in modules]
+
+    def like(self, original: Tensor, tensor: Tensor) -> Tensor:
+        if isinstance(original, keras.Variable):
+            return copies.variable_like(original, tensor)
+        return super().like(original, tensor)
+
+
+class Models(KerasModels):
+    name = "jax"
+    tensors = _Tensors()
+    replaces = ("tensors", "differentiate")
+    copies = _Copies
+
+    def is_module(self, thing: object) -> bool:
+        if _WITH_NNX and isinstance(thing, keras.Layer):
+            raise UnsupportedError(
+                "With KERAS_NNX_ENABLED, a Keras layer is half a Flax module, and unistep cannot train it as either. "
+                "Leave that unset."
+            )
+        return isinstance(thing, keras.Layer)
+
+    def movable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
+        return [(variable, held(variable)) for variable in self.walker.frozen_variables(module)]  # Arrays never change.
+
+    @contextlib.contextmanager
+    def penalties(self, modules: Sequence[Module], *args: Any, **kwargs: Any) -> Iterator[list[Tensor]]:
+        """Under a transformation, no layer may make a variable, or keep a traced loss."""
+        layers = self.walker.keras_layers(modules) if internals.is_tracing() else []
+        unbuilt = [layer for layer in layers if not layer.built]
+        try:
+            with (
+                calls.replacing("_maybe_build", unbuilt, compiling.refuse_to_build),
+                super().penalties(modules, *args, **kwargs) as found,
+            ):
+                yield found
+        finally:
+            for layer in layers:
+                layer._clear_losses()
+
+    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
+        try:
+            return JaxBackend().differentiate(problem)
+        except NotBuiltError:
+            if internals.is_tracing():
+                raise
+        # As in Keras's own training on JAX, a pass that changes no variable builds the layers.
+        with lent(reach_of(problem.forward), {}), keras.StatelessScope():
+            problem.forward(*problem.inputs)
+        return JaxBackend().differentiate(problem)
+
+    def compiler(self) -> JaxCompiler:
+        return _Compiler()

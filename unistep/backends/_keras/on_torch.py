@@ -1,0 +1,198 @@
+"""Keras on torch. A weight is the `torch.nn.Parameter` inside a Keras variable, so the engines see plain tensors.
+
+A Keras layer is a torch module, and either kind can hold the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import torch
+
+from unistep.backends._backend import Caster, LateNames, Module, RandomSource, Statistics
+from unistep.backends._keras import constraints, copies
+from unistep.backends._keras.models import KerasModels
+from unistep.backends._keras.structure import Walker
+from unistep.backends._tensors import Array, Tensor, TensorInfo
+from unistep.backends._torch import TorchBackend
+from unistep.backends._torch.copies import Copies as TorchCopies
+from unistep.backends._torch.tensors import TorchTensors
+
+_is_lazy = torch.nn.parameter.is_lazy
+# The variables whose parameters have been handed out as weights, by the identity of those.
+_VARIABLES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _parameter(thing: Any) -> Tensor:
+    """`Variable.value` is slow, and gives a copy in another type while a layer of mixed precision runs."""
+    return thing._value if isinstance(thing, keras.Variable) else thing
+
+
+def _variable(weight: Tensor) -> Any:
+    variable = _VARIABLES.get(id(weight))
+    return variable if variable is not None and _parameter(variable) is weight else None
+
+
+class _Tensors(TorchTensors):
+    def as_weight(self, thing: Tensor) -> Tensor:
+        if isinstance(thing, keras.Variable):
+            _VARIABLES[id(_parameter(thing))] = thing
+        return _parameter(thing)
+
+    def owns(self, thing: object) -> bool:
+        return isinstance(thing, torch.Tensor | keras.Variable)
+
+    def identity(self, weight: Tensor) -> int:
+        return id(_parameter(weight))
+
+    def describe(self, tensor: Tensor) -> TensorInfo:
+        return super().describe(_parameter(tensor))
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return _parameter(tensor).detach()
+
+    def to_numpy(self, tensor: Tensor) -> Array:
+        return super().to_numpy(_parameter(tensor))
+
+    def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
+        return constraints.why_not_trainable(_variable(weight)) or super().why_not_trainable(weight, info)
+
+    def after_update(self, weights: Sequence[Tensor]) -> None:
+        self._constrain(weights, None)
+
+    def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor) -> None:
+        self._constrain(weights, norm)
+
+    def _constrain(self, weights: Sequence[Tensor], norm: Tensor | None) -> None:
+        self.after_write(weights)
+        for weight in weights:
+            if (variable := _variable(weight)) is not None and variable.constraint is not None:
+                with self.evaluating(str(weight.device)):
+                    variable.assign(constraints.constrained(variable, norm))
+
+
+class _Walker(Walker):
+    variable_types = (keras.Variable, torch.nn.Parameter)
+    layer_types = (torch.nn.Module,)
+
+    def identity(self, variable: Tensor) -> int:
+        return id(_parameter(variable))
+
+    def is_trainable(self, variable: Tensor) -> bool:
+        return bool(variable.trainable if isinstance(variable, keras.Variable) else variable.requires_grad)
+
+    def attributes(self, layer: Module) -> Mapping[str, Any]:
+        """torch keeps the layers and the parameters among them in tables of its own."""
+        own = vars(layer)
+        tables = {**own["_parameters"], **own["_modules"]}
+        if not isinstance(layer, keras.Layer):
+            # A name goes straight through torch.compile and DDP, as it does without Keras.
+            inner = "module" if isinstance(layer, torch.nn.parallel.DistributedDataParallel) else "_orig_mod"
+            return {"" if name == inner else name: value for name, value in tables.items() if not _is_lazy(value)}
+        found = {**own, **tables}
+        for name in ("_torch_params", "ddp_model"):  # Both hold the layer's variables a second time.
+            found.pop(name, None)
+        if len(tables) <= ("_torch_params" in tables):
+            return found
+        # Elsewhere attributes come in the order in which they were set, as Keras's own list of layers does.
+        places = {id(child): place for place, child in enumerate(layer._layers)}
+        return dict(sorted(found.items(), key=lambda item: _first_place(item[1], places)))
+
+
+def _first_place(value: Any, places: Mapping[int, int]) -> int:
+    if isinstance(value, list | tuple | Mapping):
+        found = (_first_place(item, places) for item in (value.values() if isinstance(value, Mapping) else value))
+        return min((place for place in found if place >= 0), default=-1)
+    return places.get(id(value), -1)
+
+
+class _Copies(TorchCopies):
+    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+        found = list(copies.reachable(modules, (torch.Tensor,)))
+        memo = {
+            id(each): self.like(each, each.detach().to(device or each.device, copy=True))
+            for each in found
+            if isinstance(each, torch.Tensor)
+        }
+        return copies.copied(modules, found, memo, (torch.nn.Module,))
+
+    def like(self, original: Tensor, tensor: Tensor) -> Tensor:
+        if isinstance(original, keras.Variable):
+            return copies.variable_like(original, tensor)
+        return super().like(original, tensor)
+
+
+class Models(KerasModels, TorchBackend):
+    tensors = _Tensors()
+    walker = _Walker()
+    replaces = ("tensors",)
+    copies = _Copies
+
+    def is_module(self, thing: object) -> bool:
+        if not isinstance(thing, torch.nn.Module):
+            return False
+        return isinstance(thing, keras.Layer) or any(isinstance(layer, keras.Layer) for layer in self.walk(thing))
+
+    def layers(self, module: Module) -> list[tuple[str, Module]]:
+        return [(prefix.removesuffix("."), layer) for prefix, layer in self.walker.layers(module)]
+
+    def _torch_layers(self, modules: Sequence[Module]) -> list[Module]:
+        found = (layer for module in modules for _, layer in self.walker.layers(module))
+        return [layer for layer in found if not isinstance(layer, keras.Layer)]
+
+    def is_built(self, module: Module) -> bool:
+        weights = (weight for layer in self._torch_layers([module]) for weight in layer.parameters(recurse=False))
+        return super().is_built(module) and not any(map(_is_lazy, weights))
+
+    @contextlib.contextmanager
+    def training(self, module: Module) -> Iterator[Module]:
+        with TorchBackend.training(self, module), self.in_mode(module, True):
+            yield module
+
+    @contextlib.contextmanager
+    def predicting(self, module: Module) -> Iterator[Module]:
+        with TorchBackend.predicting(self, module), self.in_mode(module, False):
+            yield module
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        """Keras's dropout draws from torch's own generator, unless it was given a seed."""
+        return super().random_sources(modules) | TorchBackend.random_sources(self, modules)
+
+    @contextlib.contextmanager
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> Iterator[Caster]:
+        with super().mixed_precision(dtype, modules, device) as unchanged:
+            if not any(map(self.own_weights, self._torch_layers(modules))):
+                yield unchanged
+                return
+            with TorchBackend.mixed_precision(self, dtype, modules, device) as autocast:
+                yield autocast
+
+    def movable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
+        """Each value is a copy, so a weight that is merely frozen is left out."""
+        layers = self.walker.keras_layers([module])
+        layers = [layer for layer in layers if not isinstance(layer, keras.layers.TorchModuleWrapper)]
+        found = {id(each): each for layer in layers for each in layer._non_trainable_variables if not each.trainable}
+        return [(variable, self.tensors.snapshot(variable)) for variable in found.values()]
+
+    def layers_with_statistics(self, module: Module) -> list[Module]:
+        return [layer for _, layer in self.walker.layers(module) if len(vars(layer)["_buffers"])]
+
+    def remember_statistics(self, module: Module) -> Statistics:
+        ours, theirs = super().remember_statistics(module), TorchBackend.remember_statistics(self, module)
+
+        def undo() -> None:
+            ours.undo()
+            theirs.undo()
+
+        def pairs() -> list[tuple[Tensor, Tensor]] | None:
+            first, second = (each.pairs() if each.pairs else [] for each in (ours, theirs))
+            return None if first is None or second is None else first + second
+
+        return Statistics(LateNames(lambda: {**ours.values, **theirs.values}), undo, pairs)
+
+    def running_statistics(self, module: Module) -> list[Tensor]:
+        return super().running_statistics(module) + TorchBackend.running_statistics(self, module)
