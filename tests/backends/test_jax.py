@@ -421,15 +421,12 @@ from unistep.backends import _registry
 
 assert [each.name for each in _registry.imported()] == ["numpy"] and "flax" not in sys.modules
 sys.modules["flax"] = None
-try:
-    unistep.to_numpy(jax.device_put(1.0))
-except unistep.MissingFrameworkError as error:
-    print(error)
+print(unistep.to_numpy(jax.device_put(1.0)))
 """
 
 
 def test_jax_alone_does_not_bring_in_flax(framework):
-    assert "pip install 'unistep[jax]'" in processes.output("-c", WITHOUT_FLAX)
+    assert processes.output("-c", WITHOUT_FLAX) == "1.0"
     assert processes.output("-c", "import unistep; print(unistep.BACKEND)", UNISTEP_BACKEND=" JAX ") == "jax"
 
 

@@ -103,6 +103,7 @@ class _Dispatch:
             **{name: self._for_any(name) for name in _OF_ANYTHING},
             **{name: getattr(self, name) for name in ("random_sources", "mixed_precision", "penalties", "adapt_loss")},
             "has_penalties": any(each.has_penalties for each in self._all),
+            "compiler": self._compiling().compiler,
             "has_part": self.has_part,
             "part": self.part,
             "__reduce__": lambda: (_loaded_with, (self._plain.name, list(self._libraries))),
@@ -110,6 +111,11 @@ class _Dispatch:
         for models in self._libraries.values():
             methods |= {name: getattr(models, name) for name in getattr(models, "replaces", ())}
         vars(self._backend).update(methods)
+
+    def _compiling(self) -> Backend:
+        """A library's compiler extends the backend's, so it serves all models."""
+        own = type(self._plain).compiler
+        return next((each for each in self._libraries.values() if type(each).compiler is not own), self._plain)
 
     def _serving(self, module: Module) -> Backend:
         for models in self._libraries.values():

@@ -126,7 +126,7 @@ class Models(KerasModels):
             if internals.is_tracing():
                 raise
         # As in Keras's own training on JAX, a pass that changes no variable builds the layers.
-        with lent(reach_of(problem.forward), {}), keras.StatelessScope():
+        with lent(reach_of(problem.forward), {}), keras.StatelessScope(), keras.SymbolicScope():
             problem.forward(*problem.inputs)
         return JaxBackend().differentiate(problem)
 

@@ -15,20 +15,21 @@ from unistep.backends._tensorflow import generators
 from unistep.backends._tensorflow.tensors import unwrap
 
 _BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+_SEEDS = ("seed", "seed2")
 _TRACES: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # How many there have been, by seeding.
 
 
-def _seeding() -> Any:
+def seeding() -> Any:
     """A private object that each `tf.random.set_seed` replaces."""
     return getattr(context.context(), "_rng", None)
 
 
 def seed_apart() -> None:
     """Under a global seed every graph would draw the same numbers, so a new trace would replay the old noise."""
-    graph, seeding = tf.compat.v1.get_default_graph(), _seeding()
-    if graph.seed is not None and seeding is not None:
-        count = _TRACES.get(seeding, 0)
-        graph.seed, _TRACES[seeding] = graph.seed + count * 1_000_003, count + 1
+    graph, seeded = tf.compat.v1.get_default_graph(), seeding()
+    if graph.seed is not None and seeded is not None:
+        count = _TRACES.get(seeded, 0)
+        graph.seed, _TRACES[seeded] = graph.seed + count * 1_000_003, count + 1
 
 
 def frozen_generators(function: Any) -> dict[str, Callable[[], object]]:
@@ -37,7 +38,7 @@ def frozen_generators(function: Any) -> dict[str, Callable[[], object]]:
     definition = function.graph.as_graph_def()
     bodies = (definition.node, *(inner.node_def for inner in definition.library.function))
     if any("seed2" in node.attr for body in bodies for node in body):
-        found["the global seed"] = _seeding
+        found["the global seed"] = seeding
     for get in (keras_global, generators.tensorflow_global):
         generator = get(make=False)
         if generator is not None and any(each is unwrap(generator.state).handle for each in function.captured_inputs):
@@ -52,6 +53,9 @@ def difference(function: Any, reads_shapes: bool) -> str:
     middle = min(map(operations.index, function.inputs[0].consumers()))
     if any(operation.type in _BRANCHES for operation in operations[middle:]):
         return "the gradient passes through a cond, so a weight in the other branch would get zeros instead of None"
+    seeds = [(each.type, *map(each.get_attr, _SEEDS)) for each in operations if "seed2" in each.node_def.attr]
+    if len(given := [each for each in seeds if any(each[1:])]) > len(set(given)):
+        return "two random operations have one seed, and in a graph they would draw the same numbers"
     for operation in operations[:middle] if reads_shapes else ():
         if any(_has_values(tensor) and not tensor.shape.is_fully_defined() for tensor in operation.outputs):
             return f"the code reads .shape, which would hold None after the operation {operation.type}"
