@@ -99,7 +99,7 @@ def name_of(thing: object) -> str | None:
     """The backend whose framework made a model or tensor, or None for a plain Python object."""
     if SELECTED is not None and SELECTED not in _BUILT_IN and _recognises(load(SELECTED), thing):
         return SELECTED  # Even if the object derives from a class of a built-in backend's framework.
-    packages = {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__}
+    packages = _packages_of(thing)
     _unsupported.refuse(thing)
     if beneath := _libraries.backend_name(packages):
         return beneath
@@ -121,6 +121,10 @@ def name_of(thing: object) -> str | None:
     for fault in faults:  # The object may belong to a plug-in that could not say so.
         _warn_once(fault)
     return None
+
+
+def _packages_of(thing: object) -> set[str]:
+    return {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__}
 
 
 def _recognises(backend: Backend, thing: object) -> bool:
@@ -172,6 +176,14 @@ def backend_of(label: str, tensor: object) -> Backend:
     if backend is None or not backend.tensors.owns(tensor):
         raise InvalidTypeError(f"{label} must be a tensor, not {type_name(tensor)}.")
     return backend
+
+
+def as_weights(things: Iterable[object]) -> list[object]:
+    """A library's variables as `Tensors.as_weight` gives them, and the rest as they are."""
+    things = list(things)
+    kinds = {type(thing): thing for thing in things}
+    names = {kind: _libraries.backend_name(_packages_of(thing)) for kind, thing in kinds.items()}
+    return [load(name).tensors.as_weight(thing) if (name := names[type(thing)]) else thing for thing in things]
 
 
 def require_tensor(backend: Backend, label: str, tensor: object) -> None:
