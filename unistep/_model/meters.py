@@ -100,7 +100,8 @@ class Meter:
         return float(value.item())
 
     def reset(self, tensors: Tensors) -> None:
-        getattr(self._metric, self._protocol[2])()
+        for metric in _to_reset(self._metric):
+            getattr(metric, (_protocol(metric) or self._protocol)[2])()
         self._fresh, self.has_measured = _state(self._metric, tensors), False
 
     def state(self, tensors: Tensors) -> dict[str, Any]:
@@ -168,6 +169,12 @@ def meters_of(metrics: Any) -> list[Meter]:
         if _protocol(metric) and any(metric is other for _, other in named[:index]):
             raise InvalidValueError(f"The metric {name!r} is listed twice, and would count each batch twice.")
     return meters
+
+
+def _to_reset(metric: Any) -> list[Any]:
+    """On TensorFlow, TensorLayerX's metrics hold a Keras one, and reset it by a method that Keras 3 lacks."""
+    home = getattr(getattr(metric, "reset", None), "__module__", None)
+    return (home == "tensorlayerx.metrics.tensorflow_metric" and _metrics_in(metric)[1:]) or [metric]
 
 
 def _merges(metric: object) -> bool:
