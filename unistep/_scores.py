@@ -30,8 +30,20 @@ def as_array(label: str, value: Any) -> Array:
     return array
 
 
+def unmasked(who: str, mask: Array | None, output: Array, label: Array) -> tuple[Array, Array]:
+    """The items at which `mask`, which covers the leading axes of both, is true."""
+    if mask is None:
+        return output, label
+    if not mask.shape == output.shape[: mask.ndim] == label.shape[: mask.ndim]:
+        raise InvalidValueError(
+            f"{who}: an output of shape {output.shape} and a label of shape {label.shape} do not go with their mask, "
+            f"of shape {mask.shape}."
+        )
+    return output[mask], label[mask]
+
+
 def classified(
-    who: str, output: Any, label: Any, axis: int, threshold: float | None, ignored: int | None
+    who: str, output: Any, label: Any, mask: Array | None, axis: int, threshold: float | None, ignored: int | None
 ) -> tuple[Array, Array]:
     """Scores of shape (items, classes), and each item's class."""
     scores, truth = as_array(f"{who}: the output", output), as_array(f"{who}: the label", label)
@@ -40,11 +52,15 @@ def classified(
         scores, axis = scores[:, None], -1
     if not -scores.ndim <= axis < scores.ndim:
         raise InvalidValueError(f"{who}: axis={axis}, and the output has shape {scores.shape}.")
-    if truth.ndim == scores.ndim:
-        truth = _indices(who, np.moveaxis(truth, axis, -1), scores.shape[axis], misfit)
-    scores = np.moveaxis(scores, axis, -1)
-    if truth.shape != scores.shape[:-1]:
+    has_classes, scores = truth.ndim == scores.ndim, np.moveaxis(scores, axis, -1)
+    truth = np.moveaxis(truth, axis, -1) if has_classes else truth
+    if truth.shape[: scores.ndim - 1 if has_classes else None] != scores.shape[:-1]:
         raise InvalidValueError(f"{misfit} The classes are taken to lie along axis={axis}.")
+    if mask is not None and mask.ndim == scores.ndim:  # Each score is an item, with a label of its own.
+        scores, truth, has_classes = scores[..., None], truth[..., None], True
+    scores, truth = unmasked(who, mask, scores, truth)  # Padding need not have a valid label.
+    if has_classes:
+        truth = _indices(who, truth, scores.shape[-1], misfit)
     scores, truth = scores.reshape(-1, scores.shape[-1]), truth.ravel()
     if ignored is not None:
         scores, truth = scores[truth != ignored], truth[truth != ignored]

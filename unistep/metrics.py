@@ -10,7 +10,8 @@ import numpy as np
 
 from unistep import _checks
 from unistep._errors import InvalidValueError, UnsupportedError
-from unistep._scores import as_array, classified
+from unistep._scores import as_array, classified, unmasked
+from unistep.backends._masks import mask_of
 from unistep.backends._tensors import Array
 
 __all__ = [
@@ -51,7 +52,18 @@ class Metric(abc.ABC):
         raise UnsupportedError(f"{type(self).__name__} does not define merge().")
 
 
-class _Classification(Metric):
+class _BuiltIn(Metric):
+    """It leaves out what a Keras mask hides. A `Model` tells it what the loss leaves out, too."""
+
+    def update(self, output: Any, label: Any) -> None:
+        mask = mask_of(output)
+        self._update(output, label, None if mask is None else as_array("The output's mask", mask).astype(bool))
+
+    @abc.abstractmethod
+    def _update(self, output: Any, label: Any, mask: Array | None) -> None: ...
+
+
+class _Classification(_BuiltIn):
     higher_is_better = True
 
     def __init__(self, axis: int, threshold: float | None, ignore_label: int | None) -> None:
@@ -62,8 +74,8 @@ class _Classification(Metric):
         )
         self.reset()
 
-    def _classified(self, output: Any, label: Any) -> tuple[Array, Array]:
-        return classified(type(self).__name__, output, label, self._axis, self._threshold, self._ignored)
+    def _classified(self, output: Any, label: Any, mask: Array | None) -> tuple[Array, Array]:
+        return classified(type(self).__name__, output, label, mask, self._axis, self._threshold, self._ignored)
 
 
 class Accuracy(_Classification):
@@ -74,7 +86,8 @@ class Accuracy(_Classification):
         axis: The output's axis of classes. A label is a class's index, or one-hot along this axis.
         threshold: For an output of one score an item: above it, the class is 1. By default it is 0.5, and the
             scores must be probabilities. Pass 0 for logits.
-        ignore_label: Leave out the items with this label, such as -100 for padding.
+        ignore_label: Leave out the items with this label, such as -100 for padding. A `Model` also leaves out
+            those that its loss ignores.
 
     >>> accuracy = Accuracy()
     >>> accuracy.update([[0.1, 0.9], [0.8, 0.2]], [1, 1])
@@ -89,8 +102,8 @@ class Accuracy(_Classification):
         self.name = "accuracy" if topk == 1 else f"top{topk}_accuracy"
         super().__init__(axis, threshold, ignore_label)
 
-    def update(self, output: Any, label: Any) -> None:
-        scores, truth = self._classified(output, label)
+    def _update(self, output: Any, label: Any, mask: Array | None) -> None:
+        scores, truth = self._classified(output, label, mask)
         if self._topk > scores.shape[1]:
             raise InvalidValueError(f"Accuracy: topk is {self._topk}, and there are {scores.shape[1]} classes.")
         truth = truth[:, None]
@@ -126,8 +139,8 @@ class _FromCounts(_Classification):
     @abc.abstractmethod
     def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]: ...
 
-    def update(self, output: Any, label: Any) -> None:
-        scores, truth = self._classified(output, label)
+    def _update(self, output: Any, label: Any, mask: Array | None) -> None:
+        scores, truth = self._classified(output, label, mask)
         classes, guess = scores.shape[1], scores.argmax(axis=1)
         if self._average == "binary" and classes != 2:
             raise InvalidValueError(f"{type(self).__name__}: average='binary' needs two classes, not {classes}.")
@@ -195,19 +208,20 @@ class F1(_FromCounts):
         return 2 * hits, guessed + present
 
 
-class _MeanError(Metric):
+class _MeanError(_BuiltIn):
     higher_is_better = False
     _power: ClassVar[int]
 
     def __init__(self) -> None:
         self.reset()
 
-    def update(self, output: Any, label: Any) -> None:
+    def _update(self, output: Any, label: Any, mask: Array | None) -> None:
         who = type(self).__name__
         output, label = as_array(f"{who}: the output", output), as_array(f"{who}: the label", label)
         # Broadcasting (n, 1) against (n,) would compare every output with every label.
         if output.shape not in (label.shape, (*label.shape, 1)) and label.shape != (*output.shape, 1):
             raise InvalidValueError(f"{who}: the output has shape {output.shape}, and the label {label.shape}.")
+        output, label = unmasked(who, mask, output, label)
         wide = np.result_type(output, label, np.float64)
         with np.errstate(all="ignore"):
             self._total += float((np.abs(output.ravel().astype(wide) - label.ravel()) ** self._power).sum())
