@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,12 @@ from unistep import _checks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model.feed import Feed, is_one_batch
 from unistep._model.network import Batch, Network, forward_of
-from unistep._model.with_output import LABEL_KEYS
+from unistep._model.with_output import LABEL_KEYS, taken_apart
 from unistep._scores import on_host
+from unistep._steps import pretrained
 from unistep._steps.inputs import map_leaves
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def predict(network: Network, data: Any, batch_size: int | None, averaged: bool) -> Any:
@@ -25,24 +29,64 @@ def predict(network: Network, data: Any, batch_size: int | None, averaged: bool)
     read, outputs = network.reader("data", labelled=False), []
     with network.evaluating(averaged) as call:
         for batch in batches:
-            args, kwargs = network.as_tensors(tuple(_inputs(network, read(batch))))
-            outputs.append(_copied(call(*args, **kwargs)))
-    return _joined(outputs)
+            outputs.append(_copied(_output(network, call, read(batch))))
+    # transformers' collators pad each batch to its own longest sequence.
+    return _joined(outputs, pads=isinstance(network.function._adapter, pretrained.Adapter))
 
 
-def _inputs(network: Network, batch: Batch) -> Batch:
-    """A batch without its label, as the backbone gets it in training."""
-    inputs = {key: value for key, value in batch.kwargs.items() if key not in LABEL_KEYS}
-    if len(inputs) == 1 and not (network.is_its_own_loss and _names(network.function.backbone_network, *inputs)):
-        return Batch(tuple(inputs.values()), {})
-    return Batch(batch.args[:1] + batch.args[2:], inputs)
+def _output(network: Network, call: Callable[..., Any], batch: Batch) -> Any:
+    """The backbone is called as in training, but gets the label only if it cannot do without."""
+    backbone, adapter = network.function.backbone_network, network.function._adapter
+    args, kwargs, label = taken_apart(*batch)
+    if network.is_its_own_loss:
+        parameters = _parameters(backbone)
+        if label is not None and _needs_label(parameters, batch):
+            args, kwargs = network.as_tensors(tuple(batch))
+            return _without_loss(call(*args, **kwargs))
+        is_pretrained = isinstance(adapter, pretrained.Adapter)
+        inputs = {key: value for key, value in batch.kwargs.items() if key not in LABEL_KEYS}
+        if not batch.args and (is_pretrained or inputs.keys() <= parameters.keys()):
+            args, kwargs = (), inputs
+        elif len(batch.args) > 2 and network.step is not None and (place := _place_of_label(parameters)):
+            args = (args[0], place.default, *args[1:])
+    args, kwargs = network.as_tensors((args, kwargs))
+    if adapter is not None:
+        args, kwargs = adapter.inputs(backbone, args, kwargs, network.as_tensors(label))
+    output = call(*args, **kwargs)
+    return _without_loss(output) if "labels" in kwargs else output
 
 
-def _names(network: Any, argument: str) -> bool:
+def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
     try:
-        return argument in inspect.signature(forward_of(network)).parameters
+        return inspect.signature(forward_of(network)).parameters
     except ValueError:
-        return False  # It has no signature.
+        return {}  # It has no signature.
+
+
+def _place_of_label(parameters: Mapping[str, inspect.Parameter]) -> inspect.Parameter | None:
+    """In a network that takes a whole batch by position."""
+    place = next(iter(list(parameters.values())[1:]), None)
+    return place if place and place.kind in _POSITIONAL and place.name not in ("training", "mask") else None
+
+
+def _needs_label(parameters: Mapping[str, inspect.Parameter], batch: Batch) -> bool:
+    required = [name for name, each in parameters.items() if each.default is each.empty]
+    if batch.args:
+        return sum(parameters[name].kind in _POSITIONAL for name in required) == len(batch.args)
+    return any(key in required for key in LABEL_KEYS if key in batch.kwargs)
+
+
+def _without_loss(result: Any) -> Any:
+    if isinstance(result, Mapping) and (rest := {key: value for key, value in result.items() if key != "loss"}):
+        return rest
+    if isinstance(result, tuple | list) and len(result) > 1:
+        return result if _has_rows(result[0]) else result[1] if len(result) == 2 else result[1:]
+    if _has_rows(result):
+        return result
+    raise InvalidTypeError(
+        "The network needs the label, and gives only its loss, so there is nothing to predict. "
+        "Have it return (loss, output), or its output alone when it gets no label."
+    )
 
 
 def _split(data: Any, size: int) -> Iterator[Any]:
@@ -67,6 +111,8 @@ def _copied(output: Any) -> Any:
     """The tensors in an output, as arrays. Anything else, such as a language model's cache, becomes None."""
     if isinstance(output, Mapping):
         return {key: array for key, value in output.items() if (array := _copied(value)) is not None}
+    if dataclasses.is_dataclass(output) and not hasattr(output, "shape"):
+        return _copied({field.name: getattr(output, field.name) for field in dataclasses.fields(output)})
     if isinstance(output, tuple | list):
         return tuple(map(_copied, output))
     host = on_host(output)
@@ -75,16 +121,20 @@ def _copied(output: Any) -> Any:
     return np.array(host) if host is output else host
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def _joined(parts: Sequence[Any], pads: bool) -> Any:
     first = parts[0]
     if isinstance(first, dict):
-        return {key: _joined([part[key] for part in parts]) for key in first}
+        return {key: _joined([part[key] for part in parts], pads) for key in first}
     if isinstance(first, tuple):
-        return tuple(map(_joined, zip(*parts, strict=True)))
+        return tuple(_joined(each, pads) for each in zip(*parts, strict=True))
     if first is None:
         return None
     if any(not isinstance(part, np.ndarray) for part in parts):
         raise InvalidTypeError("The network's output has another structure in one batch than in the first.")
+    if pads and first.ndim > 1 and first.dtype.kind in "if" and len({part.ndim for part in parts}) == 1:
+        longest = np.max([part.shape[1:] for part in parts], axis=0)
+        gaps = [[(0, 0), *((0, gap) for gap in longest - part.shape[1:])] for part in parts]
+        parts = [np.pad(part, gap, constant_values=pretrained.IGNORED) for part, gap in zip(parts, gaps, strict=True)]
     if len(shapes := {part.shape[1:] for part in parts}) > 1:
         raise InvalidValueError(
             f"The batches' outputs cannot be joined: an item has the shapes {sorted(shapes)[:3]}. "

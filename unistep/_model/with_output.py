@@ -9,6 +9,15 @@ from unistep._steps.with_loss import WithLoss
 LABEL_KEYS = ("label", "labels")
 
 
+def taken_apart(args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    """A batch as the network's arguments and the label. MindSpore cannot compile this, so `forward` repeats it."""
+    if args:
+        return args[:1] + args[2:], named, args[1] if len(args) > 1 else None
+    label = next((named[key] for key in LABEL_KEYS if key in named), None)
+    inputs = {key: value for key, value in named.items() if key not in LABEL_KEYS}
+    return (tuple(inputs.values()), {}, label) if len(inputs) == 1 else ((), inputs, label)
+
+
 class WithOutput(WithLoss):
     """Takes a batch as `(data, label, *more)` or as keywords. With `gives_output`, it gives `(loss, output)`."""
 
@@ -17,6 +26,10 @@ class WithOutput(WithLoss):
         self._gives_output = gives_output
 
     def forward(self, *args: Any, **named: Any) -> Any:
+        if self._adapter is not None:
+            args, named, label = taken_apart(args, named)
+            loss, output = self._adapter(self.backbone_network, self.loss_fn, args, named, label)
+            return (loss, output) if self._gives_output else loss
         if args:
             output, label = self.backbone_network(args[0], *args[2:], **named), args[1]
         else:

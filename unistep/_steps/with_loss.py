@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 from unistep import _networks
 from unistep._errors import InvalidTypeError, type_name
+from unistep._steps import pretrained
 from unistep._steps.inputs import as_tensors, may_hold_arrays
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Module
@@ -18,23 +21,36 @@ from unistep.backends._tensors import Tensor
 WEIGHT_PENALTIES: ContextVar[bool] = ContextVar("weight_penalties", default=True)
 
 
+class Adapter(Protocol):
+    """A library's own way to share a batch out between its model and a loss."""
+
+    def inputs(self, network: Any, args: Sequence[Any], kwargs: Mapping[str, Any], label: Any) -> Any:
+        """`(args, kwargs)` for the network, from a batch without its label."""
+
+    def __call__(
+        self, network: Any, loss_fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], label: Any
+    ) -> tuple[Any, Any]:
+        """The loss and the output."""
+
+
 class WithLoss(_networks.Composite):
     """`with_loss(data, label, *args, **kwargs)` gives `loss_fn(backbone(data, *args, **kwargs), label)`.
 
-    A Keras loss is recognised and gets `(label, output)`, and Keras's `model.losses` are added.
+    A Keras loss, or a dict or a list of them, is used as in `fit`: it gets `(label, output)` and the sample weights of
+    `(x, y, sample_weight)`. Keras's `model.losses` count once. torch's losses get a transformers model's logits.
 
     For anything else, subclass it and override `forward`. A step trains the backbone, and also the weights of
     `loss_fn` and any other network or variable that the subclass holds as an attribute. It sets only the
     backbone's mode.
     """
 
-    def __init__(self, backbone: Any, loss_fn: Callable[..., Any] | None) -> None:
-        backend = _registry.resolve([("The backbone", backbone), ("loss_fn", loss_fn)])
+    def __init__(self, backbone: Any, loss_fn: Any) -> None:
+        backend = _registry.resolve([("The backbone", backbone), *_hints(loss_fn)])
         overridden = type(self).forward is not WithLoss.forward
         if not (callable(backbone) or (overridden and backend and backend.is_module(backbone))):
             raise InvalidTypeError(f"The backbone must be a model or a function, not {type_name(backbone)}.")
-        if not (callable(loss_fn) or (overridden and loss_fn is None)):
-            raise InvalidTypeError(f"loss_fn must be a function of (output, label), not {type_name(loss_fn)}.")
+        if not (callable(loss_fn) or isinstance(loss_fn, _SEVERAL) or (overridden and loss_fn is None)):
+            raise _not_a_loss(loss_fn)
         for label, given in (("The backbone", backbone), ("loss_fn", loss_fn)):
             if isinstance(given, type):
                 raise InvalidTypeError(f"{label} is the class {given.__name__}. Call it to make an instance.")
@@ -45,7 +61,9 @@ class WithLoss(_networks.Composite):
 
     def forward(self, data: Any, label: Any, *args: Any, **kwargs: Any) -> Any:
         """The loss of one batch. A subclass overrides this."""
-        return self.loss_fn(self.backbone_network(data, *args, **kwargs), label)
+        if self._adapter is None:
+            return self.loss_fn(self.backbone_network(data, *args, **kwargs), label)
+        return self._adapter(self.backbone_network, self.loss_fn, (data,) + args, kwargs, label)[0]  # noqa: RUF005
 
     @property
     def backbone_network(self) -> Any:
@@ -54,14 +72,17 @@ class WithLoss(_networks.Composite):
 
     @property
     def loss_fn(self) -> Any:
-        """The loss as a function of `(output, label)`, even if it was given as a Keras loss."""
+        """The loss as a function of `(output, label)`, even if it was given as a Keras loss.
+
+        That also takes `sample_weight`, and `y_true` and `y_pred` by name.
+        """
         return self._loss_fn
 
     @loss_fn.setter
-    def loss_fn(self, loss_fn: Callable[..., Any] | None) -> None:
+    def loss_fn(self, loss_fn: Any) -> None:
         self._given_loss = loss_fn
         if "_backbone" in vars(self):
-            self._use(self._backend or _registry.resolve([("loss_fn", loss_fn)]))
+            self._use(self._backend or _registry.resolve(_hints(loss_fn)))
 
     @property
     def trainable_weights(self) -> list[Tensor]:
@@ -76,13 +97,24 @@ class WithLoss(_networks.Composite):
             args, kwargs = as_tensors(backend.tensors, (args, kwargs), lambda: self.trainable_weights)
         if self._stand_in is None and not backend.has_penalties:
             return self.forward(*args, **kwargs)
-        with self._standing_in():
-            return with_penalties(backend, _networks.modules_of(backend, self), lambda: self.forward(*args, **kwargs))
+        modules, keras = _networks.modules_of(backend, self), _keras("losses")
+        is_ours = str(getattr(self.forward, "__module__", "")).startswith("unistep.")
+        with self._standing_in(), keras.running((args, kwargs)) if keras else contextlib.nullcontext():
+            return with_penalties(backend, modules, lambda: self.forward(*args, **kwargs), is_ours)
 
     def _use(self, backend: Backend | None) -> None:
         """Plain functions have no backend until a step finds one from its weights."""
         self._backend, loss_fn = backend, self._given_loss
-        self._loss_fn = backend.adapt_loss(loss_fn) if backend and loss_fn is not None else loss_fn
+        keras = _keras("losses") if backend and backend.name in _UNDER_KERAS else None
+        of_keras = keras.adapter(backend, _networks.root(self._backbone), loss_fn) if keras else None
+        model = pretrained.model_in(self._backbone) if "transformers" in sys.modules else None
+        self._adapter: Adapter | None = of_keras or (None if model is None else pretrained.Adapter(model))
+        if of_keras and of_keras.loss:
+            self._loss_fn = of_keras.loss
+        elif backend and isinstance(loss_fn, _SEVERAL):
+            raise _not_a_loss(loss_fn)
+        else:
+            self._loss_fn = backend.adapt_loss(loss_fn) if backend and loss_fn is not None else loss_fn
 
     def _parts(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
         members = vars(self)
@@ -120,7 +152,27 @@ class WithLoss(_networks.Composite):
             vars(self).update(dict.fromkeys(names, model))
 
 
-_OWN_ATTRIBUTES = frozenset({"_backbone", "_given_loss", "_loss_fn", "_stand_in", "_backend"})
+_OWN_ATTRIBUTES = frozenset({"_backbone", "_given_loss", "_loss_fn", "_adapter", "_stand_in", "_backend"})
+_SEVERAL = (Mapping, list, tuple)
+_UNDER_KERAS = ("tensorflow", "torch", "jax")
+
+
+def _keras(module: str) -> Any:
+    """One of the modules that serve Keras, if the program uses it."""
+    keras = sys.modules.get("keras")
+    return importlib.import_module(f"unistep.backends._keras.{module}") if hasattr(keras, "ops") else None
+
+
+def _hints(loss_fn: Any) -> list[tuple[str, object]]:
+    losses = (
+        loss_fn.values() if isinstance(loss_fn, Mapping) else loss_fn if isinstance(loss_fn, _SEVERAL) else [loss_fn]
+    )
+    return [("loss_fn", loss) for loss in losses]
+
+
+def _not_a_loss(loss_fn: object) -> InvalidTypeError:
+    several = " Only a Keras model takes a loss for each output." if isinstance(loss_fn, _SEVERAL) else ""
+    return InvalidTypeError(f"loss_fn must be a function of (output, label), not {type_name(loss_fn)}.{several}")
 
 
 def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str, Any]:
@@ -133,16 +185,25 @@ def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str
     return {f"{prefix}{key}.": item for key, item in (value.items() if isinstance(value, dict) else enumerate(value))}
 
 
-def with_penalties(backend: Backend, modules: Mapping[str, Module], forward: Callable[[], Any]) -> Any:
-    """The result of `forward`, a loss or `(loss, aux)`, with what the modules ask to add to the loss."""
-    with backend.penalties(list(modules.values()), WEIGHT_PENALTIES.get()) as penalties:
+def with_penalties(
+    backend: Backend, modules: Mapping[str, Module], forward: Callable[[], Any], aux_is_output: bool = False
+) -> Any:
+    """The result of `forward`, a loss or `(loss, aux)`, with what the modules ask to add to the loss and it lacks."""
+    of_weights, tensors, keras = WEIGHT_PENALTIES.get(), backend.tensors, _keras("penalties")
+    reads = keras.reads_of(backend, modules.values(), of_weights) if keras else None
+    with (
+        reads.noting() if reads else contextlib.nullcontext(),
+        backend.penalties(list(modules.values()), of_weights) as penalties,
+    ):
         output = forward()
-    paired = isinstance(output, tuple | list) and len(output) > 0
-    loss, tensors = output[0] if paired else output, backend.tensors
+        paired = isinstance(output, tuple | list) and len(output) > 0
+        loss = output[0] if paired else output
+        if reads and tensors.owns(loss):
+            reads.close(loss, aux_is_output or not paired)
     if not (penalties and tensors.owns(loss)):
         return output
     dtype = tensors.describe(loss).dtype
-    for penalty in penalties:
+    for penalty in reads.missing(penalties) if reads else penalties:
         axes = tuple(range(len(penalty.shape)))
         total = tensors.library.reshape(tensors.sum(penalty, axes), ()) if axes else penalty
         loss = loss + tensors.cast(total, dtype)

@@ -1,0 +1,264 @@
+"""Keras's losses in a step: sample weights, several outputs, `model.losses` and the order of the arguments."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from unistep import InvalidTypeError, InvalidValueError, Model, TrainOneStep, UnsupportedError, WithLoss, to_numpy
+from unistep.optimizers import SGD
+
+pytestmark = pytest.mark.on("tensorflow")
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.normal(size=(2, 6, 2)).astype("float32")
+CLASSES, WEIGHTS = RANDOM.integers(0, 3, 6), RANDOM.uniform(0, 2, 6).astype("float32")
+# A weight of 1 has the squared errors 1 and 9.
+PAIR, ZEROS, FIRST_ONLY = np.float32([[1], [3]]), np.zeros((2, 1), "float32"), np.float32([1, 0])
+
+
+@pytest.fixture
+def keras(autodiff):
+    import keras
+
+    return keras
+
+
+def unit(keras, **options):
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", **options)
+    return keras.Sequential([keras.Input((1,)), layer])
+
+
+def with_call(keras, call):
+    model = type("Net", (keras.Model,), {"call": call})()
+    model.inner = unit(keras)
+    return model
+
+
+def number(tensor):
+    return float(to_numpy(tensor))
+
+
+def squared(y_true, y_pred):
+    return (y_true - y_pred) ** 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        None,
+        lambda self, x: self.inner(x),
+        lambda self, x, mask=None: self.inner(x),
+        lambda self, x, training=False, mask=None: self.inner(x),
+    ],
+)
+def test_a_batchs_third_item_weighs_its_samples(keras, call):
+    net, batch = with_call(keras, call) if call else unit(keras), (PAIR, ZEROS, FIRST_ONLY)
+    for loss_fn in (keras.losses.MeanSquaredError(), keras.losses.mean_squared_error, squared):
+        assert number(WithLoss(net, loss_fn)(*batch)) == 0.5
+    assert number(WithLoss(net, squared)(PAIR, ZEROS, sample_weight=FIRST_ONLY)) == 0.5
+    model = Model(net, keras.losses.MeanSquaredError(), SGD(0.1))
+    named = {"x": PAIR, "label": ZEROS, "sample_weight": FIRST_ONLY}
+    assert model.eval([batch])["loss"] == model.eval([named])["loss"] == 0.5
+    assert model.train(1, [batch], verbose=False)["loss"] == [0.5]
+    assert model.step.compilation.compiled
+    for each in (model, Model(net)):
+        np.testing.assert_allclose(each.predict([batch, named]), [[0.9], [2.7]] * 2, rtol=1e-6)
+
+
+def test_a_network_keeps_the_further_items_that_it_has_arguments_for(keras):
+    mse, twice = keras.losses.MeanSquaredError(), np.full((2, 1), 2, "float32")
+    for call in (lambda self, x, scale: self.inner(x) * scale, lambda self, x, scale=1.0: self.inner(x) * scale):
+        with_loss = WithLoss(with_call(keras, call), mse)
+        assert number(with_loss(PAIR, ZEROS, twice)) == 20
+        assert number(with_loss(PAIR, ZEROS, twice, FIRST_ONLY)) == 2
+    masking = with_call(keras, lambda self, x, mask=None: self.inner(x) * keras.ops.cast(mask, "float32"))
+    second = np.array([[False], [True]])
+    assert number(WithLoss(masking, mse)(PAIR, ZEROS, second)) == 4.5
+    assert number(WithLoss(masking, mse)(PAIR, ZEROS, mask=twice)) == 20
+    assert number(WithLoss(masking, lambda out, y: mse(y, out))(PAIR, ZEROS, twice)) == 20
+
+
+def test_a_tf_module_keeps_its_mode_and_takes_weights(keras, autodiff):
+    class Net(autodiff.library.Module):
+        def __init__(self):
+            self.weight = autodiff.library.Variable(1.0)
+
+        def __call__(self, x, training=False):
+            return x * self.weight * (1 + training)
+
+    step = TrainOneStep(WithLoss(Net(), keras.losses.MeanSquaredError()), SGD(0.0), compile=False)
+    assert [step(PAIR, ZEROS, False), step(PAIR, ZEROS, FIRST_ONLY)] == [5, 2]
+
+
+def test_a_plain_function_gets_the_weights_or_refuses_them(keras):
+    def weighted(output, label, sample_weight):
+        return keras.ops.sum(squared(label, output)[:, 0] * sample_weight)
+
+    assert number(WithLoss(unit(keras), weighted)(PAIR, ZEROS, FIRST_ONLY)) == 1
+    with pytest.raises(InvalidTypeError, match="argument named sample_weight"):
+        WithLoss(unit(keras), lambda output, label: keras.ops.mean(output))(PAIR, ZEROS, FIRST_ONLY)
+
+
+def test_a_label_without_its_last_axis_is_not_broadcast(keras):
+    assert number(WithLoss(unit(keras), squared)(PAIR, PAIR[:, 0])) == 0
+
+
+def two_heads(keras, as_dict):
+    keras.utils.set_random_seed(0)
+    data = keras.Input((2,))
+    hidden = keras.layers.Dense(4, "tanh", kernel_regularizer="l2")(data)
+    place, kind = keras.layers.Dense(2, name="place")(hidden), keras.layers.Dense(3, "softmax", name="kind")(hidden)
+    return keras.Model(data, {"place": place, "kind": kind} if as_dict else [place, kind])
+
+
+SPARSE, BY_NAME = "sparse_categorical_crossentropy", {"place": Y, "kind": CLASSES}
+
+
+@pytest.mark.parametrize(
+    ("as_dict", "losses", "label", "weights"),
+    [
+        (False, ["mse", SPARSE], [Y, CLASSES], [WEIGHTS, WEIGHTS[::-1]]),
+        (False, {"kind": SPARSE, "place": "mae"}, BY_NAME, WEIGHTS),
+        (True, {"place": "huber", "kind": SPARSE}, BY_NAME, {"place": WEIGHTS, "kind": WEIGHTS**2}),
+        (True, {"kind": SPARSE}, BY_NAME, None),
+        (False, [None, SPARSE], [Y, CLASSES], None),
+        (False, "one", [Y, np.eye(3, dtype="float32")[CLASSES]], WEIGHTS),
+    ],
+)
+def test_several_outputs_train_as_in_keras(keras, as_dict, losses, label, weights):
+    losses = keras.losses.MeanSquaredError() if losses == "one" else losses
+    ours, theirs = two_heads(keras, as_dict), two_heads(keras, as_dict)
+    theirs.compile(keras.optimizers.SGD(0.1), losses, run_eagerly=True)
+    expected = theirs.train_on_batch(X, label, weights, return_dict=True)["loss"]
+    model = Model(ours, losses, SGD(0.1))
+    assert model.eval([(X, label, weights)])["loss"] == pytest.approx(expected, rel=1e-5)
+    assert model.step(X, label, weights) == pytest.approx(expected, rel=1e-5)
+    assert model.step.compilation.compiled
+    for found, wanted in zip(ours.get_weights(), theirs.get_weights(), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("losses", "batch", "message"),
+    [
+        ({"plaice": "mse"}, [BY_NAME], "has the keys .'plaice'., and the model's outputs are .'place', 'kind'."),
+        (["mse"] * 3, [BY_NAME], "There are 3 losses"),
+        (["mse", SPARSE], [Y], "there is one label"),
+        (["mse", SPARSE], [{"place": Y}], "'kind' has a loss and no label"),
+        (["mse", SPARSE], [BY_NAME, {"plaice": WEIGHTS}], "The sample weights have the keys"),
+        (["mse", "nothing"], [BY_NAME], "not the name of a Keras loss"),
+        ([None, None], [BY_NAME], "no loss for any output"),
+        (["mse", lambda output, label: output], [BY_NAME], "which tells their order"),
+    ],
+)
+def test_losses_that_do_not_fit_the_outputs(keras, losses, batch, message):
+    with pytest.raises((InvalidValueError, InvalidTypeError), match=message):
+        WithLoss(two_heads(keras, False), losses)(X, *batch)
+
+
+@pytest.mark.on("torch", "numpy")
+def test_only_keras_takes_several_losses(framework):
+    with pytest.raises(InvalidTypeError, match="Only a Keras model"):
+        TrainOneStep(WithLoss(print, [framework.mse]), SGD(), [framework.weight([1.0])])
+
+
+def regularized(keras):
+    """On PAIR its data loss is 5, its weight's penalty 0.5 and its activity's 1. The gradients are 10, 1 and 1."""
+    net = unit(keras, kernel_regularizer=keras.regularizers.L2(0.5), activity_regularizer=keras.regularizers.L1(0.5))
+    net.compile(loss="mse")
+    return net
+
+
+def adding(keras, net):
+    mse = keras.losses.MeanSquaredError()
+
+    class Reports(WithLoss):
+        def forward(self, data, label):
+            return self.loss_fn(self.backbone_network(data), label), sum(net.losses)
+
+    class Adds(WithLoss):
+        def forward(self, data, label):
+            return self.loss_fn(self.backbone_network(data), label) + sum(net.losses), sum(net.losses)
+
+    return {
+        "compute_loss": WithLoss(net, lambda out, y: net.compute_loss(y=y, y_pred=out)),
+        "the method itself": WithLoss(net, net.compute_loss),
+        "model.losses": WithLoss(net, lambda out, y: mse(y, out) + keras.ops.sum(net.losses)),
+        "a layer's losses": WithLoss(net, lambda out, y: mse(y, out) + net.layers[0].losses[-1]),
+        "adds": Adds(net, mse),
+        "reports": Reports(net, mse),
+    }
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "way", ["compute_loss", "the method itself", "model.losses", "a layer's losses", "adds", "reports"]
+)
+def test_regularizers_count_once(keras, way, compiled):
+    net, has_aux = regularized(keras), way in ("adds", "reports")
+    with_loss = adding(keras, net)[way]
+    direct = with_loss(PAIR, ZEROS)
+    assert number(direct[0] if has_aux else direct) == 6.5
+    result = TrainOneStep(with_loss, SGD(0.01), has_aux=has_aux, compile=compiled)(PAIR, ZEROS)
+    assert (result[0] if has_aux else result) == 6.5
+    assert not has_aux or number(result[1]) == 1.5
+    assert net.get_weights()[0].item() == pytest.approx(0.88)
+
+
+def test_a_sum_over_micro_batches_has_a_regularizer_once(keras):
+    net = unit(keras, kernel_regularizer=keras.regularizers.L2(0.5))
+    net.compile(loss=keras.losses.MeanSquaredError(reduction="sum"))
+    step = TrainOneStep(WithLoss(net, net.compute_loss), SGD(0.01), accumulate=2, loss_reduction="sum", compile=False)
+    step(PAIR[:1], ZEROS[:1])
+    step(PAIR[1:], ZEROS[1:])
+    assert net.get_weights()[0].item() == pytest.approx(1 - 0.01 * (2 + 18 + 1))
+
+
+def test_losses_that_are_read_in_a_graph_of_the_users_are_refused(keras, autodiff):
+    net = unit(keras, kernel_regularizer="l2")
+    loss_fn = autodiff.library.function(lambda out, y: keras.ops.mean(out) + sum(net.losses), autograph=False)
+    with pytest.raises(UnsupportedError, match=r"Remove that tf\.function"):
+        WithLoss(net, loss_fn)(PAIR, ZEROS)
+
+
+def classifier(keras, forward):
+    keras.utils.set_random_seed(0)
+    net = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, "softmax")])
+    kind = type(
+        "Custom", (WithLoss,), {"forward": lambda self, x, y: forward(self.loss_fn, self.backbone_network(x), y)}
+    )
+    return kind(net, keras.losses.CategoricalCrossentropy()), -np.log(to_numpy(net(X))[range(6), CLASSES])
+
+
+ONE_HOT = np.eye(3, dtype="float32")[CLASSES]
+
+
+@pytest.mark.parametrize(
+    ("forward", "weights"),
+    [
+        (lambda loss, out, y: loss(out, y), 1),
+        (lambda loss, out, y: loss(out * 1, y * 1), 1),
+        (lambda loss, out, y: loss(y_true=y, y_pred=out), 1),
+        (lambda loss, out, y: loss(label=y, output=out), 1),
+        (lambda loss, out, y: loss(out, y, WEIGHTS), WEIGHTS),
+        (lambda loss, out, y: loss(y_pred=out, y_true=y, sample_weight=WEIGHTS), WEIGHTS),
+    ],
+)
+def test_a_subclass_calls_a_keras_loss(keras, forward, weights):
+    with_loss, each = classifier(keras, forward)
+    expected = pytest.approx((each * weights).mean(), rel=1e-5)
+    assert number(copy.deepcopy(with_loss)(X, ONE_HOT)) == expected
+    assert TrainOneStep(with_loss, SGD(0.1))(X, ONE_HOT) == expected
+
+
+@pytest.mark.parametrize("compiled", ["auto", False, True])
+def test_a_call_in_keras_order_raises(keras, compiled):
+    for forward in (lambda loss, out, y: loss(y * 1, out * 1), lambda loss, out, y: loss(y, out, WEIGHTS)):
+        with_loss, _ = classifier(keras, forward)
+        with pytest.raises(InvalidValueError, match="has the label first"):
+            TrainOneStep(with_loss, SGD(0.1), compile=compiled)(X, ONE_HOT)
+    with pytest.raises(InvalidValueError, match="has the label first"):
+        with_loss(X, ONE_HOT)
+    with pytest.raises(InvalidTypeError, match="name both"):
+        with_loss.loss_fn(ONE_HOT, y_pred=ONE_HOT)
