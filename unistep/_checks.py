@@ -13,6 +13,9 @@ from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 
 Check = Callable[[str, Any], Any]
 
+_FRAMEWORKS = ("torch", "keras", "tf_keras", "tensorflow", "paddle", "mindspore", "tensorlayerx")
+_NATIVE_SCHEDULES = ("LRScheduler", "LearningRateSchedule", "ReduceLROnPlateau")  # Their schedulers' base classes.
+
 
 def number(
     name: str,
@@ -61,8 +64,18 @@ def one_of(name: str, value: Any, choices: Collection[object]) -> Any:
     return value
 
 
+def refuse_native_schedule(name: str, value: object) -> None:
+    for kind in type(value).__mro__:
+        if kind.__name__ in _NATIVE_SCHEDULES and str(kind.__module__).partition(".")[0] in _FRAMEWORKS:
+            raise InvalidTypeError(
+                f"{name} is a {type_name(value)}, which belongs to that framework's own optimizers. Use one from "
+                "unistep.schedules, or convert it along with its optimizer: unistep.porting.from_native(optimizer)."
+            )
+
+
 def rate(name: str, value: Any) -> float | Callable[[int], float]:
     """A learning rate: a number, or a function of the count of applied updates."""
+    refuse_native_schedule(name, value)
     if isinstance(value, type):
         raise InvalidTypeError(f"{name} is the class {value.__name__}. Call it to make a schedule.")
     if callable(value):

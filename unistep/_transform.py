@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from unistep import _checks
@@ -16,6 +17,7 @@ from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
 from unistep._tracing.symbols import hyperparameters_of, part_of
 from unistep._tracing.value import Value
+from unistep._unbound import UnboundWeights
 from unistep.backends import _registry
 from unistep.backends._tensors import Tensor
 
@@ -60,6 +62,11 @@ class Transform(Configurable, abc.ABC):
         backend = _registry.backend_of(f"Gradient {present[0]}", grads[present[0]])
         backend.tensors.require_eager()
         numbers = hyperparameters_of(self, _PREFIX)
+
+        def traced(shape: tuple[int, ...], storage: str) -> Program:
+            parts = [part_of(self, "transform", _PREFIX)]
+            return trace(parts, numbers, shape, storage, measure=False, updates_weight=False)[0]
+
         programs: dict[tuple[object, ...], Program] = {}
         tasks = []
         for index in present:
@@ -68,14 +75,17 @@ class Transform(Configurable, abc.ABC):
             slot = Slot(weight, f"weight_{index}", index, clock=clock)
             layout = slot.real_layout(info)
             if (layout.shape, info.dtype) not in programs:
-                parts = [part_of(self, "transform", _PREFIX)]
-                program, _ = trace(parts, numbers, layout.shape, info.dtype, measure=False, updates_weight=False)
+                program = traced(layout.shape, info.dtype)
                 if program.tensors or program.scalars:
                     raise UnsupportedError(f"{name} keeps state, so it works only inside an optimizer.")
                 if weights is None and any(node.operation == "weight" for node in program.nodes):
                     raise InvalidValueError(f"{name} depends on the weights. Call it as transform(grads, weights).")
                 programs[layout.shape, info.dtype] = program
             tasks.append(Task(slot, info, layout, programs[layout.shape, info.dtype], 0))
+        if weights is not None:
+            advice = f"Give {name} to an optimizer instead, and call optimizer.bind(net)."
+            unbound = vars(self).setdefault("_unbound", UnboundWeights())
+            unbound.check_layouts(backend, tasks, lambda task: partial(traced, storage=task.info.dtype), advice)
         results = iter(evaluate(backend, tasks, [grads[index] for index in present], [(numbers, 0.0)]))
         return [None if grad is None else next(results) for grad in grads]
 

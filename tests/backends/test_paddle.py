@@ -35,15 +35,6 @@ def test_a_weights_own_rate_is_honoured(paddle, engine):
     assert (layer.weight.item(), layer.bias.item()) == (-0.25, -1)
 
 
-def test_a_weights_own_regularizer_and_need_clip_are_not_dropped_silently(paddle):
-    for options, message in (
-        ({"regularizer": paddle.regularizer.L2Decay(0.1)}, "regularizer"),
-        ({"need_clip": False}, "need_clip"),
-    ):
-        with pytest.warns(unistep.UnistepWarning, match=f"'weight'.*{message}"):
-            SGD().bind(paddle.nn.Linear(1, 1, weight_attr=paddle.ParamAttr(**options)))
-
-
 def test_all_parameters_can_be_listed_and_statistics_do_not_decay(framework):
     norm = framework.batch_norm(1)
     step = TrainOneStep(WithLoss(norm, framework.mse), SGD(lr=1, weight_decay=0.5), norm.parameters(), training=False)

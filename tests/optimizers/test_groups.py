@@ -18,7 +18,7 @@ def update(framework, optimizer, weights, value=1):
     return [framework.numpy(weight).ravel()[0] for weight in weights.values()]
 
 
-def test_globs_predicates_and_lists_and_the_first_match_wins(framework, engine):
+def test_globs_predicates_and_lists_and_their_composition(framework, engine):
     weights = zeros(framework, "head.w", "head.b", "body.b", "body.w", "other")
     groups = [
         Group("head.*", lr=2),
@@ -26,9 +26,9 @@ def test_globs_predicates_and_lists_and_the_first_match_wins(framework, engine):
         Group([weights["body.w"], weights["body.b"]], lr=lambda count: 4 + count, lr_scale=2),
     ]
     optimizer = SGD(lr=1, groups=groups, engine=engine).bind(weights)
-    assert update(framework, optimizer, weights) == [-2, -2, -4, -8, -1]
+    assert update(framework, optimizer, weights) == [-2, -8, -32, -8, -1]
     optimizer.lr = 0.5
-    assert update(framework, optimizer, weights) == [-4, -4, -6, -18, -1.5]
+    assert update(framework, optimizer, weights) == [-4, -16, -72, -18, -1.5]
 
 
 def test_a_group_can_change_the_formula_and_its_state(framework, engine):
@@ -118,7 +118,7 @@ WEIGHTS = {"a": np.zeros(1), "b": np.zeros(1)}
     ("make", "message"),
     [
         (lambda: SGD(groups=[Group("c")]).bind(WEIGHTS), "selects no weight. The weights are: a, b"),
-        (lambda: SGD(groups=[Group("*"), Group("a")]).bind(WEIGHTS), "first match wins"),
+        (lambda: SGD(groups=[Group("*", lr=1), Group("a", lr=2)]).bind(WEIGHTS), "no effect.*sets lr too.*move this"),
         (lambda: SGD(groups=[Group("*")]).apply_gradients([(np.ones(1), WEIGHTS["a"])]), "optimizer.bind"),
         (lambda: SGD(groups=[Group([np.ones(1)])]).apply_gradients([(np.ones(1), WEIGHTS["a"])]), "selects no"),
         (lambda: SGD(groups=[Group("a", momentun=1)]), "Did you mean momentum?"),

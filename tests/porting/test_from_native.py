@@ -178,8 +178,6 @@ REFUSED = {
         "Adam(parameters=w, beta1=w[1][0])": "a tensor as beta1",
         "SGD(0.1, [dict(params=w[:1]), dict(params=w[1:])], grad_clip=ClipGradByGlobalNorm(1))": "each group's norm",
         "SGD(0.1, [dict(params=w[:1], grad_clip=ClipGradByNorm(1)), dict(params=w[1:])])": "different clips",
-        "SGD(0.1, [dict(params=w[:1], weight_decay=L1Decay(0.1)), dict(params=w[1:])])": r"Lasso\(0.1\) and none",
-        "setattr(w[0], 'need_clip', False) or SGD(0.1, w, grad_clip=ClipGradByNorm(1))": "need_clip=False",
     },
     "mindspore": {
         "Lamb(w, 0.1)": "Lamb. Of mindspore.nn it knows",

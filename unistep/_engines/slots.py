@@ -49,7 +49,6 @@ class Slot:
     name: str
     position: int
     layout: Layout | None = None
-    rate_scale: float = 1.0
     clock: Clock = dataclasses.field(default_factory=Clock)
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
     own_shaped: frozenset[str] = frozenset()  # The entries that are not.
@@ -81,7 +80,7 @@ class Slot:
         return entry if self.home.device is None else tensors.read_on_host(entry)
 
 
-# The hyperparameters and the rate of one group of weights, for one update.
+# The hyperparameters and the rate of one combination of groups, for one update.
 Settings: TypeAlias = tuple[Mapping[str, float], float]
 
 
@@ -116,7 +115,7 @@ class Cohort:
         program, clock = task.program, task.slot.clock
         self.clock = Clock(clock.step, dict(clock.scalars))
         self.inputs: tuple[float, ...] = ()
-        self._group, self._rate_scale = task.group, task.slot.rate_scale
+        self._group = task.group
         self._names = [entry.name for entry in program.scalars]
         self._count = len(program.host_inputs)
         self._function = host_function(program.nodes, (*program.host_inputs, *(e.next for e in program.scalars)))
@@ -125,11 +124,11 @@ class Cohort:
     @staticmethod
     def key(task: Task) -> tuple[object, ...]:
         clock = task.slot.clock
-        return task.program, task.group, task.slot.rate_scale, clock.step, *clock.scalars.items()
+        return task.program, task.group, clock.step, *clock.scalars.items()
 
     def evaluate(self, settings: list[Settings]) -> None:
         hyperparameters, lr = settings[self._group]
-        values = self._function(hyperparameters, lr * self._rate_scale, self.clock.step + 1.0, self.clock.scalars)
+        values = self._function(hyperparameters, lr, self.clock.step + 1.0, self.clock.scalars)
         self.inputs, self._next = values[: self._count], values[self._count :]
 
     def advance(self) -> None:

@@ -20,13 +20,15 @@ from unistep._interrupts import Uninterrupted
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._transform import Clip, Transform
+from unistep.backends import _attributes
 from unistep.backends._backend import Backend, Gradients, WeightInfo
 from unistep.backends._tensors import Tensor
-from unistep.optimizers import _pairs, _state_dict
+from unistep.optimizers import _description, _pairs, _state_dict
+from unistep.optimizers._description import Description
 from unistep.optimizers._groups import Group
 from unistep.optimizers._guard import LATE_CAUSE, Guard, cause_of_skip
 from unistep.optimizers._planner import Planner
-from unistep.optimizers._recipes import for_group, rate_at
+from unistep.optimizers._recipes import rate_at, variants
 from unistep.optimizers._unsettled import Unsettled, UpdateReport
 
 # A number or a schedule to the user; a traced scalar inside `update`.
@@ -69,8 +71,8 @@ class Optimizer(Configurable, abc.ABC):
         max_skips: The skip that makes this many in a row raises.
         engine: "fused" raises for a weight that the fused engine cannot take, "auto" gives such a weight to
             the ops engine, and "ops" gives it all of them.
-        weight_attributes: Whether to read what a weight itself says of its training, as Paddle's can. Its own rate
-            then multiplies the optimizer's.
+        weight_attributes: Whether to apply what a weight itself says of its training, as Paddle's can: its
+            `learning_rate`, `regularizer` and `need_clip`.
         state_dtype: "bfloat16" halves the memory of the state that is shaped like the weights. The arithmetic stays
             float32, and its results are rounded stochastically. None keeps float32, or float64 for such weights.
         rounding_seed: The seed of that rounding.
@@ -139,7 +141,18 @@ class Optimizer(Configurable, abc.ABC):
         _networks.check_loss(backend, loss)
         grads = backend.gradient(loss, listed)
         _networks.check_dependence(grads, "weight")
-        return grads if clip is None else list(clip(grads, listed))
+        if clip is None:
+            return grads
+        read = _attributes.reader(backend)
+        needs = [not self.weight_attributes or read(f"weight_{i}", w).need_clip for i, w in enumerate(listed)]
+        clipped = clip([grad if need else None for grad, need in zip(grads, needs, strict=True)], listed)
+        return [new if need else old for new, old, need in zip(clipped, grads, needs, strict=True)]
+
+    def describe(self) -> Description:
+        """Each weight's settings for the next update, once its groups and its own attributes have had their say."""
+        with self._planner.lock:
+            self._settle()
+            return _description.describe(self)
 
     def engines(self) -> dict[str, EngineChoice]:
         """The engine of each weight that is known and not frozen, with the reason, by name."""
@@ -170,8 +183,8 @@ class Optimizer(Configurable, abc.ABC):
 
     def _check_whole(self) -> None:
         super()._check_whole()
-        variants = [for_group(self, group) for group in (None, *self.groups)]
-        if self.rounding_seed and not any(variant.state_dtype for variant in variants):
+        rounds = [variant.state_dtype for variant in variants(self)]
+        if self.rounding_seed and not any(rounds):
             raise InvalidValueError(
                 f"rounding_seed={self.rounding_seed} has no effect without state_dtype='bfloat16'. Leave it at 0."
             )
@@ -191,8 +204,6 @@ class Optimizer(Configurable, abc.ABC):
             vars(self)[name] = value
         else:
             super()._edit(name, value)
-        if name == "weight_attributes":
-            self._planner.roster.read_rate_scales(value)
 
     def _refuse_while_averaged(self, what: str) -> None:
         """Raise if the weights are now standing in for others."""
@@ -204,7 +215,7 @@ class Optimizer(Configurable, abc.ABC):
     def _bind(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> None:
         with self._planner.lock:
             self._settle()
-            self._planner.adopt(self, self._planner.roster.binding(backend, infos, model, self.weight_attributes))
+            self._planner.adopt(self, self._planner.roster.binding(backend, infos, model))
 
     def _apply(
         self,
@@ -233,6 +244,7 @@ class Optimizer(Configurable, abc.ABC):
         with planner.lock:
             if self._unsettled is not None:
                 self._settle()
+            planner.notice_changes(self)
             recipes = planner.recipes(self, clip, guard or measure, factor is not None)
             plan, grads = planner.plan(self, recipes, grads, weights)
             lr = rate_at(self.lr, self._count)

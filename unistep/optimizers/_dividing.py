@@ -27,6 +27,14 @@ class Dividing:
         stacks = roster.backend and division.stacks_holding(roster.backend, (m.weight for m in roster.members))
         return cls(stacks, has_step=False) if stacks else None
 
+    def check_unclipped(self, typical: Program, tasks: Sequence[Task]) -> None:
+        """Each rank works out from its own weights which reductions they all take, and these would not agree."""
+        for task in (task for task in tasks if len(task.program.sites) < len(typical.sites)):
+            raise UnsupportedError(
+                f"{task.slot.name!r} has need_clip=False, which a clip by the norm of all ranks' layers cannot "
+                "honour. Set it to True, or use a clip that takes each weight by itself."
+            )
+
     def plan(self, backend: Backend, typical: Program, tasks: Sequence[Task], *rest: Any) -> DividedPlan:
         if not self._has_step and any(_draws_noise(task.program) for task in tasks):
             raise UnsupportedError(

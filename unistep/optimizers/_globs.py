@@ -6,18 +6,23 @@ import fnmatch
 import functools
 import re
 
+_SPECIAL = re.compile(r"[*?\[{]")
 _ALTERNATIVES = re.compile(r"(?<!\[)\{([^{}]*,[^{}]*)\}")
 
 
 @functools.lru_cache(maxsize=4096)
-def pattern(globs: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches the names that any of the globs does."""
-    return re.compile("|".join(fnmatch.translate(plain) for glob in globs for plain in _expanded(glob)))
+def pattern(glob: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, _expanded(glob))))
+
+
+def literal_start(glob: str) -> str:
+    """What every name that it matches begins with."""
+    return _SPECIAL.split(glob, maxsplit=1)[0]
 
 
 def escape(name: str) -> str:
     """A glob that matches this name alone."""
-    return re.sub(r"[*?\[{]", r"[\g<0>]", name)
+    return _SPECIAL.sub(r"[\g<0>]", name)
 
 
 def _expanded(glob: str) -> list[str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import bisect
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from unistep import _checks
@@ -15,7 +16,7 @@ from unistep.optimizers._roster import Member
 
 _OWN: dict[str, _checks.Check] = {
     "lr_scale": lambda name, value: _checks.number(name, value, at_least=0),
-    "frozen": _checks.flag,
+    "frozen": lambda name, value: None if value is None else _checks.flag(name, value),
     "optional": _checks.flag,
 }
 
@@ -28,13 +29,17 @@ class _BiasesAndNorms:
 
 
 class Group:
-    """Some weights, and what differs for them. A weight belongs to the first group that selects it.
+    """Some weights, and what differs for them.
+
+    Every group that selects a weight applies to it. For each setting the first group that sets it wins, and
+    `lr_scale`s multiply.
 
     Args:
         select: A glob on the weights' names, a predicate on `(name, weight)`, a layer, or a list of globs,
-            layers and weights. In a glob, `{a,b}` matches either.
+            layers and weights. In a glob, `{a,b}` matches either. A tied weight answers to all of its names.
         lr_scale: A factor on the rate.
-        frozen: Leave these weights and their state alone, and keep their gradients out of norms.
+        frozen: Leave these weights and their state alone, and keep their gradients out of norms. False keeps
+            them training whatever a later group says, and None does not say.
         optional: Do not raise if it selects nothing, for weights that arrive later.
         **overrides: Any of the optimizer's hyperparameters.
 
@@ -52,7 +57,7 @@ class Group:
     """
 
     lr_scale: float
-    frozen: bool
+    frozen: bool | None
     optional: bool
 
     def __init__(
@@ -60,7 +65,7 @@ class Group:
         select: Any,
         *,
         lr_scale: float = 1.0,
-        frozen: bool = False,
+        frozen: bool | None = None,
         optional: bool = False,
         **overrides: Any,
     ) -> None:
@@ -98,6 +103,8 @@ class Group:
         values = vars(self) if name in _OWN else self._overrides
         if name in _OWN:
             value = _OWN[name](f"Group: {name}", value)
+        elif name == "lr":
+            _checks.refuse_native_schedule("Group: lr", value)
         if not ((name == "lr" and name in values) or (type(value) is float and type(values.get(name)) is float)):
             self._revision += 1
         self._originals.setdefault(name, values.get(name, _NOT_OVERRIDDEN))
@@ -114,26 +121,12 @@ class Group:
         for name, value in values.items():
             setattr(self, name, value)
 
-    def _matcher(self, backend: Backend) -> Callable[[Member], bool]:
-        tensors = backend.tensors
-        tests: list[object] = []
-        identities: set[int] = set()
-        if globs := tuple(each for each in self._selectors if isinstance(each, str)):
-            tests.append(globs)  # As one pattern, for a group may name hundreds of weights.
-        for selector in (each for each in self._selectors if not isinstance(each, str)):
-            if backend.is_module(selector):
-                identities.update(tensors.identity(info.weight) for info in backend.weights(selector))
-            elif _is_predicate(selector) or isinstance(selector, _BiasesAndNorms):
-                tests.append(selector)
-            else:
-                _registry.require_tensor(backend, "A weight in a Group", selector)
-                identities.add(tensors.identity(selector))
-        return lambda member: (
-            tensors.identity(member.weight) in identities or any(_passes(test, member) for test in tests)
-        )
+    def _settings(self) -> dict[str, Any]:
+        """Those of which the first group's wins."""
+        return self._overrides | ({} if self.frozen is None else {"frozen": self.frozen})
 
     def __repr__(self) -> str:
-        defaults = {"lr_scale": 1.0, "frozen": False, "optional": False}
+        defaults = {"lr_scale": 1.0, "frozen": None, "optional": False}
         values = {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
         values |= self._overrides
         if self._exempts_from_decay and values.get("weight_decay") == 0:
@@ -169,47 +162,101 @@ def is_bias_or_norm(weight: Member | WeightInfo) -> bool:
     return weight.normalizes or len(weight.layout.shape if weight.layout else weight.weight.shape) < 2
 
 
-def _passes(test: Any, member: Member) -> bool:
-    if isinstance(test, _BiasesAndNorms):
-        return is_bias_or_norm(member)
-    if not isinstance(test, tuple):
-        return bool(test(member.given_name or member.name, member.weight))
-    if not member.given_name:
-        raise InvalidValueError(
-            f"Group({test[0]!r}) selects by name, but {member.name} has no name of its own. "
-            "Call optimizer.bind(net), or bind a dict of weights by name."
-        )
-    pattern = _globs.pattern(test)
-    return bool(pattern.match(member.name) or pattern.match(member.given_name))
+def names_of(member: Member) -> tuple[str, ...]:
+    """Those by which a predicate is asked."""
+    return member.given_name or member.name, *member.aliases
 
 
-def assign(groups: Sequence[Group], backend: Backend, members: Sequence[Member], *, is_whole: bool = True) -> list[int]:
-    """Each member's group, counted from 1; 0 for none. If they are the whole model, raises for a group that is idle."""
-    matchers = list(enumerate((group._matcher(backend) for group in groups), start=1))
-    if not matchers:
-        return [0] * len(members)
-    numbers = [next((number for number, matches in matchers if matches(member)), 0) for member in members]
-    for (number, matches), group in zip(matchers, groups, strict=True):
-        globs = (each for each in group._selectors if isinstance(each, str))
-        if group.optional or not is_whole:
-            continue
-        if unmatched := [glob for glob in globs if not any(_passes((glob,), member) for member in members)]:
-            raise InvalidValueError(f"{group!r}: {unmatched[0]!r} {_selects_nothing(members)}")
-        if number not in numbers:
-            shadowed = "selects only weights that an earlier group has taken. The first match wins, so move it up."
+class _Matcher:
+    """Finds the places of the members that a selector picks."""
+
+    def __init__(self, backend: Backend, members: Sequence[Member]) -> None:
+        self._backend, self._members = backend, members
+        self._unnamed = next((member for member in members if not member.given_name), None)
+        self._names = sorted((name, place) for place, m in enumerate(members) for name in {m.name, *names_of(m)})
+        self._places: dict[int, list[int]] = {}
+        for place, member in enumerate(members):
+            self._places.setdefault(backend.tensors.identity(member.weight), []).append(place)
+
+    def __call__(self, selector: Any) -> list[int]:
+        backend, members = self._backend, enumerate(self._members)
+        if isinstance(selector, str):
+            return self._by_glob(selector)
+        if isinstance(selector, _BiasesAndNorms):
+            return [place for place, member in members if is_bias_or_norm(member)]
+        if backend.is_module(selector):
+            weights = [info.weight for info in backend.weights(selector)]
+        elif _is_predicate(selector):
+            return [place for place, m in members if any(selector(name, m.weight) for name in names_of(m))]
+        else:
+            _registry.require_tensor(backend, "A weight in a Group", selector)
+            weights = [selector]
+        return [place for weight in weights for place in self._places.get(backend.tensors.identity(weight), ())]
+
+    def _by_glob(self, glob: str) -> list[int]:
+        if self._unnamed is not None:
             raise InvalidValueError(
-                f"{group!r} {shadowed if any(map(matches, members)) else _selects_nothing(members)}"
+                f"Group({glob!r}) selects by name, but {self._unnamed.name} has no name of its own. "
+                "Call optimizer.bind(net), or bind a dict of weights by name."
             )
-    return numbers
+        start, pattern = _globs.literal_start(glob), _globs.pattern(glob)
+        first = bisect.bisect_left(self._names, start, key=lambda entry: entry[0][: len(start)])
+        end = bisect.bisect_right(self._names, start, key=lambda entry: entry[0][: len(start)])
+        return [place for name, place in self._names[first:end] if pattern.match(name)]
+
+
+def _matched(
+    groups: Sequence[Group], backend: Backend, members: Sequence[Member]
+) -> tuple[list[tuple[int, ...]], list[tuple[int, str]]]:
+    """What `assign` gives, and what `idle` does, in order."""
+    chosen: list[list[int]] = [[] for _ in members]
+    unmatched = []
+    match = _Matcher(backend, members if groups else ())
+    for index, group in enumerate(groups):
+        found = [(selector, match(selector)) for selector in group._selectors]
+        places = {place for _, places in found for place in places}
+        for place in places:
+            chosen[place].append(index)
+        if not group.optional:
+            unmatched += [(index, selector) for selector, places in found if isinstance(selector, str) and not places]
+            unmatched += [] if places else [(index, "")]
+    return list(map(tuple, chosen)), unmatched
+
+
+def assign(
+    groups: Sequence[Group], backend: Backend, members: Sequence[Member], *, is_whole: bool = True
+) -> list[tuple[int, ...]]:
+    """The indices of each member's groups. If they are the whole model, raises for a group that has no effect."""
+    chosen, unmatched = _matched(groups, backend, members)
+    if is_whole:
+        for index, glob in unmatched:
+            raise InvalidValueError(f"{groups[index]!r}{f': {glob!r}' if glob else ''} {_selects_nothing(members)}")
+        _refuse_overruled(groups, set(chosen))
+    return chosen
 
 
 def idle(groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> set[tuple[int, str]]:
-    """What `assign` would raise for: a group's index, with one of its globs or an empty string."""
-    numbers = assign(groups, backend, members, is_whole=False)
-    needed = [(index, group) for index, group in enumerate(groups) if not group.optional]
-    globs = [(index, each) for index, group in needed for each in group._selectors if isinstance(each, str)]
-    unmatched = {(index, glob) for index, glob in globs if not any(_passes((glob,), member) for member in members)}
-    return unmatched | {(index, "") for index, _ in needed if index + 1 not in numbers}
+    """What selects nothing and is not optional: a group's index, with one of its globs or an empty string."""
+    return set(_matched(groups, backend, members)[1])
+
+
+def _refuse_overruled(groups: Sequence[Group], combinations: Iterable[tuple[int, ...]]) -> None:
+    """Raise for a group all of whose settings an earlier group contradicts, for all of its weights."""
+    overruled: dict[int, bool] = {}
+    for combination in combinations:
+        earlier: dict[str, Any] = {}
+        for index in combination:
+            own = groups[index]._settings()
+            loses = bool(own) and all(name in earlier and earlier[name] != value for name, value in own.items())
+            overruled[index] = overruled.get(index, True) and loses
+            # What was assigned during the run may be meant to overrule for a while.
+            earlier = {name: value for name, value in own.items() if name not in groups[index]._originals} | earlier
+    for group in (groups[index] for index, is_overruled in sorted(overruled.items()) if is_overruled):
+        if group.lr_scale == 1 and not (group.optional or group._originals):
+            raise InvalidValueError(
+                f"{group!r} has no effect: for all of its weights, an earlier group sets "
+                f"{' and '.join(group._settings())} too. The first to set it wins, so move this one up."
+            )
 
 
 def _selects_nothing(members: Sequence[Member]) -> str:

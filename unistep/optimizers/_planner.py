@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unistep._communication.wire import Wire
@@ -16,18 +17,23 @@ from unistep._engines.slots import Task
 from unistep._errors import InvalidValueError, UnsupportedError, warn
 from unistep._tracing.program import Program
 from unistep._transform import Transform
+from unistep._unbound import UnboundWeights
+from unistep.backends import _attributes
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Tensor
-from unistep.optimizers import _groups, _saved
+from unistep.optimizers import _captured, _groups, _saved
 from unistep.optimizers._dividing import Dividing
 from unistep.optimizers._pairs import Selection
-from unistep.optimizers._recipes import Recipes
+from unistep.optimizers._recipes import Combination, Recipes
 from unistep.optimizers._roster import Member, Roster
 from unistep.optimizers._scattering import Scattering, sharding_for
 from unistep.optimizers._sharding import RankPlan, Sharding
 
 if TYPE_CHECKING:
     from unistep.optimizers._base import Optimizer
+
+_MOST_RECOMPILATIONS = 20  # In a row, for a value that a user's rule reads.
+_BIND = "Call optimizer.bind(net) first, with the model or with unistep.named_weights(net)."
 
 
 class Planner:
@@ -44,6 +50,8 @@ class Planner:
         self._recipes: Recipes | None = None
         self._edits = -1
         self._warned_of_lazy = False
+        self._recompilations = 0
+        self._unbound = UnboundWeights()
         self.dividing: Dividing | None = None
         self.forget()
 
@@ -54,6 +62,7 @@ class Planner:
     def forget(self) -> None:
         """Drop all that holds on to the present state."""
         self._current: tuple[Selection, Plan | RankPlan | DividedPlan | None] | None = None
+        self._same_attributes: Callable[[], bool] | None = None
         self._compilations = Compilations()
 
     def check_sharding(self, wire: Wire | None) -> None:
@@ -81,6 +90,24 @@ class Planner:
         plan = self._current and self._current[1]
         if plan and any(task.slot.clock.step == 0 for task in plan.tasks):
             self._current = None
+
+    def notice_changes(self, optimizer: Optimizer) -> None:
+        """Before an update, look for changes that were no assignment to a hyperparameter."""
+        recipes = self._recipes
+        if recipes is None or (recipes.captured is None and self._same_attributes is None):
+            return
+        if self._edits != Edits.count and self.last_recipes(optimizer) is not recipes:
+            return
+        if recipes.trace_alike(optimizer):
+            self._recompilations = 0
+            if self._same_attributes is None or self._same_attributes():
+                return
+        else:
+            self._recompilations += 1
+        self._current = self._same_attributes = None
+        self._recipes = Recipes(optimizer, recipes.clip, recipes.measure, recipes.scaled)
+        if self._recompilations == _MOST_RECOMPILATIONS:
+            _captured.warn_of_recompiling(optimizer)
 
     def recipes(self, optimizer: Optimizer, clip: Transform | None, measure: bool, scaled: bool) -> Recipes:
         recipes, edits = self._recipes, Edits.count
@@ -117,7 +144,8 @@ class Planner:
     def deliver(self, optimizer: Optimizer, roster: Roster, loaded: _saved.Waiting, *, replace: bool) -> None:
         self.forget()  # First, so that each weight's old state is freed as its new state comes in.
         program_of, sharding = self.program_of(optimizer, roster), self.sharding
-        deliveries, waiting = _saved.checked(roster, loaded, program_of, replace=replace)
+        otherwise = self._by_first_group(optimizer, roster)
+        deliveries, waiting = _saved.checked(roster, loaded, program_of, otherwise, replace=replace)
         if sharding is not None and deliveries:
             recipes, groups = self.last_recipes(optimizer), self.groups(optimizer, roster)
             tasks = [self.task(optimizer, recipes, roster, m, groups[m]) for m, saved, _ in deliveries if saved.step]
@@ -129,23 +157,43 @@ class Planner:
         self.waiting = waiting
 
     def program_of(self, optimizer: Optimizer, roster: Roster) -> _saved.ProgramOf:
-        recipes, groups = self.last_recipes(optimizer), self.groups(optimizer, roster)
+        groups = self.groups(optimizer, roster)
+        return lambda member: self._program(optimizer, roster, member, groups[member])
+
+    def _by_first_group(self, optimizer: Optimizer, roster: Roster) -> _saved.ProgramOf:
+        """Early releases gave a weight only the first group to select it by its own name, and saved state for that."""
 
         def program(member: Member) -> tuple[Program, Layout]:
             assert roster.backend is not None
-            info = placement.describe(roster.backend, f"Weight {member.name!r}", member.weight)
-            layout = member.real_layout(info)
-            return recipes.program(optimizer, groups[member], layout.shape, info.dtype), layout
+            alone = [dataclasses.replace(member, aliases=())]
+            (groups,) = _groups.assign(optimizer.groups, roster.backend, alone, is_whole=False)
+            number = self.last_recipes(optimizer).number(optimizer, Combination(groups[:1]))
+            return self._program(optimizer, roster, member, number)
 
         return program
 
+    def _program(self, optimizer: Optimizer, roster: Roster, member: Member, group: int) -> tuple[Program, Layout]:
+        assert roster.backend is not None
+        info = placement.describe(roster.backend, f"Weight {member.name!r}", member.weight)
+        layout = member.real_layout(info)
+        return self.last_recipes(optimizer).program(optimizer, group, layout.shape, info.dtype), layout
+
     def groups(self, optimizer: Optimizer, roster: Roster) -> dict[Member, int]:
+        """The number of each member's combination in the last recipes."""
+        combinations, recipes = self.combinations(optimizer, roster), self.last_recipes(optimizer)
+        return {member: recipes.number(optimizer, combination) for member, combination in combinations.items()}
+
+    def combinations(self, optimizer: Optimizer, roster: Roster) -> dict[Member, Combination]:
         if roster.backend is None:
             return {}
         if roster is not self.roster:
             self.dividing = self.dividing or Dividing.found_in(roster)
-        numbers = _groups.assign(optimizer.groups, roster.backend, roster.members, is_whole=self.dividing is None)
-        return dict(zip(roster.members, numbers, strict=True))
+        chosen = _groups.assign(optimizer.groups, roster.backend, roster.members, is_whole=self.dividing is None)
+        read, reads = _attributes.reader(roster.backend), optimizer.weight_attributes
+        return {
+            m: Combination(groups, read(m.name, m.weight)) if reads and m.trainable else Combination(groups)
+            for m, groups in zip(roster.members, chosen, strict=True)
+        }
 
     def task(self, optimizer: Optimizer, recipes: Recipes, roster: Roster, member: Member, group: int) -> Task:
         assert roster.backend is not None
@@ -158,7 +206,7 @@ class Planner:
                 f"state_dtype='bfloat16' cannot take effect on {roster.backend.name}: it compiles its updates with "
                 f"{tensors.compiler}, and has no operations on bits. Use state_dtype=None."
             )
-        return Task(member, info, layout, program, group, recipes.lazy[group])
+        return Task(member, info, layout, program, group, recipes.resolved[group].lazy)
 
     def active_tasks(self, optimizer: Optimizer) -> list[Task]:
         """A task for each weight that is not frozen."""
@@ -166,7 +214,7 @@ class Planner:
         return [
             self.task(optimizer, recipes, self.roster, member, group)
             for member, group in self.groups(optimizer, self.roster).items()
-            if member.trainable and not _is_frozen(optimizer, group)
+            if member.trainable and not recipes.resolved[group].frozen
         ]
 
     def plan(
@@ -185,14 +233,14 @@ class Planner:
     def _replan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
     ) -> tuple[Plan | RankPlan | DividedPlan | None, list[Tensor]]:
-        roster = self.roster.including(weights, optimizer.weight_attributes)
+        roster = self.roster.including(weights)
         backend = roster.backend
         assert backend is not None
         backend.tensors.require_eager()
         groups = self.groups(optimizer, roster)
         members = [roster.member(weight) for weight in weights]
         selection = Selection(
-            backend, grads, weights, [None if _is_frozen(optimizer, groups[m]) else m for m in members]
+            backend, grads, weights, [None if recipes.resolved[groups[m]].frozen else m for m in members]
         )
         picked = selection.pick(grads, weights)
         assert picked is not None
@@ -201,6 +249,7 @@ class Planner:
             placement.describe_gradient(backend, t.slot.name, t.gradient_info, g)
             for t, g in zip(tasks, picked, strict=True)
         ]
+        self._require_layers(optimizer, recipes, roster, tasks)
         if any(task.lazy for task in tasks):
             self._check_lazy(roster, any(task.lazy and info.sparse for task, info in zip(tasks, infos, strict=True)))
         # Only now, so that a call with bad pairs leaves no weights behind.
@@ -208,14 +257,28 @@ class Planner:
         settings = recipes.settings(0.0, optimizer.step_count)
         tensors, rest = backend.tensors, (picked, infos, settings, optimizer.engine, self._compilations)
         plan: Plan | RankPlan | DividedPlan | None = None
+        self._same_attributes = _attributes.watch(backend, weights) if optimizer.weight_attributes else None
         if self.dividing is not None:
-            plan = self.dividing.plan(backend, recipes.program(optimizer, 0, (1,), "float32"), tasks, *rest)
+            typical = recipes.program(optimizer, 0, (1,), "float32")
+            unclipped = [task for task in tasks if not recipes.resolved[task.group].combination.attributes.need_clip]
+            self.dividing.check_unclipped(typical, unclipped)
+            plan = self.dividing.plan(backend, typical, tasks, *rest)
         elif tasks and self.sharding is not None:
             plan = self.sharding.plan(tensors, roster.members, tasks, *rest)
         elif tasks:
             plan = Plan(tensors, tasks, *rest)
         self._current = selection, plan
         return plan, picked
+
+    def _require_layers(self, optimizer: Optimizer, recipes: Recipes, roster: Roster, tasks: Sequence[Task]) -> None:
+        """Raise for a weight that would be updated differently if the optimizer had been told of its layer."""
+        assert roster.backend is not None
+        unbound = [task for task in tasks if not roster.member(task.slot.weight).from_layer]
+        self._unbound.check_layouts(
+            roster.backend, unbound, lambda task: recipes.tracer(optimizer, task.group, task.info.dtype), _BIND
+        )
+        if any(group._exempts_from_decay for group in optimizer.groups):
+            self._unbound.check_kinds(roster.backend, unbound, _BIND)
 
     def _check_lazy(self, roster: Roster, takes_effect: bool) -> None:
         assert roster.backend is not None
@@ -224,7 +287,3 @@ class Planner:
         if not (takes_effect or self._warned_of_lazy):
             warn("lazy=True has no effect on this update: no gradient is sparse. Is the embedding's sparse=True set?")
         self._warned_of_lazy = True
-
-
-def _is_frozen(optimizer: Optimizer, group: int) -> bool:
-    return group > 0 and optimizer.groups[group - 1].frozen

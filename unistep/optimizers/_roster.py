@@ -11,6 +11,7 @@ from unistep._engines.slots import NOWHERE, Slot
 from unistep._errors import InvalidTypeError
 from unistep._networks import free_name
 from unistep.backends import _registry
+from unistep.backends._aliases import merged
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._tensors import Tensor
 
@@ -22,6 +23,8 @@ class Member(Slot):
     """A weight that the framework has frozen is a member too, so that groups and saved state can name it."""
 
     given_name: str = ""  # From a model or from the user. `name` has a suffix if another member has it too.
+    aliases: tuple[str, ...] = ()  # Its other names, if it is tied or its layer is shared.
+    from_layer: bool = False  # Whether its layer is known, without which `layout` and `normalizes` say nothing.
     normalizes: bool = False
     trainable: bool = True
     model: int | None = None  # The id of the model that named it.
@@ -47,33 +50,23 @@ class Roster:
         assert self.backend is not None
         return self._by_identity[self.backend.tensors.identity(weight)]
 
-    def read_rate_scales(self, attributes: bool) -> None:
-        for member in self.members:
-            assert self.backend is not None
-            reads = attributes and member.position != NO_POSITION
-            member.rate_scale = self.backend.rate_scale(member.name, member.weight) if reads else 1.0
-
-    def including(self, weights: Sequence[Tensor], attributes: bool = True) -> Roster:
+    def including(self, weights: Sequence[Tensor]) -> Roster:
         """With these weights as trainable members. New ones are named by first appearance."""
         backend = self.backend or _registry.backend_of("The first weight", weights[0])
         known = (self._by_identity.get(backend.tensors.identity(weight)) for weight in weights)
         new = [WeightInfo("", w) for w, member in zip(weights, known, strict=True) if not (member and member.trainable)]
-        return self.binding(backend, new, None, attributes) if new else self
+        return self.binding(backend, new, None) if new else self
 
-    def binding(self, backend: Backend, infos: Sequence[WeightInfo], model: object, attributes: bool = True) -> Roster:
-        """With these names and layouts. An empty name asks for one by first appearance.
-
-        `attributes` is the optimizer's `weight_attributes`.
-        """
+    def binding(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> Roster:
+        """With these names and layouts. An empty name asks for one by first appearance."""
         if self.backend is not None and self.backend is not backend:
             raise InvalidTypeError(
                 f"This optimizer updates {self.backend.name} weights, and these are {backend.name} weights. "
                 "Make an optimizer for each framework."
             )
-        given: dict[int, WeightInfo] = {}
         for info in infos:
             _registry.require_tensor(backend, f"Weight {info.name!r}" if info.name else "A weight", info.weight)
-            given.setdefault(backend.tensors.identity(info.weight), info)
+        given = {backend.tensors.identity(info.weight): info for info in merged(infos, backend.tensors.identity)}
         owner, members = None if model is None else id(model), dict(self._by_identity)
         if owner is not None:
             _retire_replaced(backend, members, given, owner)
@@ -86,17 +79,19 @@ class Roster:
         positions = itertools.count(max((member.position for member in self.members), default=NO_POSITION) + 1)
         for key, info in given.items():
             member = members.get(key) or Member(info.weight, "", NO_POSITION)
-            facts: dict[str, Any] = {"trainable": info.trainable}
             position = next(positions) if info.trainable and member.position == NO_POSITION else member.position
+            facts: dict[str, Any] = {"trainable": info.trainable, "position": position}
             name = info.name or f"weight_{position}"
             if key in renamed:
                 kept = member.given_name == info.name and member.name and member.name not in taken
                 facts.update(name=member.name if kept else free_name(name, taken), given_name=info.name, model=owner)
                 taken.add(facts["name"])
+                facts["aliases"] = info.aliases
+            else:
+                names = dict.fromkeys((*member.aliases, info.name, *info.aliases))
+                facts["aliases"] = tuple(each for each in names if each and each != member.given_name)
             if info.from_layer:
-                facts.update(layout=info.layout, normalizes=info.normalizes)
-            if position != member.position or (info.trainable and not member.trainable):
-                facts.update(position=position, rate_scale=backend.rate_scale(name, info.weight) if attributes else 1.0)
+                facts.update(layout=info.layout, normalizes=info.normalizes, from_layer=True)
             unchanged = all(getattr(member, fact) == value for fact, value in facts.items())
             members[key] = member if unchanged else dataclasses.replace(member, **facts)
         return Roster(backend, members.values())

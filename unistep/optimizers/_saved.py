@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from unistep._deferred import Deferred, fetched
 from unistep._engines import bfloat16
 from unistep._engines.slots import NOWHERE, Clock
 from unistep._engines.state import refill
-from unistep._errors import InvalidTypeError, InvalidValueError, some, type_name, warn
+from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, some, type_name, warn
 from unistep._tracing.program import MASTER, Program
 from unistep.backends import _registry
 from unistep.backends._layout import Layout
@@ -24,6 +25,7 @@ from unistep.optimizers._sharding import Sharding
 
 # What a member's next update would run.
 ProgramOf: TypeAlias = Callable[[Member], tuple[Program, Layout]]
+_TRANSPOSED_FACTOR = {"row_variance": "column_variance", "column_variance": "row_variance"}  # Adafactor's.
 
 
 class Saved(NamedTuple):
@@ -133,10 +135,13 @@ class Delivery(NamedTuple):
     needs: tuple[Program, Layout] | None  # None if it has never been updated.
 
 
-def checked(roster: Roster, loaded: Waiting, program_of: ProgramOf, *, replace: bool) -> tuple[list[Delivery], Waiting]:
+def checked(
+    roster: Roster, loaded: Waiting, program_of: ProgramOf, otherwise: ProgramOf, *, replace: bool
+) -> tuple[list[Delivery], Waiting]:
     """The members' loaded state, if all of it fits; and what is left to wait for its weight.
 
-    With `replace`, a member that has none starts afresh; otherwise it keeps what it has.
+    With `replace`, a member that has none starts afresh; otherwise it keeps what it has. State may fit the program
+    that `otherwise` gives instead, and the next update then adapts it as after a change of hyperparameters.
     """
     left, deliveries = dict(loaded), []
     for member in roster.members:
@@ -144,7 +149,11 @@ def checked(roster: Roster, loaded: Waiting, program_of: ProgramOf, *, replace: 
             assert roster.backend is not None
             saved = left.pop(member.name, Saved(member.position))
             needs = program_of(member) if saved.step else None
+            if needs and not _has_entries(saved, needs[0]):
+                with contextlib.suppress(UnistepError):
+                    needs = other if _has_entries(saved, (other := otherwise(member))[0]) else needs
             if needs:
+                saved = _with_layout(saved, *needs, roster.backend.name)
                 _check_fit(member.name, saved, *needs, roster.backend.name)
             deliveries.append(Delivery(member, saved, needs))
     return deliveries, {name: saved.in_memory() for name, saved in left.items()}
@@ -173,12 +182,31 @@ def _is_kept(name: str, program: Program) -> bool:
     return name == MASTER or name.startswith("grad_clip.") or name in _entries(program)
 
 
-def _check_fit(name: str, saved: Saved, program: Program, layout: Layout, backend: str) -> None:
-    arrays = saved.arrays
+def _with_layout(saved: Saved, program: Program, layout: Layout, backend: str) -> Saved:
+    """State that was saved while its weight's layer was unknown lies as the weight does."""
+    if saved.backend != backend or saved.axes == layout.axes or saved.axes != tuple(range(len(layout.axes))):
+        return saved
+    host, state = _registry.load("numpy").tensors, {}
+    for name, array in saved.arrays.items():
+        if name not in program.own_shaped and array.shape == layout.native:
+            state[name] = host.to_torch_layout(fetched(array), layout)
+        elif layout.axes == (1, 0) and name in _TRANSPOSED_FACTOR:
+            state[_TRANSPOSED_FACTOR[name]] = fetched(array).T
+        else:
+            return saved
+    return saved._replace(state={**saved.state, **state}, axes=layout.axes)
+
+
+def _has_entries(saved: Saved, program: Program) -> bool:
     misplaced = [e for e in program.tensors if isinstance(saved.state.get(e.name), float)]
-    misplaced += [e for e in program.scalars if e.name in arrays]
-    wanted = _entries(program)
-    if misplaced or not (all(_is_kept(key, program) for key in saved.state) and saved.state.keys() >= set(wanted)):
+    misplaced += [e for e in program.scalars if e.name in saved.arrays]
+    is_complete = saved.state.keys() >= set(_entries(program))
+    return is_complete and not misplaced and all(_is_kept(key, program) for key in saved.state)
+
+
+def _check_fit(name: str, saved: Saved, program: Program, layout: Layout, backend: str) -> None:
+    arrays, wanted = saved.arrays, _entries(program)
+    if not _has_entries(saved, program):
         raise InvalidValueError(
             f"The saved state of {name!r} has {sorted(saved.state.keys() - {MASTER})}, but this optimizer keeps "
             f"{sorted(wanted)}. Build it with the arguments that it had when it was saved."

@@ -10,11 +10,10 @@ from typing import Any
 
 import paddle
 
-from unistep._errors import warn
 from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._layout import Layout
-from unistep.backends._paddle import autograd, generators, precision
+from unistep.backends._paddle import attributes, autograd, generators, precision
 from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
 from unistep.backends._tensors import Tensor
@@ -40,7 +39,7 @@ class PaddleBackend(LayerTreeBackend):
         return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _keeps_averages(layer)]
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        return list(layer.named_parameters(include_sublayers=False))
+        return list(layer.named_parameters(include_sublayers=False, remove_duplicate=False))
 
     def is_trainable(self, thing: object) -> bool:
         return isinstance(thing, paddle.Tensor) and not thing.stop_gradient and bool(thing.is_leaf)
@@ -101,14 +100,7 @@ class PaddleBackend(LayerTreeBackend):
         return autograd.gradients(loss, weights, are_weights=True)
 
     def rate_scale(self, name: str, weight: Tensor) -> float:
-        if getattr(weight, "regularizer", None) is not None:
-            warn(
-                f"Weight {name!r} carries a Paddle regularizer, which unistep does not apply. "
-                "Remove it and use Group(..., weight_decay=...), which works on every backend."
-            )
-        if not getattr(weight, "need_clip", True):
-            warn(f"Weight {name!r} has need_clip=False, but a unistep clip applies to every gradient.")
-        return float((getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0))
+        return attributes.read(name, weight).lr_scale
 
 
 def _keeps_averages(layer: Module) -> bool:

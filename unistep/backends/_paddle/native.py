@@ -9,7 +9,7 @@ import paddle
 
 from unistep._errors import InvalidValueError, warn
 from unistep.backends._native import NativeOptimizer, NativeWeight, Request, Spec, known_class, refuse, spec
-from unistep.backends._paddle import native_schedules
+from unistep.backends._paddle import attributes, native_schedules
 from unistep.backends._paddle.native_state import Accumulators
 from unistep.backends._tensors import Tensor
 
@@ -44,6 +44,8 @@ def read(optimizer: Any, request: Request) -> NativeOptimizer:
     if len(groups) > 1 and any(clip and clip.kind == "ClipByGlobalNorm" for clip in clips):
         refuse("ClipGradByGlobalNorm with several parameter groups, for Paddle takes each group's norm by itself")
     ahead = _one_update_ahead(groups, request) if kind == "Adam" else set()
+    # Groups and transforms carry the weights' attributes to any backend. What they cannot say stays on the weights.
+    folds = _can_fold(optimizer, kind, groups)
     weights = []
     for group, clip in zip(groups, clips, strict=True):
         shared = {_SPELLINGS.get(key, key): _plain(key, group[key]) for key in keys.split()} | options
@@ -52,14 +54,12 @@ def read(optimizer: Any, request: Request) -> NativeOptimizer:
         if kind == "AdamW" and group["lazy_mode"]:
             refuse("AdamW(lazy_mode=True)")
         for weight in group["params"]:
-            own, transforms = _own_arguments(optimizer, kind, group, weight)
+            own, transforms = _own_arguments(optimizer, kind, group, weight, folds)
             step, state = accumulators.progress(weight, shared)
             step += id(weight) in ahead
-            scale, attributes = _rate_scale(optimizer, weight), _has_attributes(weight)
+            scale, folded = _rate_scale(optimizer, weight, folds), folds and _has_attributes(weight)
             weights.append(
-                NativeWeight(
-                    weight, rule, shared | own, rate, current, step, state, scale, clip, transforms, attributes
-                )
+                NativeWeight(weight, rule, shared | own, rate, current, step, state, scale, clip, transforms, folded)
             )
     accumulators.require_all_taken()
     return NativeOptimizer(weights, accumulators.count, position)
@@ -97,13 +97,13 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def _own_arguments(
-    optimizer: Any, kind: str, group: Mapping[str, Any], weight: Tensor
+    optimizer: Any, kind: str, group: Mapping[str, Any], weight: Tensor, folds: bool
 ) -> tuple[dict[str, Any], tuple[Spec, ...]]:
     """The arguments that can differ within a group, and the transforms that stand for a regularizer."""
-    own = getattr(weight, "regularizer", None)
+    own = getattr(weight, "regularizer", None) if folds else None
     penalties = {"L1Decay": 0.0, "L2Decay": 0.0}
     if (regularizer := own or optimizer.regularization) is not None:
-        penalties[known_class(regularizer, paddle.regularizer, penalties)] = regularizer._coeff
+        penalties[known_class(regularizer, paddle.regularizer, penalties)] = attributes.coefficient(regularizer)
     l1, l2 = penalties.values()
     if kind == "Momentum" and own is None and group["regularization_method"]:
         l2 += group["regularization_coeff"]
@@ -123,6 +123,14 @@ def _own_arguments(
     return arguments, transforms
 
 
+def _can_fold(optimizer: Any, kind: str, groups: Sequence[Mapping[str, Any]]) -> bool:
+    pairs = [(group, weight) for group in groups for weight in group["params"]]
+    if any(group["grad_clip"] and not (w.stop_gradient or getattr(w, "need_clip", True)) for group, w in pairs):
+        return False
+    first, *others = [_own_arguments(optimizer, kind, group, weight, True)[1] for group, weight in pairs] or [()]
+    return all(transforms == first for transforms in others)
+
+
 def _own_rate(weight: Tensor) -> object:
     return (getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0)
 
@@ -132,22 +140,19 @@ def _has_attributes(weight: Tensor) -> bool:
     return regularized or _own_rate(weight) != 1 or not getattr(weight, "need_clip", True)
 
 
-def _rate_scale(optimizer: Any, weight: Tensor) -> float:
+def _rate_scale(optimizer: Any, weight: Tensor, folds: bool) -> float:
     """Paddle keeps a group's `learning_rate`, which is a factor, on its weights too."""
     scale = _own_rate(weight)
     if not isinstance(scale, int | float):
         refuse(f"the learning_rate of {weight.name}, which is not a number")
     ratio = getattr(optimizer, "_lr_ratio", None)
-    return float(scale * (ratio(weight) if ratio else 1))
+    return float((scale if folds else 1) * (ratio(weight) if ratio else 1))
 
 
 def _clip(group: Mapping[str, Any]) -> Spec | None:
     if (native := group["grad_clip"]) is None:
         return None
     kind = known_class(native, paddle.nn, _CLIPS, "Write it as a subclass of unistep.clipping.Clip.")
-    for weight in group["params"]:
-        if not (weight.stop_gradient or getattr(weight, "need_clip", True)):
-            refuse(f"need_clip=False on {weight.name}", "A unistep clip applies to every gradient.")
     if kind == "ClipGradByValue":
         return spec("ClipByValue", clip_min=native.min, clip_max=native.max)
     return spec(kind.replace("Grad", ""), clip_norm=native.clip_norm)

@@ -14,6 +14,7 @@ import paddle
 
 from unistep._errors import UnsupportedError
 from unistep.backends import _scanning
+from unistep.backends._attributes import NOT_A_LEAF
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
@@ -57,6 +58,9 @@ class PaddleTensors(Tensors):
             return list(map(type, others)) == kinds and all(map(_is_dense, others)) and all(map(_has_memory, others))
 
         return _scanning.by_dlpack(tensors, self.addresses(tensors), screen, paddle.Tensor)
+
+    def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
+        return self.why_not_writable(weight, info) if weight.is_leaf or weight.stop_gradient else NOT_A_LEAF
 
     def after_write(self, weights: Sequence[Tensor]) -> None:
         any(map(_bump_version, weights))  # Each gives None.

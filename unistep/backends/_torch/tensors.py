@@ -11,6 +11,7 @@ import torch
 
 from unistep._errors import InvalidValueError
 from unistep.backends import _scanning
+from unistep.backends._attributes import NOT_A_LEAF
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket
 from unistep.backends._kernels import Accelerator
@@ -106,6 +107,9 @@ class TorchTensors(Tensors):
         if has_bytes and not weight.untyped_storage().resizable() and is_read_only(weight.data_ptr()):
             return "is in read-only memory; train a clone of it"
         return ""
+
+    def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
+        return self.why_not_writable(weight, info) if weight.is_leaf else NOT_A_LEAF
 
     def after_write(self, weights: Sequence[Tensor]) -> None:
         # A graph recorded before the write must refuse to run, and autocast must cast the weights again.

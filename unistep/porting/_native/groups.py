@@ -84,7 +84,8 @@ def _size(members: Sequence[NativeWeight]) -> int:
 
 def _select(known: Mapping[int, WeightInfo], chosen: set[int]) -> list[str]:
     """Globs for exactly these weights, on any backend: whole layers where they can be."""
-    mixed = {prefix for key, info in known.items() if key not in chosen for prefix in _prefixes(info.name)}
+    others = (name for key, info in known.items() if key not in chosen for name in (info.name, *info.aliases))
+    mixed = {prefix for name in others for prefix in _prefixes(name)}
     globs = []
     for info in (info for key, info in known.items() if key in chosen):
         prefixes = _prefixes(info.name)

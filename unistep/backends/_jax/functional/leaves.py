@@ -34,6 +34,11 @@ def by_path(label: str, tree: Any) -> dict[str, Tensor]:
     return found
 
 
+def is_kernel(path: str, weight: Tensor) -> bool:
+    """Whether it goes by the name under which Flax's layers keep a weight in a layout of their own."""
+    return path.rpartition(".")[2] == "kernel" and weight.ndim > 1
+
+
 def described(model: Module) -> dict[str, WeightInfo]:
     """A model's weights in their order, by their paths in `nnx.state(model)`."""
     backend = _registry.load("jax")
@@ -59,6 +64,7 @@ def members(params: dict[str, Tensor], infos: dict[str, WeightInfo] | None) -> l
             positions.get(info.name, -1),
             info.layout,
             given_name=info.name,
+            aliases=info.aliases,
             normalizes=info.normalizes,
             trainable=info.trainable,
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import optax
 
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name
 from unistep._tracing.program import GRADIENT_NORM, HALF_TYPES, trace
+from unistep._unbound import depends_on_layout
 from unistep.backends import _registry
 from unistep.backends._backend import Module
 from unistep.backends._jax.functional import leaves, programs, scalars
@@ -21,7 +21,7 @@ from unistep.backends._tensors import Tensor, TensorInfo
 from unistep.optimizers import _groups
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._base import Optimizer
-from unistep.optimizers._recipes import Recipes, for_group
+from unistep.optimizers._recipes import Combination, Recipes, variants
 
 
 class OptaxState(NamedTuple):
@@ -67,7 +67,6 @@ class _Functions:
         self._infos = None if model is None else leaves.described(model)
         self._guards = optimizer.on_nonfinite != "ignore"
         self._recipes = Recipes(optimizer, None, self._guards, False)
-        self._settings = self._recipes.settings(0.0, 0)
 
     def init(self, params: Any) -> OptaxState:
         weights = leaves.by_path("params", params)
@@ -86,8 +85,7 @@ class _Functions:
         changes = {path: jnp.zeros_like(weight, _type_of_change(weight)) for path, weight in weights.items()}
         entries: dict[str, Entries] = {}
         with TENSORS.evaluating(""):
-            rate = functools.cache(lambda group: scalars.rate(self._rate_of(group), state.step_count))
-            rates = {leaf.group: rate(self._source_of_rate(leaf.group)) * self._scale(leaf.group) for leaf in found}
+            rates = self._rates({leaf.group for leaf in found}, state.step_count)
             update = programs.Update(found, weights, grads, state.weights, state.step_count, rates)
             norm: Tensor = update.totals.get(GRADIENT_NORM, scalars.constant(jnp.nan))
             applies = jnp.isfinite(norm) if self._guards and found else jnp.array(True)
@@ -120,28 +118,34 @@ class _Functions:
     def _leaves(self, weights: dict[str, Tensor]) -> list[Leaf]:
         """Those that are not frozen."""
         optimizer, members = self._optimizer, leaves.members(weights, self._infos)
-        if repr(optimizer) != self._as_given:
+        if repr(optimizer) != self._as_given or not self._recipes.trace_alike(optimizer):
             raise UnsupportedError(
-                "The optimizer has been changed since as_optax() read it, which compiled code would not notice. "
-                "Call as_optax() again: the state carries over."
+                "The optimizer, or a value that its rule reads, has been changed since as_optax() read it, which "
+                "compiled code would not notice. Call as_optax() again: the state carries over."
             )
-        groups, found = _groups.assign(optimizer.groups, _registry.load("jax"), members), []
-        for (path, weight), member, group in zip(weights.items(), members, groups, strict=True):
-            if member.trainable and not (group and optimizer.groups[group - 1].frozen):
-                layout = member.real_layout(TensorInfo(tuple(weight.shape), str(weight.dtype), ""))
-                program = self._recipes.program(optimizer, group, layout.shape, str(weight.dtype))
-                found.append(Leaf(path, member.position, layout, program, group, self._settings[group][0]))
+        recipes, found = self._recipes, []
+        chosen = _groups.assign(optimizer.groups, _registry.load("jax"), members)
+        for (path, weight), member, groups in zip(weights.items(), members, chosen, strict=True):
+            group, storage = recipes.number(optimizer, Combination(groups)), str(weight.dtype)
+            if member.trainable and not recipes.resolved[group].frozen:
+                layout = member.real_layout(TensorInfo(tuple(weight.shape), storage, ""))
+                program = recipes.program(optimizer, group, layout.shape, storage)
+                is_unbound = self._infos is None and leaves.is_kernel(path, weight)
+                if is_unbound and depends_on_layout(program, layout.shape, recipes.tracer(optimizer, group, storage)):
+                    raise InvalidValueError(
+                        f"The update of {path!r} depends on which axes are its inputs and outputs, and only its "
+                        "layer can say. Pass the nnx.Module, to bind it: as_optax(optimizer, model). An array "
+                        "under another name than 'kernel' counts as being in torch's layout."
+                    )
+                found.append(Leaf(path, member.position, layout, program, group, recipes.resolved[group].numbers))
         return found
 
-    def _source_of_rate(self, group: int) -> int:
-        """The group itself if it has a rate of its own, and otherwise 0."""
-        return group if group and "lr" in self._optimizer.groups[group - 1]._overrides else 0
-
-    def _rate_of(self, group: int) -> Any:
-        return for_group(self._optimizer, (None, *self._optimizer.groups)[group]).lr
-
-    def _scale(self, group: int) -> float:
-        return self._optimizer.groups[group - 1].lr_scale if group else 1.0
+    def _rates(self, groups: set[int], count: Tensor) -> dict[int, Tensor]:
+        """Each schedule is evaluated once."""
+        resolved = {group: self._recipes.resolved[group] for group in sorted(groups)}
+        sources = {group: self._optimizer.lr if each.rate is None else each.rate for group, each in resolved.items()}
+        rates = {key: scalars.rate(source, count) for key, source in {id(s): s for s in sources.values()}.items()}
+        return {group: rates[id(source)] * resolved[group].lr_scale for group, source in sources.items()}
 
 
 def _type_of_change(weight: Tensor) -> Any:
@@ -152,14 +156,14 @@ def _type_of_change(weight: Tensor) -> Any:
 def _refuse_what_cannot_be_pure(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
         raise InvalidTypeError(f"optimizer must be one from unistep.optimizers, not {type_name(optimizer)}.")
-    variants = [for_group(optimizer, group) for group in (None, *optimizer.groups)]
+    views = variants(optimizer)
     cannot_raise = "compiled code cannot raise. Read state.skips_in_a_row instead"
     problems = {
         "on_nonfinite='raise'": optimizer.on_nonfinite == "raise" and cannot_raise,
         "max_skips": optimizer.max_skips != optimizer._fields["max_skips"].default and cannot_raise,
         "engine='fused'": optimizer.engine == "fused" and "the update becomes part of your own graph",
-        "lazy=True": any(each._updates_rows_only() for each in variants) and "JAX has no sparse gradients",
-        "a schedule with state": any(getattr(each.lr, "state_dict", dict)() for each in variants)
+        "lazy=True": any(each._updates_rows_only() for each in views) and "JAX has no sparse gradients",
+        "a schedule with state": any(getattr(each.lr, "state_dict", dict)() for each in views)
         and "a rate must follow from the count of updates alone. Chain optax.contrib.reduce_on_plateau or the like",
         "the state of this optimizer": (optimizer.step_count or optimizer._planner.waiting)
         and "init() starts afresh. Pass an optimizer that has made no update and loaded no state",

@@ -1,0 +1,102 @@
+"""Refuses to treat a layer's weight as a bare tensor where that would change its update.
+
+No framework's weight refers to its layer, so the layer is looked for among the live objects. That takes a moment, and
+is done once for a weight, and only if its layer could matter.
+"""
+
+from __future__ import annotations
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from unistep._engines.slots import Task
+from unistep._errors import InvalidValueError
+from unistep._tracing.program import Program
+from unistep.backends._backend import Backend, Module
+from unistep.backends._layout import Layout
+from unistep.backends._registered import with_layouts
+
+Tracer = Callable[[tuple[int, ...]], Program]
+
+_BASES = frozenset({"Module", "Layer", "Cell"})  # What the frameworks call the base class of their layers.
+
+
+class UnboundWeights:
+    """Remembers what the layers of the weights that it has checked say of them."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, tuple[str, Layout | None, bool]] = {}  # The layer's class, layout and `normalizes`.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UnboundWeights, ()  # Copied weights have new identities.
+
+    def check_layouts(
+        self, backend: Backend, tasks: Sequence[Task], tracer: Callable[[Task], Tracer], advice: str
+    ) -> None:
+        depends: dict[tuple[object, ...], bool] = {}
+        suspects = []
+        for task in self._candidates(backend, tasks):
+            if (key := (task.program, task.layout.shape)) not in depends:
+                depends[key] = depends_on_layout(task.program, task.layout.shape, tracer(task))
+            suspects += [task] if depends[key] else []
+        for task, (layer, layout, _) in self._with_layers(backend, suspects):
+            if layout is not None:
+                raise InvalidValueError(
+                    f"The update of {task.slot.name!r} depends on which axes are its inputs and outputs. Its layer, "
+                    f"a {layer}, stores it in a layout of its own, and unistep has not been given that layer. {advice}"
+                )
+
+    def check_kinds(self, backend: Backend, tasks: Sequence[Task], advice: str) -> None:
+        for task, (layer, layout, normalizes) in self._with_layers(backend, self._candidates(backend, tasks)):
+            if normalizes or (layout is not None and len(layout.shape) < 2):
+                raise InvalidValueError(
+                    f"Group.no_decay() would miss {task.slot.name!r}. It has several axes, but is a bias or a norm's "
+                    f"weight of a {layer}, and unistep has not been given that layer. {advice}"
+                )
+
+    def _candidates(self, backend: Backend, tasks: Sequence[Task]) -> list[Task]:
+        """Those of which a layer may have something to say."""
+        tasks = [task for task in tasks if len(task.info.shape) > 1]
+        if not (tasks and backend.has_part("layers")):
+            return []
+        return [task for task in tasks if any(self._found.get(id(task.slot.weight), "unknown"))]
+
+    def _with_layers(
+        self, backend: Backend, tasks: Sequence[Task]
+    ) -> list[tuple[Task, tuple[str, Layout | None, bool]]]:
+        if new := {id(task.slot.weight) for task in tasks} - self._found.keys():
+            found = dict.fromkeys(new, ("", None, False))
+            for layer in _holders(backend, new):
+                for info in with_layouts(backend, layer, backend.weights(layer)):
+                    if id(info.weight) in new and (info.layout is not None or info.normalizes):
+                        found[id(info.weight)] = type(layer).__name__, info.layout, info.normalizes  # type: ignore[assignment]
+            self._found |= found
+        return [(task, self._found[id(task.slot.weight)]) for task in tasks]
+
+
+def depends_on_layout(program: Program, shape: tuple[int, ...], traced: Tracer) -> bool:
+    """Whether the same elements in another shape would get another update."""
+    if program.not_elementwise:
+        return True
+    size = math.prod(shape)
+    try:
+        return len({traced(each) for each in (shape, (size,), (size, 1), (1, size))}) > 1
+    except Exception:  # Code that cannot take these shapes does depend on the shape.
+        return True
+
+
+def _holders(backend: Backend, weights: set[int]) -> Iterator[Module]:
+    """The layers that hold any of the weights with these ids, in an attribute or in a container there."""
+    objects = gc.get_objects()
+    # Only types are looked at, for a proxy or a lazy module would act on being asked anything.
+    kinds = {id(kind): kind for kind in map(type, objects)}.values()
+    layers = {id(kind) for kind in kinds if any(base.__name__ in _BASES for base in kind.__mro__)}
+    for layer in [thing for thing in objects if id(type(thing)) in layers]:
+        for value in list(getattr(layer, "__dict__", {}).values()):
+            kind = type(value)
+            held = value.values() if issubclass(kind, dict) else value if issubclass(kind, list | tuple) else (value,)
+            if not weights.isdisjoint(map(id, held)):
+                yield from [layer] if backend.is_module(layer) else []
+                break
