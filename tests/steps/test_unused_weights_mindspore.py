@@ -6,6 +6,7 @@ import pytest
 from unistep import TrainOneStep, WithGrad
 from unistep.inverse import minimize
 from unistep.optimizers import SGD, AdamW
+from unistep.parallel import LayerParallel
 
 pytestmark = pytest.mark.on("mindspore")
 ONES = np.ones((2, 1), "float32")
@@ -152,6 +153,15 @@ def test_a_weight_whose_gradient_a_bprop_gives_is_in_use(ms):
             return (ms.ops.zeros_like(x),), {self.w: ms.ops.zeros_like(self.w)}
 
     assert WithGrad(Custom())(ONES)[0].asnumpy() == 0
+
+
+def test_inside_a_layer_parallel_stack(ms, pair):
+    def construct(self, x):
+        return self.a * x
+
+    stack = LayerParallel(lambda _: pair(construct), steps=2, final_time=1.0)
+    grads = WithGrad(stack, lambda output, _: output.sum())(ONES, None)
+    assert [grad is None for grad in grads] == [False, True] * 2
 
 
 def test_minimize_points_out_an_unknown_that_no_term_uses(autodiff):

@@ -6,10 +6,12 @@ This reads the graph that an eager pass records, whose interface is private.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mindspore
+from mindspore.common._grad_function import _Function
 from mindspore.common.recompute import _RecomputeCell
 
 from unistep import _nests
@@ -40,17 +42,25 @@ class Usage:
         pending, seen = [node for each in outputs if (node := each._grad_node) is not None], set()
         self._used.update(places[key] for node in pending if (key := node._unique_id()) in places)
         while pending:
-            node = pending.pop()
-            if (name := node.name()) in _OF_SHAPE_ALONE:
+            node, inputs = pending.pop(), {}
+            is_function = isinstance(node, _Function)
+            if (name := "" if is_function else node.name()) in _OF_SHAPE_ALONE:
                 continue
-            for child, output in node.next_functions:
+            for index, (child, output) in enumerate(node.next_functions):
                 if child is None or (key := child._unique_id()) in seen:
                     continue
                 if key in places:
-                    (self._listed if name == _CUSTOM else self._used).add(places[key])
-                elif child.is_leaf() or child._input_metadata[output].dtype not in _WHOLE_NUMBERS:
+                    inputs[index] = places[key]
+                elif isinstance(child, _Function) or child._input_metadata[output].dtype not in _WHOLE_NUMBERS:
                     seen.add(key)
                     pending.append(child)
+            if is_function:  # Such as a bridge or a layer-parallel stack, whose backward pass gives None itself.
+                node.register_hook(functools.partial(self._note_given, inputs))
+            else:
+                (self._listed if name == _CUSTOM else self._used).update(inputs.values())
+
+    def _note_given(self, inputs: Mapping[int, int], given: Gradients, _: object) -> None:
+        self._used.update(place for index, place in inputs.items() if given[index] is not None)
 
     def of(self, grads: Sequence[Tensor]) -> Gradients:
         """The targets' gradients, with None for those that are not in use."""
