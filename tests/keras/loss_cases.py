@@ -1,14 +1,21 @@
-"""Keras's losses in a step: sample weights, several outputs, `model.losses` and the order of the arguments."""
+"""Keras's losses and metrics on the framework that KERAS_BACKEND names. `test_losses.py` runs this once for each."""
 
 import copy
 
 import numpy as np
 import pytest
 
+from tests import processes
 from unistep import InvalidTypeError, InvalidValueError, Model, TrainOneStep, UnsupportedError, WithLoss, to_numpy
 from unistep.optimizers import SGD
 
-pytestmark = pytest.mark.on("tensorflow")
+with processes.without_keras_extras():
+    import keras
+
+BACKEND = keras.backend.backend()
+ON_TENSORFLOW = pytest.mark.skipif(BACKEND != "tensorflow", reason="It is about TensorFlow's own objects.")
+COMPILES = BACKEND != "torch"  # By default.
+COMPILE = pytest.mark.parametrize("compiled", [False, True] if COMPILES else [False])
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(2, 6, 2)).astype("float32")
@@ -17,21 +24,14 @@ CLASSES, WEIGHTS = RANDOM.integers(0, 3, 6), RANDOM.uniform(0, 2, 6).astype("flo
 PAIR, ZEROS, FIRST_ONLY = np.float32([[1], [3]]), np.zeros((2, 1), "float32"), np.float32([1, 0])
 
 
-@pytest.fixture
-def keras(autodiff):
-    import keras
-
-    return keras
-
-
-def unit(keras, **options):
+def unit(**options):
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", **options)
     return keras.Sequential([keras.Input((1,)), layer])
 
 
-def with_call(keras, call):
+def with_call(call):
     model = type("Net", (keras.Model,), {"call": call})()
-    model.inner = unit(keras)
+    model.inner = unit()
     return model
 
 
@@ -52,8 +52,8 @@ def squared(y_true, y_pred):
         lambda self, x, training=False, mask=None: self.inner(x),
     ],
 )
-def test_a_batchs_third_item_weighs_its_samples(keras, call):
-    net, batch = with_call(keras, call) if call else unit(keras), (PAIR, ZEROS, FIRST_ONLY)
+def test_a_batchs_third_item_weighs_its_samples(call):
+    net, batch = with_call(call) if call else unit(), (PAIR, ZEROS, FIRST_ONLY)
     for loss_fn in (keras.losses.MeanSquaredError(), keras.losses.mean_squared_error, squared):
         assert number(WithLoss(net, loss_fn)(*batch)) == 0.5
     assert number(WithLoss(net, squared)(PAIR, ZEROS, sample_weight=FIRST_ONLY)) == 0.5
@@ -61,28 +61,31 @@ def test_a_batchs_third_item_weighs_its_samples(keras, call):
     named = {"x": PAIR, "label": ZEROS, "sample_weight": FIRST_ONLY}
     assert model.eval([batch])["loss"] == model.eval([named])["loss"] == 0.5
     assert model.train(1, [batch], verbose=False)["loss"] == [0.5]
-    assert model.step.compilation.compiled
+    assert model.step.compilation.compiled == COMPILES
     for each in (model, Model(net)):
         np.testing.assert_allclose(each.predict([batch, named]), [[0.9], [2.7]] * 2, rtol=1e-6)
 
 
-def test_a_network_keeps_the_further_items_that_it_has_arguments_for(keras):
+def test_a_network_keeps_the_further_items_that_it_has_arguments_for():
     mse, twice = keras.losses.MeanSquaredError(), np.full((2, 1), 2, "float32")
     for call in (lambda self, x, scale: self.inner(x) * scale, lambda self, x, scale=1.0: self.inner(x) * scale):
-        with_loss = WithLoss(with_call(keras, call), mse)
+        with_loss = WithLoss(with_call(call), mse)
         assert number(with_loss(PAIR, ZEROS, twice)) == 20
         assert number(with_loss(PAIR, ZEROS, twice, FIRST_ONLY)) == 2
-    masking = with_call(keras, lambda self, x, mask=None: self.inner(x) * keras.ops.cast(mask, "float32"))
+    masking = with_call(lambda self, x, mask=None: self.inner(x) * keras.ops.cast(mask, "float32"))
     second = np.array([[False], [True]])
     assert number(WithLoss(masking, mse)(PAIR, ZEROS, second)) == 4.5
     assert number(WithLoss(masking, mse)(PAIR, ZEROS, mask=twice)) == 20
     assert number(WithLoss(masking, lambda out, y: mse(y, out))(PAIR, ZEROS, twice)) == 20
 
 
-def test_a_tf_module_keeps_its_mode_and_takes_weights(keras, autodiff):
-    class Net(autodiff.library.Module):
+@ON_TENSORFLOW
+def test_a_tf_module_keeps_its_mode_and_takes_weights():
+    import tensorflow as tf
+
+    class Net(tf.Module):
         def __init__(self):
-            self.weight = autodiff.library.Variable(1.0)
+            self.weight = tf.Variable(1.0)
 
         def __call__(self, x, training=False):
             return x * self.weight * (1 + training)
@@ -91,20 +94,20 @@ def test_a_tf_module_keeps_its_mode_and_takes_weights(keras, autodiff):
     assert [step(PAIR, ZEROS, False), step(PAIR, ZEROS, FIRST_ONLY)] == [5, 2]
 
 
-def test_a_plain_function_gets_the_weights_or_refuses_them(keras):
+def test_a_plain_function_gets_the_weights_or_refuses_them():
     def weighted(output, label, sample_weight):
         return keras.ops.sum(squared(label, output)[:, 0] * sample_weight)
 
-    assert number(WithLoss(unit(keras), weighted)(PAIR, ZEROS, FIRST_ONLY)) == 1
+    assert number(WithLoss(unit(), weighted)(PAIR, ZEROS, FIRST_ONLY)) == 1
     with pytest.raises(InvalidTypeError, match="argument named sample_weight"):
-        WithLoss(unit(keras), lambda output, label: keras.ops.mean(output))(PAIR, ZEROS, FIRST_ONLY)
+        WithLoss(unit(), lambda output, label: keras.ops.mean(output))(PAIR, ZEROS, FIRST_ONLY)
 
 
-def test_a_label_without_its_last_axis_is_not_broadcast(keras):
-    assert number(WithLoss(unit(keras), squared)(PAIR, PAIR[:, 0])) == 0
+def test_a_label_without_its_last_axis_is_not_broadcast():
+    assert number(WithLoss(unit(), squared)(PAIR, PAIR[:, 0])) == 0
 
 
-def two_heads(keras, as_dict):
+def two_heads(as_dict):
     keras.utils.set_random_seed(0)
     data = keras.Input((2,))
     hidden = keras.layers.Dense(4, "tanh", kernel_regularizer="l2")(data)
@@ -126,15 +129,15 @@ SPARSE, BY_NAME = "sparse_categorical_crossentropy", {"place": Y, "kind": CLASSE
         (False, "one", [Y, np.eye(3, dtype="float32")[CLASSES]], WEIGHTS),
     ],
 )
-def test_several_outputs_train_as_in_keras(keras, as_dict, losses, label, weights):
+def test_several_outputs_train_as_in_keras(as_dict, losses, label, weights):
     losses = keras.losses.MeanSquaredError() if losses == "one" else losses
-    ours, theirs = two_heads(keras, as_dict), two_heads(keras, as_dict)
+    ours, theirs = two_heads(as_dict), two_heads(as_dict)
     theirs.compile(keras.optimizers.SGD(0.1), losses, run_eagerly=True)
     expected = theirs.train_on_batch(X, label, weights, return_dict=True)["loss"]
     model = Model(ours, losses, SGD(0.1))
     assert model.eval([(X, label, weights)])["loss"] == pytest.approx(expected, rel=1e-5)
     assert model.step(X, label, weights) == pytest.approx(expected, rel=1e-5)
-    assert model.step.compilation.compiled
+    assert model.step.compilation.compiled == COMPILES
     for found, wanted in zip(ours.get_weights(), theirs.get_weights(), strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-6)
 
@@ -152,25 +155,19 @@ def test_several_outputs_train_as_in_keras(keras, as_dict, losses, label, weight
         (["mse", lambda output, label: output], [BY_NAME], "which tells their order"),
     ],
 )
-def test_losses_that_do_not_fit_the_outputs(keras, losses, batch, message):
+def test_losses_that_do_not_fit_the_outputs(losses, batch, message):
     with pytest.raises((InvalidValueError, InvalidTypeError), match=message):
-        WithLoss(two_heads(keras, False), losses)(X, *batch)
+        WithLoss(two_heads(False), losses)(X, *batch)
 
 
-@pytest.mark.on("torch", "numpy")
-def test_only_keras_takes_several_losses(framework):
-    with pytest.raises(InvalidTypeError, match="Only a Keras model"):
-        TrainOneStep(WithLoss(print, [framework.mse]), SGD(), [framework.weight([1.0])])
-
-
-def regularized(keras):
+def regularized():
     """On PAIR its data loss is 5, its weight's penalty 0.5 and its activity's 1. The gradients are 10, 1 and 1."""
-    net = unit(keras, kernel_regularizer=keras.regularizers.L2(0.5), activity_regularizer=keras.regularizers.L1(0.5))
+    net = unit(kernel_regularizer=keras.regularizers.L2(0.5), activity_regularizer=keras.regularizers.L1(0.5))
     net.compile(loss="mse")
     return net
 
 
-def adding(keras, net):
+def adding(net):
     mse = keras.losses.MeanSquaredError()
 
     class Reports(WithLoss):
@@ -191,23 +188,36 @@ def adding(keras, net):
     }
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@COMPILE
 @pytest.mark.parametrize(
     "way", ["compute_loss", "the method itself", "model.losses", "a layer's losses", "adds", "reports"]
 )
-def test_regularizers_count_once(keras, way, compiled):
-    net, has_aux = regularized(keras), way in ("adds", "reports")
-    with_loss = adding(keras, net)[way]
+def test_regularizers_count_once(way, compiled):
+    net, has_aux = regularized(), way in ("adds", "reports")
+    with_loss = adding(net)[way]
+    if has_aux and BACKEND == "jax":  # It keeps no graph to ask.
+        with pytest.raises(UnsupportedError, match="no telling whether the loss has those terms"):
+            TrainOneStep(with_loss, SGD(0.01), has_aux=True, compile=compiled)(PAIR, ZEROS)
+        return
     direct = with_loss(PAIR, ZEROS)
     assert number(direct[0] if has_aux else direct) == 6.5
+    assert Model(with_loss, **({"has_aux": True} if has_aux else {})).eval([(PAIR, ZEROS)])["loss"] == 6.5
     result = TrainOneStep(with_loss, SGD(0.01), has_aux=has_aux, compile=compiled)(PAIR, ZEROS)
     assert (result[0] if has_aux else result) == 6.5
     assert not has_aux or number(result[1]) == 1.5
     assert net.get_weights()[0].item() == pytest.approx(0.88)
 
 
-def test_a_sum_over_micro_batches_has_a_regularizer_once(keras):
-    net = unit(keras, kernel_regularizer=keras.regularizers.L2(0.5))
+def test_a_function_round_a_with_loss_has_its_regularizers_once():
+    net = regularized()
+    with_loss = WithLoss(net, lambda out, y: net.compute_loss(y=y, y_pred=out))
+    step = TrainOneStep(lambda x, y: (with_loss(x, y), x), SGD(0.01), net.trainable_weights, has_aux=True, compile=False)
+    assert step(PAIR, ZEROS)[0] == 6.5
+    assert net.get_weights()[0].item() == pytest.approx(0.88)
+
+
+def test_a_sum_over_micro_batches_has_a_regularizer_once():
+    net = unit(kernel_regularizer=keras.regularizers.L2(0.5))
     net.compile(loss=keras.losses.MeanSquaredError(reduction="sum"))
     step = TrainOneStep(WithLoss(net, net.compute_loss), SGD(0.01), accumulate=2, loss_reduction="sum", compile=False)
     step(PAIR[:1], ZEROS[:1])
@@ -215,14 +225,17 @@ def test_a_sum_over_micro_batches_has_a_regularizer_once(keras):
     assert net.get_weights()[0].item() == pytest.approx(1 - 0.01 * (2 + 18 + 1))
 
 
-def test_losses_that_are_read_in_a_graph_of_the_users_are_refused(keras, autodiff):
-    net = unit(keras, kernel_regularizer="l2")
-    loss_fn = autodiff.library.function(lambda out, y: keras.ops.mean(out) + sum(net.losses), autograph=False)
+@ON_TENSORFLOW
+def test_losses_that_are_read_in_a_graph_of_the_users_are_refused():
+    import tensorflow as tf
+
+    net = unit(kernel_regularizer="l2")
+    loss_fn = tf.function(lambda out, y: keras.ops.mean(out) + sum(net.losses), autograph=False)
     with pytest.raises(UnsupportedError, match=r"Remove that tf\.function"):
         WithLoss(net, loss_fn)(PAIR, ZEROS)
 
 
-def classifier(keras, forward):
+def classifier(forward):
     keras.utils.set_random_seed(0)
     net = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, "softmax")])
     kind = type(
@@ -245,17 +258,17 @@ ONE_HOT = np.eye(3, dtype="float32")[CLASSES]
         (lambda loss, out, y: loss(y_pred=out, y_true=y, sample_weight=WEIGHTS), WEIGHTS),
     ],
 )
-def test_a_subclass_calls_a_keras_loss(keras, forward, weights):
-    with_loss, each = classifier(keras, forward)
+def test_a_subclass_calls_a_keras_loss(forward, weights):
+    with_loss, each = classifier(forward)
     expected = pytest.approx((each * weights).mean(), rel=1e-5)
     assert number(copy.deepcopy(with_loss)(X, ONE_HOT)) == expected
     assert TrainOneStep(with_loss, SGD(0.1))(X, ONE_HOT) == expected
 
 
-@pytest.mark.parametrize("compiled", ["auto", False, True])
-def test_a_call_in_keras_order_raises(keras, compiled):
+@pytest.mark.parametrize("compiled", ["auto", False, True] if COMPILES else [False])
+def test_a_call_in_keras_order_raises(compiled):
     for forward in (lambda loss, out, y: loss(y * 1, out * 1), lambda loss, out, y: loss(y, out, WEIGHTS)):
-        with_loss, _ = classifier(keras, forward)
+        with_loss, _ = classifier(forward)
         with pytest.raises(InvalidValueError, match="has the label first"):
             TrainOneStep(with_loss, SGD(0.1), compile=compiled)(X, ONE_HOT)
     with pytest.raises(InvalidValueError, match="has the label first"):
