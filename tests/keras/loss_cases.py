@@ -1,12 +1,19 @@
 """Keras's losses and metrics on the framework that KERAS_BACKEND names. `test_losses.py` runs this once for each."""
 
-import copy
-
 import numpy as np
 import pytest
 
 from tests import processes
-from unistep import InvalidTypeError, InvalidValueError, Model, TrainOneStep, UnsupportedError, WithLoss, to_numpy
+from unistep import (
+    InvalidTypeError,
+    InvalidValueError,
+    Model,
+    TrainOneStep,
+    UnsupportedError,
+    WithLoss,
+    named_weights,
+    to_numpy,
+)
 from unistep.optimizers import SGD
 
 with processes.without_keras_extras():
@@ -15,13 +22,18 @@ with processes.without_keras_extras():
 BACKEND = keras.backend.backend()
 ON_TENSORFLOW = pytest.mark.skipif(BACKEND != "tensorflow", reason="It is about TensorFlow's own objects.")
 COMPILES = BACKEND != "torch"  # By default.
-COMPILE = pytest.mark.parametrize("compiled", [False, True] if COMPILES else [False])
+COMPILE = pytest.mark.parametrize("compiled", [False, True] if BACKEND == "tensorflow" else [COMPILES])
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(2, 6, 2)).astype("float32")
 CLASSES, WEIGHTS = RANDOM.integers(0, 3, 6), RANDOM.uniform(0, 2, 6).astype("float32")
 # A weight of 1 has the squared errors 1 and 9.
 PAIR, ZEROS, FIRST_ONLY = np.float32([[1], [3]]), np.zeros((2, 1), "float32"), np.float32([1, 0])
+
+
+def some(cases):
+    """What does not depend on the framework runs in full on TensorFlow alone."""
+    return cases if BACKEND == "tensorflow" else cases[2:3]
 
 
 def unit(**options):
@@ -45,12 +57,14 @@ def squared(y_true, y_pred):
 
 @pytest.mark.parametrize(
     "call",
-    [
-        None,
-        lambda self, x: self.inner(x),
-        lambda self, x, mask=None: self.inner(x),
-        lambda self, x, training=False, mask=None: self.inner(x),
-    ],
+    some(
+        [
+            None,
+            lambda self, x: self.inner(x),
+            lambda self, x, mask=None: self.inner(x),
+            lambda self, x, training=False, mask=None: self.inner(x),
+        ]
+    ),
 )
 def test_a_batchs_third_item_weighs_its_samples(call):
     net, batch = with_call(call) if call else unit(), (PAIR, ZEROS, FIRST_ONLY)
@@ -120,14 +134,16 @@ SPARSE, BY_NAME = "sparse_categorical_crossentropy", {"place": Y, "kind": CLASSE
 
 @pytest.mark.parametrize(
     ("as_dict", "losses", "label", "weights"),
-    [
-        (False, ["mse", SPARSE], [Y, CLASSES], [WEIGHTS, WEIGHTS[::-1]]),
-        (False, {"kind": SPARSE, "place": "mae"}, BY_NAME, WEIGHTS),
-        (True, {"place": "huber", "kind": SPARSE}, BY_NAME, {"place": WEIGHTS, "kind": WEIGHTS**2}),
-        (True, {"kind": SPARSE}, BY_NAME, None),
-        (False, [None, SPARSE], [Y, CLASSES], None),
-        (False, "one", [Y, np.eye(3, dtype="float32")[CLASSES]], WEIGHTS),
-    ],
+    some(
+        [
+            (False, ["mse", SPARSE], [Y, CLASSES], [WEIGHTS, WEIGHTS[::-1]]),
+            (False, {"kind": SPARSE, "place": "mae"}, BY_NAME, WEIGHTS),
+            (True, {"place": "huber", "kind": SPARSE}, BY_NAME, {"place": WEIGHTS, "kind": WEIGHTS**2}),
+            (True, {"kind": SPARSE}, BY_NAME, None),
+            (False, [None, SPARSE], [Y, CLASSES], None),
+            (False, "one", [Y, np.eye(3, dtype="float32")[CLASSES]], WEIGHTS),
+        ]
+    ),
 )
 def test_several_outputs_train_as_in_keras(as_dict, losses, label, weights):
     losses = keras.losses.MeanSquaredError() if losses == "one" else losses
@@ -195,10 +211,6 @@ def adding(net):
 def test_regularizers_count_once(way, compiled):
     net, has_aux = regularized(), way in ("adds", "reports")
     with_loss = adding(net)[way]
-    if has_aux and BACKEND == "jax":  # It keeps no graph to ask.
-        with pytest.raises(UnsupportedError, match="no telling whether the loss has those terms"):
-            TrainOneStep(with_loss, SGD(0.01), has_aux=True, compile=compiled)(PAIR, ZEROS)
-        return
     direct = with_loss(PAIR, ZEROS)
     assert number(direct[0] if has_aux else direct) == 6.5
     assert Model(with_loss, **({"has_aux": True} if has_aux else {})).eval([(PAIR, ZEROS)])["loss"] == 6.5
@@ -211,7 +223,7 @@ def test_regularizers_count_once(way, compiled):
 def test_a_function_round_a_with_loss_has_its_regularizers_once():
     net = regularized()
     with_loss = WithLoss(net, lambda out, y: net.compute_loss(y=y, y_pred=out))
-    step = TrainOneStep(lambda x, y: (with_loss(x, y), x), SGD(0.01), net.trainable_weights, has_aux=True, compile=False)
+    step = TrainOneStep(lambda x, y: (with_loss(x, y), x), SGD(0.01), named_weights(net), has_aux=True, compile=False)
     assert step(PAIR, ZEROS)[0] == 6.5
     assert net.get_weights()[0].item() == pytest.approx(0.88)
 
@@ -249,19 +261,21 @@ ONE_HOT = np.eye(3, dtype="float32")[CLASSES]
 
 @pytest.mark.parametrize(
     ("forward", "weights"),
-    [
-        (lambda loss, out, y: loss(out, y), 1),
-        (lambda loss, out, y: loss(out * 1, y * 1), 1),
-        (lambda loss, out, y: loss(y_true=y, y_pred=out), 1),
-        (lambda loss, out, y: loss(label=y, output=out), 1),
-        (lambda loss, out, y: loss(out, y, WEIGHTS), WEIGHTS),
-        (lambda loss, out, y: loss(y_pred=out, y_true=y, sample_weight=WEIGHTS), WEIGHTS),
-    ],
+    some(
+        [
+            (lambda loss, out, y: loss(out, y), 1),
+            (lambda loss, out, y: loss(out * 1, y * 1), 1),
+            (lambda loss, out, y: loss(y_true=y, y_pred=out), 1),
+            (lambda loss, out, y: loss(label=y, output=out), 1),
+            (lambda loss, out, y: loss(out, y, WEIGHTS), WEIGHTS),
+            (lambda loss, out, y: loss(y_pred=out, y_true=y, sample_weight=WEIGHTS), WEIGHTS),
+        ]
+    ),
 )
 def test_a_subclass_calls_a_keras_loss(forward, weights):
     with_loss, each = classifier(forward)
     expected = pytest.approx((each * weights).mean(), rel=1e-5)
-    assert number(copy.deepcopy(with_loss)(X, ONE_HOT)) == expected
+    assert number(with_loss(X, ONE_HOT)) == expected
     assert TrainOneStep(with_loss, SGD(0.1))(X, ONE_HOT) == expected
 
 

@@ -98,9 +98,8 @@ class WithLoss(_networks.Composite):
         if self._stand_in is None and not backend.has_penalties:
             return self.forward(*args, **kwargs)
         modules, keras = _networks.modules_of(backend, self), _keras("losses")
-        is_ours = str(getattr(self.forward, "__module__", "")).startswith("unistep.")
         with self._standing_in(), keras.running((args, kwargs)) if keras else contextlib.nullcontext():
-            return with_penalties(backend, modules, lambda: self.forward(*args, **kwargs), is_ours)
+            return with_penalties(backend, modules, lambda: self.forward(*args, **kwargs))
 
     def _use(self, backend: Backend | None) -> None:
         """Plain functions have no backend until a step finds one from its weights."""
@@ -185,9 +184,7 @@ def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str
     return {f"{prefix}{key}.": item for key, item in (value.items() if isinstance(value, dict) else enumerate(value))}
 
 
-def with_penalties(
-    backend: Backend, modules: Mapping[str, Module], forward: Callable[[], Any], aux_is_output: bool = False
-) -> Any:
+def with_penalties(backend: Backend, modules: Mapping[str, Module], forward: Callable[[], Any]) -> Any:
     """The result of `forward`, a loss or `(loss, aux)`, with what the modules ask to add to the loss and it lacks."""
     of_weights, tensors, keras = WEIGHT_PENALTIES.get(), backend.tensors, _keras("penalties")
     reads = keras.reads_of(backend, modules.values(), of_weights) if keras else None
@@ -199,7 +196,7 @@ def with_penalties(
         paired = isinstance(output, tuple | list) and len(output) > 0
         loss = output[0] if paired else output
         if reads and tensors.owns(loss):
-            reads.close(loss, aux_is_output or not paired)
+            reads.close(loss, lambda: forward()[0] if paired else forward())
     if not (penalties and tensors.owns(loss)):
         return output
     dtype = tensors.describe(loss).dtype

@@ -42,7 +42,8 @@ class Reads:
         self._layers, self._of_weights, self._stack = layers, of_weights, contextlib.ExitStack()
         self._regularizers: dict[int, Tensor] = {}  # By variable, so that every reader gets the same tensor.
         self._read: dict[int, Tensor] = {}
-        self._added: set[int] = set()
+        self._added: dict[int, Tensor] = {}
+        self._probe: Callable[[Tensor], Tensor] | None = None
         self._watch: Any = None
         self._is_open, self._graph = True, dependence().current_graph()
         self._outer = _CURRENT.get()  # As when a step's function calls a `WithLoss`.
@@ -64,25 +65,38 @@ class Reads:
             stack.enter_context(self._stack)
             yield
 
-    def close(self, loss: Tensor, only_loss: bool) -> None:
-        """The forward pass is over. With `only_loss`, the loss is all that the user's code has made of the terms."""
-        self._is_open = False
-        if not (unknown := [term for key, term in self._read.items() if key not in self._added]):
-            return
-        if (used := self._watch.used(loss, unknown)) is None and not only_loss:
-            raise UnsupportedError(
-                f"This function reads model.losses and returns (loss, aux), and on {keras.backend.backend()} there is "
-                "no telling whether the loss has those terms. Do not read them: the step adds them by itself."
-            )
-        self._added.update(map(id, unknown if used is None else used))
+    def close(self, loss: Tensor, compute_loss: Callable[[], Tensor]) -> None:
+        """The forward pass is over. `compute_loss` repeats it, for a framework that has no graph to ask."""
+        self._is_open, read = False, list(self._read.values())
+        if self._read.keys() - self._added.keys():
+            used = self._watch.used(loss, read, functools.partial(self._probed, compute_loss))
+            self._added.update((id(term), term) for term in used)
+
+    def _probed(self, compute_loss: Callable[[], Tensor], probes: Sequence[Tensor]) -> Tensor:
+        """The loss with a probe added to each term, in the order of reading. No variable changes."""
+        rest, probed = iter(probes), {}
+
+        def probe(term: Tensor) -> Tensor:
+            if id(term) not in probed:
+                probed[id(term)] = term, term + next(rest, 0)
+            return probed[id(term)][1]
+
+        self._probe = probe
+        try:
+            with keras.StatelessScope(collect_losses=True):
+                return compute_loss()
+        finally:
+            self._probe = None
 
     def missing(self, terms: Sequence[Tensor]) -> list[Tensor]:
         """Those of `terms` that the caller has yet to add."""
         if self._outer is not None:
-            self._outer._added.update(map(id, terms))
+            self._outer._added.update((id(term), term) for term in terms)
         return [term for term in terms if id(term) not in self._added]
 
     def _noted(self, terms: list[Tensor]) -> list[Tensor]:
+        if self._probe is not None:
+            return list(map(self._probe, terms))
         if self._is_open and terms:
             if dependence().current_graph() is not self._graph:
                 raise UnsupportedError(
@@ -107,5 +121,5 @@ class Reads:
 
     def _aggregate(self, model: Module, method: Callable[[Tensor], Tensor], term: Tensor) -> Tensor:
         """`compute_loss` calls it for each term that it adds."""
-        self._added.add(id(term))
+        self._added[id(term)] = term
         return method(term)

@@ -29,7 +29,7 @@ class Watch(tf.GradientTape):  # type: ignore[misc]
     def add(self, tensors: Sequence[Tensor]) -> None:
         self.watch(list(tensors))
 
-    def used(self, result: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def used(self, result: Tensor, tensors: Sequence[Tensor], probed: object) -> list[Tensor]:
         """Those of `tensors` that `result` has a gradient for."""
         with record.stop_recording():
             grads = self.gradient(result, list(tensors))

@@ -33,7 +33,7 @@ class Watch:
             if not tensor.requires_grad and tensor.is_floating_point():
                 tensor.requires_grad_()
 
-    def used(self, result: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def used(self, result: Tensor, tensors: Sequence[Tensor], probed: object) -> list[Tensor]:
         """Those of `tensors` that `result` has a gradient for."""
         torch.set_grad_enabled(self._was_enabled)
         watched = [tensor for tensor in tensors if tensor.requires_grad]
