@@ -313,7 +313,7 @@ def test_minimize_fits_a_copy():
 def test_a_variable_that_its_gradient_overwrites_is_refused():
     model = sequential()
     model.layers[4].bias.overwrite_with_gradient = True
-    with pytest.raises(unistep.UnistepError, match="'4.bias' has overwrite_with_gradient=True"):
+    with pytest.raises(unistep.UnistepError, match=r"'4\.bias' has overwrite_with_gradient=True"):
         TrainOneStep(WithLoss(model, MSE), SGD(0.1))(X, Y)
 
 

@@ -7,5 +7,5 @@ from tests import processes
 
 @pytest.mark.on("tensorflow", "torch", "jax")
 def test_keras_models(framework):
-    arguments = "-m pytest --quiet -p no:cacheprovider --backends numpy tests/keras/cases.py".split()
+    arguments = ["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--backends", "numpy", "tests/keras/cases.py"]
     processes.output(*arguments, KERAS_BACKEND=framework.name)
