@@ -10,8 +10,9 @@ import keras
 import tensorflow as tf
 
 from unistep.backends._backend import Gradients, Module, Problem, RandomSource
+from unistep.backends._keras.losses import parameter_names
 from unistep.backends._keras.models import KerasModels
-from unistep.backends._tensorflow import generators, losses, mirrors
+from unistep.backends._tensorflow import generators, mirrors
 from unistep.backends._tensorflow.compiling import TensorFlowCompiler
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
@@ -34,7 +35,7 @@ class TensorFlowBackend(KerasModels):
 
     @contextlib.contextmanager
     def in_mode(self, module: Module, training: bool) -> Iterator[Module]:
-        takes_mode = not isinstance(module, keras.Layer) and "training" in losses.parameter_names(module)
+        takes_mode = not isinstance(module, keras.Layer) and "training" in parameter_names(module)
         with super().in_mode(module, training):
             yield _InMode(module, training) if takes_mode else module
 
@@ -45,9 +46,6 @@ class TensorFlowBackend(KerasModels):
         # A read shares the variable's buffer until the next write, so this copies nothing.
         frozen = ((variable, unwrap(variable)) for variable in WALKER.frozen_variables(module))
         return [(variable, inner.read_value()) for variable, inner in frozen if inner.dtype != tf.string]
-
-    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
-        return losses.output_first(loss_fn)
 
     def compiler(self) -> TensorFlowCompiler:
         return TensorFlowCompiler()
@@ -80,7 +78,7 @@ class _InMode:
         vars(self).update(_module=module, _training=training)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if "training" not in losses.parameter_names(self._module)[: len(args)]:
+        if "training" not in parameter_names(self._module)[: len(args)]:
             kwargs.setdefault("training", self._training)
         return self._module(*args, **kwargs)
 

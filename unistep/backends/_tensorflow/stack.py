@@ -21,7 +21,8 @@ from unistep._errors import UnsupportedError
 from unistep.backends import _blocks
 from unistep.backends._backend import Backend, Module
 from unistep.backends._keras.generators import keras_global
-from unistep.backends._tensorflow import bridge, generators, losses
+from unistep.backends._keras.losses import parameter_names
+from unistep.backends._tensorflow import bridge, generators
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensors import Tensor
@@ -121,7 +122,7 @@ class Block(_blocks.Block):
 
 
 def _takes_mode(module: Module) -> bool:
-    return isinstance(module, keras.Layer) or "training" in losses.parameter_names(module)
+    return isinstance(module, keras.Layer) or "training" in parameter_names(module)
 
 
 def draw() -> int:
