@@ -63,7 +63,9 @@ def test_on_jax(framework):
 
     layer = equinox.nn.Linear(2, 2, key=jax.random.key(0))
     assert_refused(layer, "Equinox.*as_optax")
-    assert_refused(nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), layer), "holds '1', .* of Equinox")
+    holder = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    holder.inner = nnx.data(layer)
+    assert_refused(holder, "holds 'inner', .* of Equinox")
     assert_refused(linen.Dense(2), "Flax Linen.*ToNNX")
     assert_refused(linen.Dense(2).apply, "Flax Linen")
     assert_refused(haiku.transform(lambda x: haiku.Linear(2)(x)), "Haiku")

@@ -353,6 +353,10 @@ if BACKEND == "torch":
         TrainOneStep(WithLoss(other, MSE), SGD(0.1)).load(tmp_path / "run")
         assert_array_equal(other_norm.running_var, norm.running_var)
 
+    def test_a_keras_block_of_a_layer_parallel_stack_is_refused():
+        with pytest.raises(unistep.UnsupportedError, match="only torch's own modules"):
+            unistep.parallel.LayerParallel(lambda index: layers.Dense(2), 4, 1.0)
+
     def test_a_plain_torch_model_still_trains_beside_keras():
         net = torch.nn.Linear(3, 2)
         step = pickle.loads(pickle.dumps(TrainOneStep(WithLoss(net, torch.nn.MSELoss()), SGD(0.1))))

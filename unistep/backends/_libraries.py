@@ -101,7 +101,7 @@ class _Dispatch:
         methods: dict[str, Any] = {
             **{name: self._by_first_argument(name) for name in _OF_ONE_MODEL if hasattr(self._plain, name)},
             **{name: self._for_any(name) for name in _OF_ANYTHING},
-            **{name: getattr(self, name) for name in ("random_sources", "mixed_precision", "penalties", "adapt_loss")},
+            **{name: getattr(self, name) for name in ("random_sources", "mixed_precision", "penalties")},
             "has_penalties": any(each.has_penalties for each in self._all),
             "compiler": self._compiling().compiler,
             "has_part": self.has_part,
@@ -162,10 +162,6 @@ class _Dispatch:
             lists = [stack.enter_context(each.penalties(own, *args, **kwargs)) for each, own in groups]
             yield found
         found.extend(term for terms in lists for term in terms)
-
-    def adapt_loss(self, loss_fn: Any, *args: Any, **kwargs: Any) -> Any:
-        adapted = (each.adapt_loss(loss_fn, *args, **kwargs) for each in reversed(self._all))
-        return next((each for each in adapted if each is not loss_fn), loss_fn)
 
     def has_part(self, name: str) -> bool:
         return self._plain.has_part(name) or (name == "derived" and bool(self._parts(name)))

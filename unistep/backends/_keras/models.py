@@ -40,9 +40,7 @@ class KerasModels(Backend):
 
     def weights(self, module: Module) -> list[WeightInfo]:
         walker, as_weight = self.walker, self.tensors.as_weight
-        for prefix, layer in walker.layers(module):
-            _unsupported.refuse(layer)
-            _unsupported.refuse_members("keras", ((prefix + name, each) for name, each in walker.callables(layer)))
+        self._refuse_strangers(module)
         infos = [
             WeightInfo(path, variable, layout_of(owner, variable), normalizes(owner), trainable, from_layer=True)
             for path, variable, owner, trainable in walker.variables(module)
@@ -54,7 +52,12 @@ class KerasModels(Backend):
         as_weight = self.tensors.as_weight
         return [as_weight(found.variable) for found in self.walker.variables(module) if found.trainable]
 
+    def _refuse_strangers(self, module: Module) -> None:
+        for prefix, layer in self.walker.layers(module):
+            _unsupported.refuse_members("keras", ((prefix + name, each) for name, each in self.walker.callables(layer)))
+
     def is_built(self, module: Module) -> bool:
+        self._refuse_strangers(module)  # Whatever differentiates a model asks this first.
         return all(layer.built for layer in self.walker.keras_layers([module]))
 
     def is_trainable(self, thing: object) -> bool:

@@ -16,7 +16,7 @@ import torch
 from unistep.backends._backend import Caster, LateNames, Module, RandomSource, Statistics
 from unistep.backends._keras import constraints, copies
 from unistep.backends._keras.models import KerasModels
-from unistep.backends._keras.structure import Walker
+from unistep.backends._keras.structure import Walker, unlisted
 from unistep.backends._tensors import Array, Tensor, TensorInfo
 from unistep.backends._torch import TorchBackend
 from unistep.backends._torch.copies import Copies as TorchCopies
@@ -85,7 +85,7 @@ class _Walker(Walker):
     def is_trainable(self, variable: Tensor) -> bool:
         return bool(variable.trainable if isinstance(variable, keras.Variable) else variable.requires_grad)
 
-    def attributes(self, layer: Module) -> Mapping[str, Any]:
+    def attributes(self, layer: Module) -> dict[str, Any]:
         """torch keeps the layers and the parameters among them in tables of its own."""
         own = vars(layer)
         tables = {**own["_parameters"], **own["_modules"]}
@@ -93,10 +93,10 @@ class _Walker(Walker):
             # A name goes straight through torch.compile and DDP, as it does without Keras.
             inner = "module" if isinstance(layer, torch.nn.parallel.DistributedDataParallel) else "_orig_mod"
             return {"" if name == inner else name: value for name, value in tables.items() if not _is_lazy(value)}
-        found = {**own, **tables}
-        for name in ("_torch_params", "ddp_model"):  # Both hold the layer's variables a second time.
-            found.pop(name, None)
-        if len(tables) <= ("_torch_params" in tables):
+        tables.pop("_torch_params", None)  # It holds the layer's variables a second time, and so does `ddp_model`.
+        found = unlisted(layer, {**own, **tables} if tables else own)
+        found.pop("ddp_model", None)
+        if not tables:
             return found
         # Elsewhere attributes come in the order in which they were set, as Keras's own list of layers does.
         places = {id(child): place for place, child in enumerate(layer._layers)}

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from unistep.backends import _unsupported
 from unistep.backends._backend import Module
 from unistep.backends._tensors import Tensor
 
@@ -47,8 +48,9 @@ class Walker:
     def is_trainable(self, variable: Tensor) -> bool:
         return bool(variable.trainable)
 
-    def attributes(self, layer: Module) -> Mapping[str, Any]:
-        return vars(layer)
+    def attributes(self, layer: Module) -> dict[str, Any]:
+        """Those that can hold a layer or a variable of its own. This runs for every layer on every step."""
+        return unlisted(layer, vars(layer))
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
         """The module and all below it, each once, parents first, with a prefix for their members' names."""
@@ -57,6 +59,7 @@ class Walker:
         while pending:
             prefix, layer = pending.pop()
             if id(layer) not in found:
+                _unsupported.refuse(layer)
                 found[id(layer)] = prefix, layer
                 below = self.members(layer, self.layer_types)
                 pending.extend(reversed([(f"{prefix}{name}." if name else prefix, child) for name, child in below]))
@@ -121,26 +124,18 @@ class Walker:
         return list(found.values())
 
     def _held_by(self, layer: Module) -> list[Any]:
-        own = self.attributes(layer)
-        if not isinstance(layer, keras.Layer):
-            return [value for name, value in own.items() if not name.startswith("_self_")]
-        names = itertools.filterfalse(_bookkeeping().__contains__, own)
-        hidden = "_" if isinstance(layer, _GRAPHS) else "_self_"
-        held = [own[name] for name in names if type(own[name]) not in _PLAIN and not name.startswith(hidden)]
-        return [*held, *layer._layers, *layer._trainable_variables, *layer._non_trainable_variables]
+        held = list(self.attributes(layer).values())
+        if isinstance(layer, keras.Layer):
+            held += (*layer._layers, *layer._trainable_variables, *layer._non_trainable_variables)
+        return held
 
     def members(self, layer: Module, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
-        """This runs for every layer on every step, so it passes over plain values first."""
-        is_graph = isinstance(layer, _GRAPHS)
-        if is_graph and kinds is not self.variable_types:
+        if isinstance(layer, _GRAPHS) and kinds is not self.variable_types:
             # Numbered as in the other frameworks' Sequential, where the input is not a layer.
             children = [child for child in layer.layers if not isinstance(child, keras.layers.InputLayer)]
             yield from ((str(index), child) for index, child in enumerate(children) if isinstance(child, kinds))
-        skipped = _bookkeeping() if isinstance(layer, keras.Layer) else ()
-        hidden = "_" if is_graph else "_self_"
         for name, value in self.attributes(layer).items():
-            if name not in skipped and type(value) not in _PLAIN and not name.startswith(hidden):
-                yield from _inside(name.lstrip("_"), value, kinds)
+            yield from _inside(name.lstrip("_"), value, kinds)
 
     def callables(self, layer: Module) -> Iterator[tuple[str, Any]]:
         """Every callable in its attributes and in their containers."""
@@ -151,6 +146,17 @@ class Walker:
         if isinstance(layer, self.layer_types):
             yield from self.members(layer, self.variable_types)
             yield from self.members(layer, self.layer_types)
+
+
+def unlisted(layer: Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Without plain values, and without what a library keeps for its own books."""
+    skipped = _bookkeeping() if isinstance(layer, keras.Layer) else frozenset()
+    hidden = "_" if isinstance(layer, _GRAPHS) else "_self_"
+    return {
+        name: attributes[name]
+        for name in itertools.filterfalse(skipped.__contains__, attributes)
+        if type(attributes[name]) not in _PLAIN and not name.startswith(hidden)
+    }
 
 
 def nodes(model: Module) -> list[Any]:

@@ -21,6 +21,8 @@ _SHARED = (tf.Tensor, tf.distribute.Strategy, _COMPILED)
 
 
 class Copies(_copies.Copies):
+    holders: tuple[type, ...] = (tf.Module,)  # The kinds of module besides Keras's.
+
     def device_of(self, tensor: Tensor) -> str:
         return _short(unwrap(tensor).device)
 
@@ -47,7 +49,7 @@ class Copies(_copies.Copies):
                 if isinstance(each, _COMPILED):  # Its graphs hold the original's variables.
                     memo[id(each)] = each._clone(copies.rebound(each.python_function, memo))
 
-        return copies.copied(modules, found, memo, (tf.Module,), recompile)
+        return copies.copied(modules, found, memo, self.holders, recompile)
 
     def trainable(self, tensor: Tensor, device: str) -> Tensor:
         with self.running_on(device):

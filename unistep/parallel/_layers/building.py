@@ -9,8 +9,8 @@ import numpy as np
 
 from unistep import _nests
 from unistep._communication.communicator import Communicator
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends import _registry
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep.backends import _libraries, _registry
 from unistep.backends._backend import Backend, Module
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
@@ -36,6 +36,11 @@ class Maker:
                 backend = _registry.resolve([(f"Block {i}", modules[i]) for i in (next(iter(modules)), index)])
                 if backend is None or not backend.is_module(module):
                     raise InvalidTypeError(f"make_block({index}) must give a module, not {type_name(module)}.")
+                if _libraries.serving(backend, module) is not backend:
+                    raise UnsupportedError(
+                        f"make_block({index}) gave a {type_name(module)}. A block runs several times in a step, and "
+                        f"only {backend.name}'s own modules can do so exactly. Build it from those."
+                    )
                 seeds.stack_part(backend)
                 self.backend = backend
                 for info in backend.weights(module):
