@@ -53,11 +53,13 @@ def modules_of(backend: Backend, net: object) -> dict[str, Module]:
 
 def _loose_weights(backend: Backend, net: object) -> dict[str, Tensor]:
     """The variables that a `WithLoss` holds itself, such as a learnt temperature."""
-    return {prefix.rstrip("."): weight for prefix, weight in _parts(net, backend.is_trainable).items()}
+    found = _parts(net, backend.is_trainable).items()
+    return {prefix.rstrip("."): backend.tensors.as_weight(weight) for prefix, weight in found}
 
 
-def all_weights(backend: Backend, net: object) -> list[WeightInfo]:
-    modules = modules_of(backend, net).items()
+def all_weights(backend: Backend, net: object, reached: Mapping[str, Module] | None = None) -> list[WeightInfo]:
+    """`reached` are further models, by prefix."""
+    modules = {**modules_of(backend, net), **(reached or {})}.items()
     infos = [
         prefixed(prefix, info)
         for prefix, module in modules
@@ -87,7 +89,7 @@ def trainable(backend: Backend, net: object) -> list[Tensor]:
     """The trainable ones among `all_weights`, found more quickly."""
     lists = [*map(backend.trainable, _parts(net, backend.is_module).values())]
     if loose := _parts(net, backend.is_trainable):
-        lists.append(list(loose.values()))
+        lists.append(list(map(backend.tensors.as_weight, loose.values())))
     elif len(lists) == 1:
         return lists[0]
     return list({backend.tensors.identity(weight): weight for weights in lists for weight in weights}.values())
@@ -115,11 +117,11 @@ def listed_weights(label: str, weights: object) -> tuple[list[str], list[Tensor]
     if not items:
         raise InvalidValueError(f"{label} is empty. If it was a generator, it has been used up. {NO_WEIGHTS}")
     if not all(isinstance(item, tuple) and len(item) == 2 for item in items):
-        return [""] * len(items), items
+        return [""] * len(items), _registry.as_weights(items)
     for name, _ in items:
         if not (isinstance(name, str) and name):
             raise InvalidTypeError(f"{label}: a weight's name must be a string that is not empty, not {name!r}.")
-    return [name for name, _ in items], [weight for _, weight in items]
+    return [name for name, _ in items], _registry.as_weights([weight for _, weight in items])
 
 
 def backend_of_weights(weights: Sequence[Tensor], hints: Iterable[tuple[str, object]] = ()) -> Backend:

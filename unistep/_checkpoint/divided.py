@@ -20,7 +20,9 @@ from unistep._communication.wire import Wire
 from unistep.backends._tensors import Array
 
 # What comes before the name of a weight or a layer in that of a stored tensor.
-_SECTION = re.compile(r"(?:weights|buffers|optimizer|ema|extra_states|window/\w+)/|(?:ranks/\d+/)?random/layers\.")
+_SECTION = re.compile(
+    r"(?:weights|buffers|optimizer|ema|averaged|extra_states|window/\w+)/|(?:ranks/\d+/)?random/layers\."
+)
 _RANDOM = "random/"
 
 
@@ -38,11 +40,16 @@ def _tables(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def own_part(division: Division, contents: Contents) -> Contents:
     """A file without the other ranks' blocks."""
+    return without(contents, division.is_elsewhere)
+
+
+def without(contents: Contents, is_dropped: Callable[[str], bool]) -> Contents:
+    """A file without some weights and layers, by name, and without all that belongs to those."""
     manifest = copy.deepcopy(contents.manifest)
     for table in _tables(manifest):
-        for name in list(filter(division.is_elsewhere, table)):
+        for name in list(filter(is_dropped, table)):
             del table[name]
-    tensors = {key: stored for key, stored in contents.tensors.items() if not division.is_elsewhere(_subject(key))}
+    tensors = {key: stored for key, stored in contents.tensors.items() if not is_dropped(_subject(key))}
     return contents._replace(manifest=manifest, tensors=tensors)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from unistep import _networks
-from unistep._checkpoint import structure, transfer
+from unistep._checkpoint import blocks, structure, transfer
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
 from unistep._errors import CheckpointError, InvalidValueError, some
@@ -15,6 +15,8 @@ from unistep.backends._backend import Backend, Module, WeightInfo
 from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import Tensor
 
+MODELS = "models"  # In a manifest, the prefixes of the models that the step knew.
+TRAINED, OTHER = "model#", "other#"  # With a number, the prefixes of models that only a function holds.
 _UNBUILT = "The model has not made its weights yet. Call it once on a batch first."
 _PERHAPS_UNBUILT = "It is for another model, or this one has yet to make them. If so, call it once on a batch first."
 
@@ -29,10 +31,17 @@ class ModelTensors(NamedTuple):
     is_built: bool
 
     @classmethod
-    def of(cls, backend: Backend, net: object, others: Iterable[WeightInfo] = ()) -> ModelTensors:
-        """`others` are weights that train, which `net` may not hold."""
-        modules, identity = _networks.modules_of(backend, net), backend.tensors.identity
-        weights = {identity(info.weight): info for info in _networks.all_weights(backend, net)}
+    def of(
+        cls,
+        backend: Backend,
+        net: object,
+        others: Iterable[WeightInfo] = (),
+        reached: Mapping[str, Module] | None = None,
+    ) -> ModelTensors:
+        """`others` are weights that train, and `reached` models that the loss uses, which `net` may not hold."""
+        reached = {p: m for p, m in (reached or {}).items() if not p.startswith(OTHER) or _can_be_saved(backend, m)}
+        modules, identity = _networks.modules_of(backend, net) | reached, backend.tensors.identity
+        weights = {identity(info.weight): info for info in _networks.all_weights(backend, net, reached)}
         for index, info in enumerate(others):
             weights.setdefault(identity(info.weight), info._replace(name=info.name or f"weight_{index}"))
         buffers: dict[int, WeightInfo] = {}
@@ -48,6 +57,12 @@ class ModelTensors(NamedTuple):
     def sections(self) -> dict[str, dict[str, WeightInfo]]:
         return {"weights": self.weights, "buffers": self.buffers}
 
+    def without(self, prefixes: tuple[str, ...]) -> ModelTensors:
+        def kept(table: dict[str, Any]) -> dict[str, Any]:
+            return {name: each for name, each in table.items() if not name.startswith(prefixes)}
+
+        return self._replace(modules=kept(self.modules), weights=kept(self.weights), buffers=kept(self.buffers))
+
     def require_built(self) -> None:
         if not self.weights:
             raise InvalidValueError(_UNBUILT)
@@ -58,6 +73,7 @@ class ModelTensors(NamedTuple):
         layers = structure.describe(self.backend, self.modules, infos)
         return {
             "backend": self.backend.name,
+            MODELS: list(self.modules),
             **{title: {n: self._describe(i) for n, i in section.items()} for title, section in self.sections.items()},
             "layers": {path: dataclasses.asdict(layer) for path, layer in layers.items()},
         }
@@ -107,6 +123,17 @@ class ModelTensors(NamedTuple):
         layout = info.layout and {"axes": info.layout.axes, "shape": info.layout.shape}
         dtype = self.backend.tensors.describe(info.weight).dtype
         return {"dtype": dtype, "trainable": info.trainable, "layout": layout}
+
+
+def _can_be_saved(backend: Backend, module: Module) -> bool:
+    """A teacher that is quantized, say, or spread over ranks, must not cost the run its checkpoint."""
+    tensors = backend.tensors
+    for tensor in (*(info.weight for info in backend.weights(module)), *backend.buffers(module).values()):
+        info = tensors.describe(tensor)
+        is_plain = transfer.as_stored(info)[0] in blocks.TYPES and not (info.sparse or info.defect)
+        if not is_plain or tensors.why_not_writable(tensor, info) or tensors.shard(tensor) is not None:
+            return False
+    return True
 
 
 def _by_name(infos: Iterable[WeightInfo]) -> dict[str, WeightInfo]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from unistep import _networks
 from unistep._checkpoint import extra_states, file
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.model import ModelTensors
@@ -17,6 +18,8 @@ from unistep._interrupts import Uninterrupted
 from unistep._model.network import Network
 from unistep._steps.parallel.likeness import _can_be_written
 from unistep._steps.saving import LoadReport
+from unistep._steps.used_models import UsedModels
+from unistep.backends._folding import unfolded
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._saved import Saved
 
@@ -27,8 +30,19 @@ _SAVING, _LOADING = "save_weights()", "load_weights()"
 
 
 def _tensors_of(network: Network) -> ModelTensors:
-    others = network.step._objective.describe_weights() if network.step else ()
-    return ModelTensors.of(network.backend, network.function, others)
+    return _used_by(network).model_tensors(with_others=_is_function(network))
+
+
+def _used_by(network: Network) -> UsedModels:
+    if network.step is None:
+        return UsedModels(network.backend, network.function, ())
+    network.step._objective.used.refresh()
+    return network.step._objective.used
+
+
+def _is_function(network: Network) -> bool:
+    """Then it is made of the models that it uses. Otherwise those, such as a teacher, are no part of it."""
+    return not network.backend.is_module(_networks.root(network.function))
 
 
 def check_format(format: object, path_to_write: Path | None = None) -> None:
@@ -46,7 +60,7 @@ def save(network: Network, path: Path, averaged: bool) -> None:
         model = _tensors_of(network)
         states, of_states = extra_states.gathered(model)
         manifest = model.manifest() | states | {"step": None, "extra": None}
-    with network.averaged(averaged):
+    with network.averaged(averaged), _unfolded(model):
         network.team.ranks.write(path, manifest, model.sources() | of_states, dict)
 
 
@@ -58,14 +72,15 @@ def load(network: Network, path: Path, fit: Fit) -> LoadReport:
             saved = held.enter_context(file.reading(path))
         team.ranks.check_same_file(saved)
         with team.together(_LOADING), file.well_formed():
-            saved = team.ranks.own_part(saved)
-            contents, model, not_carried, differences = fit(saved, _tensors_of(network))
+            aligned = _used_by(network).aligned(team.ranks.own_part(saved), with_others=_is_function(network))
+            saved = aligned.contents
+            contents, model, not_carried, differences = fit(saved, aligned.model)
             model.check(contents)
             extra = contents.manifest["extra"]
-        with Uninterrupted():
+        with Uninterrupted(), _unfolded(_tensors_of(network)):
             with contextlib.ExitStack() as undo:
                 with team.together(_LOADING), file.well_formed():
-                    lost = extra_states.load(model, saved, contents, undo)
+                    lost = aligned.lacking + extra_states.load(model, saved, contents, undo)
                 undo.pop_all()
             model.fill(contents)
             _forget_old_weights(network, model)
@@ -104,7 +119,7 @@ def _broadcast(wire: Wire, model: ModelTensors) -> None:
 def copy(network: Network, averaged: bool) -> dict[str, Any]:
     """On the host, where a copy takes none of a device's memory. Rank 0's is whole, so it suits any rank count."""
     model, collected = _tensors_of(network), network.team.ranks.collected
-    with network.averaged(averaged):
+    with network.averaged(averaged), _unfolded(model):
         arrays = {name: network.backend.tensors.to_numpy(each) for name, each in model.named().items()}
     return collected(arrays) | {_EXTRA_STATES: collected(extra_states.encoded(model))}
 
@@ -117,7 +132,7 @@ def restore(network: Network, arrays: Mapping[str, Any]) -> None:
                 f"The best weights cannot be restored, and nothing was changed: {name!r} had shape "
                 f"{arrays[name].shape} then, and has {shape} now."
             )
-    with Uninterrupted():
+    with Uninterrupted(), _unfolded(model):
         with contextlib.ExitStack() as undo:
             extra_states.restore(model, arrays.get(_EXTRA_STATES, {}), {}, undo)
             undo.pop_all()
@@ -130,6 +145,10 @@ def restore(network: Network, arrays: Mapping[str, Any]) -> None:
                         tensors.assign(target, tensors.restored(array, info.device, info.dtype))
         model.after_write()
         _forget_old_weights(network, model)
+
+
+def _unfolded(model: ModelTensors) -> contextlib.AbstractContextManager[None]:
+    return unfolded(model.backend, model.modules.values())
 
 
 def _refuse_while_averaged(network: Network) -> None:
@@ -146,11 +165,13 @@ def _forget_old_weights(network: Network, model: ModelTensors) -> None:
     if (step := network.step) is None:
         return
     identity, optimizer = network.backend.tensors.identity, step.optimizer
-    overwritten = {identity(info.weight) for info in model.weights.values()}
+    overwritten = set(map(identity, model.named().values()))
     step._window.clear()
     if step._ema is not None:
         step._ema.shadows.keep_only(step._ema.shadows.by_identity.keys() - overwritten)
+        step._ema.buffers.forget(overwritten)
     if isinstance(optimizer, AveragingOptimizer):
+        optimizer._buffer_averages().forget(overwritten)
         with (planner := optimizer._planner).lock:
             fresh = {m.name: Saved(m.position) for m in planner.roster.members if identity(m.weight) in overwritten}
             planner.deliver(optimizer, planner.roster, planner.waiting | fresh, replace=False)

@@ -1,19 +1,20 @@
-"""An exponential moving average of the weights."""
+"""An exponential moving average of the weights and the buffers."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from unistep import _checks
 from unistep._engines.queueing import Gate
-from unistep._steps.shadows import Shadows
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
-from unistep.backends._backend import Backend
+from unistep.backends._backend import Backend, Module
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._averaging import swapped
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._buffer_averages import BufferAverages
+from unistep.optimizers._shadows import Shadows
 
 
 class _Approach(Optimizer):
@@ -28,7 +29,7 @@ class MovingAverage:
 
     def __init__(self, backend: Backend, decay: object) -> None:
         self.decay = _checks.number("ema", decay, at_least=0, below=1)
-        self.shadows = Shadows(backend)
+        self.shadows, self.buffers = Shadows(backend), BufferAverages(backend)
 
     def include(self, weights: Sequence[Tensor]) -> None:
         """Before an update: a weight's average starts from its value before its first."""
@@ -36,14 +37,18 @@ class MovingAverage:
         averaged = {key: shadow.weight for key, shadow in self.shadows.by_identity.items()}
         self.shadows.follow(list((averaged | {identity(weight): weight for weight in weights}).values()))
 
-    def update(self, gate: Gate | None = None) -> None:
+    def update(self, modules: Mapping[str, Module], optimizer: Optimizer, gate: Gate | None = None) -> None:
         weights = self._weights()
         self.shadows.apply(_Approach, 1 - self.decay, weights, weights, gate)
+        self.buffers.update(modules, lambda: 1 - self.decay, optimizer, gate)
 
-    def swapped_in(self) -> AbstractContextManager[None]:
+    def swapped_in(self, modules: Mapping[str, Module]) -> AbstractContextManager[None]:
         self.include(())
+        self.buffers.watch(modules)
         weights = self._weights()
-        return swapped(self.shadows.backend.tensors, weights, (self.shadows[weight] for weight in weights))
+        buffers, of_buffers = self.buffers.averages(other_than=self.shadows.by_identity)
+        averages = [*(self.shadows[weight] for weight in weights), *of_buffers]
+        return swapped(self.shadows.backend, list(modules.values()), weights, buffers, averages)
 
     def _weights(self) -> list[Tensor]:
         return [shadow.weight for shadow in self.shadows.by_identity.values()]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unistep import _checks, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._steps.inputs import as_tensors, map_leaves, may_hold_arrays
+from unistep._steps.used_models import UsedModels
 from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
 from unistep._tracing.program import HALF_TYPES
 from unistep.backends import _registry
@@ -25,6 +26,7 @@ from unistep.backends._backend import (
     WeightInfo,
 )
 from unistep.backends._compilers import Outcome
+from unistep.backends._folding import unfolded
 from unistep.backends._tensors import ITEM_SIZE, Tensor
 
 _NO_CAST: AbstractContextManager[Caster] = contextlib.nullcontext(lambda forward: forward)
@@ -63,10 +65,10 @@ class Objective:
         else:
             infos = _networks.listed_infos("train_weights", train_weights)
             backend = _networks.backend_of_weights([info.weight for info in infos], hints)
-            self._use(backend)
             self._given = {}
             for info in infos:
                 self._given.setdefault(backend.tensors.identity(info.weight), info)
+            self._use(backend)
         if wrt:
             return
         if self._given is None and not (self.modules() or self.weights()):
@@ -93,13 +95,22 @@ class Objective:
         if self._given is None:
             return infos
         known = {self.backend.tensors.identity(info.weight): info for info in infos}
-        return [
+        return self.used.with_layers(
             known[key]._replace(name=given.name or known[key].name, weight=given.weight) if key in known else given
             for key, given in self._given.items()
-        ]
+        )
 
     def modules(self) -> dict[str, Module]:
-        return _networks.modules_of(self._backend, self.function) if self._backend else {}
+        """The networks that the function holds, and those that it only reaches but whose weights train."""
+        return _networks.modules_of(self._backend, self.function) | self.used.trained if self._backend else {}
+
+    def used_modules(self) -> dict[str, Module]:
+        """`modules`, and the models that the function only runs, such as a teacher."""
+        return self.modules() | self.used.others
+
+    def unfolded(self) -> AbstractContextManager[None]:
+        """A context for the passes and their update, for a model that rewrites its weights when its mode changes."""
+        return unfolded(self.backend, [_networks.root(self.function)] if self._training else ())
 
     def uses_float16(self) -> bool:
         backend = self.backend
@@ -110,7 +121,7 @@ class Objective:
         )
 
     def remember_statistics(self) -> Statistics:
-        parts = {prefix: self.backend.remember_statistics(module) for prefix, module in self.modules().items()}
+        parts = {prefix: self.backend.remember_statistics(module) for prefix, module in self.used_modules().items()}
         parts = {prefix: part for prefix, part in parts.items() if part is not NOTHING_MOVED}
         if parts.keys() <= {""}:
             return parts.get("", NOTHING_MOVED)
@@ -184,9 +195,11 @@ class Objective:
                 given = list(args)
                 for index, stand_in in zip(self._wrt, stand_ins, strict=True):
                     given[index] = stand_in
-                if not backend.has_penalties or (isinstance(function, WithLoss) and compiled is None):
+                adds_its_own = isinstance(function, WithLoss) and compiled is None
+                if not backend.has_penalties or (adds_its_own and not self.used.trained):
                     return (compiled or function)(*given, **kwargs)
-                return with_penalties(backend, self.modules(), lambda: (compiled or function)(*given, **kwargs))
+                modules = self.used.trained if adds_its_own else self.modules()
+                return with_penalties(backend, modules, lambda: (compiled or function)(*given, **kwargs))
 
             problem = Problem(cast(forward), split, inputs, current_weights, self.places)
             token = WEIGHT_PENALTIES.set(weight_penalties)
@@ -223,6 +236,8 @@ class Objective:
             self.backend: Backend = backend
         if isinstance(self.function, WithLoss) and self.function._backend is None:
             self.function._use(backend)
+        if backend is not None:
+            self.used = UsedModels(backend, self.function, (self._given or {}).values())
 
     def _mixed_precision(self) -> AbstractContextManager[Caster]:
         if self._precision is None:

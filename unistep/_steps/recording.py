@@ -190,7 +190,8 @@ class Recorder(Observer):
         objective = self._step._objective
         found: dict[int, WeightInfo] = {}
         for info in (*objective.describe_weights(), *_networks.all_weights(objective.backend, objective.function)):
-            found.setdefault(self._tensors.identity(info.weight), info)
+            name = info.name or next(iter(info.aliases), "")  # A model in a closure gives only aliases.
+            found.setdefault(self._tensors.identity(info.weight), info._replace(name=name))
         return found
 
 

@@ -15,9 +15,9 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._errors import CheckpointError
 from unistep._steps import saved_shadows
 from unistep._steps.losses import Losses
-from unistep._steps.shadows import widened
 from unistep._steps.window import Window
 from unistep.backends._backend import Statistics
+from unistep.optimizers._shadows import widened
 
 _SUMS, _ROWS, _VALUES, _STATISTICS = (f"window/{part}" for part in ("sums", "rows", "values", "statistics"))
 

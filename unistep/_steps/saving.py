@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import extra_states, file, random_state
+from unistep._checkpoint import extra_states, file, random_state, reached
 from unistep._checkpoint.across_ranks import LOADING, SAVING
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.carrying.fitting import Fit
@@ -20,8 +20,11 @@ from unistep._deferred import Deferred
 from unistep._errors import CheckpointError, warn
 from unistep._interrupts import Uninterrupted
 from unistep._steps import saved_shadows, saved_window
+from unistep.backends._folding import unfolded
 from unistep.backends._tensors import Array
 from unistep.optimizers import _state_dict
+from unistep.optimizers._averaging import AveragingOptimizer
+from unistep.optimizers._buffer_averages import BufferAverages
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
@@ -46,12 +49,14 @@ def save(step: TrainOneStep, path: Path, extra: object, arrays: Mapping[str, Arr
     ranks, objective = step._ranks, step._objective
 
     def own() -> dict[str, Source]:
-        generators = random_state.sources(objective.backend, objective.modules())
+        generators = random_state.sources(objective.backend, objective.used_modules())
         return generators | {name: Source.of(array) for name, array in arrays.items()}
 
     with contextlib.ExitStack() as held:
         with ranks.together(SAVING):
+            objective.used.refresh()
             held.enter_context(step._held_still("a run cannot be saved"))
+            held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
             model = step._model_tensors()
             states, of_states = extra_states.gathered(model)
             manifest = model.manifest() | {"extra": as_json(extra)} | states
@@ -77,6 +82,9 @@ def _of_run(step: TrainOneStep, model: ModelTensors) -> tuple[dict[str, Any], di
         "ema": ema and ema.decay,
         "window": saved_window.manifest(step._window),
     }
+    for section, averages in _buffer_averages(step).items():
+        averages.averages()
+        sources |= saved_shadows.sources(section, model, averages.shadows, averages.shadows.by_identity)
     if ema is not None:
         ema.include(())
         sources |= saved_shadows.sources("ema", model, ema.shadows, ema.shadows.by_identity)
@@ -84,8 +92,29 @@ def _of_run(step: TrainOneStep, model: ModelTensors) -> tuple[dict[str, Any], di
     return manifest, sources
 
 
+def _buffer_averages(step: TrainOneStep) -> dict[str, BufferAverages]:
+    """By their section of a file."""
+    found = {} if step._ema is None else {"ema": step._ema.buffers}
+    if isinstance(step.optimizer, AveragingOptimizer):
+        found["averaged"] = step.optimizer._buffer_averages()
+    return found
+
+
+def _restore_averages(step: TrainOneStep, model: ModelTensors, contents: Contents) -> None:
+    identity, of_weights = model.backend.tensors.identity, set(model.weights)
+    for section, averages in _buffer_averages(step).items():
+        averages.watch(step._objective.modules())
+        buffers = set(map(identity, averages.buffers()))
+        names = {name for name, tensor in model.named().items() if identity(tensor) in buffers}
+        saved_shadows.restore(section, model, averages.shadows, contents, names)
+        of_weights -= names
+    if step._ema is not None:
+        saved_shadows.restore("ema", model, step._ema.shadows, contents, of_weights)
+
+
 def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) -> LoadReport:
-    model, objective, ranks = step._model_tensors(), step._objective, step._ranks
+    objective, ranks, used = step._objective, step._ranks, step._objective.used
+    used.refresh()
     with contextlib.ExitStack() as held:
         with ranks.together(LOADING):
             held.enter_context(step._held_still("a run cannot be loaded"))
@@ -95,28 +124,33 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
             with ranks.together(LOADING), file.well_formed():
                 if original.manifest["step"] is None:
                     raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
-                original = ranks.own_part(original)
-                contents, model, dropped, differences = fit(original, model, _names_in_optimizer(step, model))
-                dropped += differences
+                original, model, is_renamed, lacking, spare = used.aligned(ranks.own_part(original))
+                if weights := objective.weights():
+                    step._bind(weights)  # The file may have shown whose they are.
+                names = _names_in_optimizer(step, model)
+                contents, model, dropped, differences = fit(original, model, names)
+                dropped += [*differences, *lacking, *spare]
                 saved, extra = contents.manifest["step"], contents.manifest["extra"]
+                if is_renamed and contents is original:
+                    saved = reached.with_optimizer_names(saved, names)
                 _check(step, model, contents, saved)
                 loss_scale = step._loss_scale.restored(saved["loss_scale"])
                 optimizer = _with_tensors(saved["optimizer"], contents)
                 dropped += ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
                 dropped += _frozen_otherwise(step, model, original) if contents is original else []
                 held.enter_context(Uninterrupted())
+                held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
                 dropped += extra_states.load(model, original, contents, undo)
                 if restores_random_state:
                     shard = ranks.data_comm.rank
-                    dropped += random_state.restore(model.backend, objective.modules(), contents, undo, shard)
+                    dropped += random_state.restore(model.backend, objective.used_modules(), contents, undo, shard)
             with file.well_formed():
                 # The last check and the first write for good: it takes all of its state, or raises and takes none.
                 step.optimizer.load_state_dict(optimizer)
             undo.pop_all()
         saved_window.restore(step._window, model, contents, objective.remember_statistics)
         model.fill(contents)
-        if step._ema is not None:
-            saved_shadows.restore("ema", model, step._ema.shadows, contents)
+        _restore_averages(step, model, contents)
         step._loss_scale, step._last = loss_scale, None
         ranks.after_load(step)
     if dropped:
@@ -130,6 +164,7 @@ def _check(step: TrainOneStep, model: ModelTensors, contents: Contents, saved: M
     if saved["ema"] is not None and step._ema is None:
         raise CheckpointError(f"It has averaged weights, which this step would lose. Pass ema={saved['ema']}.")
     saved_shadows.check("ema", model, contents)
+    saved_shadows.check("averaged", model, contents)
     saved_window.check(step._window, model, contents)
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from unistep._engines.placement import describe_gradient
-from unistep._steps.shadows import Shadows, widened
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep.backends._backend import Backend, Gradients, WeightInfo
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._shadows import Shadows, widened
 
 
 class _Start(Optimizer):

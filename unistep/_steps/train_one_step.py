@@ -70,6 +70,7 @@ class TrainOneStep:
         "__weakref__",
         "_averaged",
         "_bound",
+        "_bound_models",
         "_clip",
         "_ema",
         "_last",
@@ -121,6 +122,7 @@ class TrainOneStep:
         self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
         self._last: StepReport | None = None
         self._bound: Sequence[Tensor] = ()
+        self._bound_models = objective.used.trained
         self._averaged = False
         self._observer = Observer()
         self._check_ready()
@@ -163,8 +165,13 @@ class TrainOneStep:
         return self._passes.choice
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        objective, window, ranks, ahead = self._objective, self._window, self._ranks, self._lookahead
         self._check_ready()
+        self._objective.used.refresh((*args, *kwargs.values()))
+        with self._objective.unfolded():
+            return self._call(args, kwargs)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        objective, window, ranks, ahead = self._objective, self._window, self._ranks, self._lookahead
         if ahead and ahead.settles_first:
             updating.settle(self)
         args, kwargs = self._passes.whole_batch(args, kwargs)
@@ -209,14 +216,14 @@ class TrainOneStep:
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
-        """Inside this block the weights hold their moving averages. Leaving it restores them bit for bit."""
+        """Inside this block weights and buffers hold their moving averages. Leaving it restores them bit for bit."""
         if self._ema is None:
             raise UnsupportedError("This step keeps no average of the weights. Make it with ema=, such as 0.999.")
         self._refuse_while_averaged("averaged_weights() cannot be entered again")
         updating.settle(self)
         self._averaged = True
         try:
-            with self._ema.swapped_in():
+            with self._ema.swapped_in(self._objective.modules()):
                 yield
         finally:
             self._averaged = False
@@ -302,17 +309,21 @@ class TrainOneStep:
             yield
 
     def _model_tensors(self) -> ModelTensors:
-        objective = self._objective
-        return ModelTensors.of(objective.backend, objective.function, objective.describe_weights())
+        return self._objective.used.model_tensors()
 
     def _bind(self, weights: Sequence[Tensor]) -> None:
-        if len(weights) != len(self._bound) or not all(map(is_, weights, self._bound)):
+        models = self._objective.used.trained
+        if (
+            len(weights) != len(self._bound)
+            or not all(map(is_, weights, self._bound))
+            or models is not self._bound_models
+        ):
             objective, infos = self._objective, self._objective.describe_weights()
             self._optimizer._bind(objective.backend, infos, _networks.root(objective.function))
             self._window.sums.track(infos)
             if self._ema is not None:
                 self._ema.shadows.track(infos)
-            self._bound = weights
+            self._bound, self._bound_models = weights, models
 
 
 class TrainOneStepWithGradientClipping(TrainOneStep):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from unistep._interrupts import Uninterrupted
 from unistep._steps.lookahead import Owed
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
+from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._unsettled import UpdateReport
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ def wait_for_more(step: TrainOneStep) -> None:
 
 def update(step: TrainOneStep) -> None:
     """Use up the window, whatever comes of it."""
+    with step._objective.unfolded():
+        _update(step)
+
+
+def _update(step: TrainOneStep) -> None:
     optimizer, window, ema = step._optimizer, step._window, step._ema
     count, losses = optimizer._count, window.losses
     averaged = frozenset(ema.shadows.by_identity if ema else ())
@@ -54,8 +60,12 @@ def update(step: TrainOneStep) -> None:
         if ema is not None and not stands:
             ema.shadows.keep_only(averaged)  # A weight can still be overwritten before its first update.
         step._observer.after_update()
-    if ema is not None and stands:
-        ema.update(unsettled.queued.gate if unsettled else None)
+    if stands:
+        gate = unsettled.queued.gate if unsettled else None
+        if ema is not None:
+            ema.update(step._objective.modules(), optimizer, gate)
+        if AveragingOptimizer in type(optimizer).__mro__:  # isinstance is slow for an abstract class.
+            cast(AveragingOptimizer, optimizer)._average_buffers(step._objective.modules(), gate)
     _owe(step, Owed(losses, unsettled or report, averaged))
 
 
@@ -104,5 +114,7 @@ def _conclude(step: TrainOneStep, owed: Owed) -> None:
     elif report.skipped:
         if step._ema is not None:
             step._ema.shadows.keep_only(owed.averaged)
+            if not owed.averaged:  # It would have been the first update.
+                step._ema.buffers.shadows.keep_only(set())
         if loss_scale.can_explain_overflow(owed.losses):
             loss_scale.after_overflow()

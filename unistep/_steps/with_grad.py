@@ -8,7 +8,7 @@ from typing import Any
 
 from unistep import _checks
 from unistep._errors import InvalidValueError
-from unistep._steps.objective import Objective
+from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.with_loss import WithLoss
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
@@ -56,9 +56,14 @@ class WithGrad:
         return self._objective.weights()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Gradients:
-        return self._objective.differentiate(args, kwargs).grads
+        return self._differentiate(args, kwargs).grads
 
     def value_and_grad(self, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
         """`(loss, grads)`, or `((loss, aux), grads)`. The loss is the framework's scalar, detached."""
-        loss, aux, grads, _ = self._objective.differentiate(args, kwargs)
+        loss, aux, grads, _ = self._differentiate(args, kwargs)
         return ((loss, aux) if self._objective.has_aux else loss), grads
+
+    def _differentiate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Differentiated:
+        if self._objective._given is not None:
+            self._objective.used.refresh((*args, *kwargs.values()))
+        return self._objective.differentiate(args, kwargs)

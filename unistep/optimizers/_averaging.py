@@ -5,19 +5,30 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+
+from unistep import _networks
 from unistep._engines.evaluate import evaluate
+from unistep._engines.queueing import Gate
 from unistep._engines.slots import Task
 from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._interrupts import Uninterrupted
 from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
-from unistep.backends._backend import Backend
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._backend import Backend, Module
+from unistep.backends._folding import unfolded
+from unistep.backends._tensors import Tensor
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._buffer_averages import BufferAverages
+from unistep.optimizers._saved import require_keys
 from unistep.optimizers._unsettled import UpdateReport
+
+_Self = TypeVar("_Self", bound="AveragingOptimizer")
+_BUFFERS = "averaged_buffers"  # In a state dict.
+_OWN_DELAY = 9  # By this many updates a running statistic trails its weights already, at the usual momentum of 0.1.
 
 
 class AveragingOptimizer(Optimizer):
@@ -27,11 +38,28 @@ class AveragingOptimizer(Optimizer):
     def average(self, weight: Value, state: State) -> Value:
         """The weight to evaluate at, from the training weight and its state. It is traced, like `update`."""
 
+    @abc.abstractmethod
+    def _averaging_rate(self, step: int) -> float:
+        """The part of the way to a training weight that its average goes in its update number `step`."""
+
+    def bind(self: _Self, net: Any) -> _Self:
+        super().bind(net)
+        self._buffer_averages().watch(_networks.modules_of(self._backend(), net))
+        return self
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
+        report = super().apply_gradients(grads_and_vars)
+        if report.updated and self._buffers is not None:
+            with Uninterrupted():
+                self._average_buffers(None)
+        return report
+
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Inside this block the weights hold their averages. Leaving it restores them bit for bit.
 
-        It covers every weight that has been updated, also one that has been frozen since.
+        It covers every weight that has been updated, also one that has been frozen since. The buffers of the models
+        that a step or `bind` has shown it, such as BatchNorm's statistics, hold averages that fit those weights.
         """
         with contextlib.ExitStack() as on_exit:
             with self._planner.lock:
@@ -41,19 +69,52 @@ class AveragingOptimizer(Optimizer):
                 self._averaged = True
                 on_exit.callback(setattr, self, "_averaged", False)
                 if tasks:
-                    weights = [task.slot.weight for task in tasks]
-                    on_exit.enter_context(swapped(self._backend().tensors, weights, averages))
+                    weights, known, backend = [t.slot.weight for t in tasks], self._buffer_averages(), self._backend()
+                    buffers, of_buffers = known.averages(other_than=set(map(backend.tensors.identity, weights)))
+                    on_exit.enter_context(swapped(backend, known.modules(), weights, buffers, averages + of_buffers))
                 del averages
             yield
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._planner.lock:
+            state = super().state_dict()
+            buffers = self._buffers.state_dict() if self._buffers else dict(self._loaded_buffers)
+        return state | {_BUFFERS: buffers} if buffers else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._planner.lock:
             self._refuse_while_averaged("state cannot be loaded")
+            state = dict(require_keys("The state", state))
+            buffers = {n: np.array(each) for n, each in require_keys(_BUFFERS, state.pop(_BUFFERS, {})).items()}
+            if odd := [name for name, array in buffers.items() if array.dtype.kind != "f"]:
+                raise InvalidValueError(f"{_BUFFERS}: {odd[0]!r} must be an array of floats.")
             super().load_state_dict(state)
+            if self._buffers is None:
+                self._loaded_buffers = buffers
+            else:
+                self._buffers.load_state_dict(buffers)
 
     def _start(self) -> None:
         super()._start()
         self._averaged = False
+        self._buffers: BufferAverages | None = None
+        self._loaded_buffers = {}  # Until the backend is known.
+
+    def _buffer_averages(self) -> BufferAverages:
+        if self._buffers is None:
+            self._buffers = BufferAverages(self._backend())
+            self._buffers.load_state_dict(self._loaded_buffers)
+            self._loaded_buffers = {}
+        return self._buffers
+
+    def _average_buffers(self, modules: Mapping[str, Module] | None, gate: Gate | None = None) -> None:
+        """After an update, which may be unsettled. None stands for all the models that are known."""
+
+        def rate() -> float:
+            step = max(member.clock.step for member in self._planner.roster.members) + (self._unsettled is not None)
+            return 1 / max(1, 1 / self._averaging_rate(max(step, 1)) - _OWN_DELAY)
+
+        self._buffer_averages().update(modules, rate, self, gate)
 
     def _apply(self, *args: Any, **kwargs: Any) -> UpdateReport:
         with self._planner.lock:
@@ -108,25 +169,42 @@ class AveragingOptimizer(Optimizer):
 
 
 @contextlib.contextmanager
-def swapped(tensors: Tensors, weights: Sequence[Tensor], values: Iterable[Tensor]) -> Iterator[None]:
-    """Inside this block the weights hold `values`, rounded to their types. Leaving it restores them bit for bit."""
-    infos, originals = [tensors.describe(weight) for weight in weights], []
-    for weight, info in zip(weights, infos, strict=True):
-        with tensors.evaluating(info.device):
-            originals.append(tensors.snapshot(weight))
+def swapped(
+    backend: Backend,
+    modules: Sequence[Module],
+    weights: Sequence[Tensor],
+    buffers: Sequence[Tensor],
+    values: Iterable[Tensor],
+) -> Iterator[None]:
+    """Inside this block the modules' weights, and then their buffers, hold `values`, rounded to their types.
+
+    Leaving it restores them bit for bit.
+    """
+    tensors, targets = backend.tensors, [*weights, *buffers]
+    originals: list[Tensor] = []
+    infos = [tensors.describe(target) for target in targets]
 
     def write(values: Iterable[Tensor]) -> None:
-        for weight, info, value in zip(weights, infos, values, strict=True):
+        for target, info, value in zip(targets, infos, values, strict=True):
             if info.size:
                 with tensors.evaluating(info.device):
-                    tensors.assign(weight, tensors.cast(tensors.detach(value), info.dtype))
+                    tensors.assign(target, tensors.cast(tensors.detach(value), info.dtype))
 
-    try:
-        write(values)
-        tensors.after_update(weights)
+    with contextlib.ExitStack() as on_exit:
+
+        @on_exit.callback
+        def restore() -> None:
+            if len(originals) == len(targets):
+                with Uninterrupted(), unfolded(backend, modules):
+                    write(originals)
+                    tensors.after_write(targets)  # A constraint applied to them a second time could move them.
+
+        with unfolded(backend, modules):
+            for target, info in zip(targets, infos, strict=True):
+                with tensors.evaluating(info.device):
+                    originals.append(tensors.snapshot(target))
+            write(values)
+            tensors.after_update(weights)
+            tensors.after_write(buffers)
         del values
         yield
-    finally:
-        with Uninterrupted():
-            write(originals)
-            tensors.after_write(weights)  # A constraint applied to them a second time could move them.

@@ -52,7 +52,9 @@ class PassesOnDevices(Passes):
         counts = shares if is_mean else [max(size, 1) for size in sizes]
         fractions = [count / sum(counts) for count in counts]
         factors = fractions if is_mean else shares
-        statistics = [each for module in objective.modules().values() for each in backend.running_statistics(module)]
+        statistics = [
+            each for module in objective.used_modules().values() for each in backend.running_statistics(module)
+        ]
         before, moved, results = list(map(tensors.snapshot, statistics)), [], []
         runs = [super().differentiate, *(each.differentiate for each in self._others)]
         for index, (own_args, own_kwargs) in enumerate(calls):

@@ -10,9 +10,9 @@ import numpy as np
 from unistep._communication.buckets import Sum
 from unistep._communication.wire import Wire, digest
 from unistep._engines.placement import describe_gradient
-from unistep._steps.shadows import widened
 from unistep.backends._backend import Backend, Gradients
 from unistep.backends._tensors import Tensor, TensorInfo
+from unistep.optimizers._shadows import widened
 
 # A weight's sum is of the highest kind that any rank has.
 _NONE, _SPARSE, _DENSE = range(3)

@@ -112,7 +112,9 @@ class Replicas(Ranks):
     def after_update(self, step: TrainOneStep) -> None:
         objective, window = step._objective, step._window
         backend = objective.backend
-        found = (tensor for module in objective.modules().values() for tensor in backend.running_statistics(module))
+        found = (
+            tensor for module in objective.used_modules().values() for tensor in backend.running_statistics(module)
+        )
         if statistics := list({backend.tensors.identity(tensor): tensor for tensor in found}.values()):
             buckets.average(self._wire, backend.tensors, statistics, window.own_share / window.total_share)
 

@@ -61,7 +61,9 @@ class Wrapped(Replicas):
         super().after_update(step)
         backend = step._objective.backend
         averaged = {
-            id(each) for module in step._objective.modules().values() for each in backend.running_statistics(module)
+            id(each)
+            for module in step._objective.used_modules().values()
+            for each in backend.running_statistics(module)
         }
         infos = ((each, backend.tensors.describe(each)) for each in self._wrapping.copied_buffers())
         if others := [each for each, info in infos if id(each) not in averaged and not (info.obstacle or info.defect)]:

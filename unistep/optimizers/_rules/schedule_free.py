@@ -66,3 +66,9 @@ class ScheduleFreeAdamW(AveragingOptimizer):
 
     def average(self, weight: Value, state: State) -> Value:
         return weight + (1 - 1 / state.mixture) * (state.iterate - weight)
+
+    def _averaging_rate(self, step: int) -> float:
+        # z's share in x, with the sum of the shares taken as an integral.
+        warm, power = min(step, self.warmup_steps), self.weight_lr_power
+        share = min(1, (self.r + 1) / (step - warm * (warm / step) ** self.r * power / (self.r + power + 1)))
+        return float(share / (1 - self.beta_1 + self.beta_1 * share))

@@ -43,33 +43,37 @@ class Shadows:
         self._last: tuple[Sequence[Tensor], Callable[[], bool]] = ((), lambda: True)
 
     def __getstate__(self) -> object:
-        return self.backend, self.leader, list(self.by_identity.values())  # Copied weights have new identities.
+        # Copied weights have new identities.
+        return self.backend, self.leader, [(shadow, self.name(shadow.weight)) for shadow in self.by_identity.values()]
 
-    def __setstate__(self, state: tuple[Backend, Optimizer | None, list[Shadow]]) -> None:
-        self.backend, self.leader, self._names = state[0], state[1], {}
-        self.by_identity = {self.backend.tensors.identity(shadow.weight): shadow for shadow in state[2]}
+    def __setstate__(self, state: tuple[Backend, Optimizer | None, list[tuple[Shadow, str]]]) -> None:
+        self.backend, self.leader, named = state
+        self.by_identity = {self.backend.tensors.identity(shadow.weight): shadow for shadow, _ in named}
+        self._names = {key: name for key, (_, name) in zip(self.by_identity, named, strict=True)}
         self._forget()
 
-    def track(self, infos: Sequence[WeightInfo]) -> dict[int, int]:
+    def track(self, infos: Sequence[WeightInfo], *, replaced: bool = False) -> dict[int, int]:
         """Take the names of all of a step's weights, and let go of those that it no longer has.
 
         Moving a model can replace its weights, which then hand their shadows on. Gives their heirs' identities.
+        With `replaced`, any tensor that has taken another's name is its heir.
         """
         tensors, old_names, heirs = self.backend.tensors, self._names, {}
         self._names = {tensors.identity(info.weight): info.name for info in infos}
         new = {i.name: i.weight for i in infos if i.name and tensors.identity(i.weight) not in self.by_identity}
-        for key in self.by_identity.keys() - self._names.keys():
+        for key in (gone := self.by_identity.keys() - self._names.keys()):
             shadow, heir = self.by_identity[key], new.get(old_names.get(key, ""))
-            if heir is not None and tensors.describe(heir).is_moved(tensors.describe(shadow.weight)):
+            if heir is not None and (replaced or tensors.describe(heir).is_moved(tensors.describe(shadow.weight))):
                 heirs[key] = tensors.identity(heir)
                 self.by_identity[heirs[key]] = shadow._replace(weight=heir)
-        self.keep_only(self._names.keys())
+        self.keep_only(self._names.keys(), are_handed_on=replaced and len(heirs) == len(gone))
         return heirs
 
-    def keep_only(self, identities: Set[int]) -> None:
+    def keep_only(self, identities: Set[int], *, are_handed_on: bool = False) -> None:
         if self.by_identity.keys() - identities:
             self.by_identity = {key: shadow for key, shadow in self.by_identity.items() if key in identities}
-            self._forget()
+            if not are_handed_on:  # A buffer may be replaced in every pass, which must not cost a new plan.
+                self._forget()
 
     def name(self, weight: Tensor) -> str:
         return self._names.get(self.backend.tensors.identity(weight), "")

@@ -1,0 +1,114 @@
+"""Lines a file up with a step where the two do not know the same models.
+
+A step may have come by a model only through its function, which a file of another program need not have done.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from unistep._checkpoint import divided, transfer
+from unistep._checkpoint.file import Contents
+from unistep._checkpoint.model import MODELS, OTHER, ModelTensors
+from unistep.backends._backend import Backend, Module
+from unistep.backends._wrapping import _all_objects
+
+
+class Aligned(NamedTuple):
+    contents: Contents
+    model: ModelTensors  # What the file can fill, under the file's names.
+    is_renamed: bool  # Whether those differ from the model's own.
+    lacking: list[str]  # What the file has no values for.
+    spare: list[str]  # What the file has of models that only its own loss used.
+
+
+def aligned(contents: Contents, model: ModelTensors, narrower: Callable[[], Iterable[ModelTensors]]) -> Aligned:
+    """`narrower` gives the step's tensors as they are named when fewer of its models are known."""
+    theirs, ours = _others(_outline_of_file(contents)), _others(_outline_of_model(model))
+    unmatched = tuple(prefix for prefix in theirs | ours if theirs.get(prefix) != ours.get(prefix))
+    spare = [name for name in _outline_of_file(contents) if name.startswith(unmatched)]
+    if any(prefix in theirs for prefix in unmatched):
+        contents = divided.without(contents, lambda name: name.startswith(unmatched))
+    view = model.without(unmatched)
+    renamed = None if _names(contents) == view.named().keys() else _saved_view(contents, view, narrower)
+    view, identity = renamed or view, model.backend.tensors.identity
+    covered = set(map(identity, view.named().values()))
+    lacking = [name for name, info in (model.weights | model.buffers).items() if identity(info.weight) not in covered]
+    return Aligned(contents, view, renamed is not None, lacking, [name for name in spare if name not in lacking])
+
+
+def live_holders(contents: Contents, backend: Backend, known: Iterable[str], strays: set[int]) -> list[Module]:
+    """The models that the saved run had and that hold these weights, such as one that comes only as an argument."""
+    prefixes = [prefix for prefix in contents.manifest.get(MODELS, ()) if not prefix.startswith(OTHER)]
+    if not (strays and set(prefixes).difference(known)):
+        return []
+    saved, holders = _names(contents), []
+    with warnings.catch_warnings():  # A deprecated object may warn when it is asked for its class.
+        warnings.simplefilter("ignore")
+        modules = list(_live_modules(backend))
+    for module in modules:
+        try:
+            weights, buffers = backend.weights(module), backend.buffers(module)
+        except Exception:  # It may be half made, or no model of this program's.
+            continue
+        if any(backend.tensors.identity(info.weight) in strays for info in weights):
+            names = [*(info.name for info in weights), *buffers]
+            holders += [module] if any(all(p + name in saved for name in names) for p in prefixes) else []
+    return holders
+
+
+def with_optimizer_names(saved: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """A manifest's `step`, with the state under `names`, which has the optimizer's name for each saved weight."""
+    new = {theirs: names[name] for name, theirs in saved["names"].items() if name in names}
+    weights = {new.get(name, name): state for name, state in saved["optimizer"]["weights"].items()}
+    return {**saved, "names": {**saved["names"], **names}, "optimizer": {**saved["optimizer"], "weights": weights}}
+
+
+def _saved_view(
+    contents: Contents, model: ModelTensors, narrower: Callable[[], Iterable[ModelTensors]]
+) -> ModelTensors | None:
+    """The view that the saved run had, if it knew fewer models. A mapping may be what pairs their names."""
+    manifest = contents.manifest
+    if any(not prefix.startswith(OTHER) for prefix in manifest.get(MODELS, ())):
+        return None
+    saw_layers = any(layer["kind"] for layer in manifest["layers"].values()) or bool(manifest["buffers"])
+    views = [view for view in narrower() if view.modules.keys() != model.modules.keys()]
+    exact = (view for view in views if view.named().keys() == _names(contents) and (view.modules or not saw_layers))
+    loosely = None if saw_layers or not views or views[0].modules else views[0]
+    return next(exact, loosely)
+
+
+def _live_modules(backend: Backend) -> Iterable[Module]:
+    is_module: dict[type, bool] = {}
+    for thing in _all_objects():
+        if (kind := type(thing)) not in is_module:
+            try:
+                is_module[kind] = kind.__module__ not in ("builtins", "weakref") and backend.is_module(thing)
+            except Exception:  # A proxy can run any code, and a backend refuses some models.
+                is_module[kind] = False
+        if is_module[kind]:
+            yield thing
+
+
+def _names(contents: Contents) -> set[str]:
+    return set(_outline_of_file(contents))
+
+
+def _outline_of_file(contents: Contents) -> dict[str, object]:
+    stored = contents.section("weights") | contents.section("buffers")
+    return {name: (each.dtype, each.shape) for name, each in stored.items()}
+
+
+def _outline_of_model(model: ModelTensors) -> dict[str, object]:
+    tensors = model.backend.tensors
+    return {n: transfer.as_stored(tensors.describe(each)) for n, each in model.named().items() if n.startswith(OTHER)}
+
+
+def _others(outline: Mapping[str, object]) -> dict[str, dict[str, object]]:
+    """By prefix, the models that a loss uses and does not train."""
+    found: dict[str, dict[str, object]] = {}
+    for name in (name for name in outline if name.startswith(OTHER)):
+        found.setdefault(f"{name.partition('.')[0]}.", {})[name] = outline[name]
+    return found

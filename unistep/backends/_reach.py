@@ -1,0 +1,407 @@
+"""Finds the models, or the variables, that a function can get at, without running any of its code."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import dis
+import enum
+import functools
+import itertools
+import sys
+import sysconfig
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from operator import is_
+from typing import Any, NamedTuple
+
+from unistep.backends._compilers import nested_code
+
+FRAMEWORKS = frozenset(
+    {"torch", "tensorflow", "keras", "tf_keras", "tensorlayerx", "paddle", "mindspore", "jax", "jaxlib", "flax"}
+)
+_UNREAD = frozenset({*sys.stdlib_module_names, *FRAMEWORKS, "numpy", "unistep"})  # Their code is not read.
+_UNOPENED = frozenset({*sys.stdlib_module_names, "numpy", "jax", "jaxlib"}) - {"types"}  # Even by a thorough search.
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
+_CODE = (types.FunctionType, types.MethodType, functools.partial, functools.partialmethod, weakref.ref)
+_DESCRIPTORS = (property, functools.cached_property, staticmethod, classmethod)
+_OPAQUE = (str, enum.Enum, types.BuiltinFunctionType, *weakref.ProxyTypes)
+# What Python or a framework calls, though no code names it.
+_IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__iter__", "__enter__", "forward", "call", "construct")
+
+
+class _Kind(enum.Enum):
+    LEAF = enum.auto()  # A number, a tensor, or anything else that leads nowhere.
+    GOAL = enum.auto()
+    CONTAINER = enum.auto()
+    OBJECT = enum.auto()
+    CALLABLE = enum.auto()
+    NAMESPACE = enum.auto()  # A class or a Python module.
+
+
+class _Effort(NamedTuple):
+    """How closely data is looked at. No limit depends on its size, so that a data set costs nothing."""
+
+    whole: int  # A container of up to this many items is seen whole.
+    sampled: int  # A longer one is judged by an item of each type among this many, and by its last.
+    visits: int  # The most containers and objects to open.
+
+
+_SEARCHING, _CHECKING = _Effort(128, 2048, 2048), _Effort(16, 16, 32)
+_MOST_WATCHED = 256  # Of the variables that hold mere data.
+
+
+class Search:
+    """Follows closures, globals, defaults, partials, methods, containers, and the attributes that the code names.
+
+    Args:
+        is_goal: Whether to list a thing in `found`. It is asked once for each type.
+        is_leaf: Whether a thing is not worth looking into. It too is asked once for each type.
+        thorough: Follow every attribute, also those of the goals. Such a search cannot tell when it is out of date.
+    """
+
+    def __init__(self, is_goal: Callable[[Any], bool], is_leaf: Callable[[Any], bool], thorough: bool = False) -> None:
+        self.found: list[Any] = []  # In an order that follows from the code, and not from its variables' names.
+        self._is_goal, self._is_leaf, self._thorough = is_goal, is_leaf, thorough
+        self._kinds: dict[type, _Kind] = {}
+        self._leaves: set[type] = set()
+        self._seen: dict[int, Any] = {}
+        self._pending: collections.deque[Any] = collections.deque()
+        self._unordered: list[Any] = []  # The items of sets. They come last, so that another route gives their order.
+        self._classes: set[type] = set()
+        self._holders: list[tuple[Any, set[str]]] = []  # Each with the attributes that have been followed.
+        self._names = dict.fromkeys(_IMPLICIT)
+        self._library_names: dict[str, None] = {}
+        self._computes_names = False
+        self._home = ""  # The package of the first function, which is the user's even if it is installed.
+        self._references: list[Callable[[], Any]] = []
+        self._referents: list[Any] = []
+        self._sized: list[Any] = []
+        self._sizes: list[int] = []
+        self._data: list[Callable[[], Any]] = []
+
+    def follow(self, *roots: object) -> None:
+        self._pending.extend(roots)
+        while self._pending or self._follow_attributes() or self._follow_sets():
+            self._visit(self._pending.popleft())
+
+    def follow_code_of(self, layers: Iterable[Any]) -> None:
+        """What the layers of a goal reach through their methods, and through functions that they hold."""
+        for layer in layers:
+            if self._is_users(type(layer).__module__):
+                self._add_class(type(layer))
+            self._pending.extend(value for value in _attributes(layer).values() if type(value) in _CODE)
+        self.follow()
+
+    def follow_attributes_of(self, thing: Any) -> None:
+        """All of them, as for an object whose code is ours."""
+        self._seen[id(thing)] = thing
+        self._add_class(type(thing))
+        self._visit_items(vars(thing))
+        self.follow()
+
+    def is_current(self) -> bool:
+        """Whether a new search would find the same. This runs on every step, and mostly compares identities."""
+        return (
+            list(map(len, self._sized)) == self._sizes
+            and all(map(is_, [read() for read in self._references], self._referents))
+            and not self.beyond_data([read() for read in self._data])
+        )
+
+    def beyond_data(self, values: Iterable[Any]) -> list[Any]:
+        """Those of `values` that may lead to a goal, at a glance."""
+        leaves, budget = self._leaves, iter(range(_CHECKING.visits))
+        return [each for each in values if type(each) not in leaves and not self._looks_like_data(each, budget)]
+
+    def _looks_like_data(self, value: Any, budget: Iterator[int]) -> bool:
+        for thing, kind in self._contents(value, _CHECKING, budget):
+            is_new_class = type(thing) not in self._classes and self._is_users(type(thing).__module__)
+            if kind is _Kind.GOAL or kind is _Kind.CALLABLE or is_new_class:
+                return False
+        return True
+
+    def _kind(self, thing: Any) -> _Kind:
+        if (kind := self._kinds.get(type(thing))) is None:
+            kind = self._kinds[type(thing)] = self._classify(thing, type(thing))
+            if kind is _Kind.LEAF:
+                self._leaves.add(type(thing))
+        return kind
+
+    def _classify(self, thing: Any, kind: type) -> _Kind:
+        if issubclass(kind, (*_OPAQUE, Search)):
+            return _Kind.LEAF
+        if issubclass(kind, type | types.ModuleType):
+            return _Kind.NAMESPACE
+        if issubclass(kind, (*_CODE, *_DESCRIPTORS)):
+            return _Kind.CALLABLE
+        if self._is_goal(thing):
+            return _Kind.GOAL
+        if self._is_leaf(thing):
+            return _Kind.LEAF
+        if callable(thing):
+            return _Kind.CALLABLE
+        if issubclass(kind, _CONTAINERS):
+            return _Kind.CONTAINER
+        return (
+            _Kind.OBJECT if any("__dict__" in vars(k) or "__slots__" in vars(k) for k in kind.__mro__) else _Kind.LEAF
+        )
+
+    def _contents(self, value: Any, effort: _Effort, budget: Iterator[int]) -> Iterator[tuple[Any, _Kind]]:
+        """`value` and a sample of what it holds, nearest first and without the leaves, while `budget` lasts."""
+        queue, seen = [value], {id(value)}
+        for thing in queue:
+            if (kind := self._kind(thing)) is _Kind.LEAF or kind is _Kind.NAMESPACE:
+                continue
+            yield thing, kind
+            if kind is not _Kind.GOAL and next(budget, None) is not None:
+                items = _sample(thing if issubclass(type(thing), _CONTAINERS) else _attributes(thing), effort)
+                if not self._leaves.issuperset(map(type, items)):
+                    queue += [item for item in items if id(item) not in seen]
+                    seen.update(map(id, items))
+
+    def _is_data(self, value: Any) -> bool:
+        """Whether it holds no goal and nothing to call. The methods of what it holds can still use a global."""
+        budget = iter(range(_SEARCHING.visits))
+        for thing, kind in self._contents(value, _SEARCHING, budget):
+            if kind is _Kind.GOAL or kind is _Kind.CALLABLE:
+                return False
+            self._add_class(type(thing))
+        return next(budget, None) is not None
+
+    def _add(self, read: Callable[[], Any]) -> None:
+        """Follow a variable, and watch it. Data is not kept, so that it can be replaced, and freed, at no cost."""
+        value = read()
+        if self._thorough or self._kind(value) is _Kind.NAMESPACE:
+            self._pending.append(value)
+        elif not self._is_data(value):
+            self._pending.append(value)
+            self._references.append(read)
+            self._referents.append(value)
+        elif len(self._data) < _MOST_WATCHED:
+            self._data.append(read)
+
+    def _watch_size(self, container: Any) -> None:
+        self._sized.append(container)
+        self._sizes.append(len(container))
+
+    def _visit(self, thing: Any) -> None:
+        if (kind := self._kind(thing)) is _Kind.LEAF or id(thing) in self._seen:
+            return
+        self._seen[id(thing)] = thing
+        if kind is _Kind.GOAL:
+            self.found.append(thing)
+            if not self._thorough or self._is_leaf(thing):
+                return
+        if kind is _Kind.NAMESPACE:
+            self._visit_namespace(thing)
+        elif isinstance(thing, types.FunctionType):
+            self._visit_function(thing)
+        elif isinstance(thing, (*_CODE, *_DESCRIPTORS)):
+            self._pending.extend(_wrapped_by(thing))
+        else:
+            self._visit_object(thing)
+
+    def _visit_namespace(self, thing: Any) -> None:
+        if isinstance(thing, type):
+            self._add_class(thing)
+            if self._is_users(thing.__module__):
+                self._pending.append(vars(thing).get("__init__"))
+        elif self._is_users(vars(thing).get("__name__", "")):
+            self._holders.append((thing, set()))
+
+    def _add_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if base not in self._classes:
+                self._classes.add(base)
+                if _package(base.__module__) not in _UNREAD:
+                    self._holders.append((base, set()))
+
+    def _visit_object(self, thing: Any) -> None:
+        if isinstance(thing, _CONTAINERS):
+            self._visit_items(thing)
+        elif isinstance(thing, collections.UserDict | collections.UserList):
+            self._visit_items(thing.data)
+        package = _package(type(thing).__module__)
+        if callable(thing) and package in _UNREAD and self._kind(thing) is not _Kind.GOAL:
+            self._pending.append(getattr(thing, "__wrapped__", None))  # As from `jit`, or from `lru_cache`.
+        self._add_class(type(thing))
+        if type(thing) not in _CONTAINERS:
+            if package == "unistep" and not self._thorough:
+                self._visit_items(_attributes(thing))
+            self._holders.append((thing, set()))
+            self._watch_size(_own_dict(thing))
+
+    def _visit_items(self, container: Any) -> None:
+        is_mapping = isinstance(container, dict | types.MappingProxyType)
+        if len(container) > _SEARCHING.whole and not any(map(self._is_used, sample := _sample(container, _SEARCHING))):
+            self._pending.extend(sample)
+            return
+        self._watch_size(container)
+        if isinstance(container, set | frozenset):
+            self._unordered.extend(container)
+            return
+        # The base class's own access, since a subclass's could run any code.
+        base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
+        for key in list(base.keys(container)) if is_mapping else range(len(container)):
+            self._add(functools.partial(base.get if is_mapping else base.__getitem__, container, key))
+
+    def _is_used(self, item: Any) -> bool:
+        """Whether an item shows that its container is no data set."""
+        kinds = (kind for _, kind in self._contents(item, _SEARCHING, iter(range(_CHECKING.visits))))
+        return self._kind(item) is _Kind.CALLABLE or _Kind.GOAL in kinds
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        module = function.__globals__.get("__name__", "")
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        if _package(module) in _UNREAD:
+            self._pending.extend((*map(_cell_contents, cells.values()), *defaults, *vars(function).values()))
+            return
+        self._home = self._home or _package(module)
+        uses, is_users = _uses(function.__code__), self._is_users(module)
+        for name, is_global in uses.variables:
+            if not is_global and name in cells:
+                self._add(functools.partial(_cell_contents, cells.pop(name)))
+            # A library's globals would lead through all of it.
+            elif is_global and is_users and (name in function.__globals__ or not hasattr(builtins, name)):
+                self._add(functools.partial(function.__globals__.get, name))
+        for value in (*map(_cell_contents, cells.values()), *defaults, *vars(function).values()):
+            self._add_constant(value)
+        (self._names if is_users else self._library_names).update(dict.fromkeys(uses.attributes))
+        self._computes_names |= is_users and uses.computes_names
+
+    def _add_constant(self, value: Any) -> None:
+        if self._kind(value) is not _Kind.LEAF:
+            self._add(lambda: value)
+
+    def _follow_attributes(self) -> bool:
+        """Any name in the code may be read from any object. Gives whether that has led to something new."""
+        for holder, followed in self._holders:
+            attributes = _attributes(holder)
+            for name in self._wanted(holder, attributes):
+                if name in attributes and name not in followed:
+                    followed.add(name)
+                    if isinstance(holder, type) and self._kind(attributes[name]) is _Kind.CALLABLE:
+                        self._pending.append(attributes[name])  # A method, which is not worth watching.
+                    elif name in _own_dict(holder):
+                        self._add(functools.partial(vars(holder).get, name))
+                    else:
+                        self._add(_slot_reader(holder, name))
+        return bool(self._pending)
+
+    def _wanted(self, holder: Any, attributes: dict[str, Any]) -> list[str]:
+        if isinstance(holder, types.ModuleType):
+            return list(self._names)
+        is_class = isinstance(holder, type)
+        modules = [holder.__module__] if is_class else [base.__module__ for base in type(holder).__mro__]
+        is_users = self._is_users(modules[0])
+        if self._thorough and (is_users or not (is_class or _package(modules[0]) in _UNOPENED)):
+            return list(attributes)
+        has_library = any(_package(each) not in _UNREAD and not self._is_users(each) for each in modules)
+        others = attributes if self._computes_names and not is_class else ()
+        return [*self._names, *(self._library_names if has_library or is_class else ()), *others]
+
+    def _follow_sets(self) -> bool:
+        self._pending.extend(self._unordered)
+        self._unordered.clear()
+        return bool(self._pending)
+
+    def _is_users(self, module: str) -> bool:
+        package = _package(module)
+        return package not in _UNREAD and (package == self._home or not _is_installed(module))
+
+
+class _Uses(NamedTuple):
+    """What some code reads, in order."""
+
+    variables: tuple[tuple[str, bool], ...]  # Each with whether it is a global.
+    attributes: tuple[str, ...]  # With the strings that may name one.
+    computes_names: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _uses(code: types.CodeType) -> _Uses:
+    variables: dict[tuple[str, bool], None] = {}
+    attributes: dict[str, None] = {}
+    for instruction in itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code))):
+        operation, value = instruction.opname, instruction.argval
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+            variables[value, operation != "LOAD_DEREF"] = None
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST") and isinstance(value, str):
+            attributes[value] = None
+    attributes.pop("__init__", None)  # Through `super()`, it would bring in the constructor of every object.
+    computes_names = "__dict__" in attributes or not variables.keys().isdisjoint({("getattr", True), ("vars", True)})
+    return _Uses(tuple(variables), tuple(attributes), computes_names)
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_installed(module: str) -> bool:
+    return str(getattr(sys.modules.get(module), "__file__", None)).startswith(_LIBRARIES)
+
+
+def _wrapped_by(thing: Any) -> tuple[Any, ...]:
+    if isinstance(thing, types.MethodType):
+        return thing.__self__, thing.__func__
+    if isinstance(thing, functools.partial | functools.partialmethod):
+        return thing.func, *thing.args, *thing.keywords.values()
+    if isinstance(thing, weakref.ref):
+        return (thing(),)
+    if isinstance(thing, property):
+        return (thing.fget,)
+    return (thing.func if isinstance(thing, functools.cached_property) else thing.__func__,)
+
+
+def _cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return None
+
+
+def _own_dict(thing: Any) -> dict[str, Any]:
+    kind: Any = type(thing)
+    return getattr(thing, "__dict__", {}) if _has_dict(kind) else {}
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    kind: Any = type(thing)
+    own, slots = _own_dict(thing), _slots(kind)
+    return {**own, **{name: _slot_reader(thing, name)() for name in slots}} if slots else own
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_dict(kind: type) -> bool:
+    return any("__dict__" in vars(base) for base in kind.__mro__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> tuple[str, ...]:
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return tuple(name for items in members for name, value in items if isinstance(value, types.MemberDescriptorType))
+
+
+def _slot_reader(thing: Any, name: str) -> Callable[[], Any]:
+    def read() -> Any:
+        try:
+            return object.__getattribute__(thing, name)
+        except AttributeError:
+            return None
+
+    return read
+
+
+def _sample(container: Any, effort: _Effort) -> list[Any]:
+    base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
+    values: Any = base.values(container) if base is dict or base is types.MappingProxyType else None
+    items = list(itertools.islice(base.__iter__(container) if values is None else values, effort.sampled + 1))
+    if len(items) <= effort.whole:
+        return items
+    last = reversed(values) if values is not None else () if base in (set, frozenset) else reversed(container)
+    return [items[0], *dict(zip(map(type, items), items, strict=True)).values(), *itertools.islice(last, 1)]
