@@ -26,7 +26,7 @@ class WithGrad:
         has_aux: The loss comes as `(loss, aux)`.
         training: Run the network in training mode. False leaves its mode alone.
 
-    An unused or frozen weight's gradient is None; on MindSpore an unused weight's is zeros.
+    An unused or frozen weight's gradient is None.
     """
 
     def __init__(

@@ -96,10 +96,11 @@ class Likeness:
         """Each weight's group, and any state that it brings from elsewhere, as from training on each rank alone."""
         planner, tensors, facts = step.optimizer._planner, model.backend.tensors, {}
         names = {tensors.identity(info.weight): name for name, info in model.weights.items()}
-        for member, group in planner.groups(step.optimizer, planner.roster).items():
+        for member, (groups, attributes) in planner.combinations(step.optimizer, planner.roster).items():
             if (key := tensors.identity(member.weight)) not in names:
                 continue
-            facts[f"The group of {names[key]!r}"] = f"groups.{group - 1}" if group else "none"
+            facts[f"The group of {names[key]!r}"] = ", ".join(f"groups.{index}" for index in groups) or "none"
+            facts[f"What {names[key]!r} says of its own training"] = repr(attributes)
             if member.clock.step and key not in self._shared and planner.sharding is None:
                 arrays = (np.ascontiguousarray(member.array(tensors, entry)) for entry in sorted(member.state))
                 marks = [zlib.crc32(array.data) for array in arrays], sorted(member.clock.scalars.items())
