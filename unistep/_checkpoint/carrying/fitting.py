@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unistep import _checks
 from unistep._checkpoint import transfer
@@ -13,6 +13,7 @@ from unistep._checkpoint.carrying.sides import Side
 from unistep._checkpoint.carrying.translation import Translation
 from unistep._checkpoint.file import Contents
 from unistep._errors import CheckpointError, some
+from unistep.backends._layers import COUNTER
 
 if TYPE_CHECKING:
     from unistep._checkpoint.model import ModelTensors
@@ -36,7 +37,8 @@ class Fit:
     def __call__(self, contents: Contents, model: ModelTensors, names: Mapping[str, str] | None = None) -> Fitted:
         """With `names`, the optimizer's for the model's weights, it fits the rest of the run too."""
         manifest, backend = contents.manifest, model.backend
-        if manifest["backend"] == backend.name and self._instructions == Instructions():
+        is_plain = manifest["backend"] == backend.name and self._instructions == Instructions()
+        if is_plain and not _is_spelled_otherwise(manifest, model):
             return Fitted(contents, model, [], [])
         model.require_built()
         saved_shapes = {name: each.shape for title in model.sections for name, each in contents.section(title).items()}
@@ -57,3 +59,20 @@ class Fit:
         translated = Contents(manifest | {"step": step}, translation.tensors)
         model = model._replace(weights=kept["weights"], buffers=kept["buffers"])
         return Fitted(translated, model, sorted(matching.not_carried), list(dict.fromkeys(matching.differences)))
+
+
+def _is_spelled_otherwise(manifest: Mapping[str, Any], model: ModelTensors) -> bool:
+    """Whether the file has this model's layers as another library on the same framework names their weights."""
+    if not model.weights or model.weights.keys() <= manifest["weights"].keys():
+        return False
+    theirs, ours = (
+        {
+            (path, layer["kind"], part)
+            for path, layer in each["layers"].items()
+            for parts in layer["parts"].values()
+            for part in parts
+            if part != COUNTER
+        }
+        for each in (manifest, model.manifest())
+    )
+    return theirs == ours and all(kind for _, kind, _ in ours)
