@@ -26,7 +26,7 @@ FENCED = re.compile(r"^ *```(.*)\n((?:.*\n)*?) *```$", re.MULTILINE)
 EXCERPT = re.compile(r"# From (examples/\w+\.py)\n")
 NOT_RUN = re.compile(r"# Needs a (GPU|launcher)\b")
 FRAMEWORKS = {name: name for name in ("torch", "tensorflow", "paddle", "mindspore", "jax")}
-FRAMEWORKS |= {"keras": "tensorflow", "flax": "jax", "optax": "jax"}
+FRAMEWORKS |= {"keras": "tensorflow", "tensorlayerx": "tensorflow", "flax": "jax", "optax": "jax"}
 
 
 @functools.cache

@@ -36,6 +36,7 @@ class _Library(NamedTuple):
 # By package. The folder has the same name, after an underscore.
 _LIBRARIES = {
     "keras": _Library("Keras", ("tensorflow", "torch", "jax"), "KERAS_BACKEND", lambda keras: keras.backend.backend()),
+    "tensorlayerx": _Library("TensorLayerX", ("tensorflow", "torch"), "TL_BACKEND", lambda tlx: tlx.BACKEND),
 }
 # The methods whose first argument is a model.
 _OF_ONE_MODEL = (

@@ -1,0 +1,113 @@
+"""TensorLayerX's layers, for a checkpoint that goes to or comes from another framework."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorlayerx as tlx
+from tensorlayerx import nn
+
+from unistep.backends import _layers, _libraries, _registry
+from unistep.backends._backend import Module, normalizes
+from unistep.backends._layers import GATES, Facts, Link, Piece
+from unistep.backends._tensorlayerx import stock
+
+_KINDS = {
+    r"Linear": "dense",
+    r"(Group)?Conv\dd": "convolution",
+    r"ConvTranspose\dd": "transposed convolution",
+    r"Embedding": "embedding",
+    r"PRelu": "PReLU",
+}
+_PARTS = {
+    **dict.fromkeys(("weights", "filters", "embeddings", "gamma", "alpha"), "weight"),
+    **dict.fromkeys(("biases", "beta"), "bias"),
+    "moving_mean": "running_mean",
+    "moving_var": "running_var",
+}
+# Of the layers that are two convolutions: each tensor's part, and its convolution.
+_SEPARABLE = {
+    **dict.fromkeys(("filters", "depthwise_filters"), ("weight", ".depthwise")),
+    **dict.fromkeys(("point_filter", "pointwise_filters"), ("weight", ".pointwise")),
+    "b": ("bias", ".pointwise"),
+}
+_ROLES = {"q": "query", "k": "key", "v": "value", "out": "output"}
+_RECURRENT = re.compile(r"(weight|bias)_(ih|hh)(?:\.(\d+))?")
+_KEEPS = re.compile(r"PRelu|Hardswish|HardSigmoid|HardTanh|ZeroPad\dd|(Up|Down)Sampling2d")
+# On TensorFlow, a bidirectional layer reverses the batch instead of time, and attention has another scale.
+_AS_ON_TENSORFLOW = " as TensorLayerX computes it on TensorFlow" * stock.ON_TENSORFLOW
+
+
+def named(module: Module) -> dict[str, Module]:
+    if not stock.ON_TENSORFLOW:
+        models: Any = _libraries.serving(_registry.load("torch"), module)
+        return dict(models.layers(module))
+    found: dict[str, Module] = {}
+    for prefix, part in importlib.import_module("unistep.backends._tensorlayerx.tree").parts(module):
+        inner = {"": part} if stock.is_layer(part) else _native().named(part)
+        found |= {(prefix + path).removesuffix("."): layer for path, layer in inner.items()}
+    return found
+
+
+def piece(layer: Module, name: str) -> Piece | None:
+    if not stock.is_layer(layer):
+        found: Piece | None = _native().piece(layer, name)
+        return found
+    kind = _layers.stock_name(layer, stock.PACKAGE)
+    if (cell := kind.removesuffix("Cell")) in GATES and (match := _RECURRENT.fullmatch(name)):
+        return _of_recurrent(layer, cell, *match.groups())
+    if kind == "MultiheadAttention" and (match := re.fullmatch(r"(q|k|v|out)_(weight|bias)", name)):
+        return Piece(_layers.attention_kind(layer.num_heads) + _AS_ON_TENSORFLOW, (f"{_ROLES[match[1]]}.{match[2]}",))
+    if _is_separable(layer) and name in _SEPARABLE:
+        return Piece("convolution", _SEPARABLE[name][:1], _SEPARABLE[name][1])
+    return Piece(_kind(layer), (_PARTS[name],)) if _kind(layer) and name in _PARTS else None
+
+
+def facts(layer: Module) -> Facts:
+    if not stock.is_layer(layer):
+        found: Facts = _native().facts(layer)
+        return found
+    if _is_separable(layer) or _kind(layer).endswith("convolution"):
+        inputs = layer.in_channels or 0
+        outputs = getattr(layer, "out_channels", None) or inputs * layer.depth_multiplier
+        return Facts("convolves", layer.data_format == "channels_last", inputs, outputs)
+    name = type(layer).__name__ if _layers.is_stock(layer, stock.PACKAGE) else ""
+    if name == "Reshape":
+        return Facts("flattens" if len(layer.shape) == 2 else "unflattens")
+    return Facts("keeps") if _KEEPS.fullmatch(name) else _layers.common_facts(layer, stock.PACKAGE)
+
+
+def links(module: Module) -> Iterator[Link]:
+    def members(layer: Module) -> list[Module] | None:
+        is_sequence = isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward
+        return list(layer.layer_list) if is_sequence else None
+
+    return _layers.sequence_links(named(module).values(), members)
+
+
+def _native() -> Any:
+    """The framework's own part, for its layers among TensorLayerX's."""
+    return importlib.import_module(f"unistep.backends._{tlx.BACKEND}.layers")
+
+
+def _kind(layer: Module) -> str:
+    name = _layers.stock_name(layer, stock.PACKAGE)
+    found = (kind for pattern, kind in _KINDS.items() if re.fullmatch(pattern, name))
+    return "normalisation" if normalizes(layer) else next(found, "")
+
+
+def _is_separable(layer: Module) -> bool:
+    return isinstance(layer, nn.DepthwiseConv2d | nn.SeparableConv1d | nn.SeparableConv2d)
+
+
+def _of_recurrent(layer: Module, cell: str, role: str, side: str, index: str | None) -> Piece:
+    """A list holds one tensor for each direction of each layer."""
+    is_bidirectional = getattr(layer, "bidirectional", False)
+    depth, is_reverse = divmod(int(index or 0), 1 + is_bidirectional)
+    parts = _layers.gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{role}", GATES[cell])
+    return Piece(
+        cell + _AS_ON_TENSORFLOW * is_bidirectional, parts, f".l{depth}" * bool(depth) + ".reverse" * is_reverse
+    )

@@ -1,0 +1,166 @@
+"""TensorLayerX's modules on TensorFlow, where they are plain Python objects that hold variables.
+
+A Keras model or a `tf.Module` can hold them, or be held by one. The backend itself answers for that part.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+from tensorlayerx import nn
+
+from unistep._errors import UnsupportedError
+from unistep.backends._aliases import merged, prefixed, with_aliases
+from unistep.backends._backend import Caster, LateNames, Module, RandomSource, Statistics, WeightInfo, normalizes
+from unistep.backends._tensorflow import TensorFlowBackend
+from unistep.backends._tensorflow.copies import Copies
+from unistep.backends._tensorflow.tensors import unwrap
+from unistep.backends._tensorlayerx import dropout, modes, stock, tree
+from unistep.backends._tensorlayerx.compiling import Compiler
+from unistep.backends._tensors import Tensor
+
+_BACKEND = TensorFlowBackend()
+
+
+class _Copies(Copies):
+    holders = (tf.Module, nn.Module)
+
+
+class Models(TensorFlowBackend):
+    copies = _Copies
+
+    def is_module(self, thing: object) -> bool:
+        return stock.is_layer(thing) or (isinstance(thing, tree.NATIVE) and any(tree.children(thing)))
+
+    def weights(self, module: Module) -> list[WeightInfo]:
+        parts = [(prefix, part, _own_infos(part)) for prefix, part in tree.parts(module)]
+        own = {id(part): infos for _, part, infos in parts}
+        infos = [prefixed(prefix, info) for prefix, _, infos in parts for info in infos]
+
+        def members(part: Module) -> Iterator[tuple[str, Any]]:
+            yield from ((info.name, info.weight) for info in own[id(part)])
+            yield from tree.children(part)
+
+        # A Lambda lists the weights of its function. If that is a model, it knows more of them.
+        infos.sort(key=lambda info: not info.from_layer)
+        return with_aliases(merged(infos, self.tensors.identity), module, members)
+
+    def trainable(self, module: Module) -> list[Tensor]:
+        return [info.weight for info in self.weights(module) if info.trainable]
+
+    def is_built(self, module: Module) -> bool:
+        own, native = _split([module])
+        return not any(map(stock.will_build, own)) and all(map(_BACKEND.is_built, native))
+
+    def training(self, module: Module) -> AbstractContextManager[Module]:
+        return _in_mode(module, True)
+
+    def predicting(self, module: Module) -> AbstractContextManager[Module]:
+        return _in_mode(module, False)
+
+    @contextlib.contextmanager
+    def penalties(self, modules: Sequence[Module], *args: Any, **kwargs: Any) -> Iterator[list[Tensor]]:
+        """It has none of its own. But this context surrounds every forward pass, even if the modes stay the user's."""
+        own, native = _split(modules)
+        if any(map(_has_mirrored_averages, own)):
+            raise UnsupportedError(
+                "TensorLayerX's BatchNorm cannot update its averages under a tf.distribute strategy. "
+                "Build the model outside the strategy's scope, and train on several processes with comm= instead."
+            )
+        of_native = _BACKEND.penalties(native, *args, **kwargs)
+        with modes.in_mode(own, None), dropout.from_generators(own), of_native as found:
+            yield found
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        parts = {above + prefix: part for above, module in modules.items() for prefix, part in tree.parts(module)}
+        native = {prefix: part for prefix, part in parts.items() if not stock.is_layer(part)}
+        return _BACKEND.random_sources(native) | dropout.sources(filter(stock.is_layer, parts.values()))
+
+    def unreadable_random_layers(self, module: Module) -> list[str]:
+        return [prefix.removesuffix(".") for prefix, part in tree.parts(module) if _draws_by_itself(part)]
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        raise UnsupportedError(
+            f"On TensorFlow, precision={dtype!r} is a policy of Keras layers, and TensorLayerX's layers have none. "
+            "Leave precision out, or run TensorLayerX on torch."
+        )
+
+    def computes_in_float16(self, module: Module) -> bool:
+        return any(map(_BACKEND.computes_in_float16, _split([module])[1]))
+
+    def remember_statistics(self, module: Module) -> Statistics:
+        parts = tree.parts(module)
+        own = {prefix: part for prefix, part in parts if stock.is_layer(part)}
+        native = {prefix: _BACKEND.remember_statistics(part) for prefix, part in parts if prefix not in own}
+        # A read shares the variable's buffer until the next write, so this copies nothing.
+        saved = {
+            prefix + name: (weight, unwrap(weight).read_value())
+            for prefix, layer in own.items()
+            for name, weight, trainable in tree.own_weights(layer)
+            if not (trainable or weight.dtype == tf.string)
+        }
+
+        def undo() -> None:
+            for weight, value in saved.values():
+                weight.assign(value)
+            for each in native.values():
+                each.undo()
+
+        def pairs() -> list[tuple[Tensor, Tensor]] | None:
+            found = [each.pairs and each.pairs() for each in native.values()]
+            return None if None in found else [*saved.values(), *(pair for each in found for pair in each or ())]
+
+        def values() -> dict[str, Tensor]:
+            found = {prefix + name: value for prefix, each in native.items() for name, value in each.values.items()}
+            return found | {name: value for name, (_, value) in saved.items()}
+
+        return stock.with_first_averages(Statistics(LateNames(values), undo, pairs), self.tensors, own.values())
+
+    def running_statistics(self, module: Module) -> list[Tensor]:
+        found = (info for info in self.weights(module) if not info.trainable and info.normalizes)
+        return [info.weight for info in found if unwrap(info.weight).dtype.is_floating]
+
+    def compiler(self) -> Compiler:
+        return Compiler()
+
+
+def _own_infos(part: Module) -> list[WeightInfo]:
+    if not stock.is_layer(part):
+        return _BACKEND.weights(part)
+    held = vars(part)["_params"]
+    return [
+        WeightInfo(name, each, stock.layout(part, name, tuple(each.shape)), normalizes(part), trainable, name in held)
+        for name, each, trainable in tree.own_weights(part)
+    ]
+
+
+def _split(modules: Iterable[Module]) -> tuple[list[Module], list[Module]]:
+    """The layers of TensorLayerX in these models, and their native parts."""
+    parts = {id(part): part for module in modules for _, part in tree.parts(module)}.values()
+    return list(filter(stock.is_layer, parts)), [part for part in parts if not stock.is_layer(part)]
+
+
+@contextlib.contextmanager
+def _in_mode(module: Module, training: bool) -> Iterator[Module]:
+    """In a model that is training already, a layer that the user has set to evaluate stays so."""
+    own, native = _split([module])
+    keeps = training and not modes.is_evaluating(module)
+    with modes.in_mode(own, None if keeps else training), contextlib.ExitStack() as stack:
+        enter = _BACKEND.training if training else _BACKEND.predicting
+        called = {id(part): stack.enter_context(enter(part)) for part in native}
+        yield called.get(id(module), module)
+
+
+def _draws_by_itself(part: Module) -> bool:
+    """These call TensorFlow's stateful random operations from inside their arithmetic."""
+    has_dropout = isinstance(part, nn.RNN | nn.LSTM | nn.GRU | nn.MultiheadAttention) and part.dropout > 0
+    return has_dropout or isinstance(part, nn.GaussianNoise)
+
+
+def _has_mirrored_averages(layer: Module) -> bool:
+    average = vars(layer)["_params"].get("moving_mean")
+    return isinstance(average, tf.distribute.DistributedValues) and isinstance(layer, nn.BatchNorm) and layer.is_train
