@@ -38,6 +38,9 @@ class Copies:
     def set_apart(self, weights: Sequence[Tensor]) -> None:
         """Make sure that autodiff can tell these copies from their originals."""
 
+    def share_hooks(self, original: Tensor, weight: Tensor) -> None:
+        """Give the copy of a weight the original's gradient hooks, where the framework can list them."""
+
     def from_host(self, array: Array, dtype: str, device: str) -> Tensor:
         """A new tensor of this type. Every evaluation makes one, so a backend may spare it the second copy."""
         return self.backend.tensors.from_numpy(array.astype(dtype, copy=False), device)

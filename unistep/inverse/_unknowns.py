@@ -132,6 +132,9 @@ class Unknowns:
     def working_copy(self, device: str) -> Copy:
         """A copy in which the bare tensors are weights too, so that one backward pass serves all."""
         copy = self.copy(device)
+        for leaf, weight in zip(self.leaves, copy.tensors, strict=True):
+            if weight is not None:
+                self.copies.share_hooks(leaf.info.weight, weight)
         for index, number, leaf in self._bare():
             weight = self.copies.trainable(self.tensor(leaf, self.start, device), device or leaf.device)
             copy.things[index] = copy.tensors[number] = weight

@@ -36,6 +36,10 @@ class Copies(_copies.Copies):
         for weight in weights:
             weight.name = f"{weight.name}.copy_{next(_SERIAL)}"
 
+    def share_hooks(self, original: Tensor, weight: Tensor) -> None:
+        for hook in original.hooks():
+            weight.register_hook(hook)
+
     def trainable(self, tensor: Tensor, device: str) -> Tensor:
         return mindspore.Parameter(tensor)
 

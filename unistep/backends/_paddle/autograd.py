@@ -14,7 +14,10 @@ def gradients(loss: Tensor, targets: Sequence[Tensor], *, are_weights: bool) -> 
     live = {id(target): target for target in targets if not target.stop_gradient}
     if loss.stop_gradient or not live:
         return [None] * len(targets)
-    if are_weights and all(target.is_leaf for target in live.values()):
+    if are_weights and any(target.is_leaf for target in live.values()):
+        for target in live.values():
+            if not target.is_leaf:
+                target.retain_grads()
         grads = through_backward(loss.backward, list(live.values()))
     else:
         grads = paddle.grad([loss], list(live.values()), allow_unused=True)

@@ -10,6 +10,7 @@ import torch
 from unistep.backends import _copies
 from unistep.backends._backend import Module
 from unistep.backends._tensors import Array, Tensor
+from unistep.backends._torch import hooks
 
 
 class Copies(_copies.Copies):
@@ -31,6 +32,9 @@ class Copies(_copies.Copies):
             for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(layer, name, buffer.to(device))
         return copied
+
+    def share_hooks(self, original: Tensor, weight: Tensor) -> None:
+        hooks.share(original, weight)
 
     def from_host(self, array: Array, dtype: str, device: str) -> Tensor:
         return torch.from_numpy(array.astype(dtype)).to(device)

@@ -129,8 +129,8 @@ def _refuse_own_pass(wrapper: Module, args: object) -> None:
     if wrapper.static_graph and torch.is_grad_enabled():
         raise UnsupportedError(
             "This DistributedDataParallel has static_graph=True, and a step has trained it through a reentrant "
-            "checkpoint, so its own backward pass would give wrong gradients. Evaluate under torch.no_grad(), or "
-            "checkpoint with use_reentrant=False."
+            "checkpoint or with a hook on a weight's accumulation, so its own backward pass would give wrong "
+            "gradients. Evaluate under torch.no_grad(), or use use_reentrant=False and Tensor.register_hook."
         )
 
 
