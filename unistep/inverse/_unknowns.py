@@ -10,7 +10,8 @@ import numpy as np
 
 from unistep import _nests, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
-from unistep.backends import _registry
+from unistep.backends import _attributes, _registry
+from unistep.backends._aliases import prefixed
 from unistep.backends._backend import Backend, Module, WeightInfo
 from unistep.backends._copies import copies_for
 from unistep.backends._tensors import PART_TYPE, Array, Tensor
@@ -70,7 +71,7 @@ class Unknowns:
             for info in _networks.all_weights(backend, thing):
                 if info.trainable:
                     if (key := backend.tensors.identity(info.weight)) not in known:
-                        known[key] = self._add(info._replace(name=f"{path}.{info.name}".lstrip(".")))
+                        known[key] = self._add(prefixed(f"{path}." if path else "", info))
                     numbers[info.name] = known[key]
             self._numbers.append(numbers)
         for _, _, leaf in self._bare():
@@ -179,7 +180,10 @@ class Unknowns:
             raise InvalidTypeError(f"{label} has type {described.dtype}. Cast it to one of {', '.join(_TYPES)}.")
         if getattr(info.weight, "constraint", None) is not None:
             raise UnsupportedError(f"{label} carries a constraint, which minimize cannot apply. Use bounds instead.")
-        if backend.rate_scale(info.name, info.weight) != 1:
+        own = _attributes.reader(backend)(info.name, info.weight)
+        if own.regularizer is not None or not own.need_clip:
+            warn(f"{label} carries a regularizer or need_clip=False, which minimize does not apply. Use a term.")
+        if own.lr_scale != 1:
             warn(f"{label} carries a learning rate of its own, which minimize does not apply. Use a Group.")
         start = self.leaves[-1].place.stop if self.leaves else 0
         place = slice(start, start + math.prod(described.shape) * (2 if described.dtype in PART_TYPE else 1))
