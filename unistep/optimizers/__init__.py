@@ -3,7 +3,6 @@
 from unistep._configurable import hyperparameter
 from unistep._engines.placement import EngineChoice
 from unistep.optimizers._base import Optimizer
-from unistep.optimizers._description import Description
 from unistep.optimizers._groups import Group
 from unistep.optimizers._rules.adafactor import Adafactor
 from unistep.optimizers._rules.adagrad import Adagrad, Ftrl
@@ -32,7 +31,6 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
-    "Description",
     "EngineChoice",
     "Ftrl",
     "Group",
