@@ -22,6 +22,7 @@ from unistep.optimizers import SGD, Adam, AdamW, Group, Muon
 
 DATA, LABEL = reference.batch()
 GLOBAL = None
+MANY = dict.fromkeys([*"abcdefghijklmnopqrst", "one", *"uvwxyz"])
 
 
 class Net:
@@ -287,7 +288,7 @@ def test_a_model_that_the_code_never_names_is_left_out(framework, tmp_path):
 @pytest.mark.on("torch")
 @pytest.mark.parametrize("place", ["cell", "attribute", "new attribute", "item", "nested item", "appended"])
 def test_a_rebound_variable_is_noticed(framework, place):
-    net, teacher, settings, table, extras = Net(framework), None, argparse.Namespace(one=None), {"in": {"a": 0}}, []
+    net, teacher, settings, table, extras = Net(framework), None, argparse.Namespace(**MANY), {"in": {"a": 0}}, []
 
     def loss(x, y):
         others = [teacher, settings.one, "two" in settings and settings.two, table.get("a"), table["in"]["a"], *extras]

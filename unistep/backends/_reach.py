@@ -25,7 +25,8 @@ _UNREAD = frozenset({*sys.stdlib_module_names, *FRAMEWORKS, "numpy", "unistep"})
 _UNOPENED = frozenset({*sys.stdlib_module_names, "numpy", "jax", "jaxlib"}) - {"types"}  # Even by a thorough search.
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
-_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
+_MAPPINGS = (dict, types.MappingProxyType)
+_CONTAINERS = (*_MAPPINGS, list, tuple, set, frozenset, collections.deque)
 _CODE = (types.FunctionType, types.MethodType, functools.partial, functools.partialmethod, weakref.ref)
 _DESCRIPTORS = (property, functools.cached_property, staticmethod, classmethod)
 _OPAQUE = (str, enum.Enum, types.BuiltinFunctionType, *weakref.ProxyTypes)
@@ -45,12 +46,12 @@ class _Kind(enum.Enum):
 class _Effort(NamedTuple):
     """How closely data is looked at. No limit depends on its size, so that a data set costs nothing."""
 
-    whole: int  # A container of up to this many items is seen whole.
+    whole: int  # A sequence of up to this many items is seen whole. A dict is whenever a search would see it so.
     sampled: int  # A longer one is judged by an item of each type among this many, and by its last.
     visits: int  # The most containers and objects to open.
 
 
-_SEARCHING, _CHECKING = _Effort(128, 2048, 2048), _Effort(16, 16, 32)
+_SEARCHING, _CHECKING = _Effort(128, 2048, 2048), _Effort(16, 0, 32)
 _MOST_WATCHED = 256  # Of the variables that hold mere data.
 
 
@@ -151,16 +152,17 @@ class Search:
 
     def _contents(self, value: Any, effort: _Effort, budget: Iterator[int]) -> Iterator[tuple[Any, _Kind]]:
         """`value` and a sample of what it holds, nearest first and without the leaves, while `budget` lasts."""
-        queue, seen = [value], {id(value)}
+        queue, seen, leaves = [value], {id(value)}, self._leaves
         for thing in queue:
             if (kind := self._kind(thing)) is _Kind.LEAF or kind is _Kind.NAMESPACE:
                 continue
             yield thing, kind
             if kind is not _Kind.GOAL and next(budget, None) is not None:
                 items = _sample(thing if issubclass(type(thing), _CONTAINERS) else _attributes(thing), effort)
-                if not self._leaves.issuperset(map(type, items)):
-                    queue += [item for item in items if id(item) not in seen]
-                    seen.update(map(id, items))
+                if not leaves.issuperset(map(type, items)):
+                    new = {id(item): item for item in items if type(item) not in leaves and id(item) not in seen}
+                    queue += new.values()
+                    seen.update(new)
 
     def _is_data(self, value: Any) -> bool:
         """Whether it holds no goal and nothing to call. The methods of what it holds can still use a global."""
@@ -235,7 +237,6 @@ class Search:
             self._watch_size(_own_dict(thing))
 
     def _visit_items(self, container: Any) -> None:
-        is_mapping = isinstance(container, dict | types.MappingProxyType)
         if len(container) > _SEARCHING.whole and not any(map(self._is_used, sample := _sample(container, _SEARCHING))):
             self._pending.extend(sample)
             return
@@ -243,8 +244,8 @@ class Search:
         if isinstance(container, set | frozenset):
             self._unordered.extend(container)
             return
-        # The base class's own access, since a subclass's could run any code.
-        base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
+        base = _base(container)
+        is_mapping = base in _MAPPINGS
         for key in list(base.keys(container)) if is_mapping else range(len(container)):
             self._add(functools.partial(base.get if is_mapping else base.__getitem__, container, key))
 
@@ -397,11 +398,21 @@ def _slot_reader(thing: Any, name: str) -> Callable[[], Any]:
     return read
 
 
+def _base(container: Any) -> Any:
+    """The built-in class, for its own ways of reading. A subclass's could run any code."""
+    kind = type(container)
+    return kind if kind in _CONTAINERS else next(each for each in _CONTAINERS if issubclass(kind, each))
+
+
 def _sample(container: Any, effort: _Effort) -> list[Any]:
-    base: Any = next(each for each in _CONTAINERS if isinstance(container, each))
-    values: Any = base.values(container) if base is dict or base is types.MappingProxyType else None
-    items = list(itertools.islice(base.__iter__(container) if values is None else values, effort.sampled + 1))
-    if len(items) <= effort.whole:
-        return items
-    last = reversed(values) if values is not None else () if base in (set, frozenset) else reversed(container)
-    return [items[0], *dict(zip(map(type, items), items, strict=True)).values(), *itertools.islice(last, 1)]
+    base = _base(container)
+    is_mapping = base in _MAPPINGS
+    values = base.values(container) if is_mapping else base.__iter__(container)
+    if base.__len__(container) <= (_SEARCHING.whole if is_mapping else effort.whole):
+        return list(values)
+    first = list(itertools.islice(values, effort.sampled))
+    if base is set or base is frozenset:
+        last = []
+    else:
+        last = [next(reversed(values)) if is_mapping else base.__getitem__(container, -1)]
+    return [*first[:1], *dict(zip(map(type, first), first, strict=True)).values(), *last]
