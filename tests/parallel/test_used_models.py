@@ -1,7 +1,6 @@
 """Models in a closure, and averaged statistics, on several ranks."""
 
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose
 
 from tests.parallel.jobs import results, scenario

@@ -96,6 +96,19 @@ def python_module(model):
     return module
 
 
+class Subclass(WithLoss):
+    def forward(self, x, y):
+        return self.loss_fn(self.backbone_network(x), y)
+
+
+def imported(model, loss):
+    """Under a name of its own, which the function's code then imports."""
+    name, scope = f"models_{id(model)}", {"__name__": __name__, "loss": loss}
+    sys.modules[name] = python_module(model)
+    exec(f"def function(x, y):\n    from {name} import net\n    return loss(net, x, y)", scope)
+    return scope["function"]
+
+
 def hidden_in_a_layer(model, loss):
     return frameworks.load("torch").module(lambda self, x, y: loss(self.hidden[0], x, y), hidden=[model])
 
@@ -126,7 +139,9 @@ ROUTES = {
     "slots": through(Slotted, lambda held: held.model),
     "class": through(lambda model: type("Zoo", (), {"net": model}), lambda held: held.net),
     "python module": through(python_module, lambda held: held.net),
-    "weak reference": through(lambda model: (weakref.ref(model), types.SimpleNamespace()), lambda held: held[0]()),
+    "weak reference": through(weakref.ref, lambda held: held()),
+    "import": imported,
+    "a WithLoss that it calls": lambda model, loss: functools.partial(Subclass(model, frameworks.load("torch").mse)),
     "backbone": lambda model, loss: WithLoss(lambda x: (model, x), lambda pair, y: loss(*pair, y)),
     "loss_fn": lambda model, loss: WithLoss(lambda x: x, closure(model, loss)),
     "hidden in a layer": hidden_in_a_layer,
@@ -159,7 +174,6 @@ def skips_and_resumes(framework, route, path):
     assert_identical(other.state(), net.state())
 
 
-@pytest.mark.on(*frameworks.ALL)
 def test_statistics_are_put_back_after_a_skip_and_saved(autodiff, tmp_path):
     skips_and_resumes(autodiff, closure, tmp_path / "run")
 
@@ -197,7 +211,6 @@ def test_a_model_that_is_an_argument(autodiff, tmp_path):
     assert_identical(other.state(), net.state())
 
 
-@pytest.mark.on(*frameworks.ALL)
 def test_weights_get_their_layouts_and_layers(autodiff):
     results = []
     for is_hidden in (True, False):
@@ -358,7 +371,7 @@ def test_data_that_changes_in_every_call_starts_no_search_and_is_not_kept(framew
     monkeypatch.setattr(UsedModels, "_find", lambda *args: searches.append(count) or find(*args))
     for _ in range(200):
         batch = {"x": framework.tensor(DATA), "y": framework.tensor(LABEL)}
-        step(Sample([1]))
+        step(Sample([1], lambda: 0))
     assert searches == [0]  # For the class of the argument.
     held, batch = weakref.ref(batch["x"]), None
     assert held() is None
@@ -393,7 +406,7 @@ def test_keras_regularizers_count_once_and_a_teachers_not_at_all(framework, form
     function = {
         "function": lambda x, y: total(net(x) * teacher(y)),
         "adds them itself": lambda x, y: total(net(x) * teacher(y)) + net.losses[0],
-        "backbone": WithLoss(lambda x: net(x), lambda output, y: total(output * teacher(y))),  # noqa: PLW0108
+        "backbone": WithLoss(lambda x: net(x), lambda output, y: total(output * teacher(y))),
     }[form]
     x, y = np.full((1, 1), 2.0), np.ones((1, 1))
     assert_allclose(WithGrad(function, train_weights=net.trainable_weights)(x, y)[0], 3)

@@ -36,7 +36,7 @@ def _tensors_of(network: Network) -> ModelTensors:
 def _used_by(network: Network) -> UsedModels:
     if network.step is None:
         return UsedModels(network.backend, network.function, ())
-    network.step._objective.used.refresh()
+    network.step._objective.used.review()
     return network.step._objective.used
 
 

@@ -54,7 +54,7 @@ def save(step: TrainOneStep, path: Path, extra: object, arrays: Mapping[str, Arr
 
     with contextlib.ExitStack() as held:
         with ranks.together(SAVING):
-            objective.used.refresh()
+            objective.used.review()
             held.enter_context(step._held_still("a run cannot be saved"))
             held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
             model = step._model_tensors()
@@ -114,7 +114,7 @@ def _restore_averages(step: TrainOneStep, model: ModelTensors, contents: Content
 
 def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) -> LoadReport:
     objective, ranks, used = step._objective, step._ranks, step._objective.used
-    used.refresh()
+    used.review()
     with contextlib.ExitStack() as held:
         with ranks.together(LOADING):
             held.enter_context(step._held_still("a run cannot be loaded"))

@@ -16,10 +16,11 @@ from unistep import _networks
 from unistep._checkpoint import reached
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
+from unistep._communication.wire import digest
 from unistep._errors import UnsupportedError
 from unistep.backends._aliases import also_named
 from unistep.backends._backend import Backend, Module, WeightInfo
-from unistep.backends._reach import Search
+from unistep.backends._reach import Search, is_ours
 
 
 class _Outline(NamedTuple):
@@ -37,6 +38,7 @@ class UsedModels:
     def __init__(self, backend: Backend, function: Any, train_weights: Iterable[WeightInfo]) -> None:
         self.trained: dict[str, Module] = {}
         self.others: dict[str, Module] = {}
+        self.signature = 0.0  # It differs between ranks that have not found the same models.
         self._backend, self._function, self._given = backend, function, list(train_weights)
         self._weights = [info.weight for info in self._given]
         self._arguments: list[Any] = []  # Those of the last call that are more than data.
@@ -47,7 +49,7 @@ class UsedModels:
     def __getstate__(self) -> object:
         return vars(self) | {"_search": None, "_outlines": {}, "_arguments": []}
 
-    def refresh(self, arguments: Iterable[Any] | None = None) -> None:
+    def refresh(self, arguments: Sequence[Any] | None = None) -> None:
         """Search again if a variable on the way has been rebound, or a call has other models among its arguments."""
         search = self._search
         if arguments is not None:
@@ -58,6 +60,12 @@ class UsedModels:
             given = self._arguments
         if search is None or not search.is_current():
             self._find(given)
+
+    def review(self) -> None:
+        """As `refresh`, for a file, whose names must not depend on when a model made its weights."""
+        if self.trained or self.others:
+            self._search, self._outlines = None, {}
+        self.refresh()
 
     def with_layers(self, infos: Iterable[WeightInfo]) -> list[WeightInfo]:
         """With what these models' layers say of them. One without a name gets theirs as aliases."""
@@ -94,15 +102,14 @@ class UsedModels:
         backend = self._backend
 
         def is_leaf(thing: object) -> bool:
-            is_ours = type(thing).__module__.startswith("unistep.") and not isinstance(thing, _networks.Composite)
-            return not backend.is_module(thing) and (is_ours or backend.tensors.owns(thing))
+            if backend.is_module(thing) or isinstance(thing, _networks.Composite):
+                return False
+            return is_ours(thing) or backend.tensors.owns(thing)
 
         return Search(backend.is_module, is_leaf, thorough)
 
     def _find(self, arguments: list[Any], adopted: Iterable[Module] = ()) -> None:
         held, search = _networks.modules_of(self._backend, self._function), self._new_search()
-        if isinstance(self._function, _networks.Composite):
-            search.follow_attributes_of(self._function)
         # A model with weights to train stays known, even if this call has other arguments.
         search.follow(self._function, *held.values(), *arguments, *self.trained.values(), *adopted)
         outlines: dict[int, _Outline] = {}
@@ -156,6 +163,7 @@ class UsedModels:
         # One without tensors, such as a loss, must not shift the numbers of those that a checkpoint holds.
         others = sorted((each for each in found if id(each.module) not in trained), key=lambda o: not o.tensors)
         self.others = {f"{OTHER}{number}.": each.module for number, each in enumerate(others, start=1)}
+        self.signature = digest([*named, *(p for p, each in zip(self.others, others, strict=True) if each.tensors)])
 
 
 def _outermost(held: list[_Outline], found: list[_Outline]) -> list[_Outline]:

@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -27,9 +27,10 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 
 _MAPPINGS = (dict, types.MappingProxyType)
 _CONTAINERS = (*_MAPPINGS, list, tuple, set, frozenset, collections.deque)
-_CODE = (types.FunctionType, types.MethodType, functools.partial, functools.partialmethod, weakref.ref)
+_CODE = (types.FunctionType, types.MethodType, functools.partial, functools.partialmethod)
 _DESCRIPTORS = (property, functools.cached_property, staticmethod, classmethod)
 _OPAQUE = (str, enum.Enum, types.BuiltinFunctionType, *weakref.ProxyTypes)
+_NAMING = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST", "IMPORT_FROM")
 # What Python or a framework calls, though no code names it.
 _IMPLICIT = ("__call__", "__getitem__", "__getattr__", "__iter__", "__enter__", "forward", "call", "construct")
 
@@ -97,30 +98,26 @@ class Search:
             self._pending.extend(value for value in _attributes(layer).values() if type(value) in _CODE)
         self.follow()
 
-    def follow_attributes_of(self, thing: Any) -> None:
-        """All of them, as for an object whose code is ours."""
-        self._seen[id(thing)] = thing
-        self._add_class(type(thing))
-        self._visit_items(vars(thing))
-        self.follow()
-
     def is_current(self) -> bool:
         """Whether a new search would find the same. This runs on every step, and mostly compares identities."""
         return (
             list(map(len, self._sized)) == self._sizes
             and all(map(is_, [read() for read in self._references], self._referents))
-            and not self.beyond_data([read() for read in self._data])
+            and not self.beyond_data([read() for read in self._data], strictly=True)
         )
 
-    def beyond_data(self, values: Iterable[Any]) -> list[Any]:
-        """Those of `values` that may lead to a goal, at a glance."""
-        leaves, budget = self._leaves, iter(range(_CHECKING.visits))
-        return [each for each in values if type(each) not in leaves and not self._looks_like_data(each, budget)]
+    def beyond_data(self, values: Collection[Any], *, strictly: bool = False) -> list[Any]:
+        """Those of `values` that may lead to a goal, at a glance. Only `strictly` does a function inside one count."""
+        if self._leaves.issuperset(map(type, values)):
+            return []
+        budget = iter(range(_CHECKING.visits))
+        return [each for each in values if not self._looks_like_data(each, budget, strictly)]
 
-    def _looks_like_data(self, value: Any, budget: Iterator[int]) -> bool:
+    def _looks_like_data(self, value: Any, budget: Iterator[int], strictly: bool) -> bool:
         for thing, kind in self._contents(value, _CHECKING, budget):
+            matters = strictly or thing is value
             is_new_class = type(thing) not in self._classes and self._is_users(type(thing).__module__)
-            if kind is _Kind.GOAL or kind is _Kind.CALLABLE or is_new_class:
+            if kind is _Kind.GOAL or (matters and (kind is _Kind.CALLABLE or is_new_class)):
                 return False
         return True
 
@@ -134,6 +131,8 @@ class Search:
     def _classify(self, thing: Any, kind: type) -> _Kind:
         if issubclass(kind, (*_OPAQUE, Search)):
             return _Kind.LEAF
+        if kind is weakref.ref:
+            return _Kind.OBJECT
         if issubclass(kind, type | types.ModuleType):
             return _Kind.NAMESPACE
         if issubclass(kind, (*_CODE, *_DESCRIPTORS)):
@@ -199,9 +198,9 @@ class Search:
                 return
         if kind is _Kind.NAMESPACE:
             self._visit_namespace(thing)
-        elif isinstance(thing, types.FunctionType):
+        elif type(thing) is types.FunctionType:
             self._visit_function(thing)
-        elif isinstance(thing, (*_CODE, *_DESCRIPTORS)):
+        elif issubclass(type(thing), (*_CODE, *_DESCRIPTORS)):
             self._pending.extend(_wrapped_by(thing))
         else:
             self._visit_object(thing)
@@ -222,16 +221,19 @@ class Search:
                     self._holders.append((base, set()))
 
     def _visit_object(self, thing: Any) -> None:
-        if isinstance(thing, _CONTAINERS):
+        if type(thing) is weakref.ref:
+            self._pending.append(thing())
+            return
+        if issubclass(type(thing), _CONTAINERS):
             self._visit_items(thing)
-        elif isinstance(thing, collections.UserDict | collections.UserList):
-            self._visit_items(thing.data)
+        elif issubclass(type(thing), collections.UserDict | collections.UserList):
+            self._add(functools.partial(vars(thing).get, "data"))
         package = _package(type(thing).__module__)
         if callable(thing) and package in _UNREAD and self._kind(thing) is not _Kind.GOAL:
             self._pending.append(getattr(thing, "__wrapped__", None))  # As from `jit`, or from `lru_cache`.
         self._add_class(type(thing))
         if type(thing) not in _CONTAINERS:
-            if package == "unistep" and not self._thorough:
+            if is_ours(thing) and not self._thorough:  # Our code is not read, and may use any of them.
                 self._visit_items(_attributes(thing))
             self._holders.append((thing, set()))
             self._watch_size(_own_dict(thing))
@@ -271,6 +273,8 @@ class Search:
                 self._add(functools.partial(function.__globals__.get, name))
         for value in (*map(_cell_contents, cells.values()), *defaults, *vars(function).values()):
             self._add_constant(value)
+        for name in uses.imports if is_users else ():
+            self._pending.extend(map(sys.modules.get, (name, f"{function.__globals__.get('__package__')}.{name}")))
         (self._names if is_users else self._library_names).update(dict.fromkeys(uses.attributes))
         self._computes_names |= is_users and uses.computes_names
 
@@ -320,6 +324,7 @@ class _Uses(NamedTuple):
 
     variables: tuple[tuple[str, bool], ...]  # Each with whether it is a global.
     attributes: tuple[str, ...]  # With the strings that may name one.
+    imports: tuple[str, ...]
     computes_names: bool
 
 
@@ -327,15 +332,22 @@ class _Uses(NamedTuple):
 def _uses(code: types.CodeType) -> _Uses:
     variables: dict[tuple[str, bool], None] = {}
     attributes: dict[str, None] = {}
+    imports: list[str] = []
     for instruction in itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code))):
         operation, value = instruction.opname, instruction.argval
         if operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
             variables[value, operation != "LOAD_DEREF"] = None
-        elif operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST") and isinstance(value, str):
+        elif operation == "IMPORT_NAME":
+            imports.append(value)
+        elif operation in _NAMING and isinstance(value, str):
             attributes[value] = None
     attributes.pop("__init__", None)  # Through `super()`, it would bring in the constructor of every object.
     computes_names = "__dict__" in attributes or not variables.keys().isdisjoint({("getattr", True), ("vars", True)})
-    return _Uses(tuple(variables), tuple(attributes), computes_names)
+    return _Uses(tuple(variables), tuple(attributes), tuple(imports), computes_names)
+
+
+def is_ours(thing: object) -> bool:
+    return any(_package(base.__module__) == "unistep" for base in type(thing).__mro__)
 
 
 def _package(module: object) -> str:
@@ -352,8 +364,6 @@ def _wrapped_by(thing: Any) -> tuple[Any, ...]:
         return thing.__self__, thing.__func__
     if isinstance(thing, functools.partial | functools.partialmethod):
         return thing.func, *thing.args, *thing.keywords.values()
-    if isinstance(thing, weakref.ref):
-        return (thing(),)
     if isinstance(thing, property):
         return (thing.fget,)
     return (thing.func if isinstance(thing, functools.cached_property) else thing.__func__,)
@@ -373,6 +383,8 @@ def _own_dict(thing: Any) -> dict[str, Any]:
 
 def _attributes(thing: Any) -> dict[str, Any]:
     kind: Any = type(thing)
+    if kind is weakref.ref:
+        return {"": thing()}
     own, slots = _own_dict(thing), _slots(kind)
     return {**own, **{name: _slot_reader(thing, name)() for name in slots}} if slots else own
 

@@ -547,7 +547,7 @@ def mistakes(comm, framework):
         "comm": lambda: step_of(framework, net, comm=pair),
         "shard_state": lambda: step_of(framework, net, comm=comm, shard_state=True),
         "compile": lambda: step_of(framework, net, compile=True),
-        "hidden": lambda: TrainOneStep(lambda data: net(data).sum(), SGD(0.1), net.parameters()),
+        "hidden": lambda: TrainOneStep(lambda model, data: model(data).sum(), SGD(0.1), net.parameters()),
         "two comms": lambda: step_of(framework, nn.Sequential(net, network(framework, pair))),
         "renamed": lambda: step_of(framework, net, train_weights={f"w{i}": w for i, w in enumerate(net.parameters())}),
         "deeper file": lambda: step_of(framework, net).load(path),
