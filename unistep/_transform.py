@@ -70,7 +70,7 @@ class Transform(Configurable, abc.ABC):
         programs: dict[tuple[object, ...], Program] = {}
         tasks = []
         for index in present:
-            weight = (weights or grads)[index]
+            weight = backend.tensors.as_weight(weights[index]) if weights else grads[index]
             info = placement.describe(backend, f"{'Weight' if weights else 'Gradient'} {index}", weight)
             slot = Slot(weight, f"weight_{index}", index, clock=clock)
             layout = slot.real_layout(info)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from unistep._engines.slots import Task
 from unistep._errors import InvalidValueError
@@ -23,11 +23,19 @@ Tracer = Callable[[tuple[int, ...]], Program]
 _BASES = frozenset({"Module", "Layer", "Cell"})  # What the frameworks call the base class of their layers.
 
 
+class _Layer(NamedTuple):
+    """What a weight's layer says of it. The defaults stand for no layer, or one that has nothing to say."""
+
+    name: str = ""
+    layout: Layout | None = None
+    normalizes: bool = False
+
+
 class UnboundWeights:
     """Remembers what the layers of the weights that it has checked say of them."""
 
     def __init__(self) -> None:
-        self._found: dict[int, tuple[str, Layout | None, bool]] = {}  # The layer's class, layout and `normalizes`.
+        self._found: dict[int, _Layer] = {}  # By the weight's identity.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UnboundWeights, ()  # Copied weights have new identities.
@@ -61,19 +69,18 @@ class UnboundWeights:
         tasks = [task for task in tasks if len(task.info.shape) > 1]
         if not (tasks and backend.has_part("layers")):
             return []
-        return [task for task in tasks if any(self._found.get(id(task.slot.weight), "unknown"))]
+        return [task for task in tasks if self._found.get(backend.tensors.identity(task.slot.weight)) != _Layer()]
 
-    def _with_layers(
-        self, backend: Backend, tasks: Sequence[Task]
-    ) -> list[tuple[Task, tuple[str, Layout | None, bool]]]:
-        if new := {id(task.slot.weight) for task in tasks} - self._found.keys():
-            found = dict.fromkeys(new, ("", None, False))
+    def _with_layers(self, backend: Backend, tasks: Sequence[Task]) -> list[tuple[Task, _Layer]]:
+        identity = backend.tensors.identity
+        if new := {identity(task.slot.weight) for task in tasks} - self._found.keys():
+            found = dict.fromkeys(new, _Layer())
             for layer in _holders(backend, new):
                 for info in with_layouts(backend, layer, backend.weights(layer)):
-                    if id(info.weight) in new and (info.layout is not None or info.normalizes):
-                        found[id(info.weight)] = type(layer).__name__, info.layout, info.normalizes  # type: ignore[assignment]
+                    if identity(info.weight) in new and (info.layout is not None or info.normalizes):
+                        found[identity(info.weight)] = _Layer(type(layer).__name__, info.layout, info.normalizes)
             self._found |= found
-        return [(task, self._found[id(task.slot.weight)]) for task in tasks]
+        return [(task, self._found[identity(task.slot.weight)]) for task in tasks]
 
 
 def depends_on_layout(program: Program, shape: tuple[int, ...], traced: Tracer) -> bool:
@@ -88,7 +95,7 @@ def depends_on_layout(program: Program, shape: tuple[int, ...], traced: Tracer) 
 
 
 def _holders(backend: Backend, weights: set[int]) -> Iterator[Module]:
-    """The layers that hold any of the weights with these ids, in an attribute or in a container there."""
+    """The layers that hold any of the weights with these identities, in an attribute or in a container there."""
     objects = gc.get_objects()
     # Only types are looked at, for a proxy or a lazy module would act on being asked anything.
     kinds = {id(kind): kind for kind in map(type, objects)}.values()
@@ -97,6 +104,6 @@ def _holders(backend: Backend, weights: set[int]) -> Iterator[Module]:
         for value in list(getattr(layer, "__dict__", {}).values()):
             kind = type(value)
             held = value.values() if issubclass(kind, dict) else value if issubclass(kind, list | tuple) else (value,)
-            if not weights.isdisjoint(map(id, held)):
+            if not weights.isdisjoint(map(backend.tensors.identity, filter(backend.tensors.owns, held))):
                 yield from [layer] if backend.is_module(layer) else []
                 break

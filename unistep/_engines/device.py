@@ -6,8 +6,7 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unistep._engines.sites import Sites
-from unistep._tracing.program import GRADIENT_NORM, Site
+from unistep._tracing.program import Site
 from unistep.backends._tensors import Array, Tensor, Tensors
 
 
@@ -43,14 +42,10 @@ class DeviceRunner(abc.ABC):
     def finish(self) -> None:
         """Let go of the gradients."""
 
-    def whole(self, sites: Sites, guard: bool) -> Tensor | None:
-        """All of an update in which no other runner has a part. Gives the gradients' norm, if it is measured."""
-        totals: dict[Site, Tensor] = {}
-        for site in sites.operations:
-            twin = sites.same_as.get(site)
-            totals[site] = self.share_on_device(site, totals) if twin is None else totals[twin]
-        self.write_on_device(totals, totals[GRADIENT_NORM] if guard else None)
-        return totals.get(GRADIENT_NORM)
+    def whole(self, limit: float | None) -> Tensor | None:
+        """If `is_compiled`: all of an update in which no other runner has a part, unless the gradients' norm is not
+        below `limit`. Gives that norm, if it is measured."""
+        raise NotImplementedError
 
     # For an update whose totals are combined on the host, with those of other engines or ranks.
 

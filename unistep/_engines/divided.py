@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from unistep._communication.wire import Wire
 from unistep._engines.plan import Plan
 from unistep._engines.sharded.plan import SitesAcrossRanks
 from unistep._engines.slots import Settings, Task
-from unistep._tracing.program import GRADIENT_NORM, Program
+from unistep._tracing.program import Program
 from unistep.backends._tensors import Tensor, Tensors
 
 
@@ -29,5 +28,4 @@ class DividedPlan:
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
         if self._plan is not None:
             return self._plan.run(grads, settings, guard)
-        norm = self._sites.totals([], guard).get(GRADIENT_NORM)
-        return not guard or math.isfinite(norm or 0.0), norm
+        return self._sites.join_without_weights(guard)

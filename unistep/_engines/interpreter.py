@@ -70,6 +70,10 @@ class Interpreter:
         self._narrowed: dict[int, Tensor] = {}
         self._rounder: Rounder | None = None
 
+    def fork(self) -> Interpreter:
+        """One that starts with these scalars, and keeps those that it works out to itself."""
+        return Interpreter(self._tensors, self._device, self._dtype, dict(self._shared))
+
     def rounder(self, program: Program) -> Rounder:
         """For the cohort's program, which has rounded entries."""
         if self._rounder is None:

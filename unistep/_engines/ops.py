@@ -57,13 +57,17 @@ class Work:
             return self._functions[method, option](*arguments)
 
     def whole(self, guard: bool, inputs: Inputs) -> Tensor | None:
-        """All of an update, for a compiler. Gives the norm of the gradients, if it is measured."""
+        """All of an update, for a compiler. Gives the norm of the gradients, if it is measured.
+
+        The last of the scalars is the guard's limit.
+        """
         totals: dict[Site, Tensor] = {}
         for site in self.sites.operations:
             twin = self.sites.same_as.get(site)
             totals[site] = self.share(site, inputs, totals) if twin is None else totals[twin]
         if guard:
-            self.write_if_finite(None, inputs, totals, totals[GRADIENT_NORM])
+            limit = inputs.scalars[inputs.scalars.shape[0] - 1]
+            self.tensors.when(totals[GRADIENT_NORM] < limit, lambda: self.write(None, inputs, totals))
         else:
             self.write(None, inputs, totals)
         return totals.get(GRADIENT_NORM)
@@ -131,39 +135,45 @@ class OpsRunner(DeviceRunner):
         self.is_compiled = self.gates_for_free = work.is_compiled
         self._work, self._indices = work, indices
         self._cohorts = list(dict.fromkeys(cohorts))
-        self._inputs: Inputs | None = None
+        self._grads: list[Any] = []
+        self._made: Inputs | None = None
         draws = [[n.attribute for n in task.program.nodes if n.operation == "noise"] for task in work.tasks]
         self._draws = list(zip(work.tasks, draws, strict=True)) if any(draws) else []
         self._sites = {site for task in work.tasks for site, _ in task.program.sites}
 
     def start(self, grads: Sequence[Any], addresses: object) -> None:
-        tensors, device = self.tensors, self.device
-        numbers = [number for cohort in self._cohorts for number in cohort.inputs]
-        with tensors.evaluating(device):
-            scalars = tensors.upload(np.array(numbers, tensors.widest_type(device)), device)
-            noise = [{repr(draw): self._noise(task, *draw) for draw in draws} for task, draws in self._draws]
-        self._inputs = Inputs([grads[index] for index in self._indices], scalars, noise)
+        self._grads, self._made = [grads[index] for index in self._indices], None
 
-    def whole(self, sites: Sites, guard: bool) -> Tensor | None:
-        return self._work.call("whole", guard, self._inputs)
+    def whole(self, limit: float | None) -> Tensor | None:
+        return self._work.call("whole", limit is not None, self._inputs(math.inf if limit is None else limit))
+
+    def _inputs(self, limit: float = math.inf) -> Inputs:
+        """Made at the first use after `start`, so that the limit goes up with the other numbers."""
+        if self._made is None:
+            tensors, device = self.tensors, self.device
+            numbers = [number for cohort in self._cohorts for number in cohort.inputs]
+            with tensors.evaluating(device):
+                scalars = tensors.upload(np.array([*numbers, limit], tensors.widest_type(device)), device)
+                noise = [{repr(draw): self._noise(task, *draw) for draw in draws} for task, draws in self._draws]
+            self._made = Inputs(self._grads, scalars, noise)
+        return self._made
 
     def share_on_device(self, site: Site, totals: Mapping[Site, Tensor]) -> Tensor | None:
-        return self._work.call("share", site, self._inputs, dict(totals)) if site in self._sites else None
+        return self._work.call("share", site, self._inputs(), dict(totals)) if site in self._sites else None
 
     def write_on_device(self, totals: Mapping[Site, Tensor], gate: Tensor | None) -> None:
         if gate is None:
-            self._work.call("write", None, self._inputs, dict(totals))
+            self._work.call("write", None, self._inputs(), dict(totals))
         else:
-            self._work.call("write_if_finite", None, self._inputs, dict(totals), gate)
+            self._work.call("write_if_finite", None, self._inputs(), dict(totals), gate)
 
     def results(self, totals: Mapping[Site, float]) -> dict[int, Tensor]:
         """The programs' results by index in the plan. It runs once, so compiling would only cost."""
-        assert self._inputs is not None
         with self.tensors.evaluating(self.device):
-            return dict(zip(self._indices, self._work.results(self._inputs, self._on_device(totals)), strict=True))
+            return dict(zip(self._indices, self._work.results(self._inputs(), self._on_device(totals)), strict=True))
 
     def finish(self) -> None:
-        self._inputs = None
+        self._grads, self._made = [], None
 
     def _noise(self, task: Task, seed: int, shape: tuple[int, ...]) -> Tensor:
         # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from unistep._engines import memory, placement
 from unistep._engines.device import DeviceRunner
 from unistep._engines.fused.runner import FusedRunner
 from unistep._engines.gradients import GradientReader
 from unistep._engines.ops import Compilations, OpsRunner
+from unistep._engines.overflow import NormLimit
 from unistep._engines.queueing import DeviceQueue, Gate, Queued
 from unistep._engines.runners import Runner, home_of, make_runners
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Settings, Task
 from unistep._engines.state import check_state, settle_state
+from unistep._engines.trial import Trial
 from unistep._engines.watch import GradientWatch, WeightWatch
 from unistep._errors import UnsupportedError
 from unistep._tracing.program import GRADIENT_NORM
-from unistep.backends._tensors import Tensor, TensorInfo, Tensors
+from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
+
+_ORDINARY_NORM = 256
 
 
 class Plan:
@@ -50,6 +56,7 @@ class Plan:
             settle_state(tensors, task, home_of(tensors, task, order), settings[task.group][0])
         cohorts = cohorts_of(tasks)
         self._cohorts = list(dict.fromkeys(cohorts))
+        self._limit, self._placement = NormLimit(self._cohorts), (infos, orders, cohorts)
         self._sites = sites or Sites(task.program for task in tasks)
         runners = make_runners(tensors, tasks, infos, orders, cohorts, self._sites, compilations)
         self._runners, self._counted = list(runners), [each for each, task in runners.items() if task.is_counted]
@@ -67,7 +74,8 @@ class Plan:
         return self._watch.holds() and self._same_grads(grads)
 
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
-        """Update the weights, unless `guard` finds a gradient that is not finite.
+        """Update the weights, unless `guard` finds a gradient that is not finite, or so large that they or their
+        state would overflow.
 
         Gives whether it did, and the gradients' norm if the programs measure it.
         """
@@ -82,37 +90,54 @@ class Plan:
         """As `run`, without telling the framework."""
         self.tensors.require_eager()
         try:
-            keep_alive = self._start(grads, settings)
-            if self._whole is not None:
-                norm: float | None = self._whole(guard)
-                applied = not guard or math.isfinite(norm or 0.0)
-            elif self._queue is not None:
-                applied, norm = self._queue.queue(guard, None, may_wait=True).outcome()
-            else:
-                totals = self._sites.totals(self._counted, guard)
-                norm = totals.get(GRADIENT_NORM)
-                applied = not guard or math.isfinite(norm or 0.0)
-                if applied:
-                    for runner in self._runners:
-                        runner.write(totals)
-            del keep_alive
+            inputs = self._start(grads, settings)
+            applied, norm = self._attempt(self._limit.read() if guard else None)
+            if not applied and norm is not None and math.isfinite(norm) and self._trial.passes(self._sites, *inputs):
+                self._limit.note_applied(norm)
+                for runner in self._runners:
+                    runner.start(*inputs)
+                applied, _ = self._attempt(math.inf)
+            del inputs
         finally:
             self._finish()
         if applied:
             self.advance()
         return applied, norm
 
+    def _attempt(self, limit: float | None) -> tuple[bool, float | None]:
+        """Write, unless the gradients' norm is not below the limit."""
+        if self._whole is not None:
+            norm = self._whole(limit is not None, limit or 0.0)
+            return limit is None or norm < limit, norm
+        if self._queue is not None:
+            return self._queue.queue(limit, None, may_wait=True).outcome()
+        totals, passes = self._sites.totals(self._counted, limit)
+        if passes:
+            for runner in self._runners:
+                runner.write(totals)
+        return passes, totals.get(GRADIENT_NORM)
+
+    @functools.cached_property
+    def _trial(self) -> Trial:
+        return Trial(self.tensors, self.tasks, *self._placement)
+
     @property
     def can_queue(self) -> bool:
         return self._queue is not None
 
-    def queue(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, gate: Gate | None) -> Queued:
-        """As `run`, without waiting. If it is applied, call `advance` before the next. `gate` stops it too."""
+    def queue(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, gate: Gate | None) -> Queued | None:
+        """As `run`, without waiting. If it is applied, call `advance` before the next. `gate` stops it too.
+
+        A device cannot take a closer look, so it skips any update whose norm is beyond the limit. If gradients of an
+        ordinary size could be, this does nothing and gives None.
+        """
         assert self._queue is not None
         self.tensors.require_eager()
         try:
             keep_alive = self._start(grads, settings)
-            queued = self._queue.queue(guard, gate, may_wait=False)
+            if (limit := self._limit.read() if guard else None) is not None and limit < _ORDINARY_NORM:
+                return None
+            queued = self._queue.queue(limit, gate, may_wait=False)
             del keep_alive
         finally:
             self._finish()
@@ -133,21 +158,21 @@ class Plan:
     def results(self, grads: Sequence[Tensor], settings: list[Settings]) -> list[Tensor]:
         """What `run` would give the weights, as new tensors. The plan must be for the ops engine."""
         self._start(grads, settings)
-        totals = self._sites.totals(self._runners, guard=False)
+        totals, _ = self._sites.totals(self._runners)
         found: dict[int, Tensor] = {}
         for runner in self._runners:
             assert isinstance(runner, OpsRunner)
             found |= runner.results(totals)
         return [found[index] for index in range(len(self.tasks))]
 
-    def _start(self, grads: Sequence[Tensor], settings: list[Settings]) -> object:
-        """Hand the runners their inputs. The result owns the memory behind the addresses that they got."""
+    def _start(self, grads: Sequence[Tensor], settings: list[Settings]) -> tuple[Sequence[Any], Array]:
+        """Hand the runners their inputs, and give those. They own the memory behind the addresses that they got."""
         for cohort in self._cohorts:
             cohort.evaluate(settings)
         ready, addresses = self._reader.read(grads, self._same_grads.take_addresses(grads))
         for runner in self._runners:
             runner.start(ready, addresses)
-        return ready
+        return ready, addresses
 
 
 def cohorts_of(tasks: Sequence[Task]) -> list[Cohort]:

@@ -24,13 +24,14 @@ class Gate(NamedTuple):
 class Queued(NamedTuple):
     """An update that may still be running."""
 
-    gate: Gate | None  # None if nothing can stop it.
+    gate: Gate | None  # For what stands or falls with it. None if nothing can stop it, or the host has waited.
     read_norm: Callable[[], float] | None  # Waits for the gradients' norm. None if that is not measured.
+    limit: float | None = None  # The guard's, below which that norm must be.
 
     def outcome(self) -> tuple[bool, float | None]:
         """Whether it was applied, and the gradients' norm."""
         norm = self.read_norm() if self.read_norm else None
-        return self.gate is None or norm is None or math.isfinite(norm), norm
+        return self.limit is None or norm is None or norm < self.limit, norm
 
 
 class DeviceQueue:
@@ -41,29 +42,43 @@ class DeviceQueue:
         self._tensors, self._home = runners[0].tensors, runners[0].device
         self._is_one_call = len(runners) == 1 and runners[0].is_compiled
         self._gates_for_free = all(runner.gates_for_free for runner in runners)
+        self._limit: tuple[float, Tensor, Tensor] | None = None  # The last one, on the device too, and infinity there.
 
-    def queue(self, guard: bool, gate: Gate | None, may_wait: bool) -> Queued:
+    def queue(self, limit: float | None, gate: Gate | None, may_wait: bool) -> Queued:
         """Once the runners have started. `gate` is that of another update, with which this one stands or falls."""
         if self._is_one_call and gate is None:
-            return self._queued(self._runners[0].whole(self._sites, guard), guard)
+            norm = self._runners[0].whole(limit)
+            return self._queued(norm, limit)._replace(gate=None if may_wait else self._gate(norm, limit))
         totals = self._totals()
         # The norm sets off for the host ahead of the write, so that reading it need not wait for that.
-        queued = self._queued(totals.get(GRADIENT_NORM), guard)
-        gate = gate or queued.gate
-        if may_wait and queued.gate is not None and not self._gates_for_free:
-            if not queued.outcome()[0]:
+        queued = self._queued(norm := totals.get(GRADIENT_NORM), limit)
+        if may_wait and not self._gates_for_free:
+            if limit is not None and not queued.outcome()[0]:
                 return queued
-            gate = None
+        else:
+            queued = queued._replace(gate=self._gate(norm, limit))
+        gate = gate or queued.gate
         for runner in self._runners:
             norm = None if gate is None else self._moved(gate.norm, gate.device, runner.device)
             runner.write_on_device(self._for(runner, totals), norm)
         return queued
 
-    def _queued(self, norm: Tensor | None, guard: bool) -> Queued:
+    def _queued(self, norm: Tensor | None, limit: float | None) -> Queued:
         if norm is None:
             return Queued(None, None)
         read = self._tensors.read_later(norm)
-        return Queued(Gate(norm, self._home) if guard else None, lambda: float(read()))
+        return Queued(None, lambda: float(read()), limit)
+
+    def _gate(self, norm: Tensor | None, limit: float | None) -> Gate | None:
+        if norm is None or limit is None:
+            return None
+        if limit == math.inf:
+            return Gate(norm, self._home)
+        tensors, home = self._tensors, self._home
+        with tensors.evaluating(home):
+            if self._limit is None or self._limit[0] != limit:
+                self._limit = limit, tensors.scalar(limit, home), tensors.scalar(math.inf, home)
+            return Gate(tensors.library.where(norm < self._limit[1], norm, self._limit[2]), home)
 
     def _totals(self) -> dict[Site, Tensor]:
         totals: dict[Site, Tensor] = {}

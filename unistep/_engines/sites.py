@@ -47,18 +47,23 @@ class Sites:
             if twin != site:
                 self.same_as[site] = twin
 
-    def totals(self, contributors: Sequence[Contributor], guard: bool) -> dict[Site, float]:
-        """Every total; or, under the guard, only the gradients' norm if that is not finite."""
+    def totals(self, contributors: Sequence[Contributor], limit: float | None = None) -> tuple[dict[Site, float], bool]:
+        """Every total and True; or only the gradients' norm and False, if that is not below the guard's `limit`."""
         totals: dict[Site, float] = {}
         for site in self.operations:
             if site in self.same_as:
                 totals[site] = totals[self.same_as[site]]
                 continue
             shares = [share for each in contributors if (share := each.share(site, totals)) is not None]
-            totals[site] = self.combined(site, shares)
-            if guard and site == GRADIENT_NORM and not math.isfinite(totals[site]):
-                break
-        return totals
+            totals[site], lowest = self.combined(site, shares, math.inf if limit is None else limit)
+            if limit is not None and site == GRADIENT_NORM and not totals[site] < lowest:
+                return totals, False
+        return totals, True
 
-    def combined(self, site: Site, shares: Sequence[float]) -> float:
-        return shares[0] if len(shares) == 1 else combine(self.operations[site], shares)
+    def combined(self, site: Site, shares: Sequence[float], limit: float) -> tuple[float, float]:
+        """The total, and the lowest limit of all who have a part in the update."""
+        return shares[0] if len(shares) == 1 else combine(self.operations[site], shares), limit
+
+    def everywhere(self, holds: bool) -> bool:
+        """Whether something holds for all who have a part in the update."""
+        return holds

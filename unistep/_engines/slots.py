@@ -114,6 +114,7 @@ class Cohort:
     def __init__(self, task: Task) -> None:
         program, clock = task.program, task.slot.clock
         self.clock = Clock(clock.step, dict(clock.scalars))
+        self.program = program
         self.inputs: tuple[float, ...] = ()
         self._group = task.group
         self._names = [entry.name for entry in program.scalars]

@@ -26,7 +26,7 @@ from unistep.backends._tensors import Tensor
 from unistep.optimizers import _description, _pairs, _state_dict
 from unistep.optimizers._description import Description
 from unistep.optimizers._groups import Group
-from unistep.optimizers._guard import LATE_CAUSE, Guard, cause_of_skip
+from unistep.optimizers._guard import Guard, cause_of_skip, late_cause
 from unistep.optimizers._planner import Planner
 from unistep.optimizers._recipes import rate_at, variants
 from unistep.optimizers._unsettled import Unsettled, UpdateReport
@@ -66,8 +66,9 @@ class Optimizer(Configurable, abc.ABC):
         grad_clip: A clip from `unistep.clipping`.
         transforms: Applied to the gradients in order, after the clip.
         groups: `Group`s of weights with hyperparameters of their own.
-        on_nonfinite: What an infinite or NaN gradient does. "skip" changes nothing and warns the first time,
-            "raise" changes nothing and raises, and "ignore" does not look.
+        on_nonfinite: What a gradient does that is infinite, NaN, or so large that the weights or the state would
+            overflow. "skip" changes nothing and warns the first time, "raise" changes nothing and raises, and
+            "ignore" does not look.
         max_skips: The skip that makes this many in a row raises.
         engine: "fused" raises for a weight that the fused engine cannot take, "auto" gives such a weight to
             the ops engine, and "ops" gives it all of them.
@@ -108,7 +109,7 @@ class Optimizer(Configurable, abc.ABC):
 
     @property
     def skip_count(self) -> int:
-        """The number of updates skipped for a gradient that was not finite."""
+        """The number of updates skipped for a gradient that was not finite, or too large."""
         self._refuse_while_traced("skip_count", "the state")
         self._settle()
         return self._guard.total
@@ -229,6 +230,7 @@ class Optimizer(Configurable, abc.ABC):
         gate: Gate | None = None,
         before_write: Callable[[], None] | None = None,
         writing: AbstractContextManager[None] = _AS_IT_IS,
+        alarms: bool = True,
     ) -> UpdateReport:
         """One update. The other arguments are a step's.
 
@@ -238,7 +240,8 @@ class Optimizer(Configurable, abc.ABC):
         With `note_wait` the update is left in `_unsettled` if a device can decide it, and the report says nothing.
         `note_wait` hears of any wait for a device. `gate` is for a rule without state or guard, which it can stop.
         `before_write` runs once the pairs have been checked, and stops the update by raising. The write and its
-        counting take place inside `writing`, for a caller that does not itself hold Ctrl-C back.
+        counting take place inside `writing`, for a caller that does not itself hold Ctrl-C back. A caller that
+        reports a skip itself turns `alarms` off.
         """
         planner, guard = self._planner, self.on_nonfinite != "ignore"
         with planner.lock:
@@ -257,16 +260,18 @@ class Optimizer(Configurable, abc.ABC):
                 if note_wait and plan.why_it_waits:
                     note_wait(plan.why_it_waits)
                 if plan.can_queue:
-                    queued = plan.queue(grads, settings, guard, gate)
-                    self._unsettled = Unsettled(queued, plan.advance, lr, self.on_nonfinite, may_overflow)
-                    return UpdateReport(None, lr, False, False)
+                    if queued := plan.queue(grads, settings, guard, gate):
+                        self._unsettled = Unsettled(queued, plan.advance, lr, self.on_nonfinite, may_overflow)
+                        return UpdateReport(None, lr, False, False)
+                    if note_wait:
+                        note_wait("its update could overflow on ordinary gradients, which the guard must look into")
                 if gate and not math.isfinite(gate.norm):
                     return UpdateReport(None, lr, False, True)
             with writing:
                 applied, norm = plan.run(grads, settings, guard)
-                is_alarming = self._counted(applied, may_overflow)
-            if is_alarming:
-                cause = partial(cause_of_skip, plan.tensors, plan.tasks, grads, planner.dividing is not None)
+                is_alarming = self._counted(applied, norm, may_overflow)
+            if is_alarming and alarms:
+                cause = partial(cause_of_skip, plan.tensors, plan.tasks, grads, norm, planner.dividing is not None)
                 self._guard.raise_alarm(self.on_nonfinite, self.max_skips, cause)
         return UpdateReport(norm, lr, applied, not applied)
 
@@ -282,10 +287,10 @@ class Optimizer(Configurable, abc.ABC):
                 self._unsettled, update.report = None, UpdateReport(norm, update.lr, applied, not applied)
                 if applied:
                     update.advance()
-                if self._counted(applied, update.may_overflow):
-                    self._guard.raise_alarm(update.policy, self.max_skips, lambda: LATE_CAUSE)
+                if self._counted(applied, norm, update.may_overflow):
+                    self._guard.raise_alarm(update.policy, self.max_skips, partial(late_cause, norm))
 
-    def _counted(self, applied: bool, may_overflow: Callable[[], bool] | None) -> bool:
+    def _counted(self, applied: bool, norm: float | None, may_overflow: Callable[[], bool] | None) -> bool:
         """Count an update or a skip. True if it calls for an alarm."""
         if applied:
             vars(self)["_count"] += 1  # Past `__setattr__`, which every update would feel.
@@ -293,7 +298,8 @@ class Optimizer(Configurable, abc.ABC):
             return False
         self._planner.after_skip()
         self._guard.total += 1
-        return not (may_overflow and may_overflow())
+        # A finite norm is that of the true gradients, so no loss scale is to blame.
+        return math.isfinite(norm or 0.0) or not (may_overflow and may_overflow())
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         self._settle()

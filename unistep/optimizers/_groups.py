@@ -172,7 +172,7 @@ class _Matcher:
 
     def __init__(self, backend: Backend, members: Sequence[Member]) -> None:
         self._backend, self._members = backend, members
-        self._unnamed = next((member for member in members if not member.given_name), None)
+        self._unnamed = next((member for member in members if not (member.given_name or member.aliases)), None)
         self._names = sorted((name, place) for place, m in enumerate(members) for name in {m.name, *names_of(m)})
         self._places: dict[int, list[int]] = {}
         for place, member in enumerate(members):

@@ -1,7 +1,8 @@
-"""What happens after an update is refused for a gradient that is not finite."""
+"""What happens after an update is refused for a gradient that is not finite, or too large."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,9 +10,6 @@ import numpy as np
 from unistep._engines.slots import Task
 from unistep._errors import NonFiniteError, NonFiniteWarning, warn
 from unistep.backends._tensors import Tensor, Tensors
-
-# By the time that the host hears of the skip, the gradients have been freed.
-LATE_CAUSE = "A gradient of the previous update was not finite (sync=True would say which)"
 
 
 class Guard:
@@ -38,7 +36,20 @@ class Guard:
             )
 
 
-def cause_of_skip(tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor], is_divided: bool) -> str:
+def late_cause(norm: float | None) -> str:
+    """By the time that the host hears of the skip, the gradients have been freed."""
+    if math.isfinite(norm or 0.0):
+        return (
+            f"The previous gradients had a norm of {norm:.3g}, at which the update could overflow without a grad_clip"
+        )
+    return "A gradient of the previous update was not finite (sync=True would say which)"
+
+
+def cause_of_skip(
+    tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor], norm: float | None, is_divided: bool
+) -> str:
+    if math.isfinite(norm or 0.0):
+        return f"The gradients are finite, with a norm of {norm:.3g}, but a weight or its state would overflow"
     for task, grad in zip(tasks, grads, strict=True):
         values = tensors.to_numpy(grad)
         if not np.isfinite(values).all():

@@ -66,7 +66,8 @@ class Roster:
             )
         for info in infos:
             _registry.require_tensor(backend, f"Weight {info.name!r}" if info.name else "A weight", info.weight)
-        given = {backend.tensors.identity(info.weight): info for info in merged(infos, backend.tensors.identity)}
+        own = (info._replace(weight=backend.tensors.as_weight(info.weight)) for info in infos)
+        given = {backend.tensors.identity(info.weight): info for info in merged(own, backend.tensors.identity)}
         owner, members = None if model is None else id(model), dict(self._by_identity)
         if owner is not None:
             _retire_replaced(backend, members, given, owner)

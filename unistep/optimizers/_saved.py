@@ -153,7 +153,7 @@ def checked(
                 with contextlib.suppress(UnistepError):
                     needs = other if _has_entries(saved, (other := otherwise(member))[0]) else needs
             if needs:
-                saved = _with_layout(saved, *needs, roster.backend.name)
+                saved = _with_layout(member.name, saved, *needs, roster.backend.name)
                 _check_fit(member.name, saved, *needs, roster.backend.name)
             deliveries.append(Delivery(member, saved, needs))
     return deliveries, {name: saved.in_memory() for name, saved in left.items()}
@@ -182,16 +182,22 @@ def _is_kept(name: str, program: Program) -> bool:
     return name == MASTER or name.startswith("grad_clip.") or name in _entries(program)
 
 
-def _with_layout(saved: Saved, program: Program, layout: Layout, backend: str) -> Saved:
+def _with_layout(label: str, saved: Saved, program: Program, layout: Layout, backend: str) -> Saved:
     """State that was saved while its weight's layer was unknown lies as the weight does."""
-    if saved.backend != backend or saved.axes == layout.axes or saved.axes != tuple(range(len(layout.axes))):
+    is_reshaped = layout.shape != layout.native and any(each.shape == layout.native for each in saved.arrays.values())
+    is_native = saved.axes == tuple(range(len(layout.axes))) and (saved.axes != layout.axes or is_reshaped)
+    if saved.backend != backend or not is_native:
         return saved
-    host, state = _registry.load("numpy").tensors, {}
+    host = _registry.load("numpy").tensors
+    state: dict[str, Array | None] = {}
     for name, array in saved.arrays.items():
         if name not in program.own_shaped and array.shape == layout.native:
             state[name] = host.to_torch_layout(fetched(array), layout)
         elif layout.axes == (1, 0) and name in _TRANSPOSED_FACTOR:
             state[_TRANSPOSED_FACTOR[name]] = fetched(array).T
+        elif name in _TRANSPOSED_FACTOR:  # Of a kernel, whose last two axes were other ones.
+            warn(f"The {name} of {label!r} was saved without the weight's layout, and starts again.")
+            state[name] = None
         else:
             return saved
     return saved._replace(state={**saved.state, **state}, axes=layout.axes)

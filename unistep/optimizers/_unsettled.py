@@ -15,7 +15,7 @@ class UpdateReport(NamedTuple):
     grad_norm: float | None  # Before clipping. None under on_nonfinite="ignore", which does not measure it.
     lr: float
     updated: bool
-    skipped: bool  # Whether a gradient that was not finite stopped the update.
+    skipped: bool  # Whether a gradient that was not finite, or too large, stopped the update.
 
 
 @dataclasses.dataclass

@@ -46,7 +46,7 @@ together:
   ret void
 }}
 
-define double @whole(ptr %fields, i32 %guard) nounwind {{
+define double @whole(ptr %fields, i32 %guard, double %limit) nounwind {{
 entry:
 {_LOADS}
   call void @launch(ptr %fields, ptr %NORM_PASS, ptr %NORM_JOB)
@@ -61,9 +61,9 @@ combine:
   %more.norms = icmp slt i64 %next.i, %NORM_COUNT
   br i1 %more.norms, label %combine, label %decide
 decide:
-  %is.finite = fcmp olt double %norm, 0x7FF0000000000000
+  %is.below = fcmp olt double %norm, %limit
   %is.unguarded = icmp eq i32 %guard, 0
-  %goes = or i1 %is.finite, %is.unguarded
+  %goes = or i1 %is.below, %is.unguarded
   br i1 %goes, label %fill, label %done
 fill:
   %j = phi i64 [0, %decide], [%next.j, %fill]
@@ -90,8 +90,8 @@ class Driver:
         launch, whole = _compiled()
         # (a pass, its job), both as addresses.
         self.launch: Callable[[int, int], None] = functools.partial(launch, self._fields)
-        # (whether a norm that is not finite stops the write) -> the norm. It needs `prepare_whole`.
-        self.whole: Callable[[bool], float] = functools.partial(whole, self._fields)
+        # (whether to guard, the norm from which the guard stops the write) -> the norm. It needs `prepare_whole`.
+        self.whole: Callable[[bool, float], float] = functools.partial(whole, self._fields)
         self.use_threads(0, 1)
 
     def use_threads(self, launcher: int, count: int) -> None:
@@ -109,5 +109,5 @@ def _compiled() -> tuple[Any, Any]:
     pointer = ctypes.c_void_p
     return (
         ctypes.CFUNCTYPE(None, pointer, pointer, pointer)(launch),
-        ctypes.CFUNCTYPE(ctypes.c_double, pointer, ctypes.c_int32)(whole),
+        ctypes.CFUNCTYPE(ctypes.c_double, pointer, ctypes.c_int32, ctypes.c_double)(whole),
     )

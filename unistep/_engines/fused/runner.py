@@ -87,7 +87,7 @@ class FusedRunner:
         self._write = self._functions[-1].address, ctypes.addressof(self._writing_job)
         # If the program reduces only the gradients' norm, as with the guard and a global clip: `Driver.whole`, for an
         # update in which no other runner has a part.
-        self.whole: Callable[[bool], float] | None = None
+        self.whole: Callable[[bool, float], float] | None = None
         if len(rows) == 1 and GRADIENT_NORM in self._sites and not self._passes[0][2]:
             norm = self._functions[0].address, ctypes.addressof(self._job)
             self._driver.prepare_whole(norm, self._write, self._by_chunk[0], self._totals)

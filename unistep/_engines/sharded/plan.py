@@ -15,6 +15,8 @@ from unistep._engines.state import settle_clock
 from unistep._tracing.program import GRADIENT_NORM, Program, Site
 from unistep.backends._tensors import Tensor, TensorInfo, Tensors
 
+_UPDATING = "an update across ranks"
+
 
 class SitesAcrossRanks(Sites):
     """Every rank must have the same sites, in the same order, even one that has no part in them."""
@@ -25,10 +27,24 @@ class SitesAcrossRanks(Sites):
         super().__init__(programs)
         self._wire = wire
 
-    def combined(self, site: Site, shares: Sequence[float]) -> float:
-        own = super().combined(site, shares) if shares else 0.0
-        rows = self._wire.meet("an update across ranks", bool(shares), own).tolist()
-        return combine(self.operations[site], [share for counts, share in rows if counts])
+    def combined(self, site: Site, shares: Sequence[float], limit: float) -> tuple[float, float]:
+        own = super().combined(site, shares, limit)[0] if shares else 0.0
+        rows = self._wire.meet(_UPDATING, bool(shares), own, limit).tolist()
+        total = combine(self.operations[site], [share for counts, share, _ in rows if counts])
+        return total, min(limit for _, _, limit in rows)
+
+    def everywhere(self, holds: bool) -> bool:
+        return bool(self._wire.meet(_UPDATING, holds).all())
+
+    def join_without_weights(self, guard: bool) -> tuple[bool, float | None]:
+        """Make the calls that `Plan.write` makes on the other ranks, and give its result."""
+        totals, applied = self.totals([], math.inf if guard else None)
+        norm = totals.get(GRADIENT_NORM)
+        if not applied and math.isfinite(norm or 0.0):
+            self.totals([])
+            if applied := self.everywhere(True):
+                self.totals([])
+        return applied, norm
 
 
 class ShardedPlan:
@@ -79,8 +95,7 @@ class ShardedPlan:
         if self._plan is not None:
             applied, norm = self._plan.write([grads[index] for index in self._own], settings, guard)
         else:
-            norm = self._sites.totals([], guard).get(GRADIENT_NORM)
-            applied = not guard or math.isfinite(norm or 0.0)
+            applied, norm = self._sites.join_without_weights(guard)
         if applied:
             for cohort in self._cohorts:
                 cohort.advance()

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from unistep._engines.interpreter import Interpreter, reduce, script
+from unistep._engines.overflow import largest_outputs
 from unistep._engines.rounding import Counters
 from unistep._engines.sites import Sites
 from unistep._engines.state import as_reals
-from unistep._tracing.graph import Node, host_inputs
+from unistep._tracing.graph import host_inputs
+from unistep._tracing.host import host_function
 from unistep._tracing.program import Program, Site
 from unistep.backends._jax.functional import scalars
 from unistep.backends._jax.functional.scalars import TENSORS
@@ -65,6 +68,13 @@ def first_state(leaf: Leaf, weight: Tensor) -> Entries:
     return leaf.entries(copies, numbers[len(inputs) :])
 
 
+def host_numbers(program: Program, hyperparameters: Mapping[str, float], lr: float) -> list[tuple[float, ...]]:
+    """The program's host inputs at some counts from first to last, with the first scalar state."""
+    firsts = host_function(program.initial, tuple(e.first for e in program.scalars))(hyperparameters, 0, 0, {})
+    state = {entry.name: first for entry, first in zip(program.scalars, firsts, strict=True)}
+    return [host_function(program.nodes, program.host_inputs)(hyperparameters, lr, 4.0**n, state) for n in range(12)]
+
+
 class Update:
     """One update of some leaves. The dicts are by path, and `rates` by group."""
 
@@ -105,6 +115,19 @@ class Update:
                 state[name] = jax.lax.bitcast_convert_type(held, jnp.bfloat16)
         return weight, state
 
+    def is_finite(self, leaves: Sequence[Leaf]) -> Tensor:
+        """Whether all that changes can be stored. It can be traced in a branch, for it leaves nothing behind here."""
+        trial, fits = copy.copy(self), []
+        trial._cohorts = {key: (interpreter.fork(), rest) for key, (interpreter, rest) in self._cohorts.items()}
+        for leaf in leaves:
+            program = leaf.program
+            olds = [self._read(leaf, "weight", None), *(self._read(leaf, "state", e.name) for e in program.tensors)]
+            for old, new, largest in zip(
+                olds, trial._run(leaf, program.outputs), largest_outputs(program), strict=True
+            ):
+                fits.append(jnp.all((new == old) | (jnp.abs(new) <= largest)))
+        return jnp.all(jnp.stack(fits))
+
     def _cohort(self, leaf: Leaf, rate: Tensor) -> tuple[Interpreter, list[Tensor]]:
         """What the leaves with this program and group share: an interpreter, and their next scalar state."""
         program, state = leaf.program, self._states[leaf.path]
@@ -116,22 +139,22 @@ class Update:
         return Interpreter(TENSORS, "", program.dtype, inputs), numbers[len(inputs) :]
 
     def _run(self, leaf: Leaf, outputs: tuple[int, ...]) -> list[Tensor]:
-        program = leaf.program
+        return self._cohorts[leaf.program, leaf.group][0].run(
+            script(leaf.program.nodes, outputs), lambda n: self._read(leaf, n.operation, n.attribute), leaf.shape
+        )
 
-        def read(node: Node) -> Tensor:
-            if node.operation == "total":
-                return self.totals[node.attribute]
-            if node.operation == "noise":
-                seed, shape = node.attribute
-                draw = functools.partial(_noise, seed, shape, leaf.position)
-                return scalars.from_host(draw, self._count, shape, program.dtype)
-            if node.operation == "state":
-                entry = self._states[leaf.path][node.attribute]
-                return entry if node.attribute in program.own_shaped else leaf.seen(entry, str(entry.dtype))
-            source = (self._weights if node.operation == "weight" else self._grads)[leaf.path]
-            return leaf.seen(source, str(source.dtype))
-
-        return self._cohorts[program, leaf.group][0].run(script(program.nodes, outputs), read, leaf.shape)
+    def _read(self, leaf: Leaf, operation: str, attribute: Any) -> Tensor:
+        if operation == "total":
+            return self.totals[attribute]
+        if operation == "noise":
+            seed, shape = attribute
+            draw = functools.partial(_noise, seed, shape, leaf.position)
+            return scalars.from_host(draw, self._count, shape, leaf.program.dtype)
+        if operation == "state":
+            entry = self._states[leaf.path][attribute]
+            return entry if attribute in leaf.program.own_shaped else leaf.seen(entry, str(entry.dtype))
+        source = (self._weights if operation == "weight" else self._grads)[leaf.path]
+        return leaf.seen(source, str(source.dtype))
 
 
 def _noise(seed: int, shape: tuple[int, ...], position: int, count: int) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from unistep._engines.overflow import safe_norm
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name
 from unistep._tracing.program import GRADIENT_NORM, HALF_TYPES, trace
 from unistep._unbound import depends_on_layout
@@ -28,7 +30,7 @@ class OptaxState(NamedTuple):
     """The state of `as_optax(optimizer)`: a tree of arrays."""
 
     step_count: Tensor  # Applied updates.
-    skip_count: Tensor  # Updates that a gradient which was not finite has stopped.
+    skip_count: Tensor  # Updates that the guard has stopped.
     skips_in_a_row: Tensor
     grad_norm: Tensor  # Of the last gradients, before clipping. NaN at first, and under on_nonfinite="ignore".
     weights: dict[str, Entries]  # Each weight's entries, by its path.
@@ -51,8 +53,8 @@ def as_optax(optimizer: Optimizer, model: Module | None = None) -> OptaxTransfor
         model: The `nnx.Module` whose `nnx.state` the parameters are. It gives them their names and layouts, as `bind`
             does. Without it, a weight is named by its path with dots, and counts as being in torch's layout.
 
-    `update` needs `params`, and its result is for `optax.apply_updates`. A gradient that is not finite gives updates
-    of zero, and is counted in the state.
+    `update` needs `params`, and its result is for `optax.apply_updates`. A gradient that is not finite, or so large
+    that the update would overflow, gives updates of zero, and is counted in the state.
     """
     functions = _Functions(optimizer, model)
     transformation = OptaxTransformation(functions.init, functions.update)
@@ -88,7 +90,7 @@ class _Functions:
             rates = self._rates({leaf.group for leaf in found}, state.step_count)
             update = programs.Update(found, weights, grads, state.weights, state.step_count, rates)
             norm: Tensor = update.totals.get(GRADIENT_NORM, scalars.constant(jnp.nan))
-            applies = jnp.isfinite(norm) if self._guards and found else jnp.array(True)
+            applies = self._passes_guard(found, update, norm) if self._guards and found else jnp.array(True)
             for leaf in found:
                 (new, own), nothing = update.result(leaf), changes[leaf.path]
                 change = new.astype(nothing.dtype) - weights[leaf.path].astype(nothing.dtype)
@@ -139,6 +141,19 @@ class _Functions:
                     )
                 found.append(Leaf(path, member.position, layout, program, group, recipes.resolved[group].numbers))
         return found
+
+    def _passes_guard(self, found: list[Leaf], update: programs.Update, norm: Tensor) -> Tensor:
+        """Only a norm beyond the limit has the update worked out twice, to see whether it stays finite."""
+        limit = math.inf
+        for program, group in dict.fromkeys((leaf.program, leaf.group) for leaf in found):
+            resolved = self._recipes.resolved[group]
+            rate = self._optimizer.lr if resolved.rate is None else resolved.rate
+            # The count is not known while tracing, so the limit has to hold early and late, at a high rate too.
+            rate = resolved.lr_scale * (1.0 if callable(rate) else rate)
+            limit = min(limit, safe_norm(program, programs.host_numbers(program, resolved.numbers, rate)))
+        if limit == math.inf:
+            return jnp.isfinite(norm)
+        return jax.lax.cond(norm < limit, lambda: jnp.array(True), lambda: jnp.isfinite(norm) & update.is_finite(found))
 
     def _rates(self, groups: set[int], count: Tensor) -> dict[int, Tensor]:
         """Each schedule is evaluated once."""
