@@ -139,6 +139,29 @@ def test_a_layer_that_the_user_has_set_to_evaluate_stays_so(tlx):
     np.testing.assert_allclose(read(tlx, norm.moving_mean), [3, 6])
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_any_tree_in_any_modes_trains_the_right_layers_and_keeps_its_modes(tlx, seed):
+    rng, layers = np.random.default_rng(seed), []
+
+    def tree(depth):
+        if depth == 0 or (depth < 3 and rng.random() < 0.4):
+            layer = tlx.nn.BatchNorm1d(num_features=rng.choice([2, None]), beta_init="ones", moving_var_init="ones")
+        else:
+            layer = tlx.nn.Sequential([tree(depth - 1) for _ in range(rng.integers(1, 3))])
+        layer.is_train = bool(rng.integers(2))
+        layers.append(layer)
+        return layer
+
+    net = tree(3)
+    flags, norms = [layer.is_train for layer in layers], [each for each in layers if isinstance(each, tlx.nn.BatchNorm)]
+    unistep.Model(net).predict(X)
+    assert not np.any(models.values(tlx, [norm.moving_mean for norm in norms]))
+    step_of(tlx, net, compile=False)(X, Y)
+    assert [layer.is_train for layer in layers] == flags
+    moved = [read(tlx, norm.moving_mean).any() for norm in norms]
+    assert moved == [norm.is_train or not net.is_train for norm in norms]
+
+
 @pytest.mark.filterwarnings("ignore::unistep.UnistepWarning")
 @pytest.mark.parametrize("sync", [True, False])
 @pytest.mark.parametrize("features", [2, None])
