@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from unistep.backends._backend import Backend, Module, WeightInfo
-from unistep.backends._layers import Facts, Link, Piece, torch_spelling
+from unistep.backends._layers import Facts, Link, Piece, stock_name, torch_spelling
 from unistep.backends._registered import Bridged, bridged, registration
 
 
@@ -29,10 +29,11 @@ class Layer:
     convolution: tuple[int, int, bool] | None = None  # Its channels in and out, and whether they come last.
     input: Order | None = None  # None if the model does not show it.
     output: Order | None = None
+    is_keras: bool = False  # Then its tensors lie alike on every framework that Keras runs on.
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Layer:
-        layer = cls(**{field.name: data[field.name] for field in dataclasses.fields(cls)})
+        layer = cls(**{field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data})
         layer.input, layer.output = (side and Order(*side) for side in (layer.input, layer.output))
         return layer
 
@@ -70,8 +71,9 @@ def describe(
         if not (piece.kind or info.from_layer or path):
             path = info.name  # A weight that nothing holds is a layer by itself, so that it has a place in the order.
         layer = layers.setdefault(key := (path + piece.suffix).removeprefix("."), Layer())
-        ranks[key] = _place(places, path) if info.from_layer else len(places)
+        ranks[key] = places.get(_nearest(places, path), len(places)) if info.from_layer else len(places)
         layer.parts[info.name] = list(piece.parts)
+        layer.is_keras = info.from_layer and bool(stock_name(owners.get(_nearest(owners, path)), "keras"))
         if not piece.kind:
             is_known = declared or not info.from_layer
             (layer.registered if is_known else layer.unknown).append(info.name)
@@ -98,11 +100,11 @@ def _bridged_layers(source: Bridged, prefix: str) -> dict[str, Layer]:
     }
 
 
-def _place(places: Mapping[str, int], path: str) -> int:
-    """That of the nearest layer, since Keras lets a plain list or dict hold weights."""
-    while path and path not in places:
+def _nearest(layers: Container[str], path: str) -> str:
+    """The path of the nearest layer, since Keras lets a plain list or dict hold weights."""
+    while path and path not in layers:
         path = path.rpartition(".")[0]
-    return places.get(path, len(places))
+    return path
 
 
 def _claims(part: Any, owners: Mapping[str, Module], name: str) -> Iterator[tuple[str, Piece]]:
