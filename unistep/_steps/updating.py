@@ -26,7 +26,7 @@ class StepReport(NamedTuple):
     grad_norm: float | None  # Before clipping. None for a micro-batch that does not end its window.
     lr: float
     updated: bool
-    skipped: bool  # Whether a gradient that was not finite stopped the update.
+    skipped: bool  # Whether a gradient that was not finite, or too large, stopped the update.
 
 
 def wait_for_more(step: TrainOneStep) -> None:
@@ -116,5 +116,6 @@ def _conclude(step: TrainOneStep, owed: Owed) -> None:
             step._ema.shadows.keep_only(owed.averaged)
             if not owed.averaged:  # It would have been the first update.
                 step._ema.buffers.shadows.keep_only(set())
-        if loss_scale.can_explain_overflow(owed.losses):
+        # A finite norm is that of the true gradients, so a lower scale would not help.
+        if not np.isfinite(report.grad_norm or 0.0) and loss_scale.can_explain_overflow(owed.losses):
             loss_scale.after_overflow()
