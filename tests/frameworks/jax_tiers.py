@@ -6,6 +6,7 @@ QUICK = (
     "checkpoint/test_format.py",
     "optimizers/bfloat16/test_rounding.py::test_every_engine_rounds_as_defined",
     "steps/test_sync.py",
+    "steps/weighing/",
 )
 
 # These differentiate in float64, which a user would have to turn on too. So do the cases that name such a type.

@@ -102,15 +102,15 @@ def test_a_window_without_weight_updates_nothing(framework, accumulate):
     assert framework.numpy(weight) == 1
 
 
-def test_the_size_is_that_of_the_first_array_however_it_is_passed():
+def test_where_the_loss_does_not_tell_the_size_is_that_of_the_arrays_however_they_are_passed():
     weight = np.zeros(1)
 
     def loss(*args, grad, **kwargs):
         return 0.0, [np.array([grad])]
 
     step = TrainOneStep(loss, SGD(lr=1.0), [weight], accumulate=3)
-    step("name", np.float32(2), {"data": [np.zeros(5), np.zeros(9)]}, grad=8.0)
-    step(grad=16.0, data=np.zeros((2, 9)))
+    step("name", np.float32(2), {"data": [np.zeros(5), np.zeros(5)]}, grad=8.0)
+    step(grad=16.0, data=np.zeros(2))
     step(grad=8.0)
     assert weight == -(5 * 8 + 2 * 16 + 8) / 8
 
@@ -145,7 +145,10 @@ def test_a_window_that_raises_is_used_up(framework):
 
 def test_a_call_that_raises_leaves_the_window_as_it_was():
     weights = {"a": np.zeros(1), "b": np.zeros(1), "c": np.zeros(1)}
-    step, one = TrainOneStep(lambda grads: (0.0, grads), SGD(lr=1.0), weights, accumulate=2), np.ones(1)
+    step, one = (
+        TrainOneStep(lambda grads: (0.0, grads), SGD(lr=1.0), weights, accumulate=2, batch_weight=len),
+        np.ones(1),
+    )
     step([one, one, None])
     for bad in ([one, np.ones(2), one], [one, one, np.ones(2)]):
         with pytest.raises(unistep.InvalidValueError, match=r"gradient of '[bc]' has shape \(2,\)"):

@@ -105,7 +105,7 @@ def test_auto_compiles_and_equals_an_eager_run(autodiff, keras, make):
 def test_an_embedding_keeps_its_sparse_gradient(autodiff):
     table = autodiff.embedding(np.ones((6, 2)))
     step = TrainOneStep(WithLoss(table, lambda output, label: autodiff.sum(output)), SGD())
-    (grad,) = step._passes.differentiate((np.array([1, 4]), None), {}, 1.0, True).grads
+    (grad,) = step._passes.differentiate((np.array([1, 4]), None), {}, 1.0, True)[0].grads
     assert step.compilation.compiled
     assert grad.indices.numpy().tolist() == [1, 4]
 

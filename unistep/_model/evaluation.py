@@ -10,6 +10,7 @@ from unistep._model.lending import any_batch
 from unistep._model.network import Batch, Network
 from unistep._model.tally import Tally
 from unistep._model.team import Word
+from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 
 _LABEL = "an evaluation"
 
@@ -31,17 +32,19 @@ def evaluate(
         if not team.is_alone:
             _build_alike(network, batch)
         while True:
-            weight, (loss, output) = 0.0, network.loss_and_output(batch)
-            if given is not NO_BATCH:
-                tally.measure(batch, weight := network.window.weigh(*batch), output)
+            loss, output, weight = network.evaluated(batch)
+            if given is NO_BATCH:
+                weight = NO_WEIGHT
+            else:
+                tally.measure(batch, weight, output)
                 if (given := next(rest, NO_BATCH)) is not NO_BATCH:
                     batch = read(given)
             del output
-            own = Word(is_full=tally.is_full, has_more=given is not NO_BATCH, weight=weight, loss=loss)
-            words = team.roll_call(_LABEL, own)
+            words = team.roll_call(_LABEL, Word(is_full=tally.is_full, has_more=given is not NO_BATCH))
             team.raise_if_interrupted()
-            for rank in shards:
-                tally.count(words[rank].weight, words[rank].loss)
+            losses = team.gather(_LABEL, (weight.numbers(), list(map(tuple, weight.parts)), loss))
+            for numbers, parts, loss in map(losses.__getitem__, shards):
+                tally.count(BatchWeight.from_numbers(numbers, parts), loss)
             if after_batch is not None:
                 after_batch(tally)
             if not any(word.has_more for word in words):
@@ -55,6 +58,6 @@ def _build_alike(network: Network, batch: Batch) -> None:
     is_trained = network.step is not None and network.step.optimizer.step_count
     if not all(network.team.gather(_LABEL, bool(is_trained or network.is_built()))):
         before = weights.outline(network)
-        network.loss_and_output(batch)
+        network.evaluated(batch)
         if any(network.team.gather(_LABEL, weights.outline(network) != before)):
             weights.share(network)

@@ -114,8 +114,8 @@ class Loop:
 
     def _train_batch(self, batch: Batch | None) -> bool:
         """False if no rank had a batch."""
-        step, progress, tally, window = self._step, self._progress, self._tally, self._network.window
-        weight, before, output = 0.0 if batch is None else window.weigh(*batch), step.last, None
+        step, progress, tally, window = self._step, self._progress, self._tally, self._step._window
+        before, output = step.last, None
         try:
             if batch is None:
                 return self._team.ranks.stand_by_once(step)
@@ -131,13 +131,12 @@ class Loop:
                     progress.batch, progress.batches, progress.random = progress.batch + 1, progress.batches + 1, None
                     progress.lr, progress.idle = last.lr, progress.idle + (batch is None)
                     self._note_time()
-                    of_all = weight if self._team.data_comm.size == 1 else window.last_share
                     if not math.isfinite(last.loss):
-                        tally.nonfinite += bool(of_all)
+                        tally.nonfinite += bool(window.last_weight.share)
                     else:
-                        tally.count(of_all, float(last.loss))
+                        tally.count(window.last_weight, float(last.loss))
                         if batch is not None:
-                            tally.measure(batch, weight, output)
+                            tally.measure(batch, step._own[0], output)
 
     def _end_epoch(self, trained: dict[str, float], test_length: int | None) -> None:
         run, progress, tested = self._run, self._progress, {}

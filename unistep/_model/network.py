@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,10 +24,13 @@ from unistep._steps.inputs import as_tensors, map_leaves
 from unistep._steps.parallel.pipelines import Divided
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.train_one_step import TrainOneStep
-from unistep._steps.window import Window
+from unistep._steps.weighing.weigher import Call, Weigher
+from unistep._steps.weighing.weight import BatchWeight
 from unistep._steps.with_loss import WithLoss
 from unistep.backends import _registry
 from unistep.backends._backend import Backend
+from unistep.backends._loss_reading import Watch, reader_class
+from unistep.backends._loss_terms import Reading
 from unistep.backends._tensors import Tensor
 
 _FORWARD_NAMES = ("construct", "forward", "call")
@@ -70,11 +75,16 @@ class Network:
         self.function: WithLoss = network if is_custom else _with_loss(self.backend, network, loss_fn, has_metrics)
         self.step: TrainOneStep | None = None
         if optimizer is None:
-            self.window = Window(self.backend, 1, options.get("loss_reduction", "mean"), options.get("batch_weight"))
+            told = options.get("loss_reduction", "auto"), options.get("batch_weight")
+            self.weigher = Weigher(self.backend.tensors, self.function, *told)
             self.team = Team(self._ranks_without_step(options.get("comm")))
         else:
             self.step = TrainOneStep(self.function, optimizer, has_aux=self._has_aux, **options)
-            self.window, self.team = self.step._window, Team(self.step._ranks)
+            self.weigher, self.team = self.step._weigher, Team(self.step._ranks)
+        self.weigher.is_needed = True
+        # Evaluation mode can give another loss, so what is remembered of compiled code is kept apart.
+        self._evaluation_weigher = copy.copy(self.weigher)
+        self._evaluation_weigher.forget()
 
     def _ranks_without_step(self, given: object) -> Ranks:
         comm = None if given is None else check_communicator("comm", given)
@@ -134,17 +144,38 @@ class Network:
     def as_tensors(self, nest: Any) -> Any:
         return as_tensors(self.backend.tensors, nest, self.weights)
 
-    def loss_and_output(self, batch: Batch) -> tuple[float, Any]:
+    def evaluated(self, batch: Batch) -> tuple[float, Any, BatchWeight]:
+        """A batch's loss, its output for the metrics, and its weight. It is called inside `evaluating`."""
+        weigher, call = self._evaluation_weigher, Call(*batch)
+        told = None if weigher.reads else weigher.told(call)
+        loss, output, reading = self._forward(batch)
+        # On several ranks a forward pass may need them all.
+        again = functools.partial(self._read_eagerly, batch) if not self._passes_communicate else None
+        return float(np.asarray(on_host(loss)).item()), output, told or weigher.weigh(call, reading, again)
+
+    @functools.cached_property
+    def _passes_communicate(self) -> bool:
+        return isinstance(self.team.ranks, Divided) or any(map(self.backend.tensors.shard, self.weights()))
+
+    def _read_eagerly(self, batch: Batch) -> Reading | None:
+        if (reader := reader_class(self.backend)) is None:
+            return None
+        with reader.uncompiled():
+            return self._forward(batch)[2]
+
+    def _forward(self, batch: Batch) -> tuple[Any, Any, Reading | None]:
         args, kwargs = self.as_tensors(tuple(batch))
-        result = self.function(*args, **kwargs)
+        forward, watch = functools.partial(self.function, *args, **kwargs), Watch(self.backend)
+        result = (watch.around(forward, (args, kwargs), self.weights) if self.weigher.reads else forward)()
         if not self.backend.has_autodiff and isinstance(result, tuple):
             result = result[0]
         if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise InvalidTypeError(f"For the metrics, the result must be (loss, output), not {type_name(result)}.")
         loss, output = result if self._has_aux else (result, None)
-        if not isinstance(loss, float):
-            _networks.check_loss(self.backend, loss)
-        return float(np.asarray(on_host(loss)).item()), output
+        if isinstance(loss, float):
+            return loss, output, None
+        _networks.check_loss(self.backend, loss)
+        return loss, output, watch.reading(loss)
 
     def averaged(self, wanted: bool = True) -> contextlib.AbstractContextManager[None]:
         """A context in which the weights hold the step's average, or else the optimizer's, if there is one."""

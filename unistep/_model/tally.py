@@ -12,7 +12,9 @@ from unistep._errors import UnistepError, some, warn
 from unistep._interrupts import Uninterrupted
 from unistep._model.meters import Meter
 from unistep._model.network import Batch, Network, host_copy
+from unistep._model.pass_loss import PassLoss
 from unistep._steps.inputs import map_leaves
+from unistep._steps.weighing.weight import BatchWeight
 
 _BYTES_AN_EXCHANGE = 1 << 24  # From all ranks together.
 _LABEL = "an exchange of metrics"
@@ -32,7 +34,7 @@ class Tally:
         self._own = [meter for meter in meters if meter not in self._shown]
         for meter in meters:
             meter.is_across_ranks = not self._team.is_alone
-        self._total = self._weight = 0.0
+        self._loss = PassLoss()
         self._held: list[tuple[Any, Any, float] | None] = []
         self.nonfinite = self._held_bytes = 0
         self._tried: set[str] = set()
@@ -45,18 +47,17 @@ class Tally:
         }
 
     def reset(self) -> None:
-        self._total = self._weight = 0.0
+        self._loss = PassLoss()
         self.nonfinite, self._held, self._held_bytes = 0, [], 0
         for meter in self.meters:
             meter.reset(self._tensors)
 
-    def count(self, weight: float, loss: float) -> None:
-        if weight:
-            self._total += loss if self._network.window.reduction == "sum" else loss * weight
-            self._weight += weight
+    def count(self, weight: BatchWeight, loss: float) -> None:
+        self._loss.add(weight, loss)
 
-    def measure(self, batch: Batch, weight: float, output: Any) -> None:
+    def measure(self, batch: Batch, own: BatchWeight, output: Any) -> None:
         """Take one of this rank's batches. `output` is None if there is none for the metrics."""
+        weight = own.rows if self._loss.counts_rows else own.items
         counts = bool(weight) and output is not None
         if self._shown:
             self._held.append(host_copy((output, batch.label, weight)) if counts else None)
@@ -78,9 +79,7 @@ class Tally:
 
     @property
     def loss(self) -> float:
-        if not self._weight:
-            return math.nan
-        return self._total if self._network.window.reduction == "sum" else self._total / self._weight
+        return self._loss.value
 
     def figures(self) -> dict[str, float]:
         """All ranks call it, and get the same."""
@@ -105,14 +104,14 @@ class Tally:
             m.name: {"state": m.state(self._tensors), "result": _result(m)} for m in self.meters if m.has_measured
         }
         idle = [] if self._team.is_alone else [meter.name for meter in self.meters if not meter.has_measured]
-        totals = {"total": self._total, "weight": self._weight, "nonfinite": self.nonfinite}
-        return totals | {"metrics": meters, "idle": idle}
+        return self._loss.state() | {"nonfinite": self.nonfinite, "metrics": meters, "idle": idle}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self.reset()
-        self._total, self._weight, self.nonfinite = state["total"], state["weight"], state["nonfinite"]
+        self._loss = PassLoss.from_state(state, self._network.weigher.reduction == "sum")
+        self.nonfinite = state["nonfinite"]
         partial = []
-        for meter in self.meters if self._weight else ():
+        for meter in self.meters if self._loss.weight else ():
             if (saved := state["metrics"].get(meter.name)) is not None:
                 meter.load_state(saved["state"], self._tensors)
             if _result(meter) != saved["result"] if saved else meter.name not in state.get("idle", ()):

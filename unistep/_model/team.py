@@ -32,8 +32,6 @@ class Word(NamedTuple):
     saves: float = False
     is_full: float = False  # It holds enough outputs for the metrics to be worth an exchange.
     has_more: float = False
-    weight: float = 0.0
-    loss: float = 0.0
 
 
 class Readers(Ranks):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from operator import is_
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from unistep._nests import is_container, leaves
+from unistep._nests import map_leaves as map_leaves
 from unistep._tracing.program import arithmetic_type
 from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Array, Tensor, Tensors
 
@@ -17,13 +17,8 @@ _COMPLEX = {part: whole for whole, part in PART_TYPE.items()}
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_nest(kind: type) -> bool:
-    return issubclass(kind, tuple | list | MutableMapping)
-
-
-@functools.lru_cache(maxsize=1024)
 def _may_hold_arrays(kind: type) -> bool:
-    return _is_nest(kind) or issubclass(kind, np.ndarray)
+    return is_container(kind) or issubclass(kind, np.ndarray)
 
 
 def may_hold_arrays(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -31,35 +26,14 @@ def may_hold_arrays(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return any(map(_may_hold_arrays, map(type, (*args, *kwargs.values()))))
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """`nest` with `function` applied to what is not a tuple, list or dict. An unchanged one is not copied."""
-    kind: type = type(nest)
-    if not _is_nest(kind):
-        return function(nest)
-    if not isinstance(nest, tuple | list):
-        changed = {key: new for key, old in nest.items() if (new := map_leaves(function, old)) is not old}
-        if changed:
-            nest = copy.copy(nest)
-            for key, new in changed.items():
-                nest[key] = new
-        return nest
-    items = [map_leaves(function, item) for item in nest]
-    if all(map(is_, items, nest)):
-        return nest
-    return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-
-
 def batch_size(tensors: Tensors, nest: Any) -> int:
     """The leading dimension of the first array that has one, or else 1."""
-    sizes: list[int] = []
+    return next((int(array.shape[0]) for array in arrays_in(tensors, nest)), 1)
 
-    def note(leaf: Any) -> Any:
-        if (isinstance(leaf, np.ndarray) or tensors.owns(leaf)) and len(leaf.shape):
-            sizes.append(int(leaf.shape[0]))
-        return leaf
 
-    map_leaves(note, nest)
-    return sizes[0] if sizes else 1
+def arrays_in(tensors: Tensors, nest: Any) -> list[Tensor]:
+    """The tensors and NumPy arrays that have an axis."""
+    return [leaf for leaf in leaves(nest) if (isinstance(leaf, np.ndarray) or tensors.owns(leaf)) and len(leaf.shape)]
 
 
 def as_tensors(tensors: Tensors, nest: Any, weights: Callable[[], Sequence[Tensor]]) -> Any:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from unistep import _checks, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._steps import pretrained
 from unistep._steps.inputs import as_tensors, map_leaves, may_hold_arrays
 from unistep._steps.used_models import UsedModels
 from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
 from unistep._tracing.program import HALF_TYPES
-from unistep.backends import _registry
+from unistep.backends import _loss_reading, _registry
 from unistep.backends._backend import (
     NOTHING_MOVED,
     Backend,
@@ -25,8 +26,8 @@ from unistep.backends._backend import (
     Statistics,
     WeightInfo,
 )
-from unistep.backends._compilers import Outcome
 from unistep.backends._folding import unfolded
+from unistep.backends._loss_terms import Reading
 from unistep.backends._tensors import ITEM_SIZE, Tensor
 
 _NO_CAST: AbstractContextManager[Caster] = contextlib.nullcontext(lambda forward: forward)
@@ -37,6 +38,11 @@ class Differentiated(NamedTuple):
     aux: Any
     grads: Gradients
     weights: list[Tensor]
+    reading: Reading | None = None
+
+
+class _Read(Exception):  # noqa: N818
+    """Ends a pass that was made only for its reading."""
 
 
 class Objective:
@@ -55,6 +61,7 @@ class Objective:
         if not callable(function) or isinstance(function, type):
             raise InvalidTypeError(f"{label} must be a WithLoss, a model or a function, not {type_name(function)}.")
         self.function, self._wrt = function, wrt
+        self._is_pretrained = not wrt and pretrained.model_in(function) is not None
         self.places: Mapping[int, Tensor] | None = None  # As in `Problem`.
         self.has_aux, self._training = _checks.flag("has_aux", has_aux), _checks.flag("training", training)
         self._precision = _checks.one_of("precision", precision, (None, "bfloat16", "float16"))
@@ -143,23 +150,49 @@ class Objective:
         self,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        loss_scale: float = 1.0,
+        loss_scale: float | Callable[[Reading | None], float] = 1.0,
         weight_penalties: bool = True,
         compiled: Callable[..., Any] | None = None,
+        reads: bool = False,
     ) -> Differentiated:
         """One forward pass and one backward pass. The gradients carry `loss_scale`, and the loss does not.
 
-        `compiled` is called in place of `bare_function`.
+        `compiled` is called in place of `bare_function`. With `reads`, the result says how the loss reduces the batch.
+        A function for `loss_scale` is given that, between the passes.
         """
         if self._wrt and any(not -len(args) <= index < len(args) for index in self._wrt):
             raise InvalidValueError(f"wrt={tuple(self._wrt)}, but the call has {len(args)} positional arguments.")
         if self._backend is None:
             self._use(_registry.backend_of(f"Argument {self._wrt[0]}", args[self._wrt[0]]))
         self.backend.tensors.require_eager()
+        if self._is_pretrained and len(args) == 1 and isinstance(args[0], Mapping):
+            args, kwargs = (), {**args[0], **kwargs}
         if may_hold_arrays(args, kwargs):
             args, kwargs = as_tensors(self.backend.tensors, (args, kwargs), self.weights)
-        loss, aux, grads, weights = self.run(args, kwargs, loss_scale, weight_penalties, compiled)
-        return self.finished((loss, aux, grads), weights)
+        return self.finished(self.run(args, kwargs, loss_scale, weight_penalties, compiled, reads))
+
+    def read_eagerly(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, after: contextlib.ExitStack
+    ) -> Reading | None:
+        """The reading of a forward pass in which nothing is compiled. Once `after` has closed, it has left no trace."""
+        if (reader := _loss_reading.reader_class(self.backend)) is None:
+            return None
+
+        def stop(reading: Reading | None) -> float:
+            raise _Read(reading)
+
+        after.callback(self.remember_statistics().undo)
+        random = [(source, source.read()) for source in self.backend.random_sources(self.modules()).values()]
+        try:
+            with reader.uncompiled():
+                return self.differentiate(args, kwargs, stop, weight_penalties, reads=True).reading
+        except _Read as read:
+            found: Reading = read.args[0]
+            return found
+        finally:
+            for source, state in random:
+                if state is not None:
+                    source.write(state)
 
     def run(
         self,
@@ -168,6 +201,7 @@ class Objective:
         loss_scale: Any,
         weight_penalties: bool,
         compiled: Callable[..., Any] | None = None,
+        reads: bool = False,
     ) -> Differentiated:
         """The part of `differentiate` that a graph can hold. There `loss_scale` is a tensor."""
         backend, tensors = self.backend, self.backend.tensors
@@ -175,6 +209,7 @@ class Objective:
         if inputs and len({index % len(args) for index in self._wrt}) != len(inputs):
             raise InvalidValueError(f"wrt={tuple(self._wrt)} names an argument twice.")
         weights: list[Tensor] = []
+        watch = _loss_reading.Watch(backend) if reads and compiled is None else None
 
         def current_weights() -> list[Tensor]:
             weights[:] = self.weights()
@@ -182,12 +217,14 @@ class Objective:
 
         def split(output: Any) -> tuple[Tensor, Any]:
             loss, aux = self._split(output)
-            is_number = isinstance(loss_scale, int | float)
-            if is_number and loss_scale == 1:
-                return loss, (loss, aux)
+            reading = watch.reading(loss) if watch else None
+            scale = loss_scale(reading) if callable(loss_scale) else loss_scale
+            is_number = isinstance(scale, int | float)
+            if is_number and scale == 1:
+                return loss, (loss, aux, reading)
             dtype = tensors.describe(loss).dtype
             wide, dtype = (tensors.cast(loss, "float32"), "float32") if dtype in HALF_TYPES else (loss, dtype)
-            return wide * (loss_scale if is_number else tensors.cast(loss_scale, dtype)), (loss, aux)
+            return wide * (scale if is_number else tensors.cast(scale, dtype)), (loss, aux, reading)
 
         with self._mode() as function, self._mixed_precision() as cast:
 
@@ -201,22 +238,23 @@ class Objective:
                 modules = self.used.trained if adds_its_own else self.modules()
                 return with_penalties(backend, modules, lambda: (compiled or function)(*given, **kwargs))
 
-            problem = Problem(cast(forward), split, inputs, current_weights, self.places)
+            watched = watch.around(forward, (args, kwargs), self.weights) if watch else forward
+            problem = Problem(cast(watched), split, inputs, current_weights, self.places)
             token = WEIGHT_PENALTIES.set(weight_penalties)
             try:
-                _, (loss, aux), grads = backend.differentiate(problem)
+                _, (loss, aux, reading), grads = backend.differentiate(problem)
             finally:
                 WEIGHT_PENALTIES.reset(token)
         if not grads:
             raise InvalidValueError(_networks.NO_WEIGHTS)
         _networks.check_dependence(grads, "input" if inputs else "weight")
-        return Differentiated(loss, aux, grads, weights)
+        return Differentiated(loss, aux, grads, weights, reading)
 
-    def finished(self, outcome: Outcome, weights: list[Tensor]) -> Differentiated:
-        loss, aux, grads = outcome
+    def finished(self, result: Differentiated) -> Differentiated:
+        loss, aux, grads, weights, reading = result
         loss, aux = self._detached(loss), None if aux is None else map_leaves(self._detached, aux)
         loss = self.backend.tensors.library.reshape(loss, ()) if len(loss.shape) else loss
-        return Differentiated(loss, aux, grads, weights)
+        return Differentiated(loss, aux, grads, weights, reading)
 
     @property
     def bare_function(self) -> Any:
@@ -282,6 +320,8 @@ class Objective:
         return value
 
     def _split(self, output: Any) -> tuple[Tensor, Any]:
+        if self._is_pretrained or isinstance(output, Mapping):
+            output = _loss_of(output, self.has_aux)
         if self.has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             length = f" of length {len(output)}" if isinstance(output, tuple | list) else ""
             raise InvalidTypeError(
@@ -290,3 +330,15 @@ class Objective:
         loss, aux = output if self.has_aux else (output, None)
         _networks.check_loss(self.backend, loss)
         return loss, aux
+
+
+def _loss_of(output: Any, with_aux: bool) -> Any:
+    """From what a transformers model returns: a mapping with "loss", or a tuple that starts with it."""
+    if not isinstance(output, Mapping):
+        return (output[:2] if with_aux else output[0]) if isinstance(output, tuple) else output
+    if "loss" not in output:
+        raise InvalidTypeError(
+            f"The result has the keys {list(output)}, and no 'loss'. A transformers model gives one only if the "
+            "batch has labels."
+        )
+    return (output["loss"], pretrained.logits_of(output)) if with_aux else output["loss"]

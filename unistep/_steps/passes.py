@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,10 @@ from unistep._communication.division import stacks_in
 from unistep._errors import UnistepError, UnsupportedError, warn
 from unistep._steps.compiling.traces import TooManyTracesError, Traces, UnsafeError
 from unistep._steps.objective import Differentiated, Objective
+from unistep._steps.weighing.weigher import Call, Weigher
+from unistep._steps.weighing.weight import BatchWeight
 from unistep.backends._compilers import CompilerError, ForwardCompiler, GraphCompiler, NotBuiltError, summary
+from unistep.backends._loss_terms import Reading
 
 _HAS_STACK = "the model has a LayerParallel, whose solver runs in Python"
 
@@ -24,11 +28,11 @@ class CompileChoice(NamedTuple):
 
 
 class Passes:
-    def __init__(self, objective: Objective, setting: object) -> None:
+    def __init__(self, objective: Objective, setting: object, weigher: Weigher) -> None:
         setting = _checks.one_of("compile", setting, ("auto", True, False))
         self._objective, self._insists, backend = objective, setting is True, objective.backend
         self._compiler = compiler = None if setting is False else backend.compiler()
-        self._setting = setting
+        self._setting, self._weigher = setting, weigher
         self._traces: Traces | None = None
         self._forward: Callable[..., Any] | None = None
         if setting is False:
@@ -59,14 +63,38 @@ class Passes:
 
     def differentiate(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float, weight_penalties: bool
+    ) -> tuple[Differentiated, BatchWeight | None]:
+        """Both passes, and the batch's weight if it is the loss that must tell that."""
+        result = self._run(args, kwargs, loss_scale, weight_penalties)
+        if not self._weigher.reads:
+            return result, None
+        with contextlib.ExitStack() as after:
+            again = functools.partial(self._objective.read_eagerly, args, kwargs, weight_penalties, after)
+            return result, self._weigher.weigh(Call(args, kwargs), result.reading, again)
+
+    def differentiate_weighted(
+        self, call: Call, scale_for: float | Callable[[BatchWeight], float], weight_penalties: bool, may_repeat: bool
     ) -> Differentiated:
-        eagerly = functools.partial(self._objective.differentiate, args, kwargs, loss_scale, weight_penalties)
+        """For a loss whose scale can depend on the batch's weight. Without `may_repeat` there is one forward pass."""
+        if not callable(scale_for):
+            return self._run(*call, scale_for, weight_penalties)
+        with contextlib.ExitStack() as after:
+            again = functools.partial(self._objective.read_eagerly, *call, weight_penalties, after)
+
+            def scale(reading: Reading | None) -> float:
+                return scale_for(self._weigher.weigh(call, reading, again if may_repeat else None))
+
+            return self._run(*call, scale, weight_penalties)
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: Any, penalties: bool) -> Differentiated:
+        reads = self._weigher.reads
+        eagerly = functools.partial(self._objective.differentiate, args, kwargs, loss_scale, penalties, reads=reads)
         if self._forward is not None:
             return self._with_compiled_forward(eagerly)
         if self._traces is None:
             return eagerly()
         try:
-            result = self._traces.differentiate(args, kwargs, loss_scale, weight_penalties)
+            result = self._traces.differentiate(args, kwargs, loss_scale, penalties, reads)
         except (CompilerError, UnsafeError, TooManyTracesError) as error:
             failure = _without_frames(error)
         else:
@@ -77,7 +105,7 @@ class Passes:
         result = eagerly()
         if isinstance(failure, NotBuiltError):
             try:
-                self._traces.prepare(args, kwargs, weight_penalties)
+                self._traces.prepare(args, kwargs, penalties, reads)
             except (CompilerError, UnsafeError, TooManyTracesError) as error:
                 failure = _without_frames(error)
             else:
@@ -88,7 +116,7 @@ class Passes:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles for itself. These graphs would go on using the original's weights."""
-        return Passes, (self._objective, self._setting)
+        return Passes, (self._objective, self._setting, self._weigher)
 
     @property
     def _success(self) -> CompileChoice:

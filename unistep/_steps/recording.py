@@ -146,7 +146,7 @@ class Recorder(Observer):
         step, window, optimizer = self._step, self._step._window, self._step.optimizer
         loss, inputs = None, []
         if self._draft.batches == window.count:
-            loss = self._draft.loss / ((window.total_share or 1) if window.reduction == "mean" else 1)
+            loss = self._draft.loss / (1 if window.is_sum else window.total_share or 1)
             # One rank's part of a batch would only look like other data.
             inputs = [each.entry() for each in self._draft.inputs] if step._ranks.comm.size == 1 else []
         values = {name: getattr(optimizer, name) for name in optimizer._fields if name not in _UNLOGGED_SETTINGS}

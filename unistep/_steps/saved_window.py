@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._errors import CheckpointError
 from unistep._steps import saved_shadows
 from unistep._steps.losses import Losses
+from unistep._steps.weighing.weight import BatchWeight
 from unistep._steps.window import Window
 from unistep.backends._backend import Statistics
 from unistep.optimizers._shadows import widened
 
 _SUMS, _ROWS, _VALUES, _STATISTICS = (f"window/{part}" for part in ("sums", "rows", "values", "statistics"))
+_REDUCTIONS = ("mean", "sum")
 
 
 def manifest(window: Window) -> dict[str, Any] | None:
@@ -27,11 +29,19 @@ def manifest(window: Window) -> dict[str, Any] | None:
         return None
     return {
         "count": window.count,
-        "reduction": window.reduction,
+        "reduction": "sum" if window.is_sum else "mean",
         "total_share": window.total_share,
+        "weight": None if window.counts_rows else window.weight.numbers(),
         "loss": float(window.losses.last),
         "losses_are_finite": window.losses.are_finite,
     }
+
+
+def _weight(saved: Mapping[str, Any]) -> BatchWeight:
+    share = float(saved["total_share"])
+    if saved.get("weight") is None:
+        return BatchWeight(share, share, share, saved["reduction"] == "sum")
+    return BatchWeight.from_numbers(saved["weight"])._replace(share=share)
 
 
 def sources(window: Window, model: ModelTensors) -> dict[str, Source]:
@@ -56,7 +66,10 @@ def check(window: Window, model: ModelTensors, contents: Contents) -> None:
     if saved is None:
         return
     count, reduction = _checks.integer("The window's count", saved["count"], at_least=1), saved["reduction"]
-    if count >= window.size or reduction != window.reduction:
+    if count >= window.size or window.reduction not in (
+        "auto",
+        _checks.one_of("Its reduction", reduction, _REDUCTIONS),
+    ):
         raise CheckpointError(
             f"It was saved {count} micro-batches into an accumulation window with loss_reduction={reduction!r}. "
             f"This step, with accumulate={window.size} and loss_reduction={window.reduction!r}, cannot finish that."
@@ -64,6 +77,7 @@ def check(window: Window, model: ModelTensors, contents: Contents) -> None:
     _checks.number("The window's share", saved["total_share"], at_least=0)
     _checks.flag("The window's flag", saved["losses_are_finite"])
     float(saved["loss"])
+    _weight(saved)
     saved_shadows.check(_SUMS, model, contents)
     for name, stored in contents.section(_STATISTICS).items():
         transfer.check_fit(name, stored, tensors.describe(named[name]))
@@ -82,7 +96,8 @@ def restore(window: Window, model: ModelTensors, contents: Contents, remember: C
     if saved is None:
         return
     window.count = saved["count"]
-    window.own_share = window.total_share = float(saved["total_share"])
+    window.weight, window.counts_rows = _weight(saved), saved.get("weight") is None
+    window.own_share, window.is_sum = window.total_share, saved["reduction"] == "sum"
     window.losses = Losses(np.float64(saved["loss"]), saved["losses_are_finite"])
     summed = saved_shadows.restore(_SUMS, model, window.sums.shadows, contents)
     window.sums.dense.update(map(tensors.identity, summed))

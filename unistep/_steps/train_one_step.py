@@ -28,12 +28,15 @@ from unistep._steps.parallel import choice
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.passes import CompileChoice
 from unistep._steps.updating import StepReport
+from unistep._steps.weighing.weigher import Call, Weigher
+from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch, Window
 from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
 from unistep.optimizers._base import Optimizer, check_clip
 
 _DEFAULT_CLIP = ClipByGlobalNorm(0.1)
+_ALONE = BatchWeight(1.0, 1.0, 1.0), BatchWeight(1.0, 1.0, 1.0, is_sum=True)  # Of a batch that meets no other.
 
 
 class TrainOneStep:
@@ -48,9 +51,10 @@ class TrainOneStep:
         has_aux: The loss comes as `(loss, aux)`.
         training: Run the model in training mode. False leaves its mode alone.
         accumulate: The number of calls, or micro-batches, that make one update.
-        loss_reduction: What the loss is over its batch: a "mean" or a "sum". Micro-batches are combined likewise.
+        loss_reduction: What the loss is over its batch: a "mean" or a "sum". Micro-batches and ranks are combined
+            likewise. By default the loss's own operations tell.
         batch_weight: A function of the call's arguments that gives the number of items in the mean, such as
-            tokens. By default, the leading dimension of the first array.
+            tokens. By default the loss's own operations tell, and where they cannot and it matters, the step raises.
         precision: "bfloat16" or "float16", through the framework's autocast.
         loss_scale: A number, or "dynamic". By default it is dynamic for float16, and otherwise 1.
         ema: The decay of a moving average of the weights. See `averaged_weights`.
@@ -79,8 +83,10 @@ class TrainOneStep:
         "_objective",
         "_observer",
         "_optimizer",
+        "_own",
         "_passes",
         "_ranks",
+        "_weigher",
         "_window",
     )
 
@@ -93,7 +99,7 @@ class TrainOneStep:
         has_aux: bool = False,
         training: bool = True,
         accumulate: int = 1,
-        loss_reduction: Literal["mean", "sum"] = "mean",
+        loss_reduction: Literal["auto", "mean", "sum"] = "auto",
         batch_weight: Callable[..., Any] | None = None,
         precision: Literal["bfloat16", "float16"] | None = None,
         loss_scale: float | Literal["dynamic"] | None = None,
@@ -110,17 +116,21 @@ class TrainOneStep:
         self._objective, self._optimizer, backend = objective, optimizer, objective.backend
         wrapping = choice.wrapping_of(objective)
         self._ranks = choice.chosen(objective, optimizer, comm, shard_state, wrapping)
-        self._window = Window(backend, accumulate, loss_reduction, batch_weight, self._ranks.comm.size)
-        self._passes = choice.passes(objective, compile, self._window, wrapping)
+        self._weigher = weigher = Weigher(backend.tensors, net_with_loss, loss_reduction, batch_weight)
+        self._window = Window(backend, accumulate, weigher.reduction)
+        weigher.is_needed |= self._window.size > 1 or self._ranks.data_comm.size > 1
+        self._passes = choice.passes(objective, compile, weigher, wrapping)
         self._loss_scale = LossScale.chosen(loss_scale, objective)
         is_spread = wrapping is not None or self._ranks.comm.size > 1
         self._lookahead = Lookahead.chosen(sync, backend, self._loss_scale, is_spread)
+        weigher.note_wait = self._lookahead.note_wait if self._lookahead else None
         self._ema = None if ema is None else MovingAverage(backend, ema)
         self._window.sums.shadows.leader = optimizer
         if self._ema is not None:
             self._ema.shadows.leader = optimizer
         self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
         self._last: StepReport | None = None
+        self._own: tuple[BatchWeight, Any] = NO_WEIGHT, None  # This rank's last batch alone, and its loss.
         self._bound: Sequence[Tensor] = ()
         self._bound_models = objective.used.trained
         self._averaged = False
@@ -176,21 +186,21 @@ class TrainOneStep:
             updating.settle(self)
         args, kwargs = self._passes.whole_batch(args, kwargs)
         self._observer.before_batch(args, kwargs)
-        share = window.share_of(args, kwargs, ahead.note_wait if ahead else None)
+        told = self._told_weight(args, kwargs)
         while True:  # It goes round again only if the pass has made weights, which then get rank 0's values.
             statistics, owes_undo = objective.remember_statistics(), True
             try:
-                (loss, aux, grads, weights), scale = ranks.differentiate(self, args, kwargs, share)
+                (loss, aux, grads, weights, _), scale, own = ranks.differentiate(self, Call(args, kwargs), told)
                 value = self._read_loss(loss)
                 updating.settle(self)
                 with Uninterrupted():
                     self._bind(weights)
-                    batch = ranks.pooled(self, MicroBatch(value, grads, weights, scale, share, statistics, share))
+                    batch = ranks.pooled(self, MicroBatch(value, grads, weights, scale, own.share, statistics, own))
                     if batch is None:
                         owes_undo = False
                         continue
                     window.add(batch)
-                    losses = window.losses
+                    losses, self._own = window.losses, (own, None if callable(value) else value)
                     owes_undo = False
                     self._after_batch(batch)
             finally:
@@ -261,17 +271,26 @@ class TrainOneStep:
             checked = as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state)
         return saving.load(self, *checked)
 
+    def _told_weight(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchWeight | None:
+        """A batch's weight, or None if only its loss can tell."""
+        weigher, window = self._weigher, self._window
+        if not weigher.is_needed:
+            return _ALONE[window.is_sum]
+        if not weigher.asks_the_loss:
+            return weigher.told(Call(args, kwargs))
+        return weigher.by_rows(Call(args, kwargs), window.is_sum) if window.counts_rows else None
+
     def _read_loss(self, loss: Tensor) -> Any:
         """The loss of a `MicroBatch`. Reading it shows whether passes that were only queued have failed."""
         tensors = self._objective.backend.tensors
         if self._lookahead:
             return tensors.read_later(loss)
-        if tensors.passes_run_behind and self._window.size == 1 and type(self._ranks) is Ranks:
+        if tensors.passes_run_behind and not self._weigher.is_needed and type(self._ranks) is Ranks:
             return functools.partial(tensors.item, loss)  # The update reads it between its checks and its write.
         return tensors.item(loss)
 
     def _after_batch(self, batch: MicroBatch) -> None:
-        self._observer.after_batch(batch.total_share)
+        self._observer.after_batch(batch.weight.share)
         if self._window.is_full:
             updating.update(self)
         else:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from unistep import _checks
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
-from unistep._steps.inputs import batch_size
+from unistep._errors import UnsupportedError
 from unistep._steps.losses import Losses
 from unistep._steps.sums import GradientSums
+from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
 from unistep.backends._backend import Backend, Gradients, Statistics
 from unistep.backends._tensors import Tensor
-
-_NoteWait = Callable[[str], None] | None
 
 
 class MicroBatch(NamedTuple):
@@ -24,29 +19,27 @@ class MicroBatch(NamedTuple):
     grads: Gradients  # Of the scaled loss.
     weights: list[Tensor]
     loss_scale: float
-    share: float  # Its weight among the window's micro-batches.
+    share: float  # What its gradients count for among the window's.
     statistics: Statistics  # From before its forward pass.
-    total_share: float  # With the batches that other ranks have in the same call. `loss` is that of them all.
+    weight: BatchWeight  # With the batches that other ranks have in the same call. `loss` is that of them all.
 
 
 class Window:
-    def __init__(self, backend: Backend, size: object, reduction: object, batch_weight: object, ranks: int = 1) -> None:
+    def __init__(self, backend: Backend, size: object, reduction: str) -> None:
         self.size = _checks.integer("accumulate", size, at_least=1)
-        self.reduction: str = _checks.one_of("loss_reduction", reduction, ("mean", "sum"))
-        if not (batch_weight is None or callable(batch_weight)):
-            raise InvalidTypeError(
-                f"batch_weight must be a function of a call's arguments, not {type_name(batch_weight)}."
-            )
-        if batch_weight is not None and reduction == "sum":
-            raise InvalidValueError("batch_weight weighs means. Under loss_reduction='sum' the losses are only added.")
-        self._backend, self._batch_weight = backend, batch_weight
-        self._always_weighs = self.size > 1 or ranks > 1 or batch_weight is not None
+        self.reduction = reduction  # "auto", unless the user's arguments have settled it.
+        self.is_sum = reduction == "sum"  # As the latest batch has shown, or else as the user has said.
         self.sums = GradientSums(backend)
-        self.last_share = 0.0  # The `total_share` of the latest micro-batch, even after its update.
+        self.last_weight = NO_WEIGHT  # That of the latest micro-batch, even after its update.
         self.clear()
 
+    @property
+    def total_share(self) -> float:
+        return self.weight.share
+
     def clear(self) -> None:
-        self.count, self.total_share, self.losses = 0, 0.0, Losses()
+        self.count, self.weight, self.losses = 0, NO_WEIGHT, Losses()
+        self.counts_rows = False  # It was loaded from a file whose batches were weighted by their rows.
         self.own_share = 0.0  # The part of `total_share` that is this rank's.
         self.statistics: Statistics | None = None  # From before its first micro-batch.
         self._only: MicroBatch | None = None
@@ -64,26 +57,11 @@ class Window:
     @property
     def wants_weight_penalties(self) -> bool:
         """The whole batch would count a weight's regularizer once, and a mean does that by itself."""
-        return self.reduction == "mean" or not self.total_share
-
-    def weigh(self, args: Sequence[Any], kwargs: Mapping[str, Any], note_wait: _NoteWait = None) -> float:
-        """What a batch counts for in a mean: what `batch_weight` says, or else its size."""
-        tensors = self._backend.tensors
-        if self._batch_weight is None:
-            return batch_size(tensors, (args, kwargs))
-        share = self._batch_weight(*args, **kwargs)
-        if (tensors.owns(share) or isinstance(share, np.ndarray)) and math.prod(share.shape) == 1:
-            device = tensors.describe(share).device if note_wait and tensors.owns(share) else ""
-            if note_wait and device and not tensors.is_host(device):
-                note_wait(f"batch_weight gives a tensor on {device}, where a number would do")
-            share = (tensors.to_numpy(share) if tensors.owns(share) else share).item()
-        return _checks.number("The result of batch_weight", share, at_least=0)
-
-    def share_of(self, args: Sequence[Any], kwargs: Mapping[str, Any], note_wait: _NoteWait) -> float:
-        return self.weigh(args, kwargs, note_wait) if self._always_weighs and self.reduction == "mean" else 1.0
+        return not (self.is_sum and self.total_share)
 
     def add(self, batch: MicroBatch) -> None:
         """Take a micro-batch in whole, or raise and stay as before."""
+        weight = joined(self.weight, batch.weight)
         if not batch.share:
             batch.statistics.undo()  # A mean over nothing is NaN, and even 0 × NaN would spoil the sums.
         else:
@@ -92,9 +70,10 @@ class Window:
             else:
                 self.sums.add(batch.grads, batch.weights, batch.share / batch.loss_scale)
             self.statistics = self.statistics or batch.statistics
-        self.losses.add(batch.loss, bool(batch.total_share))
-        self.own_share, self.total_share = self.own_share + batch.share, self.total_share + batch.total_share
-        self.count, self.last_share = self.count + 1, batch.total_share
+        self.losses.add(batch.loss, bool(batch.weight.share))
+        self.own_share, self.weight = self.own_share + batch.share, weight
+        self.count, self.last_weight = self.count + 1, batch.weight
+        self.is_sum = weight.is_sum if weight.share else self.is_sum
 
     def gradients(self, current_weights: Callable[[], list[Tensor]]) -> tuple[Gradients, list[Tensor], float | None]:
         """Gradients and their weights, with the factor, if any, that makes them those of the whole batch.
@@ -102,10 +81,10 @@ class Window:
         With other ranks, it makes them this rank's term in that.
         """
         if (only := self._only) is not None:
-            factor = (only.share / only.total_share if self.reduction == "mean" else 1) / only.loss_scale
+            factor = (1 if self.is_sum else only.share / only.weight.share) / only.loss_scale
             return only.grads, only.weights, None if factor == 1 else factor
         weights = current_weights()
-        is_mean = self.reduction == "mean" and self.total_share
+        is_mean = not self.is_sum and self.total_share
         return self.sums.totals(weights), weights, 1 / self.total_share if is_mean else None
 
     def close(self, *, applied: bool) -> None:

@@ -60,7 +60,7 @@ class WithGrad:
 
     def value_and_grad(self, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
         """`(loss, grads)`, or `((loss, aux), grads)`. The loss is the framework's scalar, detached."""
-        loss, aux, grads, _ = self._differentiate(args, kwargs)
+        loss, aux, grads, *_ = self._differentiate(args, kwargs)
         return ((loss, aux) if self._objective.has_aux else loss), grads
 
     def _differentiate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Differentiated:

@@ -214,10 +214,6 @@ class Backend(abc.ABC):
         """Whether it is one of the framework's metrics whose state is all sums over the batches."""
         return False
 
-    def rate_scale(self, name: str, weight: Tensor) -> float:
-        """The factor on the learning rate that a weight carries itself. Called once, to warn of the rest."""
-        return 1.0
-
     def has_part(self, name: str) -> bool:
         # A plug-in has none: a module of its own that is called "layers", say, means something else.
         package = type(self).__module__

@@ -17,8 +17,8 @@ from unistep.backends._tensors import Tensor
 class Call:
     """Calls with equal `key`s can share a graph, if it fits their `shapes`."""
 
-    def __init__(self, compiler: GraphCompiler, args: Any, kwargs: Any, weight_penalties: bool) -> None:
-        self.args, self.kwargs, self.weight_penalties = args, kwargs, weight_penalties
+    def __init__(self, compiler: GraphCompiler, args: Any, kwargs: Any, weight_penalties: bool, reads: bool) -> None:
+        self.args, self.kwargs, self.weight_penalties, self.reads = args, kwargs, weight_penalties, reads
         leaves, self.structure = _nests.flatten((tuple(args), dict(kwargs)))
         self.inputs: list[Tensor] = []
         self.shapes: list[Shape] = []
@@ -32,7 +32,7 @@ class Call:
             else:
                 self.constants[position] = leaf
                 kinds.append(_constant_key(leaf))
-        self.key = (self.structure, kinds, weight_penalties or not compiler.has_penalties)
+        self.key = (self.structure, kinds, weight_penalties or not compiler.has_penalties, reads)
 
     def arguments(self, inputs: Sequence[Tensor]) -> Any:
         """`(args, kwargs)`, in new containers, with other tensors."""

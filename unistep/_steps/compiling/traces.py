@@ -14,6 +14,7 @@ from unistep._steps.compiling.reading import Reading
 from unistep._steps.inputs import as_tensors
 from unistep._steps.objective import Differentiated, Objective
 from unistep.backends._compilers import CompilerError, GraphCompiler, Job, NotBuiltError, Outcome, Program, Shape
+from unistep.backends._loss_reading import reader_class
 from unistep.backends._tensors import Tensor
 
 MOST_TRACES = 8
@@ -46,21 +47,30 @@ class Traces:
         self._traces: list[_Trace] = []  # The last to be used comes first.
         self._may_vary_sizes = True
 
-    def differentiate(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float, weight_penalties: bool
-    ) -> Differentiated:
-        trace, call = self.prepare(args, kwargs, weight_penalties)
-        trace.calls += 1
-        return self._objective.finished(trace.program(call.inputs, loss_scale), trace.weights)
+    @functools.cached_property
+    def _can_read(self) -> bool:
+        reader = reader_class(self._objective.backend)
+        return reader is not None and reader.sees_graphs
 
-    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool) -> tuple[_Trace, Call]:
+    def differentiate(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float, weight_penalties: bool, reads: bool
+    ) -> Differentiated:
+        trace, call = self.prepare(args, kwargs, weight_penalties, reads)
+        trace.calls += 1
+        loss, aux, grads = trace.program(call.inputs, loss_scale)
+        aux, reading = aux if call.reads else (aux, None)
+        return self._objective.finished(Differentiated(loss, aux, grads, trace.weights, reading))
+
+    def prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, reads: bool
+    ) -> tuple[_Trace, Call]:
         """Find or make the trace for a call, without running it."""
         objective, traces = self._objective, self._traces
         objective.backend.tensors.require_eager()
         latest = traces[0] if traces and traces[0].guard.holds() else None
         weights = latest.weights.copy if latest else objective.weights
         args, kwargs = as_tensors(objective.backend.tensors, (args, kwargs), weights)
-        call, alike = Call(self._compiler, args, kwargs, weight_penalties), []
+        call, alike = Call(self._compiler, args, kwargs, weight_penalties, reads and self._can_read), []
         for trace in traces:
             if trace.key == call.key and (trace is latest or trace.guard.holds()):
                 if fits(trace.shapes, call.shapes):
@@ -118,10 +128,10 @@ class Traces:
 
         def run(inputs: Sequence[Tensor], loss_scale: Any) -> Outcome:
             args, kwargs = call.arguments(inputs)
-            loss, aux, grads, _ = objective.run(args, kwargs, loss_scale, call.weight_penalties)
+            loss, aux, grads, _, read = objective.run(args, kwargs, loss_scale, call.weight_penalties, reads=call.reads)
             if needs_proof and _nests.flatten((args, kwargs))[1] != call.structure:
                 raise CompilerError("the forward pass changes one of its arguments")
-            return loss, aux, grads
+            return loss, (aux, read) if call.reads else aux, grads
 
         return Job(
             run,

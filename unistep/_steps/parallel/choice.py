@@ -15,7 +15,7 @@ from unistep._steps.parallel.replicas import Replicas
 from unistep._steps.parallel.scattered import Scattered
 from unistep._steps.parallel.wrapped import Wrapped, WrappedAlone
 from unistep._steps.passes import Passes
-from unistep._steps.window import Window
+from unistep._steps.weighing.weigher import Weigher
 from unistep.backends._wrapping import Wrapping
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._dividing import Dividing
@@ -57,10 +57,10 @@ def chosen(
     return Ranks(group) if group is None or group.size == 1 else Replicas(group, backend, shards)
 
 
-def passes(objective: Objective, setting: object, window: Window, wrapping: Wrapping | None) -> Passes:
+def passes(objective: Objective, setting: object, weigher: Weigher, wrapping: Wrapping | None) -> Passes:
     if wrapping is not None and len(wrapping.devices) > 1:
-        return PassesOnDevices(objective, setting, window, wrapping)
-    return Passes(objective, setting)
+        return PassesOnDevices(objective, setting, weigher, wrapping)
+    return Passes(objective, setting, weigher)
 
 
 def _for_wrapping(wrapping: Wrapping, given: Communicator | None, shards: bool) -> Communicator | None:

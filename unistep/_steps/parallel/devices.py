@@ -5,8 +5,9 @@ Each device gets some of the batch's rows. What the rest of the step sees is one
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,16 +17,18 @@ from unistep._errors import UnsupportedError
 from unistep._steps.inputs import batch_size, map_leaves
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.passes import Passes
-from unistep._steps.window import Window
+from unistep._steps.weighing.weigher import Call, Weigher
+from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
 from unistep.backends._tensors import Tensor, Tensors
 from unistep.backends._wrapping import Wrapping
 
 
 class PassesOnDevices(Passes):
-    def __init__(self, objective: Objective, setting: object, window: Window, wrapping: Wrapping) -> None:
-        super().__init__(objective, setting)
-        self._window, self._wrapping = window, wrapping
-        self._others = [Passes(objective, setting) for _ in wrapping.devices[1:]]  # A graph holds one copy's weights.
+    def __init__(self, objective: Objective, setting: object, weigher: Weigher, wrapping: Wrapping) -> None:
+        super().__init__(objective, setting, weigher)
+        weigher.is_needed, self._wrapping = True, wrapping
+        # A graph holds one copy's weights.
+        self._others = [Passes(objective, setting, weigher) for _ in wrapping.devices[1:]]
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("A step that trains on several devices cannot be copied. Save and load it.")
@@ -33,49 +36,53 @@ class PassesOnDevices(Passes):
     def whole_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         concat = self._objective.backend.tensors.library.concat
 
-        def joined(leaf: Any) -> Any:
+        def whole(leaf: Any) -> Any:
             parts = self._wrapping.parts_of(leaf)
             return leaf if parts is None else concat(list(parts), 0)
 
-        result: tuple[Any, Any] = map_leaves(joined, (args, kwargs))
+        result: tuple[Any, Any] = map_leaves(whole, (args, kwargs))
         return result
 
     def differentiate(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float, weight_penalties: bool
-    ) -> Differentiated:
-        objective, is_mean = self._objective, self._window.reduction == "mean"
+    ) -> tuple[Differentiated, BatchWeight | None]:
+        objective = self._objective
         backend, tensors = objective.backend, objective.backend.tensors
         sizes, calls = _split(tensors, (args, kwargs), len(self._wrapping.devices))
-        shares = [self._window.weigh(*call) if is_mean and len(calls) > 1 else 1.0 for call in calls]
-        if not any(shares):
-            return super().differentiate(args, kwargs, loss_scale, weight_penalties)
-        counts = shares if is_mean else [max(size, 1) for size in sizes]
-        fractions = [count / sum(counts) for count in counts]
-        factors = fractions if is_mean else shares
         statistics = [
             each for module in objective.used_modules().values() for each in backend.running_statistics(module)
         ]
-        before, moved, results = list(map(tensors.snapshot, statistics)), [], []
-        runs = [super().differentiate, *(each.differentiate for each in self._others)]
-        for index, (own_args, own_kwargs) in enumerate(calls):
-            penalties = weight_penalties and (is_mean or not index)
+        before, moved = list(map(tensors.snapshot, statistics)), []
+        runs: list[Callable[..., Any]] = [super().differentiate, *(each.differentiate for each in self._others)]
+        results: list[Differentiated] = []
+        weights: list[BatchWeight] = []
+        for index, call in enumerate(calls):
+            penalties = weight_penalties and not any(weight.is_sum for weight in weights)
+            told = None if self._weigher.reads else self._weigher.told(Call(*call))
             with self._wrapping.on_device(index):
-                results.append(runs[index](own_args, own_kwargs, loss_scale * factors[index], penalties))
+                result, found = runs[index](*call, loss_scale, penalties)
+            results.append(result)
+            weights.append(told or found or NO_WEIGHT)
             # Each device starts from the same statistics, as each rank does.
             moved.append(list(map(tensors.snapshot, statistics)))
             for target, value in zip(statistics, before, strict=True):
                 tensors.assign(target, value)
+        whole = functools.reduce(joined, weights)
+        if not whole.share:
+            return results[0]._replace(aux=_joined_aux(tensors, results, sizes, [1.0] + [0.0] * len(calls[1:]))), whole
+        counts = [max(size, 1) for size in sizes] if whole.is_sum else [weight.share for weight in weights]
+        fractions = [count / sum(counts) for count in counts]
+        factors = [1.0] * len(calls) if whole.is_sum else fractions
         with tensors.evaluating(self._wrapping.devices[0]):
             for target, old, values in zip(statistics, before, zip(*moved, strict=True), strict=True):
                 tensors.assign(target, old + _weighted([value - old for value in values], fractions))
-            # A part that counts for nothing may have a loss and gradients that are not finite.
-            counted = [result.grads for result, factor in zip(results, factors, strict=True) if factor]
-            return Differentiated(
+            result = Differentiated(
                 _weighted([result.loss for result in results], factors),
-                _joined_aux(tensors, [result.aux for result in results], sizes, factors),
-                [_total(tensors, grads) for grads in zip(*counted, strict=True)],
+                _joined_aux(tensors, results, sizes, factors),
+                [_total(tensors, grads, factors) for grads in zip(*(each.grads for each in results), strict=True)],
                 results[0].weights,
             )
+        return result, whole._replace(share=1.0) if whole.is_sum else whole
 
 
 def _split(tensors: Tensors, call: Any, devices: int) -> tuple[list[int], list[Any]]:
@@ -109,20 +116,24 @@ def _weighted(values: Sequence[Tensor], factors: Sequence[float]) -> Tensor:
     return sum(rest, first)
 
 
-def _total(tensors: Tensors, grads: Sequence[Tensor | None]) -> Tensor | None:
-    given = [grad for grad in grads if grad is not None]
-    if len(given) < 2:
-        return given[0] if given else None
-    if all(map(tensors.is_sparse, given)):
-        return tensors.from_rows(list(map(tensors.rows, given)), tensors.describe(given[0]).shape)
-    first, *rest = (tensors.dense(grad) if tensors.is_sparse(grad) else grad for grad in given)
-    return sum(rest, first)
+def _total(tensors: Tensors, grads: Sequence[Tensor | None], factors: Sequence[float]) -> Tensor | None:
+    # A part that counts for nothing may have gradients that are not finite.
+    given = [(grad, factor) for grad, factor in zip(grads, factors, strict=True) if grad is not None and factor]
+    if not given:
+        return None
+    if all(tensors.is_sparse(grad) for grad, _ in given):
+        parts = [(rows, values * factor) for grad, factor in given for rows, values in [tensors.rows(grad)]]
+        return tensors.from_rows(parts, tensors.describe(given[0][0]).shape)
+    dense = [tensors.dense(grad) if tensors.is_sparse(grad) else grad for grad, _ in given]
+    return _weighted(dense, [factor for _, factor in given])
 
 
-def _joined_aux(tensors: Tensors, auxes: Sequence[Any], sizes: Sequence[int], factors: Sequence[float]) -> Any:
+def _joined_aux(
+    tensors: Tensors, results: Sequence[Differentiated], sizes: Sequence[int], factors: Sequence[float]
+) -> Any:
     """Rows are joined, other floats are combined as the loss is, and other integers are added."""
 
-    def joined(*leaves: Any) -> Any:
+    def one(*leaves: Any) -> Any:
         if len(leaves) == 1 or not tensors.owns(leaves[0]):
             return leaves[0]
         if [_length(tensors, leaf) for leaf in leaves] == list(sizes):
@@ -135,5 +146,5 @@ def _joined_aux(tensors: Tensors, auxes: Sequence[Any], sizes: Sequence[int], fa
             )
         return _weighted(leaves, factors) if "float" in dtype else sum(leaves[1:], leaves[0])
 
-    flat = [_nests.flatten(aux) for aux in auxes]
-    return _nests.unflatten(flat[0][1], itertools.starmap(joined, zip(*(leaves for leaves, _ in flat), strict=True)))
+    columns = zip(*(_nests.leaves(result.aux) for result in results), strict=True)
+    return _nests.with_leaves(results[0].aux, itertools.starmap(one, columns))

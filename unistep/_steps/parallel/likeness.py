@@ -88,7 +88,12 @@ class Likeness:
         trained = {name: place for place, name in enumerate(common)}
         facts |= {f"The weight {name!r}": "trained" if name in trained else "frozen" for name in model.weights}
         facts |= {f"The position of {name!r} among the trained weights": place for name, place in trained.items()}
-        options = {"accumulate": window.size, "loss_reduction": window.reduction, "shard_state": self._shards}
+        options: dict[str, Any] = {
+            "accumulate": window.size,
+            "loss_reduction": window.reduction,
+            "shard_state": self._shards,
+        }
+        options |= {"batch_weight": "given" if step._weigher.has_batch_weight else "left out"}
         options |= {"ema": step._ema and step._ema.decay, "A dynamic loss scale": step._loss_scale.is_dynamic}
         return facts | options | _optimizer_settings(step) | _scheduled_rates(step) | self._in_optimizer(step, model)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,12 +14,17 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._communication.communicator import Communicator
 from unistep._communication.single import Single
 from unistep._steps.objective import Differentiated
+from unistep._steps.weighing.weigher import Call
+from unistep._steps.weighing.weight import BatchWeight
 from unistep._steps.window import MicroBatch
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
+
+# The passes' result, the factor that their gradients carry, and the batch's weight.
+Passed = tuple[Differentiated, float, BatchWeight]
 
 
 class Ranks:
@@ -40,12 +45,13 @@ class Ranks:
         """Whether this rank's next loss must include the weights' regularizers."""
         return step._window.wants_weight_penalties
 
-    def differentiate(
-        self, step: TrainOneStep, args: Sequence[Any], kwargs: Mapping[str, Any], share: float
-    ) -> tuple[Differentiated, float]:
-        """This rank's passes, and the factor that their gradients carry. `share` is the batch's weight."""
+    def differentiate(self, step: TrainOneStep, call: Call, told: BatchWeight | None) -> Passed:
+        """This rank's passes. `told` is the batch's weight, unless its loss must tell that."""
         scale = step._loss_scale.value
-        return step._passes.differentiate(args, kwargs, scale, self.counts_penalties(step)), scale
+        result, found = step._passes.differentiate(*call, scale, self.counts_penalties(step))
+        weight = told or found
+        assert weight is not None
+        return result, scale, weight
 
     def pooled(self, step: TrainOneStep, batch: MicroBatch) -> MicroBatch | None:
         """The micro-batch with the loss of all ranks. None if the model has changed, and it must be run again."""

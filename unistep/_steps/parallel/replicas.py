@@ -23,7 +23,8 @@ from unistep._interrupts import Uninterrupted
 from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
-from unistep._steps.parallel.roll_call import ASKING, FLUSHING, TRAINING, Answer, Roll
+from unistep._steps.parallel.roll_call import ASKING, FLUSHING, TRAINING, WEIGHING, Answer, Roll
+from unistep._steps.weighing.weight import NO_WEIGHT
 from unistep._steps.window import MicroBatch
 from unistep.backends._backend import NOTHING_MOVED, Backend, Gradients
 from unistep.backends._tensors import Tensor
@@ -59,7 +60,7 @@ class Replicas(Ranks):
 
     def counts_penalties(self, step: TrainOneStep) -> bool:
         window = step._window
-        if window.reduction == "mean" or not (window.wants_weight_penalties and step._objective.backend.has_penalties):
+        if not (window.is_sum and window.wants_weight_penalties and step._objective.backend.has_penalties):
             return window.wants_weight_penalties
         # A sum must count them once, and rank 0 may have run out of batches.
         answers = self._call_roll(step, ASKING, 0.0).answers
@@ -67,7 +68,7 @@ class Replicas(Ranks):
 
     def pooled(self, step: TrainOneStep, batch: MicroBatch) -> MicroBatch | None:
         grads = batch.grads if batch.share else [None] * len(batch.weights)
-        own = self._pattern(step, grads, batch.weights), batch.share, float(batch.loss), batch.loss.itemsize
+        own = self._pattern(step, grads, batch.weights), float(batch.loss), batch.loss.itemsize, batch.weight
         roll = self._call_roll(step, TRAINING, self._likeness.signature(step, batch.weights), *own)
         return self._with_others(step, batch, roll)
 
@@ -80,7 +81,7 @@ class Replicas(Ranks):
                 if weights:
                     served._bind(weights)
                 loss = served._window.losses.last
-                nothing = MicroBatch(loss, [None] * len(weights), weights, 1.0, 0.0, NOTHING_MOVED, 0.0)
+                nothing = MicroBatch(loss, [None] * len(weights), weights, 1.0, 0.0, NOTHING_MOVED, NO_WEIGHT)
                 own = replicas._likeness.signature(served, weights), replicas._pattern(served, nothing.grads, weights)
                 roll = Roll(self._wire, replicas._answer(served, FLUSHING, self._number, *own))
                 if roll.role == FLUSHING:
@@ -92,6 +93,8 @@ class Replicas(Ranks):
                     served = self._step_numbered(roll.step)
                 elif roll.role == ASKING:
                     replicas._asked(served, roll)
+                elif roll.role == WEIGHING:
+                    replicas._weighed(roll)
                 elif (batch := replicas._with_others(served, nothing, roll)) is not None:
                     served._window.add(batch)
                     served._after_batch(batch)
@@ -164,12 +167,15 @@ class Replicas(Ranks):
     def _asked(self, step: TrainOneStep, roll: Roll) -> None:
         """This rank is standing by, and the others are about to make their passes."""
 
-    def _answer(self, step: TrainOneStep, role: int, flushed: int, signature: float, *more: float) -> Answer:
+    def _weighed(self, roll: Roll) -> None:
+        """This rank is standing by, and the others are between their passes."""
+
+    def _answer(self, step: TrainOneStep, role: int, flushed: int, signature: float, *more: Any) -> Answer:
         optimizer = step.optimizer
         state = optimizer.step_count, step._window.count, optimizer.current_lr, step.loss_scale
         return Answer(role, self._number, flushed, signature, *state, *more)
 
-    def _call_roll(self, step: TrainOneStep, role: int, signature: float, *more: float) -> Roll:
+    def _call_roll(self, step: TrainOneStep, role: int, signature: float, *more: Any) -> Roll:
         answer = self._answer(step, role, -1, signature, *more)
         roll = Roll(self._wire, answer)
         while roll.differ("step"):  # Ranks that are standing by for another step have now heard which is wanted.
@@ -185,8 +191,13 @@ class Replicas(Ranks):
                 raise UnsupportedError("The model makes new weights in every call, so the ranks cannot share them.")
             return None
         roll.check_agreement()
+        with_penalties = [each for each in roll.busy if each.weight.is_sum and each.weight.has_penalty]
+        if with_penalties[1:] and not step._window.is_sum and step._objective.backend.has_penalties:
+            batch.statistics.undo()
+            step._window.is_sum = True  # Which was not known, so every rank has counted the regularizers.
+            return None
         self._roll, self._restarts = roll, 0
-        return batch._replace(loss=roll.loss(step._window.reduction), total_share=roll.share)
+        return batch._replace(loss=roll.loss(), weight=roll.weight)
 
     def _before_short_window(self, step: TrainOneStep, roll: Roll) -> None:
         if step._window.count:

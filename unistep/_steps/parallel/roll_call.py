@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from unistep._communication.wire import Wire
 from unistep._errors import CommunicationError, InvalidValueError
+from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
 
-FLUSHING, ASKING, TRAINING = range(3)
+FLUSHING, ASKING, WEIGHING, TRAINING = range(4)
 _MUST_AGREE = {
     "updates": ("have applied different numbers of updates", "Load the same checkpoint on every rank."),
     "pending": ("are at different places in an accumulation window", "Load the same checkpoint on every rank."),
@@ -31,16 +33,21 @@ class Answer(NamedTuple):
     lr: float
     loss_scale: float
     pattern: float = 0.0
-    share: float = 0.0
     loss: float = 0.0
     loss_bytes: float = 0.0
+    weight: BatchWeight = NO_WEIGHT
+
+    @property
+    def share(self) -> float:
+        return self.weight.share
 
 
 class Roll:
     """Every rank's answer. Whatever is worked out from it is the same on all."""
 
     def __init__(self, wire: Wire, own: Answer) -> None:
-        self.answers = [Answer(*row) for row in wire.meet("a training step", *own).tolist()]
+        rows, cut = wire.meet("a training step", *own[:-1], *own.weight.numbers()).tolist(), len(own) - 1
+        self.answers = [Answer._make([*row[:cut], BatchWeight.from_numbers(row[cut:])]) for row in rows]
         self.busy = [answer for answer in self.answers if answer.role != FLUSHING]
         places = {(a.role, a.step) for a in self.busy} or {(FLUSHING, a.flushed_step) for a in self.answers}
         if len(places) > 1:
@@ -61,15 +68,16 @@ class Roll:
                     f"The ranks {problem}: {values[0]:.15g} on rank 0 and {values[odd]:.15g} on rank {odd}. {advice}"
                 )
 
-    @property
-    def share(self) -> float:
-        return sum(answer.share for answer in self.busy)
+    @functools.cached_property
+    def weight(self) -> BatchWeight:
+        """That of all the ranks' batches as one."""
+        return functools.reduce(joined, (answer.weight for answer in self.busy))
 
-    def loss(self, reduction: str) -> np.floating[Any]:
+    def loss(self) -> np.floating[Any]:
         """The loss of all the ranks' batches as one."""
         counted: Sequence[Answer] = [answer for answer in self.busy if answer.share]
         total = sum(answer.share * answer.loss for answer in counted)
-        value = self.busy[0].loss if not counted else total / self.share if reduction == "mean" else total
+        value = self.busy[0].loss if not counted else total if self.weight.is_sum else total / self.weight.share
         kind: type[np.floating[Any]] = np.dtype(f"f{int(max(answer.loss_bytes for answer in self.busy))}").type
         with np.errstate(over="ignore"):
             return kind(value)

@@ -7,15 +7,18 @@ the step goes on as on one process.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from unistep._communication.wire import digest
 from unistep._engines.sharded.scattered import check_task
 from unistep._errors import UnsupportedError
 from unistep._steps.objective import Differentiated
+from unistep._steps.parallel.ranks import Passed
 from unistep._steps.parallel.roll_call import ASKING, Roll
-from unistep._steps.parallel.wrapped import Wrapped
+from unistep._steps.parallel.wrapped import UNKNOWN, Wrapped
+from unistep._steps.weighing.weigher import Call
+from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch
 from unistep.backends._backend import Gradients, Statistics
 from unistep.backends._tensors import Tensor
@@ -24,7 +27,6 @@ if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
 
 _LABEL = "a step with FSDP2"
-Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 class Scattered(Wrapped):
@@ -38,10 +40,9 @@ class Scattered(Wrapped):
             if tensors.shard(task.slot.weight):
                 check_task(task)
 
-    def differentiate(
-        self, step: TrainOneStep, args: Sequence[Any], kwargs: Mapping[str, Any], share: float
-    ) -> tuple[Differentiated, float]:
-        return self._run_together(step, self._ask(step, share), (args, kwargs)), step.loss_scale
+    def differentiate(self, step: TrainOneStep, call: Call, told: BatchWeight | None) -> Passed:
+        result, own = self._run_together(step, self._ask(step, ASKING, told or UNKNOWN), call)
+        return result, step.loss_scale, told or own
 
     def summed(
         self, step: TrainOneStep, grads: Gradients, weights: list[Tensor], factor: float | None
@@ -57,30 +58,58 @@ class Scattered(Wrapped):
     def _asked(self, step: TrainOneStep, roll: Roll) -> None:
         super()._asked(step, roll)
         statistics = step._objective.remember_statistics()
-        self._borrowed = self._run_together(step, roll, None).grads, statistics
+        self._borrowed = self._run_together(step, roll, None)[0].grads, statistics
 
-    def _run_together(self, step: TrainOneStep, roll: Roll, own: Call | None) -> Differentiated:
-        answers, weight = roll.answers, self._weight(step, roll)
-        call, result = own, None
-        if not all(answer.share for answer in answers):
-            # A batch that counts for nothing may have no finite gradient, and 0 × NaN would spoil every rank's.
-            lender = max(range(len(answers)), key=lambda rank: (answers[rank].share > 0, answers[rank].role == ASKING))
-            lent = self._wire.broadcast(_LABEL, own, lender)
-            call = own if weight else lent
-            if step._objective.has_aux and any(each.role == ASKING and not each.share for each in answers):
-                result = self._run_for_nothing(step, own or lent)  # Such a batch still gets its own aux.
-        assert call is not None
-        if weight:
-            # FSDP2 divides by the number of ranks, which a sum must make up for.
-            size = 1 if step._window.reduction == "mean" else len(answers)
-            return self._run(step, *call, step.loss_scale * weight * size)
-        borrowed = self._run_for_nothing(step, call)
-        return borrowed._replace(aux=(result or borrowed).aux)
+    def _run_together(self, step: TrainOneStep, roll: Roll, own: Call | None) -> tuple[Differentiated, BatchWeight]:
+        weights, result = [answer.weight for answer in roll.answers], None
+        has_batch = [answer.role == ASKING for answer in roll.answers]
+        if step._weigher.reads and not step._window.counts_rows:
+            statistics = step._objective.remember_statistics()
+            result = self._run_weighing(step, weights, own, self._lent(weights, has_batch, own))
+            if has_batch == [bool(weight.share) for weight in weights]:
+                if own is None:
+                    statistics.undo()
+                return result, weights[self._wire.rank]
+            statistics.undo()  # Some batch has turned out to count for nothing.
+        lent, weight = self._lent(weights, has_batch, own), weights[self._wire.rank]
+        is_idle = any(has and not each.share for has, each in zip(has_batch, weights, strict=True))
+        if result is None and is_idle and step._objective.has_aux:
+            result = self._run_for_nothing(step, own or lent)  # Such a batch still gets its own aux.
+        if own is not None and weight.share:
+            return self._run(step, own, self._scale(step, weights)), weight
+        borrowed = self._run_for_nothing(step, lent)
+        return borrowed._replace(aux=(result or borrowed).aux), weight
+
+    def _lent(self, weights: Sequence[BatchWeight], has_batch: Sequence[bool], own: Call | None) -> Any:
+        """A batch that counts for nothing may have no finite gradient, and 0 × NaN would spoil every rank's."""
+        if all(weight.share for weight in weights):
+            return own
+        lender = max(range(len(weights)), key=lambda rank: (weights[rank].share > 0, has_batch[rank]))
+        return Call(*self._wire.broadcast(_LABEL, own and tuple(own), lender))
+
+    def _run_weighing(
+        self, step: TrainOneStep, weights: list[BatchWeight], own: Call | None, lent: Call
+    ) -> Differentiated:
+        """Between the passes it fills in `weights`."""
+        scales: list[float] = []
+
+        def scale_for(weight: BatchWeight) -> float:
+            if not scales:
+                rows = self._wire.meet(_LABEL, *(weight if own else NO_WEIGHT).numbers()).tolist()
+                weights[:] = map(BatchWeight.from_numbers, rows)
+                scales.append(self._scale(step, weights))
+            return scales[0]
+
+        return self._run(step, own or lent, scale_for)
+
+    def _scale(self, step: TrainOneStep, weights: Sequence[BatchWeight]) -> float:
+        # FSDP2 divides by the number of ranks, which a sum must make up for.
+        return step.loss_scale * self._factor(weights) * (len(weights) if weights[self._wire.rank].is_sum else 1)
 
     def _run_for_nothing(self, step: TrainOneStep, call: Call) -> Differentiated:
         statistics = step._objective.remember_statistics()
         try:
-            return self._run(step, *call, 0.0)
+            return self._run(step, call, 0.0)
         finally:
             statistics.undo()
 
@@ -91,9 +120,9 @@ class Scattered(Wrapped):
         pooled = super()._with_others(step, batch._replace(loss_scale=step.loss_scale), roll)
         if pooled is None:
             return None
-        grads, total = self._averaged(step, pooled.grads, pooled.weights), pooled.total_share
+        grads, total = self._averaged(step, pooled.grads, pooled.weights), pooled.weight.share
         # The window takes the gradients as those of one batch, with the share of all. A sum's is not a factor.
-        share = total if step._window.reduction == "mean" else 1.0
+        share = 1.0 if pooled.weight.is_sum else total
         step._window.own_share += pooled.share - share
         return pooled._replace(grads=grads, share=share)
 

@@ -8,12 +8,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from unistep import _checks, _networks
+from unistep import _checks, _nests, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, some, type_name, warn
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Module, WeightInfo
 from unistep.backends._tensors import Tensor
-from unistep.porting._bridge import nests, sides
+from unistep.porting._bridge import sides
 from unistep.porting._bridge.crossing import Callee, cross
 from unistep.porting._bridge.mirror import Mirror
 
@@ -110,7 +110,7 @@ def _weights(backend: Backend, things: dict[str, Any]) -> list[WeightInfo]:
     found: list[WeightInfo] = []
     for label, thing in things.items():
         try:
-            leaves = nests.leaves(thing)
+            leaves = _nests.leaves(thing)
         except RecursionError:  # An outer variable may contain itself.
             continue
         for leaf in leaves:

@@ -1,0 +1,70 @@
+"""What an operation does to a loss, by its name in any of the frameworks."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+MEAN, SUM = "mean", "sum"
+IRREGULAR = "irregular"  # A reduction that is neither.
+ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATE = "add", "subtract", "multiply", "divide", "negate"
+BINARY = (ADD, SUBTRACT, MULTIPLY, DIVIDE)
+STACK = "stack"
+SAME = "same"  # The first operand, in another type, shape or place.
+BOUND = "bound"  # Such as the clamp that keeps a count from being zero.
+CHOOSE = "choose"  # Its operands are the two that it chooses between.
+INDEX = "index"
+SELECT = "select"  # Its result's shape depends on values.
+CONSTANT = "constant"  # It reads only its operand's shape.
+OTHER = "other"
+
+_NAMES = {
+    MEAN: "mean meanall",
+    SUM: "sum nansum countnonzero dot vdot l2loss",
+    IRREGULAR: "max min amax amin std var median prod logsumexp norm pnorm lpnorm frobeniusnorm linalgnorm "
+    "linalgvectornorm euclideannorm dist",
+    ADD: "add addv2 addn addany addscalar",
+    SUBTRACT: "sub subtract subscalar",
+    MULTIPLY: "mul muls multiply mulnonan scale",
+    DIVIDE: "div divs divide truediv truedivide realdiv divnonan xdivy",
+    NEGATE: "neg negative",
+    STACK: "stack pack cat concat concatv2 concatenate",
+    SAME: "cast astype to type typeas float double half bfloat16 long int cpu cuda convertelementtype reshape view "
+    "viewas flatten squeeze unsqueeze expanddims broadcastindim contiguous clone copy identity detach stopgradient "
+    "nantonum checknumerics ensureshape t transpose permute pos",
+    BOUND: "clamp clampmin clampscalar clip clipbyvalue maximum",
+    CHOOSE: "where select selectv2 selectn",
+    INDEX: "getitem stridedslice slice dynamicslice",
+    SELECT: "maskedselect nonzero argwhere unique",
+    CONSTANT: "shape size rank",
+    # These matter where not all operations can be watched. They carry a penalty on the weights, or bend a mean.
+    OTHER: "abs square pow sqrt exp log log1p matmul",
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+
+
+@functools.cache
+def _find(name: str) -> tuple[str | None, bool]:
+    plain = name.lower().replace("_", "").removeprefix("reduce").removeprefix("inplace").removesuffix("ext")
+    if plain not in _ROLES and (name.startswith("__") or name == "rsub") and plain.startswith(("r", "i")):
+        return _ROLES.get(plain[1:]), plain[0] == "r"
+    return _ROLES.get(plain), False
+
+
+def of(name: str) -> tuple[str, bool]:
+    """An operation's role, and whether it takes its operands the other way round, as `__rsub__` does."""
+    role, is_reflected = _find(name)
+    return role or OTHER, is_reflected
+
+
+def is_listed(name: str) -> bool:
+    return _find(name)[0] is not None
+
+
+def axes_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int] | None:
+    """Those that a call of a mean or a sum reduces. None stands for all."""
+    given = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
+    axes = list(given) if isinstance(given, list | tuple) else [given]
+    return [int(axis) for axis in axes] if axes and all(isinstance(axis, numbers.Integral) for axis in axes) else None

@@ -1,0 +1,56 @@
+"""Paddle's operations, as a `LossReader` takes them. All of its functions end in one of `_C_ops`, which is private."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+
+from unistep.backends import _op_roles as roles
+from unistep.backends._loss_terms import MEAN, SUM, LossReader
+from unistep.backends._tensors import Tensor
+from unistep.backends._watching import Watched
+
+_OPERATIONS = Watched(
+    [
+        *((_C_ops, name) for name in dir(_C_ops) if roles.is_listed(name) or name == "nll_loss"),
+        *((paddle.Tensor, name) for name in vars(paddle.Tensor) if name.startswith("__") and roles.is_listed(name)),
+    ]
+)
+
+
+class Reader(LossReader):
+    def watching(self) -> AbstractContextManager[object]:
+        return _OPERATIONS.by(self._called)
+
+    def is_tensor(self, thing: object) -> bool:
+        return type(thing) is paddle.Tensor or self.is_weight(thing)
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, paddle.base.framework.EagerParamBase)
+
+    def has_gradient(self, tensor: Tensor) -> bool:
+        return not tensor.stop_gradient
+
+    def kept(self, scalar: Tensor) -> Tensor:
+        return scalar.detach().clone()
+
+    @classmethod
+    @contextlib.contextmanager
+    def uncompiled(cls) -> Iterator[None]:
+        was_on = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+        paddle.jit.enable_to_static(False)
+        try:
+            yield
+        finally:
+            paddle.jit.enable_to_static(was_on)
+
+    def _called(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+        if name != "nll_loss":
+            self.note_call(name, args, kwargs, result)
+        elif self.is_tensor(result[0]) and (reduction := args[-1]) in (MEAN, SUM):
+            self.declare(result[0], reduction, args[1].shape, result[1].detach() if reduction == MEAN else None)

@@ -1,0 +1,67 @@
+"""TensorFlow's operations, eager or in a graph, as a `LossReader` takes them. The callbacks are private."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.framework import op_callbacks
+
+from unistep.backends import _op_roles as roles
+from unistep.backends._loss_terms import MEAN, SUM, LossReader
+from unistep.backends._tensors import Tensor
+
+_ON_THE_FIRST = (MEAN, SUM, roles.IRREGULAR, roles.SAME, roles.INDEX)  # Their other inputs are axes or shapes.
+
+
+class Reader(LossReader):
+    sees_graphs = True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        callback = self._called
+        op_callbacks.add_op_callback(callback)
+        try:
+            yield
+        finally:
+            op_callbacks.remove_op_callback(callback)
+
+    def is_tensor(self, thing: object) -> bool:
+        return isinstance(thing, tf.Tensor) and thing.shape.rank is not None
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return bool(tensor.dtype == tf.resource)
+
+    def has_gradient(self, tensor: Tensor) -> bool:
+        return bool(tensor.dtype.is_floating and record.should_record_backprop([tensor]))
+
+    def shape_of(self, tensor: Tensor) -> tuple[Any, ...]:
+        return tuple(tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape))
+
+    @classmethod
+    @contextlib.contextmanager
+    def uncompiled(cls) -> Iterator[None]:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+    def _called(
+        self, kind: Any, inputs: Sequence[Any], attributes: Any, outputs: Sequence[Any], *_: Any, **__: Any
+    ) -> None:
+        name = tf.compat.as_str(kind)
+        role = roles.SELECT if name == "Where" else roles.of(name)[0]
+        self.selects |= role == roles.SELECT
+        if len(outputs) != 1 or not self.is_tensor(result := outputs[0]) or name.endswith("PartitionedCall"):
+            return
+        operands = list(inputs[:1] if role in _ON_THE_FIRST else inputs[1:] if role == roles.CHOOSE else inputs)
+        operands = operands[:-1] if name == "ConcatV2" else operands
+        if any(isinstance(each, tf.Tensor) and not self.is_tensor(each) for each in operands):
+            return
+        axes = tf.get_static_value(inputs[1]) if role in (MEAN, SUM) and result.shape.rank else None
+        self.note(role, operands, result, None if axes is None else tf.nest.flatten(axes.tolist()))
