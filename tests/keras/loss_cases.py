@@ -14,10 +14,12 @@ from unistep import (
     named_weights,
     to_numpy,
 )
+from unistep.metrics import F1, Accuracy, MeanAbsoluteError
 from unistep.optimizers import SGD
 
 with processes.without_keras_extras():
     import keras
+    from keras.src.backend.common.masking import get_keras_mask
 
 BACKEND = keras.backend.backend()
 ON_TENSORFLOW = pytest.mark.skipif(BACKEND != "tensorflow", reason="It is about TensorFlow's own objects.")
@@ -289,3 +291,88 @@ def test_a_call_in_keras_order_raises(compiled):
         with_loss(X, ONE_HOT)
     with pytest.raises(InvalidTypeError, match="name both"):
         with_loss.loss_fn(ONE_HOT, y_pred=ONE_HOT)
+
+
+LENGTHS = np.array([1, 2, 2, 6, 5, 6, 3, 4])
+REAL = np.arange(6) < LENGTHS[:, None]
+TOKENS, TAGS = np.random.default_rng(0).integers(1, 7, (2, 8, 6)) * REAL
+TAGS %= 3
+
+
+def tagger(*head):
+    keras.utils.set_random_seed(0)
+    embedding = keras.layers.Embedding(7, 4, mask_zero=True)
+    net = keras.Sequential([keras.Input((None,), dtype="int64"), embedding, *head])
+    embedding.set_weights([np.random.default_rng(1).normal(size=(7, 4))])
+    return net
+
+
+def trimmed(*arrays, cuts):
+    """Batches that are each padded to their own longest sequence."""
+    rows = np.split(np.arange(len(LENGTHS)), cuts)
+    return [tuple(array[each, : LENGTHS[each].max()] for array in arrays) for each in rows]
+
+
+class Seen:
+    """Counts the tokens that an output's mask lets through."""
+
+    def reset(self):
+        self.count = 0
+
+    def update(self, output, label):
+        self.count += int(to_numpy(get_keras_mask(output)).sum())
+
+    def result(self):
+        return self.count
+
+
+@COMPILE
+def test_padding_does_not_count(compiled):
+    from sklearn.metrics import f1_score
+
+    net = tagger(keras.layers.Dense(3, "softmax"))
+    guesses = to_numpy(net(TOKENS)).argmax(-1)
+    right = (guesses == TAGS)[REAL].mean()
+    assert abs(right - (guesses == TAGS).mean()) > 0.05
+    metrics = {"ours": Accuracy(), "object": keras.metrics.SparseCategoricalAccuracy()}
+    metrics |= {"function": keras.metrics.sparse_categorical_accuracy}
+    metrics["whole batch"] = lambda out, y: (to_numpy(out).argmax(-1) == to_numpy(y))[
+        to_numpy(get_keras_mask(out))
+    ].mean()
+    expected = dict.fromkeys(metrics, right) | {"seen": REAL.sum()}
+    expected["f1"] = f1_score(TAGS[REAL], guesses[REAL], average="macro")
+    loss = keras.losses.SparseCategoricalCrossentropy(reduction="mean_with_sample_weight")
+    model = Model(net, loss, SGD(0.0), metrics | {"f1": F1(), "seen": Seen()}, compile=compiled)
+    # Sample weights are for the loss, as with the `metrics` of Keras's `compile`.
+    weighted = trimmed(TOKENS, TAGS, np.float32(np.arange(8)[:, None] > 2) * np.ones(6), cuts=[3])
+    (row,) = model.train(1, trimmed(TOKENS, TAGS, cuts=[3]), weighted, verbose=False).rows
+    assert model.step.compilation.compiled == compiled
+    for prefix in ("", "val_"):
+        assert {name: row[prefix + name] for name in expected} == pytest.approx(expected)
+
+
+def test_padding_needs_no_valid_label_and_has_no_error():
+    net = tagger(keras.layers.Dense(3, "softmax"))
+    scores, one_hot = to_numpy(net(TOKENS)), np.eye(3)[TAGS] * REAL[..., None]
+    found = Model(net, keras.losses.CategoricalCrossentropy(), metrics=[Accuracy(), MeanAbsoluteError()])
+    found = found.eval(trimmed(TOKENS, one_hot, cuts=[2, 5]))
+    assert found["accuracy"] == pytest.approx((scores.argmax(-1) == TAGS)[REAL].mean())
+    assert found["mae"] == pytest.approx(np.abs(scores - one_hot)[REAL].mean())
+    alone = Accuracy()
+    alone.update(net(TOKENS), one_hot)
+    assert alone.result() == found["accuracy"]
+    ignoring = Model(net, keras.losses.SparseCategoricalCrossentropy(ignore_class=2), metrics=Accuracy())
+    expected = (scores.argmax(-1) == TAGS)[REAL & (TAGS != 2)].mean()
+    assert ignoring.eval([(TOKENS, TAGS)])["accuracy"] == pytest.approx(expected)
+
+
+def test_a_compiled_steps_aux_keeps_its_masks():
+    class WithScores(WithLoss):
+        def forward(self, data, label):
+            scores = self.backbone_network(data)
+            return self.loss_fn(scores, label), {"label": label, "scores": scores}
+
+    with_loss = WithScores(tagger(keras.layers.Dense(3)), keras.losses.SparseCategoricalCrossentropy(True))
+    _, aux = TrainOneStep(with_loss, SGD(0.1), has_aux=True, compile=COMPILES)(TOKENS, TAGS)
+    np.testing.assert_array_equal(to_numpy(get_keras_mask(aux["scores"])), REAL)
+    assert get_keras_mask(aux["label"]) is None

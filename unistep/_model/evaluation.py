@@ -36,7 +36,7 @@ def evaluate(
             if given is NO_BATCH:
                 weight = NO_WEIGHT
             else:
-                tally.measure(batch, weight, output)
+                tally.measure(batch, weight, loss, output)
                 if (given := next(rest, NO_BATCH)) is not NO_BATCH:
                     batch = read(given)
             del output

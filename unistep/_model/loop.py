@@ -136,7 +136,7 @@ class Loop:
                     else:
                         tally.count(window.last_weight, float(last.loss))
                         if batch is not None:
-                            tally.measure(batch, step._own[0], output)
+                            tally.measure(batch, *step._own, output)
 
     def _end_epoch(self, trained: dict[str, float], test_length: int | None) -> None:
         run, progress, tested = self._run, self._progress, {}

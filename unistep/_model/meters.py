@@ -10,12 +10,16 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from unistep._checkpoint import codec
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
-from unistep._scores import as_array
+from unistep._model.scoring import Scored
+from unistep._scores import as_array, unmasked
 from unistep.backends._backend import Backend
+from unistep.backends._masks import mask_of, with_mask
 from unistep.backends._tensors import Tensors
-from unistep.metrics import Metric
+from unistep.metrics import Metric, _BuiltIn
 
 RESERVED = ("epoch", "loss", "lr", "nonfinite", "seconds")
 # The methods that update, read and reset: ours and TensorLayerX's, Keras's, Paddle's, MindSpore's, torchmetrics'.
@@ -26,6 +30,7 @@ _PROTOCOLS = (
     ("update", "eval", "clear"),
     ("update", "compute", "reset"),
 )
+_FRAMEWORKS = ("keras", "paddle", "mindspore")
 _IN_A_JOB = "distributed_available_fn"
 
 
@@ -34,7 +39,6 @@ class Meter:
         if isinstance(metric, type):
             raise InvalidTypeError(f"A metric is the class {metric.__name__}. Call it to make an instance.")
         self.name, self.higher_is_better = name, getattr(metric, "higher_is_better", None)
-        self.takes_arrays = type(metric).__module__ == Metric.__module__
         if (protocol := _protocol(metric)) is None:
             if not callable(metric):
                 raise InvalidTypeError(
@@ -46,18 +50,36 @@ class Meter:
         self._fresh: dict[str, Any] = {}
         self.has_measured = self.is_across_ranks = False
 
-    def update(self, output: Any, label: Any, weight: float) -> None:
+    def update(self, scored: Scored, as_tensors: Callable[[Any], Any]) -> None:
+        """A stock metric gets what the loss has scored. The user's own code gets the output and the label whole."""
         metric = self._metric
-        if isinstance(metric, _Mean):
-            metric.update(output, label, weight)
-        elif self._protocol[0] == "update_state":
+        if isinstance(metric, _BuiltIn) and type(metric).update is _BuiltIn.update:
+            metric._update(*scored.aligned(), scored.mask)
+        elif isinstance(metric, _Mean):
+            metric.update(*_given_to(metric.function, scored, as_tensors), scored)
+        else:
+            output, label = _given_to(type(metric), scored, as_tensors)
+            if _package(type(metric)) in _FRAMEWORKS and not _wraps_users_code(metric):
+                output, label = self._items_that_count(output, label, scored.mask, as_tensors)
+            self._call(output, label)
+        self.has_measured = True
+
+    def _items_that_count(self, output: Any, label: Any, mask: Any, as_tensors: Callable[[Any], Any]) -> Any:
+        """Only some of Keras's metrics look at a mask, and those weigh a token by the width of its batch."""
+        if mask is None or (mask_of(output) is None and mask.all()):
+            return output, label
+        who = f"The metric {self.name!r}"
+        return as_tensors(unmasked(who, mask, as_array(f"{who}: the output", output), as_array(who, label)))
+
+    def _call(self, output: Any, label: Any) -> None:
+        metric = self._metric
+        if self._protocol[0] == "update_state":
             metric.update_state(label, output)
         elif self._protocol[1] == "accumulate" and hasattr(metric, "compute"):
             computed = metric.compute(output, label)
             metric.update(*(computed if isinstance(computed, tuple | list) else [computed]))
         else:
             metric.update(output, label)
-        self.has_measured = True
 
     def result(self) -> float:
         with _unsynced(self._metric) if self.is_across_ranks else contextlib.nullcontext():
@@ -130,24 +152,50 @@ class Meter:
 
 
 class _Mean:
-    """The mean of a function's values, in which each batch counts as it does in the loss."""
+    """The mean of a function's values: over the items that count if it gives one an item, and else over the batches."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._name, self._function, self._label_first = name, function, False
+        self._name, self.function, self._label_first = name, function, False
         with contextlib.suppress(TypeError, ValueError):
             self._label_first = list(inspect.signature(function).parameters)[:2] == ["y_true", "y_pred"]
         self.reset()
 
-    def update(self, output: Any, label: Any, weight: float) -> None:
-        value = self._function(label, output) if self._label_first else self._function(output, label)
-        self._total += weight * float(as_array(f"The result of the metric {self._name!r}", value).mean(dtype=float))
-        self._weight += weight
+    def update(self, output: Any, label: Any, scored: Scored) -> None:
+        result = self.function(label, output) if self._label_first else self.function(output, label)
+        values, mask, weight = as_array(f"The result of the metric {self._name!r}", result), scored.mask, scored.weight
+        is_per_item = values.ndim > 0 and values.shape[:1] == tuple(getattr(label, "shape", ())[:1])
+        if mask is not None and values.shape[: mask.ndim] == mask.shape:
+            values = values[mask]
+        if is_per_item and not scored.is_weight_given:
+            weight = values.size
+        if values.size:
+            self._total += weight * float(values.mean(dtype=float))
+            self._weight += weight
 
     def result(self) -> float:
         return self._total / self._weight if self._weight else math.nan
 
     def reset(self) -> None:
         self._total = self._weight = 0.0
+
+
+def _given_to(code: Any, scored: Scored, as_tensors: Callable[[Any], Any]) -> tuple[Any, Any]:
+    if _package(code) in (*_FRAMEWORKS, "torch", "torchmetrics"):
+        output, label = scored.aligned()
+    else:
+        output, label = scored.output, scored.label
+    if scored.padding_mask is not None and hasattr(output, "shape") and mask_of(output) is None:
+        with_mask(output, as_tensors(np.array(scored.padding_mask)))
+    return output, as_tensors(label)
+
+
+def _package(code: Any) -> str:
+    return str(getattr(getattr(code, "func", code), "__module__", "")).partition(".")[0]
+
+
+def _wraps_users_code(metric: Any) -> bool:
+    """Keras's wrapper of a function, which may need whole sequences."""
+    return type(metric).__name__ == "MeanMetricWrapper"
 
 
 def meters_of(metrics: Any) -> list[Meter]:

@@ -13,6 +13,7 @@ from unistep._interrupts import Uninterrupted
 from unistep._model.meters import Meter
 from unistep._model.network import Batch, Network, host_copy
 from unistep._model.pass_loss import PassLoss
+from unistep._model.scoring import Scored, Scorer
 from unistep._steps.inputs import map_leaves
 from unistep._steps.weighing.weight import BatchWeight
 
@@ -35,7 +36,8 @@ class Tally:
         for meter in meters:
             meter.is_across_ranks = not self._team.is_alone
         self._loss = PassLoss()
-        self._held: list[tuple[Any, Any, float] | None] = []
+        self._held: list[Scored | None] = []
+        self._scorer = Scorer(network)
         self.nonfinite = self._held_bytes = 0
         self._tried: set[str] = set()
 
@@ -55,15 +57,16 @@ class Tally:
     def count(self, weight: BatchWeight, loss: float) -> None:
         self._loss.add(weight, loss)
 
-    def measure(self, batch: Batch, own: BatchWeight, output: Any) -> None:
-        """Take one of this rank's batches. `output` is None if there is none for the metrics."""
+    def measure(self, batch: Batch, own: BatchWeight, loss: float, output: Any) -> None:
+        """Take one of this rank's batches, with its own loss. `output` is None if there is none for the metrics."""
         weight = own.rows if self._loss.counts_rows else own.items
-        counts = bool(weight) and output is not None
+        counts = weight and output is not None and self.meters
+        scored = self._scorer(batch, weight, output, float(loss)) if counts else None
         if self._shown:
-            self._held.append(host_copy((output, batch.label, weight)) if counts else None)
+            self._held.append(host_copy(scored))
             map_leaves(self._note_size, self._held[-1])
-        if counts and self._own:
-            self._update(self._own, output, batch.label, weight)
+        if scored and self._own:
+            self._update(self._own, scored)
 
     @property
     def is_full(self) -> bool:
@@ -74,8 +77,8 @@ class Tally:
         if self._shown:
             everyones = self._team.data_comm._wire.gather(_LABEL, self._held)
             self._held, self._held_bytes = [], 0
-            for output, label, weight in filter(None, itertools.chain(*itertools.zip_longest(*everyones))):
-                self._update(self._shown, self._network.as_tensors(output), label, weight)
+            for scored in filter(None, itertools.chain(*itertools.zip_longest(*everyones))):
+                self._update(self._shown, scored._replace(output=self._network.as_tensors(scored.output)))
 
     @property
     def loss(self) -> float:
@@ -134,11 +137,9 @@ class Tally:
                 self.load_state(state)
                 self._held, self._held_bytes = held
 
-    def _update(self, meters: Sequence[Meter], output: Any, label: Any, weight: float) -> None:
-        if not all(meter.takes_arrays for meter in meters):
-            label = self._network.as_tensors(label)
+    def _update(self, meters: Sequence[Meter], scored: Scored) -> None:
         for meter in meters:
-            meter.update(output, label, weight)
+            meter.update(scored, self._network.as_tensors)
             if meter.name not in self._tried:
                 _try_result(meter)
                 self._tried.add(meter.name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from unistep import _checks, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
-from unistep._steps import pretrained
+from unistep._steps import masks, pretrained
 from unistep._steps.inputs import as_tensors, map_leaves, may_hold_arrays
 from unistep._steps.used_models import UsedModels
 from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
@@ -217,6 +217,7 @@ class Objective:
 
         def split(output: Any) -> tuple[Tensor, Any]:
             loss, aux = self._split(output)
+            aux = None if aux is None else masks.packed(aux)
             reading = watch.reading(loss) if watch else None
             scale = loss_scale(reading) if callable(loss_scale) else loss_scale
             is_number = isinstance(scale, int | float)
@@ -252,7 +253,7 @@ class Objective:
 
     def finished(self, result: Differentiated) -> Differentiated:
         loss, aux, grads, weights, reading = result
-        loss, aux = self._detached(loss), None if aux is None else map_leaves(self._detached, aux)
+        loss, aux = self._detached(loss), None if aux is None else masks.unpacked(map_leaves(self._detached, aux))
         loss = self.backend.tensors.library.reshape(loss, ()) if len(loss.shape) else loss
         return Differentiated(loss, aux, grads, weights, reading)
 

@@ -55,7 +55,10 @@ def entry_point(function: Callable[..., Any], has_aux: bool, tensor_class: type)
 
 def _detached(nest: Any, tensor_class: Any) -> Any:
     if isinstance(nest, tensor_class):
-        return nest.detach()
+        detached = nest.detach()
+        if hasattr(nest, "_keras_mask"):
+            detached._keras_mask = nest._keras_mask
+        return detached
     if type(nest) is dict:
         return {key: _detached(item, tensor_class) for key, item in nest.items()}
     if type(nest) is list:

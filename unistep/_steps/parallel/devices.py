@@ -14,6 +14,7 @@ import numpy as np
 
 from unistep import _nests
 from unistep._errors import UnsupportedError
+from unistep._steps import masks
 from unistep._steps.inputs import batch_size, map_leaves
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.passes import Passes
@@ -146,5 +147,6 @@ def _joined_aux(
             )
         return _weighted(leaves, factors) if "float" in dtype else sum(leaves[1:], leaves[0])
 
-    columns = zip(*(_nests.leaves(result.aux) for result in results), strict=True)
-    return _nests.with_leaves(results[0].aux, itertools.starmap(one, columns))
+    auxes = [masks.packed(result.aux) for result in results]
+    columns = zip(*map(_nests.leaves, auxes), strict=True)
+    return masks.unpacked(_nests.with_leaves(auxes[0], itertools.starmap(one, columns)))
