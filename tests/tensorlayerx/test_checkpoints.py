@@ -13,17 +13,20 @@ from unistep.optimizers import Adafactor, Momentum
 
 
 @pytest.mark.on("tensorflow", "torch")
-@pytest.mark.parametrize("names_weights", [True, False])
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
-def test_a_run_that_version_0_1_saved_goes_on(tlx, name, names_weights):
+def test_a_run_that_version_0_1_saved_goes_on(tlx, name):
     """It had one epoch without dropout, with `train_weights`. It knew no layouts, and on TensorFlow no model."""
     expected, _ = models.trained_by_tensorlayerx(tlx, name, 2, dropout=0.0)
     net = models.TUTORIALS[name](tlx, dropout=0.0)
     with_loss = unistep.WithLoss(net, tlx.losses.softmax_cross_entropy_with_logits)
-    step = unistep.TrainOneStep(with_loss, Momentum(0.1, 0.9), net.trainable_weights if names_weights else None)
+    step = unistep.TrainOneStep(with_loss, Momentum(0.1, 0.9), net.trainable_weights)
+    path = Path(__file__).parent / "released" / f"{name}_{tlx.BACKEND}.safetensors"
+    if tlx.BACKEND == "tensorflow":  # Only the order of that list says which weight is which.
+        with pytest.raises(unistep.CheckpointError, match="weight_0"):
+            unistep.TrainOneStep(with_loss, Momentum(0.1, 0.9)).load(path)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        report = step.load(Path(__file__).parent / "released" / f"{name}_{tlx.BACKEND}.safetensors")
+        report = step.load(path)
     lacks_statistics = (name, tlx.BACKEND) == ("cnn", "tensorflow")
     assert sorted(report.not_carried) == ["bn.moving_mean", "bn.moving_var"] * lacks_statistics
     for x, y in models.loader(tlx, name):
