@@ -168,7 +168,7 @@ class Matching:
     def _layouts_are_known(self, source: Layer, target: Layer, theirs: str, ours: str) -> bool:
         """A vector has only one. A layer of the user's own may hold a matrix either way round."""
         shape = self.here.layouts[ours].shape
-        if self.saved.backend == self.here.backend or _is_vector(shape):
+        if self.saved.backend == self.here.backend or (source.is_keras and target.is_keras) or _is_vector(shape):
             return True
         is_registered = theirs in source.registered or ours in target.registered
         unknown = [
