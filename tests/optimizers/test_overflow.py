@@ -202,3 +202,15 @@ def test_as_optax(framework, kind, fits, overflows):
         assert state.skip_count == skips
         assert (changes["w"] == 0).all() == (size == overflows)
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((changes, state)))
+
+
+@pytest.mark.on("torch")
+def test_rows_of_a_sparse_gradient_and_a_complex_weight(framework, engine):
+    table, number = framework.weight(np.zeros((3, 2))), framework.weight([0], "complex64")
+    optimizer = Adam(lr=1, lazy=True, engine=engine)
+    for row, part, skipped in ((1e20, 1, True), (1, 1e20, True), (1e18, 1e18, False)):
+        sparse = framework.tensor([[0, 0], [row, 1], [0, 0]]).to_sparse(1)
+        pairs = [(sparse, table), (framework.tensor([part * 1j], "complex64"), number)]
+        assert optimizer.apply_gradients(pairs).skipped == skipped
+    assert_allclose(framework.numpy(table), [[0, 0], [-1, -1], [0, 0]], rtol=1e-5)
+    assert_allclose(framework.numpy(number), -1j, rtol=1e-5)

@@ -13,7 +13,7 @@ import paddle
 from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._layout import Layout
-from unistep.backends._paddle import attributes, autograd, generators, precision
+from unistep.backends._paddle import autograd, generators, precision
 from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
 from unistep.backends._tensors import Tensor
@@ -98,9 +98,6 @@ class PaddleBackend(LayerTreeBackend):
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autograd.gradients(loss, weights, are_weights=True)
-
-    def rate_scale(self, name: str, weight: Tensor) -> float:
-        return attributes.read(name, weight).lr_scale
 
 
 def _keeps_averages(layer: Module) -> bool:
