@@ -19,8 +19,8 @@ from unistep._errors import CommunicationError, UnistepError
 from unistep.backends._tensors import ITEM_SIZE, Array
 from unistep.backends._transport import Buffer, Transport, padded
 
-_LABEL_BYTES, _NUMBERS = 32, 12
-_ROLL_CALL = struct.Struct(f"={_LABEL_BYTES}s{_NUMBERS}d")
+_LABEL_BYTES, _DATA_BYTES = 32, 96
+_ROLL_CALL = struct.Struct(f"={_LABEL_BYTES}s{_DATA_BYTES}s")
 _MESSAGE = 0x756E6973746570  # Starts each message, for engines that can mistake another call for a send.
 _THE_END = "the end of its program"
 _Result = TypeVar("_Result")
@@ -62,8 +62,13 @@ class Wire:
 
     def meet(self, label: str, *numbers: float) -> Array:
         """Every rank's numbers, as rows. Raises on all ranks unless all are doing what `label` says."""
+        return self.meet_with(label, struct.pack(f"={len(numbers)}d", *numbers)).view(np.float64)
+
+    def meet_with(self, label: str, data: bytes) -> Array:
+        """As `meet`, for up to 96 bytes."""
+        assert len(data) <= _DATA_BYTES
         self._label = label
-        own = _ROLL_CALL.pack(label.encode(), *numbers, *[0.0] * (_NUMBERS - len(numbers)))
+        own = _ROLL_CALL.pack(label.encode(), data)
         rows = self.gather_bytes(np.frombuffer(bytearray(own), np.uint8))
         labels = rows[:, :_LABEL_BYTES]
         if (labels != labels[0]).any():
@@ -71,7 +76,7 @@ class Wire:
             if _THE_END in places and label != _THE_END:
                 raise JOB.fail(f"Rank {places.index(_THE_END)} has ended while rank {self.rank} is in {label}.")
             raise CommunicationError(_out_of_step(places))
-        return np.ascontiguousarray(rows[:, _LABEL_BYTES:]).view(np.float64)[:, : len(numbers)]
+        return rows[:, _LABEL_BYTES : _LABEL_BYTES + len(data)].copy()
 
     def prepared(self, label: str, prepare: Callable[[], tuple[_Result, Sequence[float]]]) -> tuple[_Result, Array]:
         """As `meet`, with the numbers that `prepare` gives beside its result. If it raises, so do all ranks."""

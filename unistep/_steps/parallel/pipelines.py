@@ -98,7 +98,7 @@ class Pipeline(Divided):
         is_known = len(weights) == len(self._known) and all(map(is_, weights, self._known))
         signature = self._copies.signature(step, [weights[place] for place in self._shared]) if is_known else -1.0
         state = step.optimizer.step_count, step._window.count, step.optimizer.current_lr, step.loss_scale
-        roll = Roll(self._layers, Answer(TRAINING, 0, -1, signature, *state, 0.0, float(batch.loss), 0.0, batch.weight))
+        roll = Roll(self._layers, Answer(TRAINING, 0, -1, signature, *state, 0.0, float(batch.loss), 0, batch.weight))
         first = roll.answers[0]
         if roll.differ("signature") or first.signature < 0:
             self._agree(step, weights)  # The pass stands, since the other ranks' copies had no part in it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,19 +23,19 @@ _MUST_AGREE = {
 
 
 class Answer(NamedTuple):
-    """One rank's. The roll call sends all of it as float64."""
+    """One rank's."""
 
-    role: float
-    step: float  # Its number among the steps of the communicator.
-    flushed_step: float  # The one whose flush() the rank is in, which can stand by for any other.
+    role: int
+    step: int  # Its number among the steps of the communicator.
+    flushed_step: int  # The one whose flush() the rank is in, which can stand by for any other.
     signature: float
-    updates: float
-    pending: float
+    updates: int
+    pending: int
     lr: float
     loss_scale: float
     pattern: float = 0.0
     loss: float = 0.0
-    loss_bytes: float = 0.0
+    loss_bytes: int = 0
     weight: BatchWeight = NO_WEIGHT
 
     @property
@@ -42,19 +43,23 @@ class Answer(NamedTuple):
         return self.weight.share
 
 
+_PACKED = struct.Struct("=BIidQIddddB" + "dfd?d?B?")  # The fields of an `Answer`, and then those of its weight.
+
+
 class Roll:
     """Every rank's answer. Whatever is worked out from it is the same on all."""
 
     def __init__(self, wire: Wire, own: Answer) -> None:
-        rows, cut = wire.meet("a training step", *own[:-1], *own.weight.numbers()).tolist(), len(own) - 1
-        self.answers = [Answer._make([*row[:cut], BatchWeight.from_numbers(row[cut:])]) for row in rows]
+        rows, cut = wire.meet_with("a training step", _PACKED.pack(*own[:-1], *own.weight[:-1])), len(own) - 1
+        unpacked = _PACKED.iter_unpack(rows.tobytes())
+        self.answers = [Answer._make([*row[:cut], BatchWeight.from_numbers(row[cut:])]) for row in unpacked]
         self.busy = [answer for answer in self.answers if answer.role != FLUSHING]
         places = {(a.role, a.step) for a in self.busy} or {(FLUSHING, a.flushed_step) for a in self.answers}
         if len(places) > 1:
             raise CommunicationError(
                 "The ranks are calling different steps. Make and call them in the same order on every rank."
             )
-        self.role, self.step = map(int, places.pop())
+        self.role, self.step = places.pop()
 
     def differ(self, field: str) -> bool:
         return len({getattr(answer, field) for answer in self.answers}) > 1
@@ -78,6 +83,6 @@ class Roll:
         counted: Sequence[Answer] = [answer for answer in self.busy if answer.share]
         total = sum(answer.share * answer.loss for answer in counted)
         value = self.busy[0].loss if not counted else total if self.weight.is_sum else total / self.weight.share
-        kind: type[np.floating[Any]] = np.dtype(f"f{int(max(answer.loss_bytes for answer in self.busy))}").type
+        kind: type[np.floating[Any]] = np.dtype(f"f{max(answer.loss_bytes for answer in self.busy)}").type
         with np.errstate(over="ignore"):
             return kind(value)

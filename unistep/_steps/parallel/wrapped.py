@@ -89,7 +89,7 @@ class Wrapped(Replicas):
 
     def _ask(self, step: TrainOneStep, role: int, weight: BatchWeight) -> Roll:
         """Every rank learns the others' weights: before the passes, or between them if only the losses can tell."""
-        roll = self._call_roll(step, role, 0.0, bool(self._wrapping.why_passes_communicate()), 0.0, 0.0, weight)
+        roll = self._call_roll(step, role, 0.0, bool(self._wrapping.why_passes_communicate()), 0.0, 0, weight)
         self._check_company(roll)
         return roll
 
