@@ -17,7 +17,8 @@ _BOUNDS_FORM = "bounds must be (lower, upper), each None, a number, an array of 
 class Space:
     def __init__(self, unknowns: Unknowns, mask: Any, bounds: Any) -> None:
         self._unknowns = unknowns
-        self.free: Array | slice = slice(None) if mask is None else _free(unknowns, mask)
+        is_all_free = mask is None and not any(leaf.is_held for leaf in unknowns.leaves)
+        self.free: Array | slice = slice(None) if is_all_free else _free(unknowns, mask)
         self.bounds: tuple[Array, Array] | None = None
         if bounds is not None:
             if not (isinstance(bounds, tuple | list) and len(bounds) == 2):
@@ -67,6 +68,8 @@ class Space:
 
 def _free(unknowns: Unknowns, mask: Any) -> Array:
     free = np.ones(unknowns.size, bool)
+    for leaf in unknowns.leaves:
+        free[leaf.place] = not leaf.is_held
     for leaf, part in unknowns.spread("mask", mask):
         array = _array(unknowns, "mask", leaf, part)
         if not ((array == 0) | (array == 1)).all():
@@ -76,7 +79,11 @@ def _free(unknowns: Unknowns, mask: Any) -> Array:
             )
         free[leaf.place] &= np.repeat(np.broadcast_to(array != 0, leaf.shape), 1 + leaf.is_complex)
     if not free.any():
-        raise InvalidValueError("mask lets nothing move. It must be True where x may change.")
+        raise InvalidValueError(
+            "Every weight of x0 has a learning rate of 0, so nothing can move."
+            if mask is None
+            else "mask lets nothing move. It must be True where x may change."
+        )
     return np.flatnonzero(free)
 
 

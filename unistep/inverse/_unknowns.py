@@ -13,10 +13,12 @@ from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedErro
 from unistep.backends import _attributes, _registry
 from unistep.backends._aliases import prefixed
 from unistep.backends._backend import Backend, Module, WeightInfo
+from unistep.backends._constraints import has_constraint
 from unistep.backends._copies import copies_for
 from unistep.backends._tensors import PART_TYPE, Array, Tensor
 
 _TYPES = ("float32", "float64", "complex64", "complex128")
+_CONSTRAINED = "{} carries a constraint, which minimize cannot apply. Use bounds instead."
 
 
 class Leaf(NamedTuple):
@@ -27,6 +29,7 @@ class Leaf(NamedTuple):
     dtype: str
     device: str
     place: slice  # In the vector, where a complex entry is a pair of reals.
+    is_held: bool  # Whether it has a learning rate of 0, which is a way to freeze a weight in Paddle.
 
     @property
     def name(self) -> str:
@@ -67,6 +70,8 @@ class Unknowns:
             if not backend.is_module(thing):
                 self._numbers.append(self._add(WeightInfo(path or "x", thing)))
                 continue
+            if has_constraint(backend, thing):
+                raise UnsupportedError(_CONSTRAINED.format(f"A weight of {path!r} in x0" if path else "A weight of x0"))
             numbers = {}
             for info in _networks.all_weights(backend, thing):
                 if info.trainable:
@@ -179,16 +184,17 @@ class Unknowns:
         if described.dtype not in _TYPES:
             raise InvalidTypeError(f"{label} has type {described.dtype}. Cast it to one of {', '.join(_TYPES)}.")
         if getattr(info.weight, "constraint", None) is not None:
-            raise UnsupportedError(f"{label} carries a constraint, which minimize cannot apply. Use bounds instead.")
+            raise UnsupportedError(_CONSTRAINED.format(label))
         own = _attributes.reader(backend)(info.name, info.weight)
         if own.regularizer is not None or not own.need_clip:
             warn(f"{label} carries a regularizer or need_clip=False, which minimize does not apply. Use a term.")
-        if own.lr_scale != 1:
+        if own.lr_scale not in (0, 1):
             warn(f"{label} carries a learning rate of its own, which minimize does not apply. Use a Group.")
         start = self.leaves[-1].place.stop if self.leaves else 0
         place = slice(start, start + math.prod(described.shape) * (2 if described.dtype in PART_TYPE else 1))
         info = info._replace(name=_networks.free_name(info.name, {leaf.name for leaf in self.leaves}))
-        self.leaves.append(Leaf(info, described.shape, described.dtype, self.copies.device_of(info.weight), place))
+        device = self.copies.device_of(info.weight)
+        self.leaves.append(Leaf(info, described.shape, described.dtype, device, place, own.lr_scale == 0))
         return len(self.leaves) - 1
 
     def _bare(self) -> Iterator[tuple[int, int, Leaf]]:
