@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -86,12 +87,19 @@ def _rates(optimizer: Any, request: Request) -> tuple[list[Rate], int | None]:
     if scheduler is not None:
         return native_schedules.read(scheduler, optimizer, request), int(scheduler.last_epoch)
     # Every scheduler but ReduceLROnPlateau leaves this key.
-    if any("initial_lr" in group for group in groups) and not request.leaves_out("schedule"):
+    is_scheduled = any("initial_lr" in group for group in groups) or _has_plateau(optimizer)
+    if is_scheduled and not request.leaves_out("schedule"):
         raise InvalidValueError(
             "A scheduler is attached to this optimizer, which cannot tell which. Pass it as scheduler=, or pass "
             "without=['schedule'] to keep the present rate."
         )
     return [float(group["lr"]) for group in groups], None
+
+
+def _has_plateau(optimizer: Any) -> bool:
+    """It leaves no mark on its optimizer, and a loop would go on stepping it to no effect."""
+    kind = torch.optim.lr_scheduler.ReduceLROnPlateau
+    return any(issubclass(type(each), kind) and vars(each).get("optimizer") is optimizer for each in gc.get_objects())
 
 
 def _rule(kind: str, group: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
