@@ -285,8 +285,23 @@ def test_what_a_layer_cannot_carry(autodiff):
         bridge(keras.layers.Dense(2)).as_layer("tf")(X)
     module = keras.layers.Dense(2, kernel_regularizer="l2")
     module(X)
-    with pytest.warns(UnistepWarning, match="regularizers"):
+    with pytest.raises(NotImplementedError, match="regularizers"):
         bridge(module).as_layer("tf")(X, training=True)
+    module = keras.layers.Dense(2, kernel_constraint="non_neg")
+    module(X)
+    with pytest.raises(NotImplementedError, match="has a constraint"):
+        bridge(module).as_layer("tf")
+    for frozen in (module, keras.layers.Dense(2, kernel_regularizer="l2")):
+        frozen(X)
+        frozen.trainable = False
+        close(bridge(frozen).as_layer("tf")(X, training=True), frozen(X))
+
+
+@pytest.mark.on("paddle")
+def test_a_layer_cannot_carry_a_weights_attributes(autodiff):
+    module = autodiff.library.nn.Linear(2, 2, weight_attr=autodiff.library.ParamAttr(learning_rate=0.1))
+    with pytest.raises(NotImplementedError, match="'weight' has a learning_rate"):
+        bridge(module).as_layer("paddle")
 
 
 @pytest.mark.on("torch")

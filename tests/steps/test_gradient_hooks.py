@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from unistep import TrainOneStep, WithGrad, to_numpy
 from unistep.inverse import minimize
 from unistep.optimizers import SGD
+from unistep.parallel import LayerParallel
+from unistep.porting import bridge
 
 pytestmark = pytest.mark.on("torch", "paddle", "mindspore")
 KINDS = {
@@ -100,6 +102,23 @@ def test_in_optimizer_gradient_which_leaves_grad_as_it_was(autodiff, with_activa
         assert_array_equal(to_numpy(grads[0]), [3, 0])
         assert not with_activation or to_numpy(grads[1]).tolist() == [[0, 0]]
         assert (to_numpy(model.w.grad).tolist(), calls) == ([7, 7], [kind])
+
+
+def test_in_a_bridged_layer(autodiff):
+    for kind in KINDS[autodiff.name]:
+        model, calls, _kept = hooked(autodiff, kind)
+        assert_array_equal(to_numpy(WithGrad(bridge(model).as_layer(autodiff.name))(ONES)[0]), [3, 0])
+        assert calls == [kind]
+
+
+def test_in_a_layer_parallel_stack(autodiff):
+    """One step of size 1 adds w·u to u, so the gradient of its sum is u."""
+    for kind in (kind for kind in KINDS[autodiff.name] if "module" not in kind):  # Those see each of its solves.
+        stack = LayerParallel(lambda _: autodiff.module(lambda self, u: self.w * u, w=autodiff.weight([0, 0])), 1, 1.0)
+        calls = []
+        _kept = add_hook(autodiff, stack.blocks["0"], kind, calls)
+        assert_array_equal(to_numpy(WithGrad(stack, lambda output, _: autodiff.sum(output))(ONES, None)[0]), [3, 0])
+        assert calls == [kind]
 
 
 @pytest.mark.on("torch")

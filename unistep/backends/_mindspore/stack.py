@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,7 +14,7 @@ from mindspore import nn
 
 from unistep.backends._backend import Backend, Module
 from unistep.backends._blocks import TreeBlock
-from unistep.backends._mindspore import bridge, generators
+from unistep.backends._mindspore import bridge, generators, usage
 from unistep.backends._tensors import Tensor
 
 record = bridge.record
@@ -57,6 +57,12 @@ class Block(TreeBlock):
 
     def twin(self, weight: Tensor) -> Tensor | None:
         return mindspore.Parameter(constant(weight), weight.name) if weight.hooks() else None
+
+    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
+        leaves = usage.leaves_behind(step())
+        strangers = leaves.keys() - usage.keys_of(self.weights)
+        # A block that takes a derivative itself makes new leaves in each call.
+        return bool(strangers and strangers & usage.leaves_behind(step()).keys())
 
     def tables(self, layer: Module) -> Sequence[MutableMapping[str, Any]]:
         return layer._params, layer._buffers, layer.__dict__

@@ -104,6 +104,20 @@ def leaves_of(tensors: Sequence[Tensor]) -> list[Any]:
     return [tensor._grad_node for tensor in tensors]
 
 
+def keys_of(tensors: Sequence[Tensor]) -> set[int]:
+    return {leaf._unique_id() for leaf in leaves_of(tensors) if leaf is not None}
+
+
+def leaves_behind(result: Tensor) -> dict[int, Any]:
+    """By their keys, the nodes at which a backward pass from here would end."""
+    seen, waiting = {}, [result._grad_node]
+    while waiting:
+        if (node := waiting.pop()) is not None and node._unique_id() not in seen:
+            seen[node._unique_id()] = node
+            waiting += [child for child, _ in node.next_functions]
+    return {key: node for key, node in seen.items() if node.is_leaf()}
+
+
 def is_zero(grad: Tensor) -> bool:
     """It shows that a weight may be unused, and never that it is."""
     return not _TENSORS.read_on_host(grad).any()

@@ -12,6 +12,7 @@ import paddle
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Gradients
 from unistep.backends._bridging import Pullback, first_order_only
+from unistep.backends._paddle import autograd
 from unistep.backends._tensors import Array, Tensor
 
 
@@ -118,6 +119,8 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
         if not pairs:
             return [None] * len(targets)
         used, given = map(list, zip(*pairs, strict=True))
+        if weights:
+            return autograd.through_backward(lambda: paddle.autograd.backward(used, given, True), targets)
         return list(paddle.grad(used, targets, given, retain_graph=True, allow_unused=True))
 
     return pullback

@@ -48,6 +48,25 @@ class Block(TreeBlock):
         leaf.stop_gradient = False
         return leaf
 
+    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
+        if not paddle.is_grad_enabled():
+            return False
+        own = [_leaves(weight.clone()) for weight in self.weights]
+        leaves = _leaves(step())
+        strangers = set(leaves).difference(*own)
+        # A block that takes a derivative itself makes new leaves in each call.
+        return bool(strangers and strangers & _leaves(step()).keys())
+
+
+def _leaves(result: Tensor) -> dict[int, Any]:
+    """By address, the nodes at which a backward pass from here would end."""
+    seen, waiting = {}, [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node.node_ptr() not in seen:
+            seen[node.node_ptr()] = node
+            waiting += node.next_functions
+    return {address: node for address, node in seen.items() if node.name() == "GradNodeAccumulation"}
+
 
 def draw() -> int:
     return int(paddle.randint(0, 2**31 - 1, []))

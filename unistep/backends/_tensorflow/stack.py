@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -109,6 +109,14 @@ class Block(_blocks.Block):
 
     def call(self, state: Tensor, training: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self.module(state, *args, **kwargs, **({"training": training} if self._takes_mode else {}))
+
+    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
+        with tf.GradientTape() as tape:
+            result = step()
+        own = set(map(id, self.tensors))
+        strangers = [each for each in tape.watched_variables() if id(each) not in own and bridge.wants_gradient(each)]
+        with unrecorded():
+            return bool(strangers) and any(grad is not None for grad in tape.gradient(result, strangers))
 
     def weight_penalty(self) -> float:
         with unrecorded():

@@ -14,7 +14,7 @@ import torch
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import internals
-from unistep.backends._torch.hooks import AccumulationHooks
+from unistep.backends._torch.hooks import ACCUMULATION_HOOKS
 
 _WORTH_A_HOOK = 1 << 17  # In elements.
 # glibc gives the free end of its heap back to the system, and the next pass would fault every page of it in again.
@@ -24,7 +24,6 @@ _IN_HEAP = 1 << 25
 _CAN_DISTRIBUTE = torch.distributed.is_available()
 _REENTRANT = "CheckpointFunctionBackward"  # torch's, and those of the libraries that have copied it.
 _NAME = operator.attrgetter("__name__")
-_ACCUMULATION_HOOKS = AccumulationHooks()
 _ON_HOOKS: ContextVar[Callable[[], None] | None] = ContextVar("on_hooks", default=None)
 
 
@@ -35,7 +34,7 @@ def gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tens
         return [None] * len(targets)
     if _needs_backward(loss, bool(places)):
         found = _through_backward(loss, live)
-    elif _ACCUMULATION_HOOKS.on_any(live):
+    elif ACCUMULATION_HOOKS.on_any(live):
         found = _through_accumulation(loss, live)
     elif places and (moves := [(w, places[id(w)]) for w in live if w.numel() >= _WORTH_A_HOOK and id(w) in places]):
         with _moving_gradients(loss, moves):
@@ -92,7 +91,7 @@ def _moving_gradients(loss: Tensor, moves: Sequence[tuple[Tensor, Tensor]]) -> I
         return place.copy_(grad) if fits else None
 
     with contextlib.ExitStack() as hooks:
-        with _ACCUMULATION_HOOKS.ignoring():
+        with ACCUMULATION_HOOKS.ignoring():
             for weight, place in moves:
                 hooks.enter_context(weight.register_hook(functools.partial(move, place)))
             hooks.enter_context(loss.register_hook(lambda _: own_pass.append(internals.backward_pass_number())))

@@ -13,6 +13,8 @@ from unistep.backends._backend import Gradients
 from unistep.backends._bridging import FIRST_ORDER, Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor
 from unistep.backends._torch import internals
+from unistep.backends._torch.autograd import grads_set_aside
+from unistep.backends._torch.hooks import ACCUMULATION_HOOKS
 
 
 def view(tensor: Tensor) -> Array:
@@ -77,7 +79,10 @@ def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullba
     return list(_Bridged.apply(lambda: tuple(outputs), pullback, *inputs))
 
 
-def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:
+def record(
+    function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor], is_last: bool = True
+) -> Pullback:
+    """`is_last` is whether the weights' gradients end here, so that the hooks on their accumulation must run."""
     targets = [*(tensor.requires_grad_() for tensor in inputs), *weights]
     with torch.set_grad_enabled(bool(targets)):
         outputs = function()
@@ -88,6 +93,10 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
         if not pairs:
             return [None] * len(wanted)
         used, given = zip(*pairs, strict=True)
+        if is_last and of_weights and ACCUMULATION_HOOKS.on_any(weights):
+            with grads_set_aside(wanted):
+                torch.autograd.backward(used, given, retain_graph=True, inputs=wanted)
+                return [target.grad for target in wanted]
         return list(torch.autograd.grad(used, wanted, given, retain_graph=True, allow_unused=True))
 
     return pullback

@@ -47,6 +47,9 @@ class AccumulationHooks:
             self._handles += RemovableHandle.next_id - before
 
 
+ACCUMULATION_HOOKS = AccumulationHooks()
+
+
 def share(original: Tensor, copy: Tensor) -> None:
     """Gives a copy of a weight the hooks that were registered on the weight itself."""
     for hook in (original._backward_hooks or {}).values():

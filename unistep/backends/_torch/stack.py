@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from unistep.backends._torch import bridge
 
 constant = torch.Tensor.detach
 initializing = contextlib.nullcontext
-record = bridge.record
+record = functools.partial(bridge.record, is_last=False)
 scaled = operator.mul
 
 

@@ -11,8 +11,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name, warn
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep.backends import _attributes
 from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._constraints import has_constraint
 from unistep.backends._registered import TWIN_PREFIX, Bridged, with_layouts
 from unistep.backends._tensors import Tensor
 from unistep.porting._bridge import memory, sides
@@ -30,6 +32,7 @@ class Mirror:
                 f"{' and has one' if callee.backward else ''}. Pass a function its weights as arguments instead."
             )
         self._callee, self._caller = callee, caller
+        self._require_plain_weights()
         self.names: list[str] = []
         for info in self._state():
             # The frameworks give a meaning to dots and slashes. The prefix keeps clear of a layer's attributes.
@@ -37,6 +40,21 @@ class Mirror:
             while name in self.names:
                 name += "_"
             self.names.append(name)
+
+    def _require_plain_weights(self) -> None:
+        """The caller's optimizer sees only the twins, and so not what the module's own weights ask of it."""
+        backend, read = self._callee.backend, _attributes.reader(self._callee.backend)
+        if has_constraint(backend, self._callee.function):
+            raise UnsupportedError(
+                f"A weight of the module has a constraint, which training in {self._caller.name} would not apply. "
+                "Remove the constraint, or freeze the weight."
+            )
+        for info in self._state():
+            if info.trainable and read(info.name, info.weight) != _attributes.NO_ATTRIBUTES:
+                raise UnsupportedError(
+                    f"Weight {info.name!r} has a learning_rate, a regularizer or need_clip=False, which training in "
+                    f"{self._caller.name} would not apply. Remove it and use a Group, or freeze the weight."
+                )
 
     def _state(self) -> list[WeightInfo]:
         """Found afresh each time, since a module may replace a tensor."""
@@ -90,8 +108,8 @@ class Mirror:
         ):
             result = cross(self._callee._replace(function=function, device=device), caller, args, kwargs, pairs)
         if penalties and training:
-            warn(
-                f"The bridged module has regularizers or add_loss terms, which do not reach a loss in {caller.name}. "
+            raise UnsupportedError(
+                f"The bridged module has regularizers or add_loss terms, which cannot reach a loss in {caller.name}. "
                 "Remove them, and use Group(..., weight_decay=...) or return the terms as results."
             )
         for twin, info in zip(twins, self._checked_state(), strict=True):
