@@ -96,8 +96,10 @@ class _Weights:
     def updated(self, point: Point) -> Array:
         self._values.fill(0)
         self._values[self._space.free], self._gradient[self._space.free] = point.x, point.gradient
-        self._optimizer.apply_gradients(self._pairs)
-        return self.read()
+        grads, weights = map(list, zip(*self._pairs, strict=True))
+        # The gradient is finite, so a skip means that the update has overflowed.
+        skipped = self._optimizer._apply(grads, weights, alarms=False).skipped
+        return np.full_like(point.x, np.inf) if skipped else self.read()
 
     def read(self) -> Array:
         return self._space.clip(self._values[self._space.free].copy())
