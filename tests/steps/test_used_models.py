@@ -412,3 +412,17 @@ def test_keras_regularizers_count_once_and_a_teachers_not_at_all(framework, form
     assert_allclose(WithGrad(function, train_weights=net.trainable_weights)(x, y)[0], 3)
     assert_allclose(TrainOneStep(function, SGD(lr=0.1), net.trainable_weights, compile=compile)(x, y), 2.5)
     assert_allclose(framework.numpy(net.kernel), 0.7, rtol=1e-6)
+
+
+@pytest.mark.across
+@pytest.mark.filterwarnings("ignore:The run will not go on exactly")
+def test_a_functions_model_is_carried_to_another_framework(tmp_path):
+    net, other = Net(frameworks.load("torch")), Net(frameworks.load("paddle"), 1)
+    step, resumed = step_of(net, ema=0.5), step_of(other, ema=0.5)
+    for number in range(2):
+        step(*reference.batch(number))
+    step.save(tmp_path / "run")
+    resumed.load(tmp_path / "run")
+    assert_identical(other.state(), net.state())
+    with step.averaged_weights(), resumed.averaged_weights():
+        assert_identical(other.state(), net.state())
