@@ -183,6 +183,17 @@ def test_a_loss_fn_gets_the_logits(torch, make, name, settings, labels):
         torch.testing.assert_close(net.state_dict(), theirs.state_dict())
 
 
+def test_a_regressions_logits_do_not_broadcast(torch, make):
+    net, label = make("BertForSequenceClassification", num_labels=1, initializer_range=1.0), np.arange(8, dtype="f")
+    expected = net(torch.tensor(IDS), labels=torch.tensor(label)).loss.item()
+    assert WithLoss(net, torch.nn.MSELoss())(IDS, label).item() == pytest.approx(expected)
+
+
+def test_predict_leaves_out_a_loss_whose_labels_have_other_names(make):
+    batch = {"input_ids": IDS, "start_positions": IDS[:, 0] % 7, "end_positions": IDS[:, 1] % 7}
+    assert list(Model(make("BertForQuestionAnswering")).predict([batch])) == ["start_logits", "end_logits"]
+
+
 def test_a_stock_loss_cannot_shift_a_causal_models_labels(torch, make):
     with pytest.raises(InvalidValueError, match="Leave loss_fn out"):
         WithLoss(make("GPT2LMHeadModel"), torch.nn.CrossEntropyLoss())(IDS, IDS)
@@ -221,5 +232,8 @@ def test_predict_gives_the_label_only_to_a_network_that_needs_it(torch):
     optional = net(lambda self, x, y=None, shift=0: x + shift if y is None else y.sum())
     assert optional.predict([(data, label, more)]).tolist() == [[11], [22]]
     assert net(lambda self, x: Result(x * 2)).predict(data)["doubled"].tolist() == [[2], [4]]
+    of_records = net(lambda self, batch: batch.doubled + 1)
+    for found in (of_records.predict(Result(data), batch_size=1), of_records.predict([Result(data)])):
+        assert found.tolist() == [[2], [3]]
     with pytest.raises(InvalidTypeError, match="gives only its loss"):
         net(lambda self, x, y: y.sum()).predict([(data, label)])

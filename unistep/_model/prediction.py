@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from unistep import _checks
+from unistep import _checks, _nests
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model.feed import Feed, is_one_batch
 from unistep._model.network import Batch, Network, forward_of
 from unistep._model.with_output import LABEL_KEYS, taken_apart
 from unistep._scores import on_host
 from unistep._steps import pretrained
-from unistep._steps.inputs import map_leaves
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -25,7 +23,7 @@ def predict(network: Network, data: Any, batch_size: int | None, averaged: bool)
     if batch_size is not None:
         batches: Any = _split(data, _checks.integer("batch_size", batch_size, at_least=1))
     else:
-        batches = [data] if is_one_batch(data) else Feed("data", data)
+        batches = [data] if _is_one_batch(data) else Feed("data", data)
     read, outputs = network.reader("data", labelled=False), []
     with network.evaluating(averaged) as call:
         for batch in batches:
@@ -38,12 +36,12 @@ def _output(network: Network, call: Callable[..., Any], batch: Batch) -> Any:
     """The backbone is called as in training, but gets the label only if it cannot do without."""
     backbone, adapter = network.function.backbone_network, network.function._adapter
     args, kwargs, label = taken_apart(*batch)
+    is_pretrained = isinstance(adapter, pretrained.Adapter)
     if network.is_its_own_loss:
         parameters = _parameters(backbone)
         if label is not None and _needs_label(parameters, batch):
             args, kwargs = network.as_tensors(tuple(batch))
             return _without_loss(call(*args, **kwargs))
-        is_pretrained = isinstance(adapter, pretrained.Adapter)
         inputs = {key: value for key, value in batch.kwargs.items() if key not in LABEL_KEYS}
         if not batch.args and (is_pretrained or inputs.keys() <= parameters.keys()):
             args, kwargs = (), inputs
@@ -53,7 +51,11 @@ def _output(network: Network, call: Callable[..., Any], batch: Batch) -> Any:
     if adapter is not None:
         args, kwargs = adapter.inputs(backbone, args, kwargs, network.as_tensors(label))
     output = call(*args, **kwargs)
-    return _without_loss(output) if "labels" in kwargs else output
+    return _without_loss(output) if is_pretrained and _has_loss(output, kwargs) else output
+
+
+def _has_loss(output: Any, kwargs: Mapping[str, Any]) -> bool:
+    return "loss" in output if isinstance(output, Mapping) else "labels" in kwargs
 
 
 def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
@@ -89,16 +91,22 @@ def _without_loss(result: Any) -> Any:
     )
 
 
+def _is_one_batch(data: Any) -> bool:
+    """A dataclass too, unless it is a dataset; and a named tuple."""
+    is_record = _nests.is_container(type(data)) and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__")
+    return is_one_batch(data) or is_record or (isinstance(data, tuple) and hasattr(data, "_fields"))
+
+
 def _split(data: Any, size: int) -> Iterator[Any]:
-    if not is_one_batch(data):
+    if not _is_one_batch(data):
         raise InvalidValueError(f"batch_size splits an array or a dict of arrays, and data is a {type_name(data)}.")
-    data, lengths = dict(data) if isinstance(data, Mapping) else data, set()
-    map_leaves(lambda leaf: lengths.add(int(leaf.shape[0])) if _has_rows(leaf) else None, data)
+    data = dict(data) if isinstance(data, Mapping) else data
+    lengths = {int(leaf.shape[0]) for leaf in _nests.leaves(data) if _has_rows(leaf)}
     if len(lengths) != 1:
         raise InvalidValueError(f"To be split, data needs one length along its first axis, and has {sorted(lengths)}.")
 
     def part(start: int) -> Any:
-        return map_leaves(lambda leaf: leaf[start : start + size] if _has_rows(leaf) else leaf, data)
+        return _nests.map_leaves(lambda leaf: leaf[start : start + size] if _has_rows(leaf) else leaf, data)
 
     return map(part, range(0, max(*lengths, 1), size))
 
@@ -109,12 +117,10 @@ def _has_rows(leaf: Any) -> bool:
 
 def _copied(output: Any) -> Any:
     """The tensors in an output, as arrays. Anything else, such as a language model's cache, becomes None."""
-    if isinstance(output, Mapping):
-        return {key: array for key, value in output.items() if (array := _copied(value)) is not None}
-    if dataclasses.is_dataclass(output) and not hasattr(output, "shape"):
-        return _copied({field.name: getattr(output, field.name) for field in dataclasses.fields(output)})
     if isinstance(output, tuple | list):
         return tuple(map(_copied, output))
+    if (items := _nests.children(output)) is not None:
+        return {key: array for key, value in items.items() if (array := _copied(value)) is not None}
     host = on_host(output)
     if not isinstance(host, np.ndarray | np.generic | int | float):
         return None

@@ -76,6 +76,8 @@ class Adapter:
                     "and label[:, 1:]."
                 )
             logits, label = logits.flatten(0, 1), label.flatten(0, 1)
+        elif name not in _CLASSES_SECOND and tuple(logits.shape) == (*getattr(label, "shape", ()), 1):
+            logits = logits[..., 0]  # A regression's head. As in the model's own loss, (n, 1) must not broadcast.
         return loss_fn(logits, label), output
 
 
