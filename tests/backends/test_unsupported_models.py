@@ -44,7 +44,8 @@ def test_on_tensorflow(framework, library):
     model(framework.library.constant(X))
 
     def holder(base):
-        found = type("Holder", (base,), {"call" if base is keras.Layer else "__call__": lambda self, x: self.inner(x)})()
+        method = "call" if base is keras.Layer else "__call__"
+        found = type("Holder", (base,), {method: lambda self, x: self.inner(x)})()
         found.inner = model
         return found
 
@@ -72,6 +73,7 @@ def test_on_jax(framework):
 
 
 @pytest.mark.on("jax")
+@pytest.mark.long("jax")
 def test_a_linen_model_trains_through_the_bridge_that_the_error_names(framework):
     from flax import linen, nnx
 

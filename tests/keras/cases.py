@@ -22,8 +22,12 @@ with processes.without_keras_extras():
 BACKEND = keras.backend.backend()
 MSE = keras.losses.MeanSquaredError()
 X, Y = (np.random.default_rng(seed).normal(size=(8, size)).astype("float32") for seed, size in enumerate((3, 2)))
-# On JAX and TensorFlow the default is a compiled step.
-COMPILE = pytest.mark.parametrize("compile", ["auto"] if BACKEND == "torch" else ["auto", False])
+# TensorFlow and JAX compile for each test, so some of them need --long there. This file takes no `framework`.
+LONG = pytest.mark.long("numpy" if BACKEND != "torch" else "nowhere")
+
+
+def long(*values):
+    return pytest.param(*values, marks=LONG)
 
 
 class Penalized(keras.Layer):
@@ -86,7 +90,7 @@ def trained_by_keras(model, steps=3, optimizer=None):
     model.compile(optimizer or keras.optimizers.SGD(0.1), "mse", jit_compile=BACKEND == "jax")
     losses = []
     for _ in range(steps):
-        model.reset_metrics() if model.built else None
+        model.reset_metrics()
         losses.append(float(model.train_on_batch(X, Y)))
     return model, losses
 
@@ -96,8 +100,17 @@ def expected():
     return trained_by_keras(sequential())
 
 
-@COMPILE
-@pytest.mark.parametrize("make", [sequential, functional, Subclassed, lambda: keras.Sequential(parts())])
+@pytest.mark.parametrize(
+    ("make", "compile"),
+    [
+        (sequential, "auto"),
+        (Subclassed, "auto"),
+        long(functional, "auto"),
+        long(lambda: keras.Sequential(parts()), "auto"),
+        long(functional, False),
+        long(Subclassed, False),
+    ],
+)
 def test_a_step_is_train_on_batch(expected, make, compile):
     model = make()
     step = TrainOneStep(WithLoss(model, MSE), SGD(0.1), compile=compile)
@@ -107,7 +120,7 @@ def test_a_step_is_train_on_batch(expected, make, compile):
     assert_allclose(unistep.to_numpy(model(X)), expected[0].predict_on_batch(X), atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{"sync": False}, {"engine": "ops"}, {"given": True}])
+@pytest.mark.parametrize("options", [long({"sync": False}), long({"engine": "ops"}), {"given": True}])
 def test_the_options_of_a_step_leave_it_so(expected, options):
     model = sequential()
     weights = model.trainable_weights if "given" in options else None
@@ -118,7 +131,7 @@ def test_the_options_of_a_step_leave_it_so(expected, options):
     assert_alike(model, expected[0])
 
 
-@pytest.mark.parametrize("bind", [True, False])
+@pytest.mark.parametrize("bind", [True, long(False)])
 def test_apply_gradients_takes_keras_variables(expected, bind):
     model, optimizer = sequential(), SGD(0.1)
     if bind:
@@ -129,6 +142,7 @@ def test_apply_gradients_takes_keras_variables(expected, bind):
     assert {choice.engine for choice in optimizer.engines().values()} == {"ops" if BACKEND == "tensorflow" else "fused"}
 
 
+@LONG
 def test_a_constraint_costs_no_new_plan():
     step = TrainOneStep(WithLoss(sequential(), MSE), Adam(0.1))
     plans = [(step(X, Y), step.optimizer._planner._current[1])[1] for _ in range(4)]
@@ -157,11 +171,11 @@ def test_a_kernel_is_seen_in_torchs_layout():
     grad = np.random.default_rng(0).normal(size=(2, 8)).astype("float32")
     optimizer.apply_gradients([(ops.convert_to_tensor(grad), layer.kernel)])
     reference = Muon(1.0)
-    reference.bind(unistep.named_weights(type("Net", (), {"trainable_weights": {"weight": plain}})()))
     reference.apply_gradients([(grad.T.copy(), plain)])
     assert_allclose(layer.kernel.numpy().T, plain, atol=1e-4)
 
 
+@LONG
 def test_freezing_follows_keras_in_mid_run():
     ours, theirs = sequential(), sequential()
     step = TrainOneStep(WithLoss(ours, MSE), SGD(0.1))
@@ -172,6 +186,7 @@ def test_freezing_follows_keras_in_mid_run():
         assert_alike(ours, theirs)
 
 
+@LONG
 def test_groups_take_layers_variables_and_names():
     model = sequential()
     groups = [Group(model.layers[1], frozen=True), Group(model.layers[0].kernel, frozen=True), Group("4.bias", lr=0)]
@@ -183,6 +198,7 @@ def test_groups_take_layers_variables_and_names():
     assert moved == ["moving_mean", "moving_variance", "kernel"]
 
 
+@LONG
 def test_a_variable_that_a_with_loss_holds_trains_within_its_constraint():
     class Scaled(WithLoss):
         def forward(self, x, y):
@@ -196,13 +212,30 @@ def test_a_variable_that_a_with_loss_holds_trains_within_its_constraint():
 
 
 @pytest.mark.filterwarnings("ignore::unistep.NonFiniteWarning")
-@pytest.mark.parametrize(("make", "sync"), [(sequential, True), (sequential, False), (Subclassed, True)])
+@pytest.mark.parametrize(("make", "sync"), [(sequential, True), long(sequential, False), long(Subclassed, True)])
 def test_a_skip_changes_no_variable(make, sync):
     model = make()
     step = TrainOneStep(WithLoss(model, MSE), SGD(0.1), sync=sync)
     step(X * np.nan, Y)
     assert step.last.skipped
     assert_alike(model, sequential(), atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::unistep.NonFiniteWarning")
+@LONG
+def test_a_model_that_a_function_encloses_keeps_its_state():
+    model = sequential()
+
+    def loss(x, y):
+        return MSE(y, model(x, training=True)) + sum(model.losses)
+
+    step = TrainOneStep(loss, SGD(0.1), model.trainable_weights)
+    step(X * np.nan, Y)
+    assert_alike(model, sequential(), atol=0)
+    theirs = sequential()
+    theirs(X, training=True), theirs.set_weights(model.get_weights())  # Its dropout has drawn once too.
+    assert_allclose(step(X, Y), trained_by_keras(theirs, 1)[1][0], rtol=1e-5)
+    assert_alike(model, theirs)
 
 
 def test_accumulation_counts_a_regularizer_once():
@@ -216,7 +249,8 @@ def test_accumulation_counts_a_regularizer_once():
     assert_alike(model, trained_by_keras(make(), 1)[0])
 
 
-def test_the_average_is_kerass():
+@LONG
+def test_the_average_follows_the_weights():
     def make():
         return keras.Sequential([keras.Input((3,)), parts()[4]])
 
@@ -232,26 +266,28 @@ def test_the_average_is_kerass():
     assert_allclose(model.layers[0].kernel.numpy(), history[1], atol=1e-6)
 
 
-@pytest.mark.parametrize("make", [sequential, Subclassed])
-def test_precision_is_the_mixed_policy(make):
+@pytest.mark.parametrize("is_built", [True, long(False)])
+def test_precision_is_the_mixed_policy(is_built):
+    def make(is_built=True):
+        return keras.Sequential([keras.Input((3,))] * is_built + [parts()[4], parts()[1]])
+
     keras.config.set_dtype_policy("mixed_bfloat16")
     try:
-        theirs = sequential()
+        theirs = make()
     finally:
         keras.config.set_dtype_policy("float32")
-    model, loss = make(), trained_by_keras(theirs, 1)[1][0]
+    model, loss = make(is_built), trained_by_keras(theirs, 1)[1][0]
     found = TrainOneStep(WithLoss(model, MSE), SGD(0.1), precision="bfloat16")(X, Y)
-    assert found != TrainOneStep(WithLoss(sequential(), MSE), SGD(0.1))(X, Y)
+    assert abs(found - unistep.to_numpy(MSE(Y, make()(X, training=True)))) > 1e-5
     assert_allclose(found, loss, rtol=2**-7)
     assert_alike(model, theirs, atol=2**-7)
     assert {layer.dtype_policy.name for layer in model.layers} == {"float32"}
 
 
-@pytest.mark.parametrize("saved_after", [2, 3])
+@pytest.mark.parametrize("saved_after", [long(2), 3])
 def test_a_run_resumes_exactly(tmp_path, saved_after):
     def make(seed):
-        model = keras.Sequential([sequential(seed), layers.Dropout(0.5)])
-        model(X)
+        model = keras.Sequential([keras.Input((3,)), *parts(seed), layers.Dropout(0.5)])
         return model, TrainOneStep(WithLoss(model, MSE), Adam(0.1), accumulate=2, ema=0.5)
 
     model, step = make(0)
@@ -265,6 +301,7 @@ def test_a_run_resumes_exactly(tmp_path, saved_after):
     assert_alike(model, other, atol=0)
 
 
+@LONG
 def test_a_load_refreshes_what_a_layer_derived(tmp_path):
     def make(data):
         normalization = layers.Normalization()
@@ -288,6 +325,7 @@ def test_model_trains_evaluates_and_predicts_as_keras_does(expected):
     assert_alike(network, theirs)
 
 
+@LONG
 def test_a_recurrent_model_with_a_mask_and_dropout():
     def make():
         keras.utils.set_random_seed(0)
@@ -302,6 +340,7 @@ def test_a_recurrent_model_with_a_mask_and_dropout():
     assert_alike(ours, theirs)
 
 
+@LONG
 def test_minimize_fits_a_copy():
     model = keras.Sequential([keras.Input((3,)), layers.Dense(2)])
     before, target = values(model), X @ np.ones((3, 2), "float32")

@@ -7,9 +7,9 @@ from tests import processes
 
 
 @pytest.mark.on("tensorflow", "torch", "jax")
-def test_keras_models(framework):
+def test_keras_models(framework, pytestconfig):
     arguments = ["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--backends", "numpy", "tests/keras/cases.py"]
-    processes.output(*arguments, KERAS_BACKEND=framework.name)
+    processes.output(*arguments, *["--long"] * pytestconfig.getoption("--long"), KERAS_BACKEND=framework.name)
 
 
 @pytest.mark.across
