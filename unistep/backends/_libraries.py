@@ -119,10 +119,13 @@ class _Dispatch:
         return next((each for each in self._libraries.values() if type(each).compiler is not own), self._plain)
 
     def _serving(self, module: Module) -> Backend:
-        for models in self._libraries.values():
-            if models.is_module(module):
-                return models
-        return self._plain
+        claims = [package for package, models in self._libraries.items() if models.is_module(module)]
+        if claims[1:]:
+            raise UnsupportedError(
+                f"This model has layers of both {' and '.join(_LIBRARIES[each].title for each in claims)}, which "
+                "unistep cannot train together. Hold each library's part as a network of its own in a WithLoss."
+            )
+        return self._libraries[claims[0]] if claims else self._plain
 
     def _by_first_argument(self, name: str) -> Callable[..., Any]:
         def method(module: Module, *args: Any, **kwargs: Any) -> Any:
