@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import keras
-from keras.src.backend.common import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask
 
 from unistep._errors import UnsupportedError
 from unistep.backends._backend import Gradients, Module, Problem
