@@ -14,7 +14,7 @@ from unistep._engines.divided import DividedPlan
 from unistep._engines.ops import Compilations
 from unistep._engines.plan import Plan
 from unistep._engines.slots import Task
-from unistep._errors import InvalidValueError, UnsupportedError, warn
+from unistep._errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._tracing.program import Program
 from unistep._transform import Transform
 from unistep._unbound import UnboundWeights
@@ -53,11 +53,12 @@ class Planner:
         self._recompilations = 0
         self._unbound = UnboundWeights()
         self.dividing: Dividing | None = None
+        self.native_weights: int | None = None  # How many `from_native` bound, if it had no model to freeze the rest.
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copied plan would point at the original's memory.
-        return Planner, (self.roster, self.waiting, self.sharding)
+        return Planner, (self.roster, self.waiting, self.sharding), {"native_weights": self.native_weights}
 
     def forget(self) -> None:
         """Drop all that holds on to the present state."""
@@ -250,6 +251,7 @@ class Planner:
             for t, g in zip(tasks, picked, strict=True)
         ]
         self._require_layers(optimizer, recipes, roster, tasks)
+        self._require_native(selection.members)
         if any(task.lazy for task in tasks):
             self._check_lazy(roster, any(task.lazy and info.sparse for task, info in zip(tasks, infos, strict=True)))
         # Only now, so that a call with bad pairs leaves no weights behind.
@@ -279,6 +281,14 @@ class Planner:
         )
         if any(group._exempts_from_decay for group in optimizer.groups):
             self._unbound.check_kinds(roster.backend, unbound, _BIND)
+
+    def _require_native(self, members: Sequence[Member]) -> None:
+        count = self.native_weights
+        if count is not None and (others := [member.name for member in members if member.position >= count]):
+            raise InvalidValueError(
+                f"The optimizer that from_native took over did not train {some(others)}. To leave that frozen, call "
+                "from_native(optimizer, model). To train it, add it to the native optimizer first."
+            )
 
     def _check_lazy(self, roster: Roster, takes_effect: bool) -> None:
         assert roster.backend is not None

@@ -30,6 +30,7 @@ def hand_over(
     identity, planner = backend.tensors.identity, optimizer._planner
     if infos is None:
         optimizer._bind(backend, [WeightInfo("", each.weight) for each in weights], None)
+        planner.native_weights = len(planner.roster.members)
     else:
         # State is saved only for weights that have been bound as trainable, and some may have been frozen since.
         started = {identity(each.weight) for each in weights if each.step}
