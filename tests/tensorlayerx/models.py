@@ -112,12 +112,14 @@ class TorchMomentum:
         self.inner.step()
 
 
+def reference_optimizer(tlx, net):
+    return TorchMomentum(net.trainable_weights) if tlx.BACKEND == "torch" else tlx.optimizers.Momentum(0.1, 0.9)
+
+
 def trained_by_tensorlayerx(tlx, name, epochs, **options):
     """The model after its own step with a rate of 0.1 and a momentum of 0.9, and the loss of each batch."""
     net = TUTORIALS[name](tlx, **options)
-    weights = net.trainable_weights
-    optimizer = TorchMomentum(weights) if tlx.BACKEND == "torch" else tlx.optimizers.Momentum(0.1, 0.9)
     with_loss = tlx.model.WithLoss(net, tlx.losses.softmax_cross_entropy_with_logits)
-    step = tlx.model.TrainOneStep(with_loss, optimizer, weights)
+    step = tlx.model.TrainOneStep(with_loss, reference_optimizer(tlx, net), net.trainable_weights)
     tlx.set_seed(1)
     return net, [step(x, y) for _ in range(epochs) for x, y in loader(tlx, name)]

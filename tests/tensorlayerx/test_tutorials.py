@@ -72,3 +72,17 @@ def test_a_run_resumes_exactly(tlx, name, tmp_path):
     history = resumed.train(3, models.loader(tlx, name), resume=tmp_path / "run", verbose=False)
     assert (history["loss"], history["accuracy"]) == (wanted["loss"], wanted["accuracy"])
     assert_same_weights(tlx, net, expected, 0)
+
+
+def test_accumulating_a_cross_entropy_equals_the_whole_batch(tlx, name):
+    nets, (x, y) = [models.TUTORIALS[name](tlx, dropout=0.0) for _ in range(2)], models.arrays(name)
+    for net in nets if name == "cnn" else ():
+        models.assign(tlx, net.bn.moving_var, np.ones(4))
+        net.bn.set_eval()  # A micro-batch has statistics of its own.
+    loss_fn = tlx.losses.softmax_cross_entropy_with_logits
+    whole = tlx.model.WithLoss(nets[0], loss_fn), models.reference_optimizer(tlx, nets[0]), nets[0].trainable_weights
+    tlx.model.TrainOneStep(*whole)(*map(tlx.convert_to_tensor, (x, y)))
+    step = unistep.TrainOneStep(unistep.WithLoss(nets[1], loss_fn), Momentum(0.1, 0.9), accumulate=2, compile=False)
+    for part in (slice(5), slice(5, None)):
+        step(x[part], y[part])
+    assert_same_weights(tlx, *nets, 1e-5)
