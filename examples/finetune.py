@@ -27,11 +27,6 @@ def encode(tokenizer, sentences):
     return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, PADDING)}
 
 
-def count_tokens(labels, **others):
-    """The number of terms in the loss's mean. Nothing predicts a sentence's first token."""
-    return (labels[:, 1:] != PADDING).sum()
-
-
 def load():
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     tokenizer.pad_token = tokenizer.eos_token
@@ -46,7 +41,7 @@ def main():
     optimizer = AdamW(lr=1e-4, weight_decay=0.1, grad_clip=ClipByGlobalNorm(1.0), groups=[no_decay])
 
     # The network computes its own loss, so there is no loss_fn. An epoch's three micro-batches make one update.
-    model = Model(net, optimizer=optimizer, accumulate=len(batches), batch_weight=count_tokens)
+    model = Model(net, optimizer=optimizer, accumulate=len(batches))
     history = model.train(10, batches)
 
     prompt = tokenizer("Her cat is", return_tensors="pt")
