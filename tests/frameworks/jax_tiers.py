@@ -5,7 +5,13 @@ QUICK = (
     "conformance/test_backends.py",
     "checkpoint/test_format.py",
     "optimizers/bfloat16/test_rounding.py::test_every_engine_rounds_as_defined",
+    "optimizers/test_changing_values.py",
+    "optimizers/test_composition.py",
+    "optimizers/test_overflow.py",
+    "optimizers/test_refusals.py",
+    "steps/test_averaged_buffers.py::test_statistics_are_averaged",
     "steps/test_sync.py",
+    "steps/test_used_models.py::test_statistics_are_put_back",
     "steps/weighing/",
 )
 

@@ -412,6 +412,9 @@ def test_keras_regularizers_count_once_and_a_teachers_not_at_all(framework, form
     assert_allclose(WithGrad(function, train_weights=net.trainable_weights)(x, y)[0], 3)
     assert_allclose(TrainOneStep(function, SGD(lr=0.1), net.trainable_weights, compile=compile)(x, y), 2.5)
     assert_allclose(framework.numpy(net.kernel), 0.7, rtol=1e-6)
+    if form == "backbone":
+        model = Model(function, optimizer=SGD(), train_weights=net.trainable_weights)
+        assert_allclose(model.eval([(x, y)])["loss"], 2 * 0.7 + 0.5 * 0.7**2, rtol=1e-6)
 
 
 @pytest.mark.across

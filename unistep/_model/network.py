@@ -26,7 +26,7 @@ from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import BatchWeight
-from unistep._steps.with_loss import WithLoss
+from unistep._steps.with_loss import WithLoss, with_penalties
 from unistep.backends import _registry
 from unistep.backends._backend import Backend
 from unistep.backends._loss_reading import Watch, reader_class
@@ -166,6 +166,8 @@ class Network:
     def _forward(self, batch: Batch) -> tuple[Any, Any, Reading | None]:
         args, kwargs = self.as_tensors(tuple(batch))
         forward, watch = functools.partial(self.function, *args, **kwargs), Watch(self.backend)
+        if self.step is not None and self.backend.has_penalties and (reached := self.step._objective.used.trained):
+            forward = functools.partial(with_penalties, self.backend, reached, forward)  # As in training.
         result = (watch.around(forward, (args, kwargs), self.weights) if self.weigher.reads else forward)()
         if not self.backend.has_autodiff and isinstance(result, tuple):
             result = result[0]

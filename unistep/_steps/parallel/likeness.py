@@ -48,7 +48,8 @@ class Likeness:
         if self._edits != Edits.count:
             self._edits, self._of_settings = Edits.count, digest(_optimizer_settings(step))
         of_rates = digest(rates) if (rates := _scheduled_rates(step)) else 0.0
-        return -1.0 if self._has_new else 1 + self._of_weights + self._of_settings + of_rates
+        of_models = step._objective.used.signature
+        return -1.0 if self._has_new else 1 + self._of_weights + self._of_settings + of_rates + of_models
 
     def restore(self, step: TrainOneStep) -> None:
         """Raise on all ranks if they differ. Otherwise, weights and buffers that are new get rank 0's values."""
