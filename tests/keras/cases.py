@@ -249,6 +249,24 @@ def test_accumulation_counts_a_regularizer_once():
     assert_alike(model, trained_by_keras(make(), 1)[0])
 
 
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", long("sum"), long("mean_with_sample_weight")])
+def test_accumulation_with_masks_and_sample_weights(reduction):
+    def make():
+        embedding = layers.Embedding(5, 3, keras.initializers.HeNormal(0), "l2", mask_zero=True)
+        return keras.Sequential([keras.Input((3,), dtype="int32"), embedding, parts()[4]])
+
+    tokens, labels = np.array([[1, 0, 0], [2, 3, 0], [4, 1, 2]], "int32"), np.eye(3, dtype="int32")
+    batch = tokens, labels, np.abs(X[:3])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
+    ours, theirs = make(), make()
+    theirs.compile(keras.optimizers.SGD(0.1), loss, jit_compile=BACKEND == "jax")
+    theirs.train_on_batch(*batch)
+    step = TrainOneStep(WithLoss(ours, loss), SGD(0.1), accumulate=2)
+    for rows in (slice(2), slice(2, 3)):
+        step(*(each[rows] for each in batch))
+    assert_alike(ours, theirs)
+
+
 @LONG
 def test_the_average_follows_the_weights():
     def make():
@@ -347,6 +365,12 @@ def test_minimize_fits_a_copy():
     result = unistep.inverse.minimize(lambda net: ops.mean((net(X) - ops.convert_to_tensor(target)) ** 2), model)
     assert_allclose(values(result.x)[0], 1, atol=1e-2)
     assert_array_equal(values(model)[0], before[0])
+
+
+def test_minimize_refuses_a_constraint():
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(2, kernel_constraint="non_neg")])
+    with pytest.raises(unistep.UnsupportedError, match="carries a constraint"):
+        unistep.inverse.minimize(lambda net: ops.mean(net(X)), model)
 
 
 def test_a_variable_that_its_gradient_overwrites_is_refused():
