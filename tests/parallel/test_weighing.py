@@ -70,7 +70,9 @@ def test_a_wrapped_model_counts_likewise(framework):
 def regularised(comm, framework):
     import keras
 
-    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(1))
+    layer = keras.layers.Dense(
+        1, use_bias=False, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(1)
+    )
     layer.build((None, 1))
     step = TrainOneStep(WithLoss(layer, lambda output, _: framework.sum(output)), SGD(0.1), comm=comm)
     return step(small.rows(1), None), step.last.grad_norm

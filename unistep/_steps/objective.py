@@ -166,7 +166,7 @@ class Objective:
             self._use(_registry.backend_of(f"Argument {self._wrt[0]}", args[self._wrt[0]]))
         self.backend.tensors.require_eager()
         if self._is_pretrained and len(args) == 1 and isinstance(args[0], Mapping):
-            args, kwargs = (), {**args[0], **kwargs}
+            kwargs, args = {**args[0], **kwargs}, []
         if may_hold_arrays(args, kwargs):
             args, kwargs = as_tensors(self.backend.tensors, (args, kwargs), self.weights)
         return self.finished(self.run(args, kwargs, loss_scale, weight_penalties, compiled, reads))
