@@ -5,7 +5,6 @@ A step may have come by a model only through its function, which a file of anoth
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +13,8 @@ from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import MODELS, OTHER, ModelTensors
 from unistep.backends._backend import Backend, Module
 from unistep.backends._wrapping import _all_objects
+
+_BASES = frozenset({"Module", "Layer", "Cell", "Model"})  # What frameworks call the base class of their layers.
 
 
 class Aligned(NamedTuple):
@@ -45,10 +46,7 @@ def live_holders(contents: Contents, backend: Backend, known: Iterable[str], str
     if not (strays and set(prefixes).difference(known)):
         return []
     saved, holders = _names(contents), []
-    with warnings.catch_warnings():  # A deprecated object may warn when it is asked for its class.
-        warnings.simplefilter("ignore")
-        modules = list(_live_modules(backend))
-    for module in modules:
+    for module in _live_modules(backend):
         try:
             weights, buffers = backend.weights(module), backend.buffers(module)
         except Exception:  # It may be half made, or no model of this program's.
@@ -80,16 +78,12 @@ def _saved_view(
     return next(exact, loosely)
 
 
-def _live_modules(backend: Backend) -> Iterable[Module]:
-    is_module: dict[type, bool] = {}
-    for thing in _all_objects():
-        if (kind := type(thing)) not in is_module:
-            try:
-                is_module[kind] = kind.__module__ not in ("builtins", "weakref") and backend.is_module(thing)
-            except Exception:  # A proxy can run any code, and a backend refuses some models.
-                is_module[kind] = False
-        if is_module[kind]:
-            yield thing
+def _live_modules(backend: Backend) -> list[Module]:
+    """Only instances of a framework's classes are asked, for a proxy or a lazy module would act on any question."""
+    objects = _all_objects()
+    kinds = {id(kind): kind for kind in map(type, objects)}.values()
+    wanted = {id(kind) for kind in kinds if any(base.__name__ in _BASES for base in kind.__mro__)}
+    return [thing for thing in objects if id(type(thing)) in wanted and backend.is_module(thing)]
 
 
 def _names(contents: Contents) -> set[str]:

@@ -101,25 +101,27 @@ class UsedModels:
     def _new_search(self, thorough: bool = False) -> Search:
         backend = self._backend
 
+        def is_model(thing: object) -> bool:
+            # On NumPy any object can be one, and asking would run its code. It has no statistics or layouts.
+            return backend.name != "numpy" and backend.is_module(thing)
+
         def is_leaf(thing: object) -> bool:
-            if backend.is_module(thing) or isinstance(thing, _networks.Composite):
+            if is_model(thing) or isinstance(thing, _networks.Composite):
                 return False
             return is_ours(thing) or backend.tensors.owns(thing)
 
-        return Search(backend.is_module, is_leaf, thorough)
+        return Search(is_model, is_leaf, thorough)
 
     def _find(self, arguments: list[Any], adopted: Iterable[Module] = ()) -> None:
         held, search = _networks.modules_of(self._backend, self._function), self._new_search()
         # A model with weights to train stays known, even if this call has other arguments.
         search.follow(self._function, *held.values(), *arguments, *self.trained.values(), *adopted)
-        outlines: dict[int, _Outline] = {}
+        outlines = {id(module): self._outline(module) for module in held.values()}
         refusals: list[str] = []
         for module in search.found:  # The loop adds to it.
             try:
                 outlines[id(module)] = outline = self._outline(module)
             except UnsupportedError as error:
-                if any(module is each for each in held.values()):
-                    raise
                 refusals.append(str(error))
             else:
                 search.follow_code_of(outline.layers.values())
