@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from unistep import _checks
 from unistep._errors import InvalidValueError
 from unistep._networks import free_name
-from unistep._steps.inputs import batch_size
+from unistep._steps.inputs import arrays_in, batch_size
+from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, why_apart
 from unistep.backends._tensors import Tensors
 from unistep.inverse._team import Team
 from unistep.inverse._terms import TOTAL, LossTerm
+
+Weigh: TypeAlias = Callable[[int, Any], BatchWeight]  # Takes a term's place among this rank's, and one of its batches.
 
 
 class _Entry(NamedTuple):
@@ -56,14 +60,22 @@ class Ledger:
         self._are_means = [entry.reduction == "mean" for entry in rows.values()]
         self._team = team
 
-    def shares(self, tensors: Tensors) -> list[list[float]]:
+    def shares(self, tensors: Tensors, weigh: Weigh | None) -> list[list[float]]:
         """For each of this rank's terms, the factor on each sub-batch. The value and the gradient both use it."""
-        totals = np.zeros(len(self.names))
+        totals, told = np.zeros(len(self.names)), dict[int, list[BatchWeight]]()
         with self._team.together():
             sizes = [_sizes(term, self.names[row], tensors) for row, term in self.terms]
-            for (row, _), own in zip(self.terms, sizes, strict=True):
+            for number, ((row, term), own) in enumerate(zip(self.terms, sizes, strict=True)):
+                is_split = len(own) > 1 or self._team.size > 1
+                if weigh and is_split and term.reduction == "mean" and term.batch_weight is None:
+                    for index, batch in enumerate(_batches(term)):
+                        if own[index] and arrays_in(tensors, batch):
+                            told.setdefault(row, []).append(weight := weigh(number, batch))
+                            own[index] = weight.share
                 totals[row] = sum(own)
-        totals = self._team.sum(totals)
+        everyone, totals = self._team.gather(told), self._team.sum(totals)
+        for row, name in enumerate(self.names):
+            _require_one_mean(name, [weight for own in everyone for weight in own.get(row, ()) if weight.share])
         for name, total in zip(self.names, totals, strict=True):
             if not total:
                 raise InvalidValueError(f"The term {name!r} has no batches, or only ones whose batch_weight is 0.")
@@ -94,10 +106,26 @@ def _check_names(everyone: list[list[_Entry]]) -> None:
                 )
 
 
+def _batches(term: LossTerm) -> Iterator[Any]:
+    return (term.batches[index] for index in range(len(term.batches))) if term.batches is not None else iter(())
+
+
+def _require_one_mean(name: str, weights: Sequence[BatchWeight]) -> None:
+    """A loss that counts its batches' rows is taken at its word, whatever it adds that `x` alone decides."""
+    first = next(iter(weights), NO_WEIGHT)
+    if all(not each.is_guess and math.isclose(each.share * first.rows, first.share * each.rows) for each in weights):
+        return
+    if reason := next(filter(None, (why_apart(first, each) for each in weights)), ""):
+        raise InvalidValueError(
+            f"The term {name!r}: {reason}. Give it a batch_weight, a function of a batch that gives the number of "
+            "items in its mean, or reduction='sum'."
+        )
+
+
 def _sizes(term: LossTerm, name: str, tensors: Tensors) -> list[float]:
     if term.batches is None:
         return [1.0]
-    batches = (term.batches[index] for index in range(len(term.batches)))
+    batches = _batches(term)
     if term.reduction == "sum":
         return [1.0] * len(term.batches)
     if term.batch_weight is None:

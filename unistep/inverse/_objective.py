@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from unistep._errors import InvalidTypeError, InvalidValueError, NonFiniteError, some, type_name, warn
+from unistep._steps.weighing.weight import BatchWeight
+from unistep.backends import _loss_reading
 from unistep.backends._tensors import Array
 from unistep.inverse._ledger import Ledger
 from unistep.inverse._passes import Pass, Replica
@@ -62,7 +64,7 @@ class Objective:
         with team.together():
             self._devices = _dealt(unknowns, [term for _, term in ledger.terms], devices)
             self._replicas = {device: Replica(unknowns, device) for device in dict.fromkeys(self._devices)}
-        self._shares = ledger.shares(unknowns.backend.tensors)
+        self._shares: list[list[float]] | None = None  # Found at the start of each round.
         self._count = 0  # Of evaluations.
         self._eps: dict[int, float] = {}
 
@@ -73,8 +75,10 @@ class Objective:
             return Point(x, math.nan, x, length, length, values, 0.0, aux, "the search's own arithmetic overflowed")
         sums, vector = _Sums(self.unknowns, len(ledger.names)), self.space.whole(x)
         self._count += 1
+        if self._shares is None:
+            self._shares = self._shares_at(vector)
         with self._team.together():
-            for row, term, share, done in self._passes(vector):
+            for row, term, share, done in self._passes(vector, self._shares):
                 self._add(sums, row, share, done)
                 if term.has_aux and term.batches is None:
                     aux[ledger.names[row]] = done.aux
@@ -104,15 +108,32 @@ class Objective:
             for _, term in self.ledger.terms:
                 if term.refresh is not None:
                     term.refresh(self.unknowns.values(self.space.whole(x)))
-        self._shares = self.ledger.shares(self.unknowns.backend.tensors)
+        self._shares = None
 
-    def _passes(self, vector: Array) -> Iterator[tuple[int, LossTerm, float, Pass]]:
+    def _shares_at(self, vector: Array) -> list[list[float]]:
+        unmoved = dict(self._replicas)
+
+        def weigh(number: int, batch: Any) -> BatchWeight:
+            (row, term), device = self.ledger.terms[number], self._devices[number]
+            if unmoved.pop(device, None):
+                self._replicas[device].move_to(vector)
+            weight = self._replicas[device].differentiate(term, self._label(row), (batch,), weighs=True).weight
+            assert weight is not None
+            return weight
+
+        backend = self.unknowns.backend
+        return self.ledger.shares(backend.tensors, weigh if _loss_reading.reader_class(backend) else None)
+
+    def _label(self, row: int) -> str:
+        return f"The term {self.ledger.names[row]!r}"
+
+    def _passes(self, vector: Array, all_shares: list[list[float]]) -> Iterator[tuple[int, LossTerm, float, Pass]]:
         """Reading a result waits for its device. So that the others work meanwhile, results come a few passes late."""
         for replica in self._replicas.values():
             replica.move_to(vector)
         waiting: collections.deque[tuple[int, LossTerm, float, Pass]] = collections.deque()
-        for (row, term), device, shares in zip(self.ledger.terms, self._devices, self._shares, strict=True):
-            label = f"The term {self.ledger.names[row]!r}"
+        for (row, term), device, shares in zip(self.ledger.terms, self._devices, all_shares, strict=True):
+            label = self._label(row)
             if term.batches is not None and len(term.batches) != len(shares):
                 raise InvalidValueError(f"{label} changed its number of batches within a round. Do that in refresh.")
             for index, share in enumerate(shares):

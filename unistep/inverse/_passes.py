@@ -11,6 +11,9 @@ import numpy as np
 from unistep import _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
 from unistep._steps.inputs import as_tensors, map_leaves
+from unistep._steps.weighing.weigher import Call, Weigher
+from unistep._steps.weighing.weight import BatchWeight
+from unistep.backends import _loss_reading
 from unistep.backends._backend import Gradients, Problem
 from unistep.backends._tensors import Array, Tensor
 from unistep.inverse._terms import LossTerm
@@ -23,6 +26,7 @@ class Pass(NamedTuple):
     loss: Tensor
     aux: Any
     grads: Gradients
+    weight: BatchWeight | None  # If it was asked for.
 
 
 class Replica:
@@ -54,9 +58,10 @@ class Replica:
                     "Work on a copy, and use bounds in place of a clamp."
                 )
 
-    def differentiate(self, term: LossTerm, label: str, batch: Sequence[Any]) -> Pass:
-        """`batch` is the arguments after `x`."""
+    def differentiate(self, term: LossTerm, label: str, batch: Sequence[Any], *, weighs: bool = False) -> Pass:
+        """`batch` is the arguments after `x`. With `weighs`, the loss is asked what it is a mean over."""
         backend, unknowns = self._backend, self._unknowns
+        watch = _loss_reading.Watch(backend) if weighs else None
 
         def forward(*inputs: Tensor) -> Any:
             output = term.fn(unknowns.nest(things or inputs), *batch)
@@ -72,7 +77,7 @@ class Replica:
                 _networks.check_loss(backend, loss)
             except UnistepError as error:
                 raise type(error)(f"{label}: {error}") from None
-            return loss, aux
+            return loss, (aux, watch.reading(loss) if watch else None)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(unknowns.copies.running_on(self._device or unknowns.leaves[0].device))
@@ -83,10 +88,14 @@ class Replica:
                 stack.enter_context(backend.predicting(thing)) if backend.is_module(thing) else thing
                 for thing in (self._copy.things if self._copy else ())
             ]
-            problem = Problem(forward, split, [] if self._copy else self._tensors, lambda: self._tensors)
-            loss, aux, grads = backend.differentiate(problem)
+            watched = watch.around(forward, batch, lambda: self._tensors) if watch else forward
+            problem = Problem(watched, split, [] if self._copy else self._tensors, lambda: self._tensors)
+            loss, (aux, reading), grads = backend.differentiate(problem)
         self._check_built()
-        return Pass(backend.tensors.detach(loss), map_leaves(self._kept, aux) if term.has_aux else None, grads)
+        weight = None
+        if weighs:
+            weight = Weigher(backend.tensors, term.fn, "mean", None).weigh(Call(batch, {}), reading, None)
+        return Pass(backend.tensors.detach(loss), map_leaves(self._kept, aux) if term.has_aux else None, grads, weight)
 
     def _kept(self, value: Any) -> Any:
         """It may be a view of a weight, which the next trial point overwrites."""

@@ -24,8 +24,8 @@ class LossTerm:
         batches: A list of sub-batches, or a count `n`, which stands for `range(n)`. Each is differentiated alone.
             NumPy arrays in one become tensors, as in a step.
         reduction: How the sub-batches combine: "mean" or "sum".
-        batch_weight: A sub-batch's share in the mean, as a function of it. By default, the leading dimension of its
-            first array, or 1 if it has none.
+        batch_weight: A sub-batch's share in the mean, as a function of it. By default, the number of items that
+            its loss is a mean over, or 1 if it has no array.
         has_aux: `fn` gives `(loss, aux)`, and `aux` goes to the callback and the result.
         device: Where `fn` gets its `x` and its sub-batches. By default, where `x0` is.
         refresh: `refresh(x)` is called between rounds, to change in place the data that `fn` or `batches` hold.
