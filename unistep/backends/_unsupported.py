@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from unistep._errors import UnsupportedError, type_name
+from unistep.backends._backend import Backend, Module
+from unistep.backends._layers import stock_name
 
 _AS_OPTAX = "Use unistep.backends.jax.as_optax in a step of your own"
 _KERAS_2 = "Build it with Keras 3 (`import keras`), and copy its weights over with get_weights and set_weights."
@@ -62,4 +65,15 @@ def refuse_members(holder: str, members: Iterable[tuple[str, object]]) -> None:
             raise UnsupportedError(
                 f"The model holds {name!r}, a {type_name(member)} of {kind.title}, which unistep cannot train as a "
                 f"part of it. {kind.advice}"
+            )
+
+
+def refuse_to_copy(backend: Backend, modules: Iterable[Module]) -> None:
+    """For a step that has state. Keras copies a model by saving and loading it, which makes other variables."""
+    if "keras" in sys.modules and backend.has_part("layers"):
+        named = backend.part("layers", "describe its layers").named
+        if any(stock_name(layer, "keras") for module in modules for layer in named(module).values()):
+            raise UnsupportedError(
+                "Keras pickles and copies a model by making new variables, so a copy of this step would lose its "
+                "optimizer's state. Use step.save and step.load."
             )
