@@ -373,6 +373,13 @@ def test_minimize_refuses_a_constraint():
         unistep.inverse.minimize(lambda net: ops.mean(net(X)), model)
 
 
+def test_a_step_with_state_is_not_copied_without_it():
+    step = TrainOneStep(WithLoss(keras.Sequential([keras.Input((3,)), parts()[4]]), MSE), SGD(0.1))
+    step(X, Y)
+    with pytest.raises(unistep.UnsupportedError, match=r"Use step\.save"):
+        pickle.dumps(step)
+
+
 def test_a_variable_that_its_gradient_overwrites_is_refused():
     model = sequential()
     model.layers[4].bias.overwrite_with_gradient = True

@@ -31,6 +31,7 @@ from unistep._steps.updating import StepReport
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch, Window
+from unistep.backends import _unsupported
 from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
 from unistep.optimizers._base import Optimizer, check_clip
@@ -298,6 +299,8 @@ class TrainOneStep:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         updating.settle(self)
+        if self._optimizer.step_count or self.pending:
+            _unsupported.refuse_to_copy(self._objective.backend, self._objective.modules().values())
         return super().__reduce_ex__(protocol)
 
     def _check_ready(self) -> None:
