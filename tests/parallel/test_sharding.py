@@ -53,7 +53,7 @@ def given_gradients(framework, optimizer, weights, **options):
             return np.float32(0), [g.astype(w.dtype) for g, w in zip(grads, weights, strict=True)]
         return sum(framework.sum(g * framework.cast(w, "float32")) for g, w in zip(grads, weights, strict=True))
 
-    return TrainOneStep(loss, optimizer, weights, compile=False, **options)
+    return TrainOneStep(loss, optimizer, weights, compile=False, loss_reduction="mean", **options)
 
 
 def both_ways(comm, framework, make_optimizer, shapes, dtype="float32", updates=3, weight=None):

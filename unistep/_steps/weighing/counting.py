@@ -25,7 +25,7 @@ class Sizes:
     def __init__(self, tensors: Tensors, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._tensors, self._call = tensors, (args, kwargs)
         self._arrays = arrays_in(tensors, self._call)
-        self.shapes = [tuple(map(int, array.shape)) for array in self._arrays]
+        self.shapes = [tuple(array.shape) for array in self._arrays]
         self.rows = float(self.shapes[0][0]) if self.shapes else 1.0
 
     @functools.cached_property

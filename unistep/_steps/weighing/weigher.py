@@ -72,7 +72,7 @@ class Weigher:
         sizes = counting.Sizes(self._tensors, *call)
         if reading is not None and all(term.kind != UNSEEN for term in reading.terms):
             return self._of_reading(call, sizes, reading)
-        key = tuple(sizes.shapes), tuple(leaf for leaf in _nests.leaves(call) if isinstance(leaf, bool | int | str))
+        key = tuple(sizes.shapes), *[leaf for leaf in _nests.leaves(call) if isinstance(leaf, bool | int | str)]
         if key in self._by_shapes or read_eagerly is None:
             return self._by_shapes.get(key) or self._of_labels(call, sizes) or counting.guessed(sizes)
         if (reading := read_eagerly()) is None:

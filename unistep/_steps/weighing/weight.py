@@ -104,6 +104,6 @@ def joined(first: BatchWeight, second: BatchWeight) -> BatchWeight:
         raise refusal(reason)
     if first.is_sum and first.has_penalty and second.has_penalty:
         raise refusal("The loss adds a penalty on the weights to a sum over the batch, and each batch would count it")
-    share, items, rows = (one + other for one, other in zip(first[:3], second[:3], strict=True))
+    totals = first.share + second.share, first.items + second.items, first.rows + second.rows
     has_penalty = first.has_penalty or second.has_penalty
-    return first._replace(share=share, items=items, rows=rows, has_penalty=has_penalty, parts=())
+    return BatchWeight(*totals, first.is_sum, first.proportions, first.is_guess, has_penalty=has_penalty)

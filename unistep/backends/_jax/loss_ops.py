@@ -67,6 +67,12 @@ class _Watching(jax.core.Trace):  # type: ignore[misc]
             self._reader.called(primitive.name, args, params, result)
         return results
 
+    def __eq__(self, other: object) -> bool:
+        """Flax lets a variable change only under the trace that it belongs to, and this one stands for its parent."""
+        return other is self or other is self._parent
+
+    __hash__ = object.__hash__
+
     def __getattribute__(self, name: str) -> Any:
         if name == "process_primitive" or not name.startswith(("process_", "stage_value", "cur_qdd")):
             return super().__getattribute__(name)
