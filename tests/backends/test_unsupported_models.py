@@ -29,18 +29,11 @@ def assert_refused(model, match):
 
 
 @pytest.mark.on("tensorflow")
-@pytest.mark.parametrize("library", ["tf_keras", "Sonnet"])
-def test_on_tensorflow(framework, library):
+def test_on_tensorflow(framework):
     import keras
+    import tf_keras
 
-    if library == "tf_keras":
-        import tf_keras
-
-        model = tf_keras.Sequential([tf_keras.layers.Dense(2, kernel_regularizer="l2")])
-    else:
-        import sonnet
-
-        model = sonnet.Linear(2)
+    model = tf_keras.Sequential([tf_keras.layers.Dense(2, kernel_regularizer="l2")])
     model(framework.library.constant(X))
 
     def holder(base):
@@ -50,9 +43,18 @@ def test_on_tensorflow(framework, library):
         return found
 
     for each in (model, holder(keras.Layer), holder(framework.library.Module)):
-        assert_refused(each, library)
-    with pytest.raises(UnsupportedError, match=library):
+        assert_refused(each, "tf_keras")
+    with pytest.raises(UnsupportedError, match="tf_keras"):
         TrainOneStep(lambda x: model(x)[0, 0], SGD(), model.trainable_variables)(X)
+
+
+@pytest.mark.on("tensorflow")
+def test_a_sonnet_module_is_a_tf_module_like_any_other(framework):
+    import sonnet
+
+    model = sonnet.Linear(2, w_init=sonnet.initializers.Ones())
+    TrainOneStep(WithLoss(model, loss_fn), SGD(0.25))(X, X)
+    assert model.w.numpy().tolist() == [[0.75, 1], [0.75, 1]]
 
 
 @pytest.mark.on("jax")

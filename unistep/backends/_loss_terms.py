@@ -149,6 +149,10 @@ class LossReader(abc.ABC):
             found = self._other(role, operands, known, result)
         self._set(result, found)
 
+    def note_unseen(self, result: Tensor) -> None:
+        """It has come out of code that could not be watched."""
+        self._set(result, _ITEMS if len(result.shape) else _Known(terms=(Term(UNSEEN),)))
+
     def is_plain(self, tensor: Tensor) -> bool:
         """Quickly, that it holds items and nothing else is known of it."""
         return bool(len(tensor.shape)) and (self._get(tensor) or _ITEMS) is _ITEMS and not self.is_weight(tensor)

@@ -26,7 +26,6 @@ _REFUSED = {
     ("tf_keras.", "Layer"): _Kind("tf_keras (Keras 2)", _KERAS_2),
     ("tensorflow.python.keras.", "Layer"): _Kind("Keras 2", _KERAS_2),
     ("keras.src.engine.", "Layer"): _Kind("Keras 2", _KERAS_2),
-    ("sonnet.", "Module"): _Kind("Sonnet", "Port it to Keras, or pass your own gradients to apply_gradients."),
     ("equinox.", "Module"): _Kind("Equinox", f"{_AS_OPTAX}."),
     ("haiku.", "Module"): _Kind("Haiku", f"{_AS_OPTAX}.", False),
     ("haiku.", "Transformed"): _Kind("Haiku", f"{_AS_OPTAX}.", False),

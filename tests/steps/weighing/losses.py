@@ -93,8 +93,8 @@ def with_paddle():
         "cross-entropy": Loss(long(nn.CrossEntropyLoss()), "padded"),
         "ignored class": Loss(long(nn.CrossEntropyLoss(ignore_index=1)), "classes"),
         "class weights": Loss(long(nn.CrossEntropyLoss(weight)), "padded"),
-        # With a negative ignored label, Paddle's own kernel writes outside its buffer.
-        "nll": Loss(lambda s, y: nn.NLLLoss(weight, 1)(functional.log_softmax(s), y.astype("int64")), "classes"),
+        # With an ignored label, Paddle 3.3's own kernel corrupts the heap.
+        "nll": Loss(lambda s, y: nn.NLLLoss(weight)(functional.log_softmax(s), y.astype("int64")), "classes"),
         "own mean": Loss(nn.MSELoss()),
         "own sum": Loss(nn.MSELoss(reduction="sum")),
         "binary": Loss(functools.partial(functional.binary_cross_entropy_with_logits, reduction="sum"), "flags"),

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 
 import numpy as np
 import pytest
@@ -183,7 +184,7 @@ def test_a_batch_that_meets_no_other_may_have_any_loss(autodiff):
 
 @pytest.mark.on("torch", "paddle", "mindspore")
 def test_a_functions_metric_counts_items_and_not_class_weights(framework):
-    nn, weight = framework.library.nn, framework.tensor([1, 9])
+    nn, weight = importlib.import_module(f"{framework.name}.nn"), framework.tensor([1, 9])
     net = framework.dense(np.eye(2), np.zeros(2))
     kind = "int32" if framework.name == "mindspore" else "int64"
     batches = [(np.float32([[1, 0], [1, 0]]), np.array(label, kind)) for label in ([0, 0], [1, -100])]

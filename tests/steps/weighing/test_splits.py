@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import importlib
 import itertools
 import types
 
@@ -135,8 +136,8 @@ def test_a_loss_that_the_user_has_compiled(autodiff):
         "torch": lambda: library.compile(loss.function, backend="aot_eager"),
         "tensorflow": lambda: library.function(loss.function),
         "paddle": lambda: library.jit.to_static(loss.function),
-        "mindspore": lambda: library.jit(loss.function),
-        "jax": lambda: __import__("jax").jit(loss.function),
+        "mindspore": lambda: importlib.import_module("mindspore").jit(loss.function),
+        "jax": lambda: importlib.import_module("jax").jit(loss.function),
     }[autodiff.name]()
     batch, layer = batch_for(loss, 4, rows=8), autodiff.dense(*START)
     (value, expected), parts = whole(autodiff, loss, batch), parts_of(batch, [4])

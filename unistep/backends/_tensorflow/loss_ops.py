@@ -16,6 +16,8 @@ from unistep.backends._tensors import Tensor
 
 _ON_THE_FIRST = (MEAN, SUM, roles.IRREGULAR, roles.SAME, roles.INDEX)  # Their other inputs are axes or shapes.
 
+_CALLS = ("PartitionedCall", "If", "While", "Case", "PyFunc")
+
 
 class Reader(LossReader):
     sees_graphs = True
@@ -33,7 +35,9 @@ class Reader(LossReader):
         return isinstance(thing, tf.Tensor) and thing.shape.rank is not None
 
     def is_weight(self, tensor: Tensor) -> bool:
-        return bool(tensor.dtype == tf.resource)
+        # An eager operation reads a variable without a callback. All else that it takes has been seen, or is fixed.
+        is_unseen = tensor.dtype.is_floating and self._get(tensor) is None
+        return bool(tensor.dtype == tf.resource or (is_unseen and (tensor.shape.rank or self.has_gradient(tensor))))
 
     def has_gradient(self, tensor: Tensor) -> bool:
         return bool(tensor.dtype.is_floating and record.should_record_backprop([tensor]))
@@ -57,11 +61,19 @@ class Reader(LossReader):
         name = tf.compat.as_str(kind)
         role = roles.SELECT if name == "Where" else roles.of(name)[0]
         self.selects |= role == roles.SELECT
-        if len(outputs) != 1 or not self.is_tensor(result := outputs[0]) or name.endswith("PartitionedCall"):
-            return
         operands = list(inputs[:1] if role in _ON_THE_FIRST else inputs[1:] if role == roles.CHOOSE else inputs)
         operands = operands[:-1] if name == "ConcatV2" else operands
-        if any(isinstance(each, tf.Tensor) and not self.is_tensor(each) for each in operands):
-            return
-        axes = tf.get_static_value(inputs[1]) if role in (MEAN, SUM) and result.shape.rank else None
-        self.note(role, operands, result, None if axes is None else tf.nest.flatten(axes.tolist()))
+        is_hidden = name.startswith("__") or name.endswith(_CALLS)
+        is_hidden |= any(isinstance(each, tf.Tensor) and not self.is_tensor(each) for each in operands)
+        for index, result in enumerate(outputs):
+            if not self.is_tensor(result):
+                continue
+            if is_hidden:
+                self.note_unseen(result)
+            elif name == "IdentityN":  # Which a custom gradient puts round its results.
+                self.note(roles.SAME, [inputs[index]], result)
+            else:
+                axes = (
+                    tf.get_static_value(inputs[1]) if role in (MEAN, SUM) and inputs[1:] and result.shape.rank else None
+                )
+                self.note(role, operands, result, None if axes is None else tf.nest.flatten(axes.tolist()))
