@@ -241,7 +241,7 @@ def test_a_branch_on_a_tensor_follows_the_data_and_moves_the_statistics_once(aut
     step = still(model)
     assert [step(ONES), step(-ONES)] == [2, -1]
     np.testing.assert_allclose(autodiff.statistics(model.norm)[0], [0.1 * 0.9 - 0.1], rtol=1e-5)
-    assert step.compilation.compiled is (autodiff.name == "mindspore")
+    assert not step.compilation.compiled
 
 
 def test_dropout_draws_a_new_mask_each_step(autodiff):

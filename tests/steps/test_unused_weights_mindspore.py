@@ -101,6 +101,17 @@ def test_a_branch_on_a_tensor(pair, compile, signs):
     assert compile != "auto" or "branches on a tensor" in step.compilation.reason
 
 
+def test_the_eager_pass_that_looks_at_a_zero_gradient_moves_no_statistics(autodiff):
+    def forward(self, x):
+        loss = autodiff.mean(self.norm(x) * 0 + x)
+        return loss * 2 if loss > 0 else loss
+
+    model = autodiff.module(forward, norm=autodiff.batch_norm(1))
+    step = TrainOneStep(model, SGD(0.0), compile=True)
+    assert [step(ONES), step(-ONES)] == [2, -1]
+    np.testing.assert_allclose(autodiff.statistics(model.norm)[0], [0.1 * 0.9 - 0.1], rtol=1e-5)
+
+
 def test_a_branch_on_a_size_that_varies(pair):
     cell, b = pair(b_if_long), 1
     step = TrainOneStep(cell, SGD(0.125, weight_decay=1))
