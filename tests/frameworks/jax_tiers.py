@@ -5,6 +5,7 @@ QUICK = (
     "conformance/test_backends.py",
     "checkpoint/test_format.py",
     "inverse/test_batch_weights.py",
+    "keras/",
     "optimizers/bfloat16/test_rounding.py::test_every_engine_rounds_as_defined",
     "optimizers/test_changing_values.py",
     "optimizers/test_composition.py",

@@ -6,19 +6,10 @@ from numpy.testing import assert_allclose
 from tests import processes
 
 
-def run_cases(framework, pytestconfig):
+@pytest.mark.on("tensorflow", "torch", "jax")
+def test_keras_models(framework, pytestconfig):
     arguments = ["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--backends", "numpy", "tests/keras/cases.py"]
     processes.output(*arguments, *["--long"] * pytestconfig.getoption("--long"), KERAS_BACKEND=framework.name)
-
-
-@pytest.mark.on("tensorflow", "torch")
-def test_keras_models(framework, pytestconfig):
-    run_cases(framework, pytestconfig)
-
-
-@pytest.mark.on("jax")  # A body that JAX shares would need --long.
-def test_keras_models_on_jax(framework, pytestconfig):
-    run_cases(framework, pytestconfig)
 
 
 @pytest.mark.across

@@ -19,8 +19,9 @@ from unistep._interrupts import Uninterrupted
 from unistep._model import with_output
 from unistep._model.team import Readers, Team
 from unistep._model.with_output import LABEL_KEYS
+from unistep._nests import map_leaves
 from unistep._scores import on_host
-from unistep._steps.inputs import as_tensors, map_leaves
+from unistep._steps.inputs import as_tensors
 from unistep._steps.parallel.pipelines import Divided
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.train_one_step import TrainOneStep

@@ -14,7 +14,7 @@ from unistep._model.meters import Meter
 from unistep._model.network import Batch, Network, host_copy
 from unistep._model.pass_loss import PassLoss
 from unistep._model.scoring import Scored, Scorer
-from unistep._steps.inputs import map_leaves
+from unistep._nests import map_leaves
 from unistep._steps.weighing.weight import BatchWeight
 
 _BYTES_AN_EXCHANGE = 1 << 24  # From all ranks together.

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._nests import is_container, leaves
-from unistep._nests import map_leaves as map_leaves
+from unistep._nests import is_container, leaves, map_leaves
 from unistep._tracing.program import arithmetic_type
 from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Array, Tensor, Tensors
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from unistep import _checks, _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._nests import map_leaves
 from unistep._steps import masks, pretrained
-from unistep._steps.inputs import as_tensors, map_leaves, may_hold_arrays
+from unistep._steps.inputs import as_tensors, may_hold_arrays
 from unistep._steps.used_models import UsedModels
 from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
 from unistep._tracing.program import HALF_TYPES

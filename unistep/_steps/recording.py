@@ -14,10 +14,10 @@ import numpy as np
 
 from unistep import _checks, _networks
 from unistep._errors import UnsupportedError, warn
+from unistep._nests import map_leaves
 from unistep._recording import log, measure
 from unistep._recording.entries import Step, Weight
 from unistep._recording.naming import Listing
-from unistep._steps.inputs import map_leaves
 from unistep._steps.observer import Observer
 from unistep._version import __version__
 from unistep.backends._backend import Gradients, WeightInfo

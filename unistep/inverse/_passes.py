@@ -10,7 +10,8 @@ import numpy as np
 
 from unistep import _networks
 from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
-from unistep._steps.inputs import as_tensors, map_leaves
+from unistep._nests import map_leaves
+from unistep._steps.inputs import as_tensors
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import BatchWeight
 from unistep.backends import _loss_reading

@@ -14,8 +14,9 @@ import numpy as np
 
 from unistep import _nests
 from unistep._errors import UnsupportedError
+from unistep._nests import map_leaves
 from unistep._steps import masks
-from unistep._steps.inputs import batch_size, map_leaves
+from unistep._steps.inputs import batch_size
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.passes import Passes
 from unistep._steps.weighing.weigher import Call, Weigher
