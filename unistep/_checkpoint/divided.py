@@ -26,7 +26,7 @@ _SECTION = re.compile(
 _RANDOM = "random/"
 
 
-def _subject(key: str) -> str:
+def subject(key: str) -> str:
     section = _SECTION.match(key)
     return key[section.end() :] if section else ""
 
@@ -49,7 +49,7 @@ def without(contents: Contents, is_dropped: Callable[[str], bool]) -> Contents:
     for table in _tables(manifest):
         for name in list(filter(is_dropped, table)):
             del table[name]
-    tensors = {key: stored for key, stored in contents.tensors.items() if not is_dropped(_subject(key))}
+    tensors = {key: stored for key, stored in contents.tensors.items() if not is_dropped(subject(key))}
     return contents._replace(manifest=manifest, tensors=tensors)
 
 
@@ -68,7 +68,7 @@ def write(
         mine = own()
         generators = {} if division.comm.rank else _states(division, mine)
         rest = {key: source for key, source in mine.items() if not key.startswith(_RANDOM)}
-    held = {key: (each.dtype, each.shape) for key, each in sources.items() if division.is_in_stack(_subject(key))}
+    held = {key: (each.dtype, each.shape) for key, each in sources.items() if division.is_in_stack(subject(key))}
     parts = wire.gather(SAVING, (_tables(manifest), held) if wire.rank < size else None)[:size]
     for table, by_rank in zip(_tables(manifest), zip(*(tables for tables, _ in parts), strict=True), strict=True):
         merged = division.merged(by_rank)
@@ -85,7 +85,7 @@ def write(
 
 def _states(division: Division, own: Mapping[str, Source]) -> dict[str, Array]:
     """Without those of the blocks' own generators, which are set afresh for each of their steps."""
-    wanted = (key for key in own if key.startswith(_RANDOM) and not division.is_in_stack(_subject(key)))
+    wanted = (key for key in own if key.startswith(_RANDOM) and not division.is_in_stack(subject(key)))
     return {key: np.concatenate([*own[key].read()], axis=None).reshape(own[key].shape) for key in wanted}
 
 

@@ -126,6 +126,9 @@ def copy(network: Network, averaged: bool) -> dict[str, Any]:
 
 def restore(network: Network, arrays: Mapping[str, Any]) -> None:
     model, tensors = _tensors_of(network), network.backend.tensors
+    if model.named().keys() - arrays.keys():  # The copy may have come in a checkpoint of an earlier release.
+        names = _used_by(network).present_names(arrays.keys() - {_EXTRA_STATES})
+        arrays = {**arrays, **{new: arrays[old] for old, new in names.items() if new not in arrays}}
     for name, target in model.named().items():
         if name in arrays and arrays[name].shape != (shape := tensors.describe(target).shape):
             raise InvalidValueError(

@@ -148,6 +148,7 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
                 # The last check and the first write for good: it takes all of its state, or raises and takes none.
                 step.optimizer.load_state_dict(optimizer)
             undo.pop_all()
+        dropped += _state_dict.inexact(step.optimizer, optimizer)
         saved_window.restore(step._window, model, contents, objective.remember_statistics)
         model.fill(contents)
         _restore_averages(step, model, contents)

@@ -8,12 +8,12 @@ the next are "model#2." and so on. The others, such as a teacher, are "other#1."
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
 from unistep import _networks
-from unistep._checkpoint import reached
+from unistep._checkpoint import former, reached
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
 from unistep._communication.wire import digest
@@ -90,7 +90,25 @@ class UsedModels:
         known = _networks.modules_of(self._backend, self._function) | self.trained
         if holders := reached.live_holders(contents, self._backend, known, self._strays(self._outlines.values())):
             self._find(self._arguments, holders)
-        return reached.aligned(contents, self.model_tensors(with_others=with_others), self._narrower_views)
+        model = self.model_tensors(with_others=with_others)
+        if former.is_needed(contents, model) and (found := former.aligned(contents, model, self._former_views(model))):
+            return found
+        return reached.aligned(contents, model, self._narrower_views)
+
+    def present_names(self, saved: Collection[str]) -> dict[str, str]:
+        """Today's names for those that unistep 0.1 gave the tensors."""
+        model = self.model_tensors()
+        return former.present_names(saved, model, self._former_views(model))
+
+    def _former_views(self, model: ModelTensors) -> Iterator[former.View]:
+        """It knew no model through a function, but `named_weights` may have given such a model's names."""
+        backend, identity = former.without_libraries(model), self._backend.tensors.identity
+        held = ModelTensors.of(backend, self._function, self._given).named()
+        known = {name: identity(tensor) for name, tensor in held.items()}
+        yield known
+        if self.trained and all(map(backend.is_module, self.trained.values())):
+            named, wanted = ModelTensors.of(backend, self._function, self._given, self.trained), set(known.values())
+            yield {name: identity(tensor) for name, tensor in named.named().items() if identity(tensor) in wanted}
 
     def _narrower_views(self) -> Iterator[ModelTensors]:
         """The weights as a checkpoint names them if its step knew no model through the function, or none at all."""

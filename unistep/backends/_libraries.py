@@ -77,6 +77,12 @@ def serving(backend: Backend, module: Module) -> Backend:
     return next((models for models in _models_on(backend).values() if models.is_module(module)), backend)
 
 
+def former_endings(backend: Backend, weight: Tensor, position: int) -> list[str]:
+    """What came after the last dot in unistep 0.1's name for a library's weight, where `Models.former_ending` knows."""
+    knowing: list[Any] = [models for models in _models_on(backend).values() if hasattr(models, "former_ending")]
+    return [ending for models in knowing if (ending := models.former_ending(weight, position))]
+
+
 def _models_on(backend: Backend) -> dict[str, Backend]:
     return {package: models for package, models in _attached.get(backend.name, {}).items() if models}
 

@@ -20,12 +20,12 @@ from unistep._tracing.program import MASTER, Program
 from unistep.backends import _registry
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Array, Tensors
+from unistep.optimizers import _relaying
 from unistep.optimizers._roster import NO_POSITION, Member, Roster
 from unistep.optimizers._sharding import Sharding
 
 # What a member's next update would run.
 ProgramOf: TypeAlias = Callable[[Member], tuple[Program, Layout]]
-_TRANSPOSED_FACTOR = {"row_variance": "column_variance", "column_variance": "row_variance"}  # Adafactor's.
 
 
 class Saved(NamedTuple):
@@ -114,7 +114,7 @@ def _in_torch_layout(native: Deferred, layout: Layout) -> Deferred:
 
 def check_names(roster: Roster, loaded: Waiting) -> None:
     """Raise if state is left over on one side and weights on the other, which is no mere late arrival."""
-    names = {member.name for member in roster.members}
+    names, loaded = {member.name for member in roster.members}, _relaying.renamed(roster, loaded)
     left = [name for name, saved in loaded.items() if saved.step and name not in names]
     strangers = [member.name for member in roster.members if member.trainable and member.name not in loaded]
     if left and strangers:
@@ -143,9 +143,9 @@ def checked(
     With `replace`, a member that has none starts afresh; otherwise it keeps what it has. State may fit the program
     that `otherwise` gives instead, and the next update then adapts it as after a change of hyperparameters.
     """
-    left, deliveries = dict(loaded), []
+    left, deliveries, estimated = _relaying.renamed(roster, loaded), [], []
     for member in roster.members:
-        if replace or member.name in loaded:
+        if replace or member.name in left:
             assert roster.backend is not None
             saved = left.pop(member.name, Saved(member.position))
             needs = program_of(member) if saved.step else None
@@ -153,9 +153,15 @@ def checked(
                 with contextlib.suppress(UnistepError):
                     needs = other if _has_entries(saved, (other := otherwise(member))[0]) else needs
             if needs:
-                saved = _with_layout(member.name, saved, *needs, roster.backend.name)
+                estimated += [member.name] * bool(_relaying.inexact(saved, *needs, roster.backend.name))
+                saved = _relaying.with_layout(saved, *needs, roster.backend.name)
                 _check_fit(member.name, saved, *needs, roster.backend.name)
             deliveries.append(Delivery(member, saved, needs))
+    if estimated:
+        warn(
+            f"The state of {some(estimated)} was saved without the weight's layout, and was summed over other axes "
+            "than it is now. That part of it is estimated, or starts again."
+        )
     return deliveries, {name: saved.in_memory() for name, saved in left.items()}
 
 
@@ -180,27 +186,6 @@ def _entries(program: Program) -> list[str]:
 def _is_kept(name: str, program: Program) -> bool:
     # A weight may be cast between saving and loading, and a step's own clip is known only once that step runs.
     return name == MASTER or name.startswith("grad_clip.") or name in _entries(program)
-
-
-def _with_layout(label: str, saved: Saved, program: Program, layout: Layout, backend: str) -> Saved:
-    """State that was saved while its weight's layer was unknown lies as the weight does."""
-    is_reshaped = layout.shape != layout.native and any(each.shape == layout.native for each in saved.arrays.values())
-    is_native = saved.axes == tuple(range(len(layout.axes))) and (saved.axes != layout.axes or is_reshaped)
-    if saved.backend != backend or not is_native:
-        return saved
-    host = _registry.load("numpy").tensors
-    state: dict[str, Array | None] = {}
-    for name, array in saved.arrays.items():
-        if name not in program.own_shaped and array.shape == layout.native:
-            state[name] = host.to_torch_layout(fetched(array), layout)
-        elif layout.axes == (1, 0) and name in _TRANSPOSED_FACTOR:
-            state[_TRANSPOSED_FACTOR[name]] = fetched(array).T
-        elif name in _TRANSPOSED_FACTOR:  # Of a kernel, whose last two axes were other ones.
-            warn(f"The {name} of {label!r} was saved without the weight's layout, and starts again.")
-            state[name] = None
-        else:
-            return saved
-    return saved._replace(state={**saved.state, **state}, axes=layout.axes)
 
 
 def _has_entries(saved: Saved, program: Program) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unistep import _checks
 from unistep._errors import InvalidValueError
-from unistep.optimizers import _changes, _saved
+from unistep.optimizers import _changes, _relaying, _saved
 from unistep.optimizers._saved import Saved, require_keys
 
 if TYPE_CHECKING:
@@ -54,6 +54,19 @@ def load_state_dict(optimizer: Optimizer, data: Mapping[str, Any]) -> None:
         undo.pop_all()
     optimizer._count, optimizer._guard.total = counts
     optimizer._guard.in_a_row = 0
+
+
+def inexact(optimizer: Optimizer, data: Mapping[str, Any]) -> list[str]:
+    """What loading this state has had to estimate or start again."""
+    planner, found = optimizer._planner, []
+    program_of = planner.program_of(optimizer, planner.roster)
+    for member in planner.roster.members:
+        entry = data["weights"].get(member.name)
+        if planner.roster.backend and member.layout and entry and entry["step"]:
+            saved = Saved.from_dict(member.name, entry)
+            lost = _relaying.inexact(saved, *program_of(member), planner.roster.backend.name)
+            found += [f"optimizer/{member.name}/{name}" for name in lost]
+    return found
 
 
 def _schedules(optimizer: Optimizer) -> dict[str, Any]:

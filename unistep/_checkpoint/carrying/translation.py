@@ -71,7 +71,9 @@ class Translation:
                 first = states[route.sources[0]]
                 assert first is not None
                 entries = {key: self._entry(name, key, route, states) for key in first["state"]}
-                found[our_names[name]] = {**first, "state": entries, "backend": ""}
+                # State that was saved without its layer is known by its backend and its axes.
+                is_same = route.is_whole and matching.saved.layouts[route.sources[0]] == matching.here.layouts[name]
+                found[our_names[name]] = {**first, "state": entries, "backend": first["backend"] if is_same else ""}
         return found
 
     def _entry(self, name: str, key: str, route: Route, states: Mapping[str, Any]) -> Any:

@@ -18,11 +18,18 @@ def sources(
     walker: Walker, modules: Mapping[str, Module], kinds: tuple[type, ...] = (keras.random.SeedGenerator,)
 ) -> dict[str, RandomSource]:
     found = {"keras": source(keras_global)}
-    for prefix, module in modules.items():
-        for path, layer in walker.layers(module):
-            for name, generator in walker.members(layer, kinds):
-                found[f"layers.{prefix}{path}{name}"] = source(lambda make, generator=generator: generator)
+    for name, generator in of_layers(walker, modules, kinds).items():
+        found[name] = source(lambda make, generator=generator: generator)
     return found
+
+
+def of_layers(walker: Walker, modules: Mapping[str, Module], kinds: tuple[type, ...]) -> dict[str, Any]:
+    return {
+        f"layers.{prefix}{path}{name}": generator
+        for prefix, module in modules.items()
+        for path, layer in walker.layers(module)
+        for name, generator in walker.members(layer, kinds)
+    }
 
 
 def source(generator: Callable[..., Any]) -> RandomSource:

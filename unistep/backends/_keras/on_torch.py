@@ -13,8 +13,8 @@ from typing import Any
 import keras
 import torch
 
-from unistep.backends._backend import Caster, LateNames, Module, RandomSource, Statistics
-from unistep.backends._keras import constraints, copies
+from unistep.backends._backend import Caster, LateNames, Module, RandomSource, Statistics, WeightInfo
+from unistep.backends._keras import constraints, copies, generators
 from unistep.backends._keras.models import KerasModels
 from unistep.backends._keras.structure import Walker, unlisted
 from unistep.backends._tensors import Array, Tensor, TensorInfo
@@ -139,6 +139,22 @@ class Models(KerasModels, TorchBackend):
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
         return [(prefix.removesuffix("."), layer) for prefix, layer in self.walker.layers(module)]
+
+    def weights(self, module: Module) -> list[WeightInfo]:
+        for layer in self.walker.keras_layers([module]):
+            if isinstance(layer, keras.layers.TorchModuleWrapper):  # It has a variable round each of its parameters.
+                for variable in layer.weights:
+                    _VARIABLES.setdefault(id(_parameter(variable)), variable)
+        return super().weights(module)
+
+    def former_ending(self, weight: Tensor, position: int) -> str:
+        """unistep 0.1 named a weight as torch does, to which Keras gives it under its path."""
+        return "" if (variable := _variable(weight)) is None else str(variable.path)
+
+    def former_generators(self, modules: Mapping[str, Module]) -> dict[int, str]:
+        """The names of the random sources whose state unistep 0.1 took for a weight, by its identity."""
+        found = generators.of_layers(self.walker, modules, (keras.random.SeedGenerator,))
+        return {self.tensors.identity(generator.state): name for name, generator in found.items()}
 
     def _torch_layers(self, modules: Sequence[Module]) -> list[Module]:
         found = (layer for module in modules for _, layer in self.walker.layers(module))

@@ -52,6 +52,10 @@ class Models(TensorFlowBackend):
     def trainable(self, module: Module) -> list[Tensor]:
         return [info.weight for info in self.weights(module) if info.trainable]
 
+    def former_ending(self, weight: Tensor, position: int) -> str:
+        """unistep 0.1 saw no model, and numbered the weights as `train_weights` listed them."""
+        return f"weight_{position}" if isinstance(weight, tf.Variable) else ""
+
     def is_built(self, module: Module) -> bool:
         own, native = _split([module])
         return not any(map(stock.will_build, own)) and all(map(_BACKEND.is_built, native))
