@@ -134,7 +134,8 @@ class Loop:
                     if not math.isfinite(last.loss):
                         tally.nonfinite += bool(window.last_weight.share)
                     else:
-                        tally.count(window.last_weight, float(last.loss))
+                        # A loss that an evaluation would refuse raises now, and not after an epoch.
+                        tally.count(window.last_weight, float(last.loss), is_exact=self._test_feed is not None)
                         if batch is not None:
                             tally.measure(batch, *step._own, output)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, refusal, why_apart
+from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, Obstacle, refusal, why_apart
 
 
 class PassLoss:
@@ -20,7 +20,8 @@ class PassLoss:
         self._terms: list[list[Any]] | None = []
         self.counts_rows = False  # It was loaded from a file whose batches were weighted by their rows.
 
-    def add(self, weight: BatchWeight, loss: float) -> None:
+    def add(self, weight: BatchWeight, loss: float, *, is_exact: bool) -> None:
+        """Without `is_exact`, a loss that has no figure for the whole gets the weighted mean of its batches'."""
         if self.counts_rows:
             is_sum = self._first.is_sum
             weight = BatchWeight(1.0 if is_sum else weight.rows, weight.rows, weight.rows, is_sum)
@@ -28,7 +29,9 @@ class PassLoss:
             return
         terms, reason = self._with_terms(weight, loss), self._why_apart
         reason = reason or (why_apart(self._first, weight) if self._first.share else "")
-        if reason and terms is None:
+        # Where the arrays are all there is to go by, or a sum meets a mean, even that mean is unknown.
+        is_unknown = weight.is_sum != self._first.is_sum or (weight.is_guess and not weight.obstacle)
+        if reason and terms is None and (is_exact or is_unknown):
             raise refusal(reason)
         self._first, self._terms, self._why_apart = self._first if self._first.share else weight, terms, reason
         self._total, self.weight = (
@@ -37,7 +40,7 @@ class PassLoss:
         )
 
     def _with_terms(self, weight: BatchWeight, loss: float) -> list[list[Any]] | None:
-        if self._terms is None or not weight.parts:
+        if self._terms is None or not weight.parts or weight.obstacle in (Obstacle.UNKNOWN_NUMBER, Obstacle.RESCALED):
             return None
         parts = [*weight.parts, (loss - sum(part.value for part in weight.parts), weight.rows)]
         own = [[value if count is None else value * count, count] for value, count in parts]

@@ -54,8 +54,8 @@ class Tally:
         for meter in self.meters:
             meter.reset(self._tensors)
 
-    def count(self, weight: BatchWeight, loss: float) -> None:
-        self._loss.add(weight, loss)
+    def count(self, weight: BatchWeight, loss: float, *, is_exact: bool = True) -> None:
+        self._loss.add(weight, loss, is_exact=is_exact)
 
     def measure(self, batch: Batch, own: BatchWeight, loss: float, output: Any) -> None:
         """Take one of this rank's batches, with its own loss. `output` is None if there is none for the metrics."""

@@ -170,8 +170,10 @@ def _hints(loss_fn: Any) -> list[tuple[str, object]]:
 
 
 def _not_a_loss(loss_fn: object) -> InvalidTypeError:
-    several = " Only a Keras model takes a loss for each output." if isinstance(loss_fn, _SEVERAL) else ""
-    return InvalidTypeError(f"loss_fn must be a function of (output, label), not {type_name(loss_fn)}.{several}")
+    advice = " Only a Keras model takes a loss for each output." if isinstance(loss_fn, _SEVERAL) else ""
+    if isinstance(loss_fn, str):
+        advice = f" For one of Keras's, pass keras.losses.get({loss_fn!r})."
+    return InvalidTypeError(f"loss_fn must be a function of (output, label), not {type_name(loss_fn)}.{advice}")
 
 
 def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str, Any]:

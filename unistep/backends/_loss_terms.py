@@ -43,6 +43,7 @@ class Term(NamedTuple):
     # Times its factors, and over its divisors and `later_count`, this is its part of the loss.
     value: Tensor | None = None
     later_count: Tensor | None = None
+    early: tuple[int, int] = (0, 0)  # How many of the divisors and the factors are in `value` already.
     items: Tensor | None = None  # How many items count, if the term weighs them by class.
 
 
@@ -61,6 +62,7 @@ class _Known(NamedTuple):
     # If it has been divided ahead of its reduction, as in `(losses / n).sum()`.
     over: Count | None = None
     divisors: tuple[Any, ...] = ()
+    factors: tuple[Any, ...] = ()
 
 
 _ITEMS, _A_CONSTANT, _OF_WEIGHTS = _Known(), _Known(_CONSTANT), _Known(_WEIGHTS)
@@ -131,23 +133,29 @@ class LossReader(abc.ABC):
         """`operands` are tensors and numbers. `axes` are those of a reduction, and None stands for all."""
         self.selects |= role == roles.SELECT
         known = [self._of(operand) for operand in operands]
-        if role == roles.CONSTANT or (not known and not len(result.shape)):
+        if role == roles.CONSTANT or (not known and _is_single(result)):
             found = _A_CONSTANT
         elif known and all(each.source != _BATCH for each in known):
             found = _Known(max(each.source for each in known))
         elif role in (roles.ADD, roles.SUBTRACT, roles.MULTIPLY) and self._is_anchor(operands, known):
             found = _OF_WEIGHTS
+        elif role == roles.CONTRACT and not len(result.shape) and not any(each.terms for each in known):
+            place = next(place for place, each in enumerate(known) if each.source == _BATCH)
+            found = self._reduced(SUM, operands[place], self._multiplied(operands[:2], known[:2]), result, None)
         elif role in (MEAN, SUM):
             found = self._reduced(role, operands[0], known[0], result, axes)
         elif role in (roles.ADD, roles.SUBTRACT, roles.STACK):
             found = self._added(operands, known, role == roles.SUBTRACT)
-        elif role == roles.MULTIPLY and len(known) == 2:
+        elif role == roles.MULTIPLY and len(known) <= 2:
             found = self._multiplied(operands, known)
         elif role == roles.DIVIDE and len(known) == 2:
             found = self._divided(*operands, *known)
         else:
             found = self._other(role, operands, known, result)
         self._set(result, found)
+
+    def note_irregular(self, result: Tensor) -> None:
+        self._set(result, _Known(terms=_NONLINEAR))
 
     def note_unseen(self, result: Tensor) -> None:
         """It has come out of code that could not be watched."""
@@ -157,8 +165,18 @@ class LossReader(abc.ABC):
         """Quickly, that it holds items and nothing else is known of it."""
         return bool(len(tensor.shape)) and (self._get(tensor) or _ITEMS) is _ITEMS and not self.is_weight(tensor)
 
-    def forget(self, tensor: Tensor) -> None:
-        self._known.pop(id(tensor), None)
+    def note_assignment(self, target: Tensor, value: Any) -> None:
+        """Of a part of `target`, which may be collecting losses."""
+        before, new = self._of(target), self._of(value)
+        if new.terms and (before.terms or before.source == _CONSTANT):
+            self._set(target, _Known(terms=before.terms + new.terms))
+        elif new.source > before.source or new.source == _BATCH:
+            self._set(target, _Known(new.source))
+
+    def is_of_weights(self, operands: Sequence[Tensor]) -> bool:
+        """Whether a loss between these tensors is the same for every batch."""
+        known = [self._of(operand) for operand in operands]
+        return all(each.source != _BATCH for each in known) or self._is_anchor(operands, known)
 
     def _get(self, tensor: Tensor) -> _Known | None:
         entry = self._known.get(id(tensor))
@@ -195,11 +213,11 @@ class LossReader(abc.ABC):
             return known if kind == SUM else _ITEMS
         # A reduction of the first axis alone has reduced the batch, unless that lies along another.
         value = self.kept(result) if _is_single(result) else None
-        term = _with_count(Term(kind, self.shape_of(operand), None, known.divisors), known.over)
+        term = _with_count(Term(kind, self.shape_of(operand), None, known.divisors, known.factors), known.over)
         if value is None:
             return _Known(terms=(term,))
-        # The divisors are in the value already, and these factors make up for that.
-        return _Known(terms=(term._replace(value=value, factors=known.divisors),), total=(value, kind))
+        term = term._replace(value=value, early=(len(known.divisors), len(known.factors)))
+        return _Known(terms=(term,), total=(value, kind))
 
     def _reduced_again(self, kind: str, operand: Tensor, terms: Sequence[Term]) -> tuple[Term, ...]:
         """Of stacked scalars, or of the axes that an earlier reduction has left."""
@@ -220,14 +238,21 @@ class LossReader(abc.ABC):
         for index, each in enumerate(known):
             own = each.terms or {_CONSTANT: (), _WEIGHTS: (Term(OF_WEIGHTS),), _BATCH: (Term(OPAQUE),)}[each.source]
             terms += [_scaled(term, factor=-1) for term in own] if subtracts and index else own
-        return _Known(terms=tuple(terms), total=next((each.total for each in known if each.total), None))
+        # A count plus 1 is no count. Less than this is a guard against zero.
+        is_shifted = any(isinstance(operand, numbers.Real) and abs(operand) > 1e-3 for operand in operands)
+        total = next((each.total for each in known if each.total and not is_shifted), None)
+        return _Known(terms=tuple(terms), total=total)
 
     def _multiplied(self, operands: Sequence[Any], known: Sequence[_Known]) -> _Known:
+        if len(known) < 2:
+            return known[0]
         if not known[0].terms:
             operands, known = operands[::-1], known[::-1]
         (first, second), (left, right) = operands, known
         if not left.terms:
-            return _Known(over=left.over or right.over, divisors=left.divisors + right.divisors)
+            scalars = [x for x, each in zip(operands, known, strict=True) if each.source == _CONSTANT and _is_number(x)]
+            factors = (*left.factors, *right.factors, *map(self._constant, scalars))
+            return _Known(over=left.over or right.over, divisors=left.divisors + right.divisors, factors=factors)
         if right.source != _BATCH:
             if isinstance(second, numbers.Real) and not second:
                 return _A_CONSTANT  # As in `0 * output.sum()`, which only ties the output into the graph.
@@ -255,6 +280,8 @@ class LossReader(abc.ABC):
         if right.total is None:
             return _Known(terms=_NONLINEAR)
         count = Count(self.kept(second), *right.total, self.has_gradient(second))
+        if not left.terms and left.source == _BATCH and _is_number(first):
+            return _Known(terms=(_with_count(Term(SUM), count),))
         if not left.terms:
             return _Known(over=count)
         return _Known(terms=tuple(_with_count(term, count)._replace(later_count=count.value) for term in left.terms))
@@ -285,6 +312,8 @@ class LossReader(abc.ABC):
 
     def note_call(self, name: str, args: Sequence[Any], kwargs: Any, result: Any) -> None:
         """As `note`, for a function or a method that takes its arguments as torch's do."""
+        if name == "__setitem__":
+            self.note_assignment(args[0], args[2])
         if not self.is_tensor(result):
             return
         role, is_reflected = roles.of(name)
@@ -311,6 +340,10 @@ class LossReader(abc.ABC):
 
 def _is_single(tensor: Tensor) -> bool:
     return all(size == 1 for size in tensor.shape)
+
+
+def _is_number(operand: Any) -> bool:
+    return not len(getattr(operand, "shape", ()))
 
 
 def _holds_items(operand: Any, known: _Known) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 MEAN, SUM = "mean", "sum"
+CONTRACT = "contract"  # A sum of products. It reduces the batch only if it gives a scalar.
 IRREGULAR = "irregular"  # A reduction that is neither.
 ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATE = "add", "subtract", "multiply", "divide", "negate"
 BINARY = (ADD, SUBTRACT, MULTIPLY, DIVIDE)
@@ -17,12 +18,13 @@ BOUND = "bound"  # Such as the clamp that keeps a count from being zero.
 CHOOSE = "choose"  # Its operands are the two that it chooses between.
 INDEX = "index"
 SELECT = "select"  # Its result's shape depends on values.
-CONSTANT = "constant"  # It reads only its operand's shape.
+CONSTANT = "constant"  # It reads no tensor's values.
 OTHER = "other"
 
 _NAMES = {
     MEAN: "mean meanall",
-    SUM: "sum nansum countnonzero dot vdot l2loss",
+    SUM: "sum nansum countnonzero l2loss trace",
+    CONTRACT: "dot vdot inner matmul einsum tensordot dotgeneral",
     IRREGULAR: "max min amax amin std var median prod logsumexp norm pnorm lpnorm frobeniusnorm linalgnorm "
     "linalgvectornorm euclideannorm dist",
     ADD: "add addv2 addn addany addscalar",
@@ -38,9 +40,9 @@ _NAMES = {
     CHOOSE: "where select selectv2 selectn",
     INDEX: "getitem stridedslice slice dynamicslice",
     SELECT: "maskedselect nonzero argwhere unique",
-    CONSTANT: "shape size rank",
+    CONSTANT: "shape size rank const zeros ones empty full eye iota newzeros newones newempty newfull",
     # These matter where not all operations can be watched. They carry a penalty on the weights, or bend a mean.
-    OTHER: "abs square pow sqrt exp log log1p matmul",
+    OTHER: "abs square pow sqrt exp log log1p sigmoid tanh relu softmax softplus",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 

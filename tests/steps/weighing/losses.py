@@ -12,7 +12,8 @@ CLASS_WEIGHTS = np.float32([1, 2, 0.5, 3])
 class Loss(NamedTuple):
     function: Any
     labels: str = "values"  # Or "classes"; "padded", where some are -100; "flags"; or "masked", for (values, mask).
-    raises: bool = False
+    raises: bool = False  # No weighting can be shown to be right.
+    may_raise: bool = False  # For some sizes, a number in it could be a count or a constant.
 
 
 def labels_for(kind, random, rows):
@@ -37,7 +38,7 @@ def by_hand(sum_, mean, maximum, sqrt, stack):
     return {
         "mean": Loss(lambda s, y: mean(errors(s, y))),
         "sum": Loss(lambda s, y: sum_(errors(s, y))),
-        "half a sum": Loss(lambda s, y: 0.5 * sum_(errors(s, y))),
+        "half a sum": Loss(lambda s, y: 0.5 * sum_(errors(s, y)), may_raise=True),
         "sum over rows": Loss(lambda s, y: sum_(errors(s, y)) / y.shape[0]),
         "mean of rows' sums": Loss(lambda s, y: mean(sum_(errors(s, y), 1))),
         "sum of rows' means": Loss(lambda s, y: sum_(mean(errors(s, y), 1))),
@@ -47,6 +48,10 @@ def by_hand(sum_, mean, maximum, sqrt, stack):
         "mean with a mask": Loss(lambda s, y: mean(masked(s, y)), "masked"),
         "two means": Loss(lambda s, y: mean(errors(s, y)) - 0.3 * mean(sum_(s, 1))),
         "stacked means": Loss(lambda s, y: sum_(stack([mean(errors(s, y)), mean(s * s)]))),
+        "reciprocal": Loss(lambda s, y: 1 / (2 * y.shape[0]) * sum_(errors(s, y)), may_raise=True),
+        "early reciprocal": Loss(lambda s, y: sum_(errors(s, y) * (1 / y.shape[0])), may_raise=True),
+        "mean times rows": Loss(lambda s, y: mean(errors(s, y)) * y.shape[0], raises=True),
+        "sum of items' means": Loss(lambda s, y: sum(mean(errors(s[i], y[i])) for i in range(y.shape[0])), raises=True),
         "root": Loss(lambda s, y: sqrt(mean(errors(s, y))), raises=True),
         "mean and sum": Loss(lambda s, y: mean(errors(s, y)) + sum_(s * s), raises=True),
         "tokens and rows": Loss(lambda s, y: sum_(masked(s, y)) / (sum_(y[1]) + 1e-9) + mean(s * s), "masked", True),
@@ -64,6 +69,16 @@ def with_torch():
     def long(loss):
         return lambda scores, label: loss(scores, label.long())
 
+    def collected(scores, label):
+        terms = torch.zeros(2)
+        terms[0], terms[1] = functional.mse_loss(scores, label), scores.mean()
+        return terms.sum()
+
+    def accumulated(scores, label):
+        loss = torch.zeros(1)
+        loss += functional.cross_entropy(scores, label.long())
+        return loss.sum()
+
     return by_hand(torch.sum, torch.mean, lambda x, least: x.clamp(min=least), torch.sqrt, torch.stack) | {
         "cross-entropy": Loss(long(nn.CrossEntropyLoss()), "padded"),
         "class weights": Loss(long(nn.CrossEntropyLoss(weight, label_smoothing=0.1)), "padded"),
@@ -75,6 +90,11 @@ def with_torch():
         "binary": Loss(nn.BCEWithLogitsLoss(pos_weight=weight), "flags"),
         "batchmean": Loss(nn.KLDivLoss(reduction="batchmean"), "flags"),
         "margin": Loss(long(nn.MultiMarginLoss()), "classes"),
+        "collected": Loss(collected),
+        "accumulated": Loss(accumulated, "padded"),
+        "product": Loss(lambda s, y: (s - y[0]).pow(2).flatten() @ y[1].flatten() / y[1].sum().clamp(min=1), "masked"),
+        "einsum": Loss(lambda s, y: torch.einsum("ij,ij->", s - y, s - y)),
+        "nanmean": Loss(lambda s, y: (s - y[0]).abs().where(y[1] > 0, torch.nan).nanmean(), "masked"),
         "selected": Loss(lambda s, y: functional.mse_loss(s[y[1] > 0], y[0][y[1] > 0]), "masked"),
     }
 
@@ -134,6 +154,8 @@ def with_tensorflow():
         "function": Loss(losses.huber),
         "sample weights": weighted("sum_over_batch_size"),
         "over sample weights": weighted("mean_with_sample_weight"),
+        "over tf.shape": Loss(lambda s, y: tf.nn.compute_average_loss(tf.reduce_sum((s - y) ** 2, 1))),
+        "einsum": Loss(lambda s, y: tf.einsum("ij,ij->", s - y, s - y)),
         "l2": Loss(lambda s, y: tf.nn.l2_loss(s - y)),
     }
 
@@ -151,6 +173,7 @@ def with_jax():
         "cross-entropy": Loss(cross_entropy, "padded"),
         "own sum": Loss(lambda s, y: optax.l2_loss(s, y).sum()),
         "jitted": Loss(jax.jit(lambda s, y: optax.huber_loss(s, y).sum())),
+        "scanned": Loss(lambda s, y: jax.lax.scan(lambda t, e: (t + e @ e, None), 0.0, s - y)[0], raises=True),
         "mapped": Loss(lambda s, y: jax.vmap(lambda a, b: jnp.sum((a - b) ** 2))(s, y).mean()),
     }
 

@@ -175,6 +175,31 @@ def test_a_ratio_of_sums_that_both_depend_on_the_weights_has_a_figure_and_no_upd
         Model(net, optimizer=SGD(), accumulate=2, compile=False).train(1, batches, verbose=False)
 
 
+def test_the_training_figure_of_a_root_is_the_mean_of_its_batches(autodiff):
+    net = autodiff.module(lambda self, values: autodiff.mean(values * self.w) ** 0.5, w=autodiff.weight([1.0]))
+    model, batches = Model(net, optimizer=SGD(0.0), compile=False), [rows(25), rows(1, 1, 1)]
+    assert_allclose(model.train(1, batches, verbose=False)["loss"], [2])
+    with pytest.raises(unistep.InvalidValueError, match="such as a root"):
+        model.train(1, batches * 5, batches, verbose=False)
+    assert model.optimizer.step_count == 2 + 2
+
+
+@pytest.mark.on("torch")
+def test_penalties_that_compare_the_weights_with_fixed_tensors(framework):
+    torch = framework.library
+    net, data, start = torch.nn.Linear(2, 3), torch.randn(5, 2), torch.randn(3, 2)
+
+    def loss(net, data):
+        apart = (net.weight @ net.weight.T - torch.eye(3)).pow(2).sum()
+        return net(data).mean() + apart + torch.nn.functional.mse_loss(net.weight, start, reduction="sum")
+
+    expected = after_torchs_own_step(net, lambda twin: loss(twin, data) / 8)
+    step = TrainOneStep(lambda data: loss(net, data) / 8, SGD(1.0), net.parameters(), accumulate=2)
+    step(data[:1])
+    step(data[1:])
+    assert_same_modules(net, expected)
+
+
 def test_a_batch_that_meets_no_other_may_have_any_loss(autodiff):
     step, weight = scalar_step(autodiff, lambda w, values: autodiff.mean((values + w) ** 2) ** 0.5, compile=False)
     step(rows(3))

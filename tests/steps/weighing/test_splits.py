@@ -8,7 +8,7 @@ import types
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -63,11 +63,16 @@ def assert_same_weights(framework, layer, expected):
         assert_allclose(found, wanted, rtol=2e-5, atol=2e-5)
 
 
+# These have no figure for the whole that follows from those of the parts, or none that can be told.
+NO_FIGURE = ("root", "sum over a number", "mean times rows", "sum of items' means", "scanned")
+
+
 def test_each_loss_gives_the_whole_batchs_update_and_figure_or_names_batch_weight(autodiff):
     for name, loss in losses.of(autodiff).items():
-        batch = batch_for(loss, 1)
-        (value, expected), parts, layer = whole(autodiff, loss, batch), parts_of(batch, [2]), autodiff.dense(*START)
-        if name in ("root", "sum over a number"):
+        batch = batch_for(loss, 2)
+        (value, expected), parts, layer = whole(autodiff, loss, batch), parts_of(batch, [3]), autodiff.dense(*START)
+        WithLoss(layer, loss.function)(*parts[0])  # JAX then has its operations in a cache.
+        if name in NO_FIGURE:
             with pytest.raises(unistep.InvalidValueError, match="batch_weight"):
                 Model(layer, loss.function).eval(parts)
         else:
@@ -87,11 +92,14 @@ def test_each_loss_gives_the_whole_batchs_update_and_figure_or_names_batch_weigh
 def test_random_losses_containers_and_splits(autodiff):
     table = losses.of(autodiff)
     # JAX compiles each operation for each shape.
-    cuts = st.sampled_from([{2}, {1, 2}, {7}]) if autodiff.name == "jax" else st.sets(st.integers(1, 8), min_size=1)
+    cuts = st.sampled_from([{3}, {6}, {3, 6}]) if autodiff.name == "jax" else st.sets(st.integers(1, 8), min_size=1)
 
     @settings(max_examples=150 if autodiff.name in ("torch", "paddle") else 15)
     @given(st.sampled_from(sorted(table)), st.sampled_from(sorted(CONTAINERS)), cuts, st.integers(0, 1000))
     def check(name, container, cuts, seed):
+        # A length of 1 or 2 looks like any coefficient, and 4 means of 4 values like those of a model's 4 heads.
+        is_telling = bool(set(np.diff([0, *sorted(cuts), 9])) - {1, 2, losses.CLASSES})
+        assume(is_telling or name not in ("mean times rows", "sum of items' means"))
         loss, (pack, unpack), layer = table[name], CONTAINERS[container], autodiff.dense(*START)
         batch, loss_fn = batch_for(loss, seed), WithLoss(layer, loss.function)
 
@@ -111,12 +119,12 @@ def test_random_losses_containers_and_splits(autodiff):
                 assert_same_weights(autodiff, layer, expected)
             return
         assert "batch_weight" in refusal
-        assert loss.raises or name == "half a sum", refusal
+        assert loss.raises or loss.may_raise, refusal
 
     check()
 
 
-@pytest.mark.parametrize("name", ["cross-entropy", "own sum", "masked mean"])
+@pytest.mark.parametrize("name", ["cross-entropy", "own sum", "masked mean", "sum over rows"])
 def test_compiled_passes_count_as_eager_ones_do(autodiff, name, monkeypatch):
     loss, layer = losses.of(autodiff)[name], autodiff.dense(*START)
     if autodiff.name == "torch":  # Inductor's code would take a minute to build, and is no more open to view.

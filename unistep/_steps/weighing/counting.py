@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,11 +29,11 @@ class Sizes:
         self.rows = float(self.shapes[0][0]) if self.shapes else 1.0
 
     @functools.cached_property
-    def products(self) -> set[int]:
-        """The numbers that code could have taken from the arguments' shapes and lengths."""
+    def lengths(self) -> set[int]:
+        """The numbers that code could have taken for the size of the batch."""
         args, kwargs = self._call
         lengths = {len(each) for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)}
-        return lengths.union(*map(_products, self.shapes))
+        return lengths.union(*map(_lengths, self.shapes))
 
     def candidates(self) -> list[float]:
         """Whatever a mean could be over: an array's rows or elements, the labels that are not ignored, or a mask."""
@@ -56,17 +56,21 @@ def guessed(sizes: Sizes) -> BatchWeight:
     return BatchWeight(rows, rows, rows, proportions=proportions_of(sizes.candidates(), rows), is_guess=True)
 
 
+class _Counted(NamedTuple):
+    over: float | None  # What a term is a mean over, up to a constant factor. None if it is a sum.
+    obstacle: Obstacle = Obstacle.NONE
+    scale: float = 1.0  # The constant factor of a sum.
+
+
 def of_terms(terms: Sequence[Term], sizes: Sizes, read: Callable[[Any], float], is_mean: bool) -> BatchWeight:
     """`read` gives a scalar's value. With `is_mean` the user has said that the loss is one."""
     has_penalty, rows = any(term.kind == OF_WEIGHTS for term in terms), sizes.rows
     terms = [term for term in terms if term.kind != OF_WEIGHTS]
     if any(term.kind == NONLINEAR for term in terms):
-        return guessed(sizes) if is_mean else BatchWeight(rows, rows, rows, obstacle=Obstacle.NONLINEAR)
+        return guessed(sizes)._replace(obstacle=Obstacle.NONE if is_mean else Obstacle.NONLINEAR)
     told = [term for term in terms if term.kind in (MEAN, SUM)]
-    try:
-        counts = [_count(term, sizes, read, len(terms), is_mean) for term in told]
-    except _UnknownNumberError:
-        return BatchWeight(rows, rows, rows, obstacle=Obstacle.UNKNOWN_NUMBER)
+    counted = [_counted(term, sizes, read, len(terms)) for term in told]
+    counts = [each.over for each in counted]
     means = [count for count in counts if count is not None]
     if not told or (is_mean and not means):
         return guessed(sizes)
@@ -74,44 +78,54 @@ def of_terms(terms: Sequence[Term], sizes: Sizes, read: Callable[[Any], float], 
     items = _items(told[0], counts[0], read)
     if is_guess := len(told) < len(terms):
         means += [rows, *sizes.candidates()]
-    if not means:
-        return BatchWeight(1.0, items, rows, is_sum=True, has_penalty=has_penalty, parts=parts)
-    is_learnt = any(term.over and term.over.has_gradient for term in told)
-    obstacle = Obstacle.MEAN_AND_SUM if None in counts else Obstacle.LEARNT_COUNT if is_learnt else Obstacle.NONE
-    share = next(filter(None, means), 0.0)
-    proportions = proportions_of(means, share)
-    return BatchWeight(
-        share, items, rows, False, proportions, is_guess, Obstacle.NONE if is_mean else obstacle, has_penalty, parts
-    )
+    if not means:  # A factor that changes from batch to batch is no constant.
+        scales = proportions_of([each.scale for each in counted], 1.0)
+        return BatchWeight(1.0, items, rows, True, scales, has_penalty=has_penalty, parts=parts)
+    obstacle = Obstacle.MEAN_AND_SUM if None in counts else max(each.obstacle for each in counted)
+    share, obstacle = next(filter(None, means), 0.0), Obstacle.NONE if is_mean else obstacle
+    return BatchWeight(share, items, rows, False, proportions_of(means, share), is_guess, obstacle, has_penalty, parts)
 
 
-class _UnknownNumberError(Exception):
-    pass
-
-
-def _count(term: Term, sizes: Sizes, read: Callable[[Any], float], terms: int, is_mean: bool) -> float | None:
-    """What a term is a mean over, up to a constant factor. None if it is a sum."""
+def _counted(term: Term, sizes: Sizes, read: Callable[[Any], float], terms: int) -> _Counted:
     shape = [int(read(size)) for size in term.shape]
-    if term.over is None:
-        counted = 1.0
-    elif not math.isfinite(counted := abs(read(term.over.value))):
-        return sizes.rows  # Its gradients are not finite either, and will skip the update.
-    elif term.over.bare is not term.over.value and counted <= 1 and not read(term.over.bare):
-        counted = 0.0
-    if term.kind == MEAN or term.over is not None:
-        # As in a mean of each item's own mean, taken in a loop.
-        in_a_loop = terms > 1 and any(read(divisor) == terms for divisor in term.divisors)
-        return counted * (math.prod(shape) if term.kind == MEAN else 1) * (terms if in_a_loop else 1)
-    divisors = [read(divisor) for divisor in term.divisors]
-    products = sizes.products | _products(shape) if divisors else set()
-    if any(each in products or (each > 2 and each / 2 in products) or (is_mean and each) for each in divisors):
-        return abs(math.prod(divisors))
-    factors = (abs(read(factor)) for factor in term.factors)
-    lengths = {length for length in (*shape[:1], math.prod(shape), sizes.rows) if length > 2}
-    may_divide = any(math.isclose(factor * length, 1, rel_tol=1e-6) for factor in factors for length in lengths)
-    if not is_mean and (may_divide or any(each > 2 and each == int(each) for each in divisors)):
-        raise _UnknownNumberError
-    return None
+    divisors = [abs(read(divisor)) for divisor in term.divisors]
+    factors = [abs(factor) for factor in map(read, term.factors) if factor != -1]
+    if term.kind == SUM and term.over is None:
+        return _of_sum(divisors, factors, sizes.lengths | _lengths(shape))
+    count = float(math.prod(shape) if term.kind == MEAN else 1)
+    if term.over is not None:
+        if not math.isfinite(value := abs(read(term.over.value))):
+            return _Counted(sizes.rows)  # Its gradients are not finite either, and will skip the update.
+        is_guarded = term.over.bare is not term.over.value and value <= 1 and not read(term.over.bare)
+        count *= 0.0 if is_guarded else value
+        if term.over.has_gradient:
+            return _Counted(count, Obstacle.LEARNT_COUNT)
+    if terms > 1 and terms in divisors:  # As in a mean of each item's own mean, taken in a loop.
+        return _Counted(count * terms)
+    rows = sizes.rows
+    is_in_a_loop = terms == rows > 1 and not (shape and shape[0] % rows == 0)
+    is_rescaled = is_in_a_loop or (rows > 2 and rows in (*divisors, *factors))
+    return _Counted(count, Obstacle.RESCALED if is_rescaled else Obstacle.NONE)
+
+
+def _of_sum(divisors: Sequence[float], factors: Sequence[float], lengths: Set[int]) -> _Counted:
+    """A Python number can be a count or a constant. Halving is mostly a constant, as is a round factor."""
+    below = math.prod(divisors) / (math.prod(factors) or 1)
+    if not math.isfinite(below) or not below:
+        return _Counted(None)
+
+    def is_length(number: float) -> bool:
+        whole = round(number)
+        return math.isclose(number, whole, rel_tol=1e-6) and (whole in lengths or (whole > 2 and whole / 2 in lengths))
+
+    round_ones = [each for each in factors if each and math.isclose(each, float(f"{each:.1g}"), rel_tol=1e-6)]
+    reciprocals = [1 / each for each in factors if 0 < each < 1 and each not in round_ones]
+    if any(map(is_length, (*divisors, *reciprocals))) or (1 in factors and 1 in lengths):
+        return _Counted(below)
+    may_count = any(math.isclose(each, round(each), rel_tol=1e-5) for each in reciprocals)
+    may_count |= any(each != 2 or 1 in lengths for each in divisors if each != 1)
+    may_count |= any(is_length(1 / each) for each in round_ones if each < 0.5)
+    return _Counted(below, Obstacle.UNKNOWN_NUMBER) if may_count else _Counted(None, scale=1 / below)
 
 
 def _items(term: Term, count: float | None, read: Callable[[Any], float]) -> float:
@@ -125,10 +139,13 @@ def _parts(terms: Sequence[Term], counts: Sequence[float | None], read: Callable
         return ()
     values = []
     for term in terms:
-        below = math.prod(read(each) for each in (*term.divisors, term.later_count) if each is not None)
-        values.append(read(term.value) * math.prod(map(read, term.factors)) / below if below else 0.0)
+        divisors, factors = term.divisors[term.early[0] :], term.factors[term.early[1] :]
+        below = math.prod(read(each) for each in (*divisors, term.later_count) if each is not None)
+        values.append(read(term.value) * math.prod(map(read, factors)) / below if below else 0.0)
     return tuple(map(Part, values, counts))
 
 
-def _products(shape: Sequence[int]) -> set[int]:
-    return {math.prod(sizes) for count in range(len(shape)) for sizes in itertools.combinations(shape, count + 1)}
+def _lengths(shape: Sequence[int]) -> set[int]:
+    """The first size, alone or times some of the others."""
+    others = (sizes for count in range(len(shape)) for sizes in itertools.combinations(shape[1:], count))
+    return {shape[0] * math.prod(sizes) for sizes in others}

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from unistep._errors import InvalidValueError
 
 _ADVICE = (
-    "Pass batch_weight, a function of a batch that gives the number of items in its mean, such as "
-    "`lambda data, label: len(label)`; or loss_reduction='sum' if the batches' losses are to be added."
+    "To take a weighted mean of the batches' losses, pass batch_weight, a function of a batch that gives its weight, "
+    "such as `lambda data, label: len(label)`. To add them, pass loss_reduction='sum'."
 )
 
 
@@ -21,13 +21,16 @@ class Obstacle(enum.IntEnum):
     NONE = 0
     NONLINEAR = enum.auto()
     UNKNOWN_NUMBER = enum.auto()
+    RESCALED = enum.auto()
     MEAN_AND_SUM = enum.auto()
     LEARNT_COUNT = enum.auto()
 
 
 _REASONS = {
     Obstacle.NONLINEAR: "The loss is neither a mean nor a sum over the items of a batch, but some function of one, "
-    "such as a root",
+    "such as a root, or it comes out of a compiled loop or branch",
+    Obstacle.RESCALED: "The loss is a mean that is scaled by the size of the batch, or a sum of as many means as the "
+    "batch has rows",
     Obstacle.UNKNOWN_NUMBER: "The loss is a sum, scaled by a number that may be a count of its items or a constant",
     Obstacle.MEAN_AND_SUM: "The loss adds a mean over the batch to a sum over it",
     Obstacle.LEARNT_COUNT: "The loss is a sum, divided by another that depends on the weights",
@@ -81,6 +84,8 @@ def why_apart(first: BatchWeight, second: BatchWeight) -> str:
         return "The loss looks like a sum for one batch and like a mean for another"
     if abs(first.proportions - second.proportions) < 1e-4:
         return ""
+    if first.is_sum:
+        return "The loss is a sum, scaled by a number that differs between the batches and may be a count"
     if first.is_guess or second.is_guess:
         return (
             "The loss does not tell what it is a mean over, and the batches' arrays differ in their lengths, sizes or "

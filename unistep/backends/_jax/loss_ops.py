@@ -15,6 +15,9 @@ from unistep.backends._loss_terms import MEAN, LossReader
 from unistep.backends._tensors import Tensor
 
 _FEW_OPERATIONS = 4
+_CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint")
+# It is part of the key of jit's cache, whose hits would not reach the trace.
+_IS_WATCHED = jax.make_user_context(False)
 
 
 class Reader(LossReader):
@@ -26,7 +29,7 @@ class Reader(LossReader):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with core.take_current_trace() as parent, core.set_current_trace(_Watching(parent, self)):
+        with _IS_WATCHED(True), core.take_current_trace() as parent, core.set_current_trace(_Watching(parent, self)):
             yield
 
     def is_tensor(self, thing: object) -> bool:
@@ -39,8 +42,6 @@ class Reader(LossReader):
         return hasattr(type(tensor), "tangent")
 
     def called(self, name: str, args: Sequence[Any], params: dict[str, Any], result: Any) -> None:
-        if name == "dot_general":
-            name = "sum" if not result.ndim else name
         role = roles.of({"max": "maximum", "min": "minimum"}.get(name, name))[0]
         self.note(role, args[1:] if role == roles.CHOOSE else args, result, params.get("axes"))
 
@@ -63,6 +64,10 @@ class _Watching(jax.core.Trace):  # type: ignore[misc]
         if is_mean:
             axes = next((step.params["axes"] for step in inner.eqns if "axes" in step.params), None)
             self._reader.note(MEAN, args, results[0], axes)
+        elif primitive.name in _CONTROL_FLOW:
+            for result in results:
+                if self._reader.is_tensor(result) and not result.ndim:
+                    self._reader.note_irregular(result)
         elif self._reader.is_tensor(result := results[0] if inner is not None and len(results) == 1 else results):
             self._reader.called(primitive.name, args, params, result)
         return results

@@ -34,6 +34,7 @@ _PRIMITIVES = {
 }
 _OPERATIONS = Watched(
     [
+        (mindspore.Tensor, "__setitem__"),
         *((kind, "__call__") for kind in _PRIMITIVES),
         *(
             (mindspore.Tensor, name)

@@ -18,6 +18,7 @@ from unistep.backends._watching import Watched
 _OPERATIONS = Watched(
     [
         *((_C_ops, name) for name in dir(_C_ops) if roles.is_listed(name) or name == "nll_loss"),
+        (paddle.Tensor, "__setitem__"),
         *((paddle.Tensor, name) for name in vars(paddle.Tensor) if name.startswith("__") and roles.is_listed(name)),
     ]
 )

@@ -34,7 +34,9 @@ _LOSSES = frozenset(
     for function in vars(functional).values()
     if inspect.isfunction(function) and "reduction" in inspect.signature(function).parameters
 )
-_MATTER_FOR_ITEMS = frozenset({MEAN, SUM, roles.SUBTRACT, roles.MULTIPLY, roles.DIVIDE, roles.INDEX, roles.SELECT})
+_MATTER_FOR_ITEMS = frozenset(
+    {MEAN, SUM, roles.SUBTRACT, roles.MULTIPLY, roles.DIVIDE, roles.INDEX, roles.SELECT, roles.CONSTANT}
+)
 _signature = functools.cache(inspect.signature)
 
 
@@ -68,8 +70,12 @@ class Reader(LossReader):
     def called(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         name = getattr(function, "__name__", "")
         if not self.is_tensor(result):
-            if name == "__setitem__":
-                self.forget(args[0])
+            if name == "__setitem__" and self.is_tensor(args[0]):
+                self.note_assignment(args[0], args[2])
+        elif name == "nanmean" and not result.ndim:
+            self.declare(result, MEAN, args[0].shape, (~args[0].isnan()).sum())
+        elif function in _LOSSES and not result.ndim and self.is_of_weights(args[:2]):
+            self.note(roles.SAME, args[:1], result)
         elif function in _LOSSES and not result.ndim:
             self._note_loss(function, args, kwargs, result)
         elif name == "__get__":  # A property, such as `T` or `data`.
