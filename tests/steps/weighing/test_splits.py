@@ -139,7 +139,13 @@ def test_compiled_passes_count_as_eager_ones_do(autodiff, name, monkeypatch):
 
 
 def test_a_loss_that_the_user_has_compiled(autodiff):
-    library, loss = autodiff.library, losses.of(autodiff)["masked mean"]
+    library = autodiff.library
+    total = library.reduce_sum if autodiff.name == "tensorflow" else library.sum
+
+    def masked_mean(scores, label):
+        return total((scores - label[0]) ** 2 * label[1]) / total(label[1])
+
+    loss = losses.Loss(masked_mean, "masked")
     compiled = {
         "torch": lambda: library.compile(loss.function, backend="aot_eager"),
         "tensorflow": lambda: library.function(loss.function),
