@@ -276,9 +276,9 @@ def skipping(comm, framework):
     differentiate = step._passes.differentiate
 
     def spoiled(*arguments):
-        found = differentiate(*arguments)
+        found, weight = differentiate(*arguments)
         found.grads[-3] = found.grads[-3] * (np.nan if comm.rank == comm.size - 1 else 1.0)
-        return found
+        return found, weight
 
     step._passes.differentiate = spoiled
     with warnings.catch_warnings(record=True) as caught:
