@@ -55,6 +55,10 @@ class CommunicationError(UnistepError, RuntimeError):
     """Another rank has failed, has gone or is making a different call."""
 
 
+class OtherRankError(CommunicationError):
+    """Another rank has raised an error, and has told this one. The ranks are still in step."""
+
+
 class UnistepWarning(UserWarning):
     """The base of every warning that unistep gives."""
 

@@ -266,14 +266,16 @@ def failures_together(comm, framework):
             if error and comm.rank == 1:
                 raise error
 
-    return [caught(block, error) for error in (None, unistep.CheckpointError("Bad."), OSError("Full."))]
+    errors = None, unistep.CheckpointError("Bad."), OSError("Full."), CommunicationError("Odd.")
+    return [caught(block, error) for error in errors]
 
 
 def test_an_error_in_a_shared_block_is_raised_on_all_ranks(job):
-    for rank, (fine, ours, foreign) in enumerate(job.results(failures_together)):
+    for rank, (fine, ours, foreign, passed_on) in enumerate(job.results(failures_together)):
         assert fine[0] is None
         assert ours == (unistep.CheckpointError, "Bad." if rank == 1 else "On rank 1: Bad.")
-        assert foreign == ((OSError, "Full.") if rank == 1 else (CommunicationError, "On rank 1: OSError: Full."))
+        assert foreign == ((OSError, "Full.") if rank == 1 else (unistep.OtherRankError, "On rank 1: OSError: Full."))
+        assert passed_on[0] is (CommunicationError if rank == 1 else unistep.OtherRankError)
 
 
 @scenario

@@ -15,7 +15,7 @@ import numpy as np
 
 from unistep._communication import messages
 from unistep._communication.job import JOB
-from unistep._errors import CommunicationError, UnistepError
+from unistep._errors import CommunicationError, OtherRankError, UnistepError
 from unistep.backends._tensors import ITEM_SIZE, Array
 from unistep.backends._transport import Buffer, Transport, padded
 
@@ -188,10 +188,11 @@ def _for_other_ranks(error: Exception, failed: Sequence[int]) -> tuple[type[Exce
     where = f"On {ranks_text(failed)}: "
     if isinstance(error, UnistepError) and error.args and isinstance(error.args[-1], str):
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-            found = type(error), (*error.args[:-1], where + error.args[-1])
+            kind = OtherRankError if isinstance(error, CommunicationError) else type(error)
+            found = kind, (*error.args[:-1], where + error.args[-1])
             pickle.dumps(found)
             return found
-    return CommunicationError, (f"{where}{type(error).__name__}: {error}",)
+    return OtherRankError, (f"{where}{type(error).__name__}: {error}",)
 
 
 def _out_of_step(labels: Sequence[str]) -> str:

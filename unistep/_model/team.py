@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from unistep._checkpoint import across_ranks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
-from unistep._errors import CommunicationError, InvalidValueError
+from unistep._errors import CommunicationError, InvalidValueError, OtherRankError
 from unistep._interrupts import Uninterrupted
 from unistep._steps.parallel.ranks import Ranks
 from unistep.backends._backend import Backend, Module
@@ -170,4 +170,4 @@ class Team:
 
 def _is_a_breakdown(error: Exception) -> bool:
     """Whether the ranks are out of step or out of touch, so that the others would not come to another meeting."""
-    return isinstance(error, CommunicationError) and not str(error).startswith("On rank")
+    return isinstance(error, CommunicationError) and not isinstance(error, OtherRankError)

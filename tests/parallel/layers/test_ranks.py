@@ -330,7 +330,7 @@ def test_an_exception_in_a_block_is_raised_on_every_rank_and_they_stay_in_step(a
     (*others, last), goes_on = zip(*on_fewer(a_block_raises, autodiff), strict=True)
     assert last[0] == "KeyError"
     for kind, message in others:
-        assert kind == "CommunicationError"
+        assert kind == "OtherRankError"
         assert f"On rank {len(others)}: KeyError" in message
         assert "seven" in message
     assert all(goes_on)
