@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,6 +37,8 @@ class UnboundWeights:
 
     def __init__(self) -> None:
         self._found: dict[int, _Layer] = {}  # By the weight's identity.
+        # By program and shape, since each new set of weights with gradients asks again.
+        self._depends: weakref.WeakKeyDictionary[Program, dict[tuple[int, ...], bool]] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UnboundWeights, ()  # Copied weights have new identities.
@@ -43,12 +46,12 @@ class UnboundWeights:
     def check_layouts(
         self, backend: Backend, tasks: Sequence[Task], tracer: Callable[[Task], Tracer], advice: str
     ) -> None:
-        depends: dict[tuple[object, ...], bool] = {}
         suspects = []
         for task in self._candidates(backend, tasks):
-            if (key := (task.program, task.layout.shape)) not in depends:
-                depends[key] = depends_on_layout(task.program, task.layout.shape, tracer(task))
-            suspects += [task] if depends[key] else []
+            depends, shape = self._depends.setdefault(task.program, {}), task.layout.shape
+            if shape not in depends:
+                depends[shape] = depends_on_layout(task.program, shape, tracer(task))
+            suspects += [task] if depends[shape] else []
         for task, (layer, layout, _) in self._with_layers(backend, suspects):
             if layout is not None:
                 raise InvalidValueError(

@@ -150,7 +150,7 @@ def test_weights_on_two_devices_share_one_norm(tf):
     assert states == [weight.device for weight in weights]
 
 
-def test_the_update_is_compiled_by_xla_once_for_each_set_of_weights(tf, monkeypatch):
+def test_the_update_is_compiled_by_xla_once(tf, monkeypatch):
     from unistep._engines.ops import Work
 
     under_xla, whole = [], Work.whole
@@ -161,9 +161,9 @@ def test_the_update_is_compiled_by_xla_once_for_each_set_of_weights(tf, monkeypa
 
     monkeypatch.setattr(Work, "whole", spy)
     a, b, optimizer = tf.Variable([1.0]), tf.Variable([1.0]), AdamW(lr=lambda count: 0.1 / (1 + count))
-    for weight in (a, b, a, b, a):
+    for weight in (a, a, b, a, b):
         optimizer.apply_gradients([(tf.ones(1), weight)])
-    assert under_xla == [True, True]
+    assert under_xla == [True]
 
 
 def test_inside_tf_function_it_raises_rather_than_freeze(tf):

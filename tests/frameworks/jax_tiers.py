@@ -5,6 +5,7 @@ QUICK = (
     "conformance/test_backends.py",
     "checkpoint/test_format.py",
     "checkpoint/test_release_0_1.py",
+    "engines/test_changing_sets.py",
     "inverse/test_batch_weights.py",
     "keras/",
     "optimizers/bfloat16/test_rounding.py::test_every_engine_rounds_as_defined",

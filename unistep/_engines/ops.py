@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from unistep._engines.interpreter import Interpreter, reduce
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Task
 from unistep._engines.units import Inputs, Single, Turn, Unit, units_of
-from unistep._tracing.program import GRADIENT_NORM, Site
+from unistep._tracing.program import GRADIENT_NORM, Program, Site
 from unistep.backends._tensors import Tensor, Tensors
 
 _KEPT_COMPILATIONS = 8
+Draw: TypeAlias = tuple[int, tuple[int, ...]]  # A seed and a shape.
 
 
 class Work:
@@ -112,9 +113,10 @@ class Work:
 
 
 class Compilations:
-    """The most recent work, kept so that going back to a set of weights compiles nothing."""
+    """The most recent work, kept so that a new plan for the same weights compiles nothing."""
 
     def __init__(self) -> None:
+        self.is_steady = True  # Whether the present set of weights is worth compiling for.
         self._recent: OrderedDict[tuple[object, ...], Work] = OrderedDict()
 
     def reuse(self, work: Work) -> Work:
@@ -137,7 +139,7 @@ class OpsRunner(DeviceRunner):
         self._cohorts = list(dict.fromkeys(cohorts))
         self._grads: list[Any] = []
         self._made: Inputs | None = None
-        draws = [[n.attribute for n in task.program.nodes if n.operation == "noise"] for task in work.tasks]
+        draws = [noise_nodes(task.program) for task in work.tasks]
         self._draws = list(zip(work.tasks, draws, strict=True)) if any(draws) else []
         self._sites = {site for task in work.tasks for site, _ in task.program.sites}
 
@@ -154,7 +156,7 @@ class OpsRunner(DeviceRunner):
             numbers = [number for cohort in self._cohorts for number in cohort.inputs]
             with tensors.evaluating(device):
                 scalars = tensors.upload(np.array([*numbers, limit], tensors.widest_type(device)), device)
-                noise = [{repr(draw): self._noise(task, *draw) for draw in draws} for task, draws in self._draws]
+                noise = [noise_for(tensors, task, draws) for task, draws in self._draws]
             self._made = Inputs(self._grads, scalars, noise)
         return self._made
 
@@ -175,8 +177,17 @@ class OpsRunner(DeviceRunner):
     def finish(self) -> None:
         self._grads, self._made = [], None
 
-    def _noise(self, task: Task, seed: int, shape: tuple[int, ...]) -> Tensor:
+
+def noise_nodes(program: Program) -> list[Draw]:
+    return [node.attribute for node in program.nodes if node.operation == "noise"]
+
+
+def noise_for(tensors: Tensors, task: Task, draws: Sequence[Draw]) -> dict[str, Tensor]:
+    """For the weight's next update."""
+    found = {}
+    for seed, shape in draws:
         # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
         words = [seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF, task.slot.position, task.slot.clock.step]
         values = np.random.RandomState(words).standard_normal(shape)
-        return self.tensors.upload(np.asarray(values, task.program.dtype), self.device)
+        found[repr((seed, shape))] = tensors.upload(np.asarray(values, task.program.dtype), task.info.device)
+    return found

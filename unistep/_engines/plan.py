@@ -56,7 +56,7 @@ class Plan:
             settle_state(tensors, task, home_of(tensors, task, order), settings[task.group][0])
         cohorts = cohorts_of(tasks)
         self._cohorts = list(dict.fromkeys(cohorts))
-        self._limit, self._placement = NormLimit(self._cohorts), (infos, orders, cohorts)
+        self._limit, self._placement = NormLimit(self._cohorts), (infos, orders, cohorts, compilations)
         self._sites = sites or Sites(task.program for task in tasks)
         runners = make_runners(tensors, tasks, infos, orders, cohorts, self._sites, compilations)
         self._runners, self._counted = list(runners), [each for each, task in runners.items() if task.is_counted]
@@ -66,6 +66,8 @@ class Plan:
         self._whole = first.whole if is_alone and isinstance(first, FusedRunner) else None
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
+        lists = [[task.slot.weight for task in tasks], grads] if compilations.is_steady else []
+        self._preparations = list(map(tensors.prepare_addresses, lists))
         self._watch, self._same_grads = WeightWatch(tensors, tasks), GradientWatch(tensors, grads, infos)
         self._weights = self._watch.weights
 

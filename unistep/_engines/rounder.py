@@ -52,9 +52,9 @@ class Rounder:
         uppers = (self._bitwise.shift(word, self._constant(16)) for word in words)
         return [self._given(self._tensors.cast(upper, bfloat16.HELD_AS)) for upper in uppers]
 
-    def counters(self, counters: Counters, rows: Tensor | None = None) -> Tensor:
+    def counters(self, counters: Counters, rows: Tensor | None = None, first: Tensor | None = None) -> Tensor:
         """Of a block, or of some of its rows. They are made anew each time, for they are twice the size of an entry."""
-        found = self._constant(counters.first)
+        found = self._constant(counters.first) if first is None else first
         for axis, (size, step) in enumerate(zip(counters.shape, counters.steps, strict=True)):
             indices = self._bitwise.arange(size) if axis or rows is None else self._integers(rows)
             along = self._tensors.library.reshape(

@@ -10,6 +10,7 @@ from unistep._engines.device import DeviceRunner
 from unistep._engines.fused.runner import FusedRunner
 from unistep._engines.gpu.runner import GpuRunner
 from unistep._engines.ops import Compilations, OpsRunner, Work
+from unistep._engines.piecewise import PiecewiseRunner
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Home, Task
 from unistep.backends._tensors import PART_TYPE, TensorInfo, Tensors
@@ -52,8 +53,11 @@ def make_runners(
     for indices in by_gpu.values():
         own, members = [tasks[i] for i in indices], [cohorts[i] for i in indices]
         runners[GpuRunner(tensors, own, indices, members, [infos[i].dtype for i in indices])] = own[0]
-    for indices in by_device.values():
+    for (_, by_rows, _), indices in by_device.items():
         own, members = [tasks[i] for i in indices], [cohorts[i] for i in indices]
+        if tensors.compiler and not (by_rows or compilations.is_steady):
+            runners[PiecewiseRunner(tensors, own, indices, members)] = own[0]
+            continue
         numbers = {cohort: number for number, cohort in enumerate(dict.fromkeys(members))}
         work = compilations.reuse(Work(tensors, own, [numbers[c] for c in members], sites))
         runners[OpsRunner(work, indices, members)] = own[0]

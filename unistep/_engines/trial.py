@@ -31,11 +31,12 @@ class Trial:
         infos: Sequence[TensorInfo],
         orders: Sequence[Order],
         cohorts: Sequence[Cohort],
+        compilations: Compilations,
     ) -> None:
         tasks = [task._replace(program=_measuring(task.program)) for task in tasks]
         sites = Sites(task.program for task in tasks)
         self._own_sites = [site for site in sites.operations if site[0] == _AFTER_ALL]
-        self._runners = make_runners(tensors, tasks, infos, orders, cohorts, sites, Compilations())
+        self._runners = make_runners(tensors, tasks, infos, orders, cohorts, sites, compilations)
 
     def passes(self, sites: Sites, grads: Sequence[Any], addresses: Array) -> bool:
         """`sites` are the plan's, and the rest is what its runners were started with."""

@@ -74,8 +74,12 @@ class Unit(abc.ABC):
 
 
 class Single(Unit):
-    def __init__(self, tensors: Tensors, task: Task, cohort: int, index: int) -> None:
+    def __init__(
+        self, tensors: Tensors, task: Task, cohort: int, index: int, first_counter: Tensor | None = None
+    ) -> None:
+        """`first_counter` takes the place of the one that the weight's position gives for rounding."""
         super().__init__(tensors, task, cohort)
+        self._first_counter = first_counter
         self._index, self._state, self._by_rows = index, dict(task.slot.state), task.slot.by_rows
 
     def evaluate(self, turn: Turn, outputs: tuple[int, ...]) -> list[Tensor]:
@@ -116,7 +120,8 @@ class Single(Unit):
             values[name] = tensors.library.where(go, values[name], old)
         if program.rounded:
             own_rows = None if rows is None else self._in_state(rows)
-            self._round(turn, values, self._rounder(turn).counters(Counters.of_task(task), own_rows))
+            counters = self._rounder(turn).counters(Counters.of_task(task), own_rows, self._first_counter)
+            self._round(turn, values, counters)
         for name, value in values.items():
             target = task.slot.weight if name is None else self._state[name]
             if rows is None:

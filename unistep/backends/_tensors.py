@@ -132,6 +132,10 @@ class Tensors(abc.ABC):
         """Where the first element of each tensor with strides is now, once queued work on it is done."""
         return [tensor.data_ptr() for tensor in tensors]
 
+    def prepare_addresses(self, tensors: Sequence[Tensor]) -> object:
+        """While the result lives, `addresses` will be called for this very list often enough to compile for it."""
+        return None
+
     def as_weight(self, thing: Tensor) -> Tensor:
         """The tensor to train for a variable of a library on top of the framework. Anything else, as it is."""
         return thing
@@ -293,6 +297,13 @@ class Tensors(abc.ABC):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` under the framework's compiler, if that pays. It takes and gives nests of tensors,
         whose structure and shapes are the same in every call.
+        """
+        return function
+
+    def compile_for_any(self, function: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:
+        """As `compile`, for a function that reaches weights and state only through a list, its first argument.
+
+        One compilation serves all lists with the same shapes and types. It assigns to them only if it `writes`.
         """
         return function
 

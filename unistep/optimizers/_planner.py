@@ -28,6 +28,7 @@ from unistep.optimizers._recipes import Combination, Recipes
 from unistep.optimizers._roster import Member, Roster
 from unistep.optimizers._scattering import Scattering, sharding_for
 from unistep.optimizers._sharding import RankPlan, Sharding
+from unistep.optimizers._steadiness import updates_until_steady
 
 if TYPE_CHECKING:
     from unistep.optimizers._base import Optimizer
@@ -65,6 +66,7 @@ class Planner:
         self._current: tuple[Selection, Plan | RankPlan | DividedPlan | None] | None = None
         self._same_attributes: Callable[[], bool] | None = None
         self._compilations = Compilations()
+        self._steady_at: tuple[Member, int] | None = None  # The count of a weight at which the present set is steady.
 
     def check_sharding(self, wire: Wire | None) -> None:
         """Raise unless a step that shards the state over `wire`, or with None does not, can use this optimizer."""
@@ -222,6 +224,8 @@ class Planner:
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
     ) -> tuple[Plan | RankPlan | DividedPlan | None, list[Tensor]]:
         """The plan for these pairs, or None if none takes part; and the gradients to run it on."""
+        if self._steady_at is not None and self._steady_at[0].clock.step >= self._steady_at[1]:
+            self._current = None
         if self._current is not None:
             selection, plan = self._current
             picked = selection.pick(grads, weights)
@@ -256,6 +260,8 @@ class Planner:
             self._check_lazy(roster, any(task.lazy and info.sparse for task, info in zip(tasks, infos, strict=True)))
         # Only now, so that a call with bad pairs leaves no weights behind.
         self.adopt(optimizer, roster)
+        if backend.tensors.compiler:
+            self._note_steadiness(roster, selection.members)
         settings = recipes.settings(0.0, optimizer.step_count)
         tensors, rest = backend.tensors, (picked, infos, settings, optimizer.engine, self._compilations)
         plan: Plan | RankPlan | DividedPlan | None = None
@@ -271,6 +277,13 @@ class Planner:
             plan = Plan(tensors, tasks, *rest)
         self._current = selection, plan
         return plan, picked
+
+    def _note_steadiness(self, roster: Roster, members: Sequence[Member]) -> None:
+        others = [member.clock.step for member in set(roster.members).difference(members)]
+        others += [saved.step for saved in self.waiting.values()]
+        left = updates_until_steady([member.clock.step for member in members], others)
+        self._compilations.is_steady = not left
+        self._steady_at = (members[0], members[0].clock.step + left) if left and members else None
 
     def _require_layers(self, optimizer: Optimizer, recipes: Recipes, roster: Roster, tasks: Sequence[Task]) -> None:
         """Raise for a weight that would be updated differently if the optimizer had been told of its layer."""

@@ -40,6 +40,7 @@ class Shadows:
     def _forget(self) -> None:
         """Drop all that holds on to the present shadows."""
         self._rules: dict[type[Optimizer], Optimizer] = {}
+        self._bound: set[type[Optimizer]] = set()  # The rules that know all of them.
         self._last: tuple[Sequence[Tensor], Callable[[], bool]] = ((), lambda: True)
 
     def __getstate__(self) -> object:
@@ -96,7 +97,9 @@ class Shadows:
                     value = tensors.detach(weight)
                 tensor = tensors.new_weight(tensors.cast(value, widened(info).dtype), info.device)
             self.by_identity[tensors.identity(weight)] = Shadow(weight, tensor, kind)
-            self._forget()
+            self._bound.clear()
+            if old is not None:  # Otherwise the rules keep their counts, which tell that the set of weights changes.
+                self._forget()
         self._last = list(weights), tensors.watch_weights(weights, infos)
 
     def __getitem__(self, weight: Tensor) -> Tensor:
@@ -114,13 +117,14 @@ class Shadows:
         if not weights:
             return
         targets = [self[weight] for weight in weights]
-        if rule not in self._rules:
-            self._rules[rule] = optimizer = rule(on_nonfinite="ignore")
+        if rule not in self._bound:
+            self._rules[rule] = optimizer = self._rules.get(rule) or rule(on_nonfinite="ignore")
             named = [WeightInfo(self.name(shadow.weight), shadow.tensor) for shadow in self.by_identity.values()]
             optimizer._bind(self.backend, named, None)
             for shadow in self.by_identity.values():
                 if shadow.info.dtype in HALF_TYPES:
                     optimizer._planner.roster.member(shadow.tensor).narrow_type = shadow.info.dtype
+            self._bound.add(rule)
         if self._rules[rule].engine != (engine := self._engine()):
             self._rules[rule].engine = engine
         self._rules[rule]._edit("lr", factor)

@@ -103,7 +103,7 @@ class _Program:
         if parcel is None:
             return loss, None, grads
         aux, changes = parcel.opened()
-        changes.apply(self._reach)
+        changes.apply(self._reach, is_compiled=True)
         return loss, aux, grads
 
     def _traced(self, values: list[Any], inputs: list[Tensor], loss_scale: Tensor) -> Any:

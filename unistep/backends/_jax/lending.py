@@ -77,11 +77,13 @@ class Changes(NamedTuple):
     values: dict[int, Any]
     attributes: dict[tuple[int, str], Any]  # Only those that hold traced arrays. The rest are simply left.
 
-    def apply(self, reach: Reach) -> None:
+    def apply(self, reach: Reach, *, is_compiled: bool = False) -> None:
+        """A compiled pass always writes the same variables."""
         # Flax's scan and remat hand back every weight that they were given.
         updated = {index: value for index, value in self.values.items() if _is_updated(reach.variables[index], value)}
         if updated:
-            ownership.overwrite([reach.variables[index] for index in updated], list(updated.values()))
+            variables = [reach.variables[index] for index in updated]
+            ownership.overwrite(variables, list(updated.values()), at_once=is_compiled)
         for index in self.values.keys() - updated.keys():
             hold(reach.variables[index], self.values[index])
         for (index, name), value in self.attributes.items():

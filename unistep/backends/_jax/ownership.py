@@ -7,6 +7,7 @@ the variable gets a copy. So a snapshot, a clone of the model and a second varia
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -56,19 +57,42 @@ def replace(variables: Sequence[Any], function: Callable[..., Any], *arguments: 
     return result
 
 
+class Batch:
+    """While it lives, `make_exclusive` takes these variables in one call.
+
+    That is compiled for each list of shapes, and JAX keeps it for good. So any other list goes variable by variable.
+    """
+
+    def __init__(self, variables: Sequence[Any]) -> None:
+        key = tuple(dict.fromkeys(map(id, variables)))
+        self._twin = _batches.get(key)  # Whichever is dropped first, the entry stays.
+        _batches.setdefault(key, self)
+
+
+_batches: weakref.WeakValueDictionary[tuple[int, ...], Batch] = weakref.WeakValueDictionary()
+
+
 def make_exclusive(variables: Sequence[Any]) -> None:
     """Once their new arrays are ready, nothing else can see these variables' memory, and a kernel may write to it.
 
     XLA hands donated memory on once all queued readers are done. It copies if NumPy or DLPack has a view of it.
     """
     with jax.enable_x64(True):
-        replace(variables, _handed_on)
+        for together in [variables] if tuple(map(id, variables)) in _batches else zip(variables):
+            replace(together, _handed_on)
 
 
-def overwrite(variables: Sequence[Any], values: Sequence[Tensor]) -> None:
-    """Give the variables these values where they lie, so that a plan which has their addresses stays good."""
+def overwrite(variables: Sequence[Any], values: Sequence[Tensor], *, at_once: bool = False) -> None:
+    """Give the variables these values where they lie, so that a plan which has their addresses stays good.
+
+    `at_once` is quicker, and compiles for each list of shapes.
+    """
     with jax.enable_x64(True):
-        replace(variables, _overwritten, list(values))
+        if at_once:
+            replace(variables, _overwritten, list(values))
+        else:
+            for variable, value in zip(variables, values, strict=True):
+                replace([variable], _overwritten, [value])
 
 
 _overwritten = jax.jit(lambda _, values: (values, None), donate_argnums=0, keep_unused=True)

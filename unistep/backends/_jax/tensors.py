@@ -18,7 +18,7 @@ from unistep._errors import InvalidValueError, UnsupportedError
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._jax import devices, internals, ownership
 from unistep.backends._jax.internals import held, hold, is_tracing, is_variable, nnx
-from unistep.backends._jax.updates import RECORDING, CompiledUpdate
+from unistep.backends._jax.updates import RECORDING, CompiledForAny, CompiledUpdate
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 _FUNCTIONS = "sqrt exp log tanh floor abs maximum minimum where reshape broadcast_to stack transpose"
@@ -97,6 +97,9 @@ class JaxTensors(Tensors):
             ownership.make_exclusive(list(variables.values()))
             tensors = [held(tensor) if id(tensor) in variables else tensor for tensor in tensors]
         return [array.block_until_ready().unsafe_buffer_pointer() for array in tensors]
+
+    def prepare_addresses(self, tensors: Sequence[Tensor]) -> object:
+        return ownership.Batch([tensor for tensor in tensors if is_variable(tensor)])
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         advice = "is an array, which cannot change; make it an nnx.Param, or use unistep.backends.jax.as_optax"
@@ -189,6 +192,9 @@ class JaxTensors(Tensors):
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return CompiledUpdate(function)
+
+    def compile_for_any(self, function: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:
+        return CompiledForAny(function, writes)
 
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
         recording = RECORDING.get()

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from unistep.backends._jax import ownership
-from unistep.backends._jax.internals import held, is_variable
+from unistep.backends._jax.internals import held, is_variable, nnx
 from unistep.backends._tensors import Tensor
 
 
@@ -56,6 +56,31 @@ def _recorded(function: Callable[..., Any], recording: Recording, arguments: Any
         RECORDING.reset(token)
 
 
+def _values(arguments: Any) -> Any:
+    # As leaves, for a variable is a tree whose every flattening runs Python code.
+    leaves, structure = jax.tree.flatten(arguments, is_leaf=is_variable)
+    return structure.unflatten([held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
+
+
+class CompiledForAny:
+    """For a function whose first argument lists its variables. It is traced with others that stand for them."""
+
+    def __init__(self, function: Callable[..., Any], writes: bool) -> None:
+        def update(arrays: list[Tensor], arguments: Any) -> Any:
+            variables = [nnx.Variable(None, hijax=False, ref=False) for _ in arrays]
+            recording = Recording(dict(zip(map(id, variables), arrays, strict=True)))
+            result = _recorded(function, recording, (variables, *arguments))
+            return (list(map(recording.get, variables)), result) if writes else result
+
+        self._writes = writes
+        self._jitted = jax.jit(update, donate_argnums=0, keep_unused=True) if writes else jax.jit(update)
+
+    def __call__(self, variables: list[Any], *arguments: Any) -> Any:
+        if self._writes:
+            return ownership.replace(variables, self._jitted, _values(arguments))
+        return self._jitted(list(map(held, variables)), _values(arguments))
+
+
 class CompiledUpdate:
     """JAX's caches get no reference to the variables, so dropping this frees them at once."""
 
@@ -66,9 +91,7 @@ class CompiledUpdate:
         self._jitted: Callable[..., Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
-        # As leaves, for a variable is a tree whose every flattening runs Python code.
-        leaves, structure = jax.tree.flatten(arguments, is_leaf=is_variable)
-        arguments = structure.unflatten([held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
+        arguments = _values(arguments)
         if self._jitted is None:
             self._jitted = self._compiled(arguments)
         return ownership.replace(self._written, self._jitted, list(map(held, self._read)), arguments)

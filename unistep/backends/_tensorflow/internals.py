@@ -16,6 +16,7 @@ from unistep.backends._tensors import Array, Tensor
 
 EAGER_TENSOR: type = getattr(tf.__internal__, "EagerTensor", tf.Tensor)
 _PLAIN_VARIABLE = "ResourceVariable"
+_HANDLE = attrgetter("handle")
 # Of an eager tensor. The public properties make their objects in Python, and compare them there too.
 read_shape: Callable[[Tensor], object] = getattr(EAGER_TENSOR, "_shape_tuple", attrgetter("shape"))
 read_type: Callable[[Tensor], object] = getattr(EAGER_TENSOR, "_datatype_enum", attrgetter("dtype"))
@@ -54,17 +55,19 @@ class FlatCall:
         self.is_direct = _has_direct_call(function) and not function.graph.deferred_external_captures
         self._captured: list[Tensor] = function.captured_inputs if self.is_direct else []
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], variables: Sequence[Tensor] = ()) -> list[Tensor]:
+        """`variables` are its last arguments."""
         eager = context.context()
         before = eager.function_call_options
         options, attributes = _options(before.executor_type, before.config_proto_serialized, self._optimizes)
         if self.is_direct and not record.could_possibly_record():
             # It adds to an error the lines of the user's code that made the failing operation.
             with atomic_function.InterpolateRuntimeError(self._function._inference_function):
-                return execute.execute(self._name, self._count, [*inputs, *self._captured], attributes, eager) or []
+                arguments = [*inputs, *map(_HANDLE, variables), *self._captured]
+                return execute.execute(self._name, self._count, arguments, attributes, eager) or []
         eager.function_call_options = options
         try:
-            return list(self._function(*inputs) or ())
+            return list(self._function(*inputs, *variables) or ())
         finally:
             eager.function_call_options = before
 

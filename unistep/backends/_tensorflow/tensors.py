@@ -183,6 +183,10 @@ class TensorFlowTensors(Tensors):
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return CompiledUpdate(function, self.detach)
 
+    def compile_for_any(self, function: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:
+        update = CompiledUpdate(function, self.detach)
+        return lambda variables, *arguments: update(*arguments, variables=list(map(unwrap, variables)))
+
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
         tf.cond(condition, action, lambda: None)
 
