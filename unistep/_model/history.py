@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from unistep._checkpoint import codec
 from unistep._checkpoint.file import as_path
 from unistep._display import new_figure
 from unistep._errors import InvalidValueError
@@ -23,6 +25,7 @@ class History(Mapping[str, list[float]]):
 
     def __init__(self, rows: Iterable[Mapping[str, float]] = ()) -> None:
         self._rows = [dict(row) for row in rows]
+        self._lines: list[bytes] = []  # The first rows, as a checkpoint holds them.
 
     @property
     def rows(self) -> list[dict[str, float]]:
@@ -71,3 +74,14 @@ class History(Mapping[str, list[float]]):
 
     def _names(self) -> dict[str, None]:
         return dict.fromkeys(name for row in self._rows for name in row)
+
+    def _to_bytes(self) -> bytes:
+        """JSON Lines. A run that saves after every epoch encodes each row once."""
+        done = len(self._lines)
+        rows = codec.encode(self._rows[done:], "The history")
+        self._lines[done:] = [json.dumps(row, separators=(",", ":")).encode() + b"\n" for row in rows]
+        return b"".join(self._lines)
+
+    @classmethod
+    def _from_bytes(cls, data: bytes) -> History:
+        return cls(codec.decode(json.loads(line)) for line in data.splitlines())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -26,6 +27,8 @@ from unistep.backends._tensors import Array
 _KEY = "unistep.Model"
 _VERSION = 1
 _RECORD = "run/record"  # JSON. Rank 0 has its record in the manifest.
+# These grow with the run, so they are tensors, which are not encoded anew at every save.
+_HISTORY, _FINGERPRINTS = "run/history", "run/fingerprints"
 _SAVING = "save_checkpoint()"
 
 
@@ -71,7 +74,7 @@ def save(step: TrainOneStep, team: Team, path: Path, of_run: Callable[[], Saved]
         random = progress.random or generators.read()
         # The step saves the other generators itself.
         of_loaders = {name: state for name, state in random.items() if name.startswith("loader.")}
-        fields = codec.encode(vars(progress) | {"history": progress.history.rows, "random": of_loaders}, "The run")
+        fields, of_epochs = _encoded(dataclasses.replace(progress, random=of_loaders), team.leads)
         apart: dict[str, dict[str, Array]] = {key: {} for key in states}
         callbacks = {
             key: codec.encode(state, f"{key}.state_dict()", tensors, apart[key], f"run/{index}")
@@ -79,7 +82,7 @@ def save(step: TrainOneStep, team: Team, path: Path, of_run: Callable[[], Saved]
         }
     alike = _like_rank_0(team, callbacks, apart)
     callbacks = {key: state for key, state in callbacks.items() if key not in alike}
-    arrays = {name: array for key in callbacks for name, array in apart[key].items()}
+    arrays = of_epochs | {name: array for key in callbacks for name, array in apart[key].items()}
     run = {"version": _VERSION, "ranks": _counts(team), "progress": fields, "tally": tally, "callbacks": callbacks}
     if not team.leads:
         arrays[_RECORD] = np.frombuffer(json.dumps(run | {"alike": alike}).encode(), np.uint8)
@@ -97,16 +100,33 @@ def read(step: TrainOneStep, team: Team, path: Path) -> Saved:
         if run["version"] != _VERSION:
             raise CheckpointError(f"Its record of the run has the newer version {run['version']}. Upgrade unistep.")
         counts, callbacks = run.get("ranks", [1, 1]), dict(codec.decode(run["callbacks"], tensors, contents.tensors))
+        own = contents.tensors
         if counts == _counts(team) and not team.leads:
             own = contents.section(across_ranks.of_rank("", team.comm.rank).removesuffix("/"))
             run = json.loads(own[_RECORD].read().tobytes())
             callbacks = {key: callbacks[key] for key in run["alike"]} | codec.decode(run["callbacks"], tensors, own)
-        fields = codec.decode(run["progress"])
-        progress = Progress(**fields | {"history": History(fields["history"])})
+        progress = _decoded(run["progress"], contents.tensors, own)
         _checks.integer("The count of batches", progress.batch)
         if counts == _counts(team) or counts[1] == team.data_comm.size == 1:  # With layers alone, all have one loader.
             return Saved(progress, dict(run["tally"]), callbacks)
         return Saved(progress, None, callbacks, _fit_to_other_shards(progress, counts[0], team.comm.size))
+
+
+def _encoded(progress: Progress, with_history: bool) -> tuple[dict[str, Any], dict[str, Array]]:
+    """All ranks have one history. A fingerprint that is not known becomes NaN."""
+    fields = {name: value for name, value in vars(progress).items() if name not in ("history", "fingerprints")}
+    arrays: dict[str, Array] = {_FINGERPRINTS: np.array(progress.fingerprints, np.float64)}
+    if with_history:
+        arrays[_HISTORY] = np.frombuffer(progress.history._to_bytes(), np.uint8)
+    return codec.encode(fields, "The run"), arrays
+
+
+def _decoded(encoded: Any, of_rank_0: Mapping[str, file.Stored], own: Mapping[str, file.Stored]) -> Progress:
+    fields = codec.decode(encoded)
+    if "history" in fields:  # Format version 1 had both among the fields.
+        return Progress(**fields | {"history": History(fields["history"])})
+    marks = [None if math.isnan(mark) else int(mark) for mark in own[_FINGERPRINTS].read().tolist()]
+    return Progress(**fields, history=History._from_bytes(of_rank_0[_HISTORY].read().tobytes()), fingerprints=marks)
 
 
 def _counts(team: Team) -> list[int]:
