@@ -55,11 +55,14 @@ def parts(data):
 
 def signed(header, body):
     """A file with a right checksum, made as the manual describes."""
-    header["__metadata__"]["sha256"] = "0" * 64
+    if is_version_1 := "sha256" in header["__metadata__"]:
+        header["__metadata__"]["sha256"] = "0" * 64
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     data = len(text).to_bytes(8, "little") + text + body
-    return data.replace(b"0" * 64, hashlib.sha256(data).hexdigest().encode(), 1)
+    if is_version_1:
+        return data.replace(b"0" * 64, hashlib.sha256(data).hexdigest().encode(), 1)
+    return data[:-32] + hashlib.sha256(data[:-32]).digest()
 
 
 def test_a_file_cut_anywhere(path):
@@ -79,8 +82,9 @@ def test_any_altered_bit(path):
         assert_refused(step, path, "altered" if place > 200 else "altered|truncated|not a unistep checkpoint|newer")
 
     check()
-    path.write_bytes(data + b"\0")
-    assert_refused(step, path, "altered")
+    for altered in (data + b"\0", data[:-1] + bytes([data[-1] ^ 1])):
+        path.write_bytes(altered)
+        assert_refused(step, path, "altered")
 
 
 @pytest.mark.parametrize(
@@ -100,9 +104,9 @@ def test_a_foreign_file(path, write, message):
 
 def test_a_newer_file(path):
     header, body = parts(path.read_bytes())
-    header["__metadata__"]["version"] = "2"
+    header["__metadata__"]["version"] = "3"
     path.write_bytes(signed(header, body))
-    assert_refused(trained(4), path, "newer format version 2.*Upgrade")
+    assert_refused(trained(4), path, "newer format version 3.*Upgrade")
 
 
 def test_absurd_sizes_are_refused_before_anything_is_read(path, monkeypatch):

@@ -1,5 +1,6 @@
 """Files of every format version keep opening. `version_1.safetensors` must never be written again."""
 
+import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose
 from safetensors import safe_open
 
 from tests.checkpoint.test_bad_files import parts, signed
-from unistep import TrainOneStep, WithLoss
+from unistep import CheckpointError, TrainOneStep, WithLoss
 from unistep.optimizers import Momentum
 from unistep.schedules import Manual, StepDecay
 
@@ -37,9 +38,20 @@ def test_version_1_resumes(autodiff):
         assert autodiff.dense_arrays(dense)[0].tolist() == [[(-0.25 - 1.375) / 2]] * 2
 
 
-def test_the_checksum_is_as_the_manual_says():
-    header, body = parts(VERSION_1.read_bytes())
-    assert parts(signed(dict(header, __metadata__=dict(header["__metadata__"])), body))[0] == header
+def test_the_checksum_is_as_the_manual_says(tmp_path):
+    TrainOneStep(lambda: None, Momentum(), [np.ones(3), np.ones(0)]).save(tmp_path / "run")
+    for data in (VERSION_1.read_bytes(), (tmp_path / "run").read_bytes()):
+        assert signed(*parts(data)) == data
+    with safe_open(tmp_path / "run", "numpy") as file:
+        assert file.get_tensor("sha256").tobytes() == hashlib.sha256(data[:-32]).digest()
+
+
+def test_damage_to_version_1_is_still_found(tmp_path):
+    data = VERSION_1.read_bytes()
+    for place in (70, 300, len(data) - 1):
+        (tmp_path / "run").write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        with pytest.raises(CheckpointError, match="altered"):
+            TrainOneStep(lambda: None, Momentum(), [np.ones(3)]).load(tmp_path / "run")
 
 
 @pytest.mark.on("torch")
@@ -47,7 +59,7 @@ def test_safetensors_opens_a_checkpoint(framework, tmp_path):
     weights = {dtype: framework.weight([[1.5, -2.0]], dtype) for dtype in ("bfloat16", "float64")}
     TrainOneStep(lambda: None, Momentum(), weights).save(tmp_path / "run")
     with safe_open(tmp_path / "run", "pt") as file:
-        assert file.metadata()["version"] == "1"
+        assert file.metadata()["version"] == "2"
         for name, weight in weights.items():
             found = file.get_tensor(f"weights/{name}")
             assert (found.dtype, found.tolist()) == (weight.dtype, [[1.5, -2.0]])

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 _SUFFIX = ".partial"
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextlib.contextmanager
@@ -29,18 +30,52 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     try:
         with open(partial, "xb") as file:
             _lock(file)
-            if path.exists():
+            if path.exists() and path.stat().st_mode != partial.stat().st_mode:  # Some mounts have one mode, for good.
                 shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
             if sys.platform == "win32":
                 file.close()  # There an open file cannot be renamed.
-            os.replace(partial, path)
+            is_renamed = _rename(partial, path)
+        if not is_renamed:
+            _copy_to_new_file(partial, path)
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        _remove(partial)
     _sync_folder(path.parent)
+
+
+def _rename(partial: Path, path: Path) -> bool:
+    """False if the file system cannot, as on Mountpoint for S3."""
+    try:
+        os.replace(partial, path)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return True
+
+
+def _copy_to_new_file(partial: Path, path: Path) -> None:
+    """Never over an earlier one, which a crash would leave half overwritten."""
+    if path.exists():
+        raise OSError(
+            errno.EEXIST,
+            "It exists, and its file system cannot rename, so it cannot be replaced safely. "
+            "Use a new name each time, as a Checkpoint does with {batches} in its path",
+        )
+    with contextlib.ExitStack() as undo:
+        with open(partial, "rb") as source, open(path, "xb") as file:
+            undo.callback(_remove, path)
+            shutil.copyfileobj(source, file)
+            file.flush()
+            os.fsync(file.fileno())
+        undo.pop_all()
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _lock(file: IO[bytes]) -> bool:

@@ -8,19 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from unistep._checkpoint import blocks
+from unistep._checkpoint import blocks, limits
 from unistep._errors import InvalidTypeError, type_name
 from unistep.backends._tensors import Array, Tensors
 
 _KIND = "$"
+_PLAIN = (int, float, str)
 
 
 def encode(
     value: Any, label: str, tensors: Tensors | None = None, apart: dict[str, Array] | None = None, section: str = "run"
 ) -> Any:
     """Arrays are written out in the JSON, or else left in `apart` under names in `section`."""
+    limits.check(value, label, limits.DEEPEST_STATE)
+    return _encoded(value, label, tensors, apart, section)
+
+
+def _encoded(value: Any, label: str, tensors: Tensors | None, apart: dict[str, Array] | None, section: str) -> Any:
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        array = np.asarray(value, order="C")
+        array = np.asarray(value, value.dtype.newbyteorder("="), order="C")
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         described = {_KIND: kind, "dtype": array.dtype.name, "shape": list(array.shape)}
         if apart is None or not array.ndim:
@@ -34,10 +42,10 @@ def encode(
         array, info = encode(tensors.to_numpy(value), label, None, apart, section), tensors.describe(value)
         return {_KIND: "tensor", "device": info.device, "dtype": info.dtype, "array": array}
     if type(value) in (list, tuple):
-        items = [encode(item, f"{label}[{index}]", tensors, apart, section) for index, item in enumerate(value)]
+        items = [_encoded(item, f"{label}[{index}]", tensors, apart, section) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {_KIND: "tuple", "items": items}
     if type(value) is dict:
-        values = {key: encode(item, f"{label}[{key!r}]", tensors, apart, section) for key, item in value.items()}
+        values = {key: _encoded(item, f"{label}[{key!r}]", tensors, apart, section) for key, item in value.items()}
         if all(isinstance(key, str) and key != _KIND for key in values):
             return values
         return {_KIND: "dict", "items": [[encode(key, label), item] for key, item in values.items()]}

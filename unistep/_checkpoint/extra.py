@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
-
-_DEEPEST = 100
+from unistep._checkpoint import limits
+from unistep._errors import InvalidTypeError, type_name
 
 
 def as_json(value: object, label: str = "extra", depth: int = 0) -> Any:
     """`value` in JSON's own types. What would not come back as it went in raises, but a tuple becomes a list."""
-    if depth > _DEEPEST:
-        raise InvalidValueError(f"extra contains itself, or is nested more than {_DEEPEST} deep.")
+    if not depth:
+        limits.check(value, label, limits.DEEPEST_EXTRA)
+    elif depth > limits.DEEPEST_EXTRA:  # Through a mapping that is no dict.
+        raise limits.too_deep("extra", limits.DEEPEST_EXTRA)
     if isinstance(value, np.floating | np.integer | np.bool_):
         value = value.item()
     if isinstance(value, bool | int | float | str | None):

@@ -2,6 +2,9 @@
 
 The safetensors package checks the header of a file to be read. It does not write ours: it needs all the tensors
 on the host at once, which for a GPU's optimizer state is several copies of the weights.
+
+A file is written from its first byte to its last, as the mounts of object stores require, so its checksum is its last
+tensor. Version 1 had it in the header.
 """
 
 from __future__ import annotations
@@ -20,18 +23,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import atomic, blocks
+from unistep._checkpoint import atomic, blocks, limits
 from unistep._checkpoint.blocks import Source
 from unistep._deferred import Deferred
 from unistep._errors import CheckpointError, FileError, InvalidTypeError, InvalidValueError, MissingFileError, type_name
 from unistep.backends._tensors import Array
 
-VERSION = 1
-_NO_CHECKSUM = "0" * 64
+VERSION = 2
+_CHECKSUM, _CHECKSUM_BYTES = "sha256", 32
 _LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000  # safetensors reads no more.
 _START = b'{"__metadata__":{"format":"unistep","version":"'
-_FIELDS = re.compile(rb'(\d{1,9})"(?:,"sha256":"([0-9a-f]{64})","data_bytes":"(\d{1,20})")?')
+_FIELDS = re.compile(rb'(\d{1,9})"(?:,"sha256":"([0-9a-f]{64})")?(?:,"data_bytes":"(\d{1,20})")?')
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive, as torch.save and Keras write",
     b"\x89HDF": "an HDF5 file",
@@ -46,6 +49,10 @@ def as_path(path: object) -> Path:
     return Path(path)
 
 
+def is_checkpoint(first_bytes: bytes) -> bool:
+    return first_bytes.startswith(_START, _LENGTH_BYTES)
+
+
 def write(path: Path, manifest: Mapping[str, Any], sources: Mapping[str, Source]) -> None:
     # The widest types come first, so that every tensor is aligned for a reader that maps the file.
     ordered = sorted(sources.items(), key=lambda item: -blocks.item_size(item[1].dtype))
@@ -57,28 +64,35 @@ def write(path: Path, manifest: Mapping[str, Any], sources: Mapping[str, Source]
         checksum = hashlib.sha256(header)
         file.write(header)
         for name, source in ordered:
-            start = file.tell()
+            left = blocks.byte_count(source.shape, source.dtype)
             for block in source.read():
                 raw = blocks.encoded(block, source.dtype).data
                 checksum.update(raw)
-                file.write(raw)
-            if file.tell() - start != blocks.byte_count(source.shape, source.dtype):
+                left -= file.write(raw)
+            if left:
                 raise InvalidValueError(f"{name!r} changed its size while it was being saved.")
-        file.seek(header.index(_NO_CHECKSUM.encode()))
-        file.write(checksum.hexdigest().encode())
+        file.write(checksum.digest())
 
 
 def _header(manifest: Mapping[str, Any], sources: list[tuple[str, Source]]) -> bytes:
+    """Raises for one that could not be read again."""
     entries, end = {}, 0
-    for name, source in sources:
+    for name, source in [*sources, (_CHECKSUM, Source("uint8", (_CHECKSUM_BYTES,), list))]:
+        if not name.isascii() and _HALF_A_CHARACTER.search(name):
+            raise InvalidValueError(f"{name!r} cannot be saved, since its name is not valid Unicode.")
         start, end = end, end + blocks.byte_count(source.shape, source.dtype)
         entries[name] = {"dtype": blocks.TYPES[source.dtype][0], "shape": source.shape, "data_offsets": [start, end]}
-    metadata = {"format": "unistep", "version": str(VERSION), "sha256": _NO_CHECKSUM, "data_bytes": str(end)}
+    metadata = {"format": "unistep", "version": str(VERSION), "data_bytes": str(end)}
     metadata["manifest"] = json.dumps(manifest, separators=(",", ":"))
+    if limits.depth_of(metadata["manifest"].encode()) > limits.DEEPEST_MANIFEST:
+        raise limits.too_deep("The manifest", limits.DEEPEST_MANIFEST)
     text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _LONGEST_HEADER:
-        raise InvalidValueError(f"The header would take {len(text):,} bytes, too many for safetensors. Shorten extra.")
+    if len(text) > limits.LONGEST_HEADER:
+        raise InvalidValueError(
+            f"The header would take {len(text):,} bytes for {len(sources):,} tensors, and can hold "
+            f"{limits.LONGEST_HEADER:,}. Shorten extra, and keep large state in arrays rather than lists."
+        )
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
@@ -140,29 +154,35 @@ def _contents(path: Path, file: BufferedReader) -> Contents | None:
     """None if a save replaced the file meanwhile."""
     from safetensors import SafetensorError, safe_open
 
-    offset, checksum = _check_start(file)
+    offset, in_header = _check_start(file)
     names = {code: name for name, (code, _) in blocks.TYPES.items()}
     try:
         with safe_open(path, "numpy") as parsed:
-            metadata = parsed.metadata()
+            manifest = parsed.metadata()["manifest"].encode()
             slices = {name: parsed.get_slice(name) for name in parsed.offset_keys()}
             described = {name: (names[each.get_dtype()], tuple(each.get_shape())) for name, each in slices.items()}
     except (SafetensorError, KeyError) as error:
         raise CheckpointError(f"Its header is damaged or has been altered ({error}).") from None
     if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
         return None
-    if _checksum(file, checksum) != checksum:
+    if limits.depth_of(manifest) > limits.DEEPEST_MANIFEST:
+        raise CheckpointError(
+            f"Its header is damaged or has been altered: it is nested more than {limits.DEEPEST_MANIFEST} deep."
+        )
+    checksum, recorded = _checksum(file, in_header)
+    if checksum != recorded:
         raise CheckpointError("It is damaged or has been altered: its checksum does not match.")
     tensors = {}
     for name, (dtype, shape) in described.items():  # safetensors allows no gaps between them.
         tensors[name] = Stored(dtype, shape, partial(_read, file, offset, dtype, shape))
         offset += blocks.byte_count(shape, dtype)
+    tensors.pop(_CHECKSUM, None)
     with well_formed():
-        return Contents(dict(json.loads(metadata["manifest"])), tensors, checksum)
+        return Contents(dict(json.loads(manifest)), tensors, checksum)
 
 
-def _check_start(file: BufferedReader) -> tuple[int, bytes]:
-    """Judge a file by its first bytes and its size. Gives the offset of the tensors, and the checksum."""
+def _check_start(file: BufferedReader) -> tuple[int, bytes | None]:
+    """Judge a file by its first bytes and its size. Gives the offset of the tensors, and version 1's checksum."""
     size, first = os.fstat(file.fileno()).st_size, file.read(256)
     length, text = int.from_bytes(first[:_LENGTH_BYTES], "little"), first[_LENGTH_BYTES:]
     if size < 256 and _START.startswith(text[: len(_START)]):
@@ -176,10 +196,13 @@ def _check_start(file: BufferedReader) -> tuple[int, bytes]:
         raise CheckpointError(
             f"It has the newer format version {int(fields[1])}, and this unistep reads up to {VERSION}. Upgrade it."
         )
-    if not (fields and fields[2]):
+    if not (fields and fields[3]) or (fields[1] == b"1") != bool(fields[2]):
         raise CheckpointError("Its header is damaged or has been altered.")
-    if length > _LONGEST_HEADER:
-        raise CheckpointError(f"Its header is damaged or has been altered: it claims to be {length:,} bytes long.")
+    if length > limits.LONGEST_HEADER:
+        raise CheckpointError(
+            f"Its header is damaged or has been altered: it claims to be {length:,} bytes long, and the limit is "
+            f"{limits.LONGEST_HEADER:,}."
+        )
     expected = _LENGTH_BYTES + length + int(fields[3])
     if size != expected:
         cause = "is truncated" if size < expected else "is damaged or has been altered"
@@ -187,12 +210,15 @@ def _check_start(file: BufferedReader) -> tuple[int, bytes]:
     return _LENGTH_BYTES + length, fields[2]
 
 
-def _checksum(file: BufferedReader, recorded: bytes) -> bytes:
+def _checksum(file: BufferedReader, in_header: bytes | None) -> tuple[bytes, bytes]:
+    """The one that the file's bytes give, and the one that it records."""
+    checksum, end = hashlib.sha256(), os.fstat(file.fileno()).st_size - (0 if in_header else _CHECKSUM_BYTES)
     file.seek(0)
-    checksum = hashlib.sha256(file.read(256).replace(recorded, _NO_CHECKSUM.encode(), 1))
-    while block := file.read(1 << 20):
+    if in_header:
+        checksum.update(file.read(256).replace(in_header, b"0" * len(in_header), 1))
+    while block := file.read(min(1 << 20, end - file.tell())):
         checksum.update(block)
-    return checksum.hexdigest().encode()
+    return checksum.digest(), bytes.fromhex(in_header.decode()) if in_header else file.read()
 
 
 @contextlib.contextmanager

@@ -125,14 +125,20 @@ class CSVLog(Callback):
         if run.rank:
             return
         self._names = list(dict.fromkeys([*run.names, *run.history]))
-        with _named_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
-            file.write(self._lines([dict(zip(self._names, self._names, strict=True)), *run.history.rows]))
+        self._write_anew(run)
 
     def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
         if run.rank:
             return
-        with _named_errors(f"Could not write {self._path}"), open(self._path, "ab") as file:
-            file.write(self._lines([logs]))
+        try:
+            with open(self._path, "ab") as file:
+                file.write(self._lines([logs]))
+        except OSError:  # The mounts of object stores cannot add to a file that has been closed.
+            self._write_anew(run)
+
+    def _write_anew(self, run: Run) -> None:
+        with _named_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
+            file.write(self._lines([dict(zip(self._names, self._names, strict=True)), *run.history.rows]))
 
     def _lines(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
         text = io.StringIO()
