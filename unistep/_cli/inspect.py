@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> Outcome:
             return Outcome(_in_words(data), data)
     except CheckpointError:
         with open(path, "rb") as opened:
-            if opened.read(len(log.START)) == log.START:
+            if log.is_log(opened.read(256)):
                 raise InvalidValueError(f"{path} is a log, not a checkpoint. `unistep compare` reads those.") from None
         raise
 

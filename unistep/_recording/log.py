@@ -5,8 +5,10 @@ Each line ends with a CRC-32 of itself and of all lines before it, so a line tha
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
+import os
 import re
 import stat
 import sys
@@ -15,13 +17,20 @@ from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from unistep._checkpoint.file import is_checkpoint
+from unistep._checkpoint.limits import depth_of
 from unistep._errors import FileError, InvalidValueError, MissingFileError
 from unistep._recording.entries import Step, decoded_step, encoded
 
 VERSION = 1
-START = b'{"format":"unistep-log","version":'
+LONGEST_HEADER, LONGEST_LINE, DEEPEST_LINE = 65_536, 250_000_000, 32
+_START = re.compile(rb'(?:%b)?\s*\{"format":"unistep-log","version":(\d{1,9}),' % codecs.BOM_UTF8)
 _ROOM_FOR_END = 64
 _TAIL = len(b',"crc":"00000000"}')
+
+
+def is_log(first_bytes: bytes) -> bool:
+    return bool(_START.match(first_bytes))
 
 
 def _sealed(body: bytes, before: int) -> tuple[bytes, int]:
@@ -52,12 +61,16 @@ class Writer:
         with _named_errors(f"Could not record to {path}"), contextlib.ExitStack() as undo:
             if path.exists():
                 _refuse_special_file(path)
-            self._file = undo.enter_context(open(path, "a+b", buffering=0))
-            self._file.seek(0)
-            if self._file.read(len(START)) not in (b"", START):
-                raise InvalidValueError(f"{path} exists and is not a unistep log. Remove it, or choose another path.")
+                with open(path, "rb") as file:
+                    first = file.read(256)
+                if first and not is_log(first):
+                    raise InvalidValueError(
+                        f"{path} exists and is not a unistep log. Remove it, or choose another path."
+                    )
+            self._file = undo.enter_context(open(path, "wb", buffering=0, opener=_without_truncating))
             _lock(self._file, True)
-            self._file.truncate(0)
+            if os.fstat(self._file.fileno()).st_size:
+                self._file.truncate(0)
             self._write({"format": "unistep-log", "version": VERSION, **header}, self._room)
             undo.pop_all()
 
@@ -76,12 +89,19 @@ class Writer:
         line, checksum = _sealed(body, self._checksum)
         if len(line) >= room:
             return False
+        if len(line) > LONGEST_LINE:
+            raise InvalidValueError(f"It takes {len(line):,} bytes, and a line can have {LONGEST_LINE:,}")
         self._room, self._checksum, self._is_whole = self._room - len(line) - 1, checksum, False
         rest = memoryview(line + b"\n")
         while rest:
             rest = rest[self._file.write(rest) :]
         self._is_whole = True
         return True
+
+
+def _without_truncating(path: str, flags: int) -> int:
+    """Another run may hold the file. Append mode would do, but the mounts of object stores refuse it."""
+    return os.open(path, flags & ~os.O_TRUNC, 0o666)
 
 
 def _lock(file: IO[bytes], held: bool) -> None:
@@ -108,33 +128,50 @@ class Reader:
             _refuse_special_file(self.path)
             with open(self.path, "rb") as file:
                 self._check_start(file.read(256))
-                file.seek(0)
-                yield from self._parse(file)
+            with open(self.path, encoding="utf-8-sig", errors="replace") as text:
+                yield from self._parse(text)
 
-    def _parse(self, file: IO[bytes]) -> Iterator[Step]:
-        checksum = 0
-        for number, whole in enumerate(file, start=1):
-            if not whole.endswith(b"\n"):
-                return  # The run died as it wrote this line.
-            line = whole.rstrip(b"\r\n")  # Git can change the ends of lines.
-            expected, checksum = _sealed(line[:-_TAIL], checksum)
-            if line != expected:
-                raise self._refusal(f"It is damaged or has been altered: the checksum of line {number} does not match")
+    def _lines(self, file: IO[str]) -> Iterator[tuple[int, bytes]]:
+        """With their numbers. Editors and Git change the ends of lines, and add empty ones."""
+        checksum, longest, number = 0, LONGEST_HEADER, 0
+        while whole := file.readline(longest + 1):
+            number += 1
+            if len(whole.removesuffix("\n")) > longest:
+                raise self._refusal(f"Line {number} is longer than the limit of {longest:,} bytes")
+            if line := whole.strip().encode():
+                expected, checksum = _sealed(line[:-_TAIL], checksum)
+                if line != expected and not whole.endswith("\n"):
+                    return  # The run died as it wrote this line.
+                if line != expected:
+                    raise self._refusal(
+                        f"It is damaged or has been altered: the checksum of line {number} does not match"
+                    )
+                if depth_of(line) > DEEPEST_LINE:
+                    raise self._refusal(f"Line {number} is nested more than {DEEPEST_LINE} deep")
+                yield number, line
+                longest = LONGEST_LINE
+
+    def _parse(self, file: IO[str]) -> Iterator[Step]:
+        for index, (number, line) in enumerate(self._lines(file)):
             try:
                 fields = json.loads(line)
-                self.backend = str(fields["backend"]) if number == 1 else self.backend
+                self.backend = self.backend if index else str(fields["backend"])
                 self.ending = str(fields.get("end", self.ending))
                 step = decoded_step(fields["step"]) if "step" in fields else None
-            except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+            except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
                 raise self._refusal(f"Line {number} is malformed ({error!r})") from error
             if step is not None:
                 self.count += 1
                 yield step
 
     def _check_start(self, first: bytes) -> None:
-        if not (found := re.match(re.escape(START) + rb"(\d{1,9}),", first)):
-            if b'"format":"unistep",' in first:
+        if not (found := _START.match(first)):
+            if is_checkpoint(first):
                 raise self._refusal("It is a checkpoint, not a log. `unistep inspect` shows those")
+            if b"unistep-log" in first.replace(b"\0", b""):
+                raise self._refusal(
+                    "It is a log that is damaged, reformatted or in another encoding than UTF-8. Use the original"
+                )
             raise self._refusal("It is not a log that step.record() wrote" if first else "It is empty")
         if (version := int(found[1])) > VERSION:
             raise self._refusal(
