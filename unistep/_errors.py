@@ -10,6 +10,9 @@ from types import FrameType
 class UnistepError(Exception):
     """The base of every error that unistep raises."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__(), but="\n\t")
+
 
 class InvalidValueError(UnistepError, ValueError):
     """An argument has the right type and a wrong value."""
@@ -78,7 +81,12 @@ def warn(message: str, category: type[UnistepWarning] = UnistepWarning) -> None:
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(printable(message, but="\n\t"), category, stacklevel=level)
+
+
+def printable(text: str, but: str = "") -> str:
+    """With escapes in place of what a terminal would act on. Names come from models and files that others made."""
+    return "".join(letter if letter.isprintable() or letter in but else ascii(letter)[1:-1] for letter in text)
 
 
 def type_name(value: object) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
 import json
 import os
 import sys
@@ -12,7 +11,8 @@ from collections.abc import Sequence
 
 from unistep import __version__
 from unistep._cli import compare, doctor, inspect
-from unistep._errors import UnistepError
+from unistep._display import for_stdout
+from unistep._errors import UnistepError, printable
 
 _COMMANDS = {"compare": compare, "inspect": inspect, "doctor": doctor}
 
@@ -24,9 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _show(json.dumps(outcome.data, indent=2, allow_nan=False) if options.json else outcome.text)
     except Exception as error:  # Python's own exit code, 1, would pass for a finding.
         if not isinstance(error, UnistepError):
-            traceback.print_exc()
+            _complain(traceback.format_exc().rstrip())
         message = getattr(error, "strerror", None) or str(error)
-        print(f"unistep {options.command}: {message}", file=sys.stderr)
+        _complain(f"unistep {options.command}: {message}")
         if options.json:
             _show(json.dumps({"error": message}))
         return 2
@@ -44,10 +44,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _complain(text: str) -> None:
+    print(printable(text, but="\n\t"), file=sys.stderr)
+
+
 def _show(text: str) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A weight's name need not fit the terminal's encoding.
     try:
-        print(text, flush=True)
+        print(for_stdout(text, but="\n\t"), flush=True)
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

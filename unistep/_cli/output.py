@@ -6,6 +6,8 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from unistep._errors import printable
+
 
 class Outcome(NamedTuple):
     text: str
@@ -21,6 +23,6 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 
     grid, out = Table.grid(padding=(0, 2)), io.StringIO()
     for row in rows:
-        grid.add_row(*map(Text, row))
+        grid.add_row(*(Text(printable(cell)) for cell in row))
     Console(file=out, width=100_000, color_system=None, force_jupyter=False).print(grid)
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())

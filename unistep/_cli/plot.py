@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unistep._checkpoint import atomic
+from unistep._display import add_legend, write_on
 from unistep._errors import FileError, InvalidValueError, UnsupportedError
 from unistep._recording.findings import Comparison
 
@@ -56,9 +58,11 @@ def draw(result: Comparison) -> Figure:
     distances.set(xlabel="step", ylabel="relative distance", ylim=(0, 3))
     distances.xaxis.set_major_locator(MaxNLocator(integer=True))
     for axes in (losses, rates, distances):
+        names = [str(line.get_label()) for line in axes.lines]
+        add_legend(axes, axes.lines, names, loc="best" if marker else "upper right")
         if result.difference is not None:
             axes.axvline(result.difference.step, color="C3", linestyle=":")
         axes.grid(alpha=0.3)
-        axes.legend(loc="best" if marker else "upper right")
-    figure.suptitle(str(result).partition("\n")[0], fontsize=10, wrap=True, parse_math=False)
+    # matplotlib's own wrapping would read dollar signs as formulas.
+    write_on(figure.suptitle("", fontsize=10), textwrap.fill(str(result).partition("\n")[0], 95), but="\n")
     return figure

@@ -10,8 +10,8 @@ from typing import Any
 
 from unistep._checkpoint import codec
 from unistep._checkpoint.file import as_path
-from unistep._display import new_figure
-from unistep._errors import InvalidValueError
+from unistep._display import add_legend, new_figure, write_on
+from unistep._errors import InvalidValueError, printable
 
 _NOT_PLOTTED = ("epoch", "nonfinite", "seconds")
 
@@ -44,7 +44,7 @@ class History(Mapping[str, list[float]]):
         return len(self._names())
 
     def __repr__(self) -> str:
-        return f"<History of {len(self._rows)} epochs: {', '.join(self)}>"
+        return printable(f"<History of {len(self._rows)} epochs: {', '.join(self)}>")
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, names: Iterable[str] | None = None) -> Any:
         """A matplotlib figure, with a panel for each of `names`, in which training and validation lie together.
@@ -61,13 +61,15 @@ class History(Mapping[str, list[float]]):
         target = None if path is None else as_path(path)
         figure = new_figure("History.plot", target is None, figsize=(4 * len(names), 3.2), layout="constrained")
         for panel, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-            for line in filter(self.__contains__, (name, f"val_{name}")):
+            shown = [line for line in (name, f"val_{name}") if line in self]
+            for line in shown:
                 panel.plot(range(1, len(self._rows) + 1), self[line], marker=".", label=line)
-            panel.set(xlabel="epoch", title=name)
+            panel.set_xlabel("epoch")
+            write_on(panel.set_title(""), name)
             panel.xaxis.get_major_locator().set_params(integer=True)
             panel.grid(alpha=0.3)
-            if len(panel.lines) > 1:
-                panel.legend()
+            if len(shown) > 1:
+                add_legend(panel, panel.lines, shown)
         if target is not None:
             figure.savefig(target)
         return figure

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from unistep import _checks
-from unistep._display import watched_console
+from unistep._display import for_stdout, watched_console
 from unistep._errors import InvalidValueError
 from unistep._model.tally import Tally
 from unistep._model.team import Team
@@ -59,9 +59,9 @@ class Report:
 
     def say(self, line: str) -> None:
         if self._bar is not None:
-            self._bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            self._bar.console.print(for_stdout(line), markup=False, highlight=False, emoji=False, soft_wrap=True)
         elif self._verbose:
-            print(line, flush=True)
+            print(for_stdout(line), flush=True)
 
     def begin_pass(self, epoch: int, length: int | None, done: int = 0, *, evaluating: bool = False) -> None:
         if self._bar is not None:

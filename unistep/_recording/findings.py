@@ -6,7 +6,7 @@ import dataclasses
 import math
 from typing import Any, Literal, NamedTuple
 
-from unistep._errors import some
+from unistep._errors import printable, some
 
 Phase = Literal["data", "start weights", "forward", "backward", "update", "length"]
 
@@ -72,7 +72,7 @@ class Comparison:
             if others := [name for name in found.weights if name != found.weight]:
                 lines.append(f"Also there: {some(others)}.")
             lines += [f"Hint: {hint}" for hint in found.hints]
-        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+        return "\n".join(map(printable, [*lines, *(f"Note: {note}" for note in self.notes)]))
 
     def as_json(self) -> dict[str, Any]:
         """Plain data for `json.dumps`, with None for a number that is not finite."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from unistep._display import watched_console
+from unistep._display import for_stdout, watched_console
 
 _LINES, _TERMS_SHOWN, _SECONDS_A_FRAME = 10, 6, 0.1
 
@@ -44,4 +44,5 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._verbose:
-            print(f"{line}  {time.monotonic() - self._started:.1f} s", flush=True)  # rich keeps it above the bar.
+            seconds = time.monotonic() - self._started
+            print(f"{for_stdout(line)}  {seconds:.1f} s", flush=True)  # rich keeps it above the bar.

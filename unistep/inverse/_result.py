@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from unistep._checkpoint.file import as_path
-from unistep._display import new_figure
+from unistep._display import add_legend, new_figure
 from unistep._errors import FileError
 from unistep.inverse._terms import TOTAL
 
@@ -95,7 +95,7 @@ class Result:
         panel.set(xlabel="iteration", ylabel="loss")
         panel.xaxis.get_major_locator().set_params(integer=True)
         panel.grid(alpha=0.3)
-        panel.legend(panel.lines[: len(self.history)], list(self.history), loc="upper left", bbox_to_anchor=(1, 1))
+        add_legend(panel, panel.lines[: len(self.history)], self.history, loc="upper left", bbox_to_anchor=(1, 1))
         if target is not None:
             try:
                 figure.savefig(target)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unistep._configurable import as_code
-from unistep._errors import InvalidValueError
+from unistep._errors import InvalidValueError, printable
 from unistep.optimizers._recipes import rate_at
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Description(Mapping[str, Mapping[str, Any]]):
             elif key not in _USUAL:
                 shared.append(f"{key}={first}")
         table = [["weight", *columns], *([name, *(row[key] for key in columns)] for name, row in shown.items())]
-        return _printable(f"{self._rule}({', '.join(shared)})"), [list(map(_printable, row)) for row in table]
+        return printable(f"{self._rule}({', '.join(shared)})"), [list(map(printable, row)) for row in table]
 
 
 def describe(optimizer: Optimizer) -> Description:
@@ -109,8 +109,3 @@ def _shown(key: str, value: Any) -> str:
     if key in ("aliases", "groups"):
         return ", ".join(map(str, value[:4])) + (f" and {len(value) - 4} more" if value[4:] else "") or "-"
     return f"{value:.6g}" if isinstance(value, float) else as_code(value)
-
-
-def _printable(text: str) -> str:
-    """With escapes in place of what a terminal would act on."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
