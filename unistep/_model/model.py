@@ -11,6 +11,7 @@ from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
 from unistep._model import evaluation, prediction, progress, weights
+from unistep._model.destinations import Destination, require_apart
 from unistep._model.feed import Feed
 from unistep._model.generators import Generators, of_loader
 from unistep._model.history import History
@@ -238,6 +239,9 @@ def _check_run(run: Run, feed: Feed, test_feed: Feed | None, callbacks: list[Cal
         test_feed.require_passes(left)
         if test_feed.is_one_shot and test_feed.source is feed.source:
             raise InvalidValueError("train_dataset and test_dataset are one iterator, which training would use up.")
+    log = run.model.step._observer.path
+    recording = Destination(f"step.record({str(log)!r})", str(log)) if log else None
+    require_apart(filter(None, [recording, *(callback._destination() for callback in callbacks)]))
     for callback in callbacks:
         callback._check(run)
     for schedule in run._waiting_schedules() if left > 1 else ():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from unistep import _networks
 from unistep._checkpoint.file import as_path
 from unistep._errors import InvalidTypeError, type_name
+from unistep._model.destinations import Destination
 from unistep._model.history import History
 from unistep.schedules import Schedule
 
@@ -118,6 +119,10 @@ class Callback:
 
     def _check(self, run: Run) -> None:
         """Refuse a run before anything has been loaded or written."""
+
+    def _destination(self) -> Destination | None:
+        """Where it writes."""
+        return None
 
     def _on_stop(self, run: Run) -> None:
         """The ranks have agreed to stop, which this one may not have known during the event."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from unistep.backends._backend import Gradients
@@ -13,6 +14,7 @@ class Observer:
     """This one does nothing. A subclass must change nothing of the run, and only `before_batch` may raise."""
 
     reads_results = False  # Whether `after_update` needs the update to be over.
+    path: Path | None = None  # The file that it writes.
 
     def before_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Before the forward pass, which may write to its arguments."""

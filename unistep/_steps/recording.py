@@ -71,7 +71,7 @@ class Recorder(Observer):
 
     def __init__(self, step: TrainOneStep, path: Path, max_bytes: int) -> None:
         self._step = cast("TrainOneStep", weakref.proxy(step))
-        self._path, self._max_bytes, self._tensors = path, max_bytes, step._objective.backend.tensors
+        self.path, self._max_bytes, self._tensors = path, max_bytes, step._objective.backend.tensors
         header = {"unistep": __version__, "backend": step._objective.backend.name}
         self._writer: log.Writer | None = log.Writer(path, header, max_bytes)
         self._written, self._warning = 0, ""
@@ -127,7 +127,7 @@ class Recorder(Observer):
             except OSError as error:
                 why = why or f"it could not be closed ({error})"
             if why:
-                self._warning = f"The log {self._path} ends after {self._written} steps: {why}. The run is unaffected."
+                self._warning = f"The log {self.path} ends after {self._written} steps: {why}. The run is unaffected."
 
     def give_warning(self) -> None:
         message, self._warning = self._warning, ""

@@ -6,15 +6,15 @@ import csv
 import io
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from unistep import _checks
 from unistep._checkpoint import atomic
-from unistep._checkpoint.file import _named_errors, as_path
-from unistep._errors import InvalidValueError
-from unistep._model.folders import with_folder
+from unistep._checkpoint.file import _named_errors, as_path, is_checkpoint
+from unistep._errors import InvalidValueError, printable
+from unistep._model.destinations import Destination
 from unistep._model.run import Callback, Run
+from unistep._recording.log import is_log
 from unistep.callbacks._monitor import Monitor
 
 
@@ -94,16 +94,17 @@ class Checkpoint(Callback):
             self._monitor.best = state["best"]
 
     def _save(self, run: Run) -> None:
-        run.save(self._filled_in(run))
-
-    def _filled_in(self, run: Run) -> Path:
-        return Path(self._path.format(epoch=run.epoch, batches=run.batches))
+        run.save(self._path.format(epoch=run.epoch, batches=run.batches))
 
     def _check(self, run: Run) -> None:
         if self._monitor is not None:
             self._monitor.mode(run)
-        if not run.rank and "{" not in str(Path(self._path).parent):
-            with_folder(self._filled_in(run))
+        if not run.rank:
+            self._destination().make_folders()
+
+    def _destination(self) -> Destination:
+        best = f", best={self._monitor.name!r}" if self._monitor else ""
+        return Destination.of_template(f"Checkpoint({self._path!r}{best})", self._path)
 
     def _key(self) -> str:
         return f"{type(self).__name__}({self._monitor.name if self._monitor else ''})"
@@ -138,7 +139,7 @@ class CSVLog(Callback):
 
     def _write_anew(self, run: Run) -> None:
         with _named_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
-            file.write(self._lines([dict(zip(self._names, self._names, strict=True)), *run.history.rows]))
+            file.write(self._lines([{name: _heading(name) for name in self._names}, *run.history.rows]))
 
     def _lines(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
         text = io.StringIO()
@@ -146,8 +147,22 @@ class CSVLog(Callback):
         return text.getvalue().encode()
 
     def _check(self, run: Run) -> None:
-        if not run.rank:
-            with_folder(self._path)
+        if run.rank:
+            return
+        self._destination().make_folders()
+        if self._path.exists():
+            with _named_errors(f"Cannot write {self._path}"), open(self._path, "rb") as file:
+                first = file.read(256)
+            if kind := "a checkpoint" if is_checkpoint(first) else "a log of step.record" if is_log(first) else "":
+                raise InvalidValueError(f"CSVLog would overwrite {self._path}, which is {kind}. Choose another path.")
+
+    def _destination(self) -> Destination:
+        return Destination(f"CSVLog({str(self._path)!r})", str(self._path))
+
+
+def _heading(name: str) -> str:
+    """A spreadsheet takes a cell that starts with one of these for a formula, unless an apostrophe comes first."""
+    return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name)
 
 
 def _is_due(count: int, interval: int | None) -> bool:
