@@ -48,14 +48,13 @@ class Captured:
 
     @classmethod
     def of(
-        cls, optimizer: Configurable, transforms: Sequence[Configurable], overrides: Iterable[Mapping[str, Any]]
+        cls, optimizer: Configurable, transforms: Sequence[Configurable], given: Iterable[object]
     ) -> Captured | None:
-        """None if all the code is unistep's own."""
+        """None if all the code is unistep's own. `given` are the values that groups give it."""
         theirs = [each for each in transforms if not _is_library(type(each).__module__)]
         if not theirs and _is_library(type(optimizer).__module__):
             return None
-        values = (value for each in overrides for name, value in each.items() if name != "lr")
-        return cls(optimizer, [*theirs, type(optimizer), *values])
+        return cls(optimizer, [*theirs, type(optimizer), *given])
 
     def is_unchanged(self, optimizer: Configurable) -> bool:
         values = [value for read in self._readers for value in read()]
@@ -138,6 +137,10 @@ class Captured:
         if len(self._values) > _MOST_VALUES:
             raise _UnwatchableError
         return values
+
+
+def is_fixed(value: object) -> bool:
+    return all(map(is_fixed, value)) if type(value) is tuple else isinstance(value, _FIXED)
 
 
 def warn_of_recompiling(optimizer: Configurable) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from unistep._configurable import Edits
@@ -35,11 +35,8 @@ def collect(optimizer: Optimizer) -> dict[str, dict[str, Any]]:
 
 def restore(optimizer: Optimizer, changes: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
     """Assign the saved values. On an optimizer that has run, also take back what was assigned after the save."""
-    rewind, done = optimizer.step_count > 0, set()
-    # The optimizer comes first, and its own changes can replace the other owners.
-    while pending := [(path, owner) for path, owner in owners(optimizer).items() if path not in done]:
-        path, owner = pending[0]
-        done.add(path)
+    rewind = optimizer.step_count > 0
+    for path, owner in _in_turn(optimizer):
         saved = require_keys(path, changes.get(path, {}))
         later = {name: value for name, value in owner._originals.items() if rewind and name not in saved}
         values = later | {name: value for name, value in saved.items() if not isinstance(value, Mapping)}
@@ -49,7 +46,7 @@ def restore(optimizer: Optimizer, changes: Mapping[str, Any], undo: contextlib.E
             owner._change(values)
             for name in later:
                 del owner._originals[name]
-    for path in changes.keys() - done:
+    for path in changes.keys() - owners(optimizer).keys():
         raise InvalidValueError(f"The state has changes to {path}, which this optimizer lacks.")
     for path, owner in owners(optimizer).items():
         for name, value in changes.get(path, {}).items():
@@ -58,6 +55,12 @@ def restore(optimizer: Optimizer, changes: Mapping[str, Any], undo: contextlib.E
                     f"During the saved run, {path}.{name} was set to {value.get('object')}. An object cannot be "
                     f"restored, and here it is {getattr(owner, name, None)!r}. Set it before loading."
                 )
+
+
+def _in_turn(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
+    """The optimizer comes first, and its own changes can replace the other owners."""
+    yield "optimizer", optimizer
+    yield from list(owners(optimizer).items())[1:]
 
 
 def _as_data(value: object) -> Any:

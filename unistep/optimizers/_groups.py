@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from unistep import _checks
 from unistep._configurable import Edits, as_code
@@ -173,10 +172,11 @@ class _Matcher:
     def __init__(self, backend: Backend, members: Sequence[Member]) -> None:
         self._backend, self._members = backend, members
         self._unnamed = next((member for member in members if not (member.given_name or member.aliases)), None)
-        self._names = sorted((name, place) for place, m in enumerate(members) for name in {m.name, *names_of(m)})
-        self._places: dict[int, list[int]] = {}
+        self._places: dict[int | str, list[int]] = {}  # By a weight's identity, and by each of its names.
         for place, member in enumerate(members):
-            self._places.setdefault(backend.tensors.identity(member.weight), []).append(place)
+            for key in {backend.tensors.identity(member.weight), member.name, *names_of(member)}:
+                self._places.setdefault(key, []).append(place)
+        self._names = _globs.Names(key for key in self._places if isinstance(key, str))
 
     def __call__(self, selector: Any) -> list[int]:
         backend, members = self._backend, enumerate(self._members)
@@ -199,16 +199,34 @@ class _Matcher:
                 f"Group({glob!r}) selects by name, but {self._unnamed.name} has no name of its own. "
                 "Call optimizer.bind(net), or bind a dict of weights by name."
             )
-        start, pattern = _globs.literal_start(glob), _globs.pattern(glob)
-        first = bisect.bisect_left(self._names, start, key=lambda entry: entry[0][: len(start)])
-        end = bisect.bisect_right(self._names, start, key=lambda entry: entry[0][: len(start)])
-        return [place for name, place in self._names[first:end] if pattern.match(name)]
+        return [place for name in self._names.matching(glob) for place in self._places[name]]
 
 
-def _matched(
-    groups: Sequence[Group], backend: Backend, members: Sequence[Member]
-) -> tuple[list[tuple[int, ...]], list[tuple[int, str]]]:
-    """What `assign` gives, and what `idle` does, in order."""
+# The indices of each member's groups; and what selects nothing, as a group's index with a glob or an empty string.
+_Matches: TypeAlias = tuple[list[tuple[int, ...]], list[tuple[int, str]]]
+
+
+class LastMatches:
+    """Spares a new plan the matching, in which every predicate is asked about every weight."""
+
+    def __init__(self) -> None:
+        self._last: tuple[list[object], _Matches] | None = None
+
+    def __call__(self, groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> _Matches:
+        if not groups:
+            self._last = None
+            return [()] * len(members), []
+        key: list[object] = [*groups, *((member, member.name) for member in members)]
+        if any(group._exempts_from_decay for group in groups):
+            key += map(is_bias_or_norm, members)
+        if any(_is_predicate(selector) for group in groups for selector in group._selectors):
+            key += (backend.tensors.describe(member.weight)[:3] for member in members)  # Shape, type and device.
+        if self._last is None or self._last[0] != key:
+            self._last = key, _matched(groups, backend, members)
+        return self._last[1]
+
+
+def _matched(groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> _Matches:
     chosen: list[list[int]] = [[] for _ in members]
     unmatched = []
     match = _Matcher(backend, members if groups else ())
@@ -217,19 +235,23 @@ def _matched(
         places = {place for _, places in found for place in places}
         for place in places:
             chosen[place].append(index)
-        if not group.optional:
-            unmatched += [(index, selector) for selector, places in found if isinstance(selector, str) and not places]
-            unmatched += [] if places else [(index, "")]
+        unmatched += [(index, selector) for selector, places in found if isinstance(selector, str) and not places]
+        unmatched += [] if places else [(index, "")]
     return list(map(tuple, chosen)), unmatched
 
 
 def assign(
-    groups: Sequence[Group], backend: Backend, members: Sequence[Member], *, is_whole: bool = True
+    groups: Sequence[Group],
+    backend: Backend,
+    members: Sequence[Member],
+    *,
+    is_whole: bool = True,
+    last: LastMatches | None = None,
 ) -> list[tuple[int, ...]]:
     """The indices of each member's groups. If they are the whole model, raises for a group that has no effect."""
-    chosen, unmatched = _matched(groups, backend, members)
+    chosen, unmatched = (last or _matched)(groups, backend, members)
     if is_whole:
-        for index, glob in unmatched:
+        for index, glob in (each for each in unmatched if not groups[each[0]].optional):
             raise InvalidValueError(f"{groups[index]!r}{f': {glob!r}' if glob else ''} {_selects_nothing(members)}")
         _refuse_overruled(groups, set(chosen))
     return chosen
@@ -237,7 +259,7 @@ def assign(
 
 def idle(groups: Sequence[Group], backend: Backend, members: Sequence[Member]) -> set[tuple[int, str]]:
     """What selects nothing and is not optional: a group's index, with one of its globs or an empty string."""
-    return set(_matched(groups, backend, members)[1])
+    return {each for each in _matched(groups, backend, members)[1] if not groups[each[0]].optional}
 
 
 def _refuse_overruled(groups: Sequence[Group], combinations: Iterable[tuple[int, ...]]) -> None:

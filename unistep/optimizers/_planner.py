@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -52,7 +53,7 @@ class Planner:
         self._edits = -1
         self._warned_of_lazy = False
         self._recompilations = 0
-        self._unbound = UnboundWeights()
+        self._unbound, self._matches = UnboundWeights(), _groups.LastMatches()
         self.dividing: Dividing | None = None
         self.native_weights: int | None = None  # How many `from_native` bound, if it had no model to freeze the rest.
         self.forget()
@@ -166,11 +167,15 @@ class Planner:
     def _by_first_group(self, optimizer: Optimizer, roster: Roster) -> _saved.ProgramOf:
         """Early releases gave a weight only the first group to select it by its own name, and saved state for that."""
 
-        def program(member: Member) -> tuple[Program, Layout]:
+        @functools.cache
+        def groups() -> dict[Member, tuple[int, ...]]:
             assert roster.backend is not None
-            alone = [dataclasses.replace(member, aliases=())]
-            (groups,) = _groups.assign(optimizer.groups, roster.backend, alone, is_whole=False)
-            number = self.last_recipes(optimizer).number(optimizer, Combination(groups[:1]))
+            untied = [dataclasses.replace(member, aliases=()) for member in roster.members]
+            chosen = _groups.assign(optimizer.groups, roster.backend, untied, is_whole=False)
+            return dict(zip(roster.members, chosen, strict=True))
+
+        def program(member: Member) -> tuple[Program, Layout]:
+            number = self.last_recipes(optimizer).number(optimizer, Combination(groups()[member][:1]))
             return self._program(optimizer, roster, member, number)
 
         return program
@@ -191,7 +196,8 @@ class Planner:
             return {}
         if roster is not self.roster:
             self.dividing = self.dividing or Dividing.found_in(roster)
-        chosen = _groups.assign(optimizer.groups, roster.backend, roster.members, is_whole=self.dividing is None)
+        is_whole = self.dividing is None
+        chosen = _groups.assign(optimizer.groups, roster.backend, roster.members, is_whole=is_whole, last=self._matches)
         read, reads = _attributes.reader(roster.backend), optimizer.weight_attributes
         return {
             m: Combination(groups, read(m.name, m.weight)) if reads and m.trainable else Combination(groups)

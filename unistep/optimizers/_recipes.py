@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +16,7 @@ from unistep._tracing.symbols import hyperparameters_of, part_of
 from unistep._transform import Clip, Transform
 from unistep.backends._attributes import NO_ATTRIBUTES, Attributes
 from unistep.optimizers import _regularizers
-from unistep.optimizers._captured import Captured
+from unistep.optimizers._captured import Captured, is_fixed
 
 if TYPE_CHECKING:
     from unistep.optimizers._base import Optimizer
@@ -63,13 +64,17 @@ def overrides_of(optimizer: Optimizer, groups: Sequence[Group]) -> dict[str, Any
 
 def variants(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer, and as each group alone changes it. One that is valid only beside another group comes too."""
-    found = [optimizer]
-    for group in optimizer.groups:
-        found.append(optimizer._with(overrides_of(optimizer, [group])))
-        partners = [(), optimizer.groups, *((other,) for other in optimizer.groups)] if _fault(found[-1]) else []
-        if partners and all(_fault(optimizer._with(overrides_of(optimizer, [group, *each]))) for each in partners):
-            _validate(found[-1], [group])
-    return found
+    overrides = [overrides_of(optimizer, [group]) for group in optimizer.groups]
+    found, partner = list(map(optimizer._with, overrides)), {}
+    of_all = {name: value for each in reversed(overrides) for name, value in each.items()}
+    for index, (group, variant, own) in enumerate(zip(optimizer.groups, found, overrides, strict=True)):
+        if _fault(variant):
+            # With a group for each layer, the last one's partner or a neighbour will do, which keeps this linear.
+            others = itertools.chain([partner, of_all], overrides[max(index - 1, 0) : index + 2], overrides)
+            partner = next((each for each in others if not _fault(optimizer._with(each | own))), {})
+            if not partner:
+                _validate(variant, [group])
+    return [optimizer, *found]
 
 
 def _fault(variant: Optimizer) -> UnistepError | None:
@@ -195,8 +200,8 @@ class Recipes:
         return [*parts, own or _NO_CHANGE, self.rule(optimizer, group, "update")]
 
     def _capture(self, optimizer: Optimizer) -> None:
-        overrides = [each.overrides for each in self.resolved]
-        self.captured = Captured.of(optimizer, [each for _, each in self._transforms(optimizer)], overrides)
+        transforms = [each for _, each in self._transforms(optimizer)]
+        self.captured = Captured.of(optimizer, transforms, self._objects.values())
 
     def _transforms(self, optimizer: Optimizer) -> list[tuple[str, Transform]]:
         """In order, each with the prefix of its hyperparameters and state."""
@@ -213,6 +218,7 @@ class Recipes:
 
     def _read_numbers(self, optimizer: Optimizer) -> None:
         self._common: dict[str, float] = {}
+        self._objects: dict[int, object] = {}  # The overrides that can change in place, by identity.
         for prefix, each in self._transforms(optimizer):
             self._common |= hyperparameters_of(each, prefix)
         variants(optimizer)  # So that a bad change raises even in a group that has no weight yet.
@@ -223,6 +229,7 @@ class Recipes:
         overrides, numbers = overrides_of(optimizer, groups), dict(self._common)
         variant = optimizer._with(overrides)
         _validate(variant, groups)
+        self._objects |= {id(value): value for name, value in overrides.items() if name != "lr" and not is_fixed(value)}
         if attributes.regularizer is not None:
             numbers |= hyperparameters_of(_regularizers.of(attributes.regularizer), _REGULARIZER)
             if _regularizers.decay_is_penalty(variant):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unistep.backends._backend import Backend, WeightInfo
@@ -40,6 +42,12 @@ def split(
     identity, groups = backend.tensors.identity, []
     held = {identity(each.weight) for each in weights}
     known = {identity(i.weight): i for i in infos or () if i.trainable or identity(i.weight) in held}
+    exempt = {key for key, info in known.items() if is_bias_or_norm(info)}
+    sizes, places = _layer_sizes(known.values()), {key: place for place, key in enumerate(known)}
+
+    def in_order(keys: set[int]) -> list[WeightInfo]:
+        return [known[key] for key in sorted(filter(known.__contains__, keys), key=places.__getitem__)]
+
     for settings, members in classes:
         overrides = {name: value for name, value in settings.arguments.items() if value != base.arguments[name]}
         overrides |= rates.overrides(settings.rate, base.rate)
@@ -51,25 +59,34 @@ def split(
             groups.append(Group([each.weight for each in members], **overrides))
             continue
         chosen = {identity(each.weight) for each in members}
-        exempt = {key for key, info in known.items() if is_bias_or_norm(info)}
         if overrides.get("weight_decay") == 0 and chosen == exempt and not decays:
             groups.append(Group.no_decay(**overrides))
         else:
-            groups.append(Group(_select(known, chosen), **overrides))
+            groups.append(Group(_select(in_order(chosen), sizes), **overrides))
     if untrained := known.keys() - held:
-        groups.append(Group(_select(known, untrained), frozen=True))
+        groups.append(Group(_select(in_order(untrained), sizes), frozen=True))
     return {"lr": rates.make(base.rate), **base.arguments}, groups
 
 
 def _classes(weights: Sequence[NativeWeight]) -> list[tuple[_Settings, list[NativeWeight]]]:
     classes: list[tuple[_Settings, list[NativeWeight]]] = []
+    by_numbers: dict[tuple[float, ...], list[tuple[_Settings, list[NativeWeight]]]] = {}  # Settings have no hash.
     for weight in weights:
         settings = _Settings(_effective(weight.arguments), weight.rate, weight.rate_scale)
-        members = next((members for known, members in classes if known == settings), None)
+        alike = by_numbers.setdefault(tuple(sorted(_numbers_in(settings))), [])
+        members = next((members for known, members in alike if known == settings), None)
         if members is None:
             classes.append((settings, members := []))
+            alike.append(classes[-1])
         members.append(weight)
     return classes
+
+
+def _numbers_in(value: object) -> list[float]:
+    if isinstance(value, Mapping | tuple | list):
+        items = value.values() if isinstance(value, Mapping) else value
+        return [number for item in items for number in _numbers_in(item)]
+    return [float(value)] if isinstance(value, numbers.Real) else []
 
 
 def _effective(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,14 +99,17 @@ def _size(members: Sequence[NativeWeight]) -> int:
     return sum(math.prod(each.weight.shape) for each in members if each.weight is not None)
 
 
-def _select(known: Mapping[int, WeightInfo], chosen: set[int]) -> list[str]:
-    """Globs for exactly these weights, on any backend: whole layers where they can be."""
-    others = (name for key, info in known.items() if key not in chosen for name in (info.name, *info.aliases))
-    mixed = {prefix for name in others for prefix in _prefixes(name)}
-    globs = []
-    for info in (info for key, info in known.items() if key in chosen):
+def _layer_sizes(infos: Iterable[WeightInfo]) -> Counter[str]:
+    """How many of the weights' names have each prefix."""
+    return Counter(prefix for info in infos for name in (info.name, *info.aliases) for prefix in _prefixes(name))
+
+
+def _select(chosen: Sequence[WeightInfo], sizes: Mapping[str, int]) -> list[str]:
+    """Globs for exactly these weights, on any backend: whole layers where they can be. `sizes` are the model's."""
+    own, globs = _layer_sizes(chosen), []
+    for info in chosen:
         prefixes = _prefixes(info.name)
-        if (whole := next((prefix for prefix in prefixes if prefix not in mixed), None)) is not None:
+        if (whole := next((prefix for prefix in prefixes if own[prefix] == sizes[prefix]), None)) is not None:
             globs.append(f"{_globs.escape(whole)}*")
         elif spellings := _spellings(info):
             globs.append(f"{_globs.escape(prefixes[-1])}{{{','.join(spellings)}}}")
