@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,30 @@ from unistep.backends._tensors import Array
 
 
 def sources() -> dict[str, RandomSource]:
-    devices = {device.partition(":")[0]: device for device in (paddle.get_device(), "cpu")}
-    return {f"paddle.{kind}": RandomSource(partial(_read, d), partial(_write, d)) for kind, d in devices.items()}
+    found = {}
+    kind, _, number = (device := paddle.get_device()).partition(":")
+    if kind != "cpu":
+        found[f"paddle.{kind}"] = _source(device, slice(None))
+        # The current device comes again, and later, so that its state follows a run that gets other device numbers.
+        found[f"paddle.{kind}.current"] = _source(device, slice(int(number), int(number) + 1))
+    return found | {"paddle.cpu": _source("cpu", slice(None))}
 
 
-def _read(device: str) -> Array:
-    states = [state.__getstate__() for state in paddle.get_rng_state(device)]
-    return np.frombuffer(json.dumps(states, separators=(",", ":")).encode(), np.uint8)
+def _source(device: str, numbers: slice) -> RandomSource:
+    """Paddle reads and writes the generators of all visible devices of a kind at once."""
 
+    def read() -> Array:
+        states = [state.__getstate__() for state in paddle.get_rng_state(device)[numbers]]
+        return np.frombuffer(json.dumps(states, separators=(",", ":")).encode(), np.uint8)
 
-def _write(device: str, text: Array) -> None:
-    kind: Any = type(paddle.get_rng_state(device)[0])
-    states = []
-    for saved in json.loads(text.tobytes()):
-        states.append(kind.__new__(kind))
-        states[-1].__setstate__(tuple(saved))
-    paddle.set_rng_state(states, device)
+    def write(text: Array) -> None:
+        states: list[Any] = paddle.get_rng_state(device)
+        kind: Any = type(states[0])
+        # The saved run may have seen more devices, or fewer. A state's first field is its device's number.
+        for number, (_, *saved) in zip(range(len(states))[numbers], json.loads(text.tobytes()), strict=False):
+            own = states[number].__getstate__()[0]
+            states[number] = kind.__new__(kind)
+            states[number].__setstate__((own, *saved))
+        paddle.set_rng_state(states, device)
+
+    return RandomSource(read, write)

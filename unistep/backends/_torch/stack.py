@@ -13,12 +13,13 @@ import torch
 from unistep.backends._backend import Module
 from unistep.backends._blocks import TreeBlock
 from unistep.backends._tensors import Tensor
-from unistep.backends._torch import bridge
+from unistep.backends._torch import bridge, generators
 
 constant = torch.Tensor.detach
 initializing = contextlib.nullcontext
 record = functools.partial(bridge.record, is_last=False)
 scaled = operator.mul
+seed = generators.seed
 
 
 class Spread(torch.nn.Module):  # type: ignore[misc]
@@ -67,16 +68,8 @@ def _leaves(result: Tensor) -> dict[int, Tensor]:
 
 
 def draw() -> int:
+    generators.start()  # A block may be the first to use one, which must by then be seeded, and be put back later.
     return int(torch.randint(2**31 - 1, (), device="cpu"))
-
-
-def seed(number: int) -> None:
-    # torch.manual_seed formats a traceback and queues a call for each kind of device that has not started.
-    torch.default_generator.manual_seed(number)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(number)
-    if torch.backends.mps.is_available():
-        torch.mps.manual_seed(number)
 
 
 @contextlib.contextmanager
