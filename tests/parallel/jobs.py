@@ -57,19 +57,21 @@ def results(function, framework, ranks, engine="mpi"):
     return [value for _, value in found]
 
 
-def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, started=None, **variables):
+def launch(engine, ranks, *arguments, folder, timeout=600, by_hand=False, started=None, through=(), **variables):
     """Runs `python *arguments` on each rank. Gives the finished process, with all output in `stdout`.
 
     It uses the engine's own launcher. `by_hand` sets the variables itself, so that nothing ends the other ranks when
     one fails. TensorFlow has no other way, and MPI then gets its simplest launcher.
+    `through` names the launchers instead: for each, a command that takes the ranks' command as its last arguments.
     A job that outlasts `timeout` is killed, and raises. `started` is given the process whose end ends the job.
     """
     usual = {"UCX_TLS": "self,sm", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     environment = processes.environment(**usual | {"UNISTEP_TEST_FOLDER": str(folder)} | variables)
     with tempfile.TemporaryDirectory() as scratch:
         log, python = Path(scratch, "log"), [sys.executable, *map(str, arguments)]
-        if engine == "mpi":
-            # gforker gives 0 for a rank that was killed.
+        if through:
+            commands = [([*map(str, command), *python], {}) for command in through]
+        elif engine == "mpi":
             commands = [([str(BIN / ("mpiexec.gforker" if by_hand else "mpiexec")), "-n", str(ranks), *python], {})]
         elif by_hand or engine == "tensorflow":
             commands = [(python, each) for each in _variables(engine, ranks)]

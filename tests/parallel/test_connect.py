@@ -20,6 +20,9 @@ MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
 SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_LOCALID": "0"}
 SRUN = SBATCH | {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
+ONE_TASK = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_LOCALID": "0"}
+SLURM_PMIX = {"PMIX_NAMESPACE": "slurm.pmix.7.0"}
+MASTER = {"MASTER_ADDR": "127.0.0.1"}
 BY_HAND = {"RANK": "3", "WORLD_SIZE": "4"}
 TORCHRUN = BY_HAND | {"LOCAL_RANK": "1", "TORCHELASTIC_RUN_ID": "none"}
 PADDLE = {"PADDLE_TRAINER_ID": "3", "PADDLE_TRAINERS_NUM": "4", "PADDLE_LOCAL_RANK": "1", "PADDLE_LOG_DIR": "log"}
@@ -45,6 +48,22 @@ def chosen(variables, engine=None, started=()):
         (SRUN, ("mpi", 1, 2, 0)),
         (SRUN | MPICH, ("mpi", 3, 4, 1)),
         (MPICH | {"RANK": "0", "WORLD_SIZE": "1"}, ("mpi", 3, 4, 1)),
+        (ONE_TASK, None),
+        (ONE_TASK | SLURM_PMIX | {"PMIX_RANK": "0"}, None),
+        (ONE_TASK | {"PMI_RANK": "0", "PMI_SIZE": "1"}, None),
+        (SRUN | SLURM_PMIX | {"PMIX_RANK": "1"}, ("mpi", 1, 2, 0)),
+        (SRUN | {"PMI_RANK": "0", "PMI_SIZE": "1"}, None),
+        (ONE_TASK | {"PMI_RANK": "0"}, ("mpi", 0, None, None)),
+        (ONE_TASK | {"PMI_RANK": "0", "PMI_SIZE": "1", "PMI_ID": "1"}, ("mpi", 1, None, None)),
+        (ONE_TASK | {"PMIX_RANK": "0", "PMIX_NAMESPACE": "prterun-host-1@1"}, ("mpi", 0, None, None)),
+        ({"WORLD_SIZE": "1"}, None),
+        (SRUN | MASTER | {"WORLD_SIZE": "2"}, ("torch", 1, 2, None)),
+        (SRUN | MASTER | {"RANK": "1"}, ("torch", 1, 2, None)),
+        (SRUN | {"WORLD_SIZE": "2"}, ("mpi", 1, 2, 0)),
+        (MASTER | {"WORLD_SIZE": "4", "SLURM_PROCID": "3"}, ("torch", 3, 4, None)),
+        (MASTER | {"WORLD_SIZE": "4", "PMI_ID": "3"}, ("torch", 3, 4, None)),
+        (PADDLE | {"WORLD_SIZE": "8"}, ("paddle", 3, 4, 1)),
+        (TORCHRUN | {"MS_ROLE": "MS_WORKER", "TF_CONFIG": "{worker"}, ("torch", 3, 4, 1)),
         (BY_HAND, ("torch", 3, 4, None)),
         (BY_HAND | MPICH, ("torch", 3, 4, None)),
         (TORCHRUN | SRUN, ("torch", 3, 4, 1)),
@@ -67,10 +86,21 @@ def test_a_named_or_running_engine_comes_first():
     assert chosen({}, "paddle") is None
 
 
+def test_variables_that_are_set_in_part_matter_only_if_they_decide():
+    assert chosen({"WORLD_SIZE": "8"}, started=["torch"]) == ("torch", None, None, None)
+    assert chosen(MPICH | {"WORLD_SIZE": "8"}, "mpi") == ("mpi", 3, 4, 1)
+    for engine in ("mpi", "torch", "paddle"):
+        with pytest.raises(InvalidValueError, match="WORLD_SIZE is set, but RANK is not"):
+            chosen({"WORLD_SIZE": "8"}, engine)
+
+
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
         ({"RANK": "0"}, "RANK is set, but WORLD_SIZE is not"),
+        (SBATCH | MASTER | {"SLURM_JOB_ID": "7", "WORLD_SIZE": "4"}, "WORLD_SIZE is set, but RANK is not"),
+        (SRUN | MASTER | {"WORLD_SIZE": "8"}, "WORLD_SIZE is set, but RANK is not"),
+        (SRUN | MASTER | {"RANK": "0"}, "RANK is set, but WORLD_SIZE is not"),
         ({"PADDLE_TRAINERS_NUM": "2"}, "PADDLE_TRAINERS_NUM is set, but PADDLE_TRAINER_ID is not"),
         ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK is 2, but must be below WORLD_SIZE"),
         ({"RANK": "-1", "WORLD_SIZE": "2"}, "RANK must be a whole number, not '-1'"),

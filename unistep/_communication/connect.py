@@ -47,12 +47,16 @@ def choose(engine: str | None, launches: Sequence[Launch], started: Sequence[str
     """What to join, with what the launcher says of it. None for one process."""
     if engine is None and len(started) == 1:
         engine = started[0]
+    faults = [launch.fault for launch in launches if launch.fault]
+    launches = [launch for launch in launches if not launch.fault]
     own = next((launch for launch in launches if launch.engine == engine), None)
     direct = [launch for launch in launches if launch.is_direct]
+    if faults and not (engine in started or own or (direct and engine is None)):
+        raise InvalidValueError(faults[0])
     candidates = direct or [launch for launch in launches if launch.size != 1]
     if engine is None:
         # Those who copy mpiexec's or srun's numbers into a framework's variables mean that framework.
-        if len(candidates) == 2 and candidates[0].engine == "mpi" and candidates[0][2:4] == candidates[1][2:4]:
+        if len(candidates) == 2 and candidates[1].is_copy_of(candidates[0]):
             candidates = candidates[1:]
         if candidates[1:] or started:
             found = [f"{launch.evidence} (for {launch.engine})" for launch in candidates]
@@ -101,7 +105,9 @@ def _join(launch: Launch, timeout: float) -> Transport:
     transport.timeout = limit
     hosts = Wire(transport).gather("connect()", socket.gethostname())
     on_this_host = hosts[: transport.rank].count(hosts[transport.rank])
-    transport.local_rank = on_this_host if launch.local_rank is None else launch.local_rank
+    # A program that starts workers of its own passes its variables on to all of them.
+    is_ours = launch.size in (None, transport.size)
+    transport.local_rank = launch.local_rank if is_ours and launch.local_rank is not None else on_this_host
     transport.timeout = timeout
     return transport
 

@@ -82,10 +82,10 @@ class Job:
         return CommunicationError(message)
 
     @contextlib.contextmanager
-    def connecting(self, timeout: float) -> Iterator[None]:
+    def connecting(self, timeout: float, label: str = "connect()") -> Iterator[None]:
         self._start()
         thread = threading.get_ident()
-        self._waits[thread] = _Wait(time.monotonic(), timeout, "connect()", thread)
+        self._waits[thread] = _Wait(time.monotonic(), timeout, label, thread)
         try:
             yield
         finally:
@@ -167,13 +167,16 @@ class Job:
             with contextlib.suppress(Exception):
                 stream.flush()
         # An error here means that the others have gone or have been told, and each reports its own.
-        with contextlib.suppress(Exception):
-            self._post(world, failed)
-            if world.board is not None:
-                # Ranks that fail alike get the time to say so before the first of them ends the job.
-                _await_notes(world, time.monotonic() + (_GRACE if failed else math.inf))
-            elif world.meets_at_exit and not failed:
-                meet()
+        try:
+            with contextlib.suppress(Exception):
+                self._post(world, failed)
+                if world.board is not None:
+                    # Ranks that fail alike get the time to say so before the first of them ends the job.
+                    _await_notes(world, time.monotonic() + (_GRACE if failed else math.inf))
+                elif world.meets_at_exit and not failed:
+                    meet()
+        except KeyboardInterrupt:  # Some launchers send it when they have lost a rank. Python would exit with 0.
+            os._exit(1)
         world.leave(failed)
 
 

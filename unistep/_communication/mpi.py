@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
+import socket
+import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,10 +16,12 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
+from unistep._communication.wire import digest
 from unistep.backends._tensors import Array
 from unistep.backends._transport import Board, Buffer, Transport
 
 PIECE_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
+_POLL = 0.2  # Seconds.
 
 
 def connect() -> Transport | None:
@@ -26,7 +33,38 @@ def connect() -> Transport | None:
     board = Notes(MPI.COMM_WORLD.Dup()) if _allows_threads() else None
     world = Mpi(MPI.COMM_WORLD.Dup(), "mpi", range(MPI.COMM_WORLD.Get_size()), board)
     world.meets_at_exit = board is None
+    if "PMI_DEBUG" in os.environ:  # gforker sets it, and Hydra does not.
+        _watch_neighbour(world)
     return world
+
+
+def _watch_neighbour(world: Mpi) -> None:
+    """End this process with status 1 if the next rank's disappears.
+
+    mpiexec.gforker counts a rank that a signal has killed as a success, and kills the others a second later. So its
+    status shows the loss only if one of them exits first. No rank ends in good order before all have finalised MPI.
+    """
+    neighbour = (world.rank + 1) % world.size
+    own = np.array([digest(socket.gethostname()), os.getpid()])
+    host, pid = world.gather(own)[neighbour]
+
+    def is_running() -> bool:
+        try:
+            os.kill(int(pid), 0)
+        except OSError:
+            return False
+        return True
+
+    def watch() -> None:
+        while is_running():
+            time.sleep(_POLL)
+        if not MPI.Is_finalized():
+            with contextlib.suppress(OSError):
+                os.write(2, f"unistep.CommunicationError: Rank {neighbour} has gone. Ending the job.\n".encode())
+            os._exit(1)
+
+    if os.name == "posix" and host == own[0] and is_running():
+        threading.Thread(target=watch, name="unistep", daemon=True).start()
 
 
 class Notes(Board):

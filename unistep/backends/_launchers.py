@@ -32,6 +32,11 @@ class Launch(NamedTuple):
     # Whether a framework's launcher made this very process. It may itself run under srun or in a pod, whose
     # variables it then passes on.
     is_direct: bool = False
+    fault: str = ""  # What is wrong with the variables. That matters only if nothing else says which job to join.
+
+    def is_copy_of(self, outer: Launch) -> bool:
+        """Whether its numbers are those of mpiexec or srun."""
+        return outer.engine == "mpi" and outer.rank == self.rank and outer.size in (None, self.size)
 
 
 class _Variables(NamedTuple):
@@ -42,14 +47,14 @@ class _Variables(NamedTuple):
     mark: str = ""  # Set by the launcher itself, and not by those who start processes by hand.
 
 
-# mpiexec inside an allocation starts its helpers with srun, so the first of these that is set counts.
 _MPI = (
     _Variables("mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     _Variables("mpi", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
     _Variables("mpi", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
-    # A batch script has SLURM_PROCID and SLURM_NTASKS too, and is one process. Only srun makes a step.
-    _Variables("mpi", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 )
+_MPI_RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID")  # Some launchers give no size, such as `mpiexec -pmi-port`.
+# A batch script has SLURM_PROCID and SLURM_NTASKS too, and is one process. Only srun makes a step.
+_SRUN = _Variables("mpi", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
 _TORCH = _Variables("torch", "RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RUN_ID")
 _PADDLE = _Variables("paddle", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK", "PADDLE_LOG_DIR")
 
@@ -57,7 +62,13 @@ _PADDLE = _Variables("paddle", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADD
 def launches(variables: Mapping[str, str] = os.environ) -> list[Launch]:
     """All that the environment speaks of, at most one for each engine."""
     variables = {name: value for name, value in variables.items() if value.strip()}
-    found = _mpi(variables), _read(_TORCH, variables), _read(_PADDLE, variables), _msrun(variables), _tf(variables)
+    readers = {"mpi": _mpi, "torch": _torch, "paddle": _paddle, "mindspore": _msrun, "tensorflow": _tf}
+    found = []
+    for engine, read in readers.items():
+        try:
+            found.append(read(variables))
+        except InvalidValueError as error:
+            found.append(Launch(engine, f"variables for {engine}", fault=str(error)))
     return [launch for launch in found if launch is not None]
 
 
@@ -84,13 +95,44 @@ def require(launch: Launch, *names: str) -> None:
 
 
 def _mpi(variables: Mapping[str, str]) -> Launch | None:
+    """mpiexec comes before srun: it can run in a step of srun's, and it starts its own helpers with srun."""
+    inner = {name: variables[name] for name in variables.keys() - _set_by_srun(variables)}
     for names in _MPI:
-        if names.size in variables:
-            return _read(names, variables)
-    for name in ("PMIX_RANK", "PMI_RANK", "PMI_ID"):
-        if name in variables:
-            return Launch("mpi", f"{name}={variables[name]}", _integer(variables, name))
-    return None
+        if names.size in inner:
+            return _read(names, inner)
+    for name in _MPI_RANKS:
+        if name in inner:
+            return Launch("mpi", f"{name}={inner[name]}", _integer(inner, name))
+    return _read(_SRUN, variables) if _SRUN.size in variables else None
+
+
+def _set_by_srun(variables: Mapping[str, str]) -> set[str]:
+    """The variables of MPI's that srun's own `--mpi` has set."""
+    found: set[str] = set()
+    if _SRUN.size in variables:
+        if variables.get("PMIX_NAMESPACE", "").startswith("slurm.pmix."):
+            found |= {"PMIX_RANK"}
+        if (variables.get("PMI_RANK"), variables.get("PMI_SIZE")) == (variables.get(_SRUN.rank), variables[_SRUN.size]):
+            found |= {"PMI_RANK", "PMI_SIZE"}
+    return found
+
+
+def _torch(variables: Mapping[str, str]) -> Launch | None:
+    """Job scripts often set only one of RANK and WORLD_SIZE, and leave the other to srun or mpiexec."""
+    if (_TORCH.rank in variables) == (_TORCH.size in variables):
+        return _read(_TORCH, variables)
+    if variables.get(_TORCH.size, "").strip() == "1":
+        return None
+    outer = _mpi(variables)
+    if outer is None and _SRUN.rank in variables and "SLURM_JOB_ID" not in variables:
+        # A container may be given no other variable of Slurm's. A job's own script has them all, and is no rank.
+        return _read(_TORCH, {_TORCH.rank: variables[_SRUN.rank], **variables})
+    if outer is not None:
+        known = {_TORCH.rank: outer.rank, _TORCH.size: outer.size}
+        whole = {name: str(number) for name, number in known.items() if number is not None} | dict(variables)
+        if (launch := _read(_TORCH, whole)) and launch.is_copy_of(outer):
+            return launch if "MASTER_ADDR" in variables else None
+    return _read(_TORCH, variables)  # Which says what is missing.
 
 
 def _read(names: _Variables, variables: Mapping[str, str]) -> Launch | None:
@@ -104,6 +146,10 @@ def _read(names: _Variables, variables: Mapping[str, str]) -> Launch | None:
         raise InvalidValueError(f"{names.rank} is {rank}, but must be below {names.size}, which is {size}.")
     local_rank = _integer(variables, names.local_rank) if names.local_rank in variables else None
     return Launch(names.engine, f"{names.size}={size}", rank, size, local_rank, names.mark in variables)
+
+
+def _paddle(variables: Mapping[str, str]) -> Launch | None:
+    return _read(_PADDLE, variables)
 
 
 def _msrun(variables: Mapping[str, str]) -> Launch | None:

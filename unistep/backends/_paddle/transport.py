@@ -44,23 +44,29 @@ def connect(launch: _launchers.Launch, timeout: float) -> Transport | None:
 
 
 class Store(Board):
-    """Paddle's key-value store. It has one connection, so its users take turns, and none may wait on it."""
+    """The job's key-value store, over a connection of our own, whose users take turns and do not wait on it.
+
+    Paddle's connection has no lock, and a group's first NCCL call waits on it while the watchdog reads the notes.
+    """
 
     def __init__(self, process: int) -> None:
-        self.native, self.lock, self._process = _core.create_or_get_global_tcp_store(), threading.RLock(), process
+        _core.create_or_get_global_tcp_store()  # Rank 0's is the server. Paddle finds it as follows.
+        master = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].partition(",")[0]
+        host, _, port = master.rpartition(":")
+        self._native, self._lock, self._process = _core.TCPStore(host, int(port), False, 0), threading.RLock(), process
 
     def add(self, key: str, amount: int) -> int:
-        with self.lock:
-            return int(self.native.add(f"unistep/count/{key}", amount))
+        with self._lock:
+            return int(self._native.add(f"unistep/count/{key}", amount))
 
     def set(self, key: str, value: str) -> None:
-        with self.lock:
-            self.native.set(f"unistep/value/{key}", value)
+        with self._lock:
+            self._native.set(f"unistep/value/{key}", value)
             self.add(key, 1)
 
     def get(self, key: str) -> str | None:
-        with self.lock:
-            return self.native.get(f"unistep/value/{key}").decode() if self.add(key, 0) else None
+        with self._lock:
+            return self._native.get(f"unistep/value/{key}").decode() if self.add(key, 0) else None
 
     def post(self, note: str) -> None:
         self.set(f"note {self._process}", note)
@@ -108,8 +114,8 @@ class PaddleGroup(NamedGroup):
             return self._gloo
         if self._nccl is None:
             key, limit = key_of(f"{self.name}/nccl"), int(self.timeout * 1000)
-            with self._store.lock:
-                self._nccl = _core.ProcessGroupNCCL.create(self._store.native, self.rank, self.size, key, limit)
+            store = _core.create_or_get_global_tcp_store()
+            self._nccl = _core.ProcessGroupNCCL.create(store, self.rank, self.size, key, limit)
         return self._nccl
 
     def _await_all(self) -> None:

@@ -1,4 +1,4 @@
-"""torch.distributed: gloo for the host's memory, and NCCL for CUDA tensors.
+"""torch.distributed: gloo for the host's memory, and NCCL for CUDA tensors unless the program does without it.
 
 The groups are made directly on a store and are not registered with torch. So some ranks can form one without the
 others, which `new_group` does not reliably allow, and the program's own groups and their numbering are untouched.
@@ -18,13 +18,14 @@ from torch import distributed
 
 from unistep.backends import _launchers
 from unistep.backends._tensors import Array, Tensor
-from unistep.backends._torch import internals
+from unistep.backends._torch import rendezvous
 from unistep.backends._torch.tensors import TorchTensors
 from unistep.backends._transport import DEFAULT_TIMEOUT, NEVER, Buffer, NamedGroup, Transport
 
 _MESSAGE, _EXCHANGE = 0, 1  # Tags.
 # gloo's collectives go round a ring on another thread. Within these limits, sending to every rank is quicker.
 _FEW_RANKS, _FEW_BYTES = 8, 2**21
+_FOR_EVER = datetime.timedelta(seconds=NEVER)
 _groups: weakref.WeakSet[TorchGroup] = weakref.WeakSet()
 
 
@@ -38,46 +39,46 @@ def connect(launch: _launchers.Launch, timeout: float) -> Transport | None:
     if launch.rank is None or launch.size in (None, 1):
         return None
     _launchers.require(launch, "MASTER_ADDR", "MASTER_PORT")
-    limit = datetime.timedelta(seconds=NEVER)
-    store, rank, size = next(distributed.rendezvous("env://", launch.rank, launch.size, timeout=limit))
-    return _on_store(store, range(size), rank, timeout)
+    store, rank, size = next(distributed.rendezvous("env://", launch.rank, launch.size, timeout=_FOR_EVER))
+    name = rendezvous.new_name(store, rank, size, _FOR_EVER)
+    return TorchGroup(store, name, range(size), rank, timeout, distributed.is_nccl_available())
 
 
 def from_group(group: Any, timeout: float = DEFAULT_TIMEOUT) -> Transport:
     """A transport among the ranks of a ProcessGroup, all of which must call this. It shares no traffic with it."""
-    members = distributed.get_process_group_ranks(group)
-    transport = _on_store(internals.group_store(group), members, distributed.get_rank(), timeout)
+    store, members = rendezvous.store_of(group), distributed.get_process_group_ranks(group)
+    name = rendezvous.new_name(store, group.rank(), group.size(), _FOR_EVER)
+    # NCCL refuses two ranks on one GPU, which is a common reason for a program to choose another backend.
+    uses_nccl = "cuda:nccl" in distributed.get_backend_config(group).split(",")
+    transport = TorchGroup(store, name, members, distributed.get_rank(), timeout, uses_nccl)
     transport.local_rank = int(os.environ.get("LOCAL_RANK") or 0)
     return transport
-
-
-def _on_store(store: Any, members: Sequence[int], process: int, timeout: float) -> TorchGroup:
-    # A store outlives the processes that torchrun restarts, and would give out their addresses.
-    store = distributed.PrefixStore(f"unistep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    return TorchGroup(store, f"torch{store.add(f'groups of {process}', 1)}", members, process, timeout)
 
 
 class TorchGroup(NamedGroup):
     engine = "torch"
 
-    def __init__(self, store: Any, name: str, members: Sequence[int], process: int, timeout: float) -> None:
+    def __init__(
+        self, store: Any, name: str, members: Sequence[int], process: int, timeout: float, uses_nccl: bool
+    ) -> None:
         super().__init__(name, members, process)
-        self._store, self.timeout = store, timeout
-        self._gloo = distributed.ProcessGroupGloo(
-            distributed.PrefixStore(f"{name}/gloo", store), self.rank, self.size, datetime.timedelta(seconds=NEVER)
-        )
+        self._store, self.timeout, self._uses_nccl = store, timeout, uses_nccl
+        own_keys = distributed.PrefixStore(f"{name}/gloo", store)
+        self._gloo = distributed.ProcessGroupGloo(own_keys, self.rank, self.size, _FOR_EVER)
         self._nccl: Any = None
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         _groups.add(self)
 
     def subgroup(self, name: str, members: Sequence[int]) -> Transport:
-        return TorchGroup(self._store, name, members, self.members[self.rank], self.timeout)
+        return TorchGroup(self._store, name, members, self.members[self.rank], self.timeout, self._uses_nccl)
 
     def takes(self, tensor: Tensor) -> bool:
         if not isinstance(tensor, torch.Tensor) or tensor.is_quantized:
             return False
         info = TorchTensors().describe(tensor)
-        return info.strides is not None and not info.obstacle and (tensor.is_cpu or distributed.is_nccl_available())
+        return (
+            info.strides is not None and not info.obstacle and (tensor.is_cpu or (tensor.is_cuda and self._uses_nccl))
+        )
 
     def empty(self, length: int, dtype: str, on_host: bool = False) -> Tensor:
         on_host = on_host or not torch.cuda.is_available()
