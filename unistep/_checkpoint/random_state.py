@@ -24,8 +24,13 @@ def _generators(backend: Backend, modules: Mapping[str, Module]) -> dict[str, Ra
     return backend.random_sources(modules) | shared
 
 
-def sources(backend: Backend, modules: Mapping[str, Module]) -> dict[str, Source]:
-    states = {name: generator.read() for name, generator in _generators(backend, modules).items()}
+def sources(backend: Backend, modules: Mapping[str, Module], earlier: Mapping[str, Any]) -> dict[str, Source]:
+    """`earlier` has states to save in place of the present ones: NumPy's and Python's as those two give them."""
+    packers: dict[str, Any] = {"numpy": _read_numpy, "python": _read_python}
+    states = {
+        name: packers.get(name, np.asarray)(earlier[name]) if name in earlier else generator.read()
+        for name, generator in _generators(backend, modules).items()
+    }
     return {f"random/{name}": Source.of(state) for name, state in states.items() if state is not None}
 
 
@@ -51,8 +56,8 @@ def restore(
     return [f"random/{name}" for name in stored if name not in generators] + [f"random/layers.{n}" for n in layers]
 
 
-def _read_numpy() -> Array | None:
-    state: Any = np.random.get_state(legacy=False)
+def _read_numpy(state: Any = None) -> Array | None:
+    state = state or np.random.get_state(legacy=False)
     if state["bit_generator"] != "MT19937":
         return None
     return np.array([*state["state"]["key"], state["state"]["pos"], state["gauss"] if state["has_gauss"] else math.nan])
@@ -63,8 +68,8 @@ def _write_numpy(state: Array) -> None:
     np.random.set_state(("MT19937", np.array(words[:-1], np.uint32), words[-1], normal is not None, normal or 0.0))
 
 
-def _read_python() -> Array:
-    _, words, normal = random.getstate()
+def _read_python(state: Any = None) -> Array:
+    _, words, normal = state or random.getstate()
     return np.array([*words, math.nan if normal is None else normal])
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from unistep._communication import messages
 from unistep._communication.job import JOB
 from unistep._errors import CommunicationError, OtherRankError, UnistepError
+from unistep._interrupts import Terminated
 from unistep.backends._tensors import ITEM_SIZE, Array
 from unistep.backends._transport import Buffer, Transport, padded
 
@@ -23,6 +24,7 @@ _LABEL_BYTES, _DATA_BYTES = 32, 96
 _ROLL_CALL = struct.Struct(f"={_LABEL_BYTES}s{_DATA_BYTES}s")
 _MESSAGE = 0x756E6973746570  # Starts each message, for engines that can mistake another call for a send.
 _THE_END = "the end of its program"
+TERMINATING = "its exit on SIGTERM"  # In place of any other roll call, it brings all ranks there.
 _Result = TypeVar("_Result")
 
 
@@ -75,6 +77,8 @@ class Wire:
             places = [bytes(row).rstrip(b"\0").decode(errors="replace") for row in labels]
             if _THE_END in places and label != _THE_END:
                 raise JOB.fail(f"Rank {places.index(_THE_END)} has ended while rank {self.rank} is in {label}.")
+            if TERMINATING in places:
+                raise Terminated
             raise CommunicationError(_out_of_step(places))
         return rows[:, _LABEL_BYTES : _LABEL_BYTES + len(data)].copy()
 

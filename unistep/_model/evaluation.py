@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from unistep._model import weights
+from unistep._model.evaluation_mode import EvaluationMode
 from unistep._model.feed import NO_BATCH, Feed
 from unistep._model.lending import any_batch
 from unistep._model.network import Batch, Network
@@ -18,14 +19,14 @@ _LABEL = "an evaluation"
 def evaluate(
     network: Network, tally: Tally, feed: Feed, averaged: bool, after_batch: Callable[[Tally], None] | None = None
 ) -> dict[str, float]:
-    """The ranks go in step, so that Ctrl-C finds them all at one batch.
+    """The ranks go in step, so that a signal finds them all at one batch.
 
     A forward pass can need every rank, as with FSDP2. So one that has run out repeats a batch while it waits.
     """
     read, team = network.reader(feed.label), network.team
     shards = team.data_comm.gather(team.comm.rank) if team.data_comm.size > 1 else [team.comm.rank]
-    with tally.set_aside(), network.evaluating(averaged):
-        with team.together(_LABEL):
+    with EvaluationMode(network, averaged) as mode, tally.set_aside():
+        with team.together(_LABEL), mode.loading(), team.loading():
             given, rest = feed.open()
         feed.require_any(team.gather(_LABEL, given is not NO_BATCH))
         batch = read(any_batch(network, given))
@@ -37,11 +38,13 @@ def evaluate(
                 weight = NO_WEIGHT
             else:
                 tally.measure(batch, weight, loss, output)
-                if (given := next(rest, NO_BATCH)) is not NO_BATCH:
+                with mode.loading():
+                    given = team.next(rest)
+                if given is not NO_BATCH:
                     batch = read(given)
             del output
             words = team.roll_call(_LABEL, Word(is_full=tally.is_full, has_more=given is not NO_BATCH))
-            team.raise_if_interrupted()
+            mode.between_batches(in_step=True)
             losses = team.gather(_LABEL, (weight.numbers(), list(map(tuple, weight.parts)), loss))
             for numbers, parts, loss in map(losses.__getitem__, shards):
                 tally.count(BatchWeight.from_numbers(numbers, parts), loss)

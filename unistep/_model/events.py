@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
 
 from unistep._model.folders import with_folder
 from unistep._model.run import Callback, Run
@@ -14,48 +14,90 @@ _BETWEEN_BATCHES = ("on_epoch_begin", "on_batch_end", "on_epoch_end")
 
 
 class Events:
+    """The caller holds the step's lock, and signals back."""
+
     def __init__(self, run: Run, callbacks: Mapping[str, Callback]) -> None:
         self._run, self._callbacks, self._team = run, callbacks, run.model._network.team
-        self._has_stopped = False
+        self._progress, self._lock = run._progress, run.model._network.lock
+        self.has_stopped = False  # On all ranks.
 
-    @property
-    def stopping(self) -> bool:
-        """`run.stop()` can come at any moment, from a signal or a thread, and other ranks must hear of it first."""
-        return self._run.stopping if self._team.is_alone else self._has_stopped
+    def announce(self, event: str) -> None:
+        """The run has reached an event. Until `deliver` is through, a checkpoint says who has yet to see it."""
+        self._progress.event, self._progress.untold = event, list(self._callbacks)
 
-    def tell(self, event: str, *more: Any) -> None:
+    def deliver(self) -> None:
+        event, untold = self._progress.event, self._progress.untold
+        untold[:] = [key for key in self._callbacks if key in untold]
+        self.tell(event, (untold.pop(0) for _ in range(len(untold))))
+
+    def resume(self) -> None:
+        """Begin again, and finish the event in which the run was saved."""
+        run, progress = self._run, self._progress
+
+        def begun() -> Iterator[str]:
+            for key in self._callbacks:
+                run.resumed = not (progress.event == "on_train_begin" and key in progress.untold)
+                if not run.resumed:
+                    progress.untold.remove(key)
+                yield key
+            run.resumed = True
+
+        self.tell("on_train_begin", begun())
+        if any(self._team.gather("a resume", progress.event in _BETWEEN_BATCHES and bool(progress.untold))):
+            self.deliver()
+
+    def tell(self, event: str, keys: Iterable[str] | None = None) -> None:
         """It costs one roll call, unless something has been asked for."""
-        run, team, tally = self._run, self._team, self._run.model._tally
         asked: dict[str, list[Path]] = {}
         try:
-            self._call(event, asked, *more)
+            self._call(event, self._callbacks if keys is None else keys, asked)
         except Exception as error:
-            team.call_off(event, error)
+            self._team.call_off(event, error)
             raise
-        words = team.roll_call(event, Word(run.stopping, any(asked.values()), tally.is_full))
+        self._agree(event, asked)
+        if event != "on_interrupt" and self._team.has_signals:
+            self._team.handle_signals()
+            self._agree(event, {})
+
+    @property
+    def has_requests(self) -> bool:
+        """Whether a handler or a thread has asked for something since the last event. Ranks wait for the next."""
+        run = self._run
+        return self._team.is_alone and bool(run._saves or (run.stopping and not self.has_stopped))
+
+    def grant_requests(self) -> None:
+        self._agree(self._progress.event, {})
+
+    def _agree(self, event: str, asked: dict[str, list[Path]]) -> None:
+        run, tally = self._run, self._run.model._tally
+        self._collect("", asked)
+        words = self._team.roll_call(event, Word(run.stopping, any(asked.values()), tally.is_full))
         if any(word.is_full for word in words):
             tally.exchange()
-        if is_news := any(word.stops for word in words) and not self._has_stopped:
-            self._has_stopped = True
+        if is_news := any(word.stops for word in words) and not self.has_stopped:
+            self.has_stopped = True
             run.stop()
-            if event in _BETWEEN_BATCHES and not team.is_alone:
-                self._call("_on_stop", asked)
+            if event in _BETWEEN_BATCHES:
+                self._call("_on_stop", self._callbacks, asked)
         if is_news or any(word.saves for word in words):
             self._save(asked)
-        if event != "on_interrupt":
-            team.raise_if_interrupted()
 
-    def _call(self, event: str, asked: dict[str, list[Path]], *more: Any) -> None:
-        saves = self._run._saves
-        for key, callback in self._callbacks.items():
+    def _call(self, event: str, keys: Iterable[str], asked: dict[str, list[Path]]) -> None:
+        more = [MappingProxyType(self._progress.history._rows[-1])] if event == "on_epoch_end" else []
+        for key in keys:
             try:
-                getattr(callback, event)(self._run, *more)
+                self._lock.users_code = [f"{key}.{event}"]
+                getattr(self._callbacks[key], event)(self._run, *more)
             except KeyboardInterrupt:
                 if not self._team.takes_interrupt():
                     raise
             finally:
-                while saves:
-                    asked.setdefault(key, []).append(saves.pop(0))
+                self._lock.users_code = None
+                self._collect(key, asked)
+
+    def _collect(self, key: str, asked: dict[str, list[Path]]) -> None:
+        while self._run._saves:
+            asked.setdefault(key, []).append(self._run._saves.pop(0))
 
     def _save(self, asked: dict[str, list[Path]]) -> None:
         """A callback that asks on several ranks gets the first one's files, though a path may hold a rank's clock."""

@@ -10,25 +10,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unistep import _networks
 from unistep._interrupts import Uninterrupted
-from unistep.backends._backend import Backend, RandomSource
+from unistep._steps.objective import Objective
+from unistep.backends._backend import RandomSource
 from unistep.backends._tensors import Array
 
 RandomState: TypeAlias = dict[str, Any]
 
 
 class Generators:
-    def __init__(self, backend: Backend, function: object, others: Mapping[str, RandomSource] | None = None) -> None:
-        self._backend, self._function, self._others = backend, function, dict(others or {})
+    def __init__(self, objective: Objective, others: Mapping[str, RandomSource] | None = None) -> None:
+        self._objective, self._others = objective, dict(others or {})
         self.find()
 
     def find(self) -> None:
         """Look again, since a layer can make a generator in its first call."""
-        modules = _networks.modules_of(self._backend, self._function)
         self._sources: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
             **self._others,
-            **self._backend.random_sources(modules),
+            **self._objective.backend.random_sources(self._objective.used_modules()),
             # These are read before every batch, so they stay in their own form, which is the quickest.
             "numpy": (functools.partial(np.random.get_state, legacy=False), np.random.set_state),
             "python": (random.getstate, random.setstate),  # Last: making a framework's generator can draw from it.

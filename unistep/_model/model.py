@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from unistep import _checks
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
+from unistep._errors import CheckpointError, InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
+from unistep._interrupts import Abortable, Terminable, Uninterrupted
 from unistep._model import evaluation, prediction, progress, weights
 from unistep._model.destinations import Destination, require_apart
 from unistep._model.feed import Feed
@@ -54,7 +58,9 @@ class Model:
         self._tally = Tally(self._network, meters)
         if optimizer is None and not self._network.team.is_alone:
             weights.share(self._network)
-        self._progress, self._is_training = Progress(), False
+        self._progress = Progress()
+        self._trainer: int | None = None  # The thread that is in `train`.
+        self._not_loaded: Path | None = None  # The checkpoint of a resume that has failed.
         self._callbacks: dict[str, Callback] = {}
         self._generators: Generators | None = None
 
@@ -106,53 +112,50 @@ class Model:
             averaged: Evaluate the averaged weights, if the step or the optimizer keeps any.
             verbose: False prints nothing.
         """
-        step, team = self.step, self._network.team
-        if self._is_training:
+        step, team, lock = self.step, self._network.team, self._network.lock
+        if self._trainer is not None:
             raise UnsupportedError("This Model is training already. A callback cannot call train().")
-        with team.deferring_interrupts("train()"):
-            with team.together("train()"):
-                n_epoch, averaged = _checks.integer("n_epoch", n_epoch), _checks.flag("averaged", averaged)
-                if not isinstance(resume, str | os.PathLike | bool | None):
-                    raise InvalidTypeError(f"resume must be a checkpoint's path or True, not {type_name(resume)}.")
-                report, keyed = Report(team, n_epoch, verbose, print_train_batch, print_freq), by_key(callbacks)
-                feed = self._feed("train_dataset", train_dataset)
-                is_tested = test_dataset is not None and test_dataset is not False
-                test_feed = self._feed("test_dataset", test_dataset) if is_tested else None
-                path = None if isinstance(resume, bool | None) else as_path(resume)
-                saved = progress.read(step, team, path) if path is not None else self._saved() if resume else None
-                names = ["loss", *(meter.name for meter in self._tally.meters)]
-                names = ["epoch", *names, *(f"val_{name}" for name in names if is_tested), "lr", "nonfinite", "seconds"]
-                begun = saved.progress if saved else Progress()
-                run = Run(self, begun, n_epoch, names, saved is not None, averaged)
-                may_test = _check_run(run, feed, test_feed, list(keyed.values()))
-            facts = {"n_epoch": n_epoch, "resume": "a path" if path else bool(resume), "test_dataset": is_tested}
-            team.require_alike("train()", facts | {"averaged": averaged} | self._tally.facts())
-            own = feed.length(), test_feed.length() if test_feed else None, may_test
-            lengths, test_lengths, may_tests = zip(*team.gather("train()", own), strict=True)
-            (test_feed or feed).require_any(may_tests)
-            of_loaders = of_loader("train", train_dataset) | of_loader("test", test_dataset)
-            generators, rest = Generators(self._network.backend, self._network.function, of_loaders), None
-            try:
-                self._is_training = True
-                with report:
-                    if saved is not None:
-                        with team.together("a resume"):
-                            rest = take_up(self, saved, path, feed, keyed, generators, report.say)
-                        report.say(f"Resuming after {run.epoch} epochs and {run.batch} batches")
-                    loop = Loop(run, keyed, feed, test_feed, generators, report)
-                    if saved is None:
-                        self._start(loop, begun, keyed, generators)
-                    else:
-                        loop.begin()
-                    loop.finish(rest, _longest(lengths), _longest(test_lengths))
-            finally:
-                self._is_training = False
+        with team.deferring_signals("train()"), contextlib.ExitStack() as ending:
+            ending.callback(setattr, self, "_trainer", None)
+            with Abortable(), lock:  # Until a resumed run is in place, there is nothing to save.
+                self._trainer = threading.get_ident()
+                with team.together("train()"):
+                    if not isinstance(resume, str | os.PathLike | bool | None):
+                        raise InvalidTypeError(f"resume must be a checkpoint's path or True, not {type_name(resume)}.")
+                    path = self._not_loaded = None if isinstance(resume, bool | None) else as_path(resume)
+                    n_epoch, averaged = _checks.integer("n_epoch", n_epoch), _checks.flag("averaged", averaged)
+                    report, keyed = Report(team, n_epoch, verbose, print_train_batch, print_freq), by_key(callbacks)
+                    feed = self._feed("train_dataset", train_dataset)
+                    is_tested = test_dataset is not None and test_dataset is not False
+                    test_feed = self._feed("test_dataset", test_dataset) if is_tested else None
+                    saved = progress.read(step, team, path) if path is not None else self._saved() if resume else None
+                    begun = saved.progress if saved else Progress()
+                    run = Run(self, begun, n_epoch, self._names(is_tested), saved is not None, averaged)
+                    may_test = _check_run(run, feed, test_feed, list(keyed.values()))
+                facts = {"n_epoch": n_epoch, "resume": "a path" if path else bool(resume), "test_dataset": is_tested}
+                team.require_alike("train()", facts | {"averaged": averaged} | self._tally.facts())
+                saves = any(callback._saves_on_interrupt for callback in keyed.values())
+                own = feed.length(), test_feed.length() if test_feed else None, may_test, saves
+                lengths, test_lengths, may_tests, savers = zip(*team.gather("train()", own), strict=True)
+                (test_feed or feed).require_any(may_tests)
+                of_loaders = of_loader("train", train_dataset) | of_loader("test", test_dataset)
+                generators, rest = Generators(step._objective, of_loaders), None
+                ending.enter_context(report)
+                if saved is not None:
+                    with team.together("a resume"):
+                        rest = take_up(self, saved, path, feed, keyed, generators, report.say)
+                    report.say(f"Resuming after {run.epoch} epochs and {run.batch} batches")
+            loop = Loop(run, keyed, feed, test_feed, generators, report)
+            with Terminable() if any(savers) else contextlib.nullcontext(), ending.pop_all():
+                if saved is None:
+                    self._start(loop, begun, keyed, generators)
+                loop.finish(rest, _longest(lengths), _longest(test_lengths))
         return History(self.history.rows)
 
     def eval(self, test_dataset: Any, *, averaged: bool = True) -> dict[str, float]:
         """The loss and the metrics over all the batches, of all ranks, in evaluation mode."""
         team = self._network.team
-        with team.deferring_interrupts("eval()"):
+        with team.deferring_signals("eval()"):
             with team.together("eval()"):
                 feed, averaged = self._feed("test_dataset", test_dataset), _checks.flag("averaged", averaged)
             team.require_alike("eval()", {"averaged": averaged} | self._tally.facts())
@@ -167,21 +170,30 @@ class Model:
         return prediction.predict(self._network, data, batch_size, _checks.flag("averaged", averaged))
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Write the latest run, as far as it has come, for `train(..., resume=path)`."""
-        generators = self._generators or Generators(self._network.backend, self._network.function)
+        """Write the latest run, as far as it has come, for `train(..., resume=path)`.
+
+        A callback, a signal's handler or another thread can call it. A thread waits for the batch that is under way.
+        """
         step, team = self.step, self._network.team
-        with team.deferring_interrupts("save_checkpoint()"):
+        if not team.is_alone and self._trainer not in (None, threading.get_ident()):
+            raise UnsupportedError("Another thread cannot save a run on several ranks. Have it call run.save(path).")
+        with team.deferring_signals("save_checkpoint()"), step._between_calls("be saved"):
             with team.together("save_checkpoint()"):
                 target = as_path(path)
+                if self._not_loaded and target.exists() and target.resolve() == self._not_loaded.resolve():
+                    raise CheckpointError(
+                        f"train() did not get as far as loading {target}, and this save would put another run in its "
+                        "place. Save to another path."
+                    )
             self._tally.exchange()
-            progress.save(step, team, target, self._saved, generators)
+            progress.save(step, team, target, self._saved, self._generators or Generators(step._objective))
 
     def save_weights(
         self, file_path: str | os.PathLike[str], format: str | None = None, *, averaged: bool = True
     ) -> None:
         """Write the weights and buffers that `eval` would use to a safetensors file, whole or not at all."""
         weights.check_format(format, as_path(file_path))
-        with self._network.team.deferring_interrupts("save_weights()"):
+        with self._network.team.deferring_signals("save_weights()"), self._between_calls("be saved"):
             weights.save(self._network, as_path(file_path), _checks.flag("averaged", averaged))
 
     def load_weights(
@@ -205,26 +217,35 @@ class Model:
             raise InvalidValueError(f"in_order=True means match='order', and match is {match!r}. Pass one of them.")
         usual = "order" if in_order else "name"
         fit = Fit(usual if match is None else match, mapping, skip=_checks.flag("skip", skip))
-        with self._network.team.deferring_interrupts("load_weights()"):
+        with self._network.team.deferring_signals("load_weights()"), self._between_calls("be loaded"):
             return weights.load(self._network, as_path(file_path), fit)
 
     def _feed(self, label: str, source: Any) -> Feed:
         return Feed(label, source, is_shard=not self._network.team.is_alone)
 
+    def _names(self, is_tested: bool) -> list[str]:
+        names = ["loss", *(meter.name for meter in self._tally.meters)]
+        return ["epoch", *names, *(f"val_{name}" for name in names if is_tested), "lr", "nonfinite", "seconds"]
+
+    def _between_calls(self, what: str) -> contextlib.AbstractContextManager[None]:
+        step = self._network.step
+        return self._network.lock.at_rest(what) if step is None else step._between_calls(what)
+
     def _saved(self) -> Saved:
         states = progress.states_of(self._callbacks)
-        return Saved(self._progress, self._tally.state(), states)
+        return Saved(self._progress, self._tally.state_of_training(), states)
 
     def _start(self, loop: Loop, begun: Progress, callbacks: dict[str, Callback], generators: Generators) -> None:
         """If a callback refuses the new run, the last one is still there to be saved or resumed."""
         before = self._progress, self._callbacks, self._generators
-        try:
-            self._progress, self._callbacks, self._generators = begun, callbacks, generators
-            loop.begin()
-        except BaseException:
-            self._progress, self._callbacks, self._generators = before
-            raise
-        self.step.flush()  # An abandoned run's open window would put every later window out of line.
+        with Uninterrupted(insistent=True), self._network.lock:
+            try:
+                self._progress, self._callbacks, self._generators = begun, callbacks, generators
+                loop.begin()
+            except BaseException:
+                self._progress, self._callbacks, self._generators = before
+                raise
+            self.step.flush()  # An abandoned run's open window would put every later window out of line.
 
 
 def _check_run(run: Run, feed: Feed, test_feed: Feed | None, callbacks: list[Callback]) -> bool:

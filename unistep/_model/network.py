@@ -15,7 +15,6 @@ from unistep import _networks
 from unistep._communication.communicator import check_communicator
 from unistep._communication.division import Division, joined
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
-from unistep._interrupts import Uninterrupted
 from unistep._model import with_output
 from unistep._model.team import Readers, Team
 from unistep._model.with_output import LABEL_KEYS
@@ -24,6 +23,7 @@ from unistep._scores import on_host
 from unistep._steps.inputs import as_tensors
 from unistep._steps.parallel.pipelines import Divided
 from unistep._steps.parallel.ranks import Ranks
+from unistep._steps.state_lock import StateLock
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import BatchWeight
@@ -82,6 +82,7 @@ class Network:
         else:
             self.step = TrainOneStep(self.function, optimizer, has_aux=self._has_aux, **options)
             self.weigher, self.team = self.step._weigher, Team(self.step._ranks)
+        self.lock = StateLock() if self.step is None else self.step._lock
         self.weigher.is_needed = True
         # Evaluation mode can give another loss, so what is remembered of compiled code is kept apart.
         self._evaluation_weigher = copy.copy(self.weigher)
@@ -197,21 +198,16 @@ class Network:
 
     @contextlib.contextmanager
     def evaluating(self, averaged: bool) -> Iterator[Callable[..., Any]]:
-        """Yields what to call in the backbone's place. Ctrl-C cannot leave modes or weights half put back."""
-        function, backend, stack = self.function, self.backend, contextlib.ExitStack()
-        try:
-            with Uninterrupted():
-                stack.enter_context(self.averaged(averaged))
-                root = called = _networks.root(function)
-                for module in _networks.modules_of(backend, function).values():
-                    stand_in = stack.enter_context(backend.predicting(module))
-                    called = stand_in if module is root else called
-                stack.callback(setattr, function, "_stand_in", function._stand_in)
-                function._stand_in = None if called is root else called
+        """Yields what to call in the backbone's place."""
+        function, backend = self.function, self.backend
+        with self.averaged(averaged), contextlib.ExitStack() as stack:
+            root = called = _networks.root(function)
+            for module in _networks.modules_of(backend, function).values():
+                stand_in = stack.enter_context(backend.predicting(module))
+                called = stand_in if module is root else called
+            stack.callback(setattr, function, "_stand_in", function._stand_in)
+            function._stand_in = None if called is root else called
             yield called if function.backbone_network is root else function.backbone_network  # type: ignore[misc]
-        finally:
-            with Uninterrupted():
-                stack.close()
 
 
 def host_copy(nest: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from unistep import _checks, _nests
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._model.evaluation_mode import EvaluationMode
 from unistep._model.feed import Feed, is_one_batch
 from unistep._model.network import Batch, Network, forward_of
 from unistep._model.with_output import LABEL_KEYS, taken_apart
@@ -25,9 +26,10 @@ def predict(network: Network, data: Any, batch_size: int | None, averaged: bool)
     else:
         batches = [data] if _is_one_batch(data) else Feed("data", data)
     read, outputs = network.reader("data", labelled=False), []
-    with network.evaluating(averaged) as call:
+    with EvaluationMode(network, averaged) as mode:
         for batch in batches:
-            outputs.append(_copied(_output(network, call, read(batch))))
+            outputs.append(_copied(_output(network, mode.call, read(batch))))
+            mode.between_batches(in_step=False)
     # transformers' collators pad each batch to its own longest sequence.
     return _joined(outputs, pads=isinstance(network.function._adapter, pretrained.Adapter))
 

@@ -48,6 +48,10 @@ class Progress:
     random_at_pass: RandomState = dataclasses.field(default_factory=dict)  # As the last one started.
     # The state to go on from, if the generators have moved past it or may have.
     random: RandomState | None = None
+    last: tuple[Any, ...] | None = None  # The step's report of the latest batch.
+    # The latest event, and the callbacks that have yet to see it: one can save, or raise, before their turn.
+    event: str = ""
+    untold: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def pass_is_open(self) -> bool:
@@ -86,8 +90,7 @@ def save(step: TrainOneStep, team: Team, path: Path, of_run: Callable[[], Saved]
     run = {"version": _VERSION, "ranks": _counts(team), "progress": fields, "tally": tally, "callbacks": callbacks}
     if not team.leads:
         arrays[_RECORD] = np.frombuffer(json.dumps(run | {"alike": alike}).encode(), np.uint8)
-    with generators.set_to(random):
-        saving.save(step, path, {_KEY: run}, arrays)
+    saving.save(step, path, {_KEY: run}, arrays, random)
 
 
 def read(step: TrainOneStep, team: Team, path: Path) -> Saved:

@@ -14,6 +14,7 @@ from unistep._model.generators import Generators
 from unistep._model.progress import Saved
 from unistep._model.replay import replay
 from unistep._model.run import Callback
+from unistep._steps.updating import StepReport
 
 if TYPE_CHECKING:
     from unistep._model.model import Model
@@ -45,6 +46,7 @@ def take_up(
         with Uninterrupted(), generators.set_to({}):
             if path is not None:
                 model.step.load(path)
+                model.step._last, model._not_loaded = StepReport(*progress.last) if progress.last else None, None
                 progress.random = generators.read() | (progress.random or {})
             model._progress, model._callbacks, model._generators, is_loaded = progress, callbacks, generators, True
             for key in callbacks.keys() & saved.callbacks.keys():

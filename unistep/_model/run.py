@@ -87,10 +87,11 @@ class Run:
 
 
 class Callback:
-    """Override the events that you need. Ctrl-C waits for them, unless it is pressed twice."""
+    """Override the events that you need. Signals wait for them, except for a second Ctrl-C."""
 
     _turn: int = 0  # Those with a higher one are called later, wherever they are in the list.
     _leaves_schedules_alone: ClassVar[bool] = False
+    _saves_on_interrupt = False  # Which makes it worth handling SIGTERM.
 
     def on_train_begin(self, run: Run) -> None:
         """If `run.resumed`, `load_state_dict` has been called."""
@@ -108,7 +109,7 @@ class Callback:
         """After the last epoch, or after `run.stop()`."""
 
     def on_interrupt(self, run: Run) -> None:
-        """After Ctrl-C, in the place of `on_train_end`. The `KeyboardInterrupt` then goes on to the caller."""
+        """In the place of `on_train_end`, after Ctrl-C or, beside a `Checkpoint`, SIGTERM. That then takes effect."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint should hold: numbers, text and NumPy arrays, in lists and dicts."""

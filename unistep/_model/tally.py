@@ -40,6 +40,7 @@ class Tally:
         self._scorer = Scorer(network)
         self.nonfinite = self._held_bytes = 0
         self._tried: set[str] = set()
+        self._set_aside: list[dict[str, Any]] = []
 
     def facts(self) -> dict[str, Any]:
         """What must be alike on all ranks."""
@@ -128,14 +129,20 @@ class Tally:
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
         """A context for another pass. The metrics are the user's objects, so one set serves every pass."""
-        state, held = self.state(), (self._held, self._held_bytes)
+        self.exchange()
+        depth = len(self._set_aside)
         try:
+            self._set_aside.append(self.state())
             self.reset()
             yield
         finally:
-            with Uninterrupted():
-                self.load_state(state)
-                self._held, self._held_bytes = held
+            with Uninterrupted(), self._network.lock:
+                while len(self._set_aside) > depth:
+                    self.load_state(self._set_aside.pop())
+
+    def state_of_training(self) -> dict[str, Any]:
+        """For a checkpoint, which can be saved between an evaluation's batches."""
+        return self._set_aside[0] if self._set_aside else self.state()
 
     def _update(self, meters: Sequence[Meter], scored: Scored) -> None:
         for meter in meters:

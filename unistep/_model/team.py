@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import signal
-import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from unistep._checkpoint import across_ranks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
+from unistep._communication.wire import TERMINATING
 from unistep._errors import CommunicationError, InvalidValueError, OtherRankError
-from unistep._interrupts import Uninterrupted
+from unistep._interrupts import Collective, Terminated, is_terminating
+from unistep._model.feed import NO_BATCH
 from unistep._steps.parallel.ranks import Ranks
 from unistep.backends._backend import Backend, Module
 from unistep.backends._tensors import Tensor
 
-# A terminal and a launcher can both pass on one press of Ctrl-C.
-_SECONDS_A_PRESS = 1.0
+_A_SIGNAL = "a signal's handler"
 
 
 class Word(NamedTuple):
@@ -66,9 +65,9 @@ class Team:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.comm, self.data_comm = ranks, ranks.comm, ranks.data_comm
         self.is_alone, self.leads = self.comm.size == 1, self.comm.rank == 0
-        self._is_interrupted = False  # All ranks have heard of a Ctrl-C.
-        self._pressed_at: float | None = None
-        self._depth, self.is_breaking_away = 0, False
+        self._block, self._depth = Collective(), 0
+        self._signals = 0  # Those that all ranks have heard of, as bits.
+        self._has_raised = self._is_interrupted = False  # A callback's KeyboardInterrupt: here, and known to all.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Team, (self.ranks,)
@@ -109,19 +108,16 @@ class Team:
             self._meet(label, Word(), error)
 
     def _meet(self, label: str, word: Word, error: Exception | None) -> list[Word]:
-        rows = self.comm._wire.meet(label, error is not None, self._pressed_at is not None, *word)
+        rows = self.comm._wire.meet(label, error is not None, self._has_raised, self._block.waiting(), *word)
         if rows[:, 0].any():
             self.comm._wire._share_failure(label, error)
         self._is_interrupted |= bool(rows[:, 1].any())
-        return [Word(*row) for row in rows[:, 2:].tolist()]
-
-    def uninterrupted(self) -> contextlib.AbstractContextManager[None]:
-        """A block that only a second Ctrl-C gives up. With other ranks, all of `deferring_interrupts` is one."""
-        return Uninterrupted(insistent=True) if self.is_alone else contextlib.nullcontext()
+        self._signals |= int(np.bitwise_or.reduce(rows[:, 2].astype(int)))
+        return [Word(*row) for row in rows[:, 3:].tolist()]
 
     @contextlib.contextmanager
-    def deferring_interrupts(self, label: str) -> Iterator[None]:
-        """In this block Ctrl-C goes to the next roll call, after which `raise_if_interrupted` raises on all ranks."""
+    def deferring_signals(self, label: str) -> Iterator[None]:
+        """In this block a signal goes to the next roll call, after which `handle_signals` runs it on all ranks."""
         self._depth += 1
         try:
             with contextlib.nullcontext() if self.is_alone or self._depth > 1 else self._deferring(label):
@@ -131,41 +127,59 @@ class Team:
 
     @contextlib.contextmanager
     def _deferring(self, label: str) -> Iterator[None]:
-        handler: Any = signal.getsignal(signal.SIGINT)
-        can_handle = threading.current_thread() is threading.main_thread() and callable(handler)
-
-        def defer(number: int, frame: FrameType | None) -> None:
-            try:
-                handler(number, frame)
-            except KeyboardInterrupt:
-                if not self.takes_interrupt():
-                    raise
-
-        self.is_breaking_away = False
-        try:
-            if can_handle:
-                signal.signal(signal.SIGINT, defer)
+        self._block, self._signals, self._has_raised, self._is_interrupted = Collective(), 0, False, False
+        with self._block:
             yield
             self.roll_call(f"the end of {label}", Word())
-        finally:
-            if can_handle:
-                signal.signal(signal.SIGINT, handler)
-            is_owed = self._is_interrupted or self._pressed_at is not None
-            self._is_interrupted, self._pressed_at = False, None
-        if is_owed:
-            raise KeyboardInterrupt
+            self.handle_signals()
+
+    @property
+    def is_breaking_away(self) -> bool:
+        """Whether a second Ctrl-C has come, after which this rank waits for no other."""
+        return self._block.is_breaking_away
 
     def takes_interrupt(self) -> bool:
-        """Whether a `KeyboardInterrupt` will wait for the other ranks. A second one is the way out of a hang."""
-        if self._pressed_at is None and not self.is_alone:
-            self._pressed_at = time.monotonic()
-        elif self._pressed_at is not None and time.monotonic() - self._pressed_at > _SECONDS_A_PRESS:
-            self.is_breaking_away = True
-        return not (self.is_alone or self.is_breaking_away)
+        """Whether a callback's `KeyboardInterrupt` will wait for the other ranks."""
+        self._has_raised = not (self.is_alone or self.is_breaking_away)
+        return self._has_raised
 
-    def raise_if_interrupted(self) -> None:
-        if self._is_interrupted and self._depth == 1:  # Ctrl-C waits for a callback that evaluates.
-            raise KeyboardInterrupt
+    @property
+    def has_signals(self) -> bool:
+        """Whether `handle_signals` has work. Signals wait for a callback that evaluates."""
+        return bool(self._signals or self._is_interrupted) and self._depth == 1
+
+    def handle_signals(self) -> None:
+        """Run the handlers on all ranks, where they can save together. If one raises, all ranks do."""
+        if not self.has_signals:
+            return
+        end: BaseException | None = KeyboardInterrupt() if self._is_interrupted else None
+        with self.together(_A_SIGNAL):
+            try:
+                self._block.run(self._signals)
+            except BaseException as error:
+                if isinstance(error, Exception) or self.is_breaking_away:
+                    raise
+                end = error
+            finally:
+                self._signals, self._has_raised, self._is_interrupted = 0, False, False
+        if ends := [each for each in self.gather(_A_SIGNAL, end) if each is not None]:
+            raise end or ends[0]
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Round a loader, which fails if SIGTERM has ended its workers. The run can still be saved."""
+        try:
+            yield
+        except Exception:
+            if not is_terminating():
+                raise
+            if not self.is_alone:
+                self.comm._wire.meet(TERMINATING)
+            raise Terminated from None
+
+    def next(self, batches: Iterator[Any]) -> Any:
+        with self.loading():
+            return next(batches, NO_BATCH)
 
 
 def _is_a_breakdown(error: Exception) -> bool:

@@ -44,13 +44,19 @@ def _names_in_optimizer(step: TrainOneStep, model: ModelTensors) -> dict[str, st
     return {name: members[key] for name, info in model.weights.items() if (key := identity(info.weight)) in members}
 
 
-def save(step: TrainOneStep, path: Path, extra: object, arrays: Mapping[str, Array]) -> None:
-    """`arrays` are further tensors, for a training loop's own state. Each rank saves its own."""
+def save(
+    step: TrainOneStep,
+    path: Path,
+    extra: object,
+    arrays: Mapping[str, Array] | None = None,
+    random: Mapping[str, Any] | None = None,
+) -> None:
+    """A training loop gives `arrays` of its own, and the `random` state to go on from. Each rank saves its own."""
     ranks, objective = step._ranks, step._objective
 
     def own() -> dict[str, Source]:
-        generators = random_state.sources(objective.backend, objective.used_modules())
-        return generators | {name: Source.of(array) for name, array in arrays.items()}
+        generators = random_state.sources(objective.backend, objective.used_modules(), random or {})
+        return generators | {name: Source.of(array) for name, array in (arrays or {}).items()}
 
     with contextlib.ExitStack() as held:
         with ranks.together(SAVING):

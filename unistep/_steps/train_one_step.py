@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import is_
 from typing import Any, Literal, SupportsIndex
@@ -27,6 +28,7 @@ from unistep._steps.observer import Observer
 from unistep._steps.parallel import choice
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.passes import CompileChoice
+from unistep._steps.state_lock import StateLock
 from unistep._steps.updating import StepReport
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
@@ -38,6 +40,7 @@ from unistep.optimizers._base import Optimizer, check_clip
 
 _DEFAULT_CLIP = ClipByGlobalNorm(0.1)
 _ALONE = BatchWeight(1.0, 1.0, 1.0), BatchWeight(1.0, 1.0, 1.0, is_sum=True)  # Of a batch that meets no other.
+_STEPS: weakref.WeakValueDictionary[int, TrainOneStep] = weakref.WeakValueDictionary()
 
 
 class TrainOneStep:
@@ -68,7 +71,7 @@ class TrainOneStep:
         shard_state: Each rank keeps and updates only its share of the optimizer's state.
 
     If a gradient is not finite or the call raises, the model's normalisation statistics are put back too.
-    Ctrl-C leaves all of a call's effects or none.
+    A signal's handler, or another thread's `save`, waits for the end of a call.
     """
 
     __slots__ = (
@@ -79,6 +82,7 @@ class TrainOneStep:
         "_clip",
         "_ema",
         "_last",
+        "_lock",
         "_lookahead",
         "_loss_scale",
         "_objective",
@@ -135,7 +139,7 @@ class TrainOneStep:
         self._bound: Sequence[Tensor] = ()
         self._bound_models = objective.used.trained
         self._averaged = False
-        self._observer = Observer()
+        self._observer, self._lock = Observer(), StateLock()
         self._check_ready()
         if objective.is_built():
             self._bind(objective.weights())
@@ -176,10 +180,16 @@ class TrainOneStep:
         return self._passes.choice
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_ready()
-        self._objective.used.refresh((*args, *kwargs.values()))
-        with self._objective.unfolded():
-            return self._call(args, kwargs)
+        with Uninterrupted(insistent=True), (lock := self._lock):
+            outer = lock.activity
+            try:
+                lock.activity = "a call of the step"
+                self._check_ready()
+                self._objective.used.refresh((*args, *kwargs.values()))
+                with self._objective.unfolded():
+                    return self._call(args, kwargs)
+            finally:
+                lock.activity = outer
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         objective, window, ranks, ahead = self._objective, self._window, self._ranks, self._lookahead
@@ -216,28 +226,33 @@ class TrainOneStep:
 
         With `comm`, this rank first takes part in the others' updates until they have all called it too.
         """
-        self._check_ready()
-        updating.settle(self)
-        self._ranks.stand_by(self)
-        if not self._window.count:
-            return None
-        with Uninterrupted():
-            updating.update(self)
-        return self.last
+        with self._lock.changing("flush()"):
+            self._check_ready()
+            updating.settle(self)
+            self._ranks.stand_by(self)
+            if not self._window.count:
+                return None
+            with Uninterrupted():
+                updating.update(self)
+            return self.last
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Inside this block weights and buffers hold their moving averages. Leaving it restores them bit for bit."""
         if self._ema is None:
             raise UnsupportedError("This step keeps no average of the weights. Make it with ema=, such as 0.999.")
-        self._refuse_while_averaged("averaged_weights() cannot be entered again")
-        updating.settle(self)
-        self._averaged = True
+        block = contextlib.ExitStack()
         try:
-            with self._ema.swapped_in(self._objective.modules()):
-                yield
+            with self._lock.changing("averaged_weights()"):
+                self._refuse_while_averaged("averaged_weights() cannot be entered again")
+                updating.settle(self)
+                self._averaged = True
+                block.callback(setattr, self, "_averaged", False)
+                block.enter_context(self._ema.swapped_in(self._objective.modules()))
+            yield
         finally:
-            self._averaged = False
+            with self._lock.changing("averaged_weights()"):
+                block.close()
 
     def record(
         self, path: str | os.PathLike[str], *, max_bytes: int = 100_000_000
@@ -247,9 +262,10 @@ class TrainOneStep:
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Write all that the run needs to go on to one file, whole or not at all. `extra` is any JSON data."""
-        with self._ranks.together(SAVING):
-            target = as_path(path)
-        saving.save(self, target, extra, {})
+        with self._between_calls("be saved"):
+            with self._ranks.together(SAVING):
+                target = as_path(path)
+            saving.save(self, target, extra)
 
     def load(
         self,
@@ -268,9 +284,10 @@ class TrainOneStep:
                 to leave it out, a `unistep.porting.FeatureMap`, or a list of those.
             random_state: False leaves the random generators as they are.
         """
-        with self._ranks.together(LOADING):
-            checked = as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state)
-        return saving.load(self, *checked)
+        with self._between_calls("be loaded"):
+            with self._ranks.together(LOADING):
+                checked = as_path(path), Fit(match, mapping), _checks.flag("random_state", random_state)
+            return saving.load(self, *checked)
 
     def _told_weight(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchWeight | None:
         """A batch's weight, or None if only its loss can tell."""
@@ -321,13 +338,27 @@ class TrainOneStep:
             )
 
     @contextlib.contextmanager
+    def _between_calls(self, what: str) -> Iterator[None]:
+        """Waits until neither this step nor another that trains its models, as in a GAN, is in a call."""
+        with Uninterrupted(insistent=True), contextlib.ExitStack() as held:
+            with self._lock:
+                modules = self._objective.used_modules().values()
+                infos = (info for module in modules for info in self._objective.backend.weights(module))
+                weights = {*map(id, self._bound), *(id(info.weight) for info in infos)}
+            steps = [step for ref in _STEPS.valuerefs() if (step := ref()) is not None and step is not self]
+            others = [s for s in steps if s._optimizer is self._optimizer or not weights.isdisjoint(map(id, s._bound))]
+            for lock in sorted((step._lock for step in (self, *others)), key=id):
+                held.enter_context(lock.at_rest(what))
+            yield
+
+    @contextlib.contextmanager
     def _held_still(self, what: str) -> Iterator[None]:
         """For a save or a load: the optimizer knows all of the present weights, and no other thread updates."""
-        self._refuse_while_averaged(what)
-        updating.settle(self)
-        if weights := self._objective.weights():
-            self._bind(weights)
         with self._optimizer._planner.lock:
+            self._refuse_while_averaged(what)
+            updating.settle(self)
+            if weights := self._objective.weights():
+                self._bind(weights)
             yield
 
     def _model_tensors(self) -> ModelTensors:
@@ -346,6 +377,7 @@ class TrainOneStep:
             if self._ema is not None:
                 self._ema.shadows.track(infos)
             self._bound, self._bound_models = weights, models
+            _STEPS[id(self)] = self
 
 
 class TrainOneStepWithGradientClipping(TrainOneStep):

@@ -19,7 +19,7 @@ from unistep.callbacks._monitor import Monitor
 
 
 class Checkpoint(Callback):
-    """Saves the run for `train(..., resume=path)`: after every epoch by default, at its end, and on Ctrl-C.
+    """Saves the run for `train(..., resume=path)`: after every epoch by default, at its end, on Ctrl-C and SIGTERM.
 
     Args:
         path: `{epoch}` and `{batches}` in it stand for the numbers finished. Without them, each file replaces the
@@ -55,6 +55,7 @@ class Checkpoint(Callback):
         if best is None and mode is not None:
             raise InvalidValueError("Checkpoint: mode says which way `best` improves. Pass best, or leave mode out.")
         self._monitor = None if best is None else Monitor("Checkpoint", best, mode)
+        self._saves_on_interrupt = best is None
         if best is not None:
             self._turn = 1  # A checkpoint that knows of a new best must not be written before that best is.
         elif self._batches is None:
@@ -125,11 +126,12 @@ class CSVLog(Callback):
     def on_train_begin(self, run: Run) -> None:
         if run.rank:
             return
+        self._written = run.epoch
         self._names = list(dict.fromkeys([*run.names, *run.history]))
         self._write_anew(run)
 
     def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
-        if run.rank:
+        if run.rank or run.epoch <= self._written:  # A run that was saved in this event is told of it on resuming.
             return
         try:
             with open(self._path, "ab") as file:

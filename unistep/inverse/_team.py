@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import signal
-import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, TypeVar
@@ -12,6 +10,7 @@ from typing import Any, TypeVar
 from unistep._communication.communicator import Communicator, check_communicator
 from unistep._communication.wire import digest, ranks_text
 from unistep._errors import InvalidValueError
+from unistep._interrupts import SIGINT, in_place_of_default
 from unistep.backends._tensors import Array
 
 _LABEL = "minimize()"
@@ -37,18 +36,9 @@ class Team:
         self._wire = wire if self.size > 1 else None
         self.interrupted = self.asked_to_stop = False
 
-    @contextlib.contextmanager
-    def noting_ctrl_c(self) -> Iterator[None]:
+    def noting_ctrl_c(self) -> contextlib.AbstractContextManager[None]:
         """Ctrl-C only sets `interrupted`, so that no framework or exchange is cut short. A second one is raised."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if not (on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
-            yield
-            return
-        signal.signal(signal.SIGINT, self._note)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        return in_place_of_default(SIGINT, self._note)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -48,9 +48,9 @@ class AveragingOptimizer(Optimizer):
         return self
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
-        report = super().apply_gradients(grads_and_vars)
-        if report.updated and self._buffers is not None:
-            with Uninterrupted():
+        with Uninterrupted(insistent=True), self._planner.lock:
+            report = super().apply_gradients(grads_and_vars)
+            if report.updated and self._buffers is not None:
                 self._average_buffers(None)
         return report
 
@@ -82,7 +82,7 @@ class AveragingOptimizer(Optimizer):
         return state | {_BUFFERS: buffers} if buffers else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with self._planner.lock:
+        with Uninterrupted(insistent=True), self._planner.lock:
             self._refuse_while_averaged("state cannot be loaded")
             state = dict(require_keys("The state", state))
             buffers = {n: np.array(each) for n, each in require_keys(_BUFFERS, state.pop(_BUFFERS, {})).items()}

@@ -6,7 +6,6 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
@@ -33,7 +32,6 @@ from unistep.optimizers._unsettled import Unsettled, UpdateReport
 
 # A number or a schedule to the user; a traced scalar inside `update`.
 Rate: TypeAlias = Any
-_AS_IT_IS = nullcontext()
 _Self = TypeVar("_Self", bound="Optimizer")
 
 
@@ -132,7 +130,8 @@ class Optimizer(Configurable, abc.ABC):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
         """Update the weights in place from `(gradient, weight)` pairs. A None gradient leaves its weight alone."""
         grads, weights = _pairs.unzip(grads_and_vars)
-        return self._apply(grads, weights, writing=Uninterrupted(insistent=True))
+        with Uninterrupted(insistent=True):
+            return self._apply(grads, weights)
 
     def gradient(self, loss: Tensor, weights: Iterable[Tensor], grad_clip: Clip | None = None) -> Gradients:
         """The gradients of a computed loss, on torch and Paddle. Elsewhere use `unistep.WithGrad`."""
@@ -166,13 +165,13 @@ class Optimizer(Configurable, abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the run has changed, as dicts, numbers and NumPy arrays."""
-        with self._planner.lock:
+        with Uninterrupted(insistent=True), self._planner.lock:
             self._settle()
             return _state_dict.state_dict(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a `state_dict()`, whole or not at all. State waits for a weight that has not appeared yet."""
-        with self._planner.lock:
+        with Uninterrupted(insistent=True), self._planner.lock:
             self._settle()
             _state_dict.load_state_dict(self, state)
 
@@ -229,7 +228,6 @@ class Optimizer(Configurable, abc.ABC):
         note_wait: Callable[[str], None] | None = None,
         gate: Gate | None = None,
         before_write: Callable[[], None] | None = None,
-        writing: AbstractContextManager[None] = _AS_IT_IS,
         alarms: bool = True,
     ) -> UpdateReport:
         """One update. The other arguments are a step's.
@@ -239,9 +237,8 @@ class Optimizer(Configurable, abc.ABC):
 
         With `note_wait` the update is left in `_unsettled` if a device can decide it, and the report says nothing.
         `note_wait` hears of any wait for a device. `gate` is for a rule without state or guard, which it can stop.
-        `before_write` runs once the pairs have been checked, and stops the update by raising. The write and its
-        counting take place inside `writing`, for a caller that does not itself hold Ctrl-C back. A caller that
-        reports a skip itself turns `alarms` off.
+        `before_write` runs once the pairs have been checked, and stops the update by raising. A caller that
+        reports a skip itself turns `alarms` off. The caller holds signals back.
         """
         planner, guard = self._planner, self.on_nonfinite != "ignore"
         with planner.lock:
@@ -267,10 +264,8 @@ class Optimizer(Configurable, abc.ABC):
                         note_wait("its update could overflow on ordinary gradients, which the guard must look into")
                 if gate and not math.isfinite(gate.norm):
                     return UpdateReport(None, lr, False, True)
-            with writing:
-                applied, norm = plan.run(grads, settings, guard)
-                is_alarming = self._counted(applied, norm, may_overflow)
-            if is_alarming and alarms:
+            applied, norm = plan.run(grads, settings, guard)
+            if self._counted(applied, norm, may_overflow) and alarms:
                 cause = partial(cause_of_skip, plan.tensors, plan.tasks, grads, norm, planner.dividing is not None)
                 self._guard.raise_alarm(self.on_nonfinite, self.max_skips, cause)
         return UpdateReport(norm, lr, applied, not applied)

@@ -11,6 +11,7 @@ import mindspore
 from mindspore import nn
 
 from unistep._errors import UnsupportedError
+from unistep._interrupts import handlers
 from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._blocks import SpreadLayer
 from unistep.backends._layer_tree import LayerTreeBackend
@@ -30,6 +31,7 @@ class MindSporeBackend(LayerTreeBackend):
     def __init__(self) -> None:
         # Under NumPy 2 some operations, such as Embedding, raise SystemError if they are the first to run.
         mindspore.ops.ones(2) * 2
+        handlers.overrule(mindspore.__path__)  # Its first operation and each compilation turn Ctrl-C into SIGTERM.
 
     def is_module(self, thing: object) -> bool:
         return isinstance(thing, nn.Cell)

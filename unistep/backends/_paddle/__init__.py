@@ -10,6 +10,7 @@ from typing import Any
 
 import paddle
 
+from unistep._interrupts import handlers
 from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._layout import Layout
@@ -23,6 +24,9 @@ class PaddleBackend(LayerTreeBackend):
     name = "paddle"
     children = "_sub_layers"
     tensors = PaddleTensors()
+
+    def __init__(self) -> None:
+        handlers.overrule(paddle.__path__)  # Its import takes SIGTERM from a handler that the program has set before.
 
     def is_module(self, thing: object) -> bool:
         return isinstance(thing, paddle.nn.Layer)
