@@ -239,7 +239,7 @@ class LossReader(abc.ABC):
             own = each.terms or {_CONSTANT: (), _WEIGHTS: (Term(OF_WEIGHTS),), _BATCH: (Term(OPAQUE),)}[each.source]
             terms += [_scaled(term, factor=-1) for term in own] if subtracts and index else own
         # A count plus 1 is no count. Less than this is a guard against zero.
-        is_shifted = any(isinstance(operand, numbers.Real) and abs(operand) > 1e-3 for operand in operands)
+        is_shifted = any(isinstance(operand, numbers.Real) and abs(float(operand)) > 1e-3 for operand in operands)
         total = next((each.total for each in known if each.total and not is_shifted), None)
         return _Known(terms=tuple(terms), total=total)
 
