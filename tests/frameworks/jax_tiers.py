@@ -8,6 +8,7 @@ QUICK = (
     "engines/test_changing_sets.py",
     "inverse/test_batch_weights.py",
     "keras/",
+    "model/test_preemption.py",
     "optimizers/bfloat16/test_rounding.py::test_every_engine_rounds_as_defined",
     "optimizers/test_changing_values.py",
     "optimizers/test_composition.py",

@@ -1,5 +1,6 @@
-"""Ctrl-C, as a real signal, at every line that a step runs."""
+"""Real signals at every line that a step runs, and other threads."""
 
+import contextlib
 import itertools
 import signal
 import sys
@@ -8,30 +9,49 @@ import threading
 import numpy as np
 import pytest
 
-from tests import frameworks
+from tests import frameworks, processes
+from tests.model import models
 from tests.processes import ROOT
 from tests.steps import small
 from tests.steps.small import rows
+from unistep import TrainOneStep, UnsupportedError, WithLoss, to_numpy
 from unistep._interrupts import Uninterrupted
 from unistep.optimizers import Momentum
 
 
-def interrupted_at(line, action):
-    """Whether `action` ran long enough to get the signal."""
-    lines, package = itertools.count(), str(ROOT / "unistep")
+@contextlib.contextmanager
+def handling(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def signalled_at(line, action, strike, files=("",)):
+    """Whether `action` ran so many lines of those files of the package, and `strike` was called there."""
+    lines, starts = itertools.count(), tuple(str(ROOT / "unistep" / name) for name in files)
 
     def trace(frame, event, argument):
         if event == "line" and next(lines) == line:
-            signal.raise_signal(signal.SIGINT)
-        return trace if frame.f_code.co_filename.startswith(package) else None
+            sys.settrace(None)
+            strike()
+        return trace if frame.f_code.co_filename.startswith(starts) else None
 
     sys.settrace(trace)
     try:
         action()
-    except KeyboardInterrupt:
-        return True
     finally:
         sys.settrace(None)
+    return next(lines) > line
+
+
+def interrupted_at(line, action):
+    """Whether `action` ran long enough to get the signal."""
+    try:
+        signalled_at(line, action, lambda: signal.raise_signal(signal.SIGINT))
+    except KeyboardInterrupt:
+        return True
     return False
 
 
@@ -88,3 +108,82 @@ def test_it_leaves_a_whole_update_or_none():
         return (weight[0], optimizer.step_count, own_count) if was_interrupted else None
 
     assert set(itertools.takewhile(bool, map(outcome, itertools.count()))) == {(8, 1, 1), (20, 2, 2)}
+
+
+def test_a_handler_saves_a_state_between_two_calls(tmp_path):
+    def make():
+        return small.linear(frameworks.load("numpy"), Momentum(lr=1.0, momentum=0.5), accumulate=2, ema=0.5)
+
+    def outcome(line):
+        (step, _), (resumed, weight) = make(), make()
+        for _ in range(3):
+            step(rows(-8))
+        with handling(signal.SIGUSR1, lambda *_: step.save(tmp_path / "run")):
+            if not signalled_at(line, lambda: step(rows(-8)), lambda: signal.raise_signal(signal.SIGUSR1)):
+                return None
+        resumed.load(tmp_path / "run")
+        counts = resumed.optimizer.step_count, resumed.pending
+        if resumed.pending:
+            resumed(rows(-8))
+        with resumed.averaged_weights():
+            averaged = weight[0]
+        assert (weight[0], averaged, resumed.optimizer.step_count) == (20, 12, 2)
+        return counts
+
+    assert set(itertools.takewhile(bool, map(outcome, itertools.count(0, 29)))) == {(1, 1), (2, 0)}
+
+
+def test_a_save_inside_a_call_raises_and_leaves_the_earlier_file(tmp_path):
+    def rate(count):
+        if count:
+            step.save(tmp_path / "run")
+        return 1.0
+
+    step, _ = small.linear(frameworks.load("numpy"), Momentum(lr=rate))
+    step.save(tmp_path / "run")
+    before = (tmp_path / "run").read_bytes()
+    step(rows(1))
+    with pytest.raises(UnsupportedError, match="in the middle of a call of the step"):
+        step(rows(1))
+    assert (tmp_path / "run").read_bytes() == before
+
+
+def test_a_threads_save_waits_for_another_step_that_trains_its_model(autodiff, tmp_path):
+    net, savers = models.mlp(autodiff).network, []
+
+    def rate(count):
+        if savers and savers[0].ident is None:
+            savers[0].start()
+            savers[0].join(0.2)  # A save that does not wait gets the weights from before the update.
+        return 0.1
+
+    idle, busy = (TrainOneStep(WithLoss(net, autodiff.mse), Momentum(lr=lr), compile=False) for lr in (0.1, rate))
+    savers.append(threading.Thread(target=idle.save, args=[tmp_path / "run"]))
+    busy(*models.data())
+    savers[0].join()
+    trained = [to_numpy(weight).tolist() for weight in busy.train_weights]
+    idle.load(tmp_path / "run")
+    assert [to_numpy(weight).tolist() for weight in busy.train_weights] == trained
+
+
+FAULTHANDLER = """
+import faulthandler, signal, sys
+import numpy as np
+from unistep.inverse import minimize
+from unistep.optimizers import SGD
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+faulthandler.register(signal.SIGINT, sys.stdout, all_threads=False, chain=True)
+SGD().apply_gradients([(np.ones(2), np.ones(2))])
+minimize(lambda x: (x @ x, 2 * x), np.ones(2))
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    print("raised")
+"""
+
+
+def test_a_handler_that_c_code_has_set_stays():
+    output = processes.output("-c", FAULTHANDLER)
+    assert output.startswith("Stack (most recent call first)")
+    assert output.endswith("raised")

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from unistep._model.folders import with_folder
 from unistep._model.run import Callback, Run
-from unistep._model.team import Word
+from unistep._model.team import Word, is_a_breakdown
 
 _BETWEEN_BATCHES = ("on_epoch_begin", "on_batch_end", "on_epoch_end")
 
@@ -84,6 +84,7 @@ class Events:
 
     def _call(self, event: str, keys: Iterable[str], asked: dict[str, list[Path]]) -> None:
         more = [MappingProxyType(self._progress.history._rows[-1])] if event == "on_epoch_end" else []
+        errors: list[Exception] = []
         for key in keys:
             try:
                 self._lock.users_code = [f"{key}.{event}"]
@@ -91,9 +92,16 @@ class Events:
             except KeyboardInterrupt:
                 if not self._team.takes_interrupt():
                     raise
+            except Exception as error:
+                if self._team.is_alone or is_a_breakdown(error):
+                    raise
+                errors.append(error)  # The other ranks go on to the later callbacks, which may move a schedule.
             finally:
                 self._lock.users_code = None
                 self._collect(key, asked)
+        if errors:
+            del errors[1:]
+            raise errors.pop()
 
     def _collect(self, key: str, asked: dict[str, list[Path]]) -> None:
         while self._run._saves:

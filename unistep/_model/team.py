@@ -92,7 +92,7 @@ class Team:
         try:
             yield
         except Exception as error:
-            if not (self.is_alone or _is_a_breakdown(error)):
+            if not (self.is_alone or is_a_breakdown(error)):
                 self.comm._wire._share_failure(label, error)
             raise
         if not self.is_alone:
@@ -104,7 +104,7 @@ class Team:
 
     def call_off(self, label: str, error: Exception) -> None:
         """Answer a roll call with an error, which the caller must then raise."""
-        if not (self.is_alone or _is_a_breakdown(error)):
+        if not (self.is_alone or is_a_breakdown(error)):
             self._meet(label, Word(), error)
 
     def _meet(self, label: str, word: Word, error: Exception | None) -> list[Word]:
@@ -182,6 +182,6 @@ class Team:
             return next(batches, NO_BATCH)
 
 
-def _is_a_breakdown(error: Exception) -> bool:
+def is_a_breakdown(error: Exception) -> bool:
     """Whether the ranks are out of step or out of touch, so that the others would not come to another meeting."""
     return isinstance(error, CommunicationError) and not isinstance(error, OtherRankError)
