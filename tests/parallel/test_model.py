@@ -306,7 +306,7 @@ def test_callbacks_decide_as_in_one_process_and_the_best_weights_are_saved_once(
         assert len(alone[0]) < 40
         assert len(set(alone[1])) > 1
         assert_close(together, alone, 1e-9)
-    assert sorted(of_ranks) == ["ranks/1/run/record", "ranks/2/run/record"]
+    assert sorted(of_ranks) == [f"ranks/{rank}/run/{name}" for rank in "12" for name in ("fingerprints", "record")]
 
 
 def unbuilt(framework, comm, optimizer):
