@@ -48,6 +48,7 @@ _HOMES = {
     "WithGrad": "_steps.with_grad",
     "WithLoss": "_steps.with_loss",
     "named_weights": "_steps.weights",
+    "skip_extra_state": "_checkpoint.extra_states",
     "to_numpy": "_steps.weights",
     "trainable_weights": "_steps.weights",
 }
@@ -65,6 +66,7 @@ if _typing.TYPE_CHECKING:
         schedules,
         transforms,
     )
+    from unistep._checkpoint.extra_states import skip_extra_state
     from unistep._model.history import History
     from unistep._model.model import Model
     from unistep._steps.passes import CompileChoice
@@ -128,6 +130,7 @@ __all__ = [
     "parallel",
     "porting",
     "schedules",
+    "skip_extra_state",
     "to_numpy",
     "trainable_weights",
     "transforms",

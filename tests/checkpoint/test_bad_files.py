@@ -220,9 +220,9 @@ def test_a_path_that_is_no_file(tmp_path):
 def test_a_model_that_has_some_weights_is_not_said_to_have_none(framework, tmp_path):
     from torch import nn
 
-    def make(last):
-        return TrainOneStep(WithLoss(nn.Sequential(nn.Linear(1, 1), last), framework.mse), SGD())
+    def make(*last):
+        return TrainOneStep(WithLoss(nn.Sequential(nn.Linear(1, 1), *last), framework.mse), SGD())
 
     make(nn.Linear(1, 1)).save(tmp_path / "run")
     with pytest.raises(unistep.CheckpointError, match="another model, or this one has yet to make them"):
-        make(nn.LazyLinear(1)).load(tmp_path / "run")
+        make(nn.Tanh(), nn.LazyLinear(1)).load(tmp_path / "run")

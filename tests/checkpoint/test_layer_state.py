@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from tests import reference
-from tests.steps import small
-from unistep import CheckpointError, Model, TrainOneStep, UnistepWarning, WithLoss
+from unistep import CheckpointError, Model
 from unistep.callbacks import EarlyStop
 from unistep.optimizers import SGD, Adam
 
@@ -68,17 +66,6 @@ def test_a_refused_load_leaves_extra_state_alone(framework, tmp_path):
         assert (found["calls"], found["scale"]) == (0, 0)
 
 
-@pytest.mark.on("torch")
-def test_extra_state_that_a_file_cannot_hold_is_reported_twice(framework, tmp_path):
-    model, kept = counting(framework)
-    kept["scale"] = object()
-    with pytest.warns(UnistepWarning, match=r"extra state of '0'\['scale'\] is a object.*left out"):
-        model.step.save(tmp_path / "run")
-    for load in (model.step.load, model.load_weights):
-        with pytest.warns(UnistepWarning, match="Not carried over"):
-            assert load(tmp_path / "run").not_carried == ("extra state of 0",)
-
-
 @pytest.mark.on("tensorflow")
 def test_an_adapted_normalization_computes_with_what_was_loaded(framework, tmp_path):
     import keras
@@ -93,21 +80,3 @@ def test_an_adapted_normalization_computes_with_what_was_loaded(framework, tmp_p
     for load in (lambda other: other.step.load, lambda other: other.load_weights):
         load(other := make())(tmp_path / "run")
         assert other.predict(data).tolist() == [[-1], [1]]
-
-
-def test_freezing_that_the_run_had_changed_is_reported(autodiff, tmp_path):
-    (step, _), (fresh, _) = small.mlp(autodiff, SGD()), small.mlp(autodiff, SGD())
-    frozen, thawed = step.train_weights[0], fresh.train_weights[1]
-    autodiff.set_trainable(frozen, False)
-    autodiff.set_trainable(thawed, False)
-    step(*reference.batch())
-    step.save(tmp_path / "run")
-    with pytest.warns(UnistepWarning, match="will not go on exactly"):
-        lost = fresh.load(tmp_path / "run").not_carried
-    assert [name.split()[0] for name in lost] == ["freezing", "thawing"]
-    # A step that lists its weights trains the same ones either way.
-    net = fresh.net_with_loss.backbone_network
-    listed = TrainOneStep(WithLoss(net, autodiff.mse), SGD(), fresh.train_weights[1:])
-    listed.save(tmp_path / "run")
-    autodiff.set_trainable(thawed, True)
-    assert listed.load(tmp_path / "run").not_carried == ()

@@ -220,14 +220,14 @@ def test_a_weight_that_overlaps_itself_is_refused(engine):
         SGD(engine=engine).apply_gradients([(np.ones((3, 2)), weight)])
 
 
-def test_a_weight_that_shrinks_in_place_is_refused(engine):
+def test_a_weight_that_shrinks_in_place_needs_a_gradient_of_its_new_size(engine):
     weight, optimizer = np.zeros(1000), Momentum(engine=engine)
     optimizer.apply_gradients([(np.ones(1000), weight)])
     weight.resize(10, refcheck=False)
     with pytest.raises(InvalidValueError, match="has shape"):
         optimizer.apply_gradients([(np.ones(1000), weight)])
-    with pytest.raises(InvalidValueError, match="has changed shape"):
-        optimizer.apply_gradients([(np.ones(10), weight)])
+    optimizer.apply_gradients([(np.ones(10), weight)])
+    np.testing.assert_allclose(weight, np.full(10, -optimizer.lr * (2 + optimizer.momentum)))
 
 
 def test_engine_fused_refuses_a_weight_with_gaps():

@@ -3,6 +3,7 @@
 # These run by default. JAX compiles each operation for each shape, so the other shared bodies need --long.
 QUICK = (
     "conformance/test_backends.py",
+    "checkpoint/edits/",
     "checkpoint/test_format.py",
     "checkpoint/test_release_0_1.py",
     "engines/test_changing_sets.py",

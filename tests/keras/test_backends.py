@@ -5,11 +5,20 @@ from numpy.testing import assert_allclose
 
 from tests import processes
 
+PYTEST = ["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--backends", "numpy"]
+
 
 @pytest.mark.on("tensorflow", "torch", "jax")
 def test_keras_models(framework, pytestconfig):
-    arguments = ["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "--backends", "numpy", "tests/keras/cases.py"]
+    arguments = [*PYTEST, "tests/keras/cases.py", "tests/keras/state_cases.py"]
     processes.output(*arguments, *["--long"] * pytestconfig.getoption("--long"), KERAS_BACKEND=framework.name)
+
+
+@pytest.mark.across
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_lookup_layers_beside_tensorflow(name):
+    processes.output(*PYTEST, "tests/keras/state_cases.py", "-k", "vocabulary", KERAS_BACKEND=name)
 
 
 @pytest.mark.across

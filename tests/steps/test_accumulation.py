@@ -267,7 +267,7 @@ def test_bad_options(options, message):
 @pytest.mark.on("torch")
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("more", "expected"), [(0, [100]), (1, [99.5])])
-def test_a_weight_that_is_resized_in_mid_window_loses_its_sum(framework, sparse, more, expected):
+def test_a_row_that_is_cut_off_in_mid_window_takes_its_sum_along(framework, sparse, more, expected):
     import torch
 
     table = torch.nn.Embedding(2, 1, sparse=sparse)

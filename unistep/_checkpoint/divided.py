@@ -15,6 +15,7 @@ from unistep._checkpoint import across_ranks, extra_states
 from unistep._checkpoint.across_ranks import SAVING
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
+from unistep._checkpoint.model import FROZEN_LAYERS
 from unistep._communication.division import Division
 from unistep._communication.wire import Wire
 from unistep.backends._tensors import Array
@@ -34,7 +35,7 @@ def subject(key: str) -> str:
 def _tables(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The parts of a manifest that go by the names of weights or layers."""
     step = manifest["step"]
-    tables = [manifest.get(title, {}) for title in ("weights", "buffers", "layers", extra_states.KEY)]
+    tables = [manifest.get(title, {}) for title in ("weights", "buffers", "layers", FROZEN_LAYERS, extra_states.KEY)]
     return [*tables, step["names"], step["optimizer"]["weights"]] if step else tables
 
 

@@ -1,22 +1,33 @@
-"""What layers keep beside their tensors, through `get_extra_state`, as torch's and MindSpore's can."""
+"""What layers keep beside their tensors: extra state, vocabularies, and the further entries of their state dicts."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from unistep._checkpoint import codec
+from unistep._checkpoint import codec, state_values
 from unistep._checkpoint.blocks import Source
-from unistep._checkpoint.file import Contents
-from unistep._checkpoint.model import ModelTensors
-from unistep._errors import CheckpointError, InvalidTypeError, warn
-from unistep.backends._backend import Module
-from unistep.backends._layer_tree import LayerTreeBackend
+from unistep._checkpoint.model import OTHER, ModelTensors
+from unistep._errors import CheckpointError, InvalidTypeError, type_name
+from unistep.backends import _registry
+from unistep.backends._backend import ExtraState, Module, OwnLoader
 from unistep.backends._tensors import Array
 
 KEY = "extra_states"
+_ENTRIES = "state_dict()"  # After a layer's name.
+_SKIPPED = "_unistep_skips_extra_state"
+
+
+def skip_extra_state(layer: Any) -> None:
+    """Leave a layer's extra state out of checkpoints, as for one that holds an object which a file cannot.
+
+    Its weights and buffers are still saved, and so is the extra state of the layers inside it.
+    """
+    name = _registry.name_of(layer)
+    if name is None or not _registry.load(name).is_module(layer):
+        raise InvalidTypeError(f"skip_extra_state takes a layer or a model, not {type_name(layer)}.")
+    vars(layer)[_SKIPPED] = True
 
 
 def gathered(model: ModelTensors) -> tuple[dict[str, Any], dict[str, Source]]:
@@ -26,60 +37,91 @@ def gathered(model: ModelTensors) -> tuple[dict[str, Any], dict[str, Source]]:
 
 
 def encoded(model: ModelTensors, apart: dict[str, Array] | None = None) -> dict[str, Any]:
-    """By layer. State that only a pickle could hold must not cost the run its checkpoint, so it is left out."""
-    found = {}
-    for name, layer in _holders(model).items():
+    """By name. Raises for state that only a pickle could hold, unless it is a teacher's."""
+    states = {name: (each.layer, each.read()) for name, each in _holders(model).items()}
+    states |= {entries_name(path): (each.layer, found) for path, each in loaders(model).items() if (found := _of(each))}
+    result = {}
+    for name, (layer, state) in states.items():
         label = f"The extra state of {name or type(layer).__name__!r}"
         try:
-            found[name] = codec.encode(layer.get_extra_state(), label, model.backend.tensors, apart, KEY)
-        except InvalidTypeError as error:
-            warn(f"{error} It is left out.")
-    return found
-
-
-def load(model: ModelTensors, original: Contents, fitted: Contents, undo: contextlib.ExitStack) -> list[str]:
-    """Gives the states that could not be carried. Only a layer's name says whose a state is."""
-    saved, holders = dict(original.manifest.get(KEY, {})), _holders(model)
-    carried = {name: state for name, state in saved.items() if name in holders and fitted is original}
-    restore(model, carried, original.tensors, undo)
-    return [f"extra state of {name or 'the model'}" for name in saved | holders if name not in carried]
+            plain = state_values.plain(model.backend, state)
+            result[name] = codec.encode(plain, label, model.backend.tensors, apart, KEY)
+        except (InvalidTypeError, RecursionError) as error:
+            cause = f"{label} contains itself." if isinstance(error, RecursionError) else error
+            if not name.startswith(OTHER):
+                raise InvalidTypeError(
+                    f"{cause} To go without it, pass the {type(layer).__name__} to unistep.skip_extra_state."
+                ) from None
+    return result
 
 
 def restore(
-    model: ModelTensors, states: Mapping[str, Any], apart: Mapping[str, Any], undo: contextlib.ExitStack
-) -> None:
-    """Set the states, and leave the way back on `undo`."""
-    for name, layer in _holders(model).items():
-        if name in states:
-            undo.callback(layer.set_extra_state, _copied(layer.get_extra_state()))
-            try:
-                layer.set_extra_state(codec.decode(states[name], model.backend.tensors, apart))
-            except Exception as error:
-                raise CheckpointError(
-                    f"{name or type(layer).__name__!r} cannot take its saved extra state ({error!r})."
-                ) from error
+    model: ModelTensors,
+    states: Mapping[str, Any],
+    apart: Mapping[str, Any],
+    undo: contextlib.ExitStack,
+    *,
+    only_portable: bool = False,
+) -> set[str]:
+    """Set the states that need no `OwnLoader`, and leave the way back on `undo`. Gives their names."""
+    done = set()
+    for name, holder in _holders(model, states).items():
+        if name in states and (holder.is_portable or not only_portable):
+            with refusing(name, holder.layer):
+                holder.write(decoded(model, states[name], apart), undo)
+            done.add(name)
+    return done
 
 
-def _copied(state: Any) -> Any:
-    """A layer may hand out the very objects that it then overwrites."""
+def decoded(model: ModelTensors, state: Any, apart: Mapping[str, Any]) -> Any:
+    return state_values.rebuilt(model.backend, codec.decode(state, model.backend.tensors, apart))
+
+
+def not_carried(model: ModelTensors, saved: Collection[str], done: Collection[str]) -> list[str]:
+    """What the file has and the model was not given, and what the model has and the file lacks."""
+    skipped = {name for name, each in _all_holders(model, saved).items() if is_skipped(each.layer)}
+    skipped |= {entries_name(path) for path, each in loaders(model).items() if is_skipped(each.layer)}
+    wanted = [name for name, each in _holders(model).items() if name not in done and each.read() is not None]
+    wanted += [name for path, each in loaders(model).items() if (name := entries_name(path)) not in done and _of(each)]
+    lost = dict.fromkeys(name for name in (*saved, *wanted) if name not in done and name not in skipped)
+    return [f"extra state of {name or 'the model'}" for name in lost]
+
+
+@contextlib.contextmanager
+def refusing(name: str, layer: Module, what: str = "extra state") -> Iterator[None]:
     try:
-        return copy.deepcopy(state)
-    except (RuntimeError, TypeError):
-        return state
+        yield
+    except Exception as error:
+        raise CheckpointError(f"{name or type(layer).__name__!r} cannot take its saved {what} ({error!r}).") from error
 
 
-def _holders(model: ModelTensors) -> dict[str, Module]:
-    backend = model.backend
-    if not isinstance(backend, LayerTreeBackend):
-        return {}
+def loaders(model: ModelTensors) -> dict[str, OwnLoader]:
     return {
-        (prefix + path).rstrip("."): layer
+        (prefix + path).rstrip("."): loader
         for prefix, module in model.modules.items()
-        for path, layer in backend.layers(module)
-        if _overrides(layer, "get_extra_state") and _overrides(layer, "set_extra_state")
+        for path, loader in model.backend.own_loaders(module).items()
     }
 
 
-def _overrides(layer: Module, method: str) -> bool:
-    """The framework's base class has one that only raises."""
-    return sum(method in vars(kind) for kind in type(layer).__mro__) > 1
+def entries_name(path: str) -> str:
+    return f"{path}.{_ENTRIES}" if path else _ENTRIES
+
+
+def is_skipped(layer: Module) -> bool:
+    return _SKIPPED in vars(layer)
+
+
+def _of(loader: OwnLoader) -> dict[str, Any]:
+    return {} if is_skipped(loader.layer) else loader.entries()
+
+
+def _holders(model: ModelTensors, saved: Collection[str] = ()) -> dict[str, ExtraState]:
+    return {name: each for name, each in _all_holders(model, saved).items() if not is_skipped(each.layer)}
+
+
+def _all_holders(model: ModelTensors, saved: Collection[str]) -> dict[str, ExtraState]:
+    found: dict[str, ExtraState] = {}
+    for prefix, module in model.modules.items():
+        own = {name.removeprefix(prefix) for name in saved if name.startswith(prefix)}
+        found |= {(prefix + name).rstrip("."): each for name, each in model.backend.extra_states(module, own).items()}
+    return found

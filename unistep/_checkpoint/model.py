@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from unistep import _networks
@@ -16,6 +16,7 @@ from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import Tensor
 
 MODELS = "models"  # In a manifest, the prefixes of the models that the step knew.
+FROZEN_LAYERS = "frozen_layers"  # In a manifest, the layers that have a flag of their own and are frozen.
 TRAINED, OTHER = "model#", "other#"  # With a number, the prefixes of models that only a function holds.
 _UNBUILT = "The model has not made its weights yet. Call it once on a batch first."
 _PERHAPS_UNBUILT = "It is for another model, or this one has yet to make them. If so, call it once on a batch first."
@@ -42,6 +43,10 @@ class ModelTensors(NamedTuple):
         reached = {p: m for p, m in (reached or {}).items() if not p.startswith(OTHER) or _can_be_saved(backend, m)}
         modules, identity = _networks.modules_of(backend, net) | reached, backend.tensors.identity
         weights = {identity(info.weight): info for info in _networks.all_weights(backend, net, reached)}
+        # Text is extra state.
+        weights = {
+            key: i for key, i in weights.items() if i.trainable or backend.tensors.describe(i.weight).dtype != "string"
+        }
         for index, info in enumerate(others):
             weights.setdefault(identity(info.weight), info._replace(name=info.name or f"weight_{index}"))
         buffers: dict[int, WeightInfo] = {}
@@ -75,6 +80,11 @@ class ModelTensors(NamedTuple):
             "backend": self.backend.name,
             MODELS: list(self.modules),
             **{title: {n: self._describe(i) for n, i in section.items()} for title, section in self.sections.items()},
+            FROZEN_LAYERS: {
+                (prefix + path).removesuffix("."): True
+                for prefix, module in self.modules.items()
+                for path in self.backend.frozen_layers(module)
+            },
             "layers": {path: dataclasses.asdict(layer) for path, layer in layers.items()},
         }
 
@@ -101,14 +111,15 @@ class ModelTensors(NamedTuple):
                 raise CheckpointError(f"It is for another model: among its {section}, {', and '.join(sides)}.")
             for name, info in infos.items():
                 described = tensors.describe(info.weight)
-                transfer.check_fit(name, stored[name], described)
+                transfer.check_fit(name, stored[name], described, contents.manifest[section].get(name, {}).get("dtype"))
                 if problem := described.defect or tensors.why_not_writable(info.weight, described):
                     raise CheckpointError(f"{name!r} {problem}.")
 
-    def fill(self, contents: Contents) -> None:
+    def fill(self, contents: Contents, only: Container[str] | None = None) -> None:
         for section, infos in self.sections.items():
             for name, info in infos.items():
-                transfer.fill(self.backend.tensors, info.weight, contents.tensors[f"{section}/{name}"])
+                if only is None or name in only:
+                    transfer.fill(self.backend.tensors, info.weight, contents.tensors[f"{section}/{name}"])
         self.after_write()
 
     def after_write(self) -> None:

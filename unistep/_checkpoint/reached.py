@@ -60,6 +60,8 @@ def live_holders(contents: Contents, backend: Backend, known: Iterable[str], str
 def with_optimizer_names(saved: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     """A manifest's `step`, with the state under `names`, which has the optimizer's name for each saved weight."""
     new = {theirs: names[name] for name, theirs in saved["names"].items() if name in names}
+    if set(new.values()) & (saved["optimizer"]["weights"].keys() - new.keys()):
+        return dict(saved)  # Another model under the same optimizer had these names.
     weights = {new.get(name, name): state for name, state in saved["optimizer"]["weights"].items()}
     return {**saved, "names": {**saved["names"], **names}, "optimizer": {**saved["optimizer"], "weights": weights}}
 

@@ -1,7 +1,11 @@
-"""Moves a framework's tensors to and from a file. A complex one is stored as pairs of reals."""
+"""Moves a framework's tensors to and from a file. A complex one is stored as pairs of reals.
+
+One of a type that NumPy lacks, such as float8, is stored as unsigned integers with its bits.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,9 +16,29 @@ from unistep._checkpoint.file import Stored
 from unistep._errors import CheckpointError, InvalidValueError, UnsupportedError
 from unistep.backends._tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
 
+_ONE_BYTE = re.compile(r"float[468]_\w+|u?int[1-7]|bits(8|\dx\d)")
+_WIDER = {"bits16": "uint16", "complex32": "uint32"}
+
+
+def bits_type(dtype: str) -> str | None:
+    return "uint8" if _ONE_BYTE.fullmatch(dtype) else _WIDER.get(dtype)
+
 
 def as_stored(info: TensorInfo) -> tuple[str, tuple[int, ...]]:
-    return (PART_TYPE[info.dtype], (*info.shape, 2)) if info.dtype in PART_TYPE else (info.dtype, info.shape)
+    if info.dtype in PART_TYPE:
+        return PART_TYPE[info.dtype], (*info.shape, 2)
+    return bits_type(info.dtype) or info.dtype, info.shape
+
+
+def to_host(tensors: Tensors, tensor: Tensor) -> Array:
+    return tensors.to_bits(tensor) if bits_type(tensors.describe(tensor).dtype) else tensors.to_numpy(tensor)
+
+
+def from_host(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:
+    """The way back from `to_host`."""
+    if bits_type(like.dtype):
+        return tensors.from_bits(array, like.device, like.dtype)
+    return tensors.restored(array, like.device, like.dtype)
 
 
 def _row_blocks(info: TensorInfo) -> list[slice | None]:
@@ -37,18 +61,22 @@ def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
     def read() -> Iterator[Array]:
         for rows in [None] if is_collective else _row_blocks(info):
             with tensors.evaluating(info.device):
-                block = tensors.to_numpy(tensor if rows is None else tensors.read_block(tensor, (rows,)))
+                block = to_host(tensors, tensor if rows is None else tensors.read_block(tensor, (rows,)))
             yield np.stack([block.real, block.imag], -1) if info.dtype in PART_TYPE else block
 
     return Source(dtype, shape, read, is_collective)
 
 
-def check_fit(name: str, stored: Stored, info: TensorInfo) -> None:
+def check_fit(name: str, stored: Stored, info: TensorInfo, saved_type: str | None = None) -> None:
+    """`saved_type` is what the manifest says, which tells the types that are stored as bits apart."""
     dtype, shape = as_stored(info)
     if stored.shape != shape:
         raise CheckpointError(f"It is for another model: {name!r} has shape {stored.shape} there and {shape} here.")
-    if stored.dtype != dtype:
-        raise CheckpointError(f"{name!r} is {stored.dtype} there and {dtype} here. Load it first, and cast it after.")
+    there, here = (stored.dtype, dtype) if saved_type in (None, info.dtype) else (saved_type, info.dtype)
+    if there != here:
+        raise CheckpointError(
+            f"{name!r} is {there} there and {here} here. Give the model the saved type, load, and cast it after."
+        )
 
 
 def fill(tensors: Tensors, target: Tensor, stored: Stored) -> None:
@@ -74,4 +102,4 @@ def _block_of(stored: Stored, block: Block) -> Stored:
 def as_tensor(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:
     if like.dtype in PART_TYPE:
         array = array.view(like.dtype)[..., 0]
-    return tensors.restored(array, like.device, like.dtype)
+    return from_host(tensors, array, like)

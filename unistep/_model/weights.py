@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from unistep import _networks
-from unistep._checkpoint import extra_states, file
+from unistep._checkpoint import extra_states, file, shaping, transfer
 from unistep._checkpoint.carrying.fitting import Fit
+from unistep._checkpoint.file import Stored
 from unistep._checkpoint.model import ModelTensors
 from unistep._communication.buckets import Broadcast
 from unistep._communication.wire import Wire
@@ -71,19 +73,19 @@ def load(network: Network, path: Path, fit: Fit) -> LoadReport:
             _refuse_while_averaged(network)
             saved = held.enter_context(file.reading(path))
         team.ranks.check_same_file(saved)
-        with team.together(_LOADING), file.well_formed():
-            aligned = _used_by(network).aligned(team.ranks.own_part(saved), with_others=_is_function(network))
-            saved = aligned.contents
-            contents, model, not_carried, differences = fit(saved, aligned.model)
-            model.check(contents)
-            extra = contents.manifest["extra"]
         with Uninterrupted(), _unfolded(_tensors_of(network)):
             with contextlib.ExitStack() as undo:
                 with team.together(_LOADING), file.well_formed():
-                    lost = aligned.lacking + extra_states.load(model, saved, contents, undo)
+                    aligned, lost = _used_by(network).shaped(
+                        team.ranks.own_part(saved), undo, by_name=fit.goes_by_name, with_others=_is_function(network)
+                    )
+                    contents, model, not_carried, differences = fit(aligned.contents, aligned.model)
+                    model.check(contents)
+                    lost, extra = aligned.lacking + lost, contents.manifest["extra"]
                 undo.pop_all()
             model.fill(contents)
             _forget_old_weights(network, model)
+            shaping.replay(model, functools.partial(model.fill, contents))
     if lost:
         warn(f"Not carried over from {path}: {some(lost)}.")
     if differences:
@@ -120,34 +122,58 @@ def copy(network: Network, averaged: bool) -> dict[str, Any]:
     """On the host, where a copy takes none of a device's memory. Rank 0's is whole, so it suits any rank count."""
     model, collected = _tensors_of(network), network.team.ranks.collected
     with network.averaged(averaged), _unfolded(model):
-        arrays = {name: network.backend.tensors.to_numpy(each) for name, each in model.named().items()}
+        arrays = {name: transfer.to_host(network.backend.tensors, each) for name, each in model.named().items()}
     return collected(arrays) | {_EXTRA_STATES: collected(extra_states.encoded(model))}
 
 
 def restore(network: Network, arrays: Mapping[str, Any]) -> None:
-    model, tensors = _tensors_of(network), network.backend.tensors
+    model = _tensors_of(network)
+    former: Collection[str] = ()
     if model.named().keys() - arrays.keys():  # The copy may have come in a checkpoint of an earlier release.
         names = _used_by(network).present_names(arrays.keys() - {_EXTRA_STATES})
+        former = arrays.keys() if any(old != new for old, new in names.items()) else ()
         arrays = {**arrays, **{new: arrays[old] for old, new in names.items() if new not in arrays}}
-    for name, target in model.named().items():
-        if name in arrays and arrays[name].shape != (shape := tensors.describe(target).shape):
-            raise InvalidValueError(
-                f"The best weights cannot be restored, and nothing was changed: {name!r} had shape "
-                f"{arrays[name].shape} then, and has {shape} now."
-            )
     with Uninterrupted(), _unfolded(model):
         with contextlib.ExitStack() as undo:
-            extra_states.restore(model, arrays.get(_EXTRA_STATES, {}), {}, undo)
+            shaping.shape(model, functools.partial(_tensors_of, network), _misshapen(model, arrays), undo)
+            _check_copy(model := _tensors_of(network), arrays, former)
             undo.pop_all()
-        for name, target in model.named().items():
-            if (array := arrays.get(name)) is not None:
-                if (shard := tensors.shard(target)) is not None:
-                    target, array = shard.local, array[(*shard.block, ...)].copy()
-                if (info := tensors.describe(target)).size:
-                    with tensors.evaluating(info.device):
-                        tensors.assign(target, tensors.restored(array, info.device, info.dtype))
-        model.after_write()
+        _fill(model, arrays, model.named())
         _forget_old_weights(network, model)
+        shaping.replay(model, functools.partial(_fill, model, arrays))
+
+
+def _misshapen(model: ModelTensors, arrays: Mapping[str, Any]) -> shaping.Saved:
+    """A copy's extra states, and its buffers that have had another shape since."""
+    infos = {name: model.backend.tensors.describe(each.weight) for name, each in model.buffers.items()}
+    stored = {
+        name: (info.dtype, Stored(info.dtype, array.shape, lambda _, array=array: array))  # type: ignore[misc]
+        for name, info in infos.items()
+        if (array := arrays.get(name)) is not None and array.shape != info.shape and array.dtype.kind != "c"
+    }
+    return shaping.Saved(stored, arrays.get(_EXTRA_STATES, {}), {})
+
+
+def _check_copy(model: ModelTensors, arrays: Mapping[str, Any], former: Collection[str]) -> None:
+    refusal, named = "The best weights cannot be restored, and nothing was changed", model.named()
+    gone = [name for name in arrays if name not in named and name != _EXTRA_STATES and name not in former]
+    if gone and (new := [name for name in named if name not in arrays]):
+        raise InvalidValueError(f"{refusal}: the model had {some(gone)} then, and has {some(new)} instead.")
+    for name, target in named.items():
+        if name in arrays and arrays[name].shape != (shape := model.backend.tensors.describe(target).shape):
+            raise InvalidValueError(f"{refusal}: {name!r} had shape {arrays[name].shape} then, and has {shape} now.")
+
+
+def _fill(model: ModelTensors, arrays: Mapping[str, Any], names: Collection[str]) -> None:
+    tensors = model.backend.tensors
+    for name, target in model.named().items():
+        if name in names and (array := arrays.get(name)) is not None:
+            if (shard := tensors.shard(target)) is not None:
+                target, array = shard.local, array[(*shard.block, ...)].copy()
+            if (info := tensors.describe(target)).size:
+                with tensors.evaluating(info.device):  # The model may have been cast since.
+                    tensors.assign(target, tensors.cast(transfer.from_host(tensors, array, info), info.dtype))
+    model.after_write()
 
 
 def _unfolded(model: ModelTensors) -> contextlib.AbstractContextManager[None]:
@@ -167,6 +193,7 @@ def _forget_old_weights(network: Network, model: ModelTensors) -> None:
     """
     if (step := network.step) is None:
         return
+    step._binding.review()
     identity, optimizer = network.backend.tensors.identity, step.optimizer
     overwritten = set(map(identity, model.named().values()))
     step._window.clear()

@@ -10,14 +10,16 @@ import numpy as np
 from unistep import _checks
 from unistep._checkpoint import transfer
 from unistep._checkpoint.blocks import Source
-from unistep._checkpoint.file import Contents
+from unistep._checkpoint.file import Contents, Stored
 from unistep._checkpoint.model import ModelTensors
 from unistep._errors import CheckpointError
 from unistep._steps import saved_shadows
 from unistep._steps.losses import Losses
 from unistep._steps.weighing.weight import BatchWeight
 from unistep._steps.window import Window
+from unistep._tracing.program import HALF_TYPES
 from unistep.backends._backend import Statistics
+from unistep.backends._tensors import TensorInfo
 from unistep.optimizers._shadows import widened
 
 _SUMS, _ROWS, _VALUES, _STATISTICS = (f"window/{part}" for part in ("sums", "rows", "values", "statistics"))
@@ -80,7 +82,7 @@ def check(window: Window, model: ModelTensors, contents: Contents) -> None:
     _weight(saved)
     saved_shadows.check(_SUMS, model, contents)
     for name, stored in contents.section(_STATISTICS).items():
-        transfer.check_fit(name, stored, tensors.describe(named[name]))
+        transfer.check_fit(name, _as_type_of(stored, info := tensors.describe(named[name])), info)
     for name, stored in contents.section(_ROWS).items():
         info, rows = widened(tensors.describe(model.weights[name].weight)), stored.read()
         if not (stored.dtype == "int64" and rows.ndim == 1 and ((rows >= 0) & (rows < info.shape[0])).all()):
@@ -110,7 +112,16 @@ def restore(window: Window, model: ModelTensors, contents: Contents, remember: C
             window.sums.sparse[tensors.identity(weight)] = tensors.from_rows([part], info.shape)
     if window.total_share:
         statistics = contents.section(_STATISTICS)
-        for name in named.keys() & (statistics.keys() | remember().values.keys()):
+        for name in named.keys() & (statistics.keys() | dict(remember().values.items()).keys()):
             section = _STATISTICS if name in statistics else "weights" if name in model.weights else "buffers"
-            transfer.fill(tensors, named[name], contents.tensors[f"{section}/{name}"])
+            stored = _as_type_of(contents.tensors[f"{section}/{name}"], tensors.describe(named[name]))
+            transfer.fill(tensors, named[name], stored)
         window.statistics = remember()
+
+
+def _as_type_of(stored: Stored, info: TensorInfo) -> Stored:
+    """The model may have been cast since the window began."""
+    if stored.dtype == info.dtype or not {stored.dtype, info.dtype} <= {"float32", "float64", *HALF_TYPES}:
+        return stored
+    held = "float32" if info.dtype == "bfloat16" else info.dtype
+    return Stored(info.dtype, stored.shape, lambda rows: stored.read(rows).astype(held))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import extra_states, file, random_state, reached
+from unistep._checkpoint import extra_states, file, freezing, random_state, reached, shaping
 from unistep._checkpoint.across_ranks import LOADING, SAVING
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.carrying.fitting import Fit
@@ -22,12 +23,14 @@ from unistep._interrupts import Uninterrupted
 from unistep._steps import saved_shadows, saved_window
 from unistep.backends._folding import unfolded
 from unistep.backends._tensors import Array
-from unistep.optimizers import _state_dict
+from unistep.optimizers import _model_edits, _state_dict
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._buffer_averages import BufferAverages
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
+
+_WAS_CAST = "loss_scale_predates_a_cast"
 
 
 class LoadReport(NamedTuple):
@@ -63,6 +66,7 @@ def save(
             objective.used.review()
             held.enter_context(step._held_still("a run cannot be saved"))
             held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
+            step._binding.review()
             model = step._model_tensors()
             states, of_states = extra_states.gathered(model)
             manifest = model.manifest() | {"extra": as_json(extra)} | states
@@ -85,6 +89,7 @@ def _of_run(step: TrainOneStep, model: ModelTensors) -> tuple[dict[str, Any], di
         "optimizer": optimizer,
         "names": _names_in_optimizer(step, model),
         "loss_scale": step._loss_scale.as_json(),
+        _WAS_CAST: step._loss_scale.predates_a_cast(step._objective),
         "ema": ema and ema.decay,
         "window": saved_window.manifest(step._window),
     }
@@ -130,23 +135,24 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
             with ranks.together(LOADING), file.well_formed():
                 if original.manifest["step"] is None:
                     raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
-                original, model, is_renamed, lacking, spare = used.aligned(ranks.own_part(original))
-                if weights := objective.weights():
-                    step._bind(weights)  # The file may have shown whose they are.
-                names = _names_in_optimizer(step, model)
-                contents, model, dropped, differences = fit(original, model, names)
-                dropped += [*differences, *lacking, *spare]
-                saved, extra = contents.manifest["step"], contents.manifest["extra"]
-                if is_renamed and contents is original:
-                    saved = reached.with_optimizer_names(saved, names)
-                _check(step, model, contents, saved)
-                loss_scale = step._loss_scale.restored(saved["loss_scale"])
-                optimizer = _with_tensors(saved["optimizer"], contents)
-                dropped += ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
-                dropped += _frozen_otherwise(step, model, original) if contents is original else []
                 held.enter_context(Uninterrupted())
                 held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
-                dropped += extra_states.load(model, original, contents, undo)
+                step._binding.review()
+                undo.callback(_model_edits.remembered(step.optimizer))
+                aligned, dropped = used.shaped(ranks.own_part(original), undo, by_name=fit.goes_by_name)
+                original, model = aligned.contents, aligned.model
+                step._binding.review_optimizer()  # The file may have shown whose the weights are, or made some.
+                names = _names_in_optimizer(step, model)
+                contents, model, not_fitted, differences = fit(original, model, names)
+                dropped = [*not_fitted, *differences, *aligned.lacking, *aligned.spare, *dropped]
+                saved, extra = contents.manifest["step"], contents.manifest["extra"]
+                _check(step, model, contents, saved)
+                if contents is original:
+                    dropped += _freeze_as_saved(step, model, contents, undo)
+                    saved = reached.with_optimizer_names(saved, names)
+                loss_scale = step._loss_scale.restored(saved["loss_scale"], predates_a_cast=bool(saved.get(_WAS_CAST)))
+                optimizer = _with_tensors(saved["optimizer"], contents)
+                dropped += ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
                 if restores_random_state:
                     shard = ranks.data_comm.rank
                     dropped += random_state.restore(model.backend, objective.used_modules(), contents, undo, shard)
@@ -155,10 +161,12 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
                 step.optimizer.load_state_dict(optimizer)
             undo.pop_all()
         dropped += _state_dict.inexact(step.optimizer, optimizer)
+        step._binding.review()
         saved_window.restore(step._window, model, contents, objective.remember_statistics)
         model.fill(contents)
         _restore_averages(step, model, contents)
         step._loss_scale, step._last = loss_scale, None
+        shaping.replay(model, functools.partial(model.fill, contents))
         ranks.after_load(step)
     if dropped:
         shown = ", ".join(dropped[:8]) + (f" and {len(dropped) - 8} more" if dropped[8:] else "")
@@ -175,14 +183,14 @@ def _check(step: TrainOneStep, model: ModelTensors, contents: Contents, saved: M
     saved_window.check(step._window, model, contents)
 
 
-def _frozen_otherwise(step: TrainOneStep, model: ModelTensors, contents: Contents) -> list[str]:
-    """A run that froze or thawed weights on its way would go on training others. `train_weights` says for itself."""
-    saved = contents.manifest["weights"]
-    return [
-        f"{'freezing' if info.trainable else 'thawing'} of {name}"
-        for name, info in model.weights.items()
-        if step._objective._given is None and saved[name]["trainable"] != info.trainable
-    ]
+def _freeze_as_saved(
+    step: TrainOneStep, model: ModelTensors, contents: Contents, undo: contextlib.ExitStack
+) -> list[str]:
+    """Gives what could not be frozen or thawed, and decides which weights train: `train_weights` says for itself."""
+    if not freezing.restore(model, contents.manifest, undo):
+        return []
+    step._binding.review_optimizer()
+    return [] if step._objective._given else freezing.not_carried(step._model_tensors(), contents.manifest)
 
 
 def _with_tensors(state: Mapping[str, Any], contents: Contents) -> dict[str, Any]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from unistep._engines.placement import describe_gradient
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep.backends._backend import Backend, Gradients, WeightInfo
-from unistep.backends._tensors import Tensor
+from unistep.backends._tensors import Tensor, TensorInfo
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._heirs import overlaid
 from unistep.optimizers._shadows import Shadows, widened
 
 
@@ -29,7 +32,7 @@ class GradientSums:
     """A dense sum is kept in its weight's shadow. A sparse one stays sparse, for lazy updates."""
 
     def __init__(self, backend: Backend) -> None:
-        self.shadows = Shadows(backend)
+        self.shadows = Shadows(backend, are_sums=True)
         self.dense: set[int] = set()  # The identities of the weights whose shadows hold a sum.
         self.sparse: dict[int, Tensor] = {}
 
@@ -38,21 +41,24 @@ class GradientSums:
 
     def track(self, infos: Sequence[WeightInfo]) -> None:
         """Let go of the sums of weights that the step no longer has."""
-        heirs = self.shadows.track(infos)
-        self.dense = {heirs.get(key, key) for key in self.dense} & self.shadows.by_identity.keys()
+        heirs = self.shadows.track(infos, others=self.sparse.keys())
+        self.dense.update(heirs[key] for key in self.dense & heirs.keys())
+        self.dense &= self.shadows.by_identity.keys()
+        self.sparse.update({heirs[key]: self.sparse[key] for key in self.sparse.keys() & heirs.keys()})
         known = {self.shadows.backend.tensors.identity(info.weight) for info in infos}
         self.sparse = {key: total for key, total in self.sparse.items() if key in known}
 
     def follow(self, with_shadows: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-        """Give some of the weights shadows that suit them. One that has changed its shape loses its sum."""
-        identity = self.shadows.backend.tensors.identity
+        """Give some of the weights shadows, and make all sums suit their weights' shapes, types and devices."""
+        tensors = self.shadows.backend.tensors
         for weight in weights if self.sparse else ():
-            if (total := self.sparse.get(identity(weight))) is not None and tuple(total.shape) != tuple(weight.shape):
-                del self.sparse[identity(weight)]
-        shadows = self.shadows.by_identity
-        shapes = {key: shadows[key].info.shape for key in self.dense}
+            if (total := self.sparse.get(tensors.identity(weight))) is not None:
+                found, wanted = tensors.describe(total), widened(tensors.describe(weight))
+                if found[:2] != wanted[:2] or found.device not in ("", wanted.device):
+                    del self.sparse[tensors.identity(weight)]
+                    if len(found.shape) == len(wanted.shape):
+                        self.sparse[tensors.identity(weight)] = self._converted(total, wanted)
         self.shadows.follow(with_shadows)
-        self.dense = {key for key, shape in shapes.items() if shadows[key].info.shape == shape}
 
     def add(self, grads: Gradients, weights: Sequence[Tensor], factor: float) -> None:
         """Add all of the gradients, or raise and add none."""
@@ -86,3 +92,12 @@ class GradientSums:
             if (before := self.sparse.get(tensors.identity(weight))) is not None:
                 parts.append(tensors.rows(before))  # Which merges repeated rows, so that they never pile up.
             return tensors.from_rows(parts, info.shape)
+
+    def _converted(self, total: Tensor, wanted: TensorInfo) -> Tensor:
+        tensors = self.shadows.backend.tensors
+        with tensors.evaluating(wanted.device):
+            rows, values = map(tensors.to_numpy, tensors.rows(total))
+            kept = rows < wanted.shape[0]
+            values = overlaid(np.zeros((kept.sum(), *wanted.shape[1:]), wanted.dtype), values[kept])
+            part = tensors.from_numpy(rows[kept], wanted.device), tensors.from_numpy(values, wanted.device)
+            return tensors.from_rows([part], wanted.shape)

@@ -8,10 +8,9 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import is_
 from typing import Any, Literal, SupportsIndex
 
-from unistep import _checks, _networks
+from unistep import _checks
 from unistep._checkpoint.across_ranks import LOADING, SAVING
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
@@ -20,6 +19,7 @@ from unistep._communication.communicator import Communicator
 from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._interrupts import Uninterrupted
 from unistep._steps import recording, saving, updating
+from unistep._steps.binding import Binding
 from unistep._steps.ema import MovingAverage
 from unistep._steps.lookahead import Lookahead
 from unistep._steps.loss_scale import LossScale
@@ -77,8 +77,7 @@ class TrainOneStep:
     __slots__ = (
         "__weakref__",
         "_averaged",
-        "_bound",
-        "_bound_models",
+        "_binding",
         "_clip",
         "_ema",
         "_last",
@@ -136,8 +135,7 @@ class TrainOneStep:
         self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
         self._last: StepReport | None = None
         self._own: tuple[BatchWeight, Any] = NO_WEIGHT, None  # This rank's last batch alone, and its loss.
-        self._bound: Sequence[Tensor] = ()
-        self._bound_models = objective.used.trained
+        self._binding = Binding(objective, optimizer, self._window, self._ema)
         self._averaged = False
         self._observer, self._lock = Observer(), StateLock()
         self._check_ready()
@@ -246,6 +244,7 @@ class TrainOneStep:
             with self._lock.changing("averaged_weights()"):
                 self._refuse_while_averaged("averaged_weights() cannot be entered again")
                 updating.settle(self)
+                self._binding.review()
                 self._averaged = True
                 block.callback(setattr, self, "_averaged", False)
                 block.enter_context(self._ema.swapped_in(self._objective.modules()))
@@ -344,9 +343,9 @@ class TrainOneStep:
             with self._lock:
                 modules = self._objective.used_modules().values()
                 infos = (info for module in modules for info in self._objective.backend.weights(module))
-                weights = {*map(id, self._bound), *(id(info.weight) for info in infos)}
+                weights = {*map(id, self._binding.weights), *(id(info.weight) for info in infos)}
             steps = [step for ref in _STEPS.valuerefs() if (step := ref()) is not None and step is not self]
-            others = [s for s in steps if s._optimizer is self._optimizer or not weights.isdisjoint(map(id, s._bound))]
+            others = [s for s in steps if s._optimizer is self._optimizer or weights & {*map(id, s._binding.weights)}]
             for lock in sorted((step._lock for step in (self, *others)), key=id):
                 held.enter_context(lock.at_rest(what))
             yield
@@ -365,18 +364,7 @@ class TrainOneStep:
         return self._objective.used.model_tensors()
 
     def _bind(self, weights: Sequence[Tensor]) -> None:
-        models = self._objective.used.trained
-        if (
-            len(weights) != len(self._bound)
-            or not all(map(is_, weights, self._bound))
-            or models is not self._bound_models
-        ):
-            objective, infos = self._objective, self._objective.describe_weights()
-            self._optimizer._bind(objective.backend, infos, _networks.root(objective.function))
-            self._window.sums.track(infos)
-            if self._ema is not None:
-                self._ema.shadows.track(infos)
-            self._bound, self._bound_models = weights, models
+        if self._binding.notice(weights):
             _STEPS[id(self)] = self
 
 

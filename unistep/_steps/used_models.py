@@ -7,13 +7,14 @@ the next are "model#2." and so on. The others, such as a teacher, are "other#1."
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
 from unistep import _networks
-from unistep._checkpoint import former, reached
+from unistep._checkpoint import extra_states, former, reached, shaping
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
 from unistep._communication.wire import digest
@@ -94,6 +95,27 @@ class UsedModels:
         if former.is_needed(contents, model) and (found := former.aligned(contents, model, self._former_views(model))):
             return found
         return reached.aligned(contents, model, self._narrower_views)
+
+    def shaped(
+        self, contents: Contents, undo: contextlib.ExitStack, *, by_name: bool, with_others: bool = True
+    ) -> tuple[reached.Aligned, list[str]]:
+        """As `aligned`, once the models have the file's extra state and form. Gives the state that was not carried."""
+        found = self.aligned(contents, with_others=with_others)
+
+        def look_up() -> ModelTensors:
+            nonlocal found
+            self.review()
+            found = self.aligned(contents, with_others=with_others)
+            return found.model
+
+        saved, done = shaping.Saved.in_file(found.contents), set()
+        if by_name and contents.manifest["backend"] == self._backend.name:
+            done = shaping.shape(found.model, look_up, saved, undo)
+        elif by_name and (
+            done := extra_states.restore(found.model, saved.states, saved.apart, undo, only_portable=True)
+        ):
+            look_up()
+        return found, extra_states.not_carried(found.model, saved.states, done)
 
     def present_names(self, saved: Collection[str]) -> dict[str, str]:
         """Today's names for those that unistep 0.1 gave the tensors."""

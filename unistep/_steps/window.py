@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from unistep import _checks
@@ -10,7 +10,7 @@ from unistep._errors import UnsupportedError
 from unistep._steps.losses import Losses
 from unistep._steps.sums import GradientSums
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
-from unistep.backends._backend import Backend, Gradients, Statistics
+from unistep.backends._backend import Backend, Gradients, LateNames, Statistics, WeightInfo
 from unistep.backends._tensors import Tensor
 
 
@@ -42,6 +42,7 @@ class Window:
         self.counts_rows = False  # It was loaded from a file whose batches were weighted by their rows.
         self.own_share = 0.0  # The part of `total_share` that is this rank's.
         self.statistics: Statistics | None = None  # From before its first micro-batch.
+        self._is_edited = False  # Whether the model may have layers that `statistics` lacks.
         self._only: MicroBatch | None = None
         self.sums.clear()
 
@@ -59,6 +60,11 @@ class Window:
         """The whole batch would count a weight's regularizer once, and a mean does that by itself."""
         return not (self.is_sum and self.total_share)
 
+    def track(self, infos: Sequence[WeightInfo]) -> None:
+        """After an edit of the model, which now has these weights."""
+        self.sums.track(infos)
+        self._is_edited = self.statistics is not None
+
     def add(self, batch: MicroBatch) -> None:
         """Take a micro-batch in whole, or raise and stay as before."""
         weight = joined(self.weight, batch.weight)
@@ -69,7 +75,10 @@ class Window:
                 self._only = batch
             else:
                 self.sums.add(batch.grads, batch.weights, batch.share / batch.loss_scale)
-            self.statistics = self.statistics or batch.statistics
+            if self.statistics is None:
+                self.statistics = batch.statistics
+            elif self._is_edited:
+                self.statistics, self._is_edited = _layered(self.statistics, batch.statistics), False
         self.losses.add(batch.loss, bool(batch.weight.share))
         self.own_share, self.weight = self.own_share + batch.share, weight
         self.count, self.last_weight = self.count + 1, batch.weight
@@ -92,3 +101,13 @@ class Window:
         self.clear()
         if statistics is not None and not applied:
             statistics.undo()
+
+
+def _layered(earlier: Statistics, later: Statistics) -> Statistics:
+    """Each tensor goes back to the earliest value that is known of it."""
+
+    def undo() -> None:
+        later.undo()
+        earlier.undo()
+
+    return Statistics(LateNames(lambda: dict(later.values.items()) | dict(earlier.values.items())), undo)

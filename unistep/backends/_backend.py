@@ -7,7 +7,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -53,18 +53,18 @@ class LateNames(Mapping[str, Tensor]):
     def __init__(self, make: Callable[[], dict[str, Tensor]]) -> None:
         self._make = make
 
-    @functools.cached_property
-    def _values(self) -> dict[str, Tensor]:
-        return self._make()
+    def items(self) -> ItemsView[str, Tensor]:
+        """Read them this way. They are named anew each time, since the model may have been edited."""
+        return self._make().items()
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._values[name]
+        return self._make()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
+        return iter(self._make())
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self._make())
 
 
 class RandomSource(NamedTuple):
@@ -72,6 +72,35 @@ class RandomSource(NamedTuple):
 
     read: Callable[[], Array | None]  # None if it has not been made yet.
     write: Callable[[Array], None]
+
+
+class ExtraState(NamedTuple):
+    """Something of a layer's that the framework would save, and that is neither a weight nor a dense buffer."""
+
+    layer: Module
+    read: Callable[[], Any]
+    write: Callable[[Any, contextlib.ExitStack], None]  # It leaves the way back on the stack.
+    is_portable: bool = False  # Whether the layer keeps it alike on every framework.
+
+
+class OwnLoader(abc.ABC):
+    """A layer that has code of its own to load its state, and that of the layers inside it."""
+
+    layer: Module
+
+    @abc.abstractmethod
+    def entries(self) -> dict[str, Any]:
+        """What it saves besides weights, buffers and extra state."""
+
+    @abc.abstractmethod
+    def load(
+        self, entries: Mapping[str, Any] | None, tensors: Mapping[str, Tensor], undo: contextlib.ExitStack
+    ) -> None:
+        """Run that code on saved entries, and on the saved tensors for which the layer has no place yet."""
+
+    @abc.abstractmethod
+    def replay(self) -> None:
+        """Run that code on the layer's present state. Its weights and buffers stay the same objects."""
 
 
 class Problem(NamedTuple):
@@ -114,9 +143,44 @@ class Backend(abc.ABC):
         """The trainable ones among `weights`. It runs on every step: override it for speed."""
         return [info.weight for info in self.weights(module) if info.trainable]
 
+    def structure(self, module: Module) -> object:
+        """Something that changes when a weight's name does. It can run on every step: override it for speed."""
+        return [(info.name, info.aliases) for info in self.weights(module)]
+
     def buffers(self, module: Module) -> dict[str, Tensor]:
         """By name, the tensors besides `weights` that belong in a checkpoint, and that a skipped step puts back."""
         return {}
+
+    def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
+        """By name. `saved` has those in a file that is being loaded, where one of `buffers` may have been unset."""
+        return {}
+
+    def own_loaders(self, module: Module) -> dict[str, OwnLoader]:
+        """The outermost ones, by their layers' names."""
+        return {}
+
+    def reshape_buffers(
+        self, module: Module, saved: Mapping[str, Callable[[], Tensor]], undo: contextlib.ExitStack
+    ) -> None:
+        """Put in those of these tensors, by name, that belong where a buffer can take another shape or type."""
+        return
+
+    def as_data(self, value: object) -> dict[str, Any] | None:
+        """One of the framework's objects that a state can hold, such as a sparse tensor. None for anything else."""
+        return None
+
+    def from_data(self, data: Mapping[str, Any]) -> Any:
+        raise UnsupportedError(f"{self.name} has no such object.")
+
+    def frozen_layers(self, module: Module) -> list[str]:
+        """By name, where a layer has such a flag of its own."""
+        return []
+
+    def set_trainable(
+        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
+    ) -> None:
+        """Thaw and freeze the module's weights, as far as the framework allows. None says nothing of the layers."""
+        return
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
         """By name, the generators that these modules can draw from. The modules come by their names' prefix."""

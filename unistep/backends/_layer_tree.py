@@ -4,19 +4,35 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
+from unistep.backends import _state_dicts
 from unistep.backends._aliases import with_aliases
-from unistep.backends._backend import NOTHING_MOVED, Backend, LateNames, Module, Statistics, WeightInfo, normalizes
+from unistep.backends._backend import (
+    NOTHING_MOVED,
+    Backend,
+    ExtraState,
+    LateNames,
+    Module,
+    OwnLoader,
+    Statistics,
+    WeightInfo,
+    normalizes,
+)
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Tensor
 
 
 class LayerTreeBackend(Backend):
     children: ClassVar[str]  # The private attribute in which a layer keeps the dict of those right below it.
+    parameters: ClassVar[str] = "_parameters"  # Likewise for its weights.
+    transient: ClassVar[str] = (
+        "_non_persistent_buffers_set"  # Likewise for the names of the buffers that are not saved.
+    )
 
     @abc.abstractmethod
     def layers(self, module: Module) -> list[tuple[str, Module]]:
@@ -64,6 +80,12 @@ class LayerTreeBackend(Backend):
                     pending += reversed(children.values())
         return list(found.values())
 
+    def structure(self, module: Module) -> object:
+        return [
+            (id(layer), *vars(layer)[self.children].keys(), *vars(layer)[self.parameters].keys())
+            for layer in self.walk(module)
+        ]
+
     def layers_with_statistics(self, module: Module) -> list[Module]:
         """The layers that may have any. It runs on every step: override it for speed."""
         return self.walk(module)
@@ -100,6 +122,72 @@ class LayerTreeBackend(Backend):
     def buffers(self, module: Module) -> dict[str, Tensor]:
         layers = self.layers(module)
         return {_joined(path, name): buffer for path, layer in layers for name, buffer in self.own_buffers(layer)}
+
+    def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
+        found = {}
+        for path, layer in self.layers(module):
+            if all(_state_dicts.overrides(layer, f"{verb}_extra_state") for verb in ("get", "set")):
+                found[path] = ExtraState(layer, layer.get_extra_state, functools.partial(_set_extra_state, layer))
+            for name, buffer in self._saved_buffers(layer):
+                if buffer is None or _joined(path, name) in saved or self.as_data(buffer) is not None:
+                    write = functools.partial(self._put_saved_buffer, layer, name)
+                    found[_joined(path, name)] = ExtraState(layer, functools.partial(getattr, layer, name), write)
+        return found
+
+    def own_loaders(self, module: Module) -> dict[str, OwnLoader]:
+        found: dict[str, OwnLoader] = {}
+        inside: set[int] = set()
+        for path, layer in self.layers(module):
+            if id(layer) not in inside and self.has_load_code(layer, is_root=not path):
+                found[path] = _state_dicts.StateDictLoader(self, layer, is_root=not path)
+                inside.update(map(id, self.walk(layer)))
+        return found
+
+    def has_load_code(self, layer: Module, *, is_root: bool) -> bool:
+        return _state_dicts.has_load_code(layer, is_root=is_root)
+
+    def load_state_dict(self, layer: Module, state: Mapping[str, Any], *, is_root: bool) -> None:
+        """The framework's own load, of as much as `state` has."""
+        if is_root and _state_dicts.overrides(layer, "load_state_dict"):
+            layer.load_state_dict(state)
+        else:
+            base = next(kind for kind in reversed(type(layer).__mro__) if "load_state_dict" in vars(kind))
+            vars(base)["load_state_dict"](layer, state, strict=False)
+
+    @abc.abstractmethod
+    def remember_tensor(self, tensor: Tensor) -> Callable[[], None]:
+        """A function that gives this very object its present shape and values again."""
+
+    def reshape_buffers(
+        self, module: Module, saved: Mapping[str, Callable[[], Tensor]], undo: contextlib.ExitStack
+    ) -> None:
+        """A buffer that is None or empty on either side is a placeholder, which a forward pass fills."""
+        for path, layer in self.layers(module):
+            for name, buffer in self._saved_buffers(layer):
+                if (make := saved.get(_joined(path, name))) is not None:
+                    new = make()
+                    shapes = [] if buffer is None else [self.tensors.describe(buffer).shape, tuple(new.shape)]
+                    if len(set(shapes)) < 2 or any(0 in shape for shape in shapes):
+                        self._put_buffer(layer, name, new, undo)
+
+    def _saved_buffers(self, layer: Module) -> list[tuple[str, Tensor | None]]:
+        """With those that are None, but for a normalisation's: there that says not to keep statistics."""
+        transient, keeps_unset = getattr(layer, self.transient), not normalizes(layer)
+        found = vars(layer)["_buffers"].items()
+        return [(name, each) for name, each in found if name not in transient and (each is not None or keeps_unset)]
+
+    def _put_saved_buffer(self, layer: Module, name: str, new: Tensor | None, undo: contextlib.ExitStack) -> None:
+        old = getattr(layer, name)
+        if old is not None and new is not None:
+            if tuple(old.shape) != tuple(new.shape) and 0 not in (*old.shape, *new.shape):
+                raise ValueError(f"it has shape {tuple(new.shape)} there and {tuple(old.shape)} here")
+            new = new.to(old.device)
+        self._put_buffer(layer, name, new, undo)
+
+    def _put_buffer(self, layer: Module, name: str, new: Tensor | None, undo: contextlib.ExitStack) -> None:
+        table = vars(layer)["_buffers"]  # Assigning an attribute would, on Paddle, refuse or copy some of these.
+        undo.callback(table.__setitem__, name, table[name])
+        table[name] = new
 
     def is_training(self, thing: Any) -> bool:
         return self.is_module(thing) and bool(thing.training)
@@ -138,11 +226,13 @@ class LayerTreeBackend(Backend):
 
         def undo() -> None:
             for layer, name, tensor, value in saved:
+                if not hasattr(layer, name):
+                    continue
                 if self._was_converted(layer, tensor, getattr(layer, name)):
                     tensor = getattr(layer, name)
-                    info = tensors.describe(tensor)
-                    value = tensors.through_host(value, info.device, info.dtype)
                 info = tensors.describe(tensor)
+                if info[1:3] != tensors.describe(value)[1:3]:
+                    value = tensors.through_host(value, info.device, info.dtype)
                 with tensors.evaluating(info.device):
                     if info.shape == tuple(value.shape) and not tensors.why_not_writable(tensor, info):
                         tensors.assign(tensor, value)
@@ -165,7 +255,11 @@ class LayerTreeBackend(Backend):
 
         def values() -> dict[str, Tensor]:
             paths = {id(layer): path for path, layer in self.layers(module)}
-            return {_joined(paths[id(layer)], name): value for layer, name, _, value in saved if id(layer) in paths}
+            return {
+                _joined(paths[id(layer)], name): value
+                for layer, name, _, value in saved
+                if id(layer) in paths and getattr(getattr(layer, name, None), "shape", None) == value.shape
+            }
 
         return Statistics(LateNames(values), undo, pairs)
 
@@ -178,13 +272,21 @@ class LayerTreeBackend(Backend):
         setattr(layer, name, tensor)
 
     def _was_converted(self, layer: Module, old: Tensor, new: object) -> bool:
-        """Whether a buffer was replaced by moving or casting its layer, and not by a forward pass."""
+        """Whether a buffer was replaced by moving, casting or resizing its layer, and not by a forward pass."""
         if new is old or not self.tensors.owns(new):
             return False
         before, after = self.tensors.describe(old), self.tensors.describe(new)
-        types = {self.tensors.describe(weight).dtype for _, weight in self.own_weights(layer)}
-        was_cast = after.dtype != before.dtype and after.dtype in types
-        return before.shape == after.shape and (before.device != after.device or was_cast)
+        weights = [self.tensors.describe(weight) for _, weight in self.own_weights(layer)]
+        if before.shape != after.shape:
+            return bool(before.size) and normalizes(layer)
+        types = {info.dtype for info in weights}
+        was_cast = after.dtype != before.dtype and (after.dtype in types or normalizes(layer))
+        return before.device != after.device or was_cast
+
+
+def _set_extra_state(layer: Module, state: Any, undo: contextlib.ExitStack) -> None:
+    undo.callback(layer.set_extra_state, _state_dicts.copied(layer.get_extra_state()))
+    layer.set_extra_state(state)
 
 
 def _is_mask(buffer: Tensor) -> bool:

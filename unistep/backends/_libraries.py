@@ -41,7 +41,8 @@ _LIBRARIES = {
 # The methods whose first argument is a model.
 _OF_ONE_MODEL = (
     *("weights", "trainable", "buffers", "is_built", "is_training", "training", "predicting", "computes_in_float16"),
-    *("remember_statistics", "running_statistics", "unreadable_random_layers", "layers"),
+    *("remember_statistics", "running_statistics", "unreadable_random_layers", "layers", "structure"),
+    *("extra_states", "own_loaders", "reshape_buffers", "frozen_layers", "set_trainable"),
 )
 # Those that hold if they do for the backend or for any library.
 _OF_ANYTHING = ("is_module", "is_trainable", "metric_adds_up")

@@ -219,6 +219,14 @@ class Tensors(abc.ABC):
         tensor = self.from_numpy(array, device)
         return self.cast(tensor, dtype) if dtype == "bfloat16" else tensor
 
+    def to_bits(self, tensor: Tensor) -> Array:
+        """As `to_numpy`, for a type that NumPy lacks, such as float8: unsigned integers with the elements' bits."""
+        array = self.to_numpy(tensor)
+        return array.view(f"u{array.itemsize}")
+
+    def from_bits(self, bits: Array, device: str, dtype: str) -> Tensor:
+        return self.from_numpy(bits.view(dtype), device)  # The framework has told NumPy of its types.
+
     def through_host(self, tensor: Tensor, device: str, dtype: str) -> Tensor:
         """A plain copy on any device, of any type."""
         return self.cast(self.from_numpy(self.to_numpy(tensor), device), dtype)

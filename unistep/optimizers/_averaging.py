@@ -21,6 +21,7 @@ from unistep._tracing.value import Value
 from unistep.backends._backend import Backend, Module
 from unistep.backends._folding import unfolded
 from unistep.backends._tensors import Tensor
+from unistep.optimizers import _model_edits
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._buffer_averages import BufferAverages
 from unistep.optimizers._saved import require_keys
@@ -137,6 +138,7 @@ class AveragingOptimizer(Optimizer):
 
     def _averages(self) -> tuple[list[Task], list[Tensor]]:
         """A task for each weight that has state, and its average as a new tensor."""
+        _model_edits.follow(self)
         planner = self._planner
         if absent := [name for name, saved in planner.waiting.items() if saved.step]:
             raise InvalidValueError(

@@ -22,7 +22,7 @@ from unistep._transform import Clip, Transform
 from unistep.backends import _attributes
 from unistep.backends._backend import Backend, Gradients, WeightInfo
 from unistep.backends._tensors import Tensor
-from unistep.optimizers import _description, _pairs, _state_dict
+from unistep.optimizers import _description, _model_edits, _pairs, _state_dict
 from unistep.optimizers._description import Description
 from unistep.optimizers._groups import Group
 from unistep.optimizers._guard import Guard, cause_of_skip, late_cause
@@ -124,7 +124,10 @@ class Optimizer(Configurable, abc.ABC):
         backend, infos = _networks.weights_of(net)
         if not any(info.trainable for info in infos):
             raise InvalidValueError(_networks.NO_WEIGHTS)
-        self._bind(backend, infos, None if isinstance(net, Mapping) else _networks.root(net))
+        if isinstance(net, Mapping):
+            self._bind(backend, infos, None)
+        else:
+            _model_edits.bind(self, net, _model_edits.of_network)
         return self
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:

@@ -116,6 +116,10 @@ class Group:
     def _exempts_from_decay(self) -> bool:
         return isinstance(self._selectors[0], _BiasesAndNorms)
 
+    @property
+    def _may_select_by_name(self) -> bool:
+        return any(isinstance(each, str) or _is_predicate(each) for each in self._selectors)
+
     def _change(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             setattr(self, name, value)

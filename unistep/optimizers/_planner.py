@@ -22,7 +22,7 @@ from unistep._unbound import UnboundWeights
 from unistep.backends import _attributes
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Tensor
-from unistep.optimizers import _captured, _groups, _saved
+from unistep.optimizers import _captured, _groups, _model_edits, _saved
 from unistep.optimizers._dividing import Dividing
 from unistep.optimizers._pairs import Selection
 from unistep.optimizers._recipes import Combination, Recipes
@@ -47,6 +47,7 @@ class Planner:
         self.roster = roster or Roster()
         self.waiting = waiting or {}  # Loaded state whose weight has not appeared yet.
         self.sharding = sharding
+        self.bound: list[_model_edits.Bound] = []
         # Kernels run without the GIL, on tables that the next call would rewrite.
         self.lock = threading.RLock()
         self._recipes: Recipes | None = None
@@ -244,6 +245,7 @@ class Planner:
     def _replan(
         self, optimizer: Optimizer, recipes: Recipes, grads: list[Tensor], weights: Sequence[Tensor]
     ) -> tuple[Plan | RankPlan | DividedPlan | None, list[Tensor]]:
+        _model_edits.before_plan(optimizer, weights)
         roster = self.roster.including(weights)
         backend = roster.backend
         assert backend is not None

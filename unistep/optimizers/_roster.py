@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from unistep._engines.slots import NOWHERE, Slot
@@ -14,6 +14,7 @@ from unistep.backends import _registry
 from unistep.backends._aliases import merged
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._tensors import Tensor
+from unistep.optimizers._heirs import find_heirs
 
 NO_POSITION = -1
 
@@ -28,6 +29,7 @@ class Member(Slot):
     normalizes: bool = False
     trainable: bool = True
     model: int | None = None  # The id of the model that named it.
+    shape: tuple[int, ...] = ()  # The weight's, as its state is for.
 
 
 class Roster:
@@ -50,6 +52,10 @@ class Roster:
         assert self.backend is not None
         return self._by_identity[self.backend.tensors.identity(weight)]
 
+    def has_all(self, weights: Sequence[Tensor]) -> bool:
+        assert self.backend is not None
+        return all(map(self._by_identity.__contains__, map(self.backend.tensors.identity, weights)))
+
     def including(self, weights: Sequence[Tensor]) -> Roster:
         """With these weights as trainable members. New ones are named by first appearance."""
         backend = self.backend or _registry.backend_of("The first weight", weights[0])
@@ -57,8 +63,13 @@ class Roster:
         new = [WeightInfo("", w) for w, member in zip(weights, known, strict=True) if not (member and member.trainable)]
         return self.binding(backend, new, None) if new else self
 
-    def binding(self, backend: Backend, infos: Sequence[WeightInfo], model: object) -> Roster:
-        """With these names and layouts. An empty name asks for one by first appearance."""
+    def binding(
+        self, backend: Backend, infos: Sequence[WeightInfo], model: object, former: Mapping[int, Sequence[str]] = {}
+    ) -> Roster:
+        """With these names and layouts. An empty name asks for one by first appearance.
+
+        `former` has, by identity, the names from an earlier binding of the same model, which no longer hold.
+        """
         if self.backend is not None and self.backend is not backend:
             raise InvalidTypeError(
                 f"This optimizer updates {self.backend.name} weights, and these are {backend.name} weights. "
@@ -69,17 +80,16 @@ class Roster:
         own = (info._replace(weight=backend.tensors.as_weight(info.weight)) for info in infos)
         given = {backend.tensors.identity(info.weight): info for info in merged(own, backend.tensors.identity)}
         owner, members = None if model is None else id(model), dict(self._by_identity)
-        if owner is not None:
-            _retire_replaced(backend, members, given, owner)
+        _retire(backend, members, given, owner, former)
         # Another model keeps the weights that it has named, unless this one contains all of it.
         rivals = {member.model for key, member in members.items() if key not in given} - {None, owner}
         renamed = {
             key for key, info in given.items() if key not in members or (info.name and members[key].model not in rivals)
         }
         taken = {member.name for key, member in members.items() if key not in renamed}
-        positions = itertools.count(max((member.position for member in self.members), default=NO_POSITION) + 1)
+        positions = itertools.count(max((member.position for member in members.values()), default=NO_POSITION) + 1)
         for key, info in given.items():
-            member = members.get(key) or Member(info.weight, "", NO_POSITION)
+            member = members.get(key) or _new_member(backend, info.weight)
             position = next(positions) if info.trainable and member.position == NO_POSITION else member.position
             facts: dict[str, Any] = {"trainable": info.trainable, "position": position}
             name = info.name or f"weight_{position}"
@@ -89,7 +99,8 @@ class Roster:
                 taken.add(facts["name"])
                 facts["aliases"] = info.aliases
             else:
-                names = dict.fromkeys((*member.aliases, info.name, *info.aliases))
+                lasting = (each for each in member.aliases if each not in former.get(key, ()))
+                names = dict.fromkeys((*lasting, info.name, *info.aliases))
                 facts["aliases"] = tuple(each for each in names if each and each != member.given_name)
             if info.from_layer:
                 facts.update(layout=info.layout, normalizes=info.normalizes, from_layer=True)
@@ -98,13 +109,31 @@ class Roster:
         return Roster(backend, members.values())
 
 
-def _retire_replaced(backend: Backend, members: dict[int, Member], given: dict[int, WeightInfo], owner: int) -> None:
-    """Drop the members for whose name their model has a new tensor. One that only moved hands on its state."""
-    by_name = {info.name: key for key, info in given.items() if info.name}
-    for key, member in list(members.items()):
-        if member.model == owner and key not in given and member.given_name in by_name:
-            del members[key]
-            heir = by_name[member.given_name]
-            before, after = (backend.tensors.describe(each.weight) for each in (member, given[heir]))
-            if after.is_moved(before) and heir not in members:
-                members[heir] = dataclasses.replace(member, weight=given[heir].weight, address=None)
+def _new_member(backend: Backend, weight: Tensor) -> Member:
+    return Member(weight, "", NO_POSITION, shape=backend.tensors.describe(weight).shape)
+
+
+def _retire(
+    backend: Backend,
+    members: dict[int, Member],
+    given: dict[int, WeightInfo],
+    owner: int | None,
+    former: Container[int],
+) -> None:
+    """Drop the members that their model has lost or replaced. One that was only moved or resized hands on its state."""
+    names = {info.name for info in given.values() if info.name and owner is not None}
+    gone = {
+        key: WeightInfo(member.given_name, member.weight)
+        for key, member in members.items()
+        if key not in given and (key in former or (member.model == owner and member.given_name in names))
+    }
+    renamed = {
+        key: WeightInfo(member.given_name, member.weight)
+        for key, member in members.items()
+        if key in given and member.model == owner and member.given_name != given[key].name
+    }
+    heirs = find_heirs(backend.tensors, gone, {k: info for k, info in given.items() if k not in members}, renamed)
+    for key, heir in heirs.items():
+        members[heir] = dataclasses.replace(members[key], weight=given[heir].weight, address=None)
+    for key in gone:
+        del members[key]

@@ -147,7 +147,7 @@ def checked(
     for member in roster.members:
         if replace or member.name in left:
             assert roster.backend is not None
-            saved = left.pop(member.name, Saved(member.position))
+            saved = left.pop(member.name, Saved(member.position if member.trainable else NO_POSITION))
             needs = program_of(member) if saved.step else None
             if needs and not _has_entries(saved, needs[0]):
                 with contextlib.suppress(UnistepError):
@@ -170,6 +170,7 @@ def deliver(roster: Roster, delivery: Delivery, sharding: Sharding | None) -> No
     (member, saved, needs), tensors = delivery, roster.backend.tensors
     scalars = {name: value for name, value in saved.state.items() if isinstance(value, float)}
     member.position, member.clock = saved.position, Clock(saved.step, scalars)
+    member.shape = tensors.describe(member.weight).shape
     if needs and sharding is None and refill(tensors, member, saved.arrays, needs[1]):
         return
     member.state, member.own_shaped, member.home = {}, frozenset(), NOWHERE

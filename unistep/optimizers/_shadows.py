@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence, Set
 from operator import is_
 from typing import NamedTuple
 
+import numpy as np
+
 from unistep._engines.queueing import Gate
 from unistep._tracing.program import HALF_TYPES
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._tensors import Tensor, TensorInfo
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._heirs import find_heirs, overlaid
 
 
 class Shadow(NamedTuple):
@@ -25,16 +28,16 @@ def widened(info: TensorInfo) -> TensorInfo:
 
 
 class Shadows:
-    """Shadows are float32 or wider, and follow their weights to another device or type.
+    """Shadows are float32 or wider, and follow their weights to another device, type or size.
 
     They are written by rules, as weights are, so that their arithmetic too runs on the engines.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, *, are_sums: bool = False) -> None:
+        self.backend, self._are_sums = backend, are_sums
         self.by_identity: dict[int, Shadow] = {}
         self.leader: Optimizer | None = None  # The step's. If it keeps clear of a GPU's kernels, so do the shadows.
-        self._names: dict[int, str] = {}
+        self._known: dict[int, WeightInfo] = {}
         self._forget()
 
     def _forget(self) -> None:
@@ -45,29 +48,38 @@ class Shadows:
 
     def __getstate__(self) -> object:
         # Copied weights have new identities.
-        return self.backend, self.leader, [(shadow, self.name(shadow.weight)) for shadow in self.by_identity.values()]
+        named = [(shadow, self.name(shadow.weight)) for shadow in self.by_identity.values()]
+        return self.backend, self.leader, self._are_sums, named
 
-    def __setstate__(self, state: tuple[Backend, Optimizer | None, list[tuple[Shadow, str]]]) -> None:
-        self.backend, self.leader, named = state
-        self.by_identity = {self.backend.tensors.identity(shadow.weight): shadow for shadow, _ in named}
-        self._names = {key: name for key, (_, name) in zip(self.by_identity, named, strict=True)}
+    def __setstate__(self, state: tuple[Backend, Optimizer | None, bool, list[tuple[Shadow, str]]]) -> None:
+        self.backend, self.leader, self._are_sums, named = state
+        identity = self.backend.tensors.identity
+        self.by_identity = {identity(shadow.weight): shadow for shadow, _ in named}
+        self._known = {identity(shadow.weight): WeightInfo(name, shadow.weight) for shadow, name in named}
         self._forget()
 
-    def track(self, infos: Sequence[WeightInfo], *, replaced: bool = False) -> dict[int, int]:
+    def track(
+        self, infos: Sequence[WeightInfo], *, replaced: bool = False, others: Set[int] = frozenset()
+    ) -> dict[int, int]:
         """Take the names of all of a step's weights, and let go of those that it no longer has.
 
-        Moving a model can replace its weights, which then hand their shadows on. Gives their heirs' identities.
-        With `replaced`, any tensor that has taken another's name is its heir.
+        Moving or resizing a model can replace its weights, which then hand their shadows on. Gives their heirs'
+        identities, and those of `others`. With `replaced`, any tensor that has taken another's name is its heir.
         """
-        tensors, old_names, heirs = self.backend.tensors, self._names, {}
-        self._names = {tensors.identity(info.weight): info.name for info in infos}
-        new = {i.name: i.weight for i in infos if i.name and tensors.identity(i.weight) not in self.by_identity}
-        for key in (gone := self.by_identity.keys() - self._names.keys()):
-            shadow, heir = self.by_identity[key], new.get(old_names.get(key, ""))
-            if heir is not None and (replaced or tensors.describe(heir).is_moved(tensors.describe(shadow.weight))):
-                heirs[key] = tensors.identity(heir)
-                self.by_identity[heirs[key]] = shadow._replace(weight=heir)
-        self.keep_only(self._names.keys(), are_handed_on=replaced and len(heirs) == len(gone))
+        tensors, old = self.backend.tensors, self._known
+        self._known = known = {tensors.identity(info.weight): info for info in infos}
+        shadowed = {key: info for key, info in old.items() if key in self.by_identity or key in others}
+        gone = {key: info for key, info in shadowed.items() if key not in known}
+        new = {key: info for key, info in known.items() if key not in old and key not in self.by_identity}
+        if replaced:
+            by_name = {info.name: key for key, info in new.items()}
+            heirs = {key: by_name[info.name] for key, info in gone.items() if info.name in by_name}
+        else:
+            renamed = {key: info for key, info in shadowed.items() if key in known and known[key].name != info.name}
+            heirs = find_heirs(tensors, gone, new, renamed)
+        for key in [key for key in heirs if key in self.by_identity]:
+            self.by_identity[heirs[key]] = self.by_identity[key]._replace(weight=known[heirs[key]].weight)
+        self.keep_only(known.keys(), are_handed_on=replaced and len(heirs) == len(gone))
         return heirs
 
     def keep_only(self, identities: Set[int], *, are_handed_on: bool = False) -> None:
@@ -77,10 +89,11 @@ class Shadows:
                 self._forget()
 
     def name(self, weight: Tensor) -> str:
-        return self._names.get(self.backend.tensors.identity(weight), "")
+        info = self._known.get(self.backend.tensors.identity(weight))
+        return info.name if info else ""
 
     def follow(self, weights: Sequence[Tensor]) -> None:
-        """Give each weight a shadow that suits it. A new one starts as a copy of its weight."""
+        """Give each weight a shadow that suits it. A new one, or a new part of one, starts as its weight or as 0."""
         seen, unchanged = self._last
         if len(weights) == len(seen) and all(map(is_, weights, seen)) and unchanged():
             return
@@ -93,6 +106,10 @@ class Shadows:
             with tensors.evaluating(info.device):
                 if old is not None and old.info.shape == info.shape:
                     value = tensors.from_numpy(tensors.to_numpy(old.tensor), info.device)
+                elif old is not None:
+                    before = tensors.to_numpy(old.tensor)
+                    start = np.zeros(info.shape) if self._are_sums else tensors.to_numpy(weight)
+                    value = tensors.from_numpy(overlaid(start.astype(widened(info).dtype), before), info.device)
                 else:
                     value = tensors.detach(weight)
                 tensor = tensors.new_weight(tensors.cast(value, widened(info).dtype), info.device)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unistep import _checks
 from unistep._errors import InvalidValueError
-from unistep.optimizers import _changes, _relaying, _saved
+from unistep.optimizers import _changes, _model_edits, _relaying, _saved
 from unistep.optimizers._saved import Saved, require_keys
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ _VERSION = 1
 
 def state_dict(optimizer: Optimizer, *, deferred: bool = False) -> dict[str, Any]:
     """With `deferred`, each array is a `Deferred`, to be read before the next update."""
+    _model_edits.follow(optimizer)
     planner = optimizer._planner
     weights = _saved.collect(planner.roster, planner.program_of(optimizer, planner.roster), planner.sharding)
     return {
@@ -44,6 +45,7 @@ def load_state_dict(optimizer: Optimizer, data: Mapping[str, Any]) -> None:
         raise InvalidValueError(f"The state was saved by {data['optimizer']}, and this is {type(optimizer).__name__}.")
     counts = [_checks.integer(key, data[key]) for key in ("step_count", "skip_count")]
     loaded = {name: Saved.from_dict(name, entry) for name, entry in require_keys("weights", data["weights"]).items()}
+    _model_edits.rename(optimizer)
     planner = optimizer._planner
     # Which state a weight needs depends on the hyperparameters, so they go in first and come out on failure.
     with contextlib.ExitStack() as undo:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unistep import _checks
@@ -34,6 +34,11 @@ class Fit:
         self._instructions.by_order = _checks.one_of("match", match, ("name", "order")) == "order"
         self._instructions.skip = skip
 
+    @property
+    def goes_by_name(self) -> bool:
+        """Whether a name in the file means what it does in the model."""
+        return self._instructions == Instructions(skip=self._instructions.skip)
+
     def __call__(self, contents: Contents, model: ModelTensors, names: Mapping[str, str] | None = None) -> Fitted:
         """With `names`, the optimizer's for the model's weights, it fits the rest of the run too."""
         manifest, backend = contents.manifest, model.backend
@@ -56,9 +61,21 @@ class Fit:
         kept = {
             title: {n: i for n, i in infos.items() if n in matching.routes} for title, infos in model.sections.items()
         }
-        translated = Contents(manifest | {"step": step}, translation.tensors)
+        translated = Contents(
+            manifest | {"step": step, **_types(translation.tensors, manifest, matching)}, translation.tensors
+        )
         model = model._replace(weights=kept["weights"], buffers=kept["buffers"])
         return Fitted(translated, model, sorted(matching.not_carried), list(dict.fromkeys(matching.differences)))
+
+
+def _types(keys: Iterable[str], manifest: Mapping[str, Any], matching: Matching) -> dict[str, Any]:
+    """The saved types under this model's names, as a manifest's `weights` and `buffers`."""
+    saved = manifest["weights"] | manifest["buffers"]
+    found: dict[str, Any] = {"weights": {}, "buffers": {}}
+    for title, _, name in (key.partition("/") for key in keys):
+        if title in found:
+            found[title][name] = {"dtype": saved[matching.routes[name].sources[0]]["dtype"]}
+    return found
 
 
 def _is_spelled_otherwise(manifest: Mapping[str, Any], model: ModelTensors) -> bool:

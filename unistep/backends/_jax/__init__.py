@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NoReturn
 
 import jax
@@ -14,7 +14,9 @@ from unistep.backends._aliases import with_aliases
 from unistep.backends._backend import (
     Backend,
     Caster,
+    ExtraState,
     Gradients,
+    LateNames,
     Module,
     Problem,
     RandomSource,
@@ -22,7 +24,7 @@ from unistep.backends._backend import (
     WeightInfo,
     normalizes,
 )
-from unistep.backends._jax import autodiff, generators, settings, structure
+from unistep.backends._jax import autodiff, generators, settings, states, structure
 from unistep.backends._jax.compiling import JaxCompiler
 from unistep.backends._jax.internals import held, hold, is_frozen, nnx
 from unistep.backends._jax.layouts import layout_of
@@ -50,6 +52,19 @@ class JaxBackend(Backend):
 
     def buffers(self, module: Module) -> dict[str, Tensor]:
         return structure.buffers(module)
+
+    def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
+        return states.of_layers(module, saved)
+
+    def reshape_buffers(self, module: Module, saved: Mapping[str, Callable[[], Tensor]], undo: ExitStack) -> None:
+        states.reshape_buffers(module, saved, undo)
+
+    def set_trainable(
+        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
+    ) -> None:
+        for weight, flag in flags:
+            if self.is_trainable(weight) != flag:
+                weight.set_metadata(trainable=flag)
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
         return generators.sources(modules)
@@ -81,13 +96,25 @@ class JaxBackend(Backend):
 
         def undo() -> None:
             for name, variable in variables.items():
-                hold(variable, values[name])
+                value, now = values[name], held(variable)
+                if not issubclass(type(variable), nnx.BatchStat) or (value.shape, value.dtype) == (
+                    now.shape,
+                    now.dtype,
+                ):
+                    hold(variable, value)
+                elif value.shape == now.shape:  # The model has been cast since. If it has been resized, they stay.
+                    hold(variable, self.tensors.cast(value, str(now.dtype)))
+
+        def by_present_name() -> dict[str, Tensor]:
+            known = {id(variable): values[name] for name, variable in variables.items()}
+            found = ((name, each, known.get(id(each))) for name, each in structure.buffers(module).items())
+            return {name: value for name, each, value in found if value is not None and value.shape == each.shape}
 
         def pairs() -> list[tuple[Tensor, Tensor]] | None:
             found = [(variable, values[name]) for name, variable in variables.items()]
             return found if all(jax.typeof(held(each)) == jax.typeof(value) for each, value in found) else None
 
-        return Statistics(values, undo, pairs)
+        return Statistics(LateNames(by_present_name), undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = structure.once(structure.variables(module, nnx.BatchStat)).values()

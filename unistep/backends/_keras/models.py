@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from unistep.backends._aliases import with_aliases
 from unistep.backends._backend import (
     Backend,
     Caster,
+    ExtraState,
     LateNames,
     Module,
     RandomSource,
@@ -22,7 +23,7 @@ from unistep.backends._backend import (
     WeightInfo,
     normalizes,
 )
-from unistep.backends._keras import calls, generators, precision
+from unistep.backends._keras import calls, generators, precision, states
 from unistep.backends._keras.layouts import layout_of
 from unistep.backends._keras.structure import Walker
 from unistep.backends._tensors import Tensor
@@ -51,6 +52,38 @@ class KerasModels(Backend):
     def trainable(self, module: Module) -> list[Tensor]:
         as_weight = self.tensors.as_weight
         return [as_weight(found.variable) for found in self.walker.variables(module) if found.trainable]
+
+    def structure(self, module: Module) -> object:
+        return [found.path for found in self.walker.variables(module)]
+
+    def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
+        return super().extra_states(module, saved) | states.of_layers(self.walker, module)
+
+    def frozen_layers(self, module: Module) -> list[str]:
+        return [path for path, layer in self._keras_layers(module) if not layer.trainable]
+
+    def set_trainable(
+        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
+    ) -> None:
+        """A layer's own flag matters too: a frozen BatchNormalization uses its averages."""
+        walker = self.walker
+        wanted = {walker.identity(weight): flag for weight, flag in flags}
+        for path, layer in self._keras_layers(module):
+            if frozen_layers is not None:
+                flag = path not in frozen_layers
+            else:  # It follows its weights.
+                changes = any(wanted.get(walker.identity(w), w.trainable) != w.trainable for w in layer.weights)
+                flag = any(wanted.get(walker.identity(w)) for w in layer.weights) if changes else layer.trainable
+            if layer.trainable != flag:
+                layer.trainable = flag  # It sets all below it too, which then have their turn.
+        for found in walker.variables(module):
+            if (flag := wanted.get(walker.identity(found.variable), found.trainable)) != found.trainable:
+                walker.set_trainable(found.variable, flag)
+
+    def _keras_layers(self, module: Module) -> list[tuple[str, Module]]:
+        return [
+            (p.removesuffix("."), layer) for p, layer in self.walker.layers(module) if isinstance(layer, keras.Layer)
+        ]
 
     def _refuse_strangers(self, module: Module) -> None:
         for prefix, layer in self.walker.layers(module):

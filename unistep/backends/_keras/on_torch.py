@@ -85,6 +85,11 @@ class _Walker(Walker):
     def is_trainable(self, variable: Tensor) -> bool:
         return bool(variable.trainable if isinstance(variable, keras.Variable) else variable.requires_grad)
 
+    def set_trainable(self, variable: Tensor, flag: bool) -> None:
+        super().set_trainable(variable, flag)
+        if flag or not isinstance(variable, keras.Variable):
+            _parameter(variable).requires_grad_(flag)
+
     def attributes(self, layer: Module) -> dict[str, Any]:
         """torch keeps the layers and the parameters among them in tables of its own."""
         own = vars(layer)
@@ -208,7 +213,7 @@ class Models(KerasModels, TorchBackend):
             first, second = (each.pairs() if each.pairs else [] for each in (ours, theirs))
             return None if first is None or second is None else first + second
 
-        return Statistics(LateNames(lambda: {**ours.values, **theirs.values}), undo, pairs)
+        return Statistics(LateNames(lambda: dict([*ours.values.items(), *theirs.values.items()])), undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         return super().running_statistics(module) + TorchBackend.running_statistics(self, module)

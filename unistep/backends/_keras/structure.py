@@ -48,6 +48,10 @@ class Walker:
     def is_trainable(self, variable: Tensor) -> bool:
         return bool(variable.trainable)
 
+    def set_trainable(self, variable: Tensor, flag: bool) -> None:
+        if isinstance(variable, keras.Variable):
+            variable.trainable = flag
+
     def attributes(self, layer: Module) -> dict[str, Any]:
         """Those that can hold a layer or a variable of its own. This runs for every layer on every step."""
         return unlisted(layer, vars(layer))

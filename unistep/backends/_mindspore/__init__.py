@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,7 +26,7 @@ from unistep.backends._tensors import Tensor
 
 class MindSporeBackend(LayerTreeBackend):
     name = "mindspore"
-    children = "_cells"
+    children, parameters = "_cells", "_params"
     tensors = MindSporeTensors()
 
     def __init__(self) -> None:
@@ -67,6 +68,16 @@ class MindSporeBackend(LayerTreeBackend):
             setattr(layer, name, tensor)
         else:  # A cell refuses an assignment to a buffer.
             layer.register_buffer(name, tensor, persistent=name in dict(self.own_buffers(layer)))
+
+    def remember_tensor(self, tensor: Tensor) -> Callable[[], None]:
+        return functools.partial(tensor.assign_value, self.tensors.snapshot(tensor))
+
+    def set_trainable(
+        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
+    ) -> None:
+        for weight, flag in flags:
+            if self.is_trainable(weight) != flag:
+                weight.requires_grad = flag
 
     def no_gradients(self) -> AbstractContextManager[object]:
         return contextlib.nullcontext()  # Nothing is recorded outside value_and_grad.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
 
 from unistep._interrupts import handlers
+from unistep.backends import _state_dicts
 from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._layout import Layout
@@ -22,7 +23,7 @@ from unistep.backends._tensors import Tensor
 
 class PaddleBackend(LayerTreeBackend):
     name = "paddle"
-    children = "_sub_layers"
+    children, transient = "_sub_layers", "_non_persistable_buffer_names_set"
     tensors = PaddleTensors()
 
     def __init__(self) -> None:
@@ -58,8 +59,24 @@ class PaddleBackend(LayerTreeBackend):
         return found
 
     def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        kept, buffers = layer.state_dict(include_sublayers=False), layer.named_buffers(include_sublayers=False)
-        return [(name, b) for name, b in buffers if name in kept and not self.tensors.describe(b).defect]
+        transient, buffers = vars(layer)[self.transient], layer.named_buffers(include_sublayers=False)
+        return [(name, b) for name, b in buffers if name not in transient and not self.tensors.describe(b).defect]
+
+    def has_load_code(self, layer: Module, *, is_root: bool) -> bool:
+        return is_root and _state_dicts.overrides(layer, "set_state_dict")
+
+    def load_state_dict(self, layer: Module, state: Mapping[str, Any], *, is_root: bool) -> None:
+        layer.set_state_dict(state)
+
+    def remember_tensor(self, tensor: Tensor) -> Callable[[], None]:
+        return functools.partial(self.tensors.assign, tensor, self.tensors.snapshot(tensor))
+
+    def set_trainable(
+        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
+    ) -> None:
+        for weight, flag in flags:
+            if self.is_trainable(weight) != flag:
+                weight.trainable = flag
 
     def no_gradients(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = paddle.no_grad()

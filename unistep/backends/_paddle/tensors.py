@@ -93,6 +93,9 @@ class PaddleTensors(Tensors):
         tensor.get_tensor().set(array, paddle.CPUPlace())  # A copy, with the array's shape and type.
         return tensor
 
+    def from_bits(self, bits: Array, device: str, dtype: str) -> Tensor:
+        return self.from_numpy(bits.reshape(-1), device).view(getattr(paddle, dtype)).reshape(bits.shape)
+
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from unistep.backends._backend import Gradients, Module, Problem, RandomSource
+from unistep.backends._backend import ExtraState, Gradients, Module, Problem, RandomSource
 from unistep.backends._keras.losses import parameter_names
 from unistep.backends._keras.models import KerasModels
-from unistep.backends._tensorflow import generators, mirrors
+from unistep.backends._tensorflow import generators, mirrors, states
 from unistep.backends._tensorflow.compiling import TensorFlowCompiler
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
@@ -38,6 +38,20 @@ class TensorFlowBackend(KerasModels):
         takes_mode = not isinstance(module, keras.Layer) and "training" in parameter_names(module)
         with super().in_mode(module, training):
             yield _InMode(module, training) if takes_mode else module
+
+    def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
+        return super().extra_states(module, saved) | states.of_layers(module)
+
+    def reshape_buffers(
+        self, module: Module, saved: Mapping[str, Callable[[], Tensor]], undo: contextlib.ExitStack
+    ) -> None:
+        """A variable that was made with `shape=tf.TensorShape(None)`, or with an axis of None, takes any that fits."""
+        for info in self.weights(module):
+            if info.name in saved and not (variable := unwrap(info.weight)).shape.is_fully_defined():
+                value = saved[info.name]()
+                if variable.shape.is_compatible_with(value.shape) and variable.dtype == value.dtype:
+                    undo.callback(variable.assign, variable.read_value())
+                    variable.assign(value)
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
         return generators.sources(modules)

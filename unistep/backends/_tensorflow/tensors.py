@@ -49,6 +49,8 @@ class TensorFlowTensors(Tensors):
             if tensor.dense_shape is None:
                 return TensorInfo((), tensor.dtype.name, "", defect="is an IndexedSlices without a dense_shape")
             shape = (_height(tensor), *tensor.values.shape[1:])
+        elif isinstance(tensor, tf.Variable) and not tensor.shape.is_fully_defined():
+            shape = tuple(tensor.read_value().shape)
         else:
             shape = tuple(tensor.shape)
         device = tensor.device if isinstance(tensor, tf.Variable) else ""

@@ -6,7 +6,7 @@ A Keras model or a `tf.Module` can hold them, or be held by one. The backend its
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +15,16 @@ from tensorlayerx import nn
 
 from unistep._errors import UnsupportedError
 from unistep.backends._aliases import merged, prefixed, with_aliases
-from unistep.backends._backend import Caster, LateNames, Module, RandomSource, Statistics, WeightInfo, normalizes
+from unistep.backends._backend import (
+    Caster,
+    ExtraState,
+    LateNames,
+    Module,
+    RandomSource,
+    Statistics,
+    WeightInfo,
+    normalizes,
+)
 from unistep.backends._tensorflow import TensorFlowBackend
 from unistep.backends._tensorflow.copies import Copies
 from unistep.backends._tensorflow.tensors import unwrap
@@ -51,6 +60,26 @@ class Models(TensorFlowBackend):
 
     def trainable(self, module: Module) -> list[Tensor]:
         return [info.weight for info in self.weights(module) if info.trainable]
+
+    def structure(self, module: Module) -> object:
+        return [info.name for info in self.weights(module)]
+
+    def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
+        found = ((prefix, _BACKEND.extra_states(part, ())) for prefix, part in _native_parts(module))
+        return {(prefix + name).rstrip("."): each for prefix, states in found for name, each in states.items()}
+
+    def frozen_layers(self, module: Module) -> list[str]:
+        return [(p + name).rstrip(".") for p, part in _native_parts(module) for name in _BACKEND.frozen_layers(part)]
+
+    def set_trainable(
+        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
+    ) -> None:
+        """TensorLayerX's own layers hold plain variables, which cannot be frozen or thawed."""
+        for prefix, part in _native_parts(module):
+            own = (
+                f"{name}.".removeprefix(prefix)[:-1] for name in frozen_layers or () if f"{name}.".startswith(prefix)
+            )
+            _BACKEND.set_trainable(part, flags, None if frozen_layers is None else set(own))
 
     def former_ending(self, weight: Tensor, position: int) -> str:
         """unistep 0.1 saw no model, and numbered the weights as `train_weights` listed them."""
@@ -119,8 +148,15 @@ class Models(TensorFlowBackend):
             return None if None in found else [*saved.values(), *(pair for each in found for pair in each or ())]
 
         def values() -> dict[str, Tensor]:
-            found = {prefix + name: value for prefix, each in native.items() for name, value in each.values.items()}
-            return found | {name: value for name, (_, value) in saved.items()}
+            now, known = (
+                {id(part): prefix for prefix, part in tree.parts(module)},
+                {id(w): v for w, v in saved.values()},
+            )
+            moved = ((now.get(id(part)), native[prefix]) for prefix, part in parts if prefix in native)
+            found = {p + name: value for p, each in moved if p is not None for name, value in each.values.items()}
+            return found | {
+                info.name: known[id(info.weight)] for info in self.weights(module) if id(info.weight) in known
+            }
 
         return stock.with_first_averages(Statistics(LateNames(values), undo, pairs), self.tensors, own.values())
 
@@ -140,6 +176,10 @@ def _own_infos(part: Module) -> list[WeightInfo]:
         WeightInfo(name, each, stock.layout(part, name, tuple(each.shape)), normalizes(part), trainable, name in held)
         for name, each, trainable in tree.own_weights(part)
     ]
+
+
+def _native_parts(module: Module) -> list[tuple[str, Module]]:
+    return [(prefix, part) for prefix, part in tree.parts(module) if not stock.is_layer(part)]
 
 
 def _split(modules: Iterable[Module]) -> tuple[list[Module], list[Module]]:

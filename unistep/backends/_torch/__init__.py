@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,7 +12,7 @@ from unistep._errors import UnsupportedError
 from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, Statistics
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
-from unistep.backends._torch import autograd, generators, precision
+from unistep.backends._torch import autograd, generators, precision, values
 from unistep.backends._torch.compiling import TorchCompiler
 from unistep.backends._torch.tensors import TorchTensors, is_dtensor
 
@@ -57,6 +57,28 @@ class TorchBackend(LayerTreeBackend):
             if name not in vars(layer)["_non_persistent_buffers_set"] and not _is_lazy(buffer) and _can_move(buffer)
         ]
 
+    def as_data(self, value: object) -> dict[str, Any] | None:
+        return values.as_data(value)
+
+    def from_data(self, data: Mapping[str, Any]) -> Any:
+        return values.from_data(data)
+
+    def remember_tensor(self, tensor: Tensor) -> Callable[[], None]:
+        kind, data = type(tensor), tensor.data if _is_lazy(tensor) else tensor.detach().clone()
+
+        def undo() -> None:
+            tensor.data = data
+            tensor.__class__ = kind  # As `materialize` does, the other way.
+
+        return undo
+
+    def set_trainable(
+        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
+    ) -> None:
+        for weight, flag in flags:
+            if weight.requires_grad != flag and weight.is_leaf:
+                weight.requires_grad_(flag)
+
     def no_gradients(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = torch.no_grad()
         return context
@@ -68,7 +90,7 @@ class TorchBackend(LayerTreeBackend):
         return precision.mixed(dtype, device)
 
     def statistics_of(self, module: Module, layers: Sequence[Module]) -> Statistics:
-        values, put_back, pairs = super().statistics_of(module, layers)
+        named, put_back, pairs = super().statistics_of(module, layers)
         unbuilt = [
             layer
             for layer in layers
@@ -80,7 +102,7 @@ class TorchBackend(LayerTreeBackend):
             for layer in unbuilt:
                 layer.reset_running_stats()
 
-        return Statistics(values, undo, (lambda: None) if unbuilt else pairs)
+        return Statistics(named, undo, (lambda: None) if unbuilt else pairs)
 
     def is_built(self, module: Module) -> bool:
         return not any(map(_is_lazy, module.parameters()))
@@ -127,7 +149,8 @@ def _registered(layer: Module, table: str) -> list[tuple[str, Tensor]]:
 
 def _can_move(buffer: Tensor) -> bool:
     """A sparse buffer is a constant, such as a graph's edges. An expanded one cannot be written at all."""
-    return buffer.layout == torch.strided and (0 not in buffer.stride() or bool(buffer.is_contiguous()))
+    is_dense = buffer.layout == torch.strided and not buffer.is_quantized
+    return is_dense and (0 not in buffer.stride() or bool(buffer.is_contiguous()))
 
 
 def _without_compile(path: str) -> str:

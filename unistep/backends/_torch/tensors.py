@@ -128,6 +128,12 @@ class TorchTensors(Tensors):
             tensor = tensor.clone()  # torch 2.6 converts symbolic zeros to uninitialised memory.
         return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
 
+    def to_bits(self, tensor: Tensor) -> Array:
+        return self.to_numpy(tensor.detach().view(getattr(torch, f"uint{8 * tensor.itemsize}")))
+
+    def from_bits(self, bits: Array, device: str, dtype: str) -> Tensor:
+        return self.from_numpy(bits, device).view(getattr(torch, dtype))
+
     def is_plain_scalar(self, thing: Any) -> bool:
         return type(thing) is torch.Tensor and thing.dtype in _SCALARS and not thing.dim()
 

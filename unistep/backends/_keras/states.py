@@ -1,0 +1,142 @@
+"""What Keras saves of a layer besides its variables: vocabularies, bins, and whatever a user's layer adds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from unistep.backends._backend import ExtraState, Module
+from unistep.backends._keras.structure import Walker
+
+
+def of_layers(walker: Walker, module: Module) -> dict[str, ExtraState]:
+    found = {}
+    for prefix, layer in walker.layers(module):
+        path = prefix.removesuffix(".")
+        if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
+            found[path] = _state(layer, _vocabulary, _set_vocabulary)
+        elif isinstance(layer, keras.layers.Discretization):
+            found[path] = _state(layer, _bins, _set_bins)
+        if isinstance(layer, keras.Layer) and any(map(_is_users, (layer.load_own_variables, _load_assets_of(layer)))):
+            read, write = functools.partial(_own_files, layer), functools.partial(_set_own_files, layer)
+            found[f"{prefix}save_own_variables()"] = ExtraState(layer, read, write, is_portable=True)
+    return found
+
+
+def _state(layer: Module, read: Any, write: Any) -> ExtraState:
+    def set_state(state: Any, undo: contextlib.ExitStack) -> None:
+        undo.callback(write, layer, read(layer))
+        write(layer, state)
+
+    return ExtraState(layer, functools.partial(read, layer), set_state, is_portable=True)
+
+
+def _bins(layer: Module) -> dict[str, Any]:
+    boundaries, summary = layer.bin_boundaries, layer.summary
+    return {
+        "boundaries": None if boundaries is None else np.array(boundaries, np.float64),
+        "summary": None if summary is None else np.array(summary),
+    }
+
+
+def _set_bins(layer: Module, state: Mapping[str, Any]) -> None:
+    layer.bin_boundaries = None if state["boundaries"] is None else state["boundaries"].tolist()
+    layer.summary = state["summary"]
+
+
+def _vocabulary(layer: Module) -> dict[str, Any]:
+    """In arrays, for a large vocabulary would not fit in a header. `get_vocabulary` would decode it, and lose bytes."""
+    tokens = np.empty(0, object if layer.vocabulary_dtype == "string" else np.int64)
+    if layer.lookup_table.size():
+        keys, values = (each.numpy() for each in layer.lookup_table.export())
+        tokens, indices = (values, keys) if layer.invert else (keys, values)
+        tokens = tokens[np.argsort(indices)]
+    idf = layer.idf_weights_const.numpy() if hasattr(layer, "idf_weights_const") else None
+    if tokens.dtype != object:
+        return {"tokens": tokens, "lengths": None, "idf": idf}
+    return {"tokens": b"".join(tokens), "lengths": np.array(list(map(len, tokens)), np.int64), "idf": idf}
+
+
+def _set_vocabulary(layer: Module, state: Mapping[str, Any]) -> None:
+    import tensorflow as tf  # These layers use it on every backend.
+
+    present, tokens = _vocabulary(layer), state["tokens"]
+    if (present["lengths"] is None) != (state["lengths"] is None):
+        raise ValueError("it has another type of token")
+    if len(tokens) and (state["idf"] is not None) != (layer.output_mode == "tf_idf"):
+        raise ValueError("it has another output_mode")
+    if all(present[k] == v if isinstance(v, bytes) else np.array_equal(present[k], v) for k, v in state.items()):
+        return
+    if state["lengths"] is not None:
+        ends = [0, *itertools.accumulate(state["lengths"].tolist())]
+        tokens = [tokens[start:end] for start, end in itertools.pairwise(ends)]
+    _set_tokens(layer, tf.constant(tokens, layer.vocabulary_dtype))
+    if state["idf"] is not None:
+        layer.idf_weights = tf.Variable(state["idf"], trainable=False)
+        layer.idf_weights_const = layer.idf_weights.value()
+    elif present["idf"] is not None:
+        del layer.idf_weights, layer.idf_weights_const
+
+
+def _set_tokens(layer: Module, tokens: Any) -> None:
+    """The private part of `set_vocabulary`, which itself takes no bytes, no empty vocabulary and no new width."""
+    size = len(tokens) + layer._token_start_index()
+    if layer.max_tokens is not None and size > layer.max_tokens:
+        raise ValueError(f"it has {size} tokens, and max_tokens is {layer.max_tokens}")
+    layer.lookup_table = layer._lookup_table_from_tokens(tokens) if len(tokens) else layer._uninitialized_lookup_table()
+    layer._frozen_vocab_size = size if len(tokens) else None
+
+
+def _load_assets_of(layer: Module) -> Any:
+    return getattr(layer, "load_assets", None)
+
+
+def _is_users(method: Any) -> bool:
+    return method is not None and not method.__module__.startswith("keras.")
+
+
+def _own_files(layer: Module) -> dict[str, Any]:
+    store: dict[str, Any] = {}
+    layer.save_own_variables(store)
+    assets = {}
+    if _is_users(_load_assets_of(layer)):
+        with tempfile.TemporaryDirectory() as folder:
+            layer.save_assets(folder)
+            files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
+            assets = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+    return {"store": {key: _on_host(value) for key, value in store.items()}, "assets": assets}
+
+
+def _on_host(value: Any) -> Any:
+    """As it comes back from Keras's own file."""
+    if isinstance(value, keras.Variable) or keras.ops.is_tensor(value):
+        value = keras.ops.convert_to_numpy(value)
+        return value.astype(np.float32) if value.dtype.name == "bfloat16" else np.array(value)
+    return value if isinstance(value, str | bytes) else np.array(value)
+
+
+def _set_own_files(layer: Module, state: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
+    for variable in layer.weights:  # What the layer stores of them need not be exact.
+        undo.callback(variable.assign, keras.ops.copy(variable))
+    undo.callback(_load_own_files, layer, _own_files(layer))
+    _load_own_files(layer, state)
+
+
+def _load_own_files(layer: Module, state: Mapping[str, Any]) -> None:
+    layer.load_own_variables(dict(state["store"]))
+    if _is_users(_load_assets_of(layer)):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in state["assets"].items():
+                if not (file := Path(folder, name).resolve()).is_relative_to(Path(folder).resolve()):
+                    raise ValueError(f"the asset {name!r} lies outside its folder")
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content)
+            layer.load_assets(folder)
