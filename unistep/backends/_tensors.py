@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from unistep._errors import UnsupportedError
+from unistep._errors import InvalidValueError, UnsupportedError
+from unistep.backends import _processes
 from unistep.backends._buckets import Bucket, DeviceBucket, HostBucket
 from unistep.backends._layout import Layout, inverse
 from unistep.backends._packing import Packer
@@ -171,7 +172,7 @@ class Tensors(abc.ABC):
         limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         if limit.isdigit() and int(limit) > 0:
             return int(limit)
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return _processes.cpu_count()
 
     def thread_launcher(self) -> int:
         """The address of a C function that lends the framework's own threads to this process, or 0.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,9 +11,9 @@ from typing import Any
 import torch
 
 from unistep import _llvm
+from unistep.backends import _processes
 from unistep.backends._tensors import Tensor
 
-_FIRST_PROCESS = os.getpid()
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _FUNCTION_COUNTER = getattr(torch.autograd.function, "AUTOGRAD_FUNCTION_COUNTER", None)
 _has_torch_function = torch.overrides.has_torch_function
@@ -148,7 +147,7 @@ def openmp_launcher() -> int:
     """torch's threads are still spinning after the backward pass, and would fight any others."""
     try:
         # OpenMP's threads do not survive a fork, and waiting for them hangs.
-        return _llvm.address_of(_library().GOMP_parallel) if os.getpid() == _FIRST_PROCESS else 0
+        return 0 if _processes.is_forked() else _llvm.address_of(_library().GOMP_parallel)
     except (AttributeError, OSError):
         return 0
 
