@@ -50,6 +50,7 @@ def check_state(task: Task) -> None:
 def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapping[str, float]) -> None:
     """Leave the slot with exactly the state that its program declares, at `home`."""
     slot, program = task.slot, task.program
+    tensors.refuse_capture(task.info.device)  # The state would count as filled, and never be.
     # Until an update has been applied, the state has nothing worth keeping, and the weight may have changed.
     started = slot.clock.step > 0
     if _has_strayed(tensors, slot):

@@ -190,6 +190,10 @@ class Tensors(abc.ABC):
         """Raise if the framework is recording a graph, in which Python's bookkeeping would run only once."""
         return
 
+    def refuse_capture(self, device: str) -> None:
+        """Raise if the device's work is being recorded for later, as in a CUDA graph, and not done."""
+        return
+
     # Operations
 
     @abc.abstractmethod

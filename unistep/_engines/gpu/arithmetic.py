@@ -7,6 +7,7 @@ says and keep NaNs, like those of the CPU kernel.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 # bfloat16 is handled as the upper half of a float32's bits, which Triton's interpreter rounds as a GPU does.
@@ -34,6 +35,17 @@ _SOURCE = {
     "broadcast": "{0}",
 }
 _IN_FLOAT32 = _SOURCE | {"divide": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_BY_LIBRARY = frozenset({"divide", "sqrt", "floor", "power", "exp", "log", "tanh"})  # In float32, NVIDIA's does these.
+
+
+@functools.cache
+def flushes_subnormals() -> bool:
+    """Before 3.6, Triton cannot be stopped from having NVIDIA's library take float32's subnormal numbers for zero."""
+    try:
+        from triton.backends.nvidia.compiler import CUDAOptions
+    except Exception:  # Building the kernel will say what is wrong with Triton.
+        return False
+    return not hasattr(CUDAOptions, "enable_reflect_ftz")
 
 
 class Writer:
@@ -65,6 +77,10 @@ class Writer:
     def operation(self, name: str, dtype: str, operands: Sequence[str], attribute: object = None) -> str:
         if name == "round":
             return self.from_storage(self.to_storage(operands[0], str(attribute)), str(attribute))
+        if dtype == "float32" and name in _BY_LIBRARY and flushes_subnormals():
+            # A quotient or a root in float64 rounds to the same bits.
+            wide = self.operation(name, "float64", [self.value(f"{each}.to(tl.float64)") for each in operands])
+            return self.value(f"{wide}.to(tl.float32)")
         if name == "power":  # The library's functions do not broadcast.
             operands = [self.value(f"tl.broadcast({operands[0]}, {operands[1]})[{place}]") for place in range(2)]
         source = _IN_FLOAT32 if dtype == "float32" else _SOURCE

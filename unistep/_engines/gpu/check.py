@@ -34,6 +34,7 @@ def fault(tensors: Tensors, device: str, program: Program, grad_type: str) -> st
     # Under FSDP2, programs differ from weight to weight and their kernels do not.
     key = device, *(kernel.source for kernel in codegen.generate(program, grad_type))
     if key not in _VERDICTS:
+        tensors.refuse_capture(device)
         with tensors.evaluating(device):
             _VERDICTS[key] = _compare(tensors, device, program, grad_type)
     return _VERDICTS[key]

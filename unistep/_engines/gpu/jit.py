@@ -15,7 +15,8 @@ LOWEST_CAPABILITY = 80  # The oldest that Triton supports.
 # Called with a kernel's arguments and `stream=`, while its device is selected.
 Launch: TypeAlias = Callable[..., None]
 
-# Fusing a product into a sum, or flushing tiny numbers to zero, would give other bits than the CPU's.
+# Fusing a product into a sum, or flushing tiny numbers to zero, would give other bits than the CPU's. A Triton that
+# lacks the second option ignores it: see `arithmetic.flushes_subnormals`.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 

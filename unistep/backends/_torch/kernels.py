@@ -21,8 +21,12 @@ def accelerator(device: str) -> Accelerator | None:
     return CudaAccelerator(device) if is_nvidia else None
 
 
-def refuse_capture() -> None:
-    if torch.cuda.is_current_stream_capturing():
+def is_capturing(device: str) -> bool:
+    return device.startswith("cuda") and bool(torch.cuda.is_current_stream_capturing())
+
+
+def refuse_capture(device: str) -> None:
+    if is_capturing(device):
         raise UnsupportedError(
             "An update, or a NumPy batch, cannot be captured in a CUDA graph: each replay would use this one's "
             "numbers. Capture the forward and backward passes on tensors, and update outside the graph."
@@ -51,7 +55,7 @@ class CudaAccelerator(Accelerator):
         return torch.empty((), dtype=torch.float64, device=self._device)
 
     def send(self, data: bytes, buffer: Tensor) -> None:
-        refuse_capture()
+        refuse_capture("cuda")
         # torch's allocator hands pinned memory out again only when the copies from it have run.
         pinned = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=True)
         ctypes.memmove(pinned.data_ptr(), data, len(data))

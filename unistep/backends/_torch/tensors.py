@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -116,6 +118,7 @@ class TorchTensors(Tensors):
         torch.autograd.graph.increment_version(weights)
         torch.clear_autocast_cache()
 
+    refuse_capture = staticmethod(kernels.refuse_capture)
     thread_count = staticmethod(torch.get_num_threads)
     thread_launcher = staticmethod(internals.openmp_launcher)
 
@@ -152,7 +155,7 @@ class TorchTensors(Tensors):
     def upload(self, array: Array, device: str) -> Tensor:
         if not device.startswith("cuda"):
             return self.from_numpy(array, device)
-        kernels.refuse_capture()
+        self.refuse_capture(device)
         # A copy from ordinary memory waits for the stream. torch keeps pinned memory until its copy is done.
         source = torch.from_numpy(array if _can_lend(array) else np.array(array, order="C"))
         return torch.empty_like(source, pin_memory=True).copy_(source).to(device, non_blocking=True)
@@ -187,7 +190,7 @@ class TorchTensors(Tensors):
         return torch.full((), value, dtype=getattr(torch, self.widest_type(device)), device=device)
 
     def widest_type(self, device: str) -> str:
-        return "float32" if device.startswith("mps") else "float64"
+        return "float64" if _has_float64(device) else "float32"
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(torch, dtype))
@@ -251,6 +254,24 @@ class TorchTensors(Tensors):
 def is_dtensor(thing: object) -> bool:
     """Without importing the class, which is slow."""
     return type(thing).__name__ == "DTensor" and type(thing).__module__.startswith("torch.")
+
+
+@functools.cache
+def _has_float64(device: str) -> bool:
+    kind = device.partition(":")[0]
+    if kind == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    if kind in ("", "cpu", "cuda", "lazy", "meta", "mps"):
+        return kind != "mps"
+    # A plug-in does not say. One may raise, cast to float32 as torch_npu does, or only compute in it.
+    step = 2.0**-40
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            one = torch.ones((), dtype=torch.float32, device=device).to(torch.float64)
+            return bool(one.dtype == torch.float64 and ((one + step) - one).item() == step)
+    except (RuntimeError, TypeError):
+        return False
 
 
 def _can_lend(array: Array) -> bool:
