@@ -11,13 +11,15 @@ from unistep._engines import bfloat16
 from unistep._engines.interpreter import Interpreter, script
 from unistep._engines.slots import Clock, Home, Slot, Task
 from unistep._errors import InvalidValueError
-from unistep._tracing.graph import host_inputs
+from unistep._tracing.graph import REDUCTIONS, ancestors, host_inputs
 from unistep._tracing.host import host_function
-from unistep._tracing.program import Entry
+from unistep._tracing.program import Entry, Program
 from unistep.backends._layout import Layout, inverse
 from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors, block_shape
 
 _CACHE_LINE = 64
+_ASTRAY = "?"  # The device of state that is not where its home said.
+_NEED_A_SHAPE = frozenset({"weight", "reshape", "transpose", "matmul", *REDUCTIONS})
 
 
 def stored_shape(entry: Entry, layout: Layout) -> tuple[int, ...]:
@@ -54,7 +56,7 @@ def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapp
     # Until an update has been applied, the state has nothing worth keeping, and the weight may have changed.
     started = slot.clock.step > 0
     if _has_strayed(tensors, slot):
-        slot.home = slot.home._replace(device="", order=None)
+        slot.home = slot.home._replace(device=_ASTRAY, order=None)
     if slot.home == home and started and slot.state.keys() == {entry.name for entry in program.tensors}:
         state = slot.state
     else:
@@ -67,10 +69,15 @@ def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapp
 
 
 def _has_strayed(tensors: Tensors, slot: Slot) -> bool:
-    """Whether a GPU kernel's state is not at its home, as after unpickling with torch's `map_location`."""
-    if slot.home.device is None or slot.home.order is None:
+    """Whether a weight has been spread over devices in another way than its state. Or whether a GPU kernel's state is
+    not at its home, as after unpickling with torch's `map_location`."""
+    if slot.home.device is None:
         return False
-    return any(tensors.describe(entry).device != slot.home.device for entry in slot.state.values())
+    if tensors.is_spread(slot.weight):
+        return not all(tensors.lies_like(slot.weight, entry) for entry in slot.state.values())
+    return slot.home.order is not None and any(
+        tensors.describe(entry).device != slot.home.device for entry in slot.state.values()
+    )
 
 
 def settle_clock(task: Task, hyperparameters: Mapping[str, float]) -> None:
@@ -126,15 +133,33 @@ def _first_values(
         reals = as_reals(tensors, task.slot.weight, task.info.dtype, program.dtype)
         return tensors.to_torch_layout(reals, task.layout)
 
-    values = Interpreter(tensors, device, program.dtype, scalars).run(
-        script(program.initial, tuple(entry.first for entry in entries)), weight, task.layout.shape
-    )
+    def run(entries: Sequence[Entry], shape: tuple[int, ...]) -> list[Tensor]:
+        outputs = script(program.initial, tuple(entry.first for entry in entries))
+        return Interpreter(tensors, device, program.dtype, scalars).run(outputs, weight, shape)
+
+    filled: dict[str, Array] = {}
+    if tensors.is_spread(task.slot.weight):  # No one device need have room for all of an entry.
+        uniform = [entry for entry in entries if _is_uniform(program, entry)]
+        for entry, value in zip(uniform, run(uniform, ()), strict=True):
+            number = bfloat16.converted(tensors.to_numpy(value), program.type_of(entry.name))
+            filled[entry.name] = np.broadcast_to(number, task.state_shape)
+        entries = [entry for entry in entries if entry.name not in filled]
+    values = run(entries, task.layout.shape)
     wholes = {
         entry.name: tensors.from_torch_layout(value, task.layout) if entry.shape is None else value
         for entry, value in zip(entries, values, strict=True)
     }
     found = {name: tensors.read_block(whole, task.block) for name, whole in wholes.items()} if task.block else wholes
-    return found | {name: _nearest(tensors, found[name], device) for name in program.rounded if name in found}
+    found |= {name: _nearest(tensors, found[name], device) for name in program.rounded if name in found}
+    return found | filled
+
+
+def _is_uniform(program: Program, entry: Entry) -> bool:
+    """Whether it is shaped like the weight, and starts as one number that can be worked out without that shape."""
+    nodes = [program.initial[index] for index in ancestors(program.initial, (entry.first,))]
+    return entry.shape is None and not any(
+        node.operation in _NEED_A_SHAPE or (node.operation == "broadcast" and node.attribute) for node in nodes
+    )
 
 
 def _nearest(tensors: Tensors, first: Tensor, device: str) -> Tensor:
@@ -155,10 +180,14 @@ def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, hom
     if home.device is None:
         values = slot.held(tensors, entry.name) if first is None else tensors.to_numpy(first)
         return _host_array(bfloat16.converted(values, dtype), home)
+    is_spread = tensors.is_spread(slot.weight)
     if first is None and (slot.dtype_of(entry.name), slot.home.device) == (dtype, home.device):
         first = slot.state[entry.name]  # It only changes engines, or its order in memory.
     elif first is None:
-        first = tensors.from_numpy(bfloat16.converted(slot.held(tensors, entry.name), dtype), home.device)
+        values = bfloat16.converted(slot.held(tensors, entry.name), dtype)
+        first = values if is_spread else tensors.from_numpy(values, home.device)
+    if is_spread:
+        first = tensors.spread_like(slot.weight, first)
     if present is not None and tuple(present.shape) == tuple(first.shape):
         tensors.assign(present, first)  # Keeps compiled updates, which hold the variable, valid.
         return present

@@ -153,6 +153,21 @@ class Tensors(abc.ABC):
         """Quickly, the `local` of its shard, or else the tensor."""
         return tensor
 
+    def is_spread(self, weight: Tensor) -> bool:
+        """Whether its elements lie on several devices of this process."""
+        return False
+
+    def spread_like(self, weight: Tensor, value: Tensor | Array) -> Tensor:
+        """`value` on the devices of a weight that `is_spread`, and cut up as that is if it has its shape.
+
+        It may share the memory of `value`.
+        """
+        raise NotImplementedError
+
+    def lies_like(self, weight: Tensor, tensor: Tensor) -> bool:
+        """Whether `spread_like` would leave the tensor where it is."""
+        raise NotImplementedError
+
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         return ""
 

@@ -101,15 +101,16 @@ class Shadows:
         infos = [tensors.describe(weight) for weight in weights]
         for weight, info in zip(weights, infos, strict=True):
             old, kind = self.by_identity.get(tensors.identity(weight)), TensorInfo(info.shape, info.dtype, info.device)
-            if old is not None and old.info == kind:
+            is_spread = tensors.is_spread(weight)
+            if old is not None and old.info == kind and (not is_spread or tensors.lies_like(weight, old.tensor)):
                 continue
             with tensors.evaluating(info.device):
-                if old is not None and old.info.shape == info.shape:
-                    value = tensors.from_numpy(tensors.to_numpy(old.tensor), info.device)
-                elif old is not None:
-                    before = tensors.to_numpy(old.tensor)
-                    start = np.zeros(info.shape) if self._are_sums else tensors.to_numpy(weight)
-                    value = tensors.from_numpy(overlaid(start.astype(widened(info).dtype), before), info.device)
+                if old is not None:
+                    array = tensors.to_numpy(old.tensor)
+                    if old.info.shape != info.shape:
+                        start = np.zeros(info.shape) if self._are_sums else tensors.to_numpy(weight)
+                        array = overlaid(start.astype(widened(info).dtype), array)
+                    value = tensors.spread_like(weight, array) if is_spread else tensors.from_numpy(array, info.device)
                 else:
                     value = tensors.detach(weight)
                 tensor = tensors.new_weight(tensors.cast(value, widened(info).dtype), info.device)

@@ -27,6 +27,15 @@ def holding(array: Tensor) -> str:
     return "" if others else name_of(first)
 
 
+def sharding_beside(weight: Tensor, shape: tuple[int, ...]) -> Any:
+    """For an array of this shape that belongs to a weight on several devices. Unless it starts with the weight's
+    shape, each device has all of it."""
+    sharding = weight.sharding
+    if shape[: weight.ndim] == weight.shape:
+        return sharding
+    return jax.NamedSharding(sharding.mesh, jax.P()) if isinstance(sharding, jax.NamedSharding) else None
+
+
 def placed(array: Tensor, name: str) -> Tensor:
     """An array on the default device is not tied to it, as JAX's own are not: `jit` compiles anew for one that is."""
     is_default = not name or (jax.config.jax_default_device is None and named(name) is _default())

@@ -101,6 +101,21 @@ class JaxTensors(Tensors):
     def prepare_addresses(self, tensors: Sequence[Tensor]) -> object:
         return ownership.Batch([tensor for tensor in tensors if is_variable(tensor)])
 
+    def is_spread(self, weight: Tensor) -> bool:
+        array = value_of(weight)
+        return not isinstance(array, np.ndarray | jax.core.Tracer) and array.sharding.num_devices > 1
+
+    def spread_like(self, weight: Tensor, value: Tensor | Array) -> Tensor:
+        array = value_of(value)  # From the host, each device gets only its part.
+        with jax.enable_x64(True):
+            return jax.device_put(array, devices.sharding_beside(value_of(weight), array.shape))
+
+    def lies_like(self, weight: Tensor, tensor: Tensor) -> bool:
+        whole, array = value_of(weight), value_of(tensor)
+        if array.shape[: whole.ndim] != whole.shape:
+            return bool(array.sharding.device_set == whole.sharding.device_set)
+        return bool(array.sharding.is_equivalent_to(whole.sharding, array.ndim))
+
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         advice = "is an array, which cannot change; make it an nnx.Param, or use unistep.backends.jax.as_optax"
         return "" if is_variable(weight) else advice
