@@ -7,6 +7,8 @@ QUICK = (
     "checkpoint/test_format.py",
     "checkpoint/test_release_0_1.py",
     "engines/test_changing_sets.py",
+    "engines/test_unsound_tensors.py",
+    "engines/unsound_cases.py",
     "inverse/test_batch_weights.py",
     "keras/",
     "model/test_preemption.py",

@@ -11,7 +11,7 @@ import numpy as np
 from unistep._engines import memory
 from unistep._engines.aliases import AliasCheck
 from unistep._engines.slots import Task
-from unistep._errors import UnsupportedError
+from unistep._errors import InvalidTypeError, UnsupportedError
 from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
 
 _NO_ADDRESSES = np.zeros(0, np.int64)
@@ -92,7 +92,12 @@ def _arranged(tensors: Tensors, order: tuple[int, ...], grad: Tensor) -> Tensor:
     if given.sparse:
         grad = tensors.dense(grad)
     elif given.obstacle:
-        grad = tensors.through_host(grad, given.device or "cpu", given.dtype)
+        try:
+            grad = tensors.through_host(grad, given.device or "cpu", given.dtype)
+        except RuntimeError as error:
+            raise InvalidTypeError(
+                f"A gradient cannot be copied into plain memory: {given.obstacle}. Pass a plain tensor."
+            ) from error
     identity = tuple(range(len(order)))
     if order != identity:
         grad = tensors.transpose(tensors.detach(grad), order)

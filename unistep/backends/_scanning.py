@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from unistep import _llvm
+from unistep.backends._tensors import Array
 
 # (job, list) -> whether all went well. A job is: the count, PyList_GetItem, where to write addresses, where to write
 # the other facts, the end of that space, and then what the function says. The GIL is held throughout.
@@ -44,18 +45,48 @@ failed:
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 """
-# Three functions `int get(handle, int64 *)`, whose handle lies at an offset in the object. The first gives the address.
+# Three functions `int get(handle, int64 *)` give a tensor's address, its storage's bytes and its offset in elements.
+# The handle lies at an offset in the object, and points to a C++ object. They are called only if the Python class is
+# one of two, and the C++ class, which that object's first word tells, is the expected one. `needs` has each tensor's
+# extent in elements, and an element's size.
 _GETTERS = (
-    ("i64 %offset", "ptr %get0", "ptr %get1", "ptr %get2"),
+    (
+        *("i64 %offset", "i64 %type.offset", "ptr %kind0", "ptr %kind1", "ptr %class", "ptr %needs"),
+        *("ptr %get.address", "ptr %get.size", "ptr %get.start"),
+    ),
     """
+  %next.at = getelementptr i64, ptr %at, i64 0
+  %type.cell = getelementptr i8, ptr %object, i64 %type.offset
+  %type = load ptr, ptr %type.cell
+  %is.kind0 = icmp eq ptr %type, %kind0
+  %is.kind1 = icmp eq ptr %type, %kind1
+  %known = or i1 %is.kind0, %is.kind1
+  br i1 %known, label %open, label %failed
+open:
   %handle = getelementptr i8, ptr %object, i64 %offset
-  %second = getelementptr i64, ptr %at, i64 1
-  %next.at = getelementptr i64, ptr %at, i64 2
-  %error0 = call i32 %get0(ptr %handle, ptr %address)
-  %error1 = call i32 %get1(ptr %handle, ptr %at)
-  %error2 = call i32 %get2(ptr %handle, ptr %second)
+  %inner = load ptr, ptr %handle
+  %inner.class = load ptr, ptr %inner
+  %is.plain = icmp eq ptr %inner.class, %class
+  br i1 %is.plain, label %measure, label %failed
+measure:
+  %start.cell = getelementptr i64, ptr %tensor, i64 1
+  %error0 = call i32 %get.size(ptr %handle, ptr %tensor)
+  %error1 = call i32 %get.start(ptr %handle, ptr %start.cell)
+  %size = load i64, ptr %tensor
+  %start = load i64, ptr %start.cell
+  %need.cell = getelementptr [2 x i64], ptr %needs, i64 %i
+  %need = load [2 x i64], ptr %need.cell
+  %extent = extractvalue [2 x i64] %need, 0
+  %item.size = extractvalue [2 x i64] %need, 1
+  %elements = add i64 %start, %extent
+  %bytes = mul i64 %elements, %item.size
+  %fits = icmp ule i64 %bytes, %size
   %either = or i32 %error0, %error1
-  %error = or i32 %either, %error2
+  %measured = icmp eq i32 %either, 0
+  %within = and i1 %measured, %fits
+  br i1 %within, label %locate, label %failed
+locate:
+  %error = call i32 %get.address(ptr %handle, ptr %address)
   %good = icmp eq i32 %error, 0
   br i1 %good, label %next, label %failed""",
 )
@@ -114,30 +145,33 @@ fetch:
     + "  br label %next",
 )
 _WORTH_FETCHING = 64  # Tensors.
+_TYPE_OFFSET = object.__basicsize__ - 8
 _Loop = tuple[tuple[str, ...], str]
 _Test = Callable[..., bool]  # Of some tensors.
 
 
 class Scan:
-    """A test that a list holds tensors like some first ones. If it passes, `addresses` are theirs.
-
-    `screen` runs first, and must refuse any object on which the C functions would crash.
-    """
+    """A test that a list holds tensors like some first ones. If it passes, `addresses` are theirs."""
 
     def __init__(
-        self, loop: _Loop, given: Sequence[int], tensors: Sequence[Any], facts: int, screen: _Test, offset: int
+        self, loop: _Loop, given: Sequence[int | Array], tensors: Sequence[Any], facts: int, offset: int, test: _Test
     ) -> None:
-        """A tensor's object holds a pointer to the rest of it at `offset`."""
-        self._count, self._screen, self._expected = len(tensors), screen, b""
+        """A tensor's object holds a pointer to the rest of it at `offset`.
+
+        `test` checks what the loop does not. It runs second after a loop that screens the objects itself. Otherwise it
+        runs first, and must refuse any object on which the C functions would crash.
+        """
+        self._count, self._test, self._expected = len(tensors), test, b""
+        self._given, self._loop_screens = given, loop is _GETTERS  # The loop has the addresses of its arrays.
         self._readings = np.zeros(self._count + facts, np.int64)
         self.addresses, self._facts = self._readings[: self._count], self._readings[self._count :]
         self._compared = self._facts
         self._scan, self._kind = self._bound(loop, given), type(tensors[0])
         fetches = self._count >= _WORTH_FETCHING
         # Brings a list of as many objects into the cache. None if they are too few for that to pay.
-        self.fetch = self._bound(_FETCH, [offset, id(self._kind), object.__basicsize__ - 8]) if fetches else None
+        self.fetch = self._bound(_FETCH, [offset, id(self._kind), _TYPE_OFFSET]) if fetches else None
 
-    def __call__(self, tensors: list[Any]) -> bool:
+    def __call__(self, tensors: Sequence[Any]) -> bool:
         if type(tensors) is not list:
             tensors = list(tensors)
         if len(tensors) != self._count:
@@ -145,7 +179,11 @@ class Scan:
         if self.fetch:
             self.fetch(tensors)
         try:
-            return bool(self._screen(*tensors) and self._scan(tensors)) and self._compared.tobytes() == self._expected
+            if self._loop_screens:
+                passes = bool(self._scan(tensors)) and self._test(*tensors)
+            else:
+                passes = self._test(*tensors) and bool(self._scan(tensors))
+            return passes and self._compared.tobytes() == self._expected
         except Exception:  # DLPack's way to refuse a tensor. Describing it will say what is wrong.
             return False
 
@@ -153,9 +191,10 @@ class Scan:
         """From now on the tensors must also be where they last were."""
         self._compared, self._expected = self._readings, self._readings.tobytes()
 
-    def _bound(self, loop: _Loop, given: Sequence[int]) -> Callable[[list[Any]], int]:
+    def _bound(self, loop: _Loop, given: Sequence[int | Array]) -> Callable[[list[Any]], int]:
         start, item = self._facts.ctypes.data, _llvm.address_of(ctypes.pythonapi.PyList_GetItem)
-        fields = [self._count, item, self.addresses.ctypes.data, start, start + self._facts.nbytes, *given]
+        fields = [self._count, item, self.addresses.ctypes.data, start, start + self._facts.nbytes]
+        fields += [each if isinstance(each, int) else each.ctypes.data for each in given]
         return functools.partial(_compiled(loop), (ctypes.c_int64 * len(fields))(*fields))
 
     def _checked(self, tensors: Sequence[Any], addresses: list[int]) -> Scan | None:
@@ -165,13 +204,25 @@ class Scan:
 
 
 def by_getters(
-    tensors: Sequence[Any], addresses: list[int], screen: _Test, offset: int, getters: Sequence[Any]
+    tensors: Sequence[Any],
+    addresses: list[int],
+    needs: Sequence[tuple[int, int]],
+    kinds: tuple[type, type],
+    guard: _Test,
+    offset: int,
+    getters: Sequence[Any],
 ) -> Scan | None:
-    """None if it cannot run here, or does not find the `addresses` that Python does."""
+    """None if it cannot run here, or does not find the `addresses` that Python does.
+
+    `guard` sees only tensors of the first one's C++ class, and must check their shapes, strides and types.
+    """
     if _llvm.obstacle():
         return None
-    given = [offset, *map(_llvm.address_of, getters)]
-    return Scan(_GETTERS, given, tensors, 2 * len(tensors), screen, offset)._checked(tensors, addresses)
+    word_at = ctypes.c_int64.from_address
+    classes = [*map(id, kinds), word_at(word_at(id(tensors[0]) + offset).value).value]
+    given: list[int | Array] = [offset, _TYPE_OFFSET, *classes, np.array(needs, np.int64)]
+    given += map(_llvm.address_of, getters)
+    return Scan(_GETTERS, given, tensors, 0, offset, guard)._checked(tensors, addresses)
 
 
 def by_dlpack(tensors: Sequence[Any], addresses: list[int], screen: _Test, kind: type) -> Scan | None:
@@ -179,7 +230,7 @@ def by_dlpack(tensors: Sequence[Any], addresses: list[int], screen: _Test, kind:
     if _llvm.obstacle() or not (fill := _dlpack_function(kind)):
         return None
     fact_count = sum(2 + 2 * len(tensor.shape) for tensor in tensors)
-    return Scan(_DLPACK, [fill], tensors, fact_count, screen, object.__basicsize__)._checked(tensors, addresses)
+    return Scan(_DLPACK, [fill], tensors, fact_count, object.__basicsize__, screen)._checked(tensors, addresses)
 
 
 @functools.cache

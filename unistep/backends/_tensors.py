@@ -58,6 +58,12 @@ class TensorInfo(NamedTuple):
         """Its lowest element and one past its highest, counted in elements from its first."""
         return _extent(self.shape, self.strides)
 
+    def require_readable(self, label: str) -> TensorInfo:
+        """This description, unless it has a defect."""
+        if self.defect:
+            raise InvalidValueError(f"{label} {self.defect}.")
+        return self
+
     def is_moved(self, before: TensorInfo) -> bool:
         """Whether it could be that tensor, taken to another device or type."""
         return self.shape == before.shape and (self.device, self.dtype) != (before.device, before.dtype)
@@ -102,7 +108,7 @@ class Tensors(abc.ABC):
     overlap_advice = ""
     # The operations of a graph that this framework lets turn a NaN into a number. The engine puts it back.
     loses_nan: frozenset[str] = frozenset()
-    # Quick readings that, between them, change whenever a dense tensor's description does.
+    # Quick readings that, between them and `watch_storage`, change whenever a dense tensor's description does.
     traits: tuple[Callable[[Tensor], object], ...] = ()
 
     # Memory
@@ -118,12 +124,20 @@ class Tensors(abc.ABC):
         self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
     ) -> Callable[[Sequence[Tensor]], bool]:
         """A test that other objects, of any type, are tensors described as these are now."""
-        plain = self.traits and not any(info.sparse for info in infos)
-        return same_traits(tensors, (type, *(self.traits if plain else (self.describe,))))
+        if not self.traits or any(info.sparse or info.defect for info in infos):
+            return same_traits(tensors, (type, self.describe))
+        same, within = same_traits(tensors, (type, *self.traits)), self.watch_storage(tensors, infos)
+        return same if within is None else lambda others: same(others) and within(others)
+
+    def watch_storage(
+        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
+    ) -> Callable[[Sequence[Tensor]], bool] | None:
+        """A test that other tensors, with the `traits` of these, lie within their storage. None if they must."""
+        return None
 
     def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
-        """A test that these tensors are still described as they are now, if their addresses are the same."""
-        return functools.partial(same_traits(tensors, self.traits or (self.describe,)), tensors)
+        """A test that these tensors are still described as they are now."""
+        return functools.partial(self.watch_gradients(tensors, infos), list(tensors))
 
     def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Scan | None:
         """`watch_gradients` and `addresses` in one native loop, if there is one for tensors that are all like these."""

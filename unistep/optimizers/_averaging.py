@@ -184,7 +184,7 @@ def swapped(
     """
     tensors, targets = backend.tensors, [*weights, *buffers]
     originals: list[Tensor] = []
-    infos = [tensors.describe(target) for target in targets]
+    infos = [tensors.describe(target).require_readable("A weight that has an average") for target in targets]
 
     def write(values: Iterable[Tensor]) -> None:
         for target, info, value in zip(targets, infos, values, strict=True):

@@ -98,7 +98,7 @@ class Shadows:
         if len(weights) == len(seen) and all(map(is_, weights, seen)) and unchanged():
             return
         tensors = self.backend.tensors
-        infos = [tensors.describe(weight) for weight in weights]
+        infos = [tensors.describe(w).require_readable(f"Weight {self.name(w)!r}") for w in weights]
         for weight, info in zip(weights, infos, strict=True):
             old, kind = self.by_identity.get(tensors.identity(weight)), TensorInfo(info.shape, info.dtype, info.device)
             is_spread = tensors.is_spread(weight)

@@ -1,4 +1,4 @@
-"""All that this backend uses of Flax's private parts."""
+"""All that this backend uses of Flax's and JAX's private parts."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import jax.extend
 nnx: Any = importlib.import_module("flax.nnx" if importlib.util.find_spec("flax") else f"{__package__}.without_flax")
 VARIABLES: tuple[type, ...] = (nnx.Variable,)
 BOOKKEEPING = "_pytree__"  # The prefix of the attributes that Flax keeps on a module for itself.
+LAYOUT = "_pjrt_layout"  # The attribute of an array behind its `format`, which takes thirty times as long to read.
 
 # A variable's value without hooks or checks. The public accessors take microseconds, and a step reads hundreds.
 held: Callable[[Any], Any] = operator.attrgetter("_raw_value")
@@ -37,6 +38,12 @@ def accept_variables(kind: Any, attribute: str) -> None:
 
 def is_variable(thing: object) -> bool:
     return issubclass(type(thing), VARIABLES)  # isinstance would run Python code of the metaclass.
+
+
+def is_row_major(array: Any) -> bool:
+    """Not so after `device_put` with a `Format`, or `from_dlpack` of a transposed array."""
+    layout = array.format.layout if array.ndim > 1 else None
+    return layout is None or tuple(layout.major_to_minor) == tuple(range(array.ndim))
 
 
 def is_frozen(variable: Any) -> bool:

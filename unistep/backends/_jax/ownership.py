@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from unistep._interrupts import Uninterrupted
-from unistep.backends._jax.internals import held, hold, nnx
+from unistep.backends._jax.internals import held, hold, is_row_major, nnx
 from unistep.backends._tensors import Tensor
 
 # An attribute of the arrays that updates make. Another array may be a second handle on memory, as after `device_put`.
@@ -30,8 +30,10 @@ _ALONE = _references([nnx.Variable(np.zeros(1))])[0]
 
 
 def copied(array: Tensor) -> Tensor:
-    """The same values in memory of their own. Unlike `jnp.copy`, this compiles nothing."""
+    """The same values in row-major memory of their own. Unlike `jnp.copy`, this seldom compiles anything."""
     with jax.enable_x64(True):
+        if not isinstance(array, np.ndarray) and not is_row_major(array):
+            return jax.numpy.copy(array)  # `device_put` would keep the layout, and `jit` can misread its copy.
         return jax.device_put(array.copy() if isinstance(array, np.ndarray) else array, may_alias=False)
 
 

@@ -25,7 +25,7 @@ _FUNCTIONS = "sqrt exp log tanh floor abs maximum minimum where reshape broadcas
 _HALF_TYPES = ("float16", "bfloat16")
 _NARROWER_INTEGER = {"int64": "int32", "uint64": "uint32"}
 _HAVE_FLOAT64 = ("cpu", "gpu")
-_KIND, _IS_DELETED = attrgetter("aval", "sharding"), methodcaller("is_deleted")
+_KIND, _IS_DELETED = attrgetter("aval", "sharding", internals.LAYOUT), methodcaller("is_deleted")
 
 
 def value_of(tensor: Tensor) -> Tensor:
@@ -78,6 +78,8 @@ class JaxTensors(Tensors):
             )
         if (device := devices.holding(array)) != "cpu":
             return TensorInfo(shape, dtype, device, obstacle="" if device else "it is spread over several devices")
+        if not internals.is_row_major(array):
+            return TensorInfo(shape, dtype, device, obstacle="it has a layout of its own")
         strides = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
         return TensorInfo(shape, dtype, device, strides)
 
@@ -87,9 +89,6 @@ class JaxTensors(Tensors):
         read = held if all(map(is_variable, tensors)) else value_of
         kinds = _kinds(read, tensors)
         return lambda others: kinds is not None and _kinds(read, others) == kinds
-
-    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
-        return functools.partial(self.watch_gradients(tensors, infos), tensors)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         """A variable's memory is its own from here on, until someone reads it."""
@@ -224,11 +223,11 @@ class JaxTensors(Tensors):
 
 
 def _kinds(read: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Any] | None:
-    """The shapes, types and devices, or None unless `read` gives JAX arrays that have values."""
+    """The shapes, types, devices and layouts, or None unless `read` gives JAX arrays that have values."""
     try:
         arrays = list(map(read, tensors))
         return None if any(map(_IS_DELETED, arrays)) else list(map(_KIND, arrays))
-    except AttributeError:
+    except (AttributeError, jax.errors.ConcretizationTypeError):
         return None
 
 

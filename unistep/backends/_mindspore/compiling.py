@@ -130,7 +130,8 @@ def _built(job: Job, rehearsal: Outcome, has_grad: Sequence[bool]) -> tuple[Grap
 def _contents(tensor: Tensor, device: str) -> bytes:
     """It runs on every step, and `asnumpy` has NumPy parse the type's name in Python."""
     if device == "cpu" and tensor.is_contiguous() and (address := tensor.data_ptr()):
-        return ctypes.string_at(address, tensor.nbytes)
+        room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+        return ctypes.string_at(address, max(0, min(tensor.nbytes, room)))
     return _TENSORS.to_numpy(tensor).tobytes()
 
 

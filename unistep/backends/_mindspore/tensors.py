@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 
 import mindspore
@@ -9,9 +10,13 @@ import numpy as np
 from mindspore import ops
 
 from unistep.backends._bitwise import Bitwise
+from unistep.backends._memory import watch_storage, why_read_only, within_storage
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 _THREADS = getattr(getattr(mindspore._c_expression, "ms_ctx_param", None), "runtime_num_threads", None)
+# The private C++ class behind a tensor. The public methods only wrap its own in Python, which triples their cost.
+_Core = mindspore._c_expression.TensorPy
+_storage, _nbytes = _Core.untyped_storage, mindspore.common.storage.UntypedStorage.nbytes
 
 
 class MindSporeTensors(Tensors):
@@ -19,7 +24,7 @@ class MindSporeTensors(Tensors):
     # Moving the weight to a buffer of its own is no cure: compiled graphs would go on reading the old one.
     overlap_advice = "b.set_data(a) makes b use a's buffer. Copy the values with b.copy_(a) instead."
     loses_nan = frozenset({"maximum", "minimum", "max", "divide"})
-    traits = (attrgetter("shape", "dtype"), mindspore.Tensor.stride)
+    traits = (attrgetter("_shape", "_dtype", "device"), _Core.stride)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, mindspore.Tensor)
@@ -30,10 +35,31 @@ class MindSporeTensors(Tensors):
         # MindSpore moves a tensor to the process's one device when an operation needs it there.
         on_cpu = mindspore.get_context("device_target") == "CPU"
         info = TensorInfo(tuple(tensor.shape), str(tensor.dtype).lower(), "cpu" if on_cpu else "accelerator")
-        return info._replace(strides=tuple(tensor.stride())) if on_cpu else info
+        if tensor.device == "meta":
+            return info._replace(defect="is on the meta device, so it has no values")
+        if not on_cpu:
+            return info
+        info, size = info._replace(strides=tuple(tensor.stride())), tensor.itemsize
+        return within_storage(info, size, tensor.storage_offset() * size, _nbytes(_storage(tensor)))
+
+    def watch_storage(
+        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
+    ) -> Callable[[Sequence[Tensor]], bool] | None:
+        if any(info.strides is None for info in infos):
+            return None
+        return watch_storage(infos, [tensor.itemsize for tensor in tensors], _offsets, _storage_sizes, in_bytes=False)
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(_Core._data_ptr, tensors))
+
+    def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
+        has_bytes = info.strides is not None and not info.defect
+        return why_read_only(info, weight.itemsize, weight.data_ptr()) if has_bytes else ""
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
-        return "" if isinstance(weight, mindspore.Parameter) else "is a plain Tensor; wrap it in a Parameter"
+        if not isinstance(weight, mindspore.Parameter):
+            return "is a plain Tensor; wrap it in a Parameter"
+        return self.why_not_writable(weight, info)
 
     def thread_count(self) -> int:
         # A limit given to threads_num() cannot be read back, and one thread is within any limit.
@@ -96,6 +122,14 @@ class MindSporeTensors(Tensors):
     def detach(self, tensor: Tensor) -> Tensor:
         # Nothing is recorded outside value_and_grad, and stop_gradient would wait for all queued work.
         return tensor
+
+
+def _offsets(tensors: Sequence[Tensor]) -> Iterator[int]:
+    return map(_Core.storage_offset, tensors)
+
+
+def _storage_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
+    return map(_nbytes, map(_storage, tensors))
 
 
 def _runtime_threads() -> int:

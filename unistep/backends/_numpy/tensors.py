@@ -14,7 +14,8 @@ import numpy as np
 
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket, HostBucket
-from unistep.backends._numpy import devices
+from unistep.backends._memory import OUTSIDE_STORAGE
+from unistep.backends._numpy import devices, owners
 from unistep.backends._numpy.devices import HOST, is_cupy
 from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors, same_traits
 
@@ -40,6 +41,8 @@ class NumpyTensors(Tensors):
             return info._replace(obstacle="it is a scalar, not an array")
         if isinstance(tensor, np.ma.MaskedArray):
             return info._replace(defect="is a masked array; use its filled() form")
+        if tensor.base is not None and not owners.are_within([tensor], [owners.reach(tensor)]):
+            return info._replace(defect=OUTSIDE_STORAGE)
         size = max(tensor.itemsize, 1)
         # A field of a structured array can have strides that are not whole elements. Rounding them away
         # from zero keeps its extent an upper bound.
@@ -53,17 +56,19 @@ class NumpyTensors(Tensors):
     def watch_gradients(
         self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
     ) -> Callable[[Sequence[Tensor]], bool]:
-        return same_traits(tensors, (type, *self._traits_for(infos)))
+        if all(info.device == "cpu" for info in infos):
+            return super().watch_gradients(tensors, infos)
+        same, within = same_traits(tensors, (type, *_MIXED_TRAITS)), self.watch_storage(tensors, infos)
+        return lambda others: same(others) and within(others)
 
-    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
-        return functools.partial(same_traits(tensors, self._traits_for(infos)), tensors)
-
-    def _traits_for(self, infos: Sequence[TensorInfo]) -> tuple[Callable[[Tensor], object], ...]:
-        return self.traits if all(info.device == "cpu" for info in infos) else _MIXED_TRAITS
+    def watch_storage(
+        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
+    ) -> Callable[[Sequence[Tensor]], bool]:
+        return functools.partial(owners.are_within, reaches=list(map(owners.reach, tensors)))
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         # CUDA gives the host and all GPUs one address space, so ranges on different devices never seem to overlap.
-        return [tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data.ptr for tensor in tensors]
+        return [owners.address(tensor) if isinstance(tensor, np.ndarray) else tensor.data.ptr for tensor in tensors]
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         if isinstance(weight, np.generic):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -16,12 +18,14 @@ from unistep._errors import UnsupportedError
 from unistep.backends import _scanning
 from unistep.backends._attributes import NOT_A_LEAF
 from unistep.backends._bitwise import Bitwise
+from unistep.backends._memory import watch_storage, why_read_only, within_storage
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 # Private interfaces, for which Paddle has no public form.
 _has_memory = paddle.Tensor._is_initialized
 _bump_version = paddle.Tensor._bump_inplace_version  # Makes a graph recorded before a write refuse to run.
 _row_values = paddle.Tensor._get_tensor_from_selected_rows
+_offset, _storage_size = paddle.Tensor._offset, paddle.Tensor._holder_size  # Both in bytes.
 
 _is_dense = paddle.Tensor.is_dense
 
@@ -47,17 +51,35 @@ class PaddleTensors(Tensors):
             return info._replace(sparse=True, obstacle="it is sparse")
         if not tensor.is_dense():
             return info._replace(obstacle="it is distributed")
-        return info._replace(strides=tuple(tensor.strides))
+        info = info._replace(strides=tuple(tensor.strides))
+        if not _is_measured(info):
+            return info
+        # `as_strided` and `set_` make tensors that are larger than their memory, without a word.
+        return within_storage(info, tensor.element_size(), _offset(tensor), _storage_size(tensor))
+
+    def watch_storage(
+        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
+    ) -> Callable[[Sequence[Tensor]], bool]:
+        chosen = list(map(_is_measured, infos))
+        infos, sizes = list(compress(infos, chosen)), [tensor.element_size() for tensor in compress(tensors, chosen)]
+        readers = functools.partial(map, _offset), functools.partial(map, _storage_size)
+        within = watch_storage(infos, sizes, *readers, in_bytes=True)
+        return within if all(chosen) else lambda others: within(list(compress(others, chosen)))
 
     def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> _scanning.Scan | None:
-        if not tensors or any(info.strides is None or not info.size for info in infos):
+        if not tensors or not all(map(_is_measured, infos)):
             return None
-        kinds = list(map(type, tensors))
+        kinds, within = list(map(type, tensors)), self.watch_storage(tensors, infos)
 
         def screen(*others: Tensor) -> bool:
-            return list(map(type, others)) == kinds and all(map(_is_dense, others)) and all(map(_has_memory, others))
+            is_plain = list(map(type, others)) == kinds and all(map(_is_dense, others))
+            return is_plain and all(map(_has_memory, others)) and within(others)
 
         return _scanning.by_dlpack(tensors, self.addresses(tensors), screen, paddle.Tensor)
+
+    def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
+        has_bytes = info.device == "cpu" and info.strides is not None and info.size and not info.defect
+        return why_read_only(info, weight.element_size(), weight.data_ptr()) if has_bytes else ""
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
         return self.why_not_writable(weight, info) if weight.is_leaf or weight.stop_gradient else NOT_A_LEAF
@@ -161,6 +183,11 @@ class PaddleTensors(Tensors):
     def _add_rows(self, values: Tensor, rows: Array, height: int) -> Tensor:
         total = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
         return paddle.index_add_(total, self.from_numpy(rows, _device(values)), 0, values) if rows.size else total
+
+
+def _is_measured(info: TensorInfo) -> bool:
+    """Paddle miscounts the size of borrowed memory that is walked backwards. No kernel takes such a tensor."""
+    return info.strides is not None and info.size > 0 and min(info.strides, default=0) >= 0
 
 
 def _device(tensor: Tensor) -> str:

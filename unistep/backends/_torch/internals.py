@@ -22,7 +22,8 @@ _has_torch_function = torch.overrides.has_torch_function
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     """A C++ test that other tensors have the class, kind, type, device, shape and strides of these.
 
-    It is the guard that torch.compile uses, and is ten times as fast as asking each tensor from Python.
+    It is the guard that torch.compile uses, and is ten times as fast as asking each tensor from Python. It does not
+    see a storage shrink. A nested tensor must never reach it: the C++ exception would end the process.
     """
     try:
         check: Callable[..., bool] = torch._C._dynamo.guards.TensorGuards(
@@ -56,11 +57,41 @@ def c_interface(tensor: Tensor) -> tuple[int, list[Any]] | None:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """False for the wrappers of torch.func and for autograd's symbolic zeros."""
+    """False for symbolic zeros, and for wrappers: those of torch.func, and subclasses that hold other tensors.
+
+    A storage that has been freed still counts.
+    """
     try:
-        return bool(tensor.data_ptr() or not tensor._is_zerotensor())
+        storage = tensor.untyped_storage()
+        return bool(storage.data_ptr() or not storage.nbytes()) and not tensor._is_zerotensor()
     except RuntimeError:
         return False
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_functional(tensor: Tensor) -> bool:
+    """Such a tensor looks plain. Its address is null, and `numpy` gives it uninitialised memory."""
+    return bool(torch._is_functional_tensor(tensor))
+
+
+def parts(tensor: Tensor) -> list[Tensor]:
+    """The indices and values of a sparse tensor, or the tensors that a subclass says it wraps.
+
+    The public way to a COO tensor's first needs them to be valid.
+    """
+    if hasattr(tensor, "__tensor_flatten__"):
+        held = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [each for each in held if isinstance(each, torch.Tensor)]
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
 
 
 def copy_each(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -130,11 +161,6 @@ def backward_pass_number() -> int:
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor. `to_local` goes through autograd, and may give another view each time."""
     return tensor._local_tensor
-
-
-def raw_indices(tensor: Tensor) -> Tensor:
-    """A sparse tensor's indices, duplicates and all. The public way first needs them to be valid."""
-    return tensor._indices()
 
 
 @functools.cache

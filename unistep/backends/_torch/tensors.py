@@ -6,6 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from unistep.backends._attributes import NOT_A_LEAF
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket
 from unistep.backends._kernels import Accelerator
-from unistep.backends._memory import is_read_only
+from unistep.backends._memory import watch_storage, why_read_only, within_storage
 from unistep.backends._packing import Packer
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals, kernels
@@ -28,6 +29,8 @@ from unistep.backends._wrapping import Shard
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SCALARS = {torch.float32: np.float32, torch.float64: np.float64}
 _storage, _offset, _nbytes = torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.UntypedStorage.nbytes
+_is_nested = attrgetter("is_nested")
+_NO_MEMORY = "it has no memory of its own"
 
 
 class TorchTensors(Tensors):
@@ -46,49 +49,54 @@ class TorchTensors(Tensors):
         )
         if torch.nn.parameter.is_lazy(tensor):
             return TensorInfo((), dtype, device, defect="has no shape yet; run the model once")
+        if tensor.is_nested:
+            return TensorInfo((tensor.size(0),), dtype, device, sparse=True, defect="is a nested tensor; pad it")
         info = TensorInfo(tuple(tensor.shape), dtype, device)
         if tensor.is_meta:
             return info._replace(defect="is on the meta device, so it has no values")
         if tensor.layout != torch.strided:
-            return info._replace(sparse=True, obstacle="it is sparse")
+            return info._replace(sparse=True, obstacle="it is sparse", defect=self._defect_of_parts(tensor))
         if type(tensor) not in _PLAIN:
-            return info._replace(obstacle=f"it is a {type(tensor).__name__}, which may redefine its operations")
-        if not (tensor.is_cpu or tensor.is_cuda) or not internals.has_memory(tensor):
-            return info._replace(obstacle="it has no memory of its own")
-        info = info._replace(strides=tensor.stride())
-        if info.size and (tensor.storage_offset() + info.extent[1]) * tensor.itemsize > _nbytes(
-            tensor.untyped_storage()
-        ):
-            return info._replace(defect="is larger than its storage, which has been freed or shrunk")
+            if internals.is_fake(tensor):
+                return info._replace(defect="is a fake tensor, so it has no values")
+            obstacle = f"it is a {type(tensor).__name__}, which may redefine its operations"
+            info = info._replace(obstacle=obstacle, defect=self._defect_of_parts(tensor))
+        if not internals.has_memory(tensor):
+            if (tensor.is_cpu or tensor.is_cuda) and internals.is_functional(tensor):
+                return info._replace(defect="is a wrapper from torch.func.functionalize; update outside it")
+            return info if info.obstacle else info._replace(obstacle=_NO_MEMORY)
+        size, strided = tensor.itemsize, info._replace(strides=tensor.stride())
+        strided = within_storage(strided, size, tensor.storage_offset() * size, _nbytes(tensor.untyped_storage()))
+        if info.obstacle or not (tensor.is_cpu or tensor.is_cuda):
+            return strided._replace(strides=None, obstacle=info.obstacle or _NO_MEMORY)
         if tensor.is_neg() or tensor.is_conj():
-            return info._replace(obstacle="it is a negated or conjugated view")
-        return info
+            return strided._replace(obstacle="it is a negated or conjugated view")
+        return strided
+
+    def _defect_of_parts(self, tensor: Tensor) -> str:
+        return next(filter(None, (self.describe(part).defect for part in internals.parts(tensor))), "")
 
     def watch_gradients(
         self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
-    ) -> Callable[[Sequence[Tensor]], bool]:
+    ) -> Callable[[Sequence[Any]], bool]:
+        if scan := self.scan(tensors, infos):
+            return scan
         guard = _guard(tensors, infos)
         if guard is None:
             return super().watch_gradients(tensors, infos)
-        # A storage can shrink under its tensor, which the guard does not see.
-        count, room = len(tensors), _room(tensors)
-        return lambda others: len(others) == count and guard(*others) and _room(others) == room
-
-    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
-        guard = _guard(tensors, infos)
-        if guard is None:
-            return super().watch_weights(tensors, infos)
-        # While a storage is held here no other can have its address, so it need not be looked up again.
-        storages = [tensor.untyped_storage() for tensor in tensors]
-        sizes = list(map(_nbytes, storages))
-        return lambda: guard(*tensors) and list(map(_nbytes, storages)) == sizes
+        kinds, sizes = list(map(type, tensors)), [tensor.itemsize for tensor in tensors]
+        within = watch_storage(infos, sizes, _offsets, _storage_sizes, in_bytes=False)
+        return lambda others: (
+            list(map(type, others)) == kinds and not any(map(_is_nested, others)) and guard(*others) and within(others)
+        )
 
     def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> _scanning.Scan | None:
         guard = _guard(tensors, infos)
         interface = internals.c_interface(tensors[0]) if guard and tensors else None
         if guard is None or interface is None:
             return None
-        return _scanning.by_getters(tensors, self.addresses(tensors), guard, *interface)
+        needs = [(info.extent[1], t.itemsize if info.size else 0) for t, info in zip(tensors, infos, strict=True)]
+        return _scanning.by_getters(tensors, self.addresses(tensors), needs, _PLAIN, guard, *interface)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, tensors))
@@ -104,13 +112,18 @@ class TorchTensors(Tensors):
         return internals.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
-        # torch does not record that memory borrowed from NumPy or from a file is read-only.
-        has_bytes = info.device == "cpu" and info.strides is not None and info.size
-        if has_bytes and not weight.untyped_storage().resizable() and is_read_only(weight.data_ptr()):
-            return "is in read-only memory; train a clone of it"
-        return ""
+        if info.device != "cpu" and not info.device.startswith("cuda"):
+            return ""
+        if info.obstacle == _NO_MEMORY:
+            return "has no memory of its own, like a symbolic zero or a wrapper of torch.func; train a clone of it"
+        # Only memory that is borrowed, as from NumPy or a file, cannot be resized.
+        if info.device != "cpu" or info.sparse or not internals.has_memory(weight) or _storage(weight).resizable():
+            return ""
+        return why_read_only(info._replace(strides=weight.stride()), weight.itemsize, weight.data_ptr())
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
+        if weight.is_mkldnn:
+            return "is in MKL-DNN's opaque layout; train its to_dense()"
         return self.why_not_writable(weight, info) if weight.is_leaf else NOT_A_LEAF
 
     def after_write(self, weights: Sequence[Tensor]) -> None:
@@ -280,20 +293,42 @@ def _can_lend(array: Array) -> bool:
 
 
 def _guard(tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[..., bool] | None:
-    return internals.tensor_guard(tensors) if all(info.strides is not None for info in infos) else None
+    are_plain = all(info.strides is not None and not info.defect for info in infos)
+    return internals.tensor_guard(tensors) if are_plain else None
 
 
 def _checked_sparse(tensor: Tensor) -> Tensor:
     """torch does not check a sparse tensor's indices when it is made, and would write wherever they point."""
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
-        indices = internals.raw_indices(tensor)
+        indices, _ = internals.parts(tensor)
         limits = indices.new_tensor(tensor.shape[: tensor.sparse_dim()])[:, None]
-        if ((indices < 0) | (indices >= limits)).any():
-            raise InvalidValueError(f"A sparse gradient has an index outside its shape, {tuple(tensor.shape)}.")
+        is_valid = not ((indices < 0) | (indices >= limits)).any()
+    else:
+        is_valid = tensor.is_mkldnn or _is_valid_compressed(tensor)
+    if not is_valid:
+        raise InvalidValueError(f"A sparse gradient has an index outside its shape, {tuple(tensor.shape)}.")
     return tensor
 
 
-def _room(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
-    """The size of each tensor's storage, and where in it the tensor starts."""
-    return list(map(_nbytes, map(_storage, tensors))), list(map(_offset, tensors))
+def _is_valid_compressed(tensor: Tensor) -> bool:
+    """torch's own test also wants the indices sorted, which is no matter here."""
+    starts, indices, values = internals.parts(tensor)
+    first = starts.dim() - 1  # The axes before it are those of a batch.
+    block = values.shape[first + 1 : first + 3] if tensor.layout in (torch.sparse_bsr, torch.sparse_bsc) else (1, 1)
+    counts = [size // each for size, each in zip(tensor.shape[first : first + 2], block, strict=True)]
+    lines, length = counts if tensor.layout in (torch.sparse_csr, torch.sparse_bsr) else counts[::-1]
+    return bool(
+        starts.shape[-1] == lines + 1
+        and ((starts[..., 0] == 0) & (starts[..., -1] == indices.shape[-1])).all()
+        and (starts.diff() >= 0).all()
+        and ((indices >= 0) & (indices < length)).all()
+    )
+
+
+def _offsets(tensors: Sequence[Tensor]) -> Iterator[int]:
+    return map(_offset, tensors)
+
+
+def _storage_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
+    return map(_nbytes, map(_storage, tensors))
