@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests import reference
-from unistep import TrainOneStep
-from unistep.optimizers import Adafactor, AdamW
+from unistep import TrainOneStep, maths
+from unistep.optimizers import Adafactor, AdamW, Optimizer
 
 pytestmark = pytest.mark.on("jax")
 SHAPE = (24, 28)
@@ -77,6 +77,23 @@ def test_state_is_cut_as_its_weight_is(framework, monkeypatch, kind, dtype, stat
     for _ in range(2):
         expected = rule.step(expected, [GRAD.astype("float64")])
     assert_allclose(framework.numpy(weight), expected[0], atol=tolerance)
+
+
+@pytest.mark.parametrize("kind", ["Auto", pytest.param("Explicit", marks=pytest.mark.long("jax"))])
+@pytest.mark.parametrize("axes", [(), (None, "x")])
+def test_a_gradient_that_is_cut_in_another_way_changes_nothing(framework, kind, axes):
+    class Keeps(Optimizer):
+        def init(self, weight, state):
+            state.last = maths.zeros_like(weight)
+
+        def update(self, weight, grad, state):
+            state.last = 2 * grad
+            return weight + 1
+
+    weight, optimizer = framework._weight(cut(VALUES, "x", kind=kind)), Keeps(on_nonfinite="ignore")
+    optimizer.apply_gradients([(cut(GRAD, *axes, kind=kind), weight)])
+    assert parts() == {(6, 28)}
+    assert_allclose(optimizer.state_dict()["weights"]["weight_0"]["state"]["last"], 2 * GRAD)
 
 
 @pytest.mark.parametrize("make", [AdamW, pytest.param(Adafactor, marks=pytest.mark.long("jax"))])

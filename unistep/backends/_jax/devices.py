@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import jax
+from jax.experimental.shard_alike import shard_alike
 
 from unistep.backends._tensors import Tensor
 
@@ -34,6 +35,14 @@ def sharding_beside(weight: Tensor, shape: tuple[int, ...]) -> Any:
     if shape[: weight.ndim] == weight.shape:
         return sharding
     return jax.NamedSharding(sharding.mesh, jax.P()) if isinstance(sharding, jax.NamedSharding) else None
+
+
+def cut_like(old: Tensor, new: Tensor) -> Tensor:
+    """Inside `jit`. Left to itself, XLA cuts a result as the gradient is, which each device may have all of."""
+    sharding = jax.typeof(old).sharding
+    if sharding.mesh.explicit_axes:
+        new = jax.reshard(new, sharding)
+    return shard_alike(old, new)[1] if sharding.mesh.auto_axes else new
 
 
 def placed(array: Tensor, name: str) -> Tensor:

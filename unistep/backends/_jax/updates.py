@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from unistep.backends._jax import ownership
+from unistep.backends._jax import devices, ownership
 from unistep.backends._jax.internals import held, is_variable, nnx
 from unistep.backends._tensors import Tensor
 
@@ -32,7 +32,7 @@ class Recording:
 
     def set(self, variable: Any, value: Tensor) -> None:
         before = self.get(variable)
-        self.written[id(variable)] = variable
+        self.written[id(variable)], value = variable, devices.cut_like(before, value)
         self._values[id(variable)] = value if self._condition is None else jnp.where(self._condition, value, before)
 
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
