@@ -41,6 +41,12 @@ def test_a_call_reads_and_writes_its_variables_with_or_without_results(tf, flat_
     assert list(map(float, flat_call(lambda x: [x * total, x, x], one)([tf.constant(5.0)]))) == [15, 5, 5]
 
 
+def test_a_call_writes_to_the_variable_that_it_is_given(tf, flat_call):
+    first, second, one = tf.Variable(1.0), tf.Variable(5.0), tf.constant(1.0)
+    flat_call(lambda x, total: [total.assign_add(x)], one, first)([one], [second])
+    assert [float(first), float(second)] == [1, 6]
+
+
 def test_a_tape_sees_a_call(tf, flat_call):
     x = tf.constant(3.0)
     call = flat_call(lambda x: [x * x], x)

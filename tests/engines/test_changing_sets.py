@@ -109,6 +109,7 @@ def mean_of(*batches):
     return {i: sum(batch.get(i, 0) for batch in batches) / len(batches) for i in set().union(*batches)}
 
 
+@pytest.mark.long("mindspore", unless=lambda engine, **_: engine == "auto")
 def test_a_new_set_compiles_nothing_and_gets_the_right_update(framework, engine):
     optimizer, weights = bound(framework, clipped(engine=engine))
     updates = gradients([*FIRST_SETS, *(chosen for chosen in random_sets(10) for _ in range(2))])
@@ -130,9 +131,10 @@ def test_a_new_set_compiles_nothing_and_gets_the_right_update(framework, engine)
 def test_new_sets_leave_no_objects_behind(framework):
     optimizer, weights = bound(framework, clipped())
     everything, counts = tuple(range(len(SHAPES))), []
+    grads = list(map(framework.tensor, arrays(1)))  # Made once, since Paddle leaks a list for each tensor.
     for seed in range(2):
-        for grads in gradients([*random_sets(30, seed), everything]):
-            apply(framework, optimizer, weights, grads)
+        for chosen in (*random_sets(30, seed), everything):
+            optimizer.apply_gradients([(grads[i], weights[i]) for i in chosen])
         gc.collect()
         counts.append(len(gc.get_objects()))
     assert counts[1] - counts[0] < 30
@@ -211,6 +213,20 @@ def test_the_guard_stops_a_new_set_whole(framework, engine):
         assert apply(framework, optimizer, weights, {0: np.ones((3, 2)), 3: np.full(3, bad)}).skipped
         assert_identical(map(framework.numpy, weights), before)
     assert apply(framework, optimizer, weights, {0: np.ones((3, 2)), 3: np.full(3, 1e19)}).updated
+
+
+@pytest.mark.filterwarnings("ignore::unistep.NonFiniteWarning")
+@pytest.mark.on("tensorflow", "jax")
+@pytest.mark.long("tensorflow", "jax")
+def test_a_device_skips_a_new_set_by_itself(framework):
+    step, weights = experts(framework, clipped(engine="ops"), sync=False, ema=0.5)
+    updates = gradients(FIRST_SETS[:4])
+    for grads in updates:
+        step(grads)
+        step({0: np.ones((3, 2), "float32"), 1: np.full(3, np.nan, "float32")})
+    assert (step.optimizer.step_count, step.optimizer.skip_count) == (4, 4)
+    for weight, expected in zip(weights, by_hand(updates)[0], strict=True):
+        assert_allclose(framework.numpy(weight), expected, rtol=1e-5, atol=1e-5)
 
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=7).filter(any))

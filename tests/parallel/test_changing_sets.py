@@ -33,7 +33,7 @@ def with_experts(comm, framework):
     return found
 
 
-@pytest.mark.long("mindspore")
+@pytest.mark.long
 def test_ranks_compile_nothing_for_a_new_set(framework):
     expected, _ = by_hand(list(map(mean_of, BATCHES[::2], BATCHES[1::2])))
     for weights, compiled in agreed(results(with_experts, framework, 2)):
