@@ -11,7 +11,7 @@ QUICK = (
     "engines/unsound_cases.py",
     "inverse/test_batch_weights.py",
     "keras/",
-    "model/test_preemption.py",
+    "model/test_preemption.py::test_at_random_moments",
     "optimizers/bfloat16/test_rounding.py::test_every_engine_rounds_as_defined",
     "optimizers/test_changing_values.py",
     "optimizers/test_composition.py",

@@ -198,9 +198,10 @@ def test_a_long_evaluation_steps_aside_for_a_handler(tmp_path):
 
 def test_a_callback_that_waits_for_a_threads_save_gets_an_error_and_no_hang(tmp_path, monkeypatch):
     monkeypatch.setattr(state_lock, "PATIENCE", 0.01)
-    with ThreadPoolExecutor(1) as pool, pytest.raises(UnsupportedError, match=r"still in On\.on_batch_end"):
-        waiter = On(batch_end=lambda run: pool.submit(run.model.save_checkpoint, tmp_path / "run").result())  # noqa: PT012
-        models.mlp().train(1, models.batches(), callbacks=waiter)
+    with ThreadPoolExecutor(1) as pool:
+        waiter = On(batch_end=lambda run: pool.submit(run.model.save_checkpoint, tmp_path / "run").result())
+        with pytest.raises(UnsupportedError, match=r"still in On\.on_batch_end"):
+            models.mlp().train(1, models.batches(), callbacks=waiter)
     assert not (tmp_path / "run").exists()
 
 
