@@ -377,9 +377,10 @@ def test_a_distributed_gradient_whose_part_is_not_what_it_claims(framework, tmp_
 @pytest.mark.on("paddle")
 @pytest.mark.parametrize("victim", ["weights", "grads"])
 def test_paddles_freed_and_stretched_tensors(framework, victim):
-    update = Update(framework, SGD(1.0), 2)
-    getattr(update, victim)[1]._clear_data()
-    update.is_refused("has no memory")
+    for way in ("_clear_data", "_clear_to_zero_allocation"):
+        update = Update(framework, SGD(1.0), 2)
+        getattr(getattr(update, victim)[1], way)()
+        update.is_refused("has no memory")
 
     update = Update(framework, SGD(1.0), 2)
     tensor = getattr(update, victim)[1]
@@ -405,6 +406,14 @@ def test_mindspores_meta_device(framework, warm):
     update = Update(framework, SGD(1.0), warm)
     update.grads[1] = mint.empty(SHAPE, device="meta")
     update.is_refused("meta device")
+
+
+@pytest.mark.on("mindspore")
+def test_a_gradient_that_is_still_being_computed_is_sound(framework):
+    matrix, weight, optimizer = framework.tensor(np.ones((512, 512))), framework.weight(np.zeros((512, 512))), SGD(1.0)
+    for _ in range(3):
+        optimizer.apply_gradients([(matrix @ matrix @ matrix, weight)])
+    assert_array_equal(framework.numpy(weight), -3 * 512**2)
 
 
 @pytest.mark.on("jax")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from operator import add, le, mul
 
@@ -12,6 +14,8 @@ from unistep.backends._tensors import Tensor, TensorInfo
 OUTSIDE_STORAGE = "reaches beyond its storage, which is too small or has been freed or shrunk"
 # Gives a number for each of some tensors.
 _Reader = Callable[[Sequence[Tensor]], Iterable[int]]
+# By a living tensor's identity, the ends of its memory when that was found writable. Asking takes six system calls.
+_WRITABLE: dict[int, tuple[tuple[int, int], object]] = {}
 
 
 def within_storage(info: TensorInfo, item_size: int, start: int, size: int) -> TensorInfo:
@@ -22,21 +26,23 @@ def within_storage(info: TensorInfo, item_size: int, start: int, size: int) -> T
 
 
 def watch_storage(
-    infos: Sequence[TensorInfo], item_sizes: Sequence[int], offsets: _Reader, sizes: _Reader, *, in_bytes: bool
+    first: Sequence[Tensor], ends: Sequence[int], units: Iterable[int], offsets: _Reader, sizes: _Reader
 ) -> Callable[[Sequence[Tensor]], bool]:
-    """A test that tensors with these shapes and strides end within their storage, whose `sizes` are in bytes.
+    """A test that tensors with the shapes and strides of some sound ones end within their storage.
 
-    Their `offsets` are in elements, unless `in_bytes`. Neither need stay the same: a gradient may be cut from a
-    tensor whose size follows the batch.
+    Each one's offset, and its end as counted from there, are in its unit of bytes. The storages' `sizes` are in bytes.
+    Neither offsets nor sizes need stay the same: a gradient may be cut from a tensor whose size follows the batch.
     """
-    ends = [info.extent[1] for info in infos]
-    if in_bytes:
-        ends = list(map(mul, ends, item_sizes))
-        return lambda tensors: all(map(le, map(add, offsets(tensors), ends), sizes(tensors)))
-    return lambda tensors: all(map(le, map(mul, map(add, offsets(tensors), ends), item_sizes), sizes(tensors)))
+    seen, units = (list(offsets(first)), list(sizes(first))), list(units)
+
+    def test(tensors: Sequence[Tensor]) -> bool:
+        starts, rooms = now = list(offsets(tensors)), list(sizes(tensors))
+        return now == seen or all(map(le, map(mul, map(add, starts, ends), units), rooms))
+
+    return test
 
 
-def why_read_only(info: TensorInfo, item_size: int, address: int) -> str:
+def why_read_only(tensor: Tensor, info: TensorInfo, item_size: int) -> str:
     """Says so if writing a CPU tensor would crash, as it does in a file that is mapped for reading.
 
     No framework records that of memory which it has borrowed. So the operating system is asked to write the values of
@@ -44,8 +50,11 @@ def why_read_only(info: TensorInfo, item_size: int, address: int) -> str:
     """
     if not (info.size and hasattr(os, "readv")):
         return ""
-    low, high = info.extent
-    ends = [(ctypes.c_char * 1).from_address(address + at) for at in (low * item_size, high * item_size - 1)]
+    (low, high), address, key = info.extent, tensor.data_ptr(), id(tensor)
+    places = address + low * item_size, address + high * item_size - 1
+    if key in _WRITABLE and _WRITABLE[key][0] == places:
+        return ""
+    ends = [(ctypes.c_char * 1).from_address(place) for place in places]
     reader, writer = os.pipe()
     try:
         is_writable = os.writev(writer, ends) == os.readv(reader, ends) == len(ends)
@@ -54,4 +63,7 @@ def why_read_only(info: TensorInfo, item_size: int, address: int) -> str:
     finally:
         os.close(reader)
         os.close(writer)
-    return "" if is_writable else "is in read-only memory; train a clone of it"
+    if not is_writable:
+        return "is in read-only memory; train a clone of it"
+    _WRITABLE[key] = places, weakref.ref(tensor, functools.partial(_WRITABLE.pop, key))
+    return ""

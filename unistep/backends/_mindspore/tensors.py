@@ -16,7 +16,7 @@ from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Te
 _THREADS = getattr(getattr(mindspore._c_expression, "ms_ctx_param", None), "runtime_num_threads", None)
 # The private C++ class behind a tensor. The public methods only wrap its own in Python, which triples their cost.
 _Core = mindspore._c_expression.TensorPy
-_storage, _nbytes = _Core.untyped_storage, mindspore.common.storage.UntypedStorage.nbytes
+_storage, _Storage = _Core.untyped_storage, mindspore.common.storage.UntypedStorage
 
 
 class MindSporeTensors(Tensors):
@@ -24,7 +24,7 @@ class MindSporeTensors(Tensors):
     # Moving the weight to a buffer of its own is no cure: compiled graphs would go on reading the old one.
     overlap_advice = "b.set_data(a) makes b use a's buffer. Copy the values with b.copy_(a) instead."
     loses_nan = frozenset({"maximum", "minimum", "max", "divide"})
-    traits = (attrgetter("_shape", "_dtype", "device"), _Core.stride)
+    traits = (attrgetter("_shape", "_dtype"), _Core.stride)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, mindspore.Tensor)
@@ -40,21 +40,22 @@ class MindSporeTensors(Tensors):
         if not on_cpu:
             return info
         info, size = info._replace(strides=tuple(tensor.stride())), tensor.itemsize
-        return within_storage(info, size, tensor.storage_offset() * size, _nbytes(_storage(tensor)))
+        return within_storage(info, size, tensor.storage_offset() * size, _storage(tensor).nbytes())
 
     def watch_storage(
         self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
     ) -> Callable[[Sequence[Tensor]], bool] | None:
         if any(info.strides is None for info in infos):
             return None
-        return watch_storage(infos, [tensor.itemsize for tensor in tensors], _offsets, _storage_sizes, in_bytes=False)
+        ends, sizes = [info.extent[1] for info in infos], [tensor.itemsize for tensor in tensors]
+        return watch_storage(tensors, ends, sizes, _offsets, _storage_sizes)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(_Core._data_ptr, tensors))
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         has_bytes = info.strides is not None and not info.defect
-        return why_read_only(info, weight.itemsize, weight.data_ptr()) if has_bytes else ""
+        return why_read_only(weight, info, weight.itemsize) if has_bytes else ""
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
         if not isinstance(weight, mindspore.Parameter):
@@ -129,7 +130,11 @@ def _offsets(tensors: Sequence[Tensor]) -> Iterator[int]:
 
 
 def _storage_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
-    return map(_nbytes, map(_storage, tensors))
+    """On the meta device a storage claims a size, and has no address. The device itself is slow to read."""
+    storages = list(map(_storage, tensors))
+    if all(map(_Storage.data_ptr, storages)):
+        return map(_Storage.nbytes, storages)
+    return (0 if tensor.device == "meta" else each.nbytes() for tensor, each in zip(tensors, storages, strict=True))
 
 
 def _runtime_threads() -> int:

@@ -61,25 +61,26 @@ class PaddleTensors(Tensors):
         self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
     ) -> Callable[[Sequence[Tensor]], bool]:
         chosen = list(map(_is_measured, infos))
-        infos, sizes = list(compress(infos, chosen)), [tensor.element_size() for tensor in compress(tensors, chosen)]
+        first = list(compress(tensors, chosen))
+        ends = [info.extent[1] * each.element_size() for each, info in zip(first, compress(infos, chosen), strict=True)]
         readers = functools.partial(map, _offset), functools.partial(map, _storage_size)
-        within = watch_storage(infos, sizes, *readers, in_bytes=True)
+        within = watch_storage(first, ends, [1] * len(first), *readers)
         return within if all(chosen) else lambda others: within(list(compress(others, chosen)))
 
     def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> _scanning.Scan | None:
-        if not tensors or not all(map(_is_measured, infos)):
+        if not tensors or not all(_is_measured(info) and not info.defect for info in infos):
             return None
         kinds, within = list(map(type, tensors)), self.watch_storage(tensors, infos)
 
         def screen(*others: Tensor) -> bool:
-            is_plain = list(map(type, others)) == kinds and all(map(_is_dense, others))
-            return is_plain and all(map(_has_memory, others)) and within(others)
+            # One without memory has a storage of no size, or raises.
+            return list(map(type, others)) == kinds and all(map(_is_dense, others)) and within(others)
 
         return _scanning.by_dlpack(tensors, self.addresses(tensors), screen, paddle.Tensor)
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         has_bytes = info.device == "cpu" and info.strides is not None and info.size and not info.defect
-        return why_read_only(info, weight.element_size(), weight.data_ptr()) if has_bytes else ""
+        return why_read_only(weight, info, weight.element_size()) if has_bytes else ""
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
         return self.why_not_writable(weight, info) if weight.is_leaf or weight.stop_gradient else NOT_A_LEAF

@@ -85,7 +85,7 @@ class TorchTensors(Tensors):
         if guard is None:
             return super().watch_gradients(tensors, infos)
         kinds, sizes = list(map(type, tensors)), [tensor.itemsize for tensor in tensors]
-        within = watch_storage(infos, sizes, _offsets, _storage_sizes, in_bytes=False)
+        within = watch_storage(tensors, [info.extent[1] for info in infos], sizes, _offsets, _storage_sizes)
         return lambda others: (
             list(map(type, others)) == kinds and not any(map(_is_nested, others)) and guard(*others) and within(others)
         )
@@ -119,7 +119,7 @@ class TorchTensors(Tensors):
         # Only memory that is borrowed, as from NumPy or a file, cannot be resized.
         if info.device != "cpu" or info.sparse or not internals.has_memory(weight) or _storage(weight).resizable():
             return ""
-        return why_read_only(info._replace(strides=weight.stride()), weight.itemsize, weight.data_ptr())
+        return why_read_only(weight, info._replace(strides=weight.stride()), weight.itemsize)
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
         if weight.is_mkldnn:
