@@ -36,7 +36,7 @@ def as_data(value: Any) -> dict[str, Any] | None:
     value = value.to_sparse_coo()
     found = {"type": "sparse", "layout": _name(layout), "block": block, "shape": list(value.shape)}
     return found | {
-        "indices": internals.raw_indices(value),
+        "indices": internals.parts(value)[0],
         "values": _raw_values(value),
         "merged": value.is_coalesced(),
     }
