@@ -13,11 +13,13 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from tests import processes
-from unistep import InvalidTypeError, InvalidValueError, TrainOneStep, UnistepError, _llvm
+from unistep import InvalidTypeError, InvalidValueError, Model, TrainOneStep, UnistepError, _llvm
 from unistep._steps.sums import GradientSums
 from unistep.backends import _registry
+from unistep.callbacks import Callback, EarlyStop
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, Adam, Momentum
+from unistep.parallel import connect
 
 SHAPE = (4, 64)
 VALUES = np.arange(256, dtype="float32").reshape(SHAPE)
@@ -246,10 +248,28 @@ def test_the_sums_of_a_window(framework, victim, warm):
 
 
 @pytest.mark.on(*WITH_MEMORY)
-def test_a_clip_alone(framework):
+def test_a_clip_alone_and_a_sum_over_ranks(framework):
     grad = own(framework, VALUES)
-    with pytest.raises(InvalidValueError, match=spoil(framework, grad)):
-        ClipByGlobalNorm(1.0)([grad])
+    message = spoil(framework, grad)
+    # A communicator leaves NumPy's arrays to NumPy.
+    for action in (ClipByGlobalNorm(1.0), connect().sum)[: 1 if framework.name == "numpy" else 2]:
+        with pytest.raises(InvalidValueError, match=message):
+            action([grad])
+
+
+@pytest.mark.on("paddle", "mindspore")  # torch cannot resize a storage that has been copied to NumPy.
+@pytest.mark.parametrize("spoils_first", [False, True])
+def test_copying_and_restoring_the_best_weights(framework, spoils_first):
+    used, idle = (own(framework, VALUES, as_weight=True) for _ in range(2))
+
+    class Spoil(Callback):
+        def on_epoch_end(self, run, figures):
+            spoil(framework, idle)
+
+    net = framework.module(lambda self, x: self.used * x, used=used, idle=idle)
+    callbacks = [EarlyStop("loss", restore_best=True), Spoil()][:: -1 if spoils_first else 1]
+    with pytest.raises(InvalidValueError, match=BEYOND):
+        Model(net, framework.mse, SGD(0.0), compile=False).train(1, [(VALUES, VALUES)], callbacks=callbacks)
 
 
 # Each framework's own kinds of tensor

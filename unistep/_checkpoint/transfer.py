@@ -31,7 +31,8 @@ def as_stored(info: TensorInfo) -> tuple[str, tuple[int, ...]]:
 
 
 def to_host(tensors: Tensors, tensor: Tensor) -> Array:
-    return tensors.to_bits(tensor) if bits_type(tensors.describe(tensor).dtype) else tensors.to_numpy(tensor)
+    info = tensors.describe(tensor).require_readable("A weight or buffer of the model")
+    return tensors.to_bits(tensor) if bits_type(info.dtype) else tensors.to_numpy(tensor)
 
 
 def from_host(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:

@@ -73,7 +73,7 @@ def _kind(wire: Wire, leaf: Any) -> tuple[tuple[int, ...], str, bool]:
     on_device = False
     if backend := backend_of(leaf):
         check_whole(backend, leaf)
-        info = backend.tensors.describe(leaf)
+        info = backend.tensors.describe(leaf).require_readable("A tensor to sum")
         shape, dtype = info.shape, info.dtype
         if info.device != "cpu" and dtype in ("float32", "float64") and not info.sparse:
             on_device = wire.transport.takes(leaf)

@@ -160,7 +160,10 @@ def _check_copy(model: ModelTensors, arrays: Mapping[str, Any], former: Collecti
     if gone and (new := [name for name in named if name not in arrays]):
         raise InvalidValueError(f"{refusal}: the model had {some(gone)} then, and has {some(new)} instead.")
     for name, target in named.items():
-        if name in arrays and arrays[name].shape != (shape := model.backend.tensors.describe(target).shape):
+        if name not in arrays:
+            continue
+        shape = model.backend.tensors.describe(target).require_readable(f"{refusal}: {name!r}").shape
+        if arrays[name].shape != shape:
             raise InvalidValueError(f"{refusal}: {name!r} had shape {arrays[name].shape} then, and has {shape} now.")
 
 
