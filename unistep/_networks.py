@@ -37,7 +37,10 @@ def _parts(net: object, wanted: Callable[[Any], bool]) -> dict[str, Any]:
 def root(net: object) -> object:
     """The main network: a `WithLoss`'s backbone, or the model of a bound method."""
     net = net.__self__ if type(net) is MethodType else net
-    return root(net.backbone_network) if isinstance(net, Composite) else net
+    while isinstance(net, Composite):
+        net = net.backbone_network
+        net = net.__self__ if type(net) is MethodType else net
+    return net
 
 
 def backend_hints(label: str, net: object) -> list[tuple[str, object]]:
@@ -87,7 +90,7 @@ def listed_infos(label: str, weights: object) -> list[WeightInfo]:
 
 def trainable(backend: Backend, net: object) -> list[Tensor]:
     """The trainable ones among `all_weights`, found more quickly."""
-    lists = [*map(backend.trainable, _parts(net, backend.is_module).values())]
+    lists = [*filter(None, map(backend.trainable, _parts(net, backend.is_module).values()))]
     if loose := _parts(net, backend.is_trainable):
         lists.append(list(map(backend.tensors.as_weight, loose.values())))
     elif len(lists) == 1:

@@ -230,7 +230,7 @@ class TrainOneStep:
             self._ranks.stand_by(self)
             if not self._window.count:
                 return None
-            with Uninterrupted():
+            with Uninterrupted(), self._objective.unfolded():
                 updating.update(self)
             return self.last
 

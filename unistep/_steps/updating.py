@@ -35,12 +35,7 @@ def wait_for_more(step: TrainOneStep) -> None:
 
 
 def update(step: TrainOneStep) -> None:
-    """Use up the window, whatever comes of it."""
-    with step._objective.unfolded():
-        _update(step)
-
-
-def _update(step: TrainOneStep) -> None:
+    """Use up the window, whatever comes of it. The caller has unfolded the model."""
     optimizer, window, ema = step._optimizer, step._window, step._ema
     count, losses = optimizer._count, window.losses
     averaged = frozenset(ema.shadows.by_identity if ema else ())

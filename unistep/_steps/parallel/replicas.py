@@ -97,7 +97,8 @@ class Replicas(Ranks):
                     replicas._weighed(roll)
                 elif (batch := replicas._with_others(served, nothing, roll)) is not None:
                     served._window.add(batch)
-                    served._after_batch(batch)
+                    with served._objective.unfolded():
+                        served._after_batch(batch)
                     if served is step:
                         return True
 

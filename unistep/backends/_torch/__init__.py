@@ -35,7 +35,8 @@ class TorchBackend(LayerTreeBackend):
         return [w for w in found.values() if w.requires_grad and w.is_leaf and (type(w) is _Weight or not _is_lazy(w))]
 
     def layers_with_statistics(self, module: Module) -> list[Module]:
-        return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"])]
+        found = [layer for layer in self.walk(module) if len(vars(layer)["_buffers"])]
+        return [layer for layer in found if _registered(layer, "_buffers")]  # A loss's `weight` is one, even as None.
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return [(name, w) for name, w in _registered(layer, "_parameters") if not _is_lazy(w)]
