@@ -45,6 +45,7 @@ class Editable:
         found += [self.tie, self.resize, self.freeze_or_thaw]
         if self.framework.name in ("torch", "paddle"):
             found += [self.cast, self.parametrize]
+        found += [self.cast] * (self.framework.name == "jax")
         return found + [self.resize_in_place] * (self.framework.name in ("torch", "jax"))
 
     def wrap(self, number):
@@ -108,6 +109,7 @@ class Editable:
 
     def cast(self, number):
         kinds = ["float64", "float32"] + ["bfloat16"] * (self.framework.name == "torch" and not self.sparse)
+        kinds = ["bfloat16", "float32"] if self.framework.name == "jax" else kinds
         self.dtype = kinds[number % len(kinds)]
         self._in_type(self.net)
 
@@ -142,6 +144,12 @@ class Editable:
     def _in_type(self, layer):
         if self.framework.name in ("torch", "paddle"):
             layer.to(dtype=getattr(self.framework.library, self.dtype))
+        elif self.framework.name == "jax":
+            from flax import nnx
+
+            for _, each in nnx.iter_graph(layer):
+                if isinstance(each, nnx.Variable):
+                    each.set_value(each[...].astype(self.dtype))
         return layer
 
     def _pick(self, number):

@@ -276,3 +276,31 @@ def test_the_best_weights_are_not_restored_in_part_after_a_renaming():
     model, stop = Model(net, None, SGD(), batch_weight=lambda *_: 1), EarlyStop("loss", mode="max", restore_best=True)
     with pytest.raises(unistep.InvalidValueError, match="had 'layer1' then, and has 'layer4' instead"):
         model.train(3, [batch(0)], callbacks=[Rename(), stop], verbose=False)
+
+
+@pytest.mark.on("jax", "mindspore")
+def test_a_cast_variable_by_variable_in_mid_window(framework, path):
+    def make():
+        net = framework.module(forward, norm=framework.batch_norm(1), scale=framework.weight([1.0]))
+        return TrainOneStep(net, Momentum(), accumulate=2, batch_weight=len, loss_scale=1, compile=False), net
+
+    def forward(net, data):
+        return framework.mean(framework.cast(net.norm(data), "float32") * framework.cast(net.scale, "float32") + data)
+
+    def cast(net):
+        if framework.name == "mindspore":  # Its BatchNorm has no kernel for another type.
+            net.scale.set_dtype(framework.tensor(0, "float16").dtype)
+        for each in (net.scale, net.norm.mean, net.norm.var) if framework.name == "jax" else ():
+            each.set_value(framework.cast(each, "float16"))
+
+    (step, net), (resumed, rebuilt) = make(), make()
+    step(small.rows(1, 3))
+    cast(net)
+    cast(rebuilt)
+    step.save(path)
+    resumed.load(path)
+    for each, model in ((step, net), (resumed, rebuilt)):
+        with pytest.warns(NonFiniteWarning):
+            each(small.rows(np.nan, 3))
+        assert_array_equal(found := framework.statistics(model.norm), [[0], [1]])
+        assert found[0].dtype == ("float16" if framework.name == "jax" else "float32")

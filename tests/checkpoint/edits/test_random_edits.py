@@ -36,7 +36,7 @@ def future(step, start, spoiled):
 
 def check(framework, seed, path):
     choices = np.random.default_rng(seed)
-    options = {"accumulate": int(choices.integers(1, 4)), "ema": 0.8, "compile": False}
+    options = {"accumulate": int(choices.integers(1, 4)), "ema": 0.8, "compile": "auto" if seed % 2 else False}
     sparse, spoiled = seed % 4 == 1, choices.integers(-1, 2)
     count = len(editable(framework, 0).edits())
     # An edit, the number that it takes, and how many calls come before it.
