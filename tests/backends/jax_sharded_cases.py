@@ -80,7 +80,7 @@ def test_state_is_cut_as_its_weight_is(framework, monkeypatch, kind, dtype, stat
 
 
 @pytest.mark.parametrize("kind", ["Auto", pytest.param("Explicit", marks=pytest.mark.long("jax"))])
-@pytest.mark.parametrize("axes", [(), (None, "x")])
+@pytest.mark.parametrize("axes", [(), pytest.param((None, "x"), marks=pytest.mark.long("jax"))])
 def test_a_gradient_that_is_cut_in_another_way_changes_nothing(framework, kind, axes):
     class Keeps(Optimizer):
         def init(self, weight, state):
@@ -96,7 +96,8 @@ def test_a_gradient_that_is_cut_in_another_way_changes_nothing(framework, kind, 
     assert_allclose(optimizer.state_dict()["weights"]["weight_0"]["state"]["last"], 2 * GRAD)
 
 
-@pytest.mark.parametrize("make", [AdamW, pytest.param(Adafactor, marks=pytest.mark.long("jax"))])
+@pytest.mark.long("jax")
+@pytest.mark.parametrize("make", [AdamW, Adafactor])
 def test_state_follows_a_weight_to_other_devices(framework, make):
     weight, optimizer = framework._weight(cut(VALUES, "x")), make(0.1)
     optimizer.apply_gradients([(cut(GRAD, "x"), weight)])

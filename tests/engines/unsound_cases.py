@@ -206,6 +206,7 @@ def step_with_idle_weight(framework, **options):
 
 
 @pytest.mark.on("torch", "paddle", "mindspore", "jax")
+@pytest.mark.long("jax")
 def test_the_average_of_a_weight_that_has_shrunk(framework):
     step, idle, batch = step_with_idle_weight(framework, ema=0.5)
     step(batch, uses_both=True)
