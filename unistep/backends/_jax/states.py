@@ -14,14 +14,12 @@ from unistep.backends._jax.internals import held, hold, is_variable, nnx
 from unistep.backends._jax.tensors import is_array
 from unistep.backends._tensors import Tensor
 
-_NOT_BUFFERS = (nnx.Param, nnx.RngState, nnx.Intermediate)
-
 
 def of_layers(module: Module, saved: Container[str]) -> dict[str, ExtraState]:
     found = {}
     for name, _, thing, owner in structure.walk(module):
         if is_variable(thing):
-            if not issubclass(type(thing), _NOT_BUFFERS) and (name in saved or not is_array(held(thing))):
+            if structure.is_buffer(thing) and (name in saved or not is_array(held(thing))):
                 found[name] = ExtraState(owner, functools.partial(held, thing), functools.partial(_set_value, thing))
         elif isinstance(thing, nnx.Pytree | list | dict):
             for key, member in structure.members(thing):
@@ -36,7 +34,7 @@ def of_layers(module: Module, saved: Container[str]) -> dict[str, ExtraState]:
 def reshape_buffers(module: Module, saved: Mapping[str, Callable[[], Tensor]], undo: contextlib.ExitStack) -> None:
     """`nnx.update` gives a variable an array of any shape."""
     for each in structure.walk(module):
-        if each.name in saved and is_variable(each.thing) and not issubclass(type(each.thing), _NOT_BUFFERS):
+        if each.name in saved and is_variable(each.thing) and structure.is_buffer(each.thing):
             _set_value(each.thing, saved[each.name](), undo)
 
 

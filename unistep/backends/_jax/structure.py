@@ -82,10 +82,13 @@ def once(found: list[Found]) -> dict[str, Any]:
     return {each.name: each.thing for each in found if first[id(each.thing)] is each}
 
 
+def is_buffer(variable: Any) -> bool:
+    """Whether it is neither a weight nor random state, as BatchNorm's averages are not."""
+    return not issubclass(type(variable), (nnx.Param, nnx.RngState, nnx.Intermediate))
+
+
 def buffers(module: Module) -> dict[str, Any]:
-    """The variables that are neither weights nor random state, such as BatchNorm's averages."""
-    others = (nnx.Param, nnx.RngState, nnx.Intermediate)
-    return once([each for each in variables(module) if not issubclass(type(each.thing), others)])
+    return once([each for each in variables(module) if is_buffer(each.thing)])
 
 
 class _Remembered:
