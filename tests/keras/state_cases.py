@@ -42,12 +42,13 @@ def outputs(model, data):
 
 
 def test_the_bins_of_a_discretization(tmp_path):
-    model, other = (adapted(layers.Discretization(num_bins=3), data, compile="auto") for data in ([0, 2, 4.0], [9.0]))
+    """They are given, for `adapt` needs TensorFlow."""
+    model, other = (adapted(layers.Discretization(bins), None, compile="auto") for bins in ([1.5, 3.0], [9.0]))
     other.step(X.astype("float32"), Y)  # A graph of its own has the other bins.
     model.step.save(tmp_path / "run")
     assert other.step.load(tmp_path / "run").not_carried == ()
-    assert outputs(other, X) == outputs(model, X) != [[0]] * 3
-    assert other.step(X.astype("float32"), Y) == pytest.approx(np.mean((np.array(outputs(model, X)) - 1) ** 2))
+    assert outputs(other, X) == [[0], [1], [2]]
+    assert other.step(X.astype("float32"), Y) == pytest.approx(2 / 3)
 
 
 LOOKUPS = {
