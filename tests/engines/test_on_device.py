@@ -121,7 +121,7 @@ def test_the_device_skips_by_itself(there):
 
 def test_a_window_follows_a_model_to_the_device(framework, device):
     model = framework.dense([[0.0]], [0.0])
-    step = TrainOneStep(WithLoss(model, lambda output, _: output.sum()), SGD(1.0), accumulate=2)
+    step = TrainOneStep(WithLoss(model, lambda output, _: output.mean()), SGD(1.0), accumulate=2)
     step(np.full((1, 1), 2.0), None)
     model.to(device)
     step(np.full((1, 1), 4.0), None)

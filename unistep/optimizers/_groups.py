@@ -176,7 +176,7 @@ class _Matcher:
     def __init__(self, backend: Backend, members: Sequence[Member]) -> None:
         self._backend, self._members = backend, members
         self._unnamed = next((member for member in members if not (member.given_name or member.aliases)), None)
-        self._places: dict[int | str, list[int]] = {}  # By a weight's identity, and by each of its names.
+        self._places: dict[object, list[int]] = {}  # By a weight's identity, and by each of its names.
         for place, member in enumerate(members):
             for key in {backend.tensors.identity(member.weight), member.name, *names_of(member)}:
                 self._places.setdefault(key, []).append(place)

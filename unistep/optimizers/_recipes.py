@@ -65,7 +65,8 @@ def overrides_of(optimizer: Optimizer, groups: Sequence[Group]) -> dict[str, Any
 def variants(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizer, and as each group alone changes it. One that is valid only beside another group comes too."""
     overrides = [overrides_of(optimizer, [group]) for group in optimizer.groups]
-    found, partner = list(map(optimizer._with, overrides)), {}
+    found = list(map(optimizer._with, overrides))
+    partner: dict[str, Any] = {}
     of_all = {name: value for each in reversed(overrides) for name, value in each.items()}
     for index, (group, variant, own) in enumerate(zip(optimizer.groups, found, overrides, strict=True)):
         if _fault(variant):
