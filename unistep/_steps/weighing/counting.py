@@ -69,7 +69,8 @@ def of_terms(terms: Sequence[Term], sizes: Sizes, read: Callable[[Any], float], 
     if any(term.kind == NONLINEAR for term in terms):
         return guessed(sizes)._replace(obstacle=Obstacle.NONE if is_mean else Obstacle.NONLINEAR)
     told = [term for term in terms if term.kind in (MEAN, SUM)]
-    counted = [_counted(term, sizes, read, len(terms)) for term in told]
+    are_alike = len({(term.kind, len(term.shape), term.over is None) for term in terms}) == 1  # As a loop's are.
+    counted = [_counted(term, sizes, read, len(terms), are_alike) for term in told]
     counts = [each.over for each in counted]
     means = [count for count in counts if count is not None]
     if not told or (is_mean and not means):
@@ -86,7 +87,7 @@ def of_terms(terms: Sequence[Term], sizes: Sizes, read: Callable[[Any], float], 
     return BatchWeight(share, items, rows, False, proportions_of(means, share), is_guess, obstacle, has_penalty, parts)
 
 
-def _counted(term: Term, sizes: Sizes, read: Callable[[Any], float], terms: int) -> _Counted:
+def _counted(term: Term, sizes: Sizes, read: Callable[[Any], float], terms: int, are_alike: bool) -> _Counted:
     shape = [int(read(size)) for size in term.shape]
     divisors = [abs(read(divisor)) for divisor in term.divisors]
     factors = [read(factor) for factor in term.factors]
@@ -105,7 +106,7 @@ def _counted(term: Term, sizes: Sizes, read: Callable[[Any], float], terms: int)
     if terms > 1 and terms in divisors:  # As in a mean of each item's own mean, taken in a loop.
         return _Counted(count * terms)
     rows = sizes.rows
-    is_in_a_loop = terms == rows > 1 and not (shape and shape[0] % rows == 0)
+    is_in_a_loop = are_alike and terms == rows > 1 and not (shape and shape[0] % rows == 0)
     is_rescaled = is_in_a_loop or (rows > 2 and rows in (*divisors, *factors))
     return _Counted(count, Obstacle.RESCALED if is_rescaled else Obstacle.NONE)
 
