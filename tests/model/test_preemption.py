@@ -20,7 +20,7 @@ from tests.model import models
 from tests.model.models import On
 from tests.model.preempted import Run, main
 from tests.steps.test_interrupts import handling, signalled_at
-from unistep import CheckpointError, UnsupportedError
+from unistep import CheckpointError, Model, UnsupportedError
 from unistep._steps import state_lock
 from unistep.callbacks import Callback, Checkpoint, CSVLog, Plateau
 from unistep.optimizers import SGD
@@ -270,3 +270,79 @@ def test_sigterm_that_also_ends_the_loaders_workers(framework, tmp_path):
     main("torch", tmp_path, "workers", "check")
     unbroken, resumed = json.loads((tmp_path / "outcomes-0").read_text())
     assert resumed == unbroken
+
+
+def test_a_thread_and_the_run_both_save_beside_another_step_of_the_model(tmp_path):
+    model, done = models.mlp(), threading.Event()
+    idle = Model(model.network, model.loss_fn, SGD())
+
+    def keep_saving(saver, name):
+        count = 0
+        while not done.is_set():
+            count += saver.save_checkpoint(tmp_path / name) is None
+        return count
+
+    with ThreadPoolExecutor(2) as pool:
+        savers = [pool.submit(keep_saving, each, str(index)) for index, each in enumerate((model, idle))]
+        try:
+            history = model.train(3, models.batches(), callbacks=Checkpoint(tmp_path / "run", every_batches=1))
+        finally:
+            done.set()
+    assert history["epoch"] == [1, 2, 3]
+    assert all(saver.result() for saver in savers)
+
+
+def test_a_threads_evaluation_and_the_training_keep_their_figures_apart(tmp_path):
+    model, other, done = models.mlp(), models.batches([1] * 11, seed=1), threading.Event()
+    expected = [model.eval(data)["loss"] for data in (models.batches(), other)]
+
+    def repeat(action):
+        found = [action()]
+        while not done.is_set():
+            found.append(action())
+        return found
+
+    with ThreadPoolExecutor(2) as pool:
+        figures = pool.submit(repeat, lambda: model.eval(other)["loss"])
+        saves = pool.submit(repeat, lambda: model.save_checkpoint(tmp_path / "run"))
+        try:
+            history = model.train(3, models.batches(), verbose=False)
+        finally:
+            done.set()
+    assert saves.result()
+    assert history["loss"] == pytest.approx([expected[0]] * 3)
+    assert set(figures.result()) == {expected[1]}
+
+
+def test_a_handler_runs_and_saves_while_a_prediction_waits_for_its_loader(tmp_path):
+    trials, handled = Trials(frameworks.load("numpy"), tmp_path), []
+    trials.run.train(models.stop_after(5), resume=trials.start)
+    model, data = trials.run.model, models.data()[0]
+
+    def stream():
+        yield data
+        signal.raise_signal(signal.SIGTERM)
+        assert handled
+        yield data
+
+    with handling(signal.SIGTERM, lambda *_: handled.append(trials.save())):
+        assert model.predict(stream()).tolist() == model.predict(data).tolist() * 2
+    assert trials.goes_on_exactly()
+
+
+def test_a_step_is_not_saved_with_anothers_averages_for_weights(tmp_path):
+    model = models.mlp(optimizer=SGD(0.1), ema=0.5)
+    model.train(1, models.batches(), verbose=False)
+    other = Model(model.network, model.loss_fn, SGD())
+    with model.step.averaged_weights(), pytest.raises(UnsupportedError, match="averaged_weights"):
+        other.step.save(tmp_path / "run")
+
+
+def test_a_callback_that_cannot_take_its_state_back_does_not_cost_the_file(tmp_path):
+    path, model, watcher = tmp_path / "run", models.mlp(), Watcher()
+    models.mlp().train(1, models.batches(), callbacks=[Watcher(), Checkpoint(path)])
+    watcher.load_state_dict = lambda state: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        model.train(2, models.batches(), callbacks=watcher, resume=path)
+    with pytest.raises(CheckpointError, match="did not get as far as loading"):
+        model.save_checkpoint(path)

@@ -88,6 +88,23 @@ def test_a_thread_is_told_to_ask_the_run(framework):
     assert "run.save(path)" in agreed(results(thread_saves, framework, 2))[0]
 
 
+@scenario
+def chained(comm, framework):
+    def set_handler(run):
+        previous = signal.signal(signal.SIGINT, lambda *arguments: previous(*arguments))
+
+    send = On(train_begin=set_handler, batch_end=lambda run: comm.rank and signal.raise_signal(signal.SIGINT))
+    run = Run(framework, comm=comm)
+    with handling(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+        run.train(send)
+    return run.model.optimizer.step_count
+
+
+@pytest.mark.on("numpy")
+def test_a_handler_can_pass_its_signal_on_to_the_one_before(framework):
+    assert results(chained, framework, 2) == [1, 1]
+
+
 def preempt(engine, backend, folder, whom, *options):
     def started(process):
         ready = [folder / f"ready-{rank}" for rank in range(2)]

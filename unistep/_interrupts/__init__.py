@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import compress
 from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar
@@ -54,6 +55,10 @@ class _Pending:
     def is_second_ctrl_c(self) -> bool:
         return self.number == SIGINT and self.count > 1
 
+    @property
+    def only_raises(self) -> bool:
+        return self.handler in (signal.default_int_handler, _terminate)
+
 
 class _Proxy:
     """It does no harm to a program that keeps it as the previous handler, and calls it or sets it later."""
@@ -64,6 +69,9 @@ class _Proxy:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if get_handler(number) is not self:  # The program's new handler is passing the signal on.
+            self.handler(number, frame)
+            return
         pending = _pending.setdefault(number, _Pending(number, self.handler))
         # A block that lets nothing through is short, and leaves little to give up.
         pending.count += not pending.count or not _blocks or _blocks[-1].is_insistent
@@ -126,6 +134,9 @@ class Uninterrupted:
     def admits(self, pending: _Pending) -> bool:
         return self.is_insistent and pending.is_second_ctrl_c
 
+    def prepare_for(self, pending: _Pending, undo: contextlib.ExitStack) -> None:
+        """Its handler is about to run inside this block."""
+
 
 class Abortable(Uninterrupted):
     """A block that an exception leaves tidily, but in which no state can be saved.
@@ -133,19 +144,31 @@ class Abortable(Uninterrupted):
     Ctrl-C and the SIGTERM of `Terminable` raise at once. The program's own handlers wait.
     """
 
-    __slots__ = ()
+    __slots__ = ("_aside",)
 
     def __init__(self) -> None:
         super().__init__(insistent=True)
+        self._aside: Callable[[], AbstractContextManager[None]] | None = None
 
     def admits(self, pending: _Pending) -> bool:
-        return pending.handler in (signal.default_int_handler, _terminate) or pending.is_second_ctrl_c
+        return self._aside is not None or pending.only_raises or pending.is_second_ctrl_c
 
-    @property
-    def keeps_any(self) -> bool:
-        """Whether a handler waits for this block alone."""
-        outer = _blocks[: self._depth]
-        return self._depth >= 0 and any(all(b.admits(each) for b in outer) for each in list(_pending.values()))
+    @contextlib.contextmanager
+    def admitting(self, aside: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        """In this part the program's handlers run too, each inside `aside()`, which makes the state fit to save."""
+        try:
+            self._aside = aside
+            if self._depth >= 0 and _pending:
+                _run_admitted(sys._getframe())
+            yield
+        finally:
+            self._aside = None
+
+    def prepare_for(self, pending: _Pending, undo: contextlib.ExitStack) -> None:
+        if (aside := self._aside) is not None and not pending.only_raises:
+            self._aside = None
+            undo.callback(setattr, self, "_aside", aside)
+            undo.enter_context(aside())
 
 
 class Collective(Uninterrupted):
@@ -270,7 +293,10 @@ def _run_admitted(frame: FrameType | None) -> None:
         answers = [block.admits(pending) for block in _blocks]
         if all(answers) and _pending.pop(pending.number, None) is not None:
             try:
-                pending.handler(pending.number, frame)
+                with contextlib.ExitStack() as undo:
+                    for block in _blocks[::-1]:
+                        block.prepare_for(pending, undo)
+                    pending.handler(pending.number, frame)
             finally:
                 _run_admitted(frame)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,16 +17,21 @@ class EvaluationMode:
     call: Callable[..., Any]  # In the backbone's place.
 
     def __init__(self, network: Network, averaged: bool) -> None:
-        self._network, self._averaged = network, averaged
-        self._block, self._stack = Abortable(), contextlib.ExitStack()
+        self._network, self._averaged, self._lock, self._team = network, averaged, network.lock, network.team
+        self._block, self._modes = Abortable(), contextlib.ExitStack()
 
     @edge
     def __enter__(self) -> EvaluationMode:
         self._block.__enter__()
         try:
-            with Uninterrupted():
-                self._stack.enter_context(self._network.lock)
-                self.call = self._stack.enter_context(self._network.evaluating(self._averaged))
+            self._lock.__enter__()
+        except BaseException:
+            self._block.__exit__()
+            raise
+        # Training or another evaluation would count its batches into this one's figures.
+        self._reserved_before, self._lock.reserved_for = self._lock.reserved_for, threading.get_ident()
+        try:
+            self._set_modes()
         except BaseException:
             self.__exit__()
             raise
@@ -34,28 +40,39 @@ class EvaluationMode:
     @edge
     def __exit__(self, *_: object) -> None:
         try:
-            with Uninterrupted():
-                self._stack.close()
+            self._modes.close()
         finally:
+            self._lock.reserved_for = self._reserved_before
+            self._lock.__exit__()
             self._block.__exit__()
-
-    def between_batches(self, *, in_step: bool) -> None:
-        """`in_step` says that all ranks are here."""
-        team = self._network.team
-        has_signals = in_step and team.has_signals
-        # A sharded average takes all ranks to make, so one cannot step aside alone.
-        if has_signals or (team.is_alone and (self._block.keeps_any or self._network.lock.is_wanted)):
-            self.__exit__()
-            if has_signals:
-                team.handle_signals()
-            self.__enter__()
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        lock = self._network.lock
-        outer = lock.users_code
+        """Round the loader, which may wait for long. Handlers run at once there."""
+        # A sharded average takes all ranks to make, so one cannot step aside alone.
+        aside = self._aside if self._team.is_alone else contextlib.nullcontext
+        with self._lock.running("an evaluation's loader"), self._block.admitting(aside):
+            yield
+
+    def between_batches(self, *, in_step: bool) -> None:
+        """`in_step` says that all ranks are here."""
+        if in_step and self._team.has_signals:
+            with self._aside():
+                self._team.handle_signals()
+        elif self._team.is_alone and self._lock.is_wanted_for_a_save:
+            with self._aside(), Uninterrupted():
+                self._lock.__exit__()
+                self._lock.__enter__()
+
+    def _set_modes(self) -> None:
+        self.call = self._modes.enter_context(self._network.evaluating(self._averaged))
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        with Uninterrupted():
+            self._modes.close()
         try:
-            lock.users_code = outer or ["an evaluation's loader"]
             yield
         finally:
-            lock.users_code = outer
+            with Uninterrupted():
+                self._set_modes()

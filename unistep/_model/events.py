@@ -87,8 +87,8 @@ class Events:
         errors: list[Exception] = []
         for key in keys:
             try:
-                self._lock.users_code = [f"{key}.{event}"]
-                getattr(self._callbacks[key], event)(self._run, *more)
+                with self._lock.running(f"{key}.{event}"):
+                    getattr(self._callbacks[key], event)(self._run, *more)
             except KeyboardInterrupt:
                 if not self._team.takes_interrupt():
                     raise
@@ -97,7 +97,6 @@ class Events:
                     raise
                 errors.append(error)  # The other ranks go on to the later callbacks, which may move a schedule.
             finally:
-                self._lock.users_code = None
                 self._collect(key, asked)
         if errors:
             del errors[1:]

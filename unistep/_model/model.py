@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,6 +28,7 @@ from unistep._model.resuming import take_up
 from unistep._model.run import Callback, Run, by_key
 from unistep._model.tally import Tally
 from unistep._steps.saving import LoadReport
+from unistep._steps.state_lock import at_rest
 from unistep._steps.train_one_step import TrainOneStep
 from unistep.optimizers._base import Optimizer
 
@@ -175,9 +176,7 @@ class Model:
         A callback, a signal's handler or another thread can call it. A thread waits for the batch that is under way.
         """
         step, team = self.step, self._network.team
-        if not team.is_alone and self._trainer not in (None, threading.get_ident()):
-            raise UnsupportedError("Another thread cannot save a run on several ranks. Have it call run.save(path).")
-        with team.deferring_signals("save_checkpoint()"), step._between_calls("be saved"):
+        with self._between_calls("save_checkpoint()", "be saved"):
             with team.together("save_checkpoint()"):
                 target = as_path(path)
                 if self._not_loaded and target.exists() and target.resolve() == self._not_loaded.resolve():
@@ -193,7 +192,7 @@ class Model:
     ) -> None:
         """Write the weights and buffers that `eval` would use to a safetensors file, whole or not at all."""
         weights.check_format(format, as_path(file_path))
-        with self._network.team.deferring_signals("save_weights()"), self._between_calls("be saved"):
+        with self._between_calls("save_weights()", "be saved"):
             weights.save(self._network, as_path(file_path), _checks.flag("averaged", averaged))
 
     def load_weights(
@@ -217,7 +216,7 @@ class Model:
             raise InvalidValueError(f"in_order=True means match='order', and match is {match!r}. Pass one of them.")
         usual = "order" if in_order else "name"
         fit = Fit(usual if match is None else match, mapping, skip=_checks.flag("skip", skip))
-        with self._network.team.deferring_signals("load_weights()"), self._between_calls("be loaded"):
+        with self._between_calls("load_weights()", "be loaded"):
             return weights.load(self._network, as_path(file_path), fit)
 
     def _feed(self, label: str, source: Any) -> Feed:
@@ -227,9 +226,16 @@ class Model:
         names = ["loss", *(meter.name for meter in self._tally.meters)]
         return ["epoch", *names, *(f"val_{name}" for name in names if is_tested), "lr", "nonfinite", "seconds"]
 
-    def _between_calls(self, what: str) -> contextlib.AbstractContextManager[None]:
-        step = self._network.step
-        return self._network.lock.at_rest(what) if step is None else step._between_calls(what)
+    @contextlib.contextmanager
+    def _between_calls(self, label: str, what: str) -> Iterator[None]:
+        step, team = self._network.step, self._network.team
+        if not team.is_alone and self._trainer not in (None, threading.get_ident()):
+            raise UnsupportedError(
+                f"Another thread cannot call {label} while several ranks train. Use a callback, or run.save(path)."
+            )
+        resting = at_rest(what, self._network.lock) if step is None else step._between_calls(what)
+        with team.deferring_signals(label), resting:
+            yield
 
     def _saved(self) -> Saved:
         states = progress.states_of(self._callbacks)

@@ -11,7 +11,7 @@ import numpy as np
 from unistep import _checks, _nests
 from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model.evaluation_mode import EvaluationMode
-from unistep._model.feed import Feed, is_one_batch
+from unistep._model.feed import NO_BATCH, Feed, is_one_batch
 from unistep._model.network import Batch, Network, forward_of
 from unistep._model.with_output import LABEL_KEYS, taken_apart
 from unistep._scores import on_host
@@ -27,7 +27,12 @@ def predict(network: Network, data: Any, batch_size: int | None, averaged: bool)
         batches = [data] if _is_one_batch(data) else Feed("data", data)
     read, outputs = network.reader("data", labelled=False), []
     with EvaluationMode(network, averaged) as mode:
-        for batch in batches:
+        with mode.loading():
+            batches = iter(batches)
+        while True:
+            with mode.loading():
+                if (batch := next(batches, NO_BATCH)) is NO_BATCH:
+                    break
             outputs.append(_copied(_output(network, mode.call, read(batch))))
             mode.between_batches(in_step=False)
     # transformers' collators pad each batch to its own longest sequence.

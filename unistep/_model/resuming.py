@@ -46,7 +46,7 @@ def take_up(
         with Uninterrupted(), generators.set_to({}):
             if path is not None:
                 model.step.load(path)
-                model.step._last, model._not_loaded = StepReport(*progress.last) if progress.last else None, None
+                model.step._last = StepReport(*progress.last) if progress.last else None
                 progress.random = generators.read() | (progress.random or {})
             model._progress, model._callbacks, model._generators, is_loaded = progress, callbacks, generators, True
             for key in callbacks.keys() & saved.callbacks.keys():
@@ -55,6 +55,7 @@ def take_up(
                 model._tally.reset()
             elif path is not None:
                 model._tally.load_state(saved.tally)
+            model._not_loaded = None
 
     if saved.change:
         warn(saved.change)

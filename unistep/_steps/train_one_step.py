@@ -28,7 +28,7 @@ from unistep._steps.observer import Observer
 from unistep._steps.parallel import choice
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.passes import CompileChoice
-from unistep._steps.state_lock import StateLock
+from unistep._steps.state_lock import StateLock, at_rest
 from unistep._steps.updating import StepReport
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
@@ -336,25 +336,23 @@ class TrainOneStep:
                 f"TrainOneStep: {what} inside `with step.averaged_weights():`. Leave the block first."
             )
 
-    @contextlib.contextmanager
-    def _between_calls(self, what: str) -> Iterator[None]:
-        """Waits until neither this step nor another that trains its models, as in a GAN, is in a call."""
-        with Uninterrupted(insistent=True), contextlib.ExitStack() as held:
-            with self._lock:
-                modules = self._objective.used_modules().values()
-                infos = (info for module in modules for info in self._objective.backend.weights(module))
-                weights = {*map(id, self._binding.weights), *(id(info.weight) for info in infos)}
-            steps = [step for ref in _STEPS.valuerefs() if (step := ref()) is not None and step is not self]
-            others = [s for s in steps if s._optimizer is self._optimizer or weights & {*map(id, s._binding.weights)}]
-            for lock in sorted((step._lock for step in (self, *others)), key=id):
-                held.enter_context(lock.at_rest(what))
-            yield
+    def _partners(self) -> list[TrainOneStep]:
+        """The other steps that change what this one saves, as in a GAN."""
+        steps = [step for ref in _STEPS.valuerefs() if (step := ref()) is not None and step is not self]
+        modules = self._objective.used_modules().values() if steps else ()
+        infos = (info for module in modules for info in self._objective.backend.weights(module))
+        weights = {*map(id, self._binding.weights), *(id(info.weight) for info in infos)}
+        return [s for s in steps if s._optimizer is self._optimizer or weights & {*map(id, s._binding.weights)}]
+
+    def _between_calls(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return at_rest(what, self._lock, lambda: [step._lock for step in self._partners()])
 
     @contextlib.contextmanager
     def _held_still(self, what: str) -> Iterator[None]:
         """For a save or a load: the optimizer knows all of the present weights, and no other thread updates."""
         with self._optimizer._planner.lock:
-            self._refuse_while_averaged(what)
+            for step in (self, *self._partners()):
+                step._refuse_while_averaged(what)
             updating.settle(self)
             if weights := self._objective.weights():
                 self._bind(weights)

@@ -38,6 +38,9 @@ class Roster:
     def __init__(self, backend: Backend | None = None, members: Iterable[Member] = ()) -> None:
         self.backend = backend
         self.members = list(members)
+        for member in self.members if backend else ():
+            if "shape" not in vars(member):  # Pickled by 0.1. With the default, its state would be dropped.
+                member.shape = backend.tensors.describe(member.weight).shape  # type: ignore[union-attr]
         self._by_identity = {backend.tensors.identity(m.weight): m for m in self.members} if backend else {}
 
     def __reduce__(self) -> tuple[Any, ...]:
