@@ -50,6 +50,11 @@ def pytest_configure(config):
         mindspore.device_context.cpu.op_tuning.threads_num(1)
 
 
+def pytest_ignore_collect(collection_path):
+    """The search for doctests would import the helpers and scripts here, some of which need one framework."""
+    return (collection_path.suffix == ".py" and not collection_path.name.startswith("test_")) or None
+
+
 def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("on")
     names = marker.args if marker else frameworks.ALL
