@@ -20,9 +20,9 @@ from tests.model import models
 from tests.model.models import On
 from tests.model.preempted import Run, main
 from tests.steps.test_interrupts import handling, signalled_at
-from unistep import CheckpointError, Model, UnsupportedError
+from unistep import CheckpointError, InvalidValueError, Model, UnsupportedError
 from unistep._steps import state_lock
-from unistep.callbacks import Callback, Checkpoint, CSVLog, Plateau
+from unistep.callbacks import Callback, Checkpoint, CSVLog, EarlyStop, Plateau
 from unistep.optimizers import SGD
 from unistep.schedules import ReduceOnPlateau
 
@@ -346,3 +346,64 @@ def test_a_callback_that_cannot_take_its_state_back_does_not_cost_the_file(tmp_p
         model.train(2, models.batches(), callbacks=watcher, resume=path)
     with pytest.raises(CheckpointError, match="did not get as far as loading"):
         model.save_checkpoint(path)
+
+
+def test_a_job_that_is_still_setting_up_cannot_save_over_its_run(tmp_path):
+    models.mlp().train(2, models.batches(), callbacks=Checkpoint(path := tmp_path / "run"))
+    before, model = path.read_bytes(), models.mlp()
+    for save in (model.save_checkpoint, model.step.save):
+        with pytest.raises(CheckpointError, match="holds a run of 6 updates"):
+            save(path)
+        save(tmp_path / "start")
+    assert path.read_bytes() == before
+    model.train(1, models.batches(), callbacks=Checkpoint(path))
+    assert path.read_bytes() != before
+
+
+@pytest.mark.filterwarnings("ignore:A forked process")
+def test_a_workers_handler_does_not_save_its_old_copy_but_a_fork_can_save(tmp_path):
+    model = models.mlp()
+    model.train(1, models.batches())
+
+    def work():
+        signal.raise_signal(signal.SIGUSR1)
+        model.save_checkpoint(tmp_path / "meant")
+
+    with handling(signal.SIGUSR1, lambda *_: model.save_checkpoint(tmp_path / "handler")):
+        (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+    worker.join(60)
+    assert (worker.exitcode, [path.name for path in tmp_path.iterdir()]) == (0, ["meant"])
+
+
+@pytest.mark.on("torch")
+def test_a_test_loader_with_persistent_workers_resumes_exactly(framework, tmp_path):
+    def train(*callbacks, **options):
+        run, items = Run(framework), list(zip(*models.data(6), strict=True))
+        run.data = (
+            run.data[0],
+            framework.library.utils.data.DataLoader(items, 6, num_workers=1, persistent_workers=True),
+        )
+        return run.train(*callbacks, **options)
+
+    unbroken = train(Checkpoint(tmp_path / "{batches}", every_batches=5))
+    assert train(resume=tmp_path / "5") == unbroken
+
+
+def test_a_csv_file_that_an_editor_saves_in_mid_run_stays_whole(tmp_path):
+    path = tmp_path / "log.csv"
+    editor = On(epoch_begin=lambda run: path.write_text(path.read_text().strip()))
+    models.mlp().train(3, models.batches(), callbacks=[editor, CSVLog(path)])
+    assert [row["epoch"] for row in csv.DictReader(path.read_text().splitlines())] == ["1", "2", "3"]
+
+
+def test_a_save_does_not_replace_the_log_that_is_being_written(tmp_path):
+    step = models.mlp().step
+    with step.record(tmp_path / "log"), pytest.raises(InvalidValueError, match="would destroy"):
+        step.save(tmp_path / "log")
+
+
+def test_the_best_weights_are_not_mixed_with_a_layer_that_came_later():
+    model = models.mlp()
+    grow = On(train_end=lambda run: model.network.trainable_weights.append(np.ones(2)))
+    with pytest.raises(InvalidValueError, match="has gained"):
+        model.train(1, models.batches(), callbacks=[grow, EarlyStop("loss", restore_best=True)])

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import signal
 import sys
@@ -247,6 +248,18 @@ class Terminable(Uninterrupted):
 def is_terminating() -> bool:
     """Whether SIGTERM has come inside `Terminable`, though it may still be held."""
     return Terminable.has_come or getattr(_pending.get(SIGTERM), "handler", None) is _terminate
+
+
+def is_in_a_handler() -> bool:
+    """Whether the caller runs in a signal's handler, which is known by being given the frame that it interrupts."""
+    frame = sys._getframe(1)
+    while (interrupted := frame.f_back) is not None:
+        given = inspect.getargvalues(frame)
+        arguments = [*map(given.locals.get, given.args), *(given.locals.get(given.varargs or "") or ())]
+        if any(argument is interrupted for argument in arguments):
+            return True
+        frame = interrupted
+    return False
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:

@@ -64,6 +64,11 @@ class Feed:
             self.source = whole(first, batches)
         return first
 
+    def start_workers(self) -> None:
+        """For a resumed run. torch's persistent workers draw a seed in their first pass, which that run has had."""
+        if getattr(self.source, "persistent_workers", False):
+            iter(self.source)
+
     def open(self, epoch: int | None = None) -> tuple[Any, Iterator[Any]]:
         """Start a pass: its first batch, and the rest."""
         loader = self.source() if self._is_function else self.source

@@ -145,6 +145,9 @@ class Model:
                 if saved is not None:
                     with team.together("a resume"):
                         rest = take_up(self, saved, path, feed, keyed, generators, report.say)
+                        if test_feed is not None and run.epoch:
+                            with generators.set_to({}):
+                                test_feed.start_workers()
                     report.say(f"Resuming after {run.epoch} epochs and {run.batch} batches")
             loop = Loop(run, keyed, feed, test_feed, generators, report)
             with Terminable() if any(savers) else contextlib.nullcontext(), ending.pop_all():
@@ -176,6 +179,8 @@ class Model:
         A callback, a signal's handler or another thread can call it. A thread waits for the batch that is under way.
         """
         step, team = self.step, self._network.team
+        if step._is_a_workers_copy():
+            return
         with self._between_calls("save_checkpoint()", "be saved"):
             with team.together("save_checkpoint()"):
                 target = as_path(path)
@@ -192,6 +197,8 @@ class Model:
     ) -> None:
         """Write the weights and buffers that `eval` would use to a safetensors file, whole or not at all."""
         weights.check_format(format, as_path(file_path))
+        if self._network.step is not None and self.step._is_a_workers_copy():
+            return
         with self._between_calls("save_weights()", "be saved"):
             weights.save(self._network, as_path(file_path), _checks.flag("averaged", averaged))
 

@@ -44,7 +44,8 @@ def replay(
         warn(
             f"The run will not go on exactly as it would have: {feed.label} does not give the batches that it gave in "
             f"epoch {last + 1}. Its data has changed, or it draws from a generator that is unseeded or already used. "
-            "Make a new, seeded loader, or give it a set_epoch(epoch) method that decides its order."
+            "Make a new, seeded loader, or give it a set_epoch(epoch) method that decides its order. Workers that draw "
+            "random numbers must not be persistent."
         )
     if progress.pass_is_open:
         batches, done = whole(first, batches), progress.batch - progress.idle

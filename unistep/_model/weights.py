@@ -159,6 +159,8 @@ def _check_copy(model: ModelTensors, arrays: Mapping[str, Any], former: Collecti
     gone = [name for name in arrays if name not in named and name != _EXTRA_STATES and name not in former]
     if gone and (new := [name for name in named if name not in arrays]):
         raise InvalidValueError(f"{refusal}: the model had {some(gone)} then, and has {some(new)} instead.")
+    if added := [name for name, info in model.weights.items() if info.trainable and not (former or name in arrays)]:
+        raise InvalidValueError(f"{refusal}: the model has gained {some(added)} since.")
     for name, target in named.items():
         if name not in arrays:
             continue

@@ -20,7 +20,7 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._deferred import Deferred
 from unistep._errors import CheckpointError, warn
 from unistep._interrupts import Uninterrupted
-from unistep._steps import saved_shadows, saved_window
+from unistep._steps import overwriting, saved_shadows, saved_window
 from unistep.backends._folding import unfolded
 from unistep.backends._tensors import Array
 from unistep.optimizers import _model_edits, _state_dict
@@ -65,6 +65,9 @@ def save(
         with ranks.together(SAVING):
             objective.used.review()
             held.enter_context(step._held_still("a run cannot be saved"))
+            overwriting.refuse_over_log(path, step._observer.path)
+            if not (ranks.comm.rank or step.last or step.pending or step.optimizer.step_count):
+                overwriting.refuse_over_progress(path)
             held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
             step._binding.review()
             model = step._model_tensors()

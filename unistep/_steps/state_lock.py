@@ -42,7 +42,7 @@ class StateLock:
         return StateLock, ()
 
     @edge
-    def __enter__(self, saves: bool = False, timeout: float = math.inf) -> bool:
+    def acquire(self, saves: bool = False, timeout: float = math.inf) -> bool:
         if self._owner != (thread := threading.get_ident()):
             with self._mutex:
                 is_free = self._owner is None and self.reserved_for is None and not self._queue
@@ -51,6 +51,8 @@ class StateLock:
                 self._owner = thread
         self._depth += 1
         return True
+
+    __enter__ = acquire
 
     @edge
     def __exit__(self, *_: object) -> None:
@@ -118,7 +120,7 @@ def at_rest(what: str, own: StateLock, others: Callable[[], Sequence[StateLock]]
     with Uninterrupted(insistent=True), contextlib.ExitStack() as held:
 
         def take(lock: StateLock, timeout: float) -> bool:
-            if not lock.__enter__(saves=True, timeout=timeout):
+            if not lock.acquire(saves=True, timeout=timeout):
                 return False
             held.push(lock)
             if lock.activity:

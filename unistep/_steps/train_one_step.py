@@ -16,8 +16,8 @@ from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
 from unistep._checkpoint.model import ModelTensors
 from unistep._communication.communicator import Communicator
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
-from unistep._interrupts import Uninterrupted
+from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
+from unistep._interrupts import Uninterrupted, is_in_a_handler
 from unistep._steps import recording, saving, updating
 from unistep._steps.binding import Binding
 from unistep._steps.ema import MovingAverage
@@ -76,6 +76,7 @@ class TrainOneStep:
 
     __slots__ = (
         "__weakref__",
+        "_at_fork",
         "_averaged",
         "_binding",
         "_clip",
@@ -137,6 +138,7 @@ class TrainOneStep:
         self._own: tuple[BatchWeight, Any] = NO_WEIGHT, None  # This rank's last batch alone, and its loss.
         self._binding = Binding(objective, optimizer, self._window, self._ema)
         self._averaged = False
+        self._at_fork: tuple[int, int] | None = None  # How far it had come, if this process is a fork.
         self._observer, self._lock = Observer(), StateLock()
         self._check_ready()
         if objective.is_built():
@@ -261,6 +263,8 @@ class TrainOneStep:
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Write all that the run needs to go on to one file, whole or not at all. `extra` is any JSON data."""
+        if self._is_a_workers_copy():
+            return
         with self._between_calls("be saved"):
             with self._ranks.together(SAVING):
                 target = as_path(path)
@@ -344,6 +348,13 @@ class TrainOneStep:
         weights = {*map(id, self._binding.weights), *(id(info.weight) for info in infos)}
         return [s for s in steps if s._optimizer is self._optimizer or weights & {*map(id, s._binding.weights)}]
 
+    def _is_a_workers_copy(self) -> bool:
+        """A loader's forked workers get the job's signals too, and their handlers would save the run as it once was."""
+        if self._at_fork == (self._optimizer._count, self.pending) and is_in_a_handler():
+            warn("A forked process, such as a loader's worker, ran a handler that saves. Its old copy was not saved.")
+            return True
+        return False
+
     def _between_calls(self, what: str) -> contextlib.AbstractContextManager[None]:
         return at_rest(what, self._lock, lambda: [step._lock for step in self._partners()])
 
@@ -364,6 +375,15 @@ class TrainOneStep:
     def _bind(self, weights: Sequence[Tensor]) -> None:
         if self._binding.notice(weights):
             _STEPS[id(self)] = self
+
+
+def _note_fork() -> None:
+    for step in _STEPS.values():
+        step._at_fork = step._optimizer._count, step.pending
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 class TrainOneStepWithGradientClipping(TrainOneStep):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import os
@@ -133,15 +134,16 @@ class CSVLog(Callback):
     def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
         if run.rank or run.epoch <= self._written:  # A run that was saved in this event is told of it on resuming.
             return
-        try:
-            with open(self._path, "ab") as file:
-                file.write(self._lines([logs]))
-        except OSError:  # The mounts of object stores cannot add to a file that has been closed.
-            self._write_anew(run)
+        with contextlib.suppress(OSError):  # The mounts of object stores cannot add to a file that has been closed.
+            if self._path.stat().st_size == self._size:  # Otherwise an editor has saved it.
+                with open(self._path, "ab") as file:
+                    self._size += file.write(self._lines([logs]))
+                return
+        self._write_anew(run)
 
     def _write_anew(self, run: Run) -> None:
         with _named_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
-            file.write(self._lines([{name: _heading(name) for name in self._names}, *run.history.rows]))
+            self._size: int = file.write(self._lines([{n: _heading(n) for n in self._names}, *run.history.rows]))
 
     def _lines(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
         text = io.StringIO()
