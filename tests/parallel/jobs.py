@@ -196,6 +196,8 @@ def work(backend, core):
 
     with processes.without_keras_extras():
         framework = frameworks.load(backend)  # First, for TensorFlow's devices are fixed once it has connected.
+    if "TF_CONFIG" in os.environ:  # A strategy must be made before connect().
+        importlib.import_module("tests.parallel.test_wrapped_ranks").strategy()
     comm, folder = unistep.parallel.connect(timeout=600), shared_folder()
     if core is not None:
         os.sched_setaffinity(0, {core})

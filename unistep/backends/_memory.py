@@ -42,15 +42,17 @@ def watch_storage(
     return test
 
 
-def why_read_only(tensor: Tensor, info: TensorInfo, item_size: int) -> str:
+def why_read_only(tensor: Tensor, info: TensorInfo, item_size: int, owner: object = None) -> str:
     """Says so if writing a CPU tensor would crash, as it does in a file that is mapped for reading.
 
     No framework records that of memory which it has borrowed. So the operating system is asked to write the values of
-    the first and the last byte back in their places, and it fails with an error where we would fault.
+    the first and the last byte back in their places, and it fails with an error where we would fault. The
+    answer is kept for as long as `owner` lives, which by default is the tensor.
     """
     if not (info.size and hasattr(os, "readv")):
         return ""
-    (low, high), address, key = info.extent, tensor.data_ptr(), id(tensor)
+    owner = tensor if owner is None else owner
+    (low, high), address, key = info.extent, tensor.data_ptr(), id(owner)
     places = address + low * item_size, address + high * item_size - 1
     if key in _WRITABLE and _WRITABLE[key][0] == places:
         return ""
@@ -65,5 +67,5 @@ def why_read_only(tensor: Tensor, info: TensorInfo, item_size: int) -> str:
         os.close(writer)
     if not is_writable:
         return "is in read-only memory; train a clone of it"
-    _WRITABLE[key] = places, weakref.ref(tensor, functools.partial(_WRITABLE.pop, key))
+    _WRITABLE[key] = places, weakref.ref(owner, functools.partial(_WRITABLE.pop, key))
     return ""

@@ -90,9 +90,7 @@ def of_terms(terms: Sequence[Term], sizes: Sizes, read: Callable[[Any], float], 
 def _counted(term: Term, sizes: Sizes, read: Callable[[Any], float], terms: int, are_alike: bool) -> _Counted:
     shape = [int(read(size)) for size in term.shape]
     divisors = [abs(read(divisor)) for divisor in term.divisors]
-    factors = [read(factor) for factor in term.factors]
-    # Before the reduction, a 1 is the items' weight, as in MindSpore's losses, and not one over a single row.
-    factors = [abs(each) for at, each in enumerate(factors) if each != -1 and (each != 1 or at >= term.early[1])]
+    factors = [abs(factor) for factor in map(read, term.factors) if factor != -1]
     if term.kind == SUM and term.over is None:
         return _of_sum(divisors, factors, sizes.lengths | _lengths(shape))
     count = float(math.prod(shape) if term.kind == MEAN else 1)

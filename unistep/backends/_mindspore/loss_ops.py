@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import mindspore
-from mindspore import ops
+from mindspore import nn, ops
 from mindspore.ops import functional_overload
 from mindspore.ops.auto_generate import gen_ops_prim
 
@@ -52,6 +53,12 @@ _OPERATIONS = Watched(
 )
 
 
+def _is_default_weighting(factor: Tensor) -> bool:
+    """Its losses multiply each item by 1, which for a batch of one row would look like a mean's factor."""
+    caller = sys._getframe(3)  # Past the listener and the wrapper.
+    return caller.f_code is nn.LossBase.get_loss.__code__ and not factor.ndim and float(factor) == 1
+
+
 class Reader(LossReader):
     def watching(self) -> AbstractContextManager[object]:
         return _OPERATIONS.by(self._called)
@@ -90,6 +97,8 @@ class Reader(LossReader):
             self.note_call(name.removesuffix("_instance"), args, kwargs, result)
         elif (kind := type(args[0]).__name__) in _LOSSES:
             self._note_loss(kind, args, kwargs, result)
+        elif kind == "Mul" and _is_default_weighting(args[1]):
+            self.note_call("identity", args[2:], kwargs, result)
         else:
             self.note_call(kind, args[1:], kwargs, result)
 

@@ -119,7 +119,8 @@ class TorchTensors(Tensors):
         # Only memory that is borrowed, as from NumPy or a file, cannot be resized.
         if info.device != "cpu" or info.sparse or not internals.has_memory(weight) or _storage(weight).resizable():
             return ""
-        return why_read_only(weight, info._replace(strides=weight.stride()), weight.itemsize)
+        # torch cannot swap a tensor that has a weak reference.
+        return why_read_only(weight, info._replace(strides=weight.stride()), weight.itemsize, _storage(weight))
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
         if weight.is_mkldnn:
