@@ -199,11 +199,14 @@ class _Layers:
 
     def __init__(self, own: Callable[[], ModuleType], libraries: Mapping[Backend, ModuleType]) -> None:
         self._own, self._libraries = own, libraries
+        self._parts: dict[int, tuple[Module, ModuleType | None]] = {}  # Telling takes a walk over the whole layer.
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def function(layer: Module, *args: Any) -> Any:
-            part = next((part for models, part in self._libraries.items() if models.is_module(layer)), None)
-            return getattr(part or self._own(), name)(layer, *args)
+            if id(layer) not in self._parts:
+                found = (part for models, part in self._libraries.items() if models.is_module(layer))
+                self._parts[id(layer)] = layer, next(found, None)
+            return getattr(self._parts[id(layer)][1] or self._own(), name)(layer, *args)
 
         return function
 
