@@ -255,7 +255,8 @@ def is_in_a_handler() -> bool:
     frame = sys._getframe(1)
     while (interrupted := frame.f_back) is not None:
         given = inspect.getargvalues(frame)
-        arguments = [*map(given.locals.get, given.args), *(given.locals.get(given.varargs or "") or ())]
+        rest = given.locals.get(given.varargs or "")
+        arguments = [*map(given.locals.get, given.args), *(rest if isinstance(rest, tuple) else ())]
         if any(argument is interrupted for argument in arguments):
             return True
         frame = interrupted

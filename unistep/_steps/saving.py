@@ -65,14 +65,14 @@ def save(
         with ranks.together(SAVING):
             objective.used.review()
             held.enter_context(step._held_still("a run cannot be saved"))
-            overwriting.refuse_over_log(path, step._observer.path)
-            if not (ranks.comm.rank or step.last or step.pending or step.optimizer.step_count):
-                overwriting.refuse_over_progress(path)
             held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
             step._binding.review()
             model = step._model_tensors()
             states, of_states = extra_states.gathered(model)
             manifest = model.manifest() | {"extra": as_json(extra)} | states
+            overwriting.refuse_over_log(path, step._observer.path)
+            if not (ranks.comm.rank or step.last or step.pending or step.optimizer.step_count):
+                overwriting.refuse_over_progress(path)
         ranks.before_save(step)
         manifest["step"], of_run = _of_run(step, model)
         ranks.write(path, manifest, model.sources() | of_states | of_run, own)
