@@ -89,6 +89,15 @@ def test_each_loss_gives_the_whole_batchs_update_and_figure_or_names_batch_weigh
             assert_same_weights(autodiff, layer, expected)
 
 
+def test_half_of_one_rows_sum_may_be_a_mean_and_is_refused(autodiff):
+    loss = losses.of(autodiff)["reciprocal"]
+    step = TrainOneStep(WithLoss(autodiff.dense(*START), loss.function), SGD(), accumulate=2, compile=False)
+    first, second, _ = parts_of(batch_for(loss, 0), [1, 2])
+    step(*first)
+    with pytest.raises(unistep.InvalidValueError, match="batch_weight"):
+        step(*second)
+
+
 def test_random_losses_containers_and_splits(autodiff):
     table = losses.of(autodiff)
     # JAX compiles each operation for each shape.

@@ -92,7 +92,11 @@ def _counted(term: Term, sizes: Sizes, read: Callable[[Any], float], terms: int,
     divisors = [abs(read(divisor)) for divisor in term.divisors]
     factors = [abs(factor) for factor in map(read, term.factors) if factor != -1]
     if term.kind == SUM and term.over is None:
-        return _of_sum(divisors, factors, sizes.lengths | _lengths(shape))
+        found = _of_sum(divisors, factors, sizes.lengths | _lengths(shape))
+        # For one row, half of a sum may as well be `1 / (2 * len(data))` of it.
+        if found.over is None and sizes.rows == 1 and 0.5 in map(read, term.factors[term.early[1] :]):
+            return _Counted(1 / found.scale, Obstacle.UNKNOWN_NUMBER)
+        return found
     count = float(math.prod(shape) if term.kind == MEAN else 1)
     if term.over is not None:
         if not math.isfinite(value := abs(read(term.over.value))):
