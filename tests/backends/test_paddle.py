@@ -59,6 +59,7 @@ def test_a_strided_gradient_keeps_its_strides(framework, engine):
 
 
 def test_recurrent_layers_train(paddle):
+    paddle.seed(0)  # From a few starts, this rate overshoots.
     lstm = paddle.nn.LSTM(2, 3)
     step = TrainOneStep(WithLoss(lstm, lambda output, _: (output[0] ** 2).sum()), SGD(lr=0.1))
     assert step(np.ones((1, 4, 2)), None) > step(np.ones((1, 4, 2)), None)

@@ -94,7 +94,7 @@ def _counted(term: Term, sizes: Sizes, read: Callable[[Any], float], terms: int,
     if term.kind == SUM and term.over is None:
         found = _of_sum(divisors, factors, sizes.lengths | _lengths(shape))
         # For one row, half of a sum may as well be `1 / (2 * len(data))` of it.
-        if found.over is None and sizes.rows == 1 and 0.5 in map(read, term.factors[term.early[1] :]):
+        if found.over is None and 1 in sizes.lengths and 0.5 in map(read, term.factors[term.early[1] :]):
             return _Counted(1 / found.scale, Obstacle.UNKNOWN_NUMBER)
         return found
     count = float(math.prod(shape) if term.kind == MEAN else 1)
