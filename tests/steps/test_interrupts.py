@@ -55,6 +55,17 @@ def interrupted_at(line, action):
     return False
 
 
+def finish_the_fourth_call(step, weight):
+    """Gives the counts that the step had before."""
+    counts = step.optimizer.step_count, step.pending
+    if step.pending:
+        step(rows(-8))
+    with step.averaged_weights():
+        averaged = weight[0]
+    assert (weight[0], averaged, step.optimizer.step_count) == (20, 12, 2)
+    return counts
+
+
 def test_it_leaves_a_whole_step_or_none():
     def outcome(line):
         step, weight = small.linear(frameworks.load("numpy"), Momentum(lr=1.0, momentum=0.5), accumulate=2, ema=0.5)
@@ -62,12 +73,7 @@ def test_it_leaves_a_whole_step_or_none():
             step(rows(-8))
         was_interrupted = interrupted_at(line, lambda: step(rows(-8)))
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        counts = step.optimizer.step_count, step.pending
-        if step.pending:
-            step(rows(-8))
-        with step.averaged_weights():
-            averaged = weight[0]
-        assert (weight[0], averaged, step.optimizer.step_count) == (20, 12, 2)
+        counts = finish_the_fourth_call(step, weight)
         return counts if was_interrupted else None
 
     assert set(itertools.takewhile(bool, map(outcome, itertools.count(0, 3)))) == {(1, 1), (2, 0)}
@@ -122,13 +128,7 @@ def test_a_handler_saves_a_state_between_two_calls(tmp_path):
             if not signalled_at(line, lambda: step(rows(-8)), lambda: signal.raise_signal(signal.SIGUSR1)):
                 return None
         resumed.load(tmp_path / "run")
-        counts = resumed.optimizer.step_count, resumed.pending
-        if resumed.pending:
-            resumed(rows(-8))
-        with resumed.averaged_weights():
-            averaged = weight[0]
-        assert (weight[0], averaged, resumed.optimizer.step_count) == (20, 12, 2)
-        return counts
+        return finish_the_fourth_call(resumed, weight)
 
     assert set(itertools.takewhile(bool, map(outcome, itertools.count(0, 29)))) == {(1, 1), (2, 0)}
 
