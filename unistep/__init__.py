@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from unistep._errors import (
+from unistep._utils.errors import (
     CheckpointError,
     CommunicationError,
     ConvergenceWarning,

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from unistep import _checks
-from unistep._errors import InvalidAttributeError, InvalidTypeError, TracingError
+from unistep._utils import checks
+from unistep._utils.errors import InvalidAttributeError, InvalidTypeError, TracingError
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -59,25 +59,25 @@ def hyperparameter(
     ...         return weight - self.lr * (1 - self.damping) * grad
     >>> Damped(damping=2)
     Traceback (most recent call last):
-    unistep._errors.InvalidValueError: Damped: damping must be at least 0 and below 1, not 2.
+    unistep._utils.errors.InvalidValueError: Damped: damping must be at least 0 and below 1, not 2.
     """
-    in_range = partial(_checks.number, at_least=at_least, above=above, at_most=at_most, below=below)
+    in_range = partial(checks.number, at_least=at_least, above=above, at_most=at_most, below=below)
     if default is None:
         return checked(None, lambda name, value: None if value is None else in_range(name, value))
     return checked(default, in_range)
 
 
-def checked(default: object, check: _checks.Check) -> Any:
+def checked(default: object, check: checks.Check) -> Any:
     return dataclasses.field(default=default, metadata={"check": check})
 
 
 def choice(*choices: object) -> Any:
     """Declare one of a few values. The first is the default."""
-    return checked(choices[0], partial(_checks.one_of, choices=choices))
+    return checked(choices[0], partial(checks.one_of, choices=choices))
 
 
 def count(default: int = REQUIRED, *, at_least: int = 0) -> Any:
-    return checked(default, partial(_checks.integer, at_least=at_least))
+    return checked(default, partial(checks.integer, at_least=at_least))
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
@@ -192,9 +192,9 @@ class Configurable:
         if "check" in field.metadata:
             return field.metadata["check"](label, value)
         if isinstance(field.default, bool):
-            return _checks.flag(label, value)
+            return checks.flag(label, value)
         if isinstance(field.default, float):
-            return _checks.number(label, value)
+            return checks.number(label, value)
         # A list could be changed in place, unseen.
         return tuple(value) if isinstance(value, list) else value
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._aliases import merged, prefixed
 from unistep.backends._backend import Backend, Gradients, Module, WeightInfo

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from unistep import _checks
 from unistep._configurable import Configurable
 from unistep._engines import placement
 from unistep._engines.evaluate import evaluate
 from unistep._engines.slots import Clock, Slot, Task
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
 from unistep._tracing.symbols import hyperparameters_of, part_of
 from unistep._tracing.value import Value
 from unistep._unbound import UnboundWeights
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends import _registry
 from unistep.backends._tensors import Tensor
 
@@ -53,7 +53,7 @@ class Transform(Configurable, abc.ABC):
         return self._alone(_listed("grads", grads), None if weights is None else _listed("weights", weights), step)
 
     def _alone(self, grads: list[Tensor], weights: list[Tensor] | None, step: int) -> list[Tensor]:
-        name, clock = type(self).__name__, Clock(_checks.integer("step", step, at_least=1) - 1)
+        name, clock = type(self).__name__, Clock(checks.integer("step", step, at_least=1) - 1)
         if weights is not None and len(weights) != len(grads):
             raise InvalidValueError(f"{name} got {len(grads)} gradients and {len(weights)} weights.")
         present = [index for index, grad in enumerate(grads) if grad is not None]

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from unistep._engines.slots import Task
-from unistep._errors import InvalidValueError
 from unistep._tracing.program import Program
+from unistep._utils.errors import InvalidValueError
 from unistep.backends._backend import Backend, Module
 from unistep.backends._layout import Layout
 from unistep.backends._registered import with_layouts

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from functools import partial as _partial
 
-from unistep import _checks, maths
+from unistep import maths
 from unistep._configurable import REQUIRED as _REQUIRED
 from unistep._configurable import checked as _checked
 from unistep._configurable import hyperparameter
-from unistep._errors import InvalidValueError
 from unistep._transform import Clip
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError
 from unistep.maths import Operand, State, Value
 
 __all__ = ["AdaptiveClip", "Clip", "ClipByGlobalNorm", "ClipByNorm", "ClipByValue", "ClipGradByNorm", "ClipGradByValue"]
 
-_BOUND = _partial(_checks.number, infinite=True)
-_ORDER = _partial(_checks.number, above=0, infinite=True)
+_BOUND = _partial(checks.number, infinite=True)
+_ORDER = _partial(checks.number, above=0, infinite=True)
 
 
 def _limited(grad: Value, norm: Value, limit: Operand) -> Value:

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math as _math
 import typing as _typing
 
-from unistep import _checks
 from unistep._tracing import value as _value
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
+from unistep._utils import checks
 
 __all__ = [
     "Operand",
@@ -132,7 +132,7 @@ def normal_like(x: Value, seed: int) -> Value:
 
     Two calls with one seed give the same numbers.
     """
-    return Value("noise", (), _value.Level.TENSOR, x.shape, (_checks.integer("seed", seed), x.shape))
+    return Value("noise", (), _value.Level.TENSOR, x.shape, (checks.integer("seed", seed), x.shape))
 
 
 def sum(x: Operand, axis: _Axis = None) -> Value:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from unistep import _checks
-from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._scores import as_array, classified, unmasked
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._masks import mask_of
 from unistep.backends._tensors import Array
 
@@ -67,10 +67,10 @@ class _Classification(_BuiltIn):
     higher_is_better = True
 
     def __init__(self, axis: int, threshold: float | None, ignore_label: int | None) -> None:
-        self._axis = _checks.integer("axis", axis, at_least=-64)
-        self._threshold = None if threshold is None else _checks.number("threshold", threshold)
+        self._axis = checks.integer("axis", axis, at_least=-64)
+        self._threshold = None if threshold is None else checks.number("threshold", threshold)
         self._ignored = (
-            None if ignore_label is None else _checks.integer("ignore_label", ignore_label, at_least=-(2**63))
+            None if ignore_label is None else checks.integer("ignore_label", ignore_label, at_least=-(2**63))
         )
         self.reset()
 
@@ -98,7 +98,7 @@ class Accuracy(_Classification):
     def __init__(
         self, topk: int = 1, *, axis: int = -1, threshold: float | None = None, ignore_label: int | None = None
     ) -> None:
-        self._topk = _checks.integer("topk", topk, at_least=1)
+        self._topk = checks.integer("topk", topk, at_least=1)
         self.name = "accuracy" if topk == 1 else f"top{topk}_accuracy"
         super().__init__(axis, threshold, ignore_label)
 
@@ -133,7 +133,7 @@ class _FromCounts(_Classification):
         threshold: float | None = None,
         ignore_label: int | None = None,
     ) -> None:
-        self._average = _checks.one_of("average", average, (None, "binary", "macro", "micro", "weighted"))
+        self._average = checks.one_of("average", average, (None, "binary", "macro", "micro", "weighted"))
         super().__init__(axis, threshold, ignore_label)
 
     @abc.abstractmethod

@@ -85,7 +85,7 @@ def test_a_selected_plug_in_that_is_broken_raises_with_its_cause(broken_site):
     script = "import unistep, toy; unistep.WithLoss(toy.Centre(1), print)"
     error = run(broken_site, script, UNISTEP_BACKEND="crashing").stderr
     assert "OSError: no driver\n\nThe above exception was the direct cause" in error
-    assert error.splitlines()[-1].startswith("unistep._errors.MissingFrameworkError: The backend 'crashing'")
+    assert error.splitlines()[-1].startswith("unistep._utils.errors.MissingFrameworkError: The backend 'crashing'")
 
 
 def test_a_name_that_two_packages_declare_fails_at_import(broken_site):

@@ -9,7 +9,7 @@ from typing import Any
 from unistep._checkpoint import file
 from unistep._checkpoint.blocks import Source
 from unistep._communication.wire import Wire, digest
-from unistep._errors import CheckpointError, CommunicationError
+from unistep._utils.errors import CheckpointError, CommunicationError
 from unistep.backends._tensors import Array
 
 SAVING, LOADING = "step.save()", "step.load()"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unistep._deferred import Deferred, fetched
+from unistep._utils.lazy_array import LazyArray, fetched
 from unistep.backends._tensors import Array
 
 BLOCK_BYTES = 1 << 22
@@ -32,14 +32,14 @@ class Source(NamedTuple):
     collective: bool = False  # Whether all ranks must read it together.
 
     @classmethod
-    def of(cls, array: Array | Deferred) -> Source:
+    def of(cls, array: Array | LazyArray) -> Source:
         shape, dtype = tuple(array.shape), str(array.dtype)
 
         def read() -> Iterator[Array]:
             whole = fetched(array)
             return (whole if rows is None else whole[rows] for rows in row_blocks(shape, dtype))
 
-        return cls(dtype, shape, read, isinstance(array, Deferred) and array.collective)
+        return cls(dtype, shape, read, isinstance(array, LazyArray) and array.collective)
 
 
 def item_size(dtype: str) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unistep._checkpoint import blocks, limits
-from unistep._errors import InvalidTypeError, type_name
+from unistep._utils.errors import InvalidTypeError, type_name
 from unistep.backends._tensors import Array, Tensors
 
 _KIND = "$"

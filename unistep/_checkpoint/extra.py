@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unistep._checkpoint import limits
-from unistep._errors import InvalidTypeError, type_name
+from unistep._utils.errors import InvalidTypeError, type_name
 
 
 def as_json(value: object, label: str = "extra", depth: int = 0) -> Any:

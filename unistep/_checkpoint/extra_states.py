@@ -9,7 +9,7 @@ from typing import Any
 from unistep._checkpoint import codec, state_values
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.model import OTHER, ModelTensors
-from unistep._errors import CheckpointError, InvalidTypeError, type_name
+from unistep._utils.errors import CheckpointError, InvalidTypeError, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import ExtraState, Module, OwnLoader
 from unistep.backends._tensors import Array

@@ -25,8 +25,15 @@ import numpy as np
 
 from unistep._checkpoint import atomic, blocks, limits
 from unistep._checkpoint.blocks import Source
-from unistep._deferred import Deferred
-from unistep._errors import CheckpointError, FileError, InvalidTypeError, InvalidValueError, MissingFileError, type_name
+from unistep._utils.errors import (
+    CheckpointError,
+    FileError,
+    InvalidTypeError,
+    InvalidValueError,
+    MissingFileError,
+    type_name,
+)
+from unistep._utils.lazy_array import LazyArray
 from unistep.backends._tensors import Array
 
 VERSION = 2
@@ -58,7 +65,7 @@ def write(path: Path, manifest: Mapping[str, Any], sources: Mapping[str, Source]
     ordered = sorted(sources.items(), key=lambda item: -blocks.item_size(item[1].dtype))
     header = _header(manifest, ordered)
     with (
-        _named_errors(f"Could not save {path}", "Any earlier file there is unchanged."),
+        named_os_errors(f"Could not save {path}", "Any earlier file there is unchanged."),
         atomic.replacing(path) as file,
     ):
         checksum = hashlib.sha256(header)
@@ -107,10 +114,10 @@ class Stored(NamedTuple):
         """A range of the first axis, or all; with bfloat16 as float32."""
         return self.reader(rows)
 
-    def deferred(self) -> Deferred:
+    def deferred(self) -> LazyArray:
         ranges = [rows for rows in blocks.row_blocks(self.shape, self.dtype) if rows is not None]
         by_blocks = (lambda: ((rows, self.read(rows)) for rows in ranges)) if ranges else None
-        return Deferred(self.shape, self.dtype, self.read, by_blocks)
+        return LazyArray(self.shape, self.dtype, self.read, by_blocks)
 
 
 def _read(file: BufferedReader, offset: int, dtype: str, shape: tuple[int, ...], rows: slice | None) -> Array:
@@ -136,7 +143,7 @@ class Contents(NamedTuple):
 def reading(path: Path) -> Iterator[Contents]:
     """Yields what a file holds, once every byte of it has been checked. A `CheckpointError` gains its path."""
     try:
-        with _named_errors(f"Could not load {path}"):
+        with named_os_errors(f"Could not load {path}"):
             contents = None
             while contents is None:
                 if not stat.S_ISREG(path.stat().st_mode):
@@ -235,7 +242,7 @@ def well_formed() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _named_errors(what: str, advice: str = "") -> Iterator[None]:
+def named_os_errors(what: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except FileError:

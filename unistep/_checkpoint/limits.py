@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 
 LONGEST_HEADER = 100_000_000  # safetensors reads no more.
 DEEPEST_MANIFEST = 128

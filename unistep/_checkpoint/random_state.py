@@ -13,7 +13,7 @@ import numpy as np
 from unistep._checkpoint import across_ranks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
-from unistep._errors import CheckpointError
+from unistep._utils.errors import CheckpointError
 from unistep.backends._backend import Backend, Module, RandomSource
 from unistep.backends._tensors import Array
 

@@ -13,7 +13,7 @@ import numpy as np
 from unistep._checkpoint import blocks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Stored
-from unistep._errors import CheckpointError, InvalidValueError, UnsupportedError
+from unistep._utils.errors import CheckpointError, InvalidValueError, UnsupportedError
 from unistep.backends._tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
 
 _ONE_BYTE = re.compile(r"float[468]_\w+|u?int[1-7]|bits(8|\dx\d)")

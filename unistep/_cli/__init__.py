@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from unistep import __version__
 from unistep._cli import compare, doctor, inspect
-from unistep._display import for_stdout
-from unistep._errors import UnistepError, printable
+from unistep._utils.display import for_stdout
+from unistep._utils.errors import UnistepError, printable
 
 _COMMANDS = {"compare": compare, "inspect": inspect, "doctor": doctor}
 

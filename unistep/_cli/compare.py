@@ -7,8 +7,8 @@ from pathlib import Path
 
 from unistep._cli import plot
 from unistep._cli.output import Outcome
-from unistep._errors import InvalidValueError
 from unistep._recording.compare import compare
+from unistep._utils.errors import InvalidValueError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from unistep import __version__, _checks
+from unistep import __version__
 from unistep._cli.output import Outcome, table
+from unistep._utils import checks
 from unistep.backends import _installed
 
 # The child must find what this process finds, though it runs in an empty folder.
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    timeout = _checks.number("--timeout", options.timeout, above=0, at_most=1e6)
+    timeout = checks.number("--timeout", options.timeout, above=0, at_most=1e6)
     names = list(dict.fromkeys(map(_installed.resolved, options.backends))) or _installed.names()
     results = [_examine(name, timeout) for name in names]
     accepted = ("ok",) if options.backends else ("ok", "not installed")

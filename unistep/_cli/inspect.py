@@ -13,10 +13,10 @@ from typing import Any
 from unistep._checkpoint import blocks, file
 from unistep._checkpoint.file import Contents, Stored
 from unistep._cli.output import Outcome, table
-from unistep._errors import CheckpointError, InvalidValueError
 from unistep._recording import log
 from unistep._recording.measure import as_real
 from unistep._recording.sketch import Sketcher
+from unistep._utils.errors import CheckpointError, InvalidValueError
 
 _ELEMENTS_AT_ONCE = 1 << 22
 

@@ -6,7 +6,7 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from unistep._errors import printable
+from unistep._utils.errors import printable
 
 
 class Outcome(NamedTuple):

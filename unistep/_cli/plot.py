@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unistep._checkpoint import atomic
-from unistep._display import add_legend, write_on
-from unistep._errors import FileError, InvalidValueError, UnsupportedError
 from unistep._recording.findings import Comparison
+from unistep._utils.display import add_legend, write_on
+from unistep._utils.errors import FileError, InvalidValueError, UnsupportedError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

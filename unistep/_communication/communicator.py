@@ -9,11 +9,11 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from unistep import _checks
 from unistep._communication import sums
 from unistep._communication.single import Single
 from unistep._communication.wire import Traffic, Wire
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._transport import Transport
 
 _Value = TypeVar("_Value")
@@ -86,7 +86,7 @@ class Communicator:
         """A communicator of the ranks that name the same `group`, ordered by `key` and then by rank."""
         if not _is_plain(group):
             raise InvalidTypeError(f"group must be a number, a string or a tuple of them, not {type_name(group)}.")
-        order = self.rank if key is None else _checks.integer("key", key, at_least=-(2**63))
+        order = self.rank if key is None else checks.integer("key", key, at_least=-(2**63))
         choices = self._wire.gather("comm.split()", (group, order))
         groups: dict[Hashable, list[int]] = {}
         for rank in sorted(range(self.size), key=lambda rank: choices[rank][1]):
@@ -110,7 +110,7 @@ class Communicator:
         raise UnsupportedError("A communicator belongs to its process, and cannot be pickled. Call connect() there.")
 
     def _checked_rank(self, name: str, value: object) -> int:
-        if (rank := _checks.integer(name, value)) >= self.size:
+        if (rank := checks.integer(name, value)) >= self.size:
             raise InvalidValueError(f"{name} is {rank}, but the ranks are 0 to {self.size - 1}.")
         return rank
 

@@ -7,12 +7,12 @@ import importlib.util
 import socket
 from collections.abc import Sequence
 
-from unistep import _checks
 from unistep._communication.communicator import Communicator
 from unistep._communication.job import JOB
 from unistep._communication.single import Single
 from unistep._communication.wire import Wire
-from unistep._errors import CommunicationError, InvalidValueError, MissingFrameworkError, UnistepError
+from unistep._utils import checks
+from unistep._utils.errors import CommunicationError, InvalidValueError, MissingFrameworkError, UnistepError
 from unistep.backends import _launchers
 from unistep.backends._launchers import Launch
 from unistep.backends._transport import DEFAULT_TIMEOUT, NEVER, Transport
@@ -28,9 +28,9 @@ def connect(engine: str | None = None, *, timeout: float | None = None) -> Commu
     has started itself, or else the launcher's. A rank that waits `timeout` seconds for the others, 1800 by default,
     ends the job. A second call gives the same communicator.
     """
-    _checks.one_of("engine", engine, (None, *_launchers.ENGINES))
+    checks.one_of("engine", engine, (None, *_launchers.ENGINES))
     if timeout is not None:
-        timeout = _checks.number("timeout", timeout, above=0, at_most=NEVER // 2)
+        timeout = checks.number("timeout", timeout, above=0, at_most=NEVER // 2)
     if known := _connected.get(engine or next(iter(_connected), "")):
         if timeout not in (None, earlier := known._wire.transport.timeout):
             raise InvalidValueError(f"timeout is {timeout:g}, but the first connect() has set it to {earlier:g}.")

@@ -18,7 +18,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from unistep._errors import CommunicationError, UnistepError
+from unistep._utils.errors import CommunicationError, UnistepError
 from unistep.backends._transport import Transport
 
 _TICK = 0.25

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, UnsupportedError
+from unistep._utils.errors import InvalidTypeError, UnsupportedError
 from unistep.backends import _registry
 from unistep.backends._backend import Backend
 from unistep.backends._tensors import Array, Tensor

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from unistep import _nests
 from unistep._communication.messages import backend_of, check_whole
 from unistep._communication.wire import Wire, digest
-from unistep._errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import trees
+from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 
 _LABEL = "comm.sum()"
 _SAFE = 2.0**62
@@ -22,8 +22,8 @@ _ADDED_AS = {
 
 
 def total(wire: Wire, value: Any) -> Any:
-    leaves, structure = _nests.flatten(value)
-    paths = list(_nests.paths(structure))
+    leaves, structure = trees.flatten(value)
+    paths = list(trees.paths(structure))
     # Equal dicts may hold their keys in different orders.
     order = sorted(range(len(leaves)), key=lambda index: repr(paths[index]))
 
@@ -55,7 +55,7 @@ def total(wire: Wire, value: Any) -> Any:
         cuts = np.cumsum([array.size for array in arrays])[:-1]
         for index, array, part, near in zip(indices, arrays, np.split(flat, cuts), np.split(rough, cuts), strict=True):
             results[index] = _like(leaves[index], _narrowed(part, near, array.dtype).reshape(array.shape))
-    return _nests.unflatten(structure, (results[index] for index in range(len(leaves))))
+    return trees.unflatten(structure, (results[index] for index in range(len(leaves))))
 
 
 def _narrowed(array: Any, rough: Any, dtype: Any) -> Any:

@@ -10,8 +10,8 @@ from unistep._engines.fused import jit
 from unistep._engines.gpu import check
 from unistep._engines.gpu.jit import LOWEST_CAPABILITY
 from unistep._engines.slots import Slot, Task
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, warn
 from unistep._tracing.program import HALF_TYPES
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, warn
 from unistep.backends._backend import Backend
 from unistep.backends._registry import require_tensor
 from unistep.backends._tensors import ITEM_SIZE, Tensor, TensorInfo, Tensors

@@ -20,8 +20,8 @@ from unistep._engines.slots import Cohort, Settings, Task
 from unistep._engines.state import check_state, settle_state
 from unistep._engines.trial import Trial
 from unistep._engines.watch import GradientWatch, WeightWatch
-from unistep._errors import UnsupportedError
 from unistep._tracing.program import GRADIENT_NORM
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
 
 _ORDINARY_NORM = 256

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
-from unistep._errors import TracingError
 from unistep._tracing.program import GRADIENT_NORM, Program, Site
+from unistep._utils.errors import TracingError
 
 
 class Contributor(Protocol):

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from unistep._deferred import Deferred
 from unistep._engines import bfloat16
 from unistep._engines.interpreter import Interpreter, script
 from unistep._engines.slots import Clock, Home, Slot, Task
-from unistep._errors import InvalidValueError
 from unistep._tracing.graph import REDUCTIONS, ancestors, host_inputs
 from unistep._tracing.host import host_function
 from unistep._tracing.program import Entry, Program
+from unistep._utils.errors import InvalidValueError
+from unistep._utils.lazy_array import LazyArray
 from unistep.backends._layout import Layout, inverse
 from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors, block_shape
 
@@ -90,7 +90,7 @@ def settle_clock(task: Task, hyperparameters: Mapping[str, float]) -> None:
     slot.clock = Clock(slot.clock.step, scalars)
 
 
-def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | Deferred], layout: Layout) -> bool:
+def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | LazyArray], layout: Layout) -> bool:
     """Overwrite large state on a device from blocks in torch's layout. False, with nothing done, if that cannot be.
 
     Replacing it instead would take the memory twice, for a framework's allocator keeps what it is given back.
@@ -104,7 +104,7 @@ def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | Deferred],
             slot.dtype_of(name),
             layout.native,
         )
-        if not (fits and isinstance(array, Deferred) and array.blocks and name not in slot.own_shaped):
+        if not (fits and isinstance(array, LazyArray) and array.blocks and name not in slot.own_shaped):
             return False
         readers[name] = array.blocks
     if layout.transposed[0] != layout.shape[0]:  # Then a range of torch's first axis is none of the weight's.

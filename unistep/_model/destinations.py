@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from unistep._errors import InvalidValueError
 from unistep._model.folders import with_folder
+from unistep._utils.errors import InvalidValueError
 
 _NUMBER = "\U000f0000"  # From Unicode's private area.
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model.generators import parts_of
-from unistep._nests import map_leaves
 from unistep._scores import on_host
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.trees import map_leaves
 
 NO_BATCH: Any = object()
 

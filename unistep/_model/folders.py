@@ -6,12 +6,12 @@ import errno
 import os
 from pathlib import Path
 
-from unistep._checkpoint.file import _named_errors
+from unistep._checkpoint.file import named_os_errors
 
 
 def with_folder(path: Path) -> None:
     """Raises now what a write would raise after an epoch's work."""
-    with _named_errors(f"Cannot write {path}"):
+    with named_os_errors(f"Cannot write {path}"):
         real = Path(os.path.realpath(path))
         # What a link lacks is not made: it may be a disk that has not been mounted.
         for link, folder in ((path, real.parent), *((each, each) for each in path.parents)):

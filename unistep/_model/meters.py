@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from unistep._checkpoint import codec
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model.scoring import Scored
 from unistep._scores import as_array, unmasked
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._backend import Backend
 from unistep.backends._masks import mask_of, with_mask
 from unistep.backends._tensors import Tensors

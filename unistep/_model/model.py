@@ -9,10 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from unistep import _checks
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
-from unistep._errors import CheckpointError, InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
 from unistep._interrupts import Abortable, Terminable, Uninterrupted
 from unistep._model import evaluation, prediction, progress, weights
 from unistep._model.destinations import Destination, require_apart
@@ -30,6 +28,15 @@ from unistep._model.tally import Tally
 from unistep._steps.saving import LoadReport
 from unistep._steps.state_lock import at_rest
 from unistep._steps.train_one_step import TrainOneStep
+from unistep._utils import checks
+from unistep._utils.errors import (
+    CheckpointError,
+    InvalidTypeError,
+    InvalidValueError,
+    UnsupportedError,
+    type_name,
+    warn,
+)
 from unistep.optimizers._base import Optimizer
 
 
@@ -124,7 +131,7 @@ class Model:
                     if not isinstance(resume, str | os.PathLike | bool | None):
                         raise InvalidTypeError(f"resume must be a checkpoint's path or True, not {type_name(resume)}.")
                     path = self._not_loaded = None if isinstance(resume, bool | None) else as_path(resume)
-                    n_epoch, averaged = _checks.integer("n_epoch", n_epoch), _checks.flag("averaged", averaged)
+                    n_epoch, averaged = checks.integer("n_epoch", n_epoch), checks.flag("averaged", averaged)
                     report, keyed = Report(team, n_epoch, verbose, print_train_batch, print_freq), by_key(callbacks)
                     feed = self._feed("train_dataset", train_dataset)
                     is_tested = test_dataset is not None and test_dataset is not False
@@ -161,7 +168,7 @@ class Model:
         team = self._network.team
         with team.deferring_signals("eval()"):
             with team.together("eval()"):
-                feed, averaged = self._feed("test_dataset", test_dataset), _checks.flag("averaged", averaged)
+                feed, averaged = self._feed("test_dataset", test_dataset), checks.flag("averaged", averaged)
             team.require_alike("eval()", {"averaged": averaged} | self._tally.facts())
             return evaluation.evaluate(self._network, self._tally, feed, averaged)
 
@@ -171,7 +178,7 @@ class Model:
         `data` is an iterable of batches, whose labels are left out; or an array or a dict of arrays, which
         `batch_size` splits. A rank gets the outputs for its own data alone.
         """
-        return prediction.predict(self._network, data, batch_size, _checks.flag("averaged", averaged))
+        return prediction.predict(self._network, data, batch_size, checks.flag("averaged", averaged))
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write the latest run, as far as it has come, for `train(..., resume=path)`.
@@ -200,7 +207,7 @@ class Model:
         if self._network.step is not None and self.step._is_a_workers_copy():
             return
         with self._between_calls("save_weights()", "be saved"):
-            weights.save(self._network, as_path(file_path), _checks.flag("averaged", averaged))
+            weights.save(self._network, as_path(file_path), checks.flag("averaged", averaged))
 
     def load_weights(
         self,
@@ -219,10 +226,10 @@ class Model:
         TensorLayerX's spelling of `match="order"`.
         """
         weights.check_format(format)
-        if _checks.flag("in_order", in_order) and match not in (None, "order"):
+        if checks.flag("in_order", in_order) and match not in (None, "order"):
             raise InvalidValueError(f"in_order=True means match='order', and match is {match!r}. Pass one of them.")
         usual = "order" if in_order else "name"
-        fit = Fit(usual if match is None else match, mapping, skip=_checks.flag("skip", skip))
+        fit = Fit(usual if match is None else match, mapping, skip=checks.flag("skip", skip))
         with self._between_calls("load_weights()", "be loaded"):
             return weights.load(self._network, as_path(file_path), fit)
 

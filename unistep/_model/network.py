@@ -14,11 +14,9 @@ import numpy as np
 from unistep import _networks
 from unistep._communication.communicator import check_communicator
 from unistep._communication.division import Division, joined
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model import with_output
 from unistep._model.team import Readers, Team
 from unistep._model.with_output import LABEL_KEYS
-from unistep._nests import map_leaves
 from unistep._scores import on_host
 from unistep._steps.inputs import as_tensors
 from unistep._steps.parallel.pipelines import Divided
@@ -28,6 +26,8 @@ from unistep._steps.train_one_step import TrainOneStep
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import BatchWeight
 from unistep._steps.with_loss import WithLoss, with_penalties
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.trees import map_leaves
 from unistep.backends import _registry
 from unistep.backends._backend import Backend
 from unistep.backends._loss_reading import Watch, reader_class

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from unistep import _checks, _nests
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model.evaluation_mode import EvaluationMode
 from unistep._model.feed import NO_BATCH, Feed, is_one_batch
 from unistep._model.network import Batch, Network, forward_of
 from unistep._model.with_output import LABEL_KEYS, taken_apart
 from unistep._scores import on_host
 from unistep._steps import pretrained
+from unistep._utils import checks, trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def predict(network: Network, data: Any, batch_size: int | None, averaged: bool) -> Any:
     if batch_size is not None:
-        batches: Any = _split(data, _checks.integer("batch_size", batch_size, at_least=1))
+        batches: Any = _split(data, checks.integer("batch_size", batch_size, at_least=1))
     else:
         batches = [data] if _is_one_batch(data) else Feed("data", data)
     read, outputs = network.reader("data", labelled=False), []
@@ -100,7 +100,7 @@ def _without_loss(result: Any) -> Any:
 
 def _is_one_batch(data: Any) -> bool:
     """A dataclass too, unless it is a dataset; and a named tuple."""
-    is_record = _nests.is_container(type(data)) and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__")
+    is_record = trees.is_container(type(data)) and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__")
     return is_one_batch(data) or is_record or (isinstance(data, tuple) and hasattr(data, "_fields"))
 
 
@@ -108,12 +108,12 @@ def _split(data: Any, size: int) -> Iterator[Any]:
     if not _is_one_batch(data):
         raise InvalidValueError(f"batch_size splits an array or a dict of arrays, and data is a {type_name(data)}.")
     data = dict(data) if isinstance(data, Mapping) else data
-    lengths = {int(leaf.shape[0]) for leaf in _nests.leaves(data) if _has_rows(leaf)}
+    lengths = {int(leaf.shape[0]) for leaf in trees.leaves(data) if _has_rows(leaf)}
     if len(lengths) != 1:
         raise InvalidValueError(f"To be split, data needs one length along its first axis, and has {sorted(lengths)}.")
 
     def part(start: int) -> Any:
-        return _nests.map_leaves(lambda leaf: leaf[start : start + size] if _has_rows(leaf) else leaf, data)
+        return trees.map_leaves(lambda leaf: leaf[start : start + size] if _has_rows(leaf) else leaf, data)
 
     return map(part, range(0, max(*lengths, 1), size))
 
@@ -126,7 +126,7 @@ def _copied(output: Any) -> Any:
     """The tensors in an output, as arrays. Anything else, such as a language model's cache, becomes None."""
     if isinstance(output, tuple | list):
         return tuple(map(_copied, output))
-    if (items := _nests.children(output)) is not None:
+    if (items := trees.children(output)) is not None:
         return {key: array for key, value in items.items() if (array := _copied(value)) is not None}
     host = on_host(output)
     if not isinstance(host, np.ndarray | np.generic | int | float):

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep import _checks
 from unistep._checkpoint import across_ranks, codec, file
 from unistep._communication.wire import digest
-from unistep._errors import CheckpointError
 from unistep._model.generators import Generators, RandomState
 from unistep._model.history import History
 from unistep._model.run import Callback
 from unistep._model.team import Team
 from unistep._steps import saving
 from unistep._steps.train_one_step import TrainOneStep
+from unistep._utils import checks
+from unistep._utils.errors import CheckpointError
 from unistep.backends._tensors import Array
 
 _KEY = "unistep.Model"
@@ -109,7 +109,7 @@ def read(step: TrainOneStep, team: Team, path: Path) -> Saved:
             run = json.loads(own[_RECORD].read().tobytes())
             callbacks = {key: callbacks[key] for key in run["alike"]} | codec.decode(run["callbacks"], tensors, own)
         progress = _decoded(run["progress"], contents.tensors, own)
-        _checks.integer("The count of batches", progress.batch)
+        checks.integer("The count of batches", progress.batch)
         if counts == _counts(team) or counts[1] == team.data_comm.size == 1:  # With layers alone, all have one loader.
             return Saved(progress, dict(run["tally"]), callbacks)
         return Saved(progress, None, callbacks, _fit_to_other_shards(progress, counts[0], team.comm.size))

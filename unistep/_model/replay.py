@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unistep._errors import InvalidValueError, warn
 from unistep._model.feed import NO_BATCH, Feed, fingerprint, whole
 from unistep._model.generators import Generators
 from unistep._model.progress import Progress
+from unistep._utils.errors import InvalidValueError, warn
 
 
 def replay(

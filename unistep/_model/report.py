@@ -8,11 +8,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from unistep import _checks
-from unistep._display import for_stdout, watched_console
-from unistep._errors import InvalidValueError
 from unistep._model.tally import Tally
 from unistep._model.team import Team
+from unistep._utils import checks
+from unistep._utils.display import for_stdout, watched_console
+from unistep._utils.errors import InvalidValueError
 
 _SECONDS_A_FRAME = 0.1
 
@@ -21,9 +21,9 @@ class Report:
     def __init__(
         self, team: Team, n_epoch: int, verbose: object, print_train_batch: object, print_freq: object
     ) -> None:
-        self._n_epoch, self._verbose = n_epoch, _checks.flag("verbose", verbose)
-        self._each_batch = _checks.flag("print_train_batch", print_train_batch)
-        self._frequency = _checks.integer("print_freq", print_freq, at_least=1)
+        self._n_epoch, self._verbose = n_epoch, checks.flag("verbose", verbose)
+        self._each_batch = checks.flag("print_train_batch", print_train_batch)
+        self._frequency = checks.integer("print_freq", print_freq, at_least=1)
         if not self._verbose and (self._each_batch or self._frequency != 1):
             raise InvalidValueError(
                 "With verbose=False nothing is printed. Leave out print_train_batch and print_freq."

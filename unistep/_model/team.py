@@ -14,10 +14,10 @@ from unistep._checkpoint import across_ranks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
 from unistep._communication.wire import TERMINATING
-from unistep._errors import CommunicationError, InvalidValueError, OtherRankError
 from unistep._interrupts import Collective, Terminated, is_terminating
 from unistep._model.feed import NO_BATCH
 from unistep._steps.parallel.ranks import Ranks
+from unistep._utils.errors import CommunicationError, InvalidValueError, OtherRankError
 from unistep.backends._backend import Backend, Module
 from unistep.backends._tensors import Tensor
 

@@ -15,12 +15,12 @@ from unistep._checkpoint.file import Stored
 from unistep._checkpoint.model import ModelTensors
 from unistep._communication.buckets import Broadcast
 from unistep._communication.wire import Wire
-from unistep._errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._interrupts import Uninterrupted
 from unistep._model.network import Network
 from unistep._steps.parallel.likeness import _can_be_written
 from unistep._steps.saving import LoadReport
 from unistep._steps.used_models import UsedModels
+from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
 from unistep.backends._folding import unfolded
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._saved import Saved

@@ -10,9 +10,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from unistep import _checks
 from unistep._checkpoint.file import as_path
-from unistep._errors import InvalidTypeError, InvalidValueError, some
 from unistep._recording import hints, noise
 from unistep._recording.entries import Step
 from unistep._recording.findings import Comparison, Difference, Finding, StepComparison
@@ -20,6 +18,8 @@ from unistep._recording.findings import steps as in_words
 from unistep._recording.judge import Judge
 from unistep._recording.log import Reader
 from unistep._recording.pairing import Pairing
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, some
 
 _ENDINGS = {
     "cut off": "was cut off, or is still being written,",
@@ -51,9 +51,9 @@ def compare(
         tolerance: A factor on every limit for rounding noise.
     """
     logs = Reader(as_path(a)), Reader(as_path(b))
-    pairing = Pairing(_checks.one_of("match", match, ("name", "order")), _mapping(mapping), _globs(ignore))
-    judge = Judge(_checks.number("tolerance", tolerance, above=0), match)
-    wanted = None if steps is None else _checks.integer("steps", steps, at_least=1)
+    pairing = Pairing(checks.one_of("match", match, ("name", "order")), _mapping(mapping), _globs(ignore))
+    judge = Judge(checks.number("tolerance", tolerance, above=0), match)
+    wanted = None if steps is None else checks.integer("steps", steps, at_least=1)
     history: list[StepComparison] = []
     finding, where = None, 0
     latent: Difference | None = None

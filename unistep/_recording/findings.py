@@ -6,7 +6,7 @@ import dataclasses
 import math
 from typing import Any, Literal, NamedTuple
 
-from unistep._errors import printable, some
+from unistep._utils.errors import printable, some
 
 Phase = Literal["data", "start weights", "forward", "backward", "update", "length"]
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from unistep._errors import some
 from unistep._recording import data, hints, noise
 from unistep._recording.entries import Input, Step
 from unistep._recording.findings import Finding
 from unistep._recording.pairing import Pair, Paired
 from unistep._recording.sketch import Summary, distance, length, ratio
+from unistep._utils.errors import some
 from unistep.backends._tensors import Array
 
 

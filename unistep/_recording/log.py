@@ -19,8 +19,8 @@ from typing import IO, Any
 
 from unistep._checkpoint.file import is_checkpoint
 from unistep._checkpoint.limits import depth_of
-from unistep._errors import FileError, InvalidValueError, MissingFileError
 from unistep._recording.entries import Step, decoded_step, encoded
+from unistep._utils.errors import FileError, InvalidValueError, MissingFileError
 
 VERSION = 1
 LONGEST_HEADER, LONGEST_LINE, DEEPEST_LINE = 65_536, 250_000_000, 32
@@ -39,7 +39,7 @@ def _sealed(body: bytes, before: int) -> tuple[bytes, int]:
 
 
 @contextlib.contextmanager
-def _named_errors(what: str) -> Iterator[None]:
+def named_os_errors(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -58,7 +58,7 @@ class Writer:
 
     def __init__(self, path: Path, header: Mapping[str, Any], max_bytes: int) -> None:
         self._room, self._checksum, self._is_whole = max_bytes - _ROOM_FOR_END, 0, True
-        with _named_errors(f"Could not record to {path}"), contextlib.ExitStack() as undo:
+        with named_os_errors(f"Could not record to {path}"), contextlib.ExitStack() as undo:
             if path.exists():
                 _refuse_special_file(path)
                 with open(path, "rb") as file:
@@ -124,7 +124,7 @@ class Reader:
         self.ending = "cut off"  # Or "finished", "limit", "error" or "failed".
 
     def steps(self) -> Generator[Step, None, None]:
-        with _named_errors(f"Could not read {self.path}"):
+        with named_os_errors(f"Could not read {self.path}"):
             _refuse_special_file(self.path)
             with open(self.path, "rb") as file:
                 self._check_start(file.read(256))

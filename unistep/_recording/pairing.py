@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from unistep._errors import InvalidValueError, some
 from unistep._recording.entries import Weight
 from unistep._recording.sketch import ZEROS, Summary
+from unistep._utils.errors import InvalidValueError, some
 
 
 class Pair(NamedTuple):

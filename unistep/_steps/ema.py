@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from unistep import _checks
 from unistep._engines.queueing import Gate
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
+from unistep._utils import checks
 from unistep.backends._backend import Backend, Module
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._averaging import swapped
@@ -28,7 +28,7 @@ class MovingAverage:
     """It has a pass of its own, after the update, so that it sees constraints and weights without a gradient."""
 
     def __init__(self, backend: Backend, decay: object) -> None:
-        self.decay = _checks.number("ema", decay, at_least=0, below=1)
+        self.decay = checks.number("ema", decay, at_least=0, below=1)
         self.shadows, self.buffers = Shadows(backend), BufferAverages(backend)
 
     def include(self, weights: Sequence[Tensor]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from unistep._nests import is_container, leaves, map_leaves
 from unistep._tracing.program import arithmetic_type
+from unistep._utils.trees import is_container, leaves, map_leaves
 from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Array, Tensor, Tensors
 
 _COMPLEX = {part: whole for whole, part in PART_TYPE.items()}

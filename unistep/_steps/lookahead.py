@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unistep import _checks
 from unistep._engines.queueing import Gate
-from unistep._errors import UnsupportedError, warn
 from unistep._steps.loss_scale import LossScale
 from unistep._steps.losses import Losses
+from unistep._utils import checks
+from unistep._utils.errors import UnsupportedError, warn
 from unistep.backends._backend import Backend, Statistics
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._unsettled import Unsettled, UpdateReport
@@ -42,7 +42,7 @@ class Lookahead:
 
     @classmethod
     def chosen(cls, sync: object, backend: Backend, loss_scale: LossScale, is_spread: bool) -> Lookahead | None:
-        if _checks.flag("sync", sync):
+        if checks.flag("sync", sync):
             return None
         if is_spread:
             raise UnsupportedError(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from unistep import _checks
-from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._steps.losses import Losses
 from unistep._steps.objective import Objective
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 
 # As in torch's GradScaler.
 FIRST, GROWTH_INTERVAL = 2.0**16, 2000
@@ -22,7 +22,7 @@ class LossScale:
             raise InvalidValueError(f"loss_scale must be a number or 'dynamic', not {setting!r}.")
         self.is_dynamic = isinstance(setting, str)
         first = FIRST if self.is_dynamic else setting
-        self.value = _checks.number("loss_scale", first, at_least=1 / LARGEST, at_most=LARGEST)
+        self.value = checks.number("loss_scale", first, at_least=1 / LARGEST, at_most=LARGEST)
         self._good_updates = 0
         self._is_default = False
 
@@ -71,6 +71,6 @@ class LossScale:
         if not scale.is_dynamic:
             return scale
         if saved is not None:
-            scale.value = _checks.number("The loss scale", saved["value"], at_least=SMALLEST, at_most=LARGEST)
-            scale._good_updates = _checks.integer("The loss scale's count", saved["good_updates"])
+            scale.value = checks.number("The loss scale", saved["value"], at_least=SMALLEST, at_most=LARGEST)
+            scale._good_updates = checks.integer("The loss scale's count", saved["good_updates"])
         return scale

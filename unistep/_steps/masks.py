@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, NamedTuple
 
-from unistep import _nests
+from unistep._utils import trees
 from unistep.backends._masks import mask_of, with_mask
 from unistep.backends._tensors import Tensor
 
@@ -17,14 +17,14 @@ class _Masked(NamedTuple):
 
 def packed(nest: Any) -> Any:
     """`nest` with its masks as leaves of their own, if it has any."""
-    masks = list(map(mask_of, _nests.leaves(nest))) if "keras" in sys.modules else []
+    masks = list(map(mask_of, trees.leaves(nest))) if "keras" in sys.modules else []
     return _Masked(nest, masks) if any(mask is not None for mask in masks) else nest
 
 
 def unpacked(nest: Any) -> Any:
     if type(nest) is not _Masked:
         return nest
-    for leaf, mask in zip(_nests.leaves(nest.nest), nest.masks, strict=True):
+    for leaf, mask in zip(trees.leaves(nest.nest), nest.masks, strict=True):
         if mask is not None:
             with_mask(leaf, mask)
     return nest.nest

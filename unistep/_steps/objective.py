@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from unistep import _checks, _networks
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
-from unistep._nests import map_leaves
+from unistep import _networks
 from unistep._steps import masks, pretrained
 from unistep._steps.inputs import as_tensors, may_hold_arrays
 from unistep._steps.used_models import UsedModels
 from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
 from unistep._tracing.program import HALF_TYPES
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.trees import map_leaves
 from unistep.backends import _loss_reading, _registry
 from unistep.backends._backend import (
     NOTHING_MOVED,
@@ -64,8 +65,8 @@ class Objective:
         self.function, self._wrt = function, wrt
         self._is_pretrained = not wrt and pretrained.model_in(function) is not None
         self.places: Mapping[int, Tensor] | None = None  # As in `Problem`.
-        self.has_aux, self._training = _checks.flag("has_aux", has_aux), _checks.flag("training", training)
-        self._precision = _checks.one_of("precision", precision, (None, "bfloat16", "float16"))
+        self.has_aux, self._training = checks.flag("has_aux", has_aux), checks.flag("training", training)
+        self._precision = checks.one_of("precision", precision, (None, "bfloat16", "float16"))
         hints = _networks.backend_hints(label, function)
         self._given: dict[int, WeightInfo] | None = None
         if train_weights is None:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from unistep._checkpoint import file
-from unistep._errors import CheckpointError, FileError, InvalidValueError
+from unistep._utils.errors import CheckpointError, FileError, InvalidValueError
 
 
 def refuse_over_progress(path: Path) -> None:

@@ -7,13 +7,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unistep import _checks
 from unistep._communication.division import stacks_in
-from unistep._errors import UnistepError, UnsupportedError, warn
 from unistep._steps.compiling.traces import TooManyTracesError, Traces, UnsafeError
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import BatchWeight
+from unistep._utils import checks
+from unistep._utils.errors import UnistepError, UnsupportedError, warn
 from unistep.backends._compilers import CompilerError, ForwardCompiler, GraphCompiler, NotBuiltError, summary
 from unistep.backends._loss_terms import Reading
 
@@ -29,7 +29,7 @@ class CompileChoice(NamedTuple):
 
 class Passes:
     def __init__(self, objective: Objective, setting: object, weigher: Weigher) -> None:
-        setting = _checks.one_of("compile", setting, ("auto", True, False))
+        setting = checks.one_of("compile", setting, ("auto", True, False))
         self._objective, self._insists, backend = objective, setting is True, objective.backend
         self._compiler = compiler = None if setting is False else backend.compiler()
         self._setting, self._weigher = setting, weigher

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 
 IGNORED = -100  # The label that their losses leave out, as torch's and Paddle's do by default.
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds")

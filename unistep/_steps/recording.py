@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from unistep import _checks, _networks
-from unistep._errors import UnsupportedError, warn
-from unistep._nests import map_leaves
+from unistep import _networks
 from unistep._recording import log, measure
 from unistep._recording.entries import Step, Weight
 from unistep._recording.naming import Listing
 from unistep._steps.observer import Observer
+from unistep._utils import checks
+from unistep._utils.errors import UnsupportedError, warn
+from unistep._utils.trees import map_leaves
 from unistep._version import __version__
 from unistep.backends._backend import Gradients, WeightInfo
 from unistep.backends._tensors import Tensor
@@ -32,7 +33,7 @@ _UNLOGGED_SETTINGS = ("lr", "engine", "max_skips")
 
 @contextlib.contextmanager
 def recording(step: TrainOneStep, path: Path, max_bytes: object) -> Iterator[None]:
-    limit = _checks.integer("max_bytes", max_bytes, at_least=1000)
+    limit = checks.integer("max_bytes", max_bytes, at_least=1000)
     if isinstance(step._observer, Recorder):
         raise UnsupportedError("This step is being recorded already. Leave that `with step.record(...):` block first.")
     if any(map(step._objective.backend.tensors.shard, step._objective.weights())):

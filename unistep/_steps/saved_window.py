@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from unistep import _checks
 from unistep._checkpoint import transfer
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents, Stored
 from unistep._checkpoint.model import ModelTensors
-from unistep._errors import CheckpointError
 from unistep._steps import saved_shadows
 from unistep._steps.losses import Losses
 from unistep._steps.weighing.weight import BatchWeight
 from unistep._steps.window import Window
 from unistep._tracing.program import HALF_TYPES
+from unistep._utils import checks
+from unistep._utils.errors import CheckpointError
 from unistep.backends._backend import Statistics
 from unistep.backends._tensors import TensorInfo
 from unistep.optimizers._shadows import widened
@@ -67,17 +67,17 @@ def check(window: Window, model: ModelTensors, contents: Contents) -> None:
     saved, tensors, named = contents.manifest["step"]["window"], model.backend.tensors, model.named()
     if saved is None:
         return
-    count, reduction = _checks.integer("The window's count", saved["count"], at_least=1), saved["reduction"]
+    count, reduction = checks.integer("The window's count", saved["count"], at_least=1), saved["reduction"]
     if count >= window.size or window.reduction not in (
         "auto",
-        _checks.one_of("Its reduction", reduction, _REDUCTIONS),
+        checks.one_of("Its reduction", reduction, _REDUCTIONS),
     ):
         raise CheckpointError(
             f"It was saved {count} micro-batches into an accumulation window with loss_reduction={reduction!r}. "
             f"This step, with accumulate={window.size} and loss_reduction={window.reduction!r}, cannot finish that."
         )
-    _checks.number("The window's share", saved["total_share"], at_least=0)
-    _checks.flag("The window's flag", saved["losses_are_finite"])
+    checks.number("The window's share", saved["total_share"], at_least=0)
+    checks.flag("The window's flag", saved["losses_are_finite"])
     float(saved["loss"])
     _weight(saved)
     saved_shadows.check(_SUMS, model, contents)

@@ -17,10 +17,10 @@ from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.extra import as_json
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
-from unistep._deferred import Deferred
-from unistep._errors import CheckpointError, warn
 from unistep._interrupts import Uninterrupted
 from unistep._steps import overwriting, saved_shadows, saved_window
+from unistep._utils.errors import CheckpointError, warn
+from unistep._utils.lazy_array import LazyArray
 from unistep.backends._folding import unfolded
 from unistep.backends._tensors import Array
 from unistep.optimizers import _model_edits, _state_dict
@@ -84,7 +84,7 @@ def _of_run(step: TrainOneStep, model: ModelTensors) -> tuple[dict[str, Any], di
     optimizer = _state_dict.state_dict(step.optimizer, deferred=True)
     for name, saved in optimizer["weights"].items():
         for entry, value in saved["state"].items():
-            if isinstance(value, Deferred | np.ndarray):
+            if isinstance(value, LazyArray | np.ndarray):
                 sources[f"optimizer/{name}/{entry}"] = Source.of(value)
                 saved["state"][entry] = {"tensor": f"optimizer/{name}/{entry}"}
     as_json(optimizer["schedules"], "The schedules' state")

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from unistep._errors import UnsupportedError
 from unistep._interrupts import Uninterrupted, edge
+from unistep._utils.errors import UnsupportedError
 
 PATIENCE = 60.0  # Seconds for which a thread waits on one callback or loader, which may be waiting for that thread.
 _FIRST_WAIT = 0.05

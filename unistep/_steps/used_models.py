@@ -18,7 +18,7 @@ from unistep._checkpoint import extra_states, former, reached, shaping
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
 from unistep._communication.wire import digest
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._aliases import also_named
 from unistep.backends._backend import Backend, Module, WeightInfo
 from unistep.backends._reach import Search, is_ours

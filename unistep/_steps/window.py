@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from unistep import _checks
-from unistep._errors import UnsupportedError
 from unistep._steps.losses import Losses
 from unistep._steps.sums import GradientSums
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
+from unistep._utils import checks
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Backend, Gradients, LateNames, Statistics, WeightInfo
 from unistep.backends._tensors import Tensor
 
@@ -26,7 +26,7 @@ class MicroBatch(NamedTuple):
 
 class Window:
     def __init__(self, backend: Backend, size: object, reduction: str) -> None:
-        self.size = _checks.integer("accumulate", size, at_least=1)
+        self.size = checks.integer("accumulate", size, at_least=1)
         self.reduction = reduction  # "auto", unless the user's arguments have settled it.
         self.is_sum = reduction == "sum"  # As the latest batch has shown, or else as the user has said.
         self.sums = GradientSums(backend)

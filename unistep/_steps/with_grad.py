@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from unistep import _checks
-from unistep._errors import InvalidValueError
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.with_loss import WithLoss
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
 
@@ -41,7 +41,7 @@ class WithGrad:
         training: bool = True,
     ) -> None:
         given = [] if wrt is None else list(wrt) if isinstance(wrt, Iterable) else [wrt]
-        positions = [_checks.integer("wrt", index, at_least=-sys.maxsize) for index in given]
+        positions = [checks.integer("wrt", index, at_least=-sys.maxsize) for index in given]
         if wrt is not None and not positions:
             raise InvalidValueError("wrt is empty. Give the positions of the inputs, such as (0,), or None.")
         if positions and train_weights is not None:

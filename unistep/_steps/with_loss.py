@@ -10,9 +10,9 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from unistep import _networks
-from unistep._errors import InvalidTypeError, type_name
 from unistep._steps import pretrained
 from unistep._steps.inputs import as_tensors, may_hold_arrays
+from unistep._utils.errors import InvalidTypeError, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Module
 from unistep.backends._tensors import Tensor

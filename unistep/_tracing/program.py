@@ -11,11 +11,11 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from unistep._errors import TracingError, UnistepError, type_name
 from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, flatten, host_inputs
 from unistep._tracing.host import host_function
 from unistep._tracing.state import State
 from unistep._tracing.value import RECORDER, Level, Shape, Value, broadcast, elementwise, reduce
+from unistep._utils.errors import TracingError, UnistepError, type_name
 
 # A reduction across all weights is known by where it is called: (index of the part, ordinal within it).
 Site: TypeAlias = tuple[int, ...]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from unistep._errors import InvalidAttributeError, TracingError
 from unistep._tracing.value import Level, Operand, Value, broadcast, lift
+from unistep._utils.errors import InvalidAttributeError, TracingError
 
 
 class State:

@@ -11,7 +11,7 @@ from typing import NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
-from unistep._errors import TracingError, type_name
+from unistep._utils.errors import TracingError, type_name
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Value | float"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, 
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._compilers import ForwardCompiler, GraphCompiler
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Array, Tensor, Tensors

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Gradients
 from unistep.backends._tensors import Tensor
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unistep._nests import Structure
+from unistep._utils.trees import TreeDef
 from unistep.backends._tensors import Tensor
 
 Shape: TypeAlias = tuple[int | None, ...]  # None stands for any size.
@@ -82,7 +82,7 @@ class Job(NamedTuple):
     # Sets the mode and the precision, and yields the user's function and what makes it run in that precision.
     setting: Callable[[], AbstractContextManager[tuple[Callable[..., Any], Callable[..., Any]]]]
     has_aux: bool
-    structure: Structure | None  # Of `(args, kwargs)`.
+    structure: TreeDef | None  # Of `(args, kwargs)`.
     constants: Mapping[int, Any]  # The leaves that are not `inputs`, by position.
     functions: Sequence[types.FunctionType]  # The user's functions that the passes can reach.
     tensors: Sequence[Tensor]  # Likewise the variables and the constant tensors.

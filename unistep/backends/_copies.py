@@ -7,7 +7,7 @@ import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from unistep._errors import InvalidValueError, UnsupportedError
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._backend import Backend, Module
 from unistep.backends._tensors import Array, Tensor
 

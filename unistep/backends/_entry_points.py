@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
-from unistep._errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, type_name
 from unistep.backends._backend import Backend
 from unistep.backends._tensors import Tensors
 

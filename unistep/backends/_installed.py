@@ -7,7 +7,7 @@ import functools
 import importlib.util
 from collections.abc import Mapping
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends._registry import _ALIASES, _BUILT_IN, _plug_ins
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import NamedTuple
 
-from unistep._errors import InvalidValueError, MissingFrameworkError
+from unistep._utils.errors import InvalidValueError, MissingFrameworkError
 from unistep.backends import _installed
 
 # By engine, the module that a program has imported if it has started that engine itself.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 
 
 class Layout(NamedTuple):

@@ -21,7 +21,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Backend, Caster, Module, RandomSource
 from unistep.backends._tensors import Tensor
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from unistep import _nests
+from unistep._utils import trees
 from unistep.backends._backend import Backend
 from unistep.backends._loss_terms import LossReader, Reading
 from unistep.backends._tensors import Tensor
@@ -34,7 +34,7 @@ class Watch:
             return forward
 
         def watched(*args: Any) -> Any:
-            reader = self._reader = kind(_nests.leaves(arguments), weights)
+            reader = self._reader = kind(trees.leaves(arguments), weights)
             with self._keras_losses(reader), reader.watching():
                 return forward(*args)
 

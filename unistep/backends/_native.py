@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from unistep._errors import UnsupportedError, some, type_name
+from unistep._utils.errors import UnsupportedError, some, type_name
 from unistep.backends._tensors import Tensor
 
 FLOAT32_FLOOR = 1e-30  # A running product in float32 is sound above this.

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from unistep import _checks
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._backend import Backend, Module, WeightInfo
 from unistep.backends._layout import Layout
 
@@ -55,7 +55,7 @@ def register_layout(
     if axes is not None:
         if not isinstance(axes, Sequence):
             raise InvalidTypeError(f"axes must be a tuple such as (1, 0), not {type_name(axes)}.")
-        axes = tuple(_checks.integer("axes", axis, at_least=-len(axes)) for axis in axes)
+        axes = tuple(checks.integer("axes", axis, at_least=-len(axes)) for axis in axes)
         if sorted(axis + len(axes) * (axis < 0) for axis in axes) != list(range(len(axes))):
             raise InvalidValueError(f"axes must name each axis once, not {axes}.")
     if not (reshape is None or callable(reshape)):

@@ -10,7 +10,14 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from unistep._errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, UnistepError, type_name, warn
+from unistep._utils.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    MissingFrameworkError,
+    UnistepError,
+    type_name,
+    warn,
+)
 from unistep.backends import _entry_points, _libraries, _unsupported
 from unistep.backends._backend import Backend
 

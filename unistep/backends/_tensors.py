@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from unistep._errors import InvalidValueError, UnsupportedError
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends import _processes
 from unistep.backends._buckets import Bucket, DeviceBucket, HostBucket
 from unistep.backends._layout import Layout, inverse

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from unistep._errors import UnsupportedError, type_name
+from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._backend import Backend, Module
 from unistep.backends._layers import stock_name
 

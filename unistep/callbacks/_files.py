@@ -9,13 +9,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from unistep import _checks
 from unistep._checkpoint import atomic
-from unistep._checkpoint.file import _named_errors, as_path, is_checkpoint
-from unistep._errors import InvalidValueError, printable
+from unistep._checkpoint.file import as_path, is_checkpoint, named_os_errors
 from unistep._model.destinations import Destination
 from unistep._model.run import Callback, Run
 from unistep._recording.log import is_log
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError, printable
 from unistep.callbacks._monitor import Monitor
 
 
@@ -49,8 +49,8 @@ class Checkpoint(Callback):
             raise InvalidValueError(
                 f"Checkpoint: the path {self._path!r} can hold only {{epoch}} and {{batches}}. Double any other brace."
             ) from error
-        self._epochs = None if every_epochs is None else _checks.integer("every_epochs", every_epochs, at_least=1)
-        self._batches = None if every_batches is None else _checks.integer("every_batches", every_batches, at_least=1)
+        self._epochs = None if every_epochs is None else checks.integer("every_epochs", every_epochs, at_least=1)
+        self._batches = None if every_batches is None else checks.integer("every_batches", every_batches, at_least=1)
         if best is not None and (self._epochs or self._batches):
             raise InvalidValueError("Checkpoint saves either the best epochs or at intervals. Use one for each.")
         if best is None and mode is not None:
@@ -142,7 +142,7 @@ class CSVLog(Callback):
         self._write_anew(run)
 
     def _write_anew(self, run: Run) -> None:
-        with _named_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
+        with named_os_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
             self._size: int = file.write(self._lines([{n: _heading(n) for n in self._names}, *run.history.rows]))
 
     def _lines(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
@@ -155,7 +155,7 @@ class CSVLog(Callback):
             return
         self._destination().make_folders()
         if self._path.exists():
-            with _named_errors(f"Cannot write {self._path}"), open(self._path, "rb") as file:
+            with named_os_errors(f"Cannot write {self._path}"), open(self._path, "rb") as file:
                 first = file.read(256)
             if kind := "a checkpoint" if is_checkpoint(first) else "a log of step.record" if is_log(first) else "":
                 raise InvalidValueError(f"CSVLog would overwrite {self._path}, which is {kind}. Choose another path.")

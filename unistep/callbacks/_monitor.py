@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from unistep import _checks
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._model.run import Run
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 
 
 def check_name(who: str, name: object) -> str:
@@ -29,8 +29,8 @@ def known_mode(who: str, name: str, run: Run) -> str | None:
 class Monitor:
     def __init__(self, who: str, name: object, mode: object, min_delta: object = 0.0) -> None:
         self._who, self.name = who, check_name(who, name)
-        self._mode = _checks.one_of("mode", mode, (None, "min", "max"))
-        self._min_delta = _checks.number("min_delta", min_delta, at_least=0)
+        self._mode = checks.one_of("mode", mode, (None, "min", "max"))
+        self._min_delta = checks.number("min_delta", min_delta, at_least=0)
         self.best: float | None = None
 
     def mode(self, run: Run) -> str:

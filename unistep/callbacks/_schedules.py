@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from unistep._errors import InvalidValueError
 from unistep._model.run import Callback, Run
+from unistep._utils.errors import InvalidValueError
 from unistep.callbacks._monitor import check_name, known_mode
 from unistep.schedules import ReduceOnPlateau, Schedule
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from unistep import _checks
 from unistep._model import weights
 from unistep._model.run import Callback, Run
+from unistep._utils import checks
 from unistep.callbacks._monitor import Monitor
 
 
@@ -34,8 +34,8 @@ class EarlyStop(Callback):
         restore_best: bool = False,
     ) -> None:
         self._monitor = Monitor("EarlyStop", monitor, mode, min_delta)
-        self._patience = _checks.integer("patience", patience, at_least=1)
-        self._restores = _checks.flag("restore_best", restore_best)
+        self._patience = checks.integer("patience", patience, at_least=1)
+        self._restores = checks.flag("restore_best", restore_best)
         self._forget()
 
     @property

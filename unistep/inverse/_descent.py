@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, NonFiniteError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, NonFiniteError, type_name
 from unistep.backends import _registry
 from unistep.backends._tensors import Array
 from unistep.inverse._limits import Limits

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._errors import MissingFrameworkError, some
+from unistep._utils.errors import MissingFrameworkError, some
 from unistep.backends._tensors import Array
 from unistep.inverse._limits import Limits
 from unistep.inverse._objective import Point, dot

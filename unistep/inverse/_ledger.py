@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unistep import _checks
-from unistep._errors import InvalidValueError
 from unistep._networks import free_name
 from unistep._steps.inputs import arrays_in, batch_size
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, why_apart
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError
 from unistep.backends._tensors import Tensors
 from unistep.inverse._team import Team
 from unistep.inverse._terms import TOTAL, LossTerm
@@ -131,4 +131,4 @@ def _sizes(term: LossTerm, name: str, tensors: Tensors) -> list[float]:
     if term.batch_weight is None:
         return [batch_size(tensors, batch) for batch in batches]
     label, weights = f"The batch_weight of the term {name!r}", map(term.batch_weight, batches)
-    return [_checks.number(label, tensors.to_numpy(w).item() if tensors.owns(w) else w, at_least=0) for w in weights]
+    return [checks.number(label, tensors.to_numpy(w).item() if tensors.owns(w) else w, at_least=0) for w in weights]

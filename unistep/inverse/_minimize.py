@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from unistep import _checks
 from unistep._communication.communicator import Communicator
-from unistep._errors import InvalidValueError, NonFiniteWarning, warn
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError, NonFiniteWarning, warn
 from unistep.inverse import _descent, _lbfgs
 from unistep.inverse._ledger import Ledger
 from unistep.inverse._limits import Limits
@@ -70,13 +70,13 @@ def minimize(
         try:
             with team.together():
                 limits = Limits(
-                    _checks.integer("iterations", iterations),
-                    _checks.integer("rounds", rounds, at_least=1),
-                    None if ftol is None else _checks.number("ftol", ftol, at_least=0),
-                    None if gtol is None else _checks.number("gtol", gtol, at_least=0),
+                    checks.integer("iterations", iterations),
+                    checks.integer("rounds", rounds, at_least=1),
+                    None if ftol is None else checks.number("ftol", ftol, at_least=0),
+                    None if gtol is None else checks.number("gtol", gtol, at_least=0),
                 )
                 search = _search(limits, optimizer, memory)
-                progress = Progress(_checks.flag("verbose", verbose) and team.rank == 0, *limits[:2])
+                progress = Progress(checks.flag("verbose", verbose) and team.rank == 0, *limits[:2])
                 if callback is not None:
                     check_function("callback", callback)
                 own_terms, unknowns = listed_terms(terms), Unknowns(x0)
@@ -102,7 +102,7 @@ def minimize(
 def _search(limits: Limits, optimizer: Optimizer | None, memory: int | None) -> Callable[[Run], Stop]:
     if optimizer is None:
         _lbfgs.require_scipy()
-        steps = 10 if memory is None else _checks.integer("memory", memory, at_least=1)
+        steps = 10 if memory is None else checks.integer("memory", memory, at_least=1)
         return functools.partial(_lbfgs.search, limits=limits, memory=steps)
     _descent.check_optimizer(optimizer)
     if memory is not None:

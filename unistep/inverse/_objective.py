@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, NonFiniteError, some, type_name, warn
 from unistep._steps.weighing.weight import BatchWeight
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, NonFiniteError, some, type_name, warn
 from unistep.backends import _loss_reading
 from unistep.backends._tensors import Array
 from unistep.inverse._ledger import Ledger

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep import _networks
-from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
-from unistep._nests import map_leaves
 from unistep._steps.inputs import as_tensors
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import BatchWeight
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
+from unistep._utils.trees import map_leaves
 from unistep.backends import _loss_reading
 from unistep.backends._backend import Gradients, Problem
 from unistep.backends._tensors import Array, Tensor

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from unistep._display import for_stdout, watched_console
+from unistep._utils.display import for_stdout, watched_console
 
 _LINES, _TERMS_SHOWN, _SECONDS_A_FRAME = 10, 6, 0.1
 

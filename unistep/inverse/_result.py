@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from unistep._checkpoint.file import as_path
-from unistep._display import add_legend, new_figure
-from unistep._errors import FileError
+from unistep._utils.display import add_legend, new_figure
+from unistep._utils.errors import FileError
 from unistep.inverse._terms import TOTAL
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, NonFiniteError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, NonFiniteError, type_name
 from unistep.backends._tensors import Array
 from unistep.inverse._unknowns import Leaf, Unknowns
 

@@ -7,8 +7,8 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from unistep import _checks
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 
 TOTAL = "total"
 
@@ -44,8 +44,8 @@ class LossTerm:
 
     def __post_init__(self) -> None:
         check_function("fn", self.fn)
-        vars(self).update(weight=_checks.number("weight", self.weight), has_aux=_checks.flag("has_aux", self.has_aux))
-        _checks.one_of("reduction", self.reduction, ("mean", "sum"))
+        vars(self).update(weight=checks.number("weight", self.weight), has_aux=checks.flag("has_aux", self.has_aux))
+        checks.one_of("reduction", self.reduction, ("mean", "sum"))
         if not isinstance(self.name, str | None):
             raise InvalidTypeError(f"name must be a string, not {type_name(self.name)}.")
         if self.name in ("", TOTAL):
@@ -57,7 +57,7 @@ class LossTerm:
             if self.batches is None or self.reduction != "mean":
                 raise InvalidValueError("batch_weight takes effect only with batches and reduction='mean'.")
         if isinstance(self.batches, numbers.Number):
-            vars(self)["batches"] = range(_checks.integer("batches", self.batches))
+            vars(self)["batches"] = range(checks.integer("batches", self.batches))
         elif self.batches is not None and not _is_indexed(self.batches):
             raise InvalidTypeError(
                 f"batches must be a list or a count, not {type_name(self.batches)}: every evaluation must see the same "

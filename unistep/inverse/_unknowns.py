@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep import _nests, _networks
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
+from unistep import _networks
+from unistep._utils import trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
 from unistep.backends import _attributes, _registry
 from unistep.backends._aliases import prefixed
 from unistep.backends._backend import Backend, Module, WeightInfo
@@ -57,8 +58,8 @@ class Copy(NamedTuple):
 
 class Unknowns:
     def __init__(self, x0: Any) -> None:
-        self._things, self._structure = _nests.flatten(x0)
-        self._paths = [".".join(map(str, path)) for path in _nests.paths(self._structure)]
+        self._things, self._structure = trees.flatten(x0)
+        self._paths = [".".join(map(str, path)) for path in trees.paths(self._structure)]
         self.backend = backend = _backend_of(self._things, self._paths)
         self.copies = copies_for(backend)
         self._networks = [index for index, thing in enumerate(self._things) if backend.is_module(thing)]
@@ -111,7 +112,7 @@ class Unknowns:
         return self.nest(copy.things)
 
     def nest(self, things: Sequence[Any]) -> Any:
-        return _nests.unflatten(self._structure, things)
+        return trees.unflatten(self._structure, things)
 
     def tensor(self, leaf: Leaf, vector: Array, device: str = "") -> Tensor:
         with np.errstate(over="ignore"):  # A trial point beyond float32's range gives a loss that is not finite.

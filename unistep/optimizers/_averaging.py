@@ -13,11 +13,11 @@ from unistep import _networks
 from unistep._engines.evaluate import evaluate
 from unistep._engines.queueing import Gate
 from unistep._engines.slots import Task
-from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._interrupts import Uninterrupted
 from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._backend import Backend, Module
 from unistep.backends._folding import unfolded
 from unistep.backends._tensors import Tensor

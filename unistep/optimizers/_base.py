@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
-from unistep import _checks, _networks
+from unistep import _networks
 from unistep._configurable import Configurable, checked
 from unistep._engines.placement import EngineChoice, choose_engines
 from unistep._engines.plan import Plan
 from unistep._engines.queueing import Gate
-from unistep._errors import InvalidTypeError, InvalidValueError, TracingError, type_name
 from unistep._interrupts import Uninterrupted
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._transform import Clip, Transform
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, TracingError, type_name
 from unistep.backends import _attributes
 from unistep.backends._backend import Backend, Gradients, WeightInfo
 from unistep.backends._tensors import Tensor
@@ -51,7 +52,7 @@ def _check_all(kind: type, name: str, value: object) -> tuple[Any, ...]:
     return items
 
 
-def _shared(default: object, check: _checks.Check) -> Any:
+def _shared(default: object, check: checks.Check) -> Any:
     """An argument that every optimizer has and that no group can override."""
     return dataclasses.field(default=default, metadata={"check": check, "shared": True})
 
@@ -79,17 +80,17 @@ class Optimizer(Configurable, abc.ABC):
     Every argument is an attribute that can be set at any time, and is checked when it is.
     """
 
-    lr: Rate = checked(1e-3, _checks.rate)
+    lr: Rate = checked(1e-3, checks.rate)
     _: dataclasses.KW_ONLY
     grad_clip: Clip | None = _shared(None, check_clip)
     transforms: Sequence[Transform] = _shared((), partial(_check_all, Transform))
     groups: Sequence[Group] = _shared((), partial(_check_all, Group))
-    on_nonfinite: str = _shared("skip", partial(_checks.one_of, choices=("skip", "raise", "ignore")))
-    max_skips: int = _shared(50, partial(_checks.integer, at_least=1))
-    engine: str = _shared("auto", partial(_checks.one_of, choices=("auto", "fused", "ops")))
-    weight_attributes: bool = _shared(True, _checks.flag)
-    state_dtype: str | None = checked(None, partial(_checks.one_of, choices=(None, "bfloat16")))
-    rounding_seed: int = _shared(0, _checks.integer)
+    on_nonfinite: str = _shared("skip", partial(checks.one_of, choices=("skip", "raise", "ignore")))
+    max_skips: int = _shared(50, partial(checks.integer, at_least=1))
+    engine: str = _shared("auto", partial(checks.one_of, choices=("auto", "fused", "ops")))
+    weight_attributes: bool = _shared(True, checks.flag)
+    state_dtype: str | None = checked(None, partial(checks.one_of, choices=(None, "bfloat16")))
+    rounding_seed: int = _shared(0, checks.integer)
 
     def init(self, weight: Value, state: State) -> None:
         """Declare a weight's state, by giving each entry its first value."""

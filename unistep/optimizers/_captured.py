@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from unistep._configurable import Configurable
-from unistep._errors import warn
+from unistep._utils.errors import warn
 from unistep.backends import _registry
 
 _MOST_VALUES = 2000  # Comparing more than this is slower than tracing.

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from unistep._configurable import Edits
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.optimizers._saved import require_keys
 
 if TYPE_CHECKING:

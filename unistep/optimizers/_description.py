@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from unistep._configurable import as_code
-from unistep._errors import InvalidValueError, printable
+from unistep._utils.errors import InvalidValueError, printable
 from unistep.optimizers._recipes import rate_at
 
 if TYPE_CHECKING:

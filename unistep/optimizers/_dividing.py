@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from unistep._communication import division
 from unistep._engines.divided import DividedPlan
 from unistep._engines.slots import Task
-from unistep._errors import UnsupportedError
 from unistep._tracing.program import Program
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Backend
 from unistep.optimizers._roster import Roster
 

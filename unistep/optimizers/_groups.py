@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from unistep import _checks
 from unistep._configurable import Edits, as_code
-from unistep._errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.optimizers import _globs
 from unistep.optimizers._roster import Member
 
-_OWN: dict[str, _checks.Check] = {
-    "lr_scale": lambda name, value: _checks.number(name, value, at_least=0),
-    "frozen": lambda name, value: None if value is None else _checks.flag(name, value),
-    "optional": _checks.flag,
+_OWN: dict[str, checks.Check] = {
+    "lr_scale": lambda name, value: checks.number(name, value, at_least=0),
+    "frozen": lambda name, value: None if value is None else checks.flag(name, value),
+    "optional": checks.flag,
 }
 
 
@@ -103,7 +103,7 @@ class Group:
         if name in _OWN:
             value = _OWN[name](f"Group: {name}", value)
         elif name == "lr":
-            _checks.refuse_native_schedule("Group: lr", value)
+            checks.refuse_native_schedule("Group: lr", value)
         if not ((name == "lr" and name in values) or (type(value) is float and type(values.get(name)) is float)):
             self._revision += 1
         self._originals.setdefault(name, values.get(name, _NOT_OVERRIDDEN))

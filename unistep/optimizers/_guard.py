@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from unistep._engines.slots import Task
-from unistep._errors import NonFiniteError, NonFiniteWarning, warn
+from unistep._utils.errors import NonFiniteError, NonFiniteWarning, warn
 from unistep.backends._tensors import Tensor, Tensors
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Backend
 from unistep.backends._tensors import Tensor

@@ -15,10 +15,10 @@ from unistep._engines.divided import DividedPlan
 from unistep._engines.ops import Compilations
 from unistep._engines.plan import Plan
 from unistep._engines.slots import Task
-from unistep._errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._tracing.program import Program
 from unistep._transform import Transform
 from unistep._unbound import UnboundWeights
+from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
 from unistep.backends import _attributes
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Tensor

@@ -7,13 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from unistep import _checks
 from unistep._configurable import Configurable, suggestion
 from unistep._engines.slots import Settings
-from unistep._errors import InvalidTypeError, UnistepError, UnsupportedError
 from unistep._tracing.program import GRADIENT_FACTOR, Assumption, Part, Program, trace, with_bfloat16_state
 from unistep._tracing.symbols import hyperparameters_of, part_of
 from unistep._transform import Clip, Transform
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, UnistepError, UnsupportedError
 from unistep.backends._attributes import NO_ATTRIBUTES, Attributes
 from unistep.optimizers import _regularizers
 from unistep.optimizers._captured import Captured, is_fixed
@@ -100,7 +100,7 @@ def rate_at(rate: Any, count: int) -> float:
         return value
     if getattr(value, "shape", None) is not None and not tuple(value.shape):
         value = float(value)  # A function that uses a framework's operations gives a scalar tensor.
-    return _checks.number(f"The rate that {rate!r} gives for update {count}", value, at_least=0)
+    return checks.number(f"The rate that {rate!r} gives for update {count}", value, at_least=0)
 
 
 class Recipes:

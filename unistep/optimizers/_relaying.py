@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unistep._deferred import Deferred, fetched
 from unistep._tracing.program import Program
+from unistep._utils.lazy_array import LazyArray, fetched
 from unistep.backends import _libraries, _registry
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Array
@@ -58,7 +58,7 @@ def with_layout(saved: Saved, program: Program, layout: Layout, backend: str) ->
     if not _lies_as_its_weight(saved, layout, backend):
         return saved
     host, lost = _registry.load("numpy").tensors, inexact(saved, program, layout, backend)
-    state: dict[str, Array | Deferred | float | None] = {**saved.state, **dict.fromkeys(lost)}
+    state: dict[str, Array | LazyArray | float | None] = {**saved.state, **dict.fromkeys(lost)}
     for name, array in saved.arrays.items():
         if name not in program.own_shaped and array.shape == layout.native:
             state[name] = host.to_torch_layout(fetched(array), layout)

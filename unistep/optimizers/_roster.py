@@ -8,8 +8,8 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from unistep._engines.slots import NOWHERE, Slot
-from unistep._errors import InvalidTypeError
 from unistep._networks import free_name
+from unistep._utils.errors import InvalidTypeError
 from unistep.backends import _registry
 from unistep.backends._aliases import merged
 from unistep.backends._backend import Backend, WeightInfo

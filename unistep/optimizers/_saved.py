@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unistep import _checks
-from unistep._deferred import Deferred, fetched
 from unistep._engines import bfloat16
 from unistep._engines.slots import NOWHERE, Clock
 from unistep._engines.state import refill
-from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, some, type_name, warn
 from unistep._tracing.program import MASTER, Program
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, some, type_name, warn
+from unistep._utils.lazy_array import LazyArray, fetched
 from unistep.backends import _registry
 from unistep.backends._layout import Layout
 from unistep.backends._tensors import Array, Tensors
@@ -32,13 +32,13 @@ class Saved(NamedTuple):
     position: int
     step: int = 0
     # An entry is None if the rule has come to need it since the weight's last update.
-    state: Mapping[str, Array | Deferred | float | None] = {}
+    state: Mapping[str, Array | LazyArray | float | None] = {}
     backend: str = ""
     axes: tuple[int, ...] = ()  # How the backend's weight was transposed into torch's layout.
 
     @property
-    def arrays(self) -> dict[str, Array | Deferred]:
-        return {name: value for name, value in self.state.items() if isinstance(value, np.ndarray | Deferred)}
+    def arrays(self) -> dict[str, Array | LazyArray]:
+        return {name: value for name, value in self.state.items() if isinstance(value, np.ndarray | LazyArray)}
 
     def as_dict(self, deferred: bool) -> dict[str, Any]:
         copies = {} if deferred else {name: np.array(fetched(value), order="C") for name, value in self.arrays.items()}
@@ -51,17 +51,17 @@ class Saved(NamedTuple):
     def from_dict(cls, name: str, data: object) -> Saved:
         label = f"The saved state of {name!r}"
         data = require_keys(label, data, cls._fields)
-        state: dict[str, Array | Deferred | float | None] = {}
+        state: dict[str, Array | LazyArray | float | None] = {}
         for key, value in require_keys(label, data["state"]).items():
-            if not isinstance(value, np.ndarray | Deferred):
-                state[key] = value if value is None else _checks.number(f"{label}: {key}", value, infinite=True)
-            elif (isinstance(value, Deferred) and value.dtype == "bfloat16") or np.dtype(value.dtype).kind == "f":
-                state[key] = value if isinstance(value, Deferred) else np.array(value)
+            if not isinstance(value, np.ndarray | LazyArray):
+                state[key] = value if value is None else checks.number(f"{label}: {key}", value, infinite=True)
+            elif (isinstance(value, LazyArray) and value.dtype == "bfloat16") or np.dtype(value.dtype).kind == "f":
+                state[key] = value if isinstance(value, LazyArray) else np.array(value)
             else:
                 raise InvalidTypeError(f"{label}: {key} must hold floats, not {value.dtype}.")
         if not isinstance(data["axes"], list | tuple):
             raise InvalidTypeError(f"{label}: axes must be a list, not {type_name(data['axes'])}.")
-        position, step = (_checks.integer(f"{label}: {key}", data[key]) for key in ("position", "step"))
+        position, step = (checks.integer(f"{label}: {key}", data[key]) for key in ("position", "step"))
         return cls(position, step, state, str(data["backend"]), tuple(data["axes"]))
 
 
@@ -98,14 +98,14 @@ def collect(roster: Roster, program_of: ProgramOf, sharding: Sharding | None) ->
     return found
 
 
-def _own_state(tensors: Tensors, member: Member) -> dict[str, Deferred]:
+def _own_state(tensors: Tensors, member: Member) -> dict[str, LazyArray]:
     return {
-        name: Deferred(tuple(entry.shape), member.dtype_of(name), functools.partial(member.array, tensors, name))
+        name: LazyArray(tuple(entry.shape), member.dtype_of(name), functools.partial(member.array, tensors, name))
         for name, entry in member.state.items()
     }
 
 
-def _in_torch_layout(native: Deferred, layout: Layout) -> Deferred:
+def _in_torch_layout(native: LazyArray, layout: Layout) -> LazyArray:
     if native.shape != layout.native:
         return native
     host = _registry.load("numpy").tensors

@@ -10,8 +10,8 @@ import numpy as np
 from unistep._communication.adopted import communicator_of
 from unistep._engines.sharded.scattered import ScatteredPlan, own_part
 from unistep._engines.slots import NOWHERE, Shares, Slot, Task
-from unistep._errors import UnsupportedError
 from unistep._tracing.spanning import spanning
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._tensors import Tensor, Tensors
 from unistep.backends._wrapping import only_group
 from unistep.optimizers._roster import Roster

@@ -9,13 +9,13 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from unistep._communication.wire import Wire
-from unistep._deferred import Deferred
 from unistep._engines.sharded import shares
 from unistep._engines.sharded.plan import ShardedPlan
 from unistep._engines.sharded.scattered import ScatteredPlan
 from unistep._engines.slots import NOWHERE, Shares, Slot, Task
-from unistep._errors import UnsupportedError
 from unistep._tracing.spanning import spanning
+from unistep._utils.errors import UnsupportedError
+from unistep._utils.lazy_array import LazyArray
 from unistep.backends._tensors import Array, Tensor, Tensors
 
 RankPlan: TypeAlias = ShardedPlan | ScatteredPlan
@@ -72,7 +72,7 @@ class Sharding:
                 self.cut(tensors, task.slot)
         return list(map(_suited, tasks))
 
-    def whole_states(self, tensors: Tensors, slots: Sequence[Slot]) -> list[dict[str, Deferred]]:
+    def whole_states(self, tensors: Tensors, slots: Sequence[Slot]) -> list[dict[str, LazyArray]]:
         """Each slot's state, laid out like its weight. All ranks call this, and then read the same entries."""
         own = [
             {
@@ -91,7 +91,7 @@ class Sharding:
             for name, (shape, dtype, _) in entries.items():
                 whole = (*spread.shape[: len(block)], *shape[len(block) :])
                 read = functools.partial(self._joined, spread, whole, functools.partial(slot.array, tensors, name))
-                states[name] = Deferred(whole, dtype, read, collective=True)
+                states[name] = LazyArray(whole, dtype, read, collective=True)
             found.append(states)
         return found
 

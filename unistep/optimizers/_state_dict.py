@@ -7,8 +7,8 @@ import copy
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from unistep import _checks
-from unistep._errors import InvalidValueError
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError
 from unistep.optimizers import _changes, _model_edits, _relaying, _saved
 from unistep.optimizers._saved import Saved, require_keys
 
@@ -20,7 +20,7 @@ _VERSION = 1
 
 
 def state_dict(optimizer: Optimizer, *, deferred: bool = False) -> dict[str, Any]:
-    """With `deferred`, each array is a `Deferred`, to be read before the next update."""
+    """With `deferred`, each array is a `LazyArray`, to be read before the next update."""
     _model_edits.follow(optimizer)
     planner = optimizer._planner
     weights = _saved.collect(planner.roster, planner.program_of(optimizer, planner.roster), planner.sharding)
@@ -43,7 +43,7 @@ def load_state_dict(optimizer: Optimizer, data: Mapping[str, Any]) -> None:
     require_keys("The state", data, _KEYS)
     if data["optimizer"] != type(optimizer).__name__:
         raise InvalidValueError(f"The state was saved by {data['optimizer']}, and this is {type(optimizer).__name__}.")
-    counts = [_checks.integer(key, data[key]) for key in ("step_count", "skip_count")]
+    counts = [checks.integer(key, data[key]) for key in ("step_count", "skip_count")]
     loaded = {name: Saved.from_dict(name, entry) for name, entry in require_keys("weights", data["weights"]).items()}
     _model_edits.rename(optimizer)
     planner = optimizer._planner

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unistep import _checks
 from unistep._configurable import REQUIRED, checked
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 
 Rate: TypeAlias = float | Callable[[int], float]
 
@@ -36,10 +36,10 @@ def scalar(name: str, value: Any) -> float:
 def function(name: str, value: object) -> Rate:
     if not callable(value):
         raise InvalidTypeError(f"{name} must be a schedule or another function of the count, not {type_name(value)}.")
-    return _checks.rate(name, value)
+    return checks.rate(name, value)
 
 
-def list_of(check: _checks.Check) -> Any:
+def list_of(check: checks.Check) -> Any:
     """Declare a list that is not empty. It is kept as a tuple."""
     return checked(REQUIRED, partial(_items, check))
 
@@ -48,7 +48,7 @@ def increasing_counts(*, at_least: int) -> Any:
     """Declare a list of counts, each above the one before."""
 
     def check(name: str, value: object) -> tuple[int, ...]:
-        counts = _items(partial(_checks.integer, at_least=at_least), name, value)
+        counts = _items(partial(checks.integer, at_least=at_least), name, value)
         if any(earlier >= later for earlier, later in itertools.pairwise(counts)):
             raise InvalidValueError(f"{name} must be strictly increasing, not {list(counts)}.")
         return counts
@@ -70,7 +70,7 @@ def require_at_most(owner: object, name: str, limit: str) -> None:
         raise InvalidValueError(f"{type(owner).__name__}: {name} must be at most {limit} ({most}), not {value}.")
 
 
-def _items(check: _checks.Check, name: str, value: object) -> tuple[Any, ...]:
+def _items(check: checks.Check, name: str, value: object) -> tuple[Any, ...]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping | Set):
         raise InvalidTypeError(f"{name} must be a list, not {type_name(value)}.")
     items = tuple(check(f"{name}[{index}]", item) for index, item in enumerate(value))

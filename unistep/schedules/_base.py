@@ -9,9 +9,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from unistep import _checks
 from unistep._configurable import Configurable, as_code
-from unistep._errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
 from unistep.schedules._arguments import scalar
 
 _Self = TypeVar("_Self", bound="Schedule")
@@ -53,12 +53,12 @@ class Schedule(Configurable, abc.ABC):
 
     def __call__(self, t: int) -> float:
         if type(t) is not int or t < 0:
-            t = _checks.integer(f"{type(self).__name__}: the count t", t)
+            t = checks.integer(f"{type(self).__name__}: the count t", t)
         value = self.rate(t)
         if type(value) is float and 0 <= value < math.inf:
             return value
         label = f"The rate that {self!r} gives for update {t}"
-        return _checks.number(label, scalar(label, value), at_least=0)
+        return checks.number(label, scalar(label, value), at_least=0)
 
     def step(self, metric: Any = None, **unknown: Any) -> None:
         """Move the `Manual` or `ReduceOnPlateau` that this schedule is or holds. Any other schedule raises.

@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from unistep import _checks
 from unistep._configurable import count, hyperparameter
+from unistep._utils import checks
 from unistep.schedules._arguments import increasing_counts, list_of, require_one_more
 from unistep.schedules._base import Schedule
 from unistep.schedules._curves import blend, saturated
@@ -52,7 +52,7 @@ class PiecewiseDecay(Schedule):
     """
 
     boundaries: Sequence[int] = increasing_counts(at_least=1)
-    values: Sequence[float] = list_of(partial(_checks.number, at_least=0))
+    values: Sequence[float] = list_of(partial(checks.number, at_least=0))
 
     def validate(self) -> None:
         require_one_more(self, "values", self.values, self.boundaries)

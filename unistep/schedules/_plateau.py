@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from unistep import _checks
 from unistep._configurable import choice, count, hyperparameter
-from unistep._errors import warn
+from unistep._utils import checks
+from unistep._utils.errors import warn
 from unistep.schedules._arguments import require_at_most
 from unistep.schedules._base import Schedule
 
@@ -88,8 +88,8 @@ class ReduceOnPlateau(Schedule):
     def _load_own_state(self, state: Mapping[str, Any]) -> None:
         label = "ReduceOnPlateau: the saved"
         self._lr, self._best, self._bad_steps, self._cooldown_left = (
-            _checks.number(f"{label} lr", state["lr"], at_least=0),
-            None if state["best"] is None else _checks.number(f"{label} best", state["best"]),
-            _checks.integer(f"{label} bad_steps", state["bad_steps"]),
-            _checks.integer(f"{label} cooldown_left", state["cooldown_left"]),
+            checks.number(f"{label} lr", state["lr"], at_least=0),
+            None if state["best"] is None else checks.number(f"{label} best", state["best"]),
+            checks.integer(f"{label} bad_steps", state["bad_steps"]),
+            checks.integer(f"{label} cooldown_left", state["cooldown_left"]),
         )

@@ -6,7 +6,7 @@ import math
 from typing import Literal
 
 from unistep._configurable import choice, count, hyperparameter
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.schedules._arguments import require_at_most
 from unistep.schedules._base import Schedule
 from unistep.schedules._curves import cosine, linear, root, saturated

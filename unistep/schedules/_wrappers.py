@@ -6,9 +6,9 @@ import bisect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from unistep import _checks
 from unistep._configurable import REQUIRED, checked, count, hyperparameter
-from unistep._errors import InvalidTypeError
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError
 from unistep.schedules._arguments import (
     Rate,
     function,
@@ -55,7 +55,7 @@ class LinearWarmup(Schedule):
     [0.0, 0.5, 1.0, 0.5, 0.25]
     """
 
-    learning_rate: Rate = checked(REQUIRED, _checks.rate)
+    learning_rate: Rate = checked(REQUIRED, checks.rate)
     warmup_steps: int = count(at_least=1)
     start_lr: float = hyperparameter(at_least=0)
     end_lr: float = hyperparameter(at_least=0)
@@ -87,7 +87,7 @@ class Join(Schedule):
     [2.0, 2.0, 1.0, 0.5, 0.25]
     """
 
-    schedules: Sequence[Rate] = list_of(_checks.rate)
+    schedules: Sequence[Rate] = list_of(checks.rate)
     boundaries: Sequence[int] = increasing_counts(at_least=1)
 
     def validate(self) -> None:
@@ -157,7 +157,7 @@ class Manual(Schedule):
         return {"count": self._count}
 
     def _load_own_state(self, state: Mapping[str, Any]) -> None:
-        self._count = _checks.integer("Manual: the saved count", state["count"])
+        self._count = checks.integer("Manual: the saved count", state["count"])
 
 
 def _value(part: Rate, t: int) -> float:

@@ -6,7 +6,7 @@ import abc
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Module
 from unistep.backends._tensors import Array, Tensor
 

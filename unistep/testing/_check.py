@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
 from unistep.backends import _entry_points, _installed, _registry
 from unistep.backends._tensors import Array, Tensor
 from unistep.testing._adapter import CAPABILITIES, Adapter

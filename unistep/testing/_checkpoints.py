@@ -11,8 +11,8 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 from unistep._checkpoint import file
-from unistep._errors import UnistepWarning
 from unistep._steps.train_one_step import TrainOneStep
+from unistep._utils.errors import UnistepWarning
 from unistep.optimizers import SGD, AdamW
 from unistep.testing import _formulas
 from unistep.testing._check import Subject, check, equal, require, same

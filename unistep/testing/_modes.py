@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from unistep._errors import NonFiniteWarning
 from unistep._model.model import Model
 from unistep._steps.with_grad import WithGrad
+from unistep._utils.errors import NonFiniteWarning
 from unistep.backends._tensors import Array
 from unistep.optimizers import SGD
 from unistep.testing._check import Check, Subject, check, equal, numbers, require, same

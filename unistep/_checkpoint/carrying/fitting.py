@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from unistep import _checks
 from unistep._checkpoint import transfer
 from unistep._checkpoint.carrying.mapping import Instructions
 from unistep._checkpoint.carrying.matching import Matching
 from unistep._checkpoint.carrying.sides import Side
 from unistep._checkpoint.carrying.translation import Translation
 from unistep._checkpoint.file import Contents
-from unistep._errors import CheckpointError, some
+from unistep._utils import checks
+from unistep._utils.errors import CheckpointError, some
 from unistep.backends._layers import COUNTER
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Fit:
 
     def __init__(self, match: object, mapping: object, *, skip: bool = False) -> None:
         self._instructions = Instructions.of(mapping)
-        self._instructions.by_order = _checks.one_of("match", match, ("name", "order")) == "order"
+        self._instructions.by_order = checks.one_of("match", match, ("name", "order")) == "order"
         self._instructions.skip = skip
 
     @property

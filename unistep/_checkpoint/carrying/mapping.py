@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Literal
 
-from unistep import _checks
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,13 +27,13 @@ class FeatureMap:
     span: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        is_plain = _checks.integer("FeatureMap: channels", self.channels, at_least=1) == 1
-        _checks.one_of("FeatureMap: to", self.to, ("first", "last", *[None] * is_plain))
-        _checks.one_of("FeatureMap: side", self.side, ("input", "output"))
+        is_plain = checks.integer("FeatureMap: channels", self.channels, at_least=1) == 1
+        checks.one_of("FeatureMap: to", self.to, ("first", "last", *[None] * is_plain))
+        checks.one_of("FeatureMap: side", self.side, ("input", "output"))
         if self.span is not None:
             if not (isinstance(self.span, tuple) and len(self.span) == 2):
                 raise InvalidTypeError(f"FeatureMap: span must be a tuple (start, stop), not {self.span!r}.")
-            start, stop = (_checks.integer("FeatureMap: span", end, at_least=0) for end in self.span)
+            start, stop = (checks.integer("FeatureMap: span", end, at_least=0) for end in self.span)
             if stop <= start or (stop - start) % self.channels:
                 raise InvalidValueError(f"FeatureMap: span={self.span} holds no map of {self.channels} channels.")
 

@@ -16,8 +16,8 @@ from unistep._engines.runners import Order, home_of, make_runners
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Clock, Cohort, Slot, Task
 from unistep._engines.state import settle_state
-from unistep._errors import UnistepError, UnsupportedError
 from unistep._tracing.program import HALF_TYPES, MASTER, Program, Site
+from unistep._utils.errors import UnistepError, UnsupportedError
 from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors
 
 # For half types, one unit in the last place. The others leave room for two libraries' exp, log, tanh and pow.

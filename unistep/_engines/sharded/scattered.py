@@ -10,9 +10,9 @@ from unistep._communication.wire import Wire
 from unistep._engines.plan import Plan
 from unistep._engines.sharded.plan import SitesAcrossRanks
 from unistep._engines.slots import Settings, Slot, Task
-from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._tracing.graph import REDUCTIONS
 from unistep._tracing.spanning import spanning
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._tensors import Tensor, TensorInfo, Tensors
 
 # What the engines note in a slot.

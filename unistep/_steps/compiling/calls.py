@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from unistep import _nests
-from unistep._errors import type_name
 from unistep._steps.compiling.guard import SCALARS
+from unistep._utils import trees
+from unistep._utils.errors import type_name
 from unistep.backends._compilers import GraphCompiler, Shape, hides_tensors
 from unistep.backends._tensors import Tensor
 
@@ -19,7 +19,7 @@ class Call:
 
     def __init__(self, compiler: GraphCompiler, args: Any, kwargs: Any, weight_penalties: bool, reads: bool) -> None:
         self.args, self.kwargs, self.weight_penalties, self.reads = args, kwargs, weight_penalties, reads
-        leaves, self.structure = _nests.flatten((tuple(args), dict(kwargs)))
+        leaves, self.structure = trees.flatten((tuple(args), dict(kwargs)))
         self.inputs: list[Tensor] = []
         self.shapes: list[Shape] = []
         self.constants: dict[int, Any] = {}
@@ -38,7 +38,7 @@ class Call:
         """`(args, kwargs)`, in new containers, with other tensors."""
         rest, constants = iter(inputs), self.constants
         count = len(inputs) + len(constants)
-        return _nests.unflatten(self.structure, [constants[i] if i in constants else next(rest) for i in range(count)])
+        return trees.unflatten(self.structure, [constants[i] if i in constants else next(rest) for i in range(count)])
 
     def obstacle(self, compiler: GraphCompiler, is_tensor: Callable[[object], bool]) -> str:
         """Why some of the data cannot be an input."""

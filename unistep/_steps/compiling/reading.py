@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._errors import type_name
 from unistep._steps.compiling import known
 from unistep._steps.compiling.bytecode import Reference, scan
 from unistep._steps.compiling.guard import Guard
 from unistep._steps.with_loss import WithLoss
+from unistep._utils.errors import type_name
 from unistep.backends._compilers import GraphCompiler
 from unistep.backends._tensors import Tensor
 

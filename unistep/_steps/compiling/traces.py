@@ -7,12 +7,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unistep import _nests
 from unistep._steps.compiling.calls import Call, covering, fits
 from unistep._steps.compiling.guard import Guard
 from unistep._steps.compiling.reading import Reading
 from unistep._steps.inputs import as_tensors
 from unistep._steps.objective import Differentiated, Objective
+from unistep._utils import trees
 from unistep.backends._compilers import CompilerError, GraphCompiler, Job, NotBuiltError, Outcome, Program, Shape
 from unistep.backends._loss_reading import reader_class
 from unistep.backends._tensors import Tensor
@@ -129,7 +129,7 @@ class Traces:
         def run(inputs: Sequence[Tensor], loss_scale: Any) -> Outcome:
             args, kwargs = call.arguments(inputs)
             loss, aux, grads, _, read = objective.run(args, kwargs, loss_scale, call.weight_penalties, reads=call.reads)
-            if needs_proof and _nests.flatten((args, kwargs))[1] != call.structure:
+            if needs_proof and trees.flatten((args, kwargs))[1] != call.structure:
                 raise CompilerError("the forward pass changes one of its arguments")
             return loss, (aux, read) if call.reads else aux, grads
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from unistep import _checks
 from unistep._communication.adopted import communicator_of
 from unistep._communication.communicator import Communicator, check_communicator
 from unistep._communication.division import Division, joined, stacks_holding
-from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._steps.objective import Objective
 from unistep._steps.parallel.devices import PassesOnDevices
 from unistep._steps.parallel.pipelines import Pipeline, Pipelines
@@ -16,6 +14,8 @@ from unistep._steps.parallel.scattered import Scattered
 from unistep._steps.parallel.wrapped import Wrapped, WrappedAlone
 from unistep._steps.passes import Passes
 from unistep._steps.weighing.weigher import Weigher
+from unistep._utils import checks
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._wrapping import Wrapping
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._dividing import Dividing
@@ -36,7 +36,7 @@ def wrapping_of(objective: Objective) -> Wrapping | None:
 def chosen(
     objective: Objective, optimizer: Optimizer, comm: object, shard_state: object, wrapping: Wrapping | None
 ) -> Ranks:
-    shards, backend = _checks.flag("shard_state", shard_state), objective.backend
+    shards, backend = checks.flag("shard_state", shard_state), objective.backend
     group = None if comm is None else check_communicator("comm", comm)
     if division := _division(objective):
         if wrapping is not None:

@@ -12,15 +12,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from unistep import _nests
-from unistep._errors import UnsupportedError
-from unistep._nests import map_leaves
 from unistep._steps import masks
 from unistep._steps.inputs import batch_size
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.passes import Passes
 from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
+from unistep._utils import trees
+from unistep._utils.errors import UnsupportedError
+from unistep._utils.trees import map_leaves
 from unistep.backends._tensors import Tensor, Tensors
 from unistep.backends._wrapping import Wrapping
 
@@ -149,5 +149,5 @@ def _joined_aux(
         return _weighted(leaves, factors) if "float" in dtype else sum(leaves[1:], leaves[0])
 
     auxes = [masks.packed(result.aux) for result in results]
-    columns = zip(*map(_nests.leaves, auxes), strict=True)
-    return masks.unpacked(_nests.with_leaves(auxes[0], itertools.starmap(one, columns)))
+    columns = zip(*map(trees.leaves, auxes), strict=True)
+    return masks.unpacked(trees.with_leaves(auxes[0], itertools.starmap(one, columns)))

@@ -15,7 +15,7 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._communication.buckets import Broadcast, goes_directly
 from unistep._communication.wire import Wire, digest
 from unistep._configurable import Edits
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends._tensors import PART_TYPE, Tensor, TensorInfo
 from unistep.optimizers import _changes
 from unistep.optimizers._recipes import rate_at

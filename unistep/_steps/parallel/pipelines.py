@@ -19,13 +19,13 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._communication.buckets import Broadcast
 from unistep._communication.communicator import Communicator
 from unistep._communication.division import Division, held_by
-from unistep._errors import InvalidValueError, UnsupportedError
 from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.replicas import Replicas
 from unistep._steps.parallel.roll_call import TRAINING, Answer, Roll
 from unistep._steps.window import MicroBatch
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._backend import Backend, Gradients
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _groups

@@ -18,7 +18,6 @@ from unistep._checkpoint.file import Contents
 from unistep._communication import buckets
 from unistep._communication.communicator import Communicator
 from unistep._communication.wire import Wire
-from unistep._errors import CommunicationError, UnsupportedError
 from unistep._interrupts import Uninterrupted
 from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
@@ -26,6 +25,7 @@ from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.roll_call import ASKING, FLUSHING, TRAINING, WEIGHING, Answer, Roll
 from unistep._steps.weighing.weight import NO_WEIGHT
 from unistep._steps.window import MicroBatch
+from unistep._utils.errors import CommunicationError, UnsupportedError
 from unistep.backends._backend import NOTHING_MOVED, Backend, Gradients
 from unistep.backends._tensors import Tensor
 

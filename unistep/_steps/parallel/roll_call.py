@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep._communication.wire import Wire
-from unistep._errors import CommunicationError, InvalidValueError
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
+from unistep._utils.errors import CommunicationError, InvalidValueError
 
 FLUSHING, ASKING, WEIGHING, TRAINING = range(4)
 _MUST_AGREE = {

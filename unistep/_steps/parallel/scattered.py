@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from unistep._communication.wire import digest
 from unistep._engines.sharded.scattered import check_task
-from unistep._errors import UnsupportedError
 from unistep._steps.objective import Differentiated
 from unistep._steps.parallel.ranks import Passed
 from unistep._steps.parallel.roll_call import ASKING, Roll
@@ -20,6 +19,7 @@ from unistep._steps.parallel.wrapped import UNKNOWN, Wrapped
 from unistep._steps.weighing.weigher import Call
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Gradients, Statistics
 from unistep.backends._tensors import Tensor
 

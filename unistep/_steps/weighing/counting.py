@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep import _nests
 from unistep._steps.inputs import arrays_in
 from unistep._steps.weighing.weight import BatchWeight, Obstacle, Part, proportions_of
+from unistep._utils import trees
 from unistep.backends._loss_terms import MEAN, NONLINEAR, OF_WEIGHTS, SUM, Term
 from unistep.backends._tensors import Tensors
 
@@ -42,7 +42,7 @@ class Sizes:
             if "int" in (dtype := str(array.dtype).lower()) and "uint" not in dtype:
                 counts.append(int(np.count_nonzero(self._on_host(array) != _IGNORED_LABEL)))
         for holder in (self._call[1], *self._call[0]):
-            named = _nests.children(holder) or {}
+            named = trees.children(holder) or {}
             masks = arrays_in(self._tensors, [item for key, item in named.items() if "mask" in str(key)])
             counts += [int(np.count_nonzero(self._on_host(mask))) for mask in masks]
         return counts

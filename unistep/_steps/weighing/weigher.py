@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep import _checks, _nests
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._scores import on_host
 from unistep._steps.weighing import counting
 from unistep._steps.weighing.weight import BatchWeight
+from unistep._utils import checks, trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._loss_terms import UNSEEN, Reading
 from unistep.backends._tensors import Tensors
 
@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 class Weigher:
     def __init__(self, tensors: Tensors, function: object, reduction: object, batch_weight: object) -> None:
-        self.reduction: str = _checks.one_of("loss_reduction", reduction, ("auto", "mean", "sum"))
+        self.reduction: str = checks.one_of("loss_reduction", reduction, ("auto", "mean", "sum"))
         if not (batch_weight is None or callable(batch_weight)):
             raise InvalidTypeError(
                 f"batch_weight must be a function of a call's arguments, not {type_name(batch_weight)}."
@@ -58,7 +58,7 @@ class Weigher:
         share = self._batch_weight(*call.args, **call.kwargs)
         if (self._tensors.owns(share) or isinstance(share, np.ndarray)) and math.prod(share.shape) == 1:
             share = self._read(share, "batch_weight gives a tensor")
-        share = _checks.number("The result of batch_weight", share, at_least=0)
+        share = checks.number("The result of batch_weight", share, at_least=0)
         return BatchWeight(share, share, share)
 
     def by_rows(self, call: Call, is_sum: bool) -> BatchWeight:
@@ -72,7 +72,7 @@ class Weigher:
         sizes = counting.Sizes(self._tensors, *call)
         if reading is not None and all(term.kind != UNSEEN for term in reading.terms):
             return self._of_reading(call, sizes, reading)
-        key = tuple(sizes.shapes), *[leaf for leaf in _nests.leaves(call) if isinstance(leaf, bool | int | str)]
+        key = tuple(sizes.shapes), *[leaf for leaf in trees.leaves(call) if isinstance(leaf, bool | int | str)]
         if key in self._by_shapes or read_eagerly is None:
             return self._by_shapes.get(key) or self._of_labels(call, sizes) or counting.guessed(sizes)
         if (reading := read_eagerly()) is None:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 
 _ADVICE = (
     "To take a weighted mean of the batches' losses, pass batch_weight, a function of a batch that gives its weight, "

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends import _unsupported
 from unistep.backends._aliases import with_aliases
 from unistep.backends._backend import (

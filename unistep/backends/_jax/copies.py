@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends import _copies
 from unistep.backends._backend import Module
 from unistep.backends._jax import devices, structure

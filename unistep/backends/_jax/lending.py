@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from unistep import _nests
-from unistep._errors import UnsupportedError, type_name
+from unistep._utils import trees
+from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._compilers import hides_tensors
 from unistep.backends._jax import internals, ownership
 from unistep.backends._jax.internals import held, hold, is_variable
@@ -34,7 +34,7 @@ class Parcel:
     @classmethod
     def of(cls, nest: Any, kept: Collection[int] = ()) -> Parcel:
         """The objects whose identities are `kept` are not looked into."""
-        outer, nesting = _nests.flatten(nest)
+        outer, nesting = trees.flatten(nest)
         leaves, tree = jax.tree.flatten(outer, is_leaf=lambda thing: id(thing) in kept)
         rest = {index: leaf for index, leaf in enumerate(leaves) if not _is_array(leaf)}
         for leaf in rest.values():
@@ -48,7 +48,7 @@ class Parcel:
     def opened(self) -> Any:
         wrapping, arrays = self._wrapping, iter(self._arrays)
         leaves = [wrapping.rest[i] if i in wrapping.rest else next(arrays) for i in range(wrapping.tree.num_leaves)]
-        return _nests.unflatten(wrapping.nesting, wrapping.tree.unflatten(leaves))
+        return trees.unflatten(wrapping.nesting, wrapping.tree.unflatten(leaves))
 
     def tree_flatten(self) -> tuple[Sequence[Tensor], _Wrapping]:
         return self._arrays, self._wrapping
@@ -61,14 +61,14 @@ class Parcel:
 class _Wrapping:
     """Equal only to itself, as JAX compares it and `rest` can hold anything."""
 
-    def __init__(self, nesting: _nests.Structure | None, tree: Any, rest: dict[int, Any]) -> None:
+    def __init__(self, nesting: trees.TreeDef | None, tree: Any, rest: dict[int, Any]) -> None:
         self.nesting, self.tree, self.rest = nesting, tree, rest
 
 
 def values_in(nest: Any) -> Any:
     """`nest` with each variable replaced by what it holds now."""
-    leaves, nesting = _nests.flatten(nest)
-    return _nests.unflatten(nesting, [held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
+    leaves, nesting = trees.flatten(nest)
+    return trees.unflatten(nesting, [held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
 
 
 class Changes(NamedTuple):

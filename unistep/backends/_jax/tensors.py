@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from unistep._errors import InvalidValueError, UnsupportedError
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._jax import devices, internals, ownership
 from unistep.backends._jax.internals import held, hold, is_tracing, is_variable, nnx

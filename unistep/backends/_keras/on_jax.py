@@ -10,7 +10,7 @@ import jax
 import keras
 from keras.src.backend.common.masking import get_keras_mask
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Gradients, Module, Problem
 from unistep.backends._compilers import NotBuiltError
 from unistep.backends._jax import JaxBackend, devices, internals, ownership

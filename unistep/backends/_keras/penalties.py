@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends import _libraries
 from unistep.backends._backend import Backend, Module
 from unistep.backends._keras.models import KerasModels

@@ -11,8 +11,8 @@ from typing import Any
 import mindspore
 from mindspore import nn
 
-from unistep._errors import UnsupportedError
 from unistep._interrupts import handlers
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._blocks import SpreadLayer
 from unistep.backends._layer_tree import LayerTreeBackend

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import mindspore
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends import _copies
 from unistep.backends._backend import Module
 from unistep.backends._tensors import Tensor

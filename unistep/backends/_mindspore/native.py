@@ -8,7 +8,7 @@ import mindspore
 from mindspore import nn
 from mindspore.experimental import optim
 
-from unistep._errors import warn
+from unistep._utils.errors import warn
 from unistep.backends._mindspore import native_experimental, native_schedules
 from unistep.backends._mindspore.native_schedules import number
 from unistep.backends._native import NativeOptimizer, NativeWeight, Request, count_from_powers, known_class, refuse

@@ -6,7 +6,7 @@ from typing import Any
 
 from mindspore.experimental import optim
 
-from unistep._errors import warn
+from unistep._utils.errors import warn
 from unistep.backends._mindspore.native_schedules import number
 from unistep.backends._native import (
     NativeOptimizer,

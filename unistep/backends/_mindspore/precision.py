@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import mindspore
 from mindspore import amp
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Caster
 
 

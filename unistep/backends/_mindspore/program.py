@@ -12,8 +12,8 @@ from typing import Any
 import mindspore
 import numpy as np
 
-from unistep import _nests
-from unistep._errors import UnsupportedError, type_name
+from unistep._utils import trees
+from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._compilers import (
     CompilerError,
     Job,
@@ -46,7 +46,7 @@ class GraphProgram:
         loss, aux, _ = rehearsal
         self._has_grad = has_grad
         self._scale_type = "float64" if loss.dtype == mindspore.float64 else "float32"
-        leaves, self._structure = _nests.flatten(aux)
+        leaves, self._structure = trees.flatten(aux)
         self._examples = [_example(leaf) for leaf in leaves]
         script, inputs = sources.Script(folder), [f"input_{index}" for index in range(len(job.inputs))]
         with (
@@ -79,7 +79,7 @@ class GraphProgram:
         (_, loss, *outputs), grads = self._graph(_scalar(loss_scale, self._scale_type), *inputs)
         found = iter(grads)
         aux = (
-            _nests.unflatten(self._structure, map(_aux_leaf, outputs, self._examples))
+            trees.unflatten(self._structure, map(_aux_leaf, outputs, self._examples))
             if outputs or self._structure
             else None
         )
@@ -92,7 +92,7 @@ class GraphProgram:
         args, kwargs = (script.expression(part, leaves) for part in job.structure.children)
         # A graph can return only tensors without calling Python.
         aux, tensor, wide = [], script.name(mindspore.ops.scalar_to_tensor), script.name(mindspore.float64)
-        for path, example in zip(_nests.paths(self._structure), self._examples, strict=True):
+        for path, example in zip(trees.paths(self._structure), self._examples, strict=True):
             leaf = "output[1]" + "".join(f"[{script.key(key)}]" for key in path) if job.has_aux else "None"
             if hides_tensors(example, _TENSORS.owns):
                 raise CompilerError(f"aux has tensors in a {type_name(example)}, not in a tuple, a list or a dict")

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from unistep._nests import Structure
+from unistep._utils.trees import TreeDef
 from unistep.backends._compilers import CompilerError, nested_code
 
 
@@ -30,7 +30,7 @@ class Script:
         setattr(self.module, name, value)
         return name
 
-    def expression(self, structure: Structure | None, leaves: Iterator[str]) -> str:
+    def expression(self, structure: TreeDef | None, leaves: Iterator[str]) -> str:
         if structure is None:
             return next(leaves)
         kind, items = structure.kind, [self.expression(child, leaves) for child in structure.children]

@@ -14,7 +14,7 @@ import mindspore
 from mindspore.common._grad_function import _Function
 from mindspore.common.recompute import _RecomputeCell
 
-from unistep import _nests
+from unistep._utils import trees
 from unistep.backends._backend import Gradients
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._tensors import Tensor
@@ -81,7 +81,7 @@ class Usage:
             def watched(function: Any, weights: Any) -> Any:
                 def forward(*args: Any, **kwargs: Any) -> Any:
                     output = function(*args, **kwargs)
-                    self.follow(filter(_TENSORS.owns, _nests.flatten(output)[0]), leaves_of(self._targets))
+                    self.follow(filter(_TENSORS.owns, trees.flatten(output)[0]), leaves_of(self._targets))
                     return output
 
                 return differentiate(forward, weights)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._aliases import merged
 from unistep.backends._backend import Backend, Gradients, Module, Problem, WeightInfo
 from unistep.backends._numpy.devices import is_cupy

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends._tensors import Array, Tensor
 
 HOST = ("", "cpu")

@@ -8,8 +8,8 @@ from operator import attrgetter
 
 import paddle
 
-from unistep import _checks
-from unistep._errors import UnsupportedError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._attributes import Attributes, Regularizer
 from unistep.backends._tensors import Tensor
 
@@ -21,7 +21,7 @@ _all_three = attrgetter(*_NAMES)
 def read(name: str, weight: Tensor) -> Attributes:
     rate = (getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0)
     return Attributes(
-        _checks.number(f"The learning_rate of weight {name!r}", rate, at_least=0),
+        checks.number(f"The learning_rate of weight {name!r}", rate, at_least=0),
         _regularizer(name, getattr(weight, "regularizer", None)),
         bool(getattr(weight, "need_clip", True)),
     )
@@ -47,4 +47,4 @@ def _regularizer(name: str, native: object) -> Regularizer | None:
             "L2Decay. Remove it and add its penalty to the loss."
         )
     label = f"The regularizer's coeff of weight {name!r}"
-    return Regularizer(_ORDERS[type(native)], _checks.number(label, coefficient(native), at_least=0))
+    return Regularizer(_ORDERS[type(native)], checks.number(label, coefficient(native), at_least=0))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Gradients
 from unistep.backends._bridging import Pullback, first_order_only
 from unistep.backends._paddle import autograd

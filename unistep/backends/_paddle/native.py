@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from unistep._errors import InvalidValueError, warn
+from unistep._utils.errors import InvalidValueError, warn
 from unistep.backends._native import NativeOptimizer, NativeWeight, Request, Spec, known_class, refuse, spec
 from unistep.backends._paddle import attributes, native_schedules
 from unistep.backends._paddle.native_state import Accumulators

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from unistep._errors import InvalidValueError, some
+from unistep._utils.errors import InvalidValueError, some
 from unistep.backends._native import FLOAT32_FLOOR, count_from_powers, refuse
 from unistep.backends._tensors import Tensor
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Caster
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends import _scanning
 from unistep.backends._attributes import NOT_A_LEAF
 from unistep.backends._bitwise import Bitwise

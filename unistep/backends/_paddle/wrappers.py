@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle import distributed
 
-from unistep._errors import UnsupportedError, type_name
+from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._backend import Module
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._paddle import transport

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Gradients
 from unistep.backends._bridging import FIRST_ORDER, Pullback, first_order_only
 from unistep.backends._tensorflow.tensors import unwrap

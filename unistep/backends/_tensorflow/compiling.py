@@ -14,8 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from unistep import _nests
-from unistep._errors import type_name
+from unistep._utils import trees
+from unistep._utils.errors import type_name
 from unistep.backends._compilers import (
     CompilerError,
     GraphCompiler,
@@ -58,7 +58,7 @@ class TensorFlowCompiler(GraphCompiler):
         def passes(scale: Tensor, *inputs: Tensor) -> Any:
             graphs.seed_apart()
             loss, aux, grads = runs[0](inputs, scale)
-            leaves, nesting = _nests.flatten(aux)
+            leaves, nesting = trees.flatten(aux)
             constants = {index: leaf for index, leaf in enumerate(leaves) if not _is_tensor(leaf)}
             for leaf in constants.values():
                 if hides_tensors(leaf, _is_tensor):
@@ -122,7 +122,7 @@ class _Program:
         self,
         call: FlatCall,
         results: FlatResults,
-        structure: _nests.Structure | None,
+        structure: trees.TreeDef | None,
         constants: dict[int, Any],
         count: int,
     ) -> None:
@@ -136,7 +136,7 @@ class _Program:
         rest, constants = iter(self._results.put_together(self._call([self._scale[1], *inputs]))), self._constants
         loss = next(rest)
         leaves = [constants[index] if index in constants else next(rest) for index in range(self._count)]
-        return loss, _nests.unflatten(self._structure, leaves), list(rest)
+        return loss, trees.unflatten(self._structure, leaves), list(rest)
 
 
 def _is_tensor(thing: object) -> bool:

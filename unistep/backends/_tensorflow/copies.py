@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends import _copies
 from unistep.backends._backend import Module
 from unistep.backends._keras import copies

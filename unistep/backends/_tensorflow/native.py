@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from unistep._errors import InvalidValueError, warn
+from unistep._utils.errors import InvalidValueError, warn
 from unistep.backends._native import (
     NativeOptimizer,
     NativeWeight,

@@ -17,7 +17,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.python.eager import context
 from tensorflow.python.eager.record import stop_recording
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends import _blocks
 from unistep.backends._backend import Backend, Module
 from unistep.backends._keras.generators import keras_global

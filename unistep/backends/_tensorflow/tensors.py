@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from unistep._errors import InvalidValueError, UnsupportedError
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._keras import constraints
 from unistep.backends._tensorflow import internals

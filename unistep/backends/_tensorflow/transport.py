@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context  # Private: it has the cluster and its key-value store.
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends import _launchers
 from unistep.backends._tensors import Array, Tensor
 from unistep.backends._transport import Board, Buffer, NamedGroup, Transport, key_of, padded

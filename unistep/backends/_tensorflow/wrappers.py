@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unistep._errors import InvalidValueError, UnsupportedError, type_name
+from unistep._utils.errors import InvalidValueError, UnsupportedError, type_name
 from unistep.backends._backend import Backend, Module
 from unistep.backends._tensorflow import mirrors, transport
 from unistep.backends._tensorflow.structure import WALKER

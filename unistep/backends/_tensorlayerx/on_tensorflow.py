@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 from tensorlayerx import nn
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._aliases import merged, prefixed, with_aliases
 from unistep.backends._backend import (
     Caster,

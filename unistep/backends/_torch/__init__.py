@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, Statistics
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Gradients
 from unistep.backends._bridging import FIRST_ORDER, Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor

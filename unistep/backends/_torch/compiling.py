@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unistep import _nests
+from unistep._utils import trees
 from unistep.backends._compilers import ForwardCompiler, entry_point
 
 
@@ -20,8 +20,8 @@ class TorchCompiler(ForwardCompiler):
         compiled = torch.compile(entry)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            leaves, structure = _nests.flatten((args, kwargs))
-            return compiled(*_nests.unflatten(structure, map(_of_any_batch_size, leaves)))
+            leaves, structure = trees.flatten((args, kwargs))
+            return compiled(*trees.unflatten(structure, map(_of_any_batch_size, leaves)))
 
         weakref.finalize(forward, torch._dynamo.reset_code, entry.__code__).atexit = False
         return forward

@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 from torch.distributed.fsdp import FSDPModule
 
-from unistep._errors import InvalidValueError, UnsupportedError
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._backend import Module
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, internals, shards

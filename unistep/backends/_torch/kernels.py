@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._kernels import Accelerator
 from unistep.backends._tensors import Tensor
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from unistep._errors import InvalidValueError, warn
+from unistep._utils.errors import InvalidValueError, warn
 from unistep.backends._native import (
     NativeOptimizer,
     NativeWeight,

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends._native import SCHEDULE_ADVICE, Rate, Request, Spec, known_class, refuse_schedule, spec
 
 _KINDS = [

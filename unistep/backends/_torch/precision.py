@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Caster
 
 

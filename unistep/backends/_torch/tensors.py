@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends import _scanning
 from unistep.backends._attributes import NOT_A_LEAF
 from unistep.backends._bitwise import Bitwise

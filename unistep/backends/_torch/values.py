@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from unistep._errors import InvalidTypeError
+from unistep._utils.errors import InvalidTypeError
 from unistep.backends._torch import internals
 
 _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from unistep._errors import UnsupportedError
+from unistep._utils.errors import UnsupportedError
 from unistep.backends._backend import Module
 from unistep.backends._layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from unistep._configurable import hyperparameter
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.maths import State, Value, clamp, full_like, sqrt, where, zeros_like
 from unistep.optimizers._base import Optimizer, Rate
 from unistep.optimizers._rules.terms import root, with_decay

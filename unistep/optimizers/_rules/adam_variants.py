@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from unistep._configurable import choice, count, hyperparameter
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.maths import State, Value, clamp, exp, log, maximum, minimum, moving_average, sqrt, where, zeros_like
 from unistep.optimizers._base import Rate
 from unistep.optimizers._rules.adam import AdamBase, AmsgradBase, move_moments

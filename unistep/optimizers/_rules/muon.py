@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from unistep import _checks
 from unistep._configurable import checked, choice, count, hyperparameter
-from unistep._errors import InvalidTypeError, InvalidValueError
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError
 from unistep.maths import State, Value, maximum, moving_average, norm, zeros_like
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._rules.adam import adam_step
@@ -19,7 +19,7 @@ def _three_numbers(name: str, value: object) -> tuple[float, ...]:
         raise InvalidTypeError(f"{name} must be a tuple of three numbers, not {value!r}.")
     if len(value) != 3:
         raise InvalidValueError(f"{name} must hold three numbers, not {len(value)}.")
-    return tuple(_checks.number(name, each) for each in value)
+    return tuple(checks.number(name, each) for each in value)
 
 
 class Muon(Optimizer):

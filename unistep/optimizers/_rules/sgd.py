@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from unistep._configurable import hyperparameter
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.maths import State, Value, where, zeros_like
 from unistep.optimizers._base import Optimizer, Rate
 from unistep.optimizers._rules.terms import penalized, with_decay

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from unistep._configurable import hyperparameter
-from unistep._errors import InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.maths import Operand, State, Value, norm, where, zeros_like
 from unistep.optimizers._base import Optimizer, Rate
 from unistep.optimizers._rules.adam import AdamBase, adam_step

@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from unistep import _nests
 from unistep._communication.wire import Wire
+from unistep._utils import trees
 from unistep.backends._tensors import Tensors
 
 
 def described(tensors: Tensors, nest: Any) -> str:
     """What must be equal on all ranks, as the end of a sentence."""
-    leaves, structure = _nests.flatten(nest)
-    paths = (path[1:] for path, leaf in zip(_nests.paths(structure), leaves, strict=True) if _travels(tensors, leaf))
+    leaves, structure = trees.flatten(nest)
+    paths = (path[1:] for path, leaf in zip(trees.paths(structure), leaves, strict=True) if _travels(tensors, leaf))
     names = ", ".join(".".join(map(str, path)) for path in paths)
     return names and f" and the further arguments {names}"
 
 
 def of_first_rank(tensors: Tensors, wire: Wire, nest: Any) -> Any:
-    leaves, structure = _nests.flatten(nest)
+    leaves, structure = trees.flatten(nest)
     own = {place: leaf for place, leaf in enumerate(leaves) if _travels(tensors, leaf)}
     if wire.size == 1 or not own:
         return nest
@@ -33,7 +33,7 @@ def of_first_rank(tensors: Tensors, wire: Wire, nest: Any) -> Any:
             leaves[place] = value if info.device == device else tensors.through_host(value, device, info.dtype)
         else:
             leaves[place] = value
-    return _nests.unflatten(structure, leaves)
+    return trees.unflatten(structure, leaves)
 
 
 def _travels(tensors: Tensors, leaf: object) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from unistep import _nests
 from unistep._communication.communicator import Communicator
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._utils import trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends import _libraries, _registry
 from unistep.backends._backend import Backend, Module
 from unistep.backends._layer_tree import LayerTreeBackend
@@ -55,7 +55,7 @@ class Maker:
     def finish(self, modules: Mapping[int, Module], state: Tensor, args: Sequence[Any], kwargs: Any) -> None:
         """Call the blocks that make their weights in their first call."""
         backend, part = self.backend, seeds.stack_part(self.backend)
-        leaves, structure = _nests.flatten((state, args, kwargs))
+        leaves, structure = trees.flatten((state, args, kwargs))
         self._sample = [part.constant(leaf) if backend.tensors.owns(leaf) else leaf for leaf in leaves], structure
         for index, module in modules.items():
             if not backend.is_built(module):
@@ -68,7 +68,7 @@ class Maker:
         with wire.together(label):
             modules = self.make(range(grid.size))
             if self._sample is not None:
-                self.finish(modules, *_nests.unflatten(self._sample[1], self._sample[0]))
+                self.finish(modules, *trees.unflatten(self._sample[1], self._sample[0]))
         tensors = (tensor for module in own.values() for tensor in _named(backend, module).values())
         device = next((backend.tensors.describe(tensor).device for tensor in tensors), None)
         for index, module in modules.items():

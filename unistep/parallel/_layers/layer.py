@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from unistep import _checks
 from unistep._communication import division
 from unistep._communication.communicator import Communicator, check_communicator
 from unistep._communication.single import Single
-from unistep._errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 from unistep._steps.with_loss import WEIGHT_PENALTIES
+from unistep._utils import checks
+from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Module
 from unistep.backends._blocks import SpreadLayer
@@ -130,7 +130,7 @@ class LayerParallel(SpreadLayer):
         It counts the solver's schedule for any number of ranks, and computes nothing. Serial takes `2 * steps`.
         """
         options = self._stack.options
-        grid = _grid(options, "ranks", self.comm.size if ranks is None else _checks.integer("ranks", ranks, at_least=1))
+        grid = _grid(options, "ranks", self.comm.size if ranks is None else checks.integer("ranks", ranks, at_least=1))
         counts = (solver.critical_path(grid, options.method(backward=back), backward=back) for back in (False, True))
         return sum(counts) + grid.linearizing_path
 

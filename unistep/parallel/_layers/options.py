@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from unistep import _checks
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.parallel._layers.solver import Method
 
 _RELAXATIONS = ("F", "FCF", "FCFCF")
@@ -28,8 +28,8 @@ class Options(NamedTuple):
 
     @classmethod
     def checked(cls, **given: Any) -> Options:
-        steps, levels = (_checks.integer(name, given[name], at_least=1) for name in ("steps", "levels"))
-        coarsening, tolerance = _checks.integer("coarsening", given["coarsening"], at_least=2), given["tolerance"]
+        steps, levels = (checks.integer(name, given[name], at_least=1) for name in ("steps", "levels"))
+        coarsening, tolerance = checks.integer("coarsening", given["coarsening"], at_least=2), given["tolerance"]
         most, length = 1, steps
         while length > 1:
             most, length = most + 1, -(-length // coarsening)
@@ -40,17 +40,17 @@ class Options(NamedTuple):
             )
         return cls(
             steps,
-            _checks.number("final_time", given["final_time"], above=0),
+            checks.number("final_time", given["final_time"], above=0),
             levels,
             coarsening,
             checked_iterations(given["iterations"]),
             _relaxation(given["relaxation"], levels),
-            None if tolerance is None else _checks.number("tolerance", tolerance, above=0),
-            _checks.flag("skip_down_cycle", given["skip_down_cycle"]),
-            _checks.flag("warm_start", given["warm_start"]),
-            _checks.flag("full_multigrid", given["full_multigrid"]),
+            None if tolerance is None else checks.number("tolerance", tolerance, above=0),
+            checks.flag("skip_down_cycle", given["skip_down_cycle"]),
+            checks.flag("warm_start", given["warm_start"]),
+            checks.flag("full_multigrid", given["full_multigrid"]),
             _spatial(given["spatial"]),
-            _checks.one_of("coarse_weights", given["coarse_weights"], ("auto", "mean", "first")),
+            checks.one_of("coarse_weights", given["coarse_weights"], ("auto", "mean", "first")),
         )
 
     @property
@@ -71,7 +71,7 @@ def checked_iterations(value: object) -> tuple[int, int]:
     pair = value if isinstance(value, tuple | list) else (value, value)
     if len(pair) != 2:
         raise InvalidValueError(f"iterations must be a number or a pair (forward, backward), not {value!r}.")
-    forward, backward = (_checks.integer("iterations", count, at_least=1) for count in pair)
+    forward, backward = (checks.integer("iterations", count, at_least=1) for count in pair)
     return forward, backward
 
 
@@ -79,13 +79,13 @@ def _relaxation(value: object, levels: int) -> tuple[int, ...]:
     if value is None:
         return (0, *[1] * levels)[: levels - 1]
     if isinstance(value, str) or not isinstance(value, Sequence):
-        return (_RELAXATIONS.index(_checks.one_of("relaxation", value, _RELAXATIONS)),) * (levels - 1)
+        return (_RELAXATIONS.index(checks.one_of("relaxation", value, _RELAXATIONS)),) * (levels - 1)
     if len(value) != levels - 1:
         raise InvalidValueError(
             f"relaxation has {len(value)} entries, but levels={levels} needs {levels - 1}: the coarsest level is "
             "solved exactly, and has none."
         )
-    return tuple(_RELAXATIONS.index(_checks.one_of("relaxation", each, _RELAXATIONS)) for each in value)
+    return tuple(_RELAXATIONS.index(checks.one_of("relaxation", each, _RELAXATIONS)) for each in value)
 
 
 def _spatial(value: Any) -> tuple[Any, Any] | None:

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._tracing.program import HALF_TYPES
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._backend import Backend, Gradients
 from unistep.backends._blocks import Block
 from unistep.backends._tensors import Tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from unistep._errors import ConvergenceWarning, warn
+from unistep._utils.errors import ConvergenceWarning, warn
 from unistep.parallel._layers.solver import Solution
 
 # Below these, a residual may grow by rounding alone.

@@ -8,10 +8,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unistep import _nests
 from unistep._communication.communicator import Communicator
 from unistep._communication.wire import digest, ranks_text
-from unistep._errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError
+from unistep._utils import trees
+from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Gradients, Module
 from unistep.backends._blocks import Block
@@ -152,7 +152,7 @@ class Stack:
         info = backend.tensors.describe(state)
         if "float" not in info.dtype:
             raise InvalidTypeError(f"The input of a LayerParallel must be real floating-point, not {info.dtype}.")
-        extras = filter(backend.tensors.owns, _nests.flatten((call.args, call.kwargs))[0])
+        extras = filter(backend.tensors.owns, trees.flatten((call.args, call.kwargs))[0])
         if any("float" in backend.tensors.describe(extra).dtype and wants_gradient(extra) for extra in extras):
             raise UnsupportedError(
                 "A LayerParallel gives no gradient to the further arguments that it passes to its blocks. Detach "

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from unistep import _nests
 from unistep._communication.wire import Wire
+from unistep._utils import trees
 from unistep.parallel._layers.grid import Move
 
 
@@ -61,5 +61,5 @@ class Team:
     def _placed(self, value: Any) -> Any:
         if self._place is None:
             return value
-        leaves, structure = _nests.flatten(value)
-        return _nests.unflatten(structure, map(self._place, leaves))
+        leaves, structure = trees.flatten(value)
+        return trees.unflatten(structure, map(self._place, leaves))

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from unistep import _nests
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils import trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._backend import Backend, Gradients
 from unistep.backends._bridging import Pullback
 from unistep.backends._tensors import PART_TYPE, Tensor
@@ -28,22 +28,22 @@ def pullback(
     """`inputs` are the arguments that need gradients, and `floats` the places of the output's leaves that get some."""
     tensors, places = backend.tensors, {id(tensor): place for place, tensor in enumerate(inputs)}
     for name, value in kwargs.items():
-        if any(id(leaf) in places for leaf in _nests.leaves(value)):
+        if any(id(leaf) in places for leaf in trees.leaves(value)):
             raise InvalidValueError(
                 f"The keyword argument {name!r} needs a gradient, but backward gives them for positional arguments "
                 "only. Pass it by position, or cut it off from autodiff."
             )
     # The function's next call may write its result over this one.
-    output = _nests.map_leaves(lambda leaf: tensors.copy(leaf) if tensors.owns(leaf) else leaf, output)
+    output = trees.map_leaves(lambda leaf: tensors.copy(leaf) if tensors.owns(leaf) else leaf, output)
 
     def pull(grads: Gradients) -> Gradients:
-        results = _nests.leaves(output)
+        results = trees.leaves(output)
         given: Gradients = [None] * len(results)
         for place, grad in zip(floats, grads, strict=True):
             info = tensors.describe(results[place])
             zeros = grad is None
             given[place] = memory.from_host(backend, np.zeros(info.shape), info.dtype, info.device) if zeros else grad
-        returned = backward(_nests.with_leaves(output, given), output, *args, **kwargs)
+        returned = backward(trees.with_leaves(output, given), output, *args, **kwargs)
         if len(args) == 1 and not _is_wrapped(args[0], returned):
             returned = (returned,)
         found: Gradients = [None] * len(inputs)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep import _nests
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._utils import trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._backend import Backend, Gradients
 from unistep.backends._bridging import Pullback
 from unistep.backends._tensors import ITEM_SIZE, Tensor, TensorInfo
@@ -61,7 +61,7 @@ def cross(
 
     known = (*arguments.values(), *(twin for twin, _ in described))
     device = next((argument.info.device for argument in known if argument.backend is caller), "")
-    results = _nests.leaves(call.output)
+    results = trees.leaves(call.output)
     for place, (tensor, info) in call.tensors.items():
         # Always a copy: the function may keep its result, for its backward pass or as a weight or a work buffer.
         results[place] = memory.from_host(caller, memory.on_host(callee.backend, tensor), info.dtype, device)
@@ -71,14 +71,14 @@ def cross(
         inputs, outputs = [source.original for source in sources], [results[place] for place in call.floats]
         for place, linked in zip(call.floats, side(caller).attach(inputs, outputs, backward), strict=True):
             results[place] = linked
-    return _nests.with_leaves(call.output, results)
+    return trees.with_leaves(call.output, results)
 
 
 def _arguments(callee: Backend, caller: Backend, nest: Any) -> dict[int, _Argument]:
     """The tensors that must cross, each once, by identity. The callee's own are passed as they are."""
     return {
         id(leaf): _argument(backend, caller, leaf, "An argument")
-        for leaf in _nests.leaves(nest)
+        for leaf in trees.leaves(nest)
         if (backend := owner(leaf)) and (backend is caller or backend is not callee)
     }
 
@@ -130,7 +130,7 @@ class _Call:
         return by_hand.pullback(callee.backend, callee.backward, args, kwargs, inputs, self.output, self.floats)
 
     def _with(self, handed: dict[int, Tensor]) -> Any:
-        return _nests.map_leaves(lambda leaf: handed.get(id(leaf), leaf), self._given)
+        return trees.map_leaves(lambda leaf: handed.get(id(leaf), leaf), self._given)
 
     def _forward(self) -> list[Tensor]:
         callee, handed = self._callee, self._handed
@@ -145,8 +145,8 @@ class _Call:
             if not callee.copy and _REFUSED_WRITE.search(str(error)):
                 raise InvalidValueError(f"{_WRITES} {callee.backend.name} said: {error}") from error
             raise
-        self.output = _nests.map_leaves(self._result, output)
-        for place, leaf in enumerate(_nests.leaves(self.output)):
+        self.output = trees.map_leaves(self._result, output)
+        for place, leaf in enumerate(trees.leaves(self.output)):
             if callee.backend.tensors.owns(leaf):
                 self.tensors[place] = leaf, memory.checked(callee.backend, leaf, "A result")
         self.floats = [place for place, (_, info) in self.tensors.items() if info.dtype in ITEM_SIZE]

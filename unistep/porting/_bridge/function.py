@@ -8,8 +8,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from unistep import _checks, _nests, _networks
-from unistep._errors import InvalidTypeError, InvalidValueError, some, type_name, warn
+from unistep import _networks
+from unistep._utils import checks, trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, some, type_name, warn
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, Module, WeightInfo
 from unistep.backends._tensors import Tensor
@@ -52,7 +53,7 @@ def bridge(
             f"fn is a {origin} module, but backend={backend!r}. backend names the framework that fn is written in; "
             "the calling one is found from the arguments."
         )
-    return Bridge(Callee(fn, callee, backward, _checks.flag("copy", copy)))
+    return Bridge(Callee(fn, callee, backward, checks.flag("copy", copy)))
 
 
 class Bridge:
@@ -110,7 +111,7 @@ def _weights(backend: Backend, things: dict[str, Any]) -> list[WeightInfo]:
     found: list[WeightInfo] = []
     for label, thing in things.items():
         try:
-            leaves = _nests.leaves(thing)
+            leaves = trees.leaves(thing)
         except RecursionError:  # An outer variable may contain itself.
             continue
         for leaf in leaves:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends import _attributes
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._constraints import has_constraint

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from unistep import _nests
-from unistep._errors import InvalidTypeError, UnsupportedError, type_name
+from unistep._utils import trees
+from unistep._utils.errors import InvalidTypeError, UnsupportedError, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Backend
 from unistep.backends._bridging import Pullback
@@ -74,7 +74,7 @@ def owner(leaf: object) -> Backend | None:
 
 def find_caller(callee: Backend, arguments: Any) -> Backend:
     """The framework that a call comes from."""
-    found = {backend for leaf in _nests.leaves(arguments) if (backend := owner(leaf))}
+    found = {backend for leaf in trees.leaves(arguments) if (backend := owner(leaf))}
     foreign = [backend for backend in found if backend.has_autodiff and backend is not callee]
     if len(foreign) > 1:
         names = " and ".join(sorted(backend.name for backend in foreign))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from unistep import _checks, _networks, clipping, optimizers, transforms
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep import _networks, clipping, optimizers, transforms
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Backend, WeightInfo
 from unistep.backends._native import NativeWeight, Request, Spec, refuse
@@ -38,7 +39,7 @@ def from_native(
             schedule then moves by itself. "manual" otherwise; call `.lr.step()` where the loop stepped it.
         without: What to leave behind rather than raise for, such as "loss_scale". The error gives the name.
     """
-    _checks.one_of("cadence", cadence, ("update", "manual", None))
+    checks.one_of("cadence", cadence, ("update", "manual", None))
     backend = _backend_of(optimizer, model)
     infos = None if model is None else _networks.weights_of(model)[1]
     trainable = [info.weight for info in infos or () if info.trainable]
@@ -79,7 +80,7 @@ def _backend_of(optimizer: Any, model: Any) -> Backend:
 def _features(without: Iterable[str]) -> list[str]:
     if isinstance(without, str) or not isinstance(without, Iterable):
         raise InvalidTypeError(f"without must be a list of names, such as ['loss_scale'], not {without!r}.")
-    return [_checks.one_of("An item of without", feature, _FEATURES) for feature in without]
+    return [checks.one_of("An item of without", feature, _FEATURES) for feature in without]
 
 
 def _require_in_model(backend: Backend, weights: Sequence[NativeWeight], infos: Sequence[WeightInfo]) -> None:

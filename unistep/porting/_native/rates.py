@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from unistep import schedules
-from unistep._errors import InvalidTypeError, InvalidValueError, warn
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, warn
 from unistep.backends._native import SCHEDULE_ADVICE, NativeOptimizer, Rate, Spec, refuse, refuse_schedule
 
 # The arguments of schedules that are measured in rates, or hold things that are.

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from unistep import _networks
-from unistep._errors import InvalidTypeError, InvalidValueError, some, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, some, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Module, WeightInfo
 from unistep.backends._jax import structure

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from unistep._engines.overflow import safe_norm
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name
 from unistep._tracing.program import GRADIENT_NORM, HALF_TYPES, trace
 from unistep._unbound import depends_on_layout
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name
 from unistep.backends import _registry
 from unistep.backends._backend import Module
 from unistep.backends._jax.functional import leaves, programs, scalars

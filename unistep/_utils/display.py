@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from unistep._errors import MissingFrameworkError, printable
+from unistep._utils.errors import MissingFrameworkError, printable
 
 
 def watched_console() -> Any:

@@ -1,7 +1,7 @@
 """Errors and warnings. Each also derives from the built-in that fits it."""
 
+import inspect
 import os
-import sys
 import warnings
 from collections.abc import Sequence
 from types import FrameType
@@ -76,8 +76,8 @@ class ConvergenceWarning(UnistepWarning, RuntimeWarning):
 
 def warn(message: str, category: type[UnistepWarning] = UnistepWarning) -> None:
     """Warn at the first line outside this package, however deep the call is."""
-    package = os.path.dirname(__file__) + os.sep
-    frame: FrameType | None = sys._getframe()
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frame: FrameType | None = inspect.currentframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1

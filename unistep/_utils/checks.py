@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 
 Check = Callable[[str, Any], Any]
 
