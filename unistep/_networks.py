@@ -10,7 +10,7 @@ from typing import Any
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._aliases import merged, prefixed
-from unistep.backends._backend import Backend, Gradients, Module, WeightInfo
+from unistep.backends._interface.backend import Backend, Gradients, Module, WeightInfo
 from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Tensor
 

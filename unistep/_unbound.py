@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from unistep._engines.slots import Task
 from unistep._tracing.program import Program
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._backend import Backend, Module
-from unistep.backends._layout import Layout
+from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._interface.layout import Layout
 from unistep.backends._registered import with_layouts
 
 Tracer = Callable[[tuple[int, ...]], Program]

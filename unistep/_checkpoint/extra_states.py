@@ -11,7 +11,7 @@ from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.model import OTHER, ModelTensors
 from unistep._utils.errors import CheckpointError, InvalidTypeError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import ExtraState, Module, OwnLoader
+from unistep.backends._interface.backend import ExtraState, Module, CustomLoader
 from unistep.backends._tensors import Array
 
 KEY = "extra_states"
@@ -63,7 +63,7 @@ def restore(
     *,
     only_portable: bool = False,
 ) -> set[str]:
-    """Set the states that need no `OwnLoader`, and leave the way back on `undo`. Gives their names."""
+    """Set the states that need no `CustomLoader`, and leave the way back on `undo`. Gives their names."""
     done = set()
     for name, holder in _holders(model, states).items():
         if name in states and (holder.is_portable or not only_portable):
@@ -95,7 +95,7 @@ def refusing(name: str, layer: Module, what: str = "extra state") -> Iterator[No
         raise CheckpointError(f"{name or type(layer).__name__!r} cannot take its saved {what} ({error!r}).") from error
 
 
-def loaders(model: ModelTensors) -> dict[str, OwnLoader]:
+def loaders(model: ModelTensors) -> dict[str, CustomLoader]:
     return {
         (prefix + path).rstrip("."): loader
         for prefix, module in model.modules.items()
@@ -111,7 +111,7 @@ def is_skipped(layer: Module) -> bool:
     return _SKIPPED in vars(layer)
 
 
-def _of(loader: OwnLoader) -> dict[str, Any]:
+def _of(loader: CustomLoader) -> dict[str, Any]:
     return {} if is_skipped(loader.layer) else loader.entries()
 
 

@@ -17,7 +17,7 @@ from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import MODELS, ModelTensors
 from unistep._checkpoint.reached import Aligned
 from unistep.backends import _libraries
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 
 _NUMBERED = re.compile(r"([^/]+?)(?:_(\d+))?(?=/|$)")  # A step of a Keras path, such as "dense_7".
 View = Mapping[str, int]  # The identities of tensors, by the names that 0.1 may have given them.

@@ -11,7 +11,7 @@ from unistep._checkpoint import blocks, structure, transfer
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
 from unistep._utils.errors import CheckpointError, InvalidValueError, some
-from unistep.backends._backend import Backend, Module, WeightInfo
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import Tensor
 

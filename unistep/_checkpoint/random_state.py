@@ -14,7 +14,7 @@ from unistep._checkpoint import across_ranks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
 from unistep._utils.errors import CheckpointError
-from unistep.backends._backend import Backend, Module, RandomSource
+from unistep.backends._interface.backend import Backend, Module, RandomSource
 from unistep.backends._tensors import Array
 
 

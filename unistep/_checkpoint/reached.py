@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unistep._checkpoint import divided, transfer
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import MODELS, OTHER, ModelTensors
-from unistep.backends._backend import Backend, Module
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._wrapping import _all_objects
 
 _BASES = frozenset({"Module", "Layer", "Cell", "Model"})  # What frameworks call the base class of their layers.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unistep._checkpoint import transfer
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 
 _KIND = "$kind"
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}

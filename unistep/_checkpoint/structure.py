@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from unistep.backends._backend import Backend, Module, WeightInfo
-from unistep.backends._layers import Facts, Link, Piece, stock_name, torch_spelling
-from unistep.backends._registered import Bridged, bridged, registration
+from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole, stock_name, torch_spelling
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
+from unistep.backends._registered import BridgedModule, bridged, registration
 
 
 class Order(NamedTuple):
@@ -67,7 +67,9 @@ def describe(
             continue
         declared = registration(owners.get(path), attribute)
         claims = [] if declared or part is None else _claims(part, owners, info.name)
-        path, piece = next(iter(claims), (path, Piece("", (torch_spelling(declared.name if declared else attribute),))))
+        path, piece = next(
+            iter(claims), (path, TensorRole("", (torch_spelling(declared.name if declared else attribute),)))
+        )
         if not (piece.kind or info.from_layer or path):
             path = info.name  # A weight that nothing holds is a layer by itself, so that it has a place in the order.
         layer = layers.setdefault(key := (path + piece.suffix).removeprefix("."), Layer())
@@ -87,7 +89,7 @@ def describe(
     return {key: layers[key] for key in sorted(layers, key=ranks.__getitem__)}
 
 
-def _bridged_layers(source: Bridged, prefix: str) -> dict[str, Layer]:
+def _bridged_layers(source: BridgedModule, prefix: str) -> dict[str, Layer]:
     """A bridged module's layers of known kinds, under the names that they would have if they were ported."""
     twins = {info.name: prefix + attribute for attribute, info in source.originals.items()}
     layers = describe(source.backend, {"": source.module}, source.originals.values(), is_whole=False)
@@ -107,7 +109,7 @@ def _nearest(layers: Container[str], path: str) -> str:
     return path
 
 
-def _claims(part: Any, owners: Mapping[str, Module], name: str) -> Iterator[tuple[str, Piece]]:
+def _claims(part: Any, owners: Mapping[str, Module], name: str) -> Iterator[tuple[str, TensorRole]]:
     """The layers above a tensor that know its place, the outermost first."""
     words = name.split(".")
     for depth in range(len(words)):
@@ -116,7 +118,7 @@ def _claims(part: Any, owners: Mapping[str, Module], name: str) -> Iterator[tupl
             yield path, piece
 
 
-_END, _UNSEEN = Facts("vector"), Facts()
+_END, _UNSEEN = LayerInfo("vector"), LayerInfo()
 
 
 class _Graph:
@@ -151,7 +153,7 @@ class _Graph:
         # A dense layer can act on each point of a map, or be broadcast over one.
         return Order() if beyond.action == "vector" and reshaping.inputs < 2 else None
 
-    def _next(self, layer: Module, neighbours: Mapping[int, list[Module]]) -> tuple[Module, Facts]:
+    def _next(self, layer: Module, neighbours: Mapping[int, list[Module]]) -> tuple[Module, LayerInfo]:
         """The nearest layer that does more than keep the order. One that is used twice has no one neighbour."""
         for _ in range(len(neighbours) + 1):
             found = neighbours.get(id(layer), [])

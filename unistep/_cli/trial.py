@@ -12,7 +12,7 @@ import numpy as np
 from unistep import TrainOneStep, WithLoss
 from unistep._checkpoint import atomic
 from unistep.backends import _registry
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import SGD
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, UnsupportedError
 from unistep.backends import _registry
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import Array, Tensor
 from unistep.backends._transport import Buffer, Transport
 

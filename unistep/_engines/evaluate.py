@@ -9,7 +9,7 @@ from unistep._engines.ops import Compilations
 from unistep._engines.placement import describe_gradient
 from unistep._engines.plan import Plan
 from unistep._engines.slots import Settings, Task
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import Tensor
 
 

@@ -12,7 +12,7 @@ from unistep._engines.gpu.jit import LOWEST_CAPABILITY
 from unistep._engines.slots import Slot, Task
 from unistep._tracing.program import HALF_TYPES
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, warn
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._registry import require_tensor
 from unistep.backends._tensors import ITEM_SIZE, Tensor, TensorInfo, Tensors
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from unistep._engines.slots import Task
 from unistep._tracing.program import Program
-from unistep.backends._layout import Layout, inverse
+from unistep.backends._interface.layout import Layout, inverse
 from unistep.backends._tensors import Block, block_shape
 
 SPACING = (

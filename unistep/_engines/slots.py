@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from unistep._engines import bfloat16
 from unistep._tracing.host import host_function
 from unistep._tracing.program import Program
-from unistep.backends._layout import Layout
+from unistep.backends._interface.layout import Layout
 from unistep.backends._tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
 
 

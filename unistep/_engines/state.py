@@ -14,7 +14,7 @@ from unistep._tracing.host import host_function
 from unistep._tracing.program import Entry, Program
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.lazy_array import LazyArray
-from unistep.backends._layout import Layout, inverse
+from unistep.backends._interface.layout import Layout, inverse
 from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors, block_shape
 
 _CACHE_LINE = 64

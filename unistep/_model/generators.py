@@ -12,7 +12,7 @@ import numpy as np
 
 from unistep._interrupts import Uninterrupted
 from unistep._steps.objective import Objective
-from unistep.backends._backend import RandomSource
+from unistep.backends._interface.backend import RandomSource
 from unistep.backends._tensors import Array
 
 RandomState: TypeAlias = dict[str, Any]

@@ -26,7 +26,7 @@ def build(network: Network, label: str, batch: Any) -> None:
     """A training pass makes every weight, even of layers that an evaluation goes round."""
     assert network.step is not None
     objective = network.step._objective
-    statistics = objective.remember_statistics()
+    statistics = objective.snapshot_buffers()
     try:
         objective.differentiate(*network.reader(label)(batch))
     finally:

@@ -18,7 +18,7 @@ from unistep._interrupts import Collective, Terminated, is_terminating
 from unistep._model.feed import NO_BATCH
 from unistep._steps.parallel.ranks import Ranks
 from unistep._utils.errors import CommunicationError, InvalidValueError, OtherRankError
-from unistep.backends._backend import Backend, Module
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._tensors import Tensor
 
 _A_SIGNAL = "a signal's handler"

@@ -12,7 +12,7 @@ from unistep._recording import strength
 from unistep._recording.entries import Input, Weight, is_square
 from unistep._recording.sketch import Sketcher, Summary, summarise
 from unistep.backends import _registry
-from unistep.backends._backend import WeightInfo
+from unistep.backends._interface.backend import WeightInfo
 from unistep.backends._tensors import Array, Tensor, Tensors
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from unistep._checkpoint import structure
 from unistep._recording.measure import Block
-from unistep.backends._backend import Backend, Module, WeightInfo
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._tensors import ITEM_SIZE
 
 # BatchNorm's averages are weights in some frameworks only, and Keras estimates the variance in another way.

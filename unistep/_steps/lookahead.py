@@ -12,7 +12,7 @@ from unistep._steps.loss_scale import LossScale
 from unistep._steps.losses import Losses
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError, warn
-from unistep.backends._backend import Backend, Statistics
+from unistep.backends._interface.backend import Backend, BufferSnapshot
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._unsettled import Unsettled, UpdateReport
 
@@ -57,7 +57,7 @@ class Lookahead:
         if self._waits == 2:
             warn(f"In spite of sync=False this step waits for the device, because {why}. sync=True silences this.")
 
-    def moved(self, statistics: Statistics | None, weights: Sequence[Tensor]) -> _Moved | None:
+    def moved(self, statistics: BufferSnapshot | None, weights: Sequence[Tensor]) -> _Moved | None:
         """What `put_back_if_skipped` takes, or None if only the host can undo the window's passes."""
         if statistics is None or (statistics.pairs is None and not statistics.values):
             return {}

@@ -17,15 +17,15 @@ from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.trees import map_leaves
 from unistep.backends import _loss_reading, _registry
-from unistep.backends._backend import (
-    NOTHING_MOVED,
+from unistep.backends._interface.backend import (
+    EMPTY_SNAPSHOT,
     Backend,
     Caster,
     Gradients,
-    LateNames,
+    LazyMapping,
     Module,
     Problem,
-    Statistics,
+    BufferSnapshot,
     WeightInfo,
 )
 from unistep.backends._folding import unfolded
@@ -129,11 +129,11 @@ class Objective:
             or any(backend.tensors.describe(weight).dtype == "float16" for weight in self.weights())
         )
 
-    def remember_statistics(self) -> Statistics:
-        parts = {prefix: self.backend.remember_statistics(module) for prefix, module in self.used_modules().items()}
-        parts = {prefix: part for prefix, part in parts.items() if part is not NOTHING_MOVED}
+    def snapshot_buffers(self) -> BufferSnapshot:
+        parts = {prefix: self.backend.snapshot_buffers(module) for prefix, module in self.used_modules().items()}
+        parts = {prefix: part for prefix, part in parts.items() if part is not EMPTY_SNAPSHOT}
         if parts.keys() <= {""}:
-            return parts.get("", NOTHING_MOVED)
+            return parts.get("", EMPTY_SNAPSHOT)
 
         def undo() -> None:
             for part in parts.values():
@@ -146,7 +146,7 @@ class Objective:
         def values() -> dict[str, Tensor]:
             return {prefix + name: value for prefix, part in parts.items() for name, value in part.values.items()}
 
-        return Statistics(LateNames(values), undo, pairs)
+        return BufferSnapshot(LazyMapping(values), undo, pairs)
 
     def differentiate(
         self,
@@ -183,7 +183,7 @@ class Objective:
         def stop(reading: Reading | None) -> float:
             raise _Read(reading)
 
-        after.callback(self.remember_statistics().undo)
+        after.callback(self.snapshot_buffers().undo)
         random = [(source, source.read()) for source in self.backend.random_sources(self.modules()).values()]
         try:
             with reader.uncompiled():

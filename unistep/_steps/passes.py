@@ -14,7 +14,7 @@ from unistep._steps.weighing.weigher import Call, Weigher
 from unistep._steps.weighing.weight import BatchWeight
 from unistep._utils import checks
 from unistep._utils.errors import UnistepError, UnsupportedError, warn
-from unistep.backends._compilers import CompilerError, ForwardCompiler, GraphCompiler, NotBuiltError, summary
+from unistep.backends._interface.compilers import CompilerError, ForwardCompiler, GraphCompiler, NotBuiltError, summary
 from unistep.backends._loss_terms import Reading
 
 _HAS_STACK = "the model has a LayerParallel, whose solver runs in Python"

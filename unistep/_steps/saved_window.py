@@ -18,7 +18,7 @@ from unistep._steps.window import Window
 from unistep._tracing.program import HALF_TYPES
 from unistep._utils import checks
 from unistep._utils.errors import CheckpointError
-from unistep.backends._backend import Statistics
+from unistep.backends._interface.backend import BufferSnapshot
 from unistep.backends._tensors import TensorInfo
 from unistep.optimizers._shadows import widened
 
@@ -91,7 +91,7 @@ def check(window: Window, model: ModelTensors, contents: Contents) -> None:
         transfer.check_fit(name, contents.tensors[f"{_VALUES}/{name}"], wanted)
 
 
-def restore(window: Window, model: ModelTensors, contents: Contents, remember: Callable[[], Statistics]) -> None:
+def restore(window: Window, model: ModelTensors, contents: Contents, remember: Callable[[], BufferSnapshot]) -> None:
     """It leaves the model with the statistics from the window's start, so the model's own must be loaded after."""
     saved, tensors, named = contents.manifest["step"]["window"], model.backend.tensors, model.named()
     window.clear()

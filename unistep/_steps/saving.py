@@ -165,7 +165,7 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
             undo.pop_all()
         dropped += _state_dict.inexact(step.optimizer, optimizer)
         step._binding.review()
-        saved_window.restore(step._window, model, contents, objective.remember_statistics)
+        saved_window.restore(step._window, model, contents, objective.snapshot_buffers)
         model.fill(contents)
         _restore_averages(step, model, contents)
         step._loss_scale, step._last = loss_scale, None

@@ -33,7 +33,7 @@ from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch, Window
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
-from unistep.backends import _unsupported
+from unistep.backends._shared import unsupported
 from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
 from unistep.optimizers._base import Optimizer, check_clip
@@ -199,7 +199,7 @@ class TrainOneStep:
         self._observer.before_batch(args, kwargs)
         told = self._told_weight(args, kwargs)
         while True:  # It goes round again only if the pass has made weights, which then get rank 0's values.
-            statistics, owes_undo = objective.remember_statistics(), True
+            statistics, owes_undo = objective.snapshot_buffers(), True
             try:
                 (loss, aux, grads, weights, _), scale, own = ranks.differentiate(self, Call(args, kwargs), told)
                 value = self._read_loss(loss)
@@ -320,7 +320,7 @@ class TrainOneStep:
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         updating.settle(self)
         if self._optimizer.step_count or self.pending:
-            _unsupported.refuse_to_copy(self._objective.backend, self._objective.modules().values())
+            unsupported.refuse_to_copy(self._objective.backend, self._objective.modules().values())
         return super().__reduce_ex__(protocol)
 
     def _check_ready(self) -> None:

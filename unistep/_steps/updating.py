@@ -10,7 +10,7 @@ import numpy as np
 
 from unistep._interrupts import Uninterrupted
 from unistep._steps.lookahead import Owed
-from unistep.backends._backend import Gradients
+from unistep.backends._interface.backend import Gradients
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._unsettled import UpdateReport

@@ -20,8 +20,8 @@ from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
 from unistep._communication.wire import digest
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._aliases import also_named
-from unistep.backends._backend import Backend, Module, WeightInfo
-from unistep.backends._reach import Search, is_ours
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
+from unistep.backends._shared.reach import ReferenceSearch, is_ours
 
 
 class _Outline(NamedTuple):
@@ -43,7 +43,7 @@ class UsedModels:
         self._backend, self._function, self._given = backend, function, list(train_weights)
         self._weights = [info.weight for info in self._given]
         self._arguments: list[Any] = []  # Those of the last call that are more than data.
-        self._search: Search | None = None
+        self._search: ReferenceSearch | None = None
         self._outlines: dict[int, _Outline] = {}
         self.refresh()
 
@@ -138,7 +138,7 @@ class UsedModels:
             yield ModelTensors.of(self._backend, self._function, self._given)
             yield ModelTensors.of(self._backend, None, self._given)
 
-    def _new_search(self, thorough: bool = False) -> Search:
+    def _new_search(self, thorough: bool = False) -> ReferenceSearch:
         backend = self._backend
 
         def is_model(thing: object) -> bool:
@@ -150,7 +150,7 @@ class UsedModels:
                 return False
             return is_ours(thing) or backend.tensors.owns(thing)
 
-        return Search(is_model, is_leaf, thorough)
+        return ReferenceSearch(is_model, is_leaf, thorough)
 
     def _find(self, arguments: list[Any], adopted: Iterable[Module] = ()) -> None:
         held, search = _networks.modules_of(self._backend, self._function), self._new_search()

@@ -10,7 +10,7 @@ from unistep._steps.sums import GradientSums
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Backend, Gradients, LateNames, Statistics, WeightInfo
+from unistep.backends._interface.backend import Backend, Gradients, LazyMapping, BufferSnapshot, WeightInfo
 from unistep.backends._tensors import Tensor
 
 
@@ -20,7 +20,7 @@ class MicroBatch(NamedTuple):
     weights: list[Tensor]
     loss_scale: float
     share: float  # What its gradients count for among the window's.
-    statistics: Statistics  # From before its forward pass.
+    statistics: BufferSnapshot  # From before its forward pass.
     weight: BatchWeight  # With the batches that other ranks have in the same call. `loss` is that of them all.
 
 
@@ -41,7 +41,7 @@ class Window:
         self.count, self.weight, self.losses = 0, NO_WEIGHT, Losses()
         self.counts_rows = False  # It was loaded from a file whose batches were weighted by their rows.
         self.own_share = 0.0  # The part of `total_share` that is this rank's.
-        self.statistics: Statistics | None = None  # From before its first micro-batch.
+        self.statistics: BufferSnapshot | None = None  # From before its first micro-batch.
         self._is_edited = False  # Whether the model may have layers that `statistics` lacks.
         self._only: MicroBatch | None = None
         self.sums.clear()
@@ -103,11 +103,11 @@ class Window:
             statistics.undo()
 
 
-def _layered(earlier: Statistics, later: Statistics) -> Statistics:
+def _layered(earlier: BufferSnapshot, later: BufferSnapshot) -> BufferSnapshot:
     """Each tensor goes back to the earliest value that is known of it."""
 
     def undo() -> None:
         later.undo()
         earlier.undo()
 
-    return Statistics(LateNames(lambda: dict(later.values.items()) | dict(earlier.values.items())), undo)
+    return BufferSnapshot(LazyMapping(lambda: dict(later.values.items()) | dict(earlier.values.items())), undo)

@@ -14,7 +14,7 @@ from unistep._steps import pretrained
 from unistep._steps.inputs import as_tensors, may_hold_arrays
 from unistep._utils.errors import InvalidTypeError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, Module
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._tensors import Tensor
 
 # False while a step runs a micro-batch whose window has counted the weights' regularizers already.

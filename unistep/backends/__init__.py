@@ -5,8 +5,8 @@ can change in any release. The rest of this package is private: one folder a fra
 them. Nothing else in unistep imports a framework.
 """
 
-from unistep.backends._backend import Backend, Problem, RandomSource, WeightInfo
-from unistep.backends._layout import Layout
+from unistep.backends._interface.backend import Backend, Problem, RandomSource, WeightInfo
+from unistep.backends._interface.layout import Layout
 from unistep.backends._tensors import TensorInfo, Tensors
 
 __all__ = ["Backend", "Layout", "Problem", "RandomSource", "TensorInfo", "Tensors", "WeightInfo"]

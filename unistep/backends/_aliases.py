@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from unistep.backends._backend import Module, WeightInfo
+from unistep.backends._interface.backend import Module, WeightInfo
 
 # Layers that all hold one another are reached by exponentially many paths. The shortest ones are kept.
 _MOST_PATHS = 1024

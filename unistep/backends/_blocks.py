@@ -23,8 +23,8 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from unistep.backends._backend import Backend, Module
-from unistep.backends._layer_tree import LayerTreeBackend
+from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 
 
@@ -79,7 +79,7 @@ class TreeBlock(Block):
         super().__init__(backend, module)
         assert isinstance(backend, LayerTreeBackend)
         self.layers = [layer for _, layer in backend.layers(module)]
-        statistics = {id(each): each for layer in self.layers for each in backend.own_statistics(layer).values()}
+        statistics = {id(each): each for layer in self.layers for each in backend.own_mutable_buffers(layer).values()}
         found = {id(weight): weight for layer in self.layers for _, weight in backend.own_weights(layer)} | statistics
         places = {key: place for place, key in enumerate(found)}
         self.tensors, self.moving = list(found.values()), [places[key] for key in statistics]

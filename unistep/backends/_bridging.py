@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Gradients
+from unistep.backends._interface.backend import Gradients
 from unistep.backends._tensors import Tensor
 
 # From the gradients of some outputs, the gradients of the inputs. None stands for one that is unused.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from unistep.backends._backend import Backend, Module
-from unistep.backends._layer_tree import LayerTreeBackend
+from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 
 
 def has_constraint(backend: Backend, module: Module) -> bool:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, type_name
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import Tensors
 
 if TYPE_CHECKING:

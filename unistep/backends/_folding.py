@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from unistep.backends._backend import Backend, Module
-from unistep.backends._layer_tree import LayerTreeBackend
-from unistep.backends._reach import FRAMEWORKS
+from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._shared.layer_tree import LayerTreeBackend
+from unistep.backends._shared.reach import FRAMEWORKS
 
 _SWITCHES = frozenset({"train", "eval", "set_train", "set_eval"})
 _AS_IT_IS: AbstractContextManager[None] = contextlib.nullcontext()

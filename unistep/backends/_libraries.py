@@ -6,7 +6,7 @@ program has imported the library, the backend hands every question about such a 
 backend's methods are untouched, so other programs pay nothing.
 
 `Models.replaces` can name members that are not about one model, such as `tensors`, and `Models.copies` can be a
-`Copies` class. The backend then uses those for everything, so they must serve its own models too.
+`Copier` class. The backend then uses those for everything, so they must serve its own models too.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Backend, Caster, Module, RandomSource
+from unistep.backends._interface.backend import Backend, Caster, Module, RandomSource
 from unistep.backends._tensors import Tensor
 
 
@@ -41,7 +41,7 @@ _LIBRARIES = {
 # The methods whose first argument is a model.
 _OF_ONE_MODEL = (
     *("weights", "trainable", "buffers", "is_built", "is_training", "training", "predicting", "computes_in_float16"),
-    *("remember_statistics", "running_statistics", "unreadable_random_layers", "layers", "structure"),
+    *("snapshot_buffers", "running_statistics", "unreadable_random_layers", "layers", "structure"),
     *("extra_states", "own_loaders", "reshape_buffers", "frozen_layers", "set_trainable"),
 )
 # Those that hold if they do for the backend or for any library.
@@ -184,7 +184,7 @@ class _Dispatch:
         if name == "derived":
             return _Derived(self._parts(name) | self._own_part(name), self._grouped)
         kinds = [getattr(each, name) for each in self._libraries.values() if name == "copies" and hasattr(each, name)]
-        return SimpleNamespace(Copies=kinds[0]) if kinds else self._plain.part(name, purpose)
+        return SimpleNamespace(Copier=kinds[0]) if kinds else self._plain.part(name, purpose)
 
     def _own_part(self, name: str) -> dict[Backend, ModuleType]:
         return {self._plain: self._plain.part(name, "")} if self._plain.has_part(name) else {}

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from unistep._utils import trees
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._loss_terms import LossReader, Reading
 from unistep.backends._tensors import Tensor
 

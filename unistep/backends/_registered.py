@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends._backend import Backend, Module, WeightInfo
-from unistep.backends._layout import Layout
+from unistep.backends._capabilities.layers import LAYERS
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
+from unistep.backends._interface.layout import Layout
 
 
 class Registration(NamedTuple):
@@ -18,7 +19,7 @@ class Registration(NamedTuple):
     name: str
 
 
-class Bridged(NamedTuple):
+class BridgedModule(NamedTuple):
     """The module that a bridged layer stands for."""
 
     backend: Backend
@@ -67,19 +68,19 @@ def registration(layer: Module, attribute: str) -> Registration | None:
     return next(filter(None, (_REGISTERED.get((kind, attribute)) for kind in type(layer).__mro__)), None)
 
 
-def bridged(layer: Module, attribute: str) -> Bridged | None:
+def bridged(layer: Module, attribute: str) -> BridgedModule | None:
     """The module of whose tensor this attribute is a copy."""
     describe = getattr(getattr(layer, "_mirror", None), "bridged", None) if attribute.startswith(TWIN_PREFIX) else None
-    found: Bridged | None = describe() if describe else None
+    found: BridgedModule | None = describe() if describe else None
     return found
 
 
 def with_layouts(backend: Backend, module: Module, infos: list[WeightInfo]) -> list[WeightInfo]:
     """A module's tensors, with the layouts that have been registered for them, or that their originals have."""
-    if not ((_REGISTERED or any(TWIN_PREFIX in info.name for info in infos)) and backend.has_part("layers")):
+    if not ((_REGISTERED or any(TWIN_PREFIX in info.name for info in infos)) and (inspector := backend.get(LAYERS))):
         return infos
-    layers, found = backend.part("layers", "describe its layers").named(module), []
-    foreign: dict[str, Bridged | None] = {}
+    layers, found = inspector.named(module), []
+    foreign: dict[str, BridgedModule | None] = {}
     for info in infos:
         path, _, attribute = info.name.rpartition(".")
         declared = registration(layers.get(path), attribute)

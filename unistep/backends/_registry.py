@@ -18,8 +18,10 @@ from unistep._utils.errors import (
     type_name,
     warn,
 )
-from unistep.backends import _entry_points, _libraries, _unsupported
-from unistep.backends._backend import Backend
+from unistep.backends import _entry_points
+from unistep.backends import _libraries
+from unistep.backends._shared import unsupported
+from unistep.backends._interface.backend import Backend
 
 
 class _BuiltIn(NamedTuple):
@@ -107,7 +109,7 @@ def name_of(thing: object) -> str | None:
     if SELECTED is not None and SELECTED not in _BUILT_IN and _recognises(load(SELECTED), thing):
         return SELECTED  # Even if the object derives from a class of a built-in backend's framework.
     packages = _packages_of(thing)
-    _unsupported.refuse(thing)
+    unsupported.refuse(thing)
     if beneath := _libraries.backend_name(packages):
         return beneath
     for name, built_in in _BUILT_IN.items():

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends import _processes
 from unistep.backends._buckets import Bucket, DeviceBucket, HostBucket
-from unistep.backends._layout import Layout, inverse
+from unistep.backends._interface.layout import Layout, inverse
 from unistep.backends._packing import Packer
 
 if TYPE_CHECKING:

@@ -11,11 +11,12 @@ import numpy as np
 from unistep import _networks
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
-from unistep.backends import _attributes, _registry
+from unistep.backends._capabilities import attributes
+from unistep.backends import _registry
 from unistep.backends._aliases import prefixed
-from unistep.backends._backend import Backend, Module, WeightInfo
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._constraints import has_constraint
-from unistep.backends._copies import copies_for
+from unistep.backends._capabilities.copies import copies_for
 from unistep.backends._tensors import PART_TYPE, Array, Tensor
 
 _TYPES = ("float32", "float64", "complex64", "complex128")
@@ -186,7 +187,7 @@ class Unknowns:
             raise InvalidTypeError(f"{label} has type {described.dtype}. Cast it to one of {', '.join(_TYPES)}.")
         if getattr(info.weight, "constraint", None) is not None:
             raise UnsupportedError(_CONSTRAINED.format(label))
-        own = _attributes.reader(backend)(info.name, info.weight)
+        own = attributes.reader(backend)(info.name, info.weight)
         if own.regularizer is not None or not own.need_clip:
             warn(f"{label} carries a regularizer or need_clip=False, which minimize does not apply. Use a term.")
         if own.lr_scale not in (0, 1):

@@ -18,7 +18,7 @@ from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._backend import Backend, Module
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._folding import unfolded
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _model_edits

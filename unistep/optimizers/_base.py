@@ -20,8 +20,8 @@ from unistep._tracing.value import Value
 from unistep._transform import Clip, Transform
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, TracingError, type_name
-from unistep.backends import _attributes
-from unistep.backends._backend import Backend, Gradients, WeightInfo
+from unistep.backends._capabilities import attributes
+from unistep.backends._interface.backend import Backend, Gradients, WeightInfo
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _description, _model_edits, _pairs, _state_dict
 from unistep.optimizers._description import Description
@@ -147,7 +147,7 @@ class Optimizer(Configurable, abc.ABC):
         _networks.check_dependence(grads, "weight")
         if clip is None:
             return grads
-        read = _attributes.reader(backend)
+        read = attributes.reader(backend)
         needs = [not self.weight_attributes or read(f"weight_{i}", w).need_clip for i, w in enumerate(listed)]
         clipped = clip([grad if need else None for grad, need in zip(grads, needs, strict=True)], listed)
         return [new if need else old for new, old, need in zip(clipped, grads, needs, strict=True)]

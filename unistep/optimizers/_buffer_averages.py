@@ -12,8 +12,8 @@ from unistep._networks import free_name
 from unistep._tracing.program import HALF_TYPES
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
-from unistep.backends._backend import Backend, Module, WeightInfo
-from unistep.backends._layer_tree import LayerTreeBackend
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Array, Tensor
 from unistep.maths import where
 from unistep.optimizers._base import Optimizer
@@ -129,8 +129,8 @@ class BufferAverages:
         backend, module = self.shadows.backend, model.module()
         signature: list[Any] | None = None
         if quickly and isinstance(backend, LayerTreeBackend):
-            layers = backend.layers_with_statistics(module)
-            signature = [each for layer in layers for each in backend.own_statistics(layer).values()]
+            layers = backend.layers_with_buffers(module)
+            signature = [each for layer in layers for each in backend.own_mutable_buffers(layer).values()]
         elif quickly and type(backend).__module__.startswith("unistep."):
             signature = []
         known = model.signature

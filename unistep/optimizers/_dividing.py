@@ -10,7 +10,7 @@ from unistep._engines.divided import DividedPlan
 from unistep._engines.slots import Task
 from unistep._tracing.program import Program
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.optimizers._roster import Roster
 
 

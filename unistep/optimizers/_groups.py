@@ -9,7 +9,7 @@ from unistep._configurable import Edits, as_code
 from unistep._utils import checks
 from unistep._utils.errors import InvalidAttributeError, InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.optimizers import _globs
 from unistep.optimizers._roster import Member
 

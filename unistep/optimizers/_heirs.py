@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from unistep.backends._backend import WeightInfo
+from unistep.backends._interface.backend import WeightInfo
 from unistep.backends._tensors import ITEM_SIZE, Array, Block, Tensor, Tensors
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._roster import Member
 

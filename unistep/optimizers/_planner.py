@@ -19,8 +19,8 @@ from unistep._tracing.program import Program
 from unistep._transform import Transform
 from unistep._unbound import UnboundWeights
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
-from unistep.backends import _attributes
-from unistep.backends._layout import Layout
+from unistep.backends._capabilities import attributes
+from unistep.backends._interface.layout import Layout
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _captured, _groups, _model_edits, _saved
 from unistep.optimizers._dividing import Dividing
@@ -199,7 +199,7 @@ class Planner:
             self.dividing = self.dividing or Dividing.found_in(roster)
         is_whole = self.dividing is None
         chosen = _groups.assign(optimizer.groups, roster.backend, roster.members, is_whole=is_whole, last=self._matches)
-        read, reads = _attributes.reader(roster.backend), optimizer.weight_attributes
+        read, reads = attributes.reader(roster.backend), optimizer.weight_attributes
         return {
             m: Combination(groups, read(m.name, m.weight)) if reads and m.trainable else Combination(groups)
             for m, groups in zip(roster.members, chosen, strict=True)
@@ -273,7 +273,7 @@ class Planner:
         settings = recipes.settings(0.0, optimizer.step_count)
         tensors, rest = backend.tensors, (picked, infos, settings, optimizer.engine, self._compilations)
         plan: Plan | RankPlan | DividedPlan | None = None
-        self._same_attributes = _attributes.watch(backend, weights) if optimizer.weight_attributes else None
+        self._same_attributes = attributes.watch(backend, weights) if optimizer.weight_attributes else None
         if self.dividing is not None:
             typical = recipes.program(optimizer, 0, (1,), "float32")
             unclipped = [task for task in tasks if not recipes.resolved[task.group].combination.attributes.need_clip]

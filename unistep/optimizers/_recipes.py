@@ -14,7 +14,7 @@ from unistep._tracing.symbols import hyperparameters_of, part_of
 from unistep._transform import Clip, Transform
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, UnistepError, UnsupportedError
-from unistep.backends._attributes import NO_ATTRIBUTES, Attributes
+from unistep.backends._capabilities.attributes import NO_ATTRIBUTES, Attributes
 from unistep.optimizers import _regularizers
 from unistep.optimizers._captured import Captured, is_fixed
 

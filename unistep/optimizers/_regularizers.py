@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from unistep._tracing.program import trace
 from unistep._tracing.symbols import hyperparameters_of, part_of
-from unistep.backends._attributes import Regularizer
+from unistep.backends._capabilities.attributes import Regularizer
 from unistep.transforms import Lasso, Transform, WeightDecay
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from unistep._networks import free_name
 from unistep._utils.errors import InvalidTypeError
 from unistep.backends import _registry
 from unistep.backends._aliases import merged
-from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._heirs import find_heirs
 

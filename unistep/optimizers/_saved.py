@@ -18,7 +18,7 @@ from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, some, type_name, warn
 from unistep._utils.lazy_array import LazyArray, fetched
 from unistep.backends import _registry
-from unistep.backends._layout import Layout
+from unistep.backends._interface.layout import Layout
 from unistep.backends._tensors import Array, Tensors
 from unistep.optimizers import _relaying
 from unistep.optimizers._roster import NO_POSITION, Member, Roster

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Array, Tensor
 
 CAPABILITIES = (

@@ -9,7 +9,7 @@ import numpy as np
 
 from unistep._steps.weights import named_weights
 from unistep._steps.with_grad import WithGrad
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Tensor
 from unistep.testing._check import Check, Subject, check, equal, numbers, refusal, require
 

@@ -20,7 +20,7 @@ def no_model_has_buffers(subject: Subject) -> None:
     """The backend must report none."""
     model = Regression(subject).model
     equal("Backend.buffers", subject.backend.buffers(model), {})
-    equal("the statistics", subject.backend.remember_statistics(model).values, {})
+    equal("the statistics", subject.backend.snapshot_buffers(model).values, {})
 
 
 def expect_statistics(subject: Subject, problem: Regression, when: str, expected: Sequence[Array]) -> None:

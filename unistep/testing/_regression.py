@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unistep._steps.train_one_step import TrainOneStep
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Array, Tensor
 from unistep.optimizers import Optimizer
 from unistep.testing import _formulas

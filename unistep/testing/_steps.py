@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from unistep._steps.with_grad import WithGrad
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Tensor
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, AdamW

@@ -9,7 +9,7 @@ import numpy as np
 
 from unistep._steps.weights import to_numpy
 from unistep.backends import _registry
-from unistep.backends._layout import Layout
+from unistep.backends._interface.layout import Layout
 from unistep.optimizers import SGD
 from unistep.testing._check import Subject, check, equal, numbers, refusal, require, same
 

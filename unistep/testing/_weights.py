@@ -6,7 +6,7 @@ from typing import Any
 
 from unistep._steps.weights import named_weights, trainable_weights
 from unistep.backends import _registry
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.clipping import AdaptiveClip
 from unistep.optimizers import SGD
 from unistep.testing import _formulas

@@ -9,7 +9,7 @@ import numpy as np
 from unistep._checkpoint.carrying.mapping import FeatureMap
 from unistep._checkpoint.carrying.sides import Side
 from unistep._checkpoint.structure import Layer, Order
-from unistep.backends._layers import COUNTER
+from unistep.backends._capabilities.layers import COUNTER
 from unistep.backends._tensors import Array
 
 NORMALISATION = "normalisation"

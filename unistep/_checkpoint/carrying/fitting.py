@@ -13,7 +13,7 @@ from unistep._checkpoint.carrying.translation import Translation
 from unistep._checkpoint.file import Contents
 from unistep._utils import checks
 from unistep._utils.errors import CheckpointError, some
-from unistep.backends._layers import COUNTER
+from unistep.backends._capabilities.layers import COUNTER
 
 if TYPE_CHECKING:
     from unistep._checkpoint.model import ModelTensors

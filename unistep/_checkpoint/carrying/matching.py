@@ -10,7 +10,7 @@ from unistep._checkpoint.carrying.mapping import FeatureMap, Instructions, is_un
 from unistep._checkpoint.carrying.routes import Block, Route
 from unistep._checkpoint.carrying.sides import Side
 from unistep._checkpoint.structure import Layer
-from unistep.backends._layers import COUNTER
+from unistep.backends._capabilities.layers import COUNTER
 
 
 class Matching:

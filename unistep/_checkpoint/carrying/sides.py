@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from unistep._checkpoint.structure import Layer
-from unistep.backends._layout import Layout
+from unistep.backends._interface.layout import Layout
 
 
 @dataclasses.dataclass

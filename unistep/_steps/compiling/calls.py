@@ -10,7 +10,7 @@ import numpy as np
 from unistep._steps.compiling.guard import SCALARS
 from unistep._utils import trees
 from unistep._utils.errors import type_name
-from unistep.backends._compilers import GraphCompiler, Shape, hides_tensors
+from unistep.backends._interface.compilers import GraphCompiler, Shape, hides_tensors
 from unistep.backends._tensors import Tensor
 
 

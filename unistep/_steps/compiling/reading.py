@@ -24,7 +24,7 @@ from unistep._steps.compiling.bytecode import Reference, scan
 from unistep._steps.compiling.guard import Guard
 from unistep._steps.with_loss import WithLoss
 from unistep._utils.errors import type_name
-from unistep.backends._compilers import GraphCompiler
+from unistep.backends._interface.compilers import GraphCompiler
 from unistep.backends._tensors import Tensor
 
 _MISSING = object()

@@ -10,7 +10,7 @@ import numpy as np
 from unistep._communication.buckets import Sum
 from unistep._communication.wire import Wire, digest
 from unistep._engines.placement import describe_gradient
-from unistep.backends._backend import Backend, Gradients
+from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._tensors import Tensor, TensorInfo
 from unistep.optimizers._shadows import widened
 

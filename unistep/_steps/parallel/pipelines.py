@@ -26,7 +26,7 @@ from unistep._steps.parallel.replicas import Replicas
 from unistep._steps.parallel.roll_call import TRAINING, Answer, Roll
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._backend import Backend, Gradients
+from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _groups
 from unistep.optimizers._roster import NO_POSITION

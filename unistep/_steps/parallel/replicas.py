@@ -26,7 +26,7 @@ from unistep._steps.parallel.roll_call import ASKING, FLUSHING, TRAINING, WEIGHI
 from unistep._steps.weighing.weight import NO_WEIGHT
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import CommunicationError, UnsupportedError
-from unistep.backends._backend import NOTHING_MOVED, Backend, Gradients
+from unistep.backends._interface.backend import EMPTY_SNAPSHOT, Backend, Gradients
 from unistep.backends._tensors import Tensor
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Replicas(Ranks):
                 if weights:
                     served._bind(weights)
                 loss = served._window.losses.last
-                nothing = MicroBatch(loss, [None] * len(weights), weights, 1.0, 0.0, NOTHING_MOVED, NO_WEIGHT)
+                nothing = MicroBatch(loss, [None] * len(weights), weights, 1.0, 0.0, EMPTY_SNAPSHOT, NO_WEIGHT)
                 own = replicas._likeness.signature(served, weights), replicas._pattern(served, nothing.grads, weights)
                 roll = Roll(self._wire, replicas._answer(served, FLUSHING, self._number, *own))
                 if roll.role == FLUSHING:
@@ -132,7 +132,7 @@ class Replicas(Ranks):
             return
         with Uninterrupted():
             self._pool_sums(step)
-            window.statistics = window.statistics or step._objective.remember_statistics()
+            window.statistics = window.statistics or step._objective.snapshot_buffers()
             self.after_update(step)
             window.own_share = window.total_share / self._wire.size
 

@@ -20,7 +20,7 @@ from unistep._steps.weighing.weigher import Call
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Gradients, Statistics
+from unistep.backends._interface.backend import Gradients, BufferSnapshot
 from unistep.backends._tensors import Tensor
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _LABEL = "a step with FSDP2"
 
 
 class Scattered(Wrapped):
-    _borrowed: tuple[Gradients, Statistics] | None = None  # From the passes that this rank made while standing by.
+    _borrowed: tuple[Gradients, BufferSnapshot] | None = None  # From the passes that this rank made while standing by.
 
     def begin(self, step: TrainOneStep) -> None:
         super().begin(step)
@@ -57,14 +57,14 @@ class Scattered(Wrapped):
 
     def _asked(self, step: TrainOneStep, roll: Roll) -> None:
         super()._asked(step, roll)
-        statistics = step._objective.remember_statistics()
+        statistics = step._objective.snapshot_buffers()
         self._borrowed = self._run_together(step, roll, None)[0].grads, statistics
 
     def _run_together(self, step: TrainOneStep, roll: Roll, own: Call | None) -> tuple[Differentiated, BatchWeight]:
         weights, result = [answer.weight for answer in roll.answers], None
         has_batch = [answer.role == ASKING for answer in roll.answers]
         if step._weigher.reads and not step._window.counts_rows:
-            statistics = step._objective.remember_statistics()
+            statistics = step._objective.snapshot_buffers()
             result = self._run_weighing(step, weights, own, self._lent(weights, has_batch, own))
             if has_batch == [bool(weight.share) for weight in weights]:
                 if own is None:
@@ -107,7 +107,7 @@ class Scattered(Wrapped):
         return step.loss_scale * self._factor(weights) * (len(weights) if weights[self._wire.rank].is_sum else 1)
 
     def _run_for_nothing(self, step: TrainOneStep, call: Call) -> Differentiated:
-        statistics = step._objective.remember_statistics()
+        statistics = step._objective.snapshot_buffers()
         try:
             return self._run(step, call, 0.0)
         finally:

@@ -20,7 +20,7 @@ from unistep._steps.parallel.roll_call import ASKING, FLUSHING, WEIGHING, Roll
 from unistep._steps.weighing.weigher import Call
 from unistep._steps.weighing.weight import BatchWeight
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._wrapping import Wrapping
 
 if TYPE_CHECKING:

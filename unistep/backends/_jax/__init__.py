@@ -9,18 +9,18 @@ from typing import Any, NoReturn
 import jax
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends import _unsupported
+from unistep.backends._shared import unsupported
 from unistep.backends._aliases import with_aliases
-from unistep.backends._backend import (
+from unistep.backends._interface.backend import (
     Backend,
     Caster,
     ExtraState,
     Gradients,
-    LateNames,
+    LazyMapping,
     Module,
     Problem,
     RandomSource,
-    Statistics,
+    BufferSnapshot,
     WeightInfo,
     normalizes,
 )
@@ -40,7 +40,7 @@ class JaxBackend(Backend):
         return nnx.Module in type(thing).__mro__  # isinstance would run Python code of the metaclass.
 
     def weights(self, module: Module) -> list[WeightInfo]:
-        _unsupported.refuse_members("nnx", structure.everything_held(module))
+        unsupported.refuse_members("nnx", structure.everything_held(module))
         found: dict[int, WeightInfo] = {}
         for name, path, weight, owner in structure.variables(module, nnx.Param):
             layout = layout_of(owner, path[-1], tuple(held(weight).shape))
@@ -90,7 +90,7 @@ class JaxBackend(Backend):
     def computes_in_float16(self, module: Module) -> bool:
         return settings.computes_in_float16(module)
 
-    def remember_statistics(self, module: Module) -> Statistics:
+    def snapshot_buffers(self, module: Module) -> BufferSnapshot:
         variables = structure.buffers_quickly(module)
         values = {name: held(variable) for name, variable in variables.items()}  # Arrays never change.
 
@@ -114,7 +114,7 @@ class JaxBackend(Backend):
             found = [(variable, values[name]) for name, variable in variables.items()]
             return found if all(jax.typeof(held(each)) == jax.typeof(value) for each, value in found) else None
 
-        return Statistics(LateNames(by_present_name), undo, pairs)
+        return BufferSnapshot(LazyMapping(by_present_name), undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = structure.once(structure.variables(module, nnx.BatchStat)).values()

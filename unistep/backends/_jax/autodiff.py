@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Gradients, Problem
+from unistep.backends._interface.backend import Gradients, Problem
 from unistep.backends._jax.internals import held, is_frozen, is_variable
 from unistep.backends._jax.lending import Parcel, lent, values_in
 from unistep.backends._jax.reach import reach_of

@@ -10,7 +10,15 @@ from typing import Any, ClassVar
 
 import jax
 
-from unistep.backends._compilers import CompilerError, GraphCompiler, Job, Outcome, Program, names_behind, summary
+from unistep.backends._interface.compilers import (
+    CompilerError,
+    GraphCompiler,
+    Job,
+    Outcome,
+    Program,
+    names_behind,
+    summary,
+)
 from unistep.backends._jax import structure
 from unistep.backends._jax.autodiff import refuse_narrowing
 from unistep.backends._jax.internals import held, is_frozen, is_variable, nnx

@@ -9,14 +9,14 @@ from typing import Any
 import jax
 
 from unistep._utils.errors import InvalidValueError
-from unistep.backends import _copies
-from unistep.backends._backend import Module
+from unistep.backends._capabilities import copies
+from unistep.backends._interface.backend import Module
 from unistep.backends._jax import devices, structure
 from unistep.backends._jax.internals import held, hold, is_variable, nnx
 from unistep.backends._tensors import Tensor
 
 
-class Copies(_copies.Copies):
+class Copier(copies.Copier):
     def device_named(self, device: object) -> str:
         known = [devices.name_of(each) for each in (*jax.local_devices(), *jax.local_devices(backend="cpu"))]
         given: Any = devices.name_of(device) if isinstance(device, jax.Device) else str(device).lower()

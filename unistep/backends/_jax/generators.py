@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from unistep.backends._backend import Module, RandomSource
+from unistep.backends._interface.backend import Module, RandomSource
 from unistep.backends._jax import structure
 from unistep.backends._jax.internals import held, hold, nnx
 from unistep.backends._tensors import Array

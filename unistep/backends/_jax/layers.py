@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from unistep.backends import _layers
-from unistep.backends._backend import Module
+from unistep.backends._capabilities import layers as _layers
+from unistep.backends._capabilities.layers import GATES, LayerInfo, Link, TensorRole, gate_parts
+from unistep.backends._interface.backend import Module
 from unistep.backends._jax import structure
-from unistep.backends._layers import GATES, Facts, Link, Piece, gate_parts
 
 _TORCH_NAMES = {"embedding": "weight", "negative_slope": "weight", "mean": "running_mean", "var": "running_var"}
 _KINDS = {nnx.Embed: "embedding", nnx.Conv: "convolution", nnx.LinearGeneral: "dense"}
@@ -31,7 +31,7 @@ def named(module: Module) -> dict[str, Module]:
     return structure.layers(module)
 
 
-def piece(layer: Module, name: str) -> Piece | None:
+def piece(layer: Module, name: str) -> TensorRole | None:
     first, _, rest = name.partition(".")
     if isinstance(layer, nnx.Bidirectional) and first in ("forward_rnn", "backward_rnn"):
         inner = piece(getattr(layer, first), rest)
@@ -42,10 +42,10 @@ def piece(layer: Module, name: str) -> Piece | None:
         return _of_cell(layer, name)
     if isinstance(layer, nnx.MultiHeadAttention) and re.fullmatch(r"(query|key|value|out)\.(kernel|bias)", name):
         part = f"{'output' if first == 'out' else first}.{_layers.torch_spelling(rest)}"
-        return Piece(_layers.attention_kind(layer.num_heads), (part,))
+        return TensorRole(_layers.attention_kind(layer.num_heads), (part,))
     part = _TORCH_NAMES.get(name) or _layers.torch_spelling(name)
     kind = _kind(layer)
-    return Piece(kind, (part,)) if kind and part in ("weight", "bias", "running_mean", "running_var") else None
+    return TensorRole(kind, (part,)) if kind and part in ("weight", "bias", "running_mean", "running_var") else None
 
 
 def _kind(layer: Module) -> str:
@@ -56,7 +56,7 @@ def _kind(layer: Module) -> str:
     return next(found, None) or _layers.simple_kind(layer, "flax")
 
 
-def _of_cell(cell: Module, name: str) -> Piece | None:
+def _of_cell(cell: Module, name: str) -> TensorRole | None:
     found = re.fullmatch(r"(?:dense_)?([ih])([ifgo]?)_?\.(kernel|bias)", name)
     if found is None:
         return None
@@ -66,13 +66,13 @@ def _of_cell(cell: Module, name: str) -> Piece | None:
     parts = gate_parts(
         bias if role == "bias" else f"{'input' if side == 'i' else 'hidden'}_weight", gate or GATES[kind]
     )
-    return Piece(kind + " with residual=True" * getattr(cell, "residual", False), parts)
+    return TensorRole(kind + " with residual=True" * getattr(cell, "residual", False), parts)
 
 
-def facts(layer: Module) -> Facts:
+def facts(layer: Module) -> LayerInfo:
     if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
-        return Facts("convolves", True, layer.in_features, layer.out_features)
-    return Facts("vector") if type(layer) is nnx.Embed else _layers.common_facts(layer, "flax")
+        return LayerInfo("convolves", True, layer.in_features, layer.out_features)
+    return LayerInfo("vector") if type(layer) is nnx.Embed else _layers.common_facts(layer, "flax")
 
 
 def links(module: Module) -> Iterator[Link]:

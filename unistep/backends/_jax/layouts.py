@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
+from unistep.backends._interface.layout import Layout
 from unistep.backends._jax.internals import nnx
-from unistep.backends._layout import Layout
 
 
 def layout_of(layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:

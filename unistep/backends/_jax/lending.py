@@ -13,7 +13,7 @@ import jax
 
 from unistep._utils import trees
 from unistep._utils.errors import UnsupportedError, type_name
-from unistep.backends._compilers import hides_tensors
+from unistep.backends._interface.compilers import hides_tensors
 from unistep.backends._jax import internals, ownership
 from unistep.backends._jax.internals import held, hold, is_variable
 from unistep.backends._jax.reach import Reach

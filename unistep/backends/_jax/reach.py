@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from unistep.backends._jax.internals import is_variable, nnx
-from unistep.backends._reach import Search
+from unistep.backends._shared.reach import ReferenceSearch
 
 
 class Reach(NamedTuple):
@@ -20,7 +20,9 @@ class Reach(NamedTuple):
 
 
 def reach_of(*roots: object) -> Reach:
-    search = Search(_has_state, lambda thing: is_variable(thing) or isinstance(thing, jax.Array), thorough=True)
+    search = ReferenceSearch(
+        _has_state, lambda thing: is_variable(thing) or isinstance(thing, jax.Array), thorough=True
+    )
     search.follow(*roots)
     return Reach(list(filter(is_variable, search.found)), [each for each in search.found if not is_variable(each)])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from flax import nnx
 
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Array
 
 

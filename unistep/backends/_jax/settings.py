@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Caster, Module
+from unistep.backends._interface.backend import Caster, Module
 from unistep.backends._jax import structure
 
 MODE_FLAGS = ("deterministic", "use_running_average")  # What `Module.eval` sets.

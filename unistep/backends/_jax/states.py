@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from unistep.backends._backend import ExtraState, Module
+from unistep.backends._interface.backend import ExtraState, Module
 from unistep.backends._jax import structure
 from unistep.backends._jax.internals import held, hold, is_variable, nnx
 from unistep.backends._jax.tensors import is_array

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._jax import internals
 from unistep.backends._jax.internals import held, is_variable, nnx
 from unistep.backends._jax.tensors import is_array

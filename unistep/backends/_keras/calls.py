@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 
 
 def overriding(

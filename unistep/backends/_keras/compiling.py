@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from unistep.backends._backend import Module
-from unistep.backends._compilers import GraphCompiler, NotBuiltError, names_behind
+from unistep.backends._interface.backend import Module
+from unistep.backends._interface.compilers import GraphCompiler, NotBuiltError, names_behind
 from unistep.backends._keras import structure
 
 PURE_MODULES = (

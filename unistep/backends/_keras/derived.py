@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import keras
 
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._keras.models import walker_for
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unistep.backends._backend import Module, RandomSource
+from unistep.backends._interface.backend import Module, RandomSource
 from unistep.backends._keras.structure import Walker
 from unistep.backends._tensors import Array
 

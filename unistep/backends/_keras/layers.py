@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import keras
 from keras import layers
 
-from unistep.backends import _layers
-from unistep.backends._backend import Module
+from unistep.backends._capabilities import layers as _layers
+from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole, gate_parts
+from unistep.backends._interface.backend import Module
 from unistep.backends._keras import structure
 from unistep.backends._keras.models import walker_for
-from unistep.backends._layers import Facts, Link, Piece, gate_parts
 
 _CELLS = {layers.LSTMCell: ("LSTM", "ifgo"), layers.GRUCell: ("GRU", "zrn"), layers.SimpleRNNCell: ("RNN", "h")}
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
@@ -47,7 +47,7 @@ def _call_order(model: Module) -> dict[int, int]:
     return calls
 
 
-def piece(layer: Module, name: str) -> Piece | None:
+def piece(layer: Module, name: str) -> TensorRole | None:
     first, _, rest = name.partition(".")
     if isinstance(layer, layers.Bidirectional) and first in ("forward_layer", "backward_layer"):
         inner = piece(getattr(layer, first), rest)
@@ -61,14 +61,14 @@ def piece(layer: Module, name: str) -> Piece | None:
         return _of_cell(layer, name)
     if isinstance(layer, layers.MultiHeadAttention) and first.endswith("_dense") and rest in ("kernel", "bias"):
         part = f"{first.removesuffix('_dense')}.{_layers.torch_spelling(rest)}"
-        return Piece(_layers.attention_kind(layer.num_heads), (part,))
+        return TensorRole(_layers.attention_kind(layer.num_heads), (part,))
     if isinstance(layer, _SEPARABLE) and name in ("depthwise_kernel", "pointwise_kernel", "bias"):
         suffix = ".depthwise" if name == "depthwise_kernel" else ".pointwise"
-        return Piece("convolution", ("bias" if name == "bias" else "weight",), suffix)
+        return TensorRole("convolution", ("bias" if name == "bias" else "weight",), suffix)
     return _layers.simple_piece(layer, name, "keras")
 
 
-def _of_cell(cell: Module, name: str) -> Piece | None:
+def _of_cell(cell: Module, name: str) -> TensorRole | None:
     kind, gates = next(found for base, found in _CELLS.items() if isinstance(cell, base))
     has_two_biases = kind == "GRU" and cell.reset_after
     roles = {
@@ -79,24 +79,24 @@ def _of_cell(cell: Module, name: str) -> Piece | None:
     if name not in roles:
         return None
     parts = tuple(part for role in roles[name] for part in gate_parts(role, gates))
-    return Piece("GRU with reset_after=False" if kind == "GRU" and not has_two_biases else kind, parts)
+    return TensorRole("GRU with reset_after=False" if kind == "GRU" and not has_two_biases else kind, parts)
 
 
-def facts(layer: Module) -> Facts:
+def facts(layer: Module) -> LayerInfo:
     if isinstance(layer, _SEPARABLE) or _layers.simple_kind(layer, "keras").endswith("convolution"):
         inputs = next(iter(getattr(layer.input_spec, "axes", {}).values()), 0) or 0
         outputs = getattr(layer, "filters", None) or inputs * layer.depth_multiplier
-        return Facts("convolves", layer.data_format == "channels_last", inputs, outputs)
+        return LayerInfo("convolves", layer.data_format == "channels_last", inputs, outputs)
     if type(layer) is layers.Flatten:
         moves = layer.data_format == "channels_first"
-        return Facts("flattens", moves, _channels(_input_shape(layer), 0 if moves else -1))
+        return LayerInfo("flattens", moves, _channels(_input_shape(layer), 0 if moves else -1))
     if type(layer) is layers.Reshape and len(layer.target_shape) == 1:
-        return Facts("flattens", inputs=_channels(_input_shape(layer)))
+        return LayerInfo("flattens", inputs=_channels(_input_shape(layer)))
     if type(layer) is layers.Reshape:
-        return Facts("unflattens", inputs=_channels(layer.target_shape))
+        return LayerInfo("unflattens", inputs=_channels(layer.target_shape))
     is_operation = _layers.is_stock(layer, "keras") and _ELEMENTWISE_OPERATIONS.fullmatch(type(layer).__name__)
     if is_operation or type(layer) in _ELEMENTWISE_MERGES:
-        return Facts("keeps")
+        return LayerInfo("keeps")
     return _layers.common_facts(layer, "keras")
 
 

@@ -6,8 +6,8 @@ import math
 
 from keras import layers
 
-from unistep.backends._backend import Module
-from unistep.backends._layout import Layout
+from unistep.backends._interface.backend import Module
+from unistep.backends._interface.layout import Layout
 from unistep.backends._tensors import Tensor
 
 _DENSE = (layers.Dense, layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell)

@@ -13,7 +13,7 @@ import keras
 from keras.src.losses.loss import squeeze_or_expand_to_same_rank
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._keras.penalties import dependence
 from unistep.backends._tensors import Tensor
 

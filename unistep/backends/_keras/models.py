@@ -10,22 +10,23 @@ from typing import Any, ClassVar
 
 import keras
 
-from unistep.backends import _libraries, _registry, _unsupported
+from unistep.backends import _libraries, _registry
 from unistep.backends._aliases import with_aliases
-from unistep.backends._backend import (
+from unistep.backends._interface.backend import (
     Backend,
+    BufferSnapshot,
     Caster,
     ExtraState,
-    LateNames,
+    LazyMapping,
     Module,
     RandomSource,
-    Statistics,
     WeightInfo,
     normalizes,
 )
 from unistep.backends._keras import calls, generators, precision, states
 from unistep.backends._keras.layouts import layout_of
 from unistep.backends._keras.structure import Walker
+from unistep.backends._shared import unsupported
 from unistep.backends._tensors import Tensor
 
 
@@ -87,7 +88,7 @@ class KerasModels(Backend):
 
     def _refuse_strangers(self, module: Module) -> None:
         for prefix, layer in self.walker.layers(module):
-            _unsupported.refuse_members("keras", ((prefix + name, each) for name, each in self.walker.callables(layer)))
+            unsupported.refuse_members("keras", ((prefix + name, each) for name, each in self.walker.callables(layer)))
 
     def is_built(self, module: Module) -> bool:
         self._refuse_strangers(module)  # Whatever differentiates a model asks this first.
@@ -119,7 +120,7 @@ class KerasModels(Backend):
     def computes_in_float16(self, module: Module) -> bool:
         return any(layer.compute_dtype == "float16" for layer in self.walker.keras_layers([module]))
 
-    def remember_statistics(self, module: Module) -> Statistics:
+    def snapshot_buffers(self, module: Module) -> BufferSnapshot:
         walker, saved = self.walker, self.movable_values(module)
         known = {id(variable): value for variable, value in saved}
 
@@ -149,7 +150,7 @@ class KerasModels(Backend):
             found = (each for each in walker.variables(module) if id(each.variable) in known)
             return {each.path: known[id(each.variable)] for each in found}
 
-        return Statistics(LateNames(values), undo, pairs)
+        return BufferSnapshot(LazyMapping(values), undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = (each for each in self.walker.variables(module) if not each.trainable and normalizes(each.owner))

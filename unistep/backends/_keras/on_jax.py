@@ -11,11 +11,11 @@ import keras
 from keras.src.backend.common.masking import get_keras_mask
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Gradients, Module, Problem
-from unistep.backends._compilers import NotBuiltError
+from unistep.backends._interface.backend import Gradients, Module, Problem
+from unistep.backends._interface.compilers import NotBuiltError
 from unistep.backends._jax import JaxBackend, devices, internals, ownership
 from unistep.backends._jax.compiling import JaxCompiler
-from unistep.backends._jax.copies import Copies as JaxCopies
+from unistep.backends._jax.copies import Copier as JaxCopies
 from unistep.backends._jax.internals import held
 from unistep.backends._jax.lending import lent
 from unistep.backends._jax.reach import reach_of

@@ -13,13 +13,13 @@ from typing import Any
 import keras
 import torch
 
-from unistep.backends._backend import Caster, LateNames, Module, RandomSource, Statistics, WeightInfo
+from unistep.backends._interface.backend import BufferSnapshot, Caster, LazyMapping, Module, RandomSource, WeightInfo
 from unistep.backends._keras import constraints, copies, generators
 from unistep.backends._keras.models import KerasModels
 from unistep.backends._keras.structure import Walker, unlisted
 from unistep.backends._tensors import Array, Tensor, TensorInfo
 from unistep.backends._torch import TorchBackend
-from unistep.backends._torch.copies import Copies as TorchCopies
+from unistep.backends._torch.copies import Copier as TorchCopies
 from unistep.backends._torch.tensors import TorchTensors
 
 _is_lazy = torch.nn.parameter.is_lazy
@@ -199,11 +199,11 @@ class Models(KerasModels, TorchBackend):
         found = {id(each): each for layer in layers for each in layer._non_trainable_variables if not each.trainable}
         return [(variable, self.tensors.snapshot(variable)) for variable in found.values()]
 
-    def layers_with_statistics(self, module: Module) -> list[Module]:
+    def layers_with_buffers(self, module: Module) -> list[Module]:
         return [layer for _, layer in self.walker.layers(module) if len(vars(layer)["_buffers"])]
 
-    def remember_statistics(self, module: Module) -> Statistics:
-        ours, theirs = super().remember_statistics(module), TorchBackend.remember_statistics(self, module)
+    def snapshot_buffers(self, module: Module) -> BufferSnapshot:
+        ours, theirs = super().snapshot_buffers(module), TorchBackend.snapshot_buffers(self, module)
 
         def undo() -> None:
             ours.undo()
@@ -213,7 +213,7 @@ class Models(KerasModels, TorchBackend):
             first, second = (each.pairs() if each.pairs else [] for each in (ours, theirs))
             return None if first is None or second is None else first + second
 
-        return Statistics(LateNames(lambda: dict([*ours.values.items(), *theirs.values.items()])), undo, pairs)
+        return BufferSnapshot(LazyMapping(lambda: dict([*ours.values.items(), *theirs.values.items()])), undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         return super().running_statistics(module) + TorchBackend.running_statistics(self, module)

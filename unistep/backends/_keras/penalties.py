@@ -13,7 +13,7 @@ import keras
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends import _libraries
-from unistep.backends._backend import Backend, Module
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._keras.models import KerasModels
 from unistep.backends._tensors import Tensor
 

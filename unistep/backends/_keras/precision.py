@@ -10,7 +10,7 @@ import keras
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Caster, Module
+from unistep.backends._interface.backend import Caster, Module
 from unistep.backends._keras import calls
 from unistep.backends._keras.structure import Walker
 

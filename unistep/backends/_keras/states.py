@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from unistep.backends._backend import ExtraState, Module
+from unistep.backends._interface.backend import ExtraState, Module
 from unistep.backends._keras.structure import Walker
 
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import keras
 
-from unistep.backends import _unsupported
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
+from unistep.backends._shared import unsupported
 from unistep.backends._tensors import Tensor
 
 _GRAPHS = (keras.Sequential, keras.Function)
@@ -63,7 +63,7 @@ class Walker:
         while pending:
             prefix, layer = pending.pop()
             if id(layer) not in found:
-                _unsupported.refuse(layer)
+                unsupported.refuse(layer)
                 found[id(layer)] = prefix, layer
                 below = self.members(layer, self.layer_types)
                 pending.extend(reversed([(f"{prefix}{name}." if name else prefix, child) for name, child in below]))

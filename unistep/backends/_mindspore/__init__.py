@@ -11,16 +11,21 @@ from typing import Any
 import mindspore
 from mindspore import nn
 
-from unistep._interrupts import handlers
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
+from unistep._interrupts import handlers
 from unistep.backends._blocks import SpreadLayer
-from unistep.backends._layer_tree import LayerTreeBackend
-from unistep.backends._layout import Layout
+from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
+from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.native import NATIVE, NativeReader
+from unistep.backends._capabilities.stack import STACK, StackOps
+from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
+from unistep.backends._interface.layout import Layout
+from unistep.backends._loss_terms import LossReader
 from unistep.backends._mindspore import generators, precision
 from unistep.backends._mindspore.compiling import MindSporeCompiler
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._mindspore.usage import Usage, leaves_of
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 
 
@@ -52,7 +57,7 @@ class MindSporeBackend(LayerTreeBackend):
     def is_trainable(self, thing: object) -> bool:
         return isinstance(thing, mindspore.Parameter) and bool(thing.requires_grad)
 
-    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
+    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
         found = dict(layer.named_buffers(recurse=False))
         if normalizes(layer):
             # MindSpore keeps BatchNorm's averages as parameters that take no gradient.
@@ -69,7 +74,7 @@ class MindSporeBackend(LayerTreeBackend):
         else:  # A cell refuses an assignment to a buffer.
             layer.register_buffer(name, tensor, persistent=name in dict(self.own_buffers(layer)))
 
-    def remember_tensor(self, tensor: Tensor) -> Callable[[], None]:
+    def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
         return functools.partial(tensor.assign_value, self.tensors.snapshot(tensor))
 
     def set_trainable(
@@ -152,3 +157,33 @@ class MindSporeBackend(LayerTreeBackend):
             raise failure.pop()
         found = dict(zip(map(id, live), usage.of(grads), strict=True))
         return loss, seen.pop(), [found.get(id(target)) for target in targets]
+
+    @BRIDGE.provider
+    def _load_bridge(self) -> Bridge:
+        from unistep.backends._mindspore import bridge
+
+        return bridge
+
+    @BRIDGE_LAYER.provider
+    def _load_bridge_layer(self) -> Callable[[Any], Module]:
+        from unistep.backends._mindspore import bridge_layer
+
+        return bridge_layer.BridgedLayer
+
+    @NATIVE.provider
+    def _load_native(self) -> NativeReader:
+        from unistep.backends._mindspore import native
+
+        return native
+
+    @STACK.provider
+    def _load_stack(self) -> StackOps:
+        from unistep.backends._mindspore import stack
+
+        return stack
+
+    @LOSS_OPS.provider
+    def _load_loss_ops(self) -> type[LossReader]:
+        from unistep.backends._mindspore import loss_ops
+
+        return loss_ops.Reader

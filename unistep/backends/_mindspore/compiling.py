@@ -16,7 +16,7 @@ from pathlib import Path
 import mindspore
 from mindspore import nn, ops
 
-from unistep.backends._compilers import (
+from unistep.backends._interface.compilers import (
     CompilerError,
     GraphCompiler,
     Job,

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import mindspore
 
 from unistep._utils.errors import InvalidValueError
-from unistep.backends import _copies
-from unistep.backends._backend import Module
+from unistep.backends._capabilities import copies
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Tensor
 
 _SERIAL = itertools.count(time.time_ns())
 
 
-class Copies(_copies.Copies):
+class Copier(copies.Copier):
     def device_named(self, device: object) -> str:
         target = mindspore.get_context("device_target")
         if str(device).lower() != target.lower():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mindspore
 from mindspore import nn
 
-from unistep.backends._backend import Module, RandomSource
+from unistep.backends._interface.backend import Module, RandomSource
 from unistep.backends._tensors import Array
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)

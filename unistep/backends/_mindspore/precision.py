@@ -9,7 +9,7 @@ import mindspore
 from mindspore import amp
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Caster
+from unistep.backends._interface.backend import Caster
 
 
 @contextlib.contextmanager

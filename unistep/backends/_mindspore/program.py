@@ -14,7 +14,7 @@ import numpy as np
 
 from unistep._utils import trees
 from unistep._utils.errors import UnsupportedError, type_name
-from unistep.backends._compilers import (
+from unistep.backends._interface.compilers import (
     CompilerError,
     Job,
     Outcome,

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import mindspore
 import numpy as np
 
-from unistep.backends._compilers import CompilerError, Job, Outcome, Program
+from unistep.backends._interface.compilers import CompilerError, Job, Outcome, Program
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._mindspore.usage import is_zero
 from unistep.backends._tensors import Array, Tensor

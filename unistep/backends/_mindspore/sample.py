@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mindspore
 
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Array
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from unistep._utils.trees import TreeDef
-from unistep.backends._compilers import CompilerError, nested_code
+from unistep.backends._interface.compilers import CompilerError, nested_code
 
 
 class Script:

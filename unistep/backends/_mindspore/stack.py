@@ -12,8 +12,8 @@ import mindspore
 import numpy as np
 from mindspore import nn
 
-from unistep.backends._backend import Backend, Module
 from unistep.backends._blocks import TreeBlock
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._mindspore import bridge, generators, usage
 from unistep.backends._tensors import Tensor
 

@@ -15,7 +15,7 @@ from mindspore.common._grad_function import _Function
 from mindspore.common.recompute import _RecomputeCell
 
 from unistep._utils import trees
-from unistep.backends._backend import Gradients
+from unistep.backends._interface.backend import Gradients
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._tensors import Tensor
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._aliases import merged
-from unistep.backends._backend import Backend, Gradients, Module, Problem, WeightInfo
+from unistep.backends._capabilities.bridge import BRIDGE, Bridge
+from unistep.backends._interface.backend import Backend, Gradients, Module, Problem, WeightInfo
 from unistep.backends._numpy.devices import is_cupy
 from unistep.backends._numpy.tensors import NumpyTensors
 from unistep.backends._tensors import Tensor
@@ -51,6 +52,12 @@ class NumpyBackend(Backend):
                 "Give one for each, or None for one that is unused."
             )
         return loss, aux, list(grads)
+
+    @BRIDGE.provider
+    def _load_bridge(self) -> Bridge:
+        from unistep.backends._numpy import bridge
+
+        return bridge  # type: ignore[return-value]
 
 
 def _is_array(thing: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Gradients
+from unistep.backends._interface.backend import Gradients
 from unistep.backends._numpy.devices import HOST, is_cupy
 from unistep.backends._tensors import Array, Tensor
 

@@ -7,12 +7,12 @@ import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from unistep.backends import _copies
-from unistep.backends._backend import Module
+from unistep.backends._capabilities import copies
+from unistep.backends._interface.backend import Module
 from unistep.backends._numpy import devices
 
 
-class Copies(_copies.Copies):
+class Copier(copies.Copier):
     def device_named(self, device: object) -> str:
         return devices.named(device)
 

@@ -11,13 +11,20 @@ from typing import Any
 import paddle
 
 from unistep._interrupts import handlers
-from unistep.backends import _state_dicts
-from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
-from unistep.backends._layer_tree import LayerTreeBackend
-from unistep.backends._layout import Layout
+from unistep.backends._capabilities.attributes import ATTRIBUTES, AttributeReader
+from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
+from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.native import NATIVE, NativeReader
+from unistep.backends._capabilities.stack import STACK, StackOps
+from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
+from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
+from unistep.backends._interface.layout import Layout
+from unistep.backends._loss_terms import LossReader
 from unistep.backends._paddle import autograd, generators, precision
 from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
+from unistep.backends._shared import state_dicts
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 
 
@@ -40,7 +47,7 @@ class PaddleBackend(LayerTreeBackend):
         found = {id(w): w for layer in layers for w in vars(layer)["_parameters"].values() if w is not None}
         return [weight for weight in found.values() if not weight.stop_gradient and weight.is_leaf]
 
-    def layers_with_statistics(self, module: Module) -> list[Module]:
+    def layers_with_buffers(self, module: Module) -> list[Module]:
         return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _keeps_averages(layer)]
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
@@ -49,7 +56,7 @@ class PaddleBackend(LayerTreeBackend):
     def is_trainable(self, thing: object) -> bool:
         return isinstance(thing, paddle.Tensor) and not thing.stop_gradient and bool(thing.is_leaf)
 
-    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
+    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
         # An RNN has a buffer without memory.
         buffers = layer.named_buffers(include_sublayers=False)
         found = {name: b for name, b in buffers if not self.tensors.describe(b).defect}
@@ -63,12 +70,12 @@ class PaddleBackend(LayerTreeBackend):
         return [(name, b) for name, b in buffers if name not in transient and not self.tensors.describe(b).defect]
 
     def has_load_code(self, layer: Module, *, is_root: bool) -> bool:
-        return is_root and _state_dicts.overrides(layer, "set_state_dict")
+        return is_root and state_dicts.overrides(layer, "set_state_dict")
 
     def load_state_dict(self, layer: Module, state: Mapping[str, Any], *, is_root: bool) -> None:
         layer.set_state_dict(state)
 
-    def remember_tensor(self, tensor: Tensor) -> Callable[[], None]:
+    def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
         return functools.partial(self.tensors.assign, tensor, self.tensors.snapshot(tensor))
 
     def set_trainable(
@@ -119,6 +126,48 @@ class PaddleBackend(LayerTreeBackend):
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autograd.gradients(loss, weights, are_weights=True)
+
+    @BRIDGE.provider
+    def _load_bridge(self) -> Bridge:
+        from unistep.backends._paddle import bridge
+
+        return bridge
+
+    @BRIDGE_LAYER.provider
+    def _load_bridge_layer(self) -> Callable[[Any], Module]:
+        from unistep.backends._paddle import bridge_layer
+
+        return bridge_layer.BridgedLayer
+
+    @NATIVE.provider
+    def _load_native(self) -> NativeReader:
+        from unistep.backends._paddle import native
+
+        return native
+
+    @STACK.provider
+    def _load_stack(self) -> StackOps:
+        from unistep.backends._paddle import stack
+
+        return stack
+
+    @WRAPPERS.provider
+    def _load_wrappers(self) -> WrapperFinder:
+        from unistep.backends._paddle import wrappers
+
+        return wrappers
+
+    @LOSS_OPS.provider
+    def _load_loss_ops(self) -> type[LossReader]:
+        from unistep.backends._paddle import loss_ops
+
+        return loss_ops.Reader
+
+    @ATTRIBUTES.provider
+    def _load_attributes(self) -> AttributeReader:
+        from unistep.backends._paddle import attributes
+
+        return attributes
 
 
 def _keeps_averages(layer: Module) -> bool:

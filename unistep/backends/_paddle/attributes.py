@@ -10,7 +10,7 @@ import paddle
 
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError, type_name
-from unistep.backends._attributes import Attributes, Regularizer
+from unistep.backends._capabilities.attributes import Attributes, Regularizer
 from unistep.backends._tensors import Tensor
 
 _ORDERS = {paddle.regularizer.L1Decay: 1, paddle.regularizer.L2Decay: 2}

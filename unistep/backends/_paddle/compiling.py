@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from unistep.backends._compilers import ForwardCompiler, entry_point
+from unistep.backends._interface.compilers import ForwardCompiler, entry_point
 
 
 class PaddleCompiler(ForwardCompiler):

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import paddle
 
-from unistep.backends import _copies
-from unistep.backends._backend import Module
+from unistep.backends._capabilities import copies
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Tensor
 
 _Parameter = paddle.base.framework.EagerParamBase
 
 
-class Copies(_copies.Copies):
+class Copier(copies.Copier):
     def device_named(self, device: object) -> str:
         return self.device_of(paddle.to_tensor(0.0, place=device))
 

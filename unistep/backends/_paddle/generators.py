@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from unistep.backends._backend import RandomSource
+from unistep.backends._interface.backend import RandomSource
 from unistep.backends._tensors import Array
 
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from paddle import nn
 
-from unistep.backends import _layers, _registry
-from unistep.backends._backend import Module
-from unistep.backends._layer_tree import LayerTreeBackend
-from unistep.backends._layers import Facts, Link, Piece
+from unistep.backends import _registry
+from unistep.backends._capabilities import layers as _layers
+from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole
+from unistep.backends._interface.backend import Module
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 
 
 def named(module: Module) -> dict[str, Module]:
@@ -18,13 +19,13 @@ def named(module: Module) -> dict[str, Module]:
     return dict(backend.layers(module))
 
 
-def piece(layer: Module, name: str) -> Piece | None:
+def piece(layer: Module, name: str) -> TensorRole | None:
     return _layers.piece_as_in_torch(layer, name, "paddle")
 
 
-def facts(layer: Module) -> Facts:
+def facts(layer: Module) -> LayerInfo:
     if _layers.simple_kind(layer, "paddle").endswith("convolution"):
-        return Facts("convolves", layer._data_format.endswith("C"), layer._in_channels, layer._out_channels)
+        return LayerInfo("convolves", layer._data_format.endswith("C"), layer._in_channels, layer._out_channels)
     return _layers.common_facts(layer, "paddle")
 
 

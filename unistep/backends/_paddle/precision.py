@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Caster
+from unistep.backends._interface.backend import Caster
 
 
 @contextlib.contextmanager

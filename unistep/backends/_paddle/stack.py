@@ -9,8 +9,8 @@ from typing import Any
 
 import paddle
 
-from unistep.backends._backend import Gradients, Module
 from unistep.backends._blocks import TreeBlock
+from unistep.backends._interface.backend import Gradients, Module
 from unistep.backends._paddle import autograd
 from unistep.backends._tensors import Tensor
 

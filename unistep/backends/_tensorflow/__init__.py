@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unistep.backends._backend import ExtraState, Gradients, Module, Problem, RandomSource
+from unistep.backends._interface.backend import ExtraState, Gradients, Module, Problem, RandomSource
 from unistep.backends._keras.losses import parameter_names
 from unistep.backends._keras.models import KerasModels
 from unistep.backends._tensorflow import generators, mirrors, states

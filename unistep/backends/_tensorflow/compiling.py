@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from unistep._utils import trees
 from unistep._utils.errors import type_name
-from unistep.backends._compilers import (
+from unistep.backends._interface.compilers import (
     CompilerError,
     GraphCompiler,
     Job,

@@ -10,8 +10,8 @@ import keras
 import tensorflow as tf
 
 from unistep._utils.errors import InvalidValueError
-from unistep.backends import _copies
-from unistep.backends._backend import Module
+from unistep.backends._capabilities import copies as _copies
+from unistep.backends._interface.backend import Module
 from unistep.backends._keras import copies
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensors import Tensor
@@ -20,7 +20,7 @@ _COMPILED = tf.types.experimental.PolymorphicFunction
 _SHARED = (tf.Tensor, tf.distribute.Strategy, _COMPILED)
 
 
-class Copies(_copies.Copies):
+class Copier(_copies.Copier):
     holders: tuple[type, ...] = (tf.Module,)  # The kinds of module besides Keras's.
 
     def device_of(self, tensor: Tensor) -> str:

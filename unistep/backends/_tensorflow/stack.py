@@ -19,7 +19,7 @@ from tensorflow.python.eager.record import stop_recording
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends import _blocks
-from unistep.backends._backend import Backend, Module
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._keras.generators import keras_global
 from unistep.backends._keras.losses import parameter_names
 from unistep.backends._tensorflow import bridge, generators

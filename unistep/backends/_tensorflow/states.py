@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from unistep.backends._backend import ExtraState, Module
+from unistep.backends._interface.backend import ExtraState, Module
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensors import Tensor

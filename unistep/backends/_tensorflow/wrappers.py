@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError, type_name
-from unistep.backends._backend import Backend, Module
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._tensorflow import mirrors, transport
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensors import Tensor

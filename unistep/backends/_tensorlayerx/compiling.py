@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from unistep.backends._backend import Module
-from unistep.backends._compilers import CompilerError, Job, NotBuiltError, Program, names_behind, nested_code
+from unistep.backends._interface.backend import Module
+from unistep.backends._interface.compilers import CompilerError, Job, NotBuiltError, Program, names_behind, nested_code
 from unistep.backends._keras import calls
 from unistep.backends._tensorflow.compiling import TensorFlowCompiler
 from unistep.backends._tensorflow.graphs import seeding

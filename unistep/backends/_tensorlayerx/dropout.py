@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 import tensorlayerx as tlx
 
-from unistep.backends._backend import Module, RandomSource
+from unistep.backends._interface.backend import Module, RandomSource
 from unistep.backends._tensorflow.graphs import seeding
 from unistep.backends._tensors import Array, Tensor
 

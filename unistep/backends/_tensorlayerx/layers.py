@@ -10,9 +10,10 @@ from typing import Any
 import tensorlayerx as tlx
 from tensorlayerx import nn
 
-from unistep.backends import _layers, _libraries, _registry
-from unistep.backends._backend import Module, normalizes
-from unistep.backends._layers import GATES, Facts, Link, Piece
+from unistep.backends import _libraries, _registry
+from unistep.backends._capabilities import layers as _layers
+from unistep.backends._capabilities.layers import GATES, LayerInfo, Link, TensorRole
+from unistep.backends._interface.backend import Module, normalizes
 from unistep.backends._tensorlayerx import stock
 
 _KINDS = {
@@ -52,32 +53,34 @@ def named(module: Module) -> dict[str, Module]:
     return found
 
 
-def piece(layer: Module, name: str) -> Piece | None:
+def piece(layer: Module, name: str) -> TensorRole | None:
     if not stock.is_layer(layer):
-        found: Piece | None = _native().piece(layer, name)
+        found: TensorRole | None = _native().piece(layer, name)
         return found
     kind = _layers.stock_name(layer, stock.PACKAGE)
     if (cell := kind.removesuffix("Cell")) in GATES and (match := _RECURRENT.fullmatch(name)):
         return _of_recurrent(layer, cell, *match.groups())
     if kind == "MultiheadAttention" and (match := re.fullmatch(r"(q|k|v|out)_(weight|bias)", name)):
-        return Piece(_layers.attention_kind(layer.num_heads) + _AS_ON_TENSORFLOW, (f"{_ROLES[match[1]]}.{match[2]}",))
+        return TensorRole(
+            _layers.attention_kind(layer.num_heads) + _AS_ON_TENSORFLOW, (f"{_ROLES[match[1]]}.{match[2]}",)
+        )
     if _is_separable(layer) and name in _SEPARABLE:
-        return Piece("convolution", _SEPARABLE[name][:1], _SEPARABLE[name][1])
-    return Piece(_kind(layer), (_PARTS[name],)) if _kind(layer) and name in _PARTS else None
+        return TensorRole("convolution", _SEPARABLE[name][:1], _SEPARABLE[name][1])
+    return TensorRole(_kind(layer), (_PARTS[name],)) if _kind(layer) and name in _PARTS else None
 
 
-def facts(layer: Module) -> Facts:
+def facts(layer: Module) -> LayerInfo:
     if not stock.is_layer(layer):
-        found: Facts = _native().facts(layer)
+        found: LayerInfo = _native().facts(layer)
         return found
     if _is_separable(layer) or _kind(layer).endswith("convolution"):
         inputs = layer.in_channels or 0
         outputs = getattr(layer, "out_channels", None) or inputs * layer.depth_multiplier
-        return Facts("convolves", layer.data_format == "channels_last", inputs, outputs)
+        return LayerInfo("convolves", layer.data_format == "channels_last", inputs, outputs)
     name = type(layer).__name__ if _layers.is_stock(layer, stock.PACKAGE) else ""
     if name == "Reshape":
-        return Facts("flattens" if len(layer.shape) == 2 else "unflattens")
-    return Facts("keeps") if _KEEPS.fullmatch(name) else _layers.common_facts(layer, stock.PACKAGE)
+        return LayerInfo("flattens" if len(layer.shape) == 2 else "unflattens")
+    return LayerInfo("keeps") if _KEEPS.fullmatch(name) else _layers.common_facts(layer, stock.PACKAGE)
 
 
 def links(module: Module) -> Iterator[Link]:
@@ -103,11 +106,11 @@ def _is_separable(layer: Module) -> bool:
     return isinstance(layer, nn.DepthwiseConv2d | nn.SeparableConv1d | nn.SeparableConv2d)
 
 
-def _of_recurrent(layer: Module, cell: str, role: str, side: str, index: str | None) -> Piece:
+def _of_recurrent(layer: Module, cell: str, role: str, side: str, index: str | None) -> TensorRole:
     """A list holds one tensor for each direction of each layer."""
     is_bidirectional = getattr(layer, "bidirectional", False)
     depth, is_reverse = divmod(int(index or 0), 1 + is_bidirectional)
     parts = _layers.gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{role}", GATES[cell])
-    return Piece(
+    return TensorRole(
         cell + _AS_ON_TENSORFLOW * is_bidirectional, parts, f".l{depth}" * bool(depth) + ".reverse" * is_reverse
     )

@@ -13,7 +13,7 @@ from typing import Any
 
 from tensorlayerx.model import WithLoss
 
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensorlayerx import stock
 
 # The attributes in which a layer holds such an object, and in which that holds the mode.

@@ -15,18 +15,18 @@ from tensorlayerx import nn
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._aliases import merged, prefixed, with_aliases
-from unistep.backends._backend import (
+from unistep.backends._interface.backend import (
     Caster,
     ExtraState,
-    LateNames,
+    LazyMapping,
     Module,
     RandomSource,
-    Statistics,
+    BufferSnapshot,
     WeightInfo,
     normalizes,
 )
 from unistep.backends._tensorflow import TensorFlowBackend
-from unistep.backends._tensorflow.copies import Copies
+from unistep.backends._tensorflow.copies import Copier
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensorlayerx import dropout, modes, stock, tree
 from unistep.backends._tensorlayerx.compiling import Compiler
@@ -35,7 +35,7 @@ from unistep.backends._tensors import Tensor
 _BACKEND = TensorFlowBackend()
 
 
-class _Copies(Copies):
+class _Copies(Copier):
     holders = (tf.Module, nn.Module)
 
 
@@ -125,10 +125,10 @@ class Models(TensorFlowBackend):
     def computes_in_float16(self, module: Module) -> bool:
         return any(map(_BACKEND.computes_in_float16, _split([module])[1]))
 
-    def remember_statistics(self, module: Module) -> Statistics:
+    def snapshot_buffers(self, module: Module) -> BufferSnapshot:
         parts = tree.parts(module)
         own = {prefix: part for prefix, part in parts if stock.is_layer(part)}
-        native = {prefix: _BACKEND.remember_statistics(part) for prefix, part in parts if prefix not in own}
+        native = {prefix: _BACKEND.snapshot_buffers(part) for prefix, part in parts if prefix not in own}
         # A read shares the variable's buffer until the next write, so this copies nothing.
         saved = {
             prefix + name: (weight, unwrap(weight).read_value())
@@ -158,7 +158,7 @@ class Models(TensorFlowBackend):
                 info.name: known[id(info.weight)] for info in self.weights(module) if id(info.weight) in known
             }
 
-        return stock.with_first_averages(Statistics(LateNames(values), undo, pairs), self.tensors, own.values())
+        return stock.with_first_averages(BufferSnapshot(LazyMapping(values), undo, pairs), self.tensors, own.values())
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = (info for info in self.weights(module) if not info.trainable and info.normalizes)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from unistep.backends._backend import Module, Statistics
-from unistep.backends._layout import Layout
+from unistep.backends._interface.backend import BufferSnapshot, Module
+from unistep.backends._interface.layout import Layout
 from unistep.backends._tensorlayerx import modes, stock
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import TorchBackend
@@ -45,14 +45,14 @@ class Models(TorchBackend):
         weights = (weight for layer in self.walk(module) for weight in vars(layer)["_parameters"].values())
         return not (any(map(stock.will_build, self._own(module))) or any(map(torch.nn.parameter.is_lazy, weights)))
 
-    def layers_with_statistics(self, module: Module) -> list[Module]:
+    def layers_with_buffers(self, module: Module) -> list[Module]:
         return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _frozen_state(layer)]
 
-    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
-        return super().own_statistics(layer) | _frozen_state(layer)
+    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
+        return super().own_mutable_buffers(layer) | _frozen_state(layer)
 
-    def remember_statistics(self, module: Module) -> Statistics:
-        statistics = super().remember_statistics(module)
+    def snapshot_buffers(self, module: Module) -> BufferSnapshot:
+        statistics = super().snapshot_buffers(module)
         return stock.with_first_averages(statistics, self.tensors, self._own(module))
 
     def is_training(self, thing: Any) -> bool:

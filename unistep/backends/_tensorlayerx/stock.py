@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import tensorlayerx as tlx
 from tensorlayerx import nn
 
-from unistep.backends._backend import Module, Statistics
-from unistep.backends._layers import is_stock, stock_name
-from unistep.backends._layout import Layout
+from unistep.backends._capabilities.layers import is_stock, stock_name
+from unistep.backends._interface.backend import BufferSnapshot, Module
+from unistep.backends._interface.layout import Layout
 from unistep.backends._tensors import Tensor, Tensors
 
 PACKAGE = "tensorlayerx"
@@ -61,7 +61,7 @@ def layout(layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
     return Layout.of(shape, (-1, -2, *window))
 
 
-def with_first_averages(statistics: Statistics, tensors: Tensors, layers: Iterable[Module]) -> Statistics:
+def with_first_averages(statistics: BufferSnapshot, tensors: Tensors, layers: Iterable[Module]) -> BufferSnapshot:
     """Undoing the pass that builds a BatchNorm gives its averages their initial values."""
     unbuilt = [layer for layer in layers if isinstance(layer, nn.BatchNorm) and will_build(layer)]
 
@@ -73,4 +73,4 @@ def with_first_averages(statistics: Statistics, tensors: Tensors, layers: Iterab
                 with tensors.evaluating(tensors.describe(average).device):
                     tensors.assign(average, getattr(layer, initializer)(list(average.shape)))
 
-    return Statistics(statistics.values, undo, lambda: None) if unbuilt else statistics
+    return BufferSnapshot(statistics.values, undo, lambda: None) if unbuilt else statistics

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from tensorlayerx import nn
 
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorlayerx import stock
 from unistep.backends._tensors import Tensor

@@ -9,8 +9,14 @@ from typing import Any
 import torch
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Caster, Gradients, Module, Problem, RandomSource, Statistics
-from unistep.backends._layer_tree import LayerTreeBackend
+from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
+from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.native import NATIVE, NativeReader
+from unistep.backends._capabilities.stack import STACK, StackOps
+from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
+from unistep.backends._interface.backend import BufferSnapshot, Caster, Gradients, Module, Problem, RandomSource
+from unistep.backends._loss_terms import LossReader
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, generators, precision, values
 from unistep.backends._torch.compiling import TorchCompiler
@@ -34,7 +40,7 @@ class TorchBackend(LayerTreeBackend):
         found = {id(w): w for layer in layers for w in vars(layer)["_parameters"].values() if w is not None}
         return [w for w in found.values() if w.requires_grad and w.is_leaf and (type(w) is _Weight or not _is_lazy(w))]
 
-    def layers_with_statistics(self, module: Module) -> list[Module]:
+    def layers_with_buffers(self, module: Module) -> list[Module]:
         found = [layer for layer in self.walk(module) if len(vars(layer)["_buffers"])]
         return [layer for layer in found if _registered(layer, "_buffers")]  # A loss's `weight` is one, even as None.
 
@@ -44,7 +50,7 @@ class TorchBackend(LayerTreeBackend):
     def is_trainable(self, thing: object) -> bool:
         return isinstance(thing, torch.Tensor) and bool(thing.requires_grad and thing.is_leaf)
 
-    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
+    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
         return {
             name: buffer
             for name, buffer in _registered(layer, "_buffers")
@@ -64,7 +70,7 @@ class TorchBackend(LayerTreeBackend):
     def from_data(self, data: Mapping[str, Any]) -> Any:
         return values.from_data(data)
 
-    def remember_tensor(self, tensor: Tensor) -> Callable[[], None]:
+    def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
         kind, data = type(tensor), tensor.data if _is_lazy(tensor) else tensor.detach().clone()
 
         def undo() -> None:
@@ -90,8 +96,8 @@ class TorchBackend(LayerTreeBackend):
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
         return precision.mixed(dtype, device)
 
-    def statistics_of(self, module: Module, layers: Sequence[Module]) -> Statistics:
-        named, put_back, pairs = super().statistics_of(module, layers)
+    def snapshot_layers(self, module: Module, layers: Sequence[Module]) -> BufferSnapshot:
+        named, put_back, pairs = super().snapshot_layers(module, layers)
         unbuilt = [
             layer
             for layer in layers
@@ -103,7 +109,7 @@ class TorchBackend(LayerTreeBackend):
             for layer in unbuilt:
                 layer.reset_running_stats()
 
-        return Statistics(named, undo, (lambda: None) if unbuilt else pairs)
+        return BufferSnapshot(named, undo, (lambda: None) if unbuilt else pairs)
 
     def is_built(self, module: Module) -> bool:
         return not any(map(_is_lazy, module.parameters()))
@@ -130,6 +136,42 @@ class TorchBackend(LayerTreeBackend):
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autograd.gradients(loss, weights)
+
+    @BRIDGE.provider
+    def _load_bridge(self) -> Bridge:
+        from unistep.backends._torch import bridge
+
+        return bridge
+
+    @BRIDGE_LAYER.provider
+    def _load_bridge_layer(self) -> Callable[[Any], Module]:
+        from unistep.backends._torch import bridge_layer
+
+        return bridge_layer.BridgedLayer
+
+    @NATIVE.provider
+    def _load_native(self) -> NativeReader:
+        from unistep.backends._torch import native
+
+        return native
+
+    @STACK.provider
+    def _load_stack(self) -> StackOps:
+        from unistep.backends._torch import stack
+
+        return stack
+
+    @WRAPPERS.provider
+    def _load_wrappers(self) -> WrapperFinder:
+        from unistep.backends._torch import wrappers
+
+        return wrappers
+
+    @LOSS_OPS.provider
+    def _load_loss_ops(self) -> type[LossReader]:
+        from unistep.backends._torch import loss_ops
+
+        return loss_ops.Reader
 
 
 _AS_IT_IS = nullcontext()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Gradients
+from unistep.backends._interface.backend import Gradients
 from unistep.backends._bridging import FIRST_ORDER, Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor
 from unistep.backends._torch import internals

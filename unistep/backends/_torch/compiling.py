@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from unistep._utils import trees
-from unistep.backends._compilers import ForwardCompiler, entry_point
+from unistep.backends._interface.compilers import ForwardCompiler, entry_point
 
 
 class TorchCompiler(ForwardCompiler):

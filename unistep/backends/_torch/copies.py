@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from unistep.backends import _copies
-from unistep.backends._backend import Module
+from unistep.backends._capabilities import copies
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Array, Tensor
 from unistep.backends._torch import hooks
 
 
-class Copies(_copies.Copies):
+class Copier(copies.Copier):
     def device_named(self, device: object) -> str:
         return self.device_of(torch.empty(0, device=device))
 

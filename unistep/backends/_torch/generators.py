@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from unistep.backends._backend import RandomSource
+from unistep.backends._interface.backend import RandomSource
 from unistep.backends._tensors import Array
 
 

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Caster
+from unistep.backends._interface.backend import Caster
 
 
 @contextlib.contextmanager

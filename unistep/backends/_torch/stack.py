@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from unistep.backends._backend import Module
 from unistep.backends._blocks import TreeBlock
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import bridge, generators
 

@@ -12,8 +12,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._backend import Module
-from unistep.backends._layer_tree import LayerTreeBackend
+from unistep.backends._interface.backend import Module
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, transport
 from unistep.backends._torch.tensors import is_dtensor

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from unistep.backends import _registry
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 
 
 @functools.cache

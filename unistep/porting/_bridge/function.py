@@ -12,7 +12,7 @@ from unistep import _networks
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, some, type_name, warn
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, Module, WeightInfo
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._tensors import Tensor
 from unistep.porting._bridge import sides
 from unistep.porting._bridge.crossing import Callee, cross

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._backend import Backend
+from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import ITEM_SIZE, Array, Tensor, TensorInfo
 from unistep.porting._bridge.sides import side
 

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
-from unistep.backends import _attributes
-from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._capabilities import attributes
+from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._constraints import has_constraint
-from unistep.backends._registered import TWIN_PREFIX, Bridged, with_layouts
+from unistep.backends._registered import TWIN_PREFIX, BridgedModule, with_layouts
 from unistep.backends._tensors import Tensor
 from unistep.porting._bridge import memory, sides
 from unistep.porting._bridge.crossing import Callee, cross
@@ -43,14 +43,14 @@ class Mirror:
 
     def _require_plain_weights(self) -> None:
         """The caller's optimizer sees only the twins, and so not what the module's own weights ask of it."""
-        backend, read = self._callee.backend, _attributes.reader(self._callee.backend)
+        backend, read = self._callee.backend, attributes.reader(self._callee.backend)
         if has_constraint(backend, self._callee.function):
             raise UnsupportedError(
                 f"A weight of the module has a constraint, which training in {self._caller.name} would not apply. "
                 "Remove the constraint, or freeze the weight."
             )
         for info in self._state():
-            if info.trainable and read(info.name, info.weight) != _attributes.NO_ATTRIBUTES:
+            if info.trainable and read(info.name, info.weight) != attributes.NO_ATTRIBUTES:
                 raise UnsupportedError(
                     f"Weight {info.name!r} has a learning_rate, a regularizer or need_clip=False, which training in "
                     f"{self._caller.name} would not apply. Remove it and use a Group, or freeze the weight."
@@ -62,10 +62,10 @@ class Mirror:
         buffers = backend.buffers(module).items()
         return [*backend.weights(module), *(WeightInfo(*each, trainable=False, from_layer=True) for each in buffers)]
 
-    def bridged(self) -> Bridged:
+    def bridged(self) -> BridgedModule:
         backend, module = self._callee.backend, self._callee.function
         state = with_layouts(backend, module, self._checked_state())
-        return Bridged(backend, module, dict(zip(self.names, state, strict=True)))
+        return BridgedModule(backend, module, dict(zip(self.names, state, strict=True)))
 
     def _checked_state(self) -> list[WeightInfo]:
         if len(state := self._state()) != len(self.names):

@@ -9,7 +9,7 @@ from unistep import _networks, clipping, optimizers, transforms
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._native import NativeWeight, Request, Spec, refuse
 from unistep.optimizers import Optimizer
 from unistep.porting._native import groups, state

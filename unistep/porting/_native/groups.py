@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unistep.backends._backend import Backend, WeightInfo
+from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._native import NativeWeight, Rate
 from unistep.optimizers import Group, _globs
 from unistep.optimizers._groups import is_bias_or_norm

@@ -10,8 +10,8 @@ import numpy as np
 from unistep import _networks
 from unistep._tracing.program import MASTER, Program
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, WeightInfo
-from unistep.backends._layout import Layout
+from unistep.backends._interface.backend import Backend, WeightInfo
+from unistep.backends._interface.layout import Layout
 from unistep.backends._native import NativeWeight
 from unistep.backends._tensors import Array
 from unistep.optimizers import Optimizer

@@ -9,7 +9,7 @@ import jax
 from unistep import _networks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, some, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Module, WeightInfo
+from unistep.backends._interface.backend import Module, WeightInfo
 from unistep.backends._jax import structure
 from unistep.backends._jax.autodiff import refuse_narrowing
 from unistep.backends._jax.internals import held, is_variable

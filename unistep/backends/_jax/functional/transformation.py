@@ -15,7 +15,7 @@ from unistep._tracing.program import GRADIENT_NORM, HALF_TYPES, trace
 from unistep._unbound import depends_on_layout
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Module
+from unistep.backends._interface.backend import Module
 from unistep.backends._jax.functional import leaves, programs, scalars
 from unistep.backends._jax.functional.programs import Entries, Leaf
 from unistep.backends._jax.functional.scalars import TENSORS

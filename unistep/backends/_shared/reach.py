@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import is_
 from typing import Any, NamedTuple
 
-from unistep.backends._compilers import nested_code
+from unistep.backends._interface.compilers import nested_code
 
 FRAMEWORKS = frozenset(
     {"torch", "tensorflow", "keras", "tf_keras", "tensorlayerx", "paddle", "mindspore", "jax", "jaxlib", "flax"}
@@ -56,7 +56,7 @@ _SEARCHING, _CHECKING = _Effort(128, 2048, 2048), _Effort(16, 0, 32)
 _MOST_WATCHED = 256  # Of the variables that hold mere data.
 
 
-class Search:
+class ReferenceSearch:
     """Follows closures, globals, defaults, partials, methods, containers, and the attributes that the code names.
 
     Args:
@@ -129,7 +129,7 @@ class Search:
         return kind
 
     def _classify(self, thing: Any, kind: type) -> _Kind:
-        if issubclass(kind, (*_OPAQUE, Search)):
+        if issubclass(kind, (*_OPAQUE, ReferenceSearch)):
             return _Kind.LEAF
         if kind is weakref.ref:
             return _Kind.OBJECT

@@ -10,20 +10,20 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from unistep.backends import _state_dicts
 from unistep.backends._aliases import with_aliases
-from unistep.backends._backend import (
-    NOTHING_MOVED,
+from unistep.backends._interface.backend import (
+    EMPTY_SNAPSHOT,
     Backend,
+    BufferSnapshot,
+    CustomLoader,
     ExtraState,
-    LateNames,
+    LazyMapping,
     Module,
-    OwnLoader,
-    Statistics,
     WeightInfo,
     normalizes,
 )
-from unistep.backends._layout import Layout
+from unistep.backends._interface.layout import Layout
+from unistep.backends._shared import state_dicts
 from unistep.backends._tensors import Tensor
 
 
@@ -43,7 +43,7 @@ class LayerTreeBackend(Backend):
         """A layer's weights, without its children's."""
 
     @abc.abstractmethod
-    def own_statistics(self, layer: Module) -> dict[str, Tensor]:
+    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
         """The tensors of a layer that its forward pass can change, by attribute."""
 
     @abc.abstractmethod
@@ -86,7 +86,7 @@ class LayerTreeBackend(Backend):
             for layer in self.walk(module)
         ]
 
-    def layers_with_statistics(self, module: Module) -> list[Module]:
+    def layers_with_buffers(self, module: Module) -> list[Module]:
         """The layers that may have any. It runs on every step: override it for speed."""
         return self.walk(module)
 
@@ -126,7 +126,7 @@ class LayerTreeBackend(Backend):
     def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
         found = {}
         for path, layer in self.layers(module):
-            if all(_state_dicts.overrides(layer, f"{verb}_extra_state") for verb in ("get", "set")):
+            if all(state_dicts.overrides(layer, f"{verb}_extra_state") for verb in ("get", "set")):
                 found[path] = ExtraState(layer, layer.get_extra_state, functools.partial(_set_extra_state, layer))
             for name, buffer in self._saved_buffers(layer):
                 if buffer is None or _joined(path, name) in saved or self.as_data(buffer) is not None:
@@ -134,28 +134,28 @@ class LayerTreeBackend(Backend):
                     found[_joined(path, name)] = ExtraState(layer, functools.partial(getattr, layer, name), write)
         return found
 
-    def own_loaders(self, module: Module) -> dict[str, OwnLoader]:
-        found: dict[str, OwnLoader] = {}
+    def own_loaders(self, module: Module) -> dict[str, CustomLoader]:
+        found: dict[str, CustomLoader] = {}
         inside: set[int] = set()
         for path, layer in self.layers(module):
             if id(layer) not in inside and self.has_load_code(layer, is_root=not path):
-                found[path] = _state_dicts.StateDictLoader(self, layer, is_root=not path)
+                found[path] = state_dicts.StateDictLoader(self, layer, is_root=not path)
                 inside.update(map(id, self.walk(layer)))
         return found
 
     def has_load_code(self, layer: Module, *, is_root: bool) -> bool:
-        return _state_dicts.has_load_code(layer, is_root=is_root)
+        return state_dicts.has_load_code(layer, is_root=is_root)
 
     def load_state_dict(self, layer: Module, state: Mapping[str, Any], *, is_root: bool) -> None:
         """The framework's own load, of as much as `state` has."""
-        if is_root and _state_dicts.overrides(layer, "load_state_dict"):
+        if is_root and state_dicts.overrides(layer, "load_state_dict"):
             layer.load_state_dict(state)
         else:
             base = next(kind for kind in reversed(type(layer).__mro__) if "load_state_dict" in vars(kind))
             vars(base)["load_state_dict"](layer, state, strict=False)
 
     @abc.abstractmethod
-    def remember_tensor(self, tensor: Tensor) -> Callable[[], None]:
+    def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
         """A function that gives this very object its present shape and values again."""
 
     def reshape_buffers(
@@ -211,16 +211,16 @@ class LayerTreeBackend(Backend):
                 if layer.training != mode:
                     self.set_mode(layer, mode)
 
-    def remember_statistics(self, module: Module) -> Statistics:
-        layers = self.layers_with_statistics(module)
-        return self.statistics_of(module, layers) if layers else NOTHING_MOVED
+    def snapshot_buffers(self, module: Module) -> BufferSnapshot:
+        layers = self.layers_with_buffers(module)
+        return self.snapshot_layers(module, layers) if layers else EMPTY_SNAPSHOT
 
-    def statistics_of(self, module: Module, layers: Sequence[Module]) -> Statistics:
+    def snapshot_layers(self, module: Module, layers: Sequence[Module]) -> BufferSnapshot:
         tensors = self.tensors
         saved = [
             (layer, name, tensor, tensors.snapshot(tensor))
             for layer in layers
-            for name, tensor in self.own_statistics(layer).items()
+            for name, tensor in self.own_mutable_buffers(layer).items()
             if not _is_mask(tensor)
         ]
 
@@ -261,11 +261,11 @@ class LayerTreeBackend(Backend):
                 if id(layer) in paths and getattr(getattr(layer, name, None), "shape", None) == value.shape
             }
 
-        return Statistics(LateNames(values), undo, pairs)
+        return BufferSnapshot(LazyMapping(values), undo, pairs)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
-        layers = filter(normalizes, self.layers_with_statistics(module))
-        found = (tensor for layer in layers for tensor in self.own_statistics(layer).values())
+        layers = filter(normalizes, self.layers_with_buffers(module))
+        found = (tensor for layer in layers for tensor in self.own_mutable_buffers(layer).values())
         return [tensor for tensor in found if "float" in str(tensor.dtype).lower()]
 
     def replace_buffer(self, layer: Module, name: str, tensor: Tensor) -> None:
@@ -285,7 +285,7 @@ class LayerTreeBackend(Backend):
 
 
 def _set_extra_state(layer: Module, state: Any, undo: contextlib.ExitStack) -> None:
-    undo.callback(layer.set_extra_state, _state_dicts.copied(layer.get_extra_state()))
+    undo.callback(layer.set_extra_state, state_dicts.copied(layer.get_extra_state()))
     layer.set_extra_state(state)
 
 

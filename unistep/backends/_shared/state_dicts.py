@@ -11,11 +11,11 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from unistep.backends._backend import Module, OwnLoader
+from unistep.backends._interface.backend import CustomLoader, Module
 from unistep.backends._tensors import Tensor
 
 if TYPE_CHECKING:
-    from unistep.backends._layer_tree import LayerTreeBackend
+    from unistep.backends._shared.layer_tree import LayerTreeBackend
 
 _EXTRA_STATE = "_extra_state"
 # Their code reads the files of old releases, or moves shards about. A checkpoint needs neither.
@@ -50,7 +50,7 @@ def copied(state: Any) -> Any:
         return state
 
 
-class StateDictLoader(OwnLoader):
+class StateDictLoader(CustomLoader):
     def __init__(self, backend: LayerTreeBackend, layer: Module, *, is_root: bool) -> None:
         self._backend, self.layer, self._is_root = backend, layer, is_root
 
@@ -79,7 +79,7 @@ class StateDictLoader(OwnLoader):
         renamed = {self._place(value): key for key, value in state.items() if key not in registered}
         for name, key in self._keys(tensors).items():
             if key in registered:
-                undo.callback(self._backend.remember_tensor(registered[key]))
+                undo.callback(self._backend.snapshot_tensor(registered[key]))
                 place = None if key in state else self._place(registered[key])
                 key = renamed.get(place, key) if place else key
             state[key] = tensors[name]

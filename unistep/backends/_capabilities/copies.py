@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._backend import Backend, Module
+from unistep.backends._interface.backend import Backend, Capability, Module
 from unistep.backends._tensors import Array, Tensor
 
 
-class Copies:
-    """As it stands, it suits a backend with one device. Another subclasses it, as `Copies` in its part "copies"."""
+class Copier:
+    """As it stands, it suits a backend with one device. Another subclasses it, as `Copier` in its part "copies"."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -56,6 +56,8 @@ class Copies:
         return tensor
 
 
-def copies_for(backend: Backend) -> Copies:
-    kind: type[Copies] = backend.part("copies", "copy models").Copies if backend.has_part("copies") else Copies
-    return kind(backend)
+COPIES = Capability[type[Copier]]("copy models", "copies.Copier")
+
+
+def copies_for(backend: Backend) -> Copier:
+    return (backend.get(COPIES) or Copier)(backend)

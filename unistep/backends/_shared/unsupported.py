@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from unistep._utils.errors import UnsupportedError, type_name
-from unistep.backends._backend import Backend, Module
-from unistep.backends._layers import stock_name
+from unistep.backends._capabilities.layers import LAYERS, stock_name
+from unistep.backends._interface.backend import Backend, Module
 
 _AS_OPTAX = "Use unistep.backends.jax.as_optax in a step of your own"
 _KERAS_2 = "Build it with Keras 3 (`import keras`), and copy its weights over with get_weights and set_weights."
@@ -69,8 +69,8 @@ def refuse_members(holder: str, members: Iterable[tuple[str, object]]) -> None:
 
 def refuse_to_copy(backend: Backend, modules: Iterable[Module]) -> None:
     """For a step that has state. Keras copies a model by saving and loading it, which makes other variables."""
-    if "keras" in sys.modules and backend.has_part("layers"):
-        named = backend.part("layers", "describe its layers").named
+    if "keras" in sys.modules and (layers := backend.get(LAYERS)):
+        named = layers.named
         if any(stock_name(layer, "keras") for module in modules for layer in named(module).values()):
             raise UnsupportedError(
                 "Keras pickles and copies a model by making new variables, so a copy of this step would lose its "

@@ -11,14 +11,14 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
-from unistep.backends._backend import Module, normalizes
+from unistep.backends._interface.backend import Capability, Module, normalizes
 
 Link: TypeAlias = tuple[Module | None, Module | None]
 
 
-class Piece(NamedTuple):
+class TensorRole(NamedTuple):
     """A tensor's place in a neutral layer, which may be part of a framework's: one direction of an LSTM, say."""
 
     kind: str  # Layers of one kind compute the same from the same parts.
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     suffix: str = ""  # On the path of the framework's layer.
 
 
-class Facts(NamedTuple):
+class LayerInfo(NamedTuple):
     """What a layer does to the order of its features."""
 
     # "keeps" leaves the channels where they are, and "vector" gives features that are not a map.
@@ -36,6 +36,24 @@ class Facts(NamedTuple):
     outputs: int = 0
     epsilon: float | None = None  # A normalisation's.
 
+
+class LayerInspector(Protocol):
+    """Describes a framework's layers in terms that all frameworks share."""
+
+    def named(self, module: Module) -> dict[str, Module]:
+        """The module and all of its sublayers, by dotted path, parents first. The module's own path is empty."""
+
+    def piece(self, layer: Module, name: str) -> TensorRole | None:
+        """The role of the tensor with this name below a layer, or None if the layer does not know it."""
+
+    def facts(self, layer: Module) -> LayerInfo:
+        """What a layer does to the order of its features."""
+
+    def links(self, module: Module) -> Iterable[Link]:
+        """The pairs of layers of which the first is known to feed the second. None is the model's input or output."""
+
+
+LAYERS = Capability[LayerInspector]("describe its layers", "layers")
 
 _TORCH_NAMES = {
     "weight": ("kernel", "gamma", "scale", "embeddings", "embedding_table", "depthwise_kernel"),
@@ -84,11 +102,11 @@ def simple_kind(layer: Module, package: str) -> str:
     return next((kind for pattern, kind in _KINDS.items() if re.fullmatch(pattern, stock)), "")
 
 
-def simple_piece(layer: Module, name: str, package: str) -> Piece | None:
+def simple_piece(layer: Module, name: str, package: str) -> TensorRole | None:
     kind, part = simple_kind(layer, package), torch_spelling(name)
     if kind == "PReLU" and name in ("_weight", "w", "alpha"):
         part = "weight"
-    return Piece(kind, (part,)) if kind and part in (*_TORCH_NAMES, COUNTER) else None
+    return TensorRole(kind, (part,)) if kind and part in (*_TORCH_NAMES, COUNTER) else None
 
 
 def gate_parts(role: str, gates: Iterable[str]) -> tuple[str, ...]:
@@ -99,31 +117,31 @@ def attention_kind(heads: int) -> str:
     return f"attention with {heads} heads"
 
 
-def piece_as_in_torch(layer: Module, name: str, package: str) -> Piece | None:
+def piece_as_in_torch(layer: Module, name: str, package: str) -> TensorRole | None:
     stock = stock_name(layer, package)
     cell = stock.removeprefix("Simple").removesuffix("Cell")
     if cell in GATES and (found := _RECURRENT.fullmatch(name)):
         kind, side, depth, reverse = found.groups()
         suffix = (f".l{depth}" if depth not in (None, "0") else "") + (".reverse" if reverse else "")
-        return Piece(cell, gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{kind}", GATES[cell]), suffix)
+        return TensorRole(cell, gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{kind}", GATES[cell]), suffix)
     if stock.lower() == "multiheadattention" and (found := re.fullmatch(r"(in|q|k|v|out)_proj[._](weight|bias)", name)):
         roles = ("query", "key", "value") if found[1] == "in" else (_ATTENTION[found[1]],)
-        return Piece(attention_kind(layer.num_heads), tuple(f"{role}.{found[2]}" for role in roles))
+        return TensorRole(attention_kind(layer.num_heads), tuple(f"{role}.{found[2]}" for role in roles))
     return simple_piece(layer, name, package)
 
 
-def common_facts(layer: Module, package: str) -> Facts:
+def common_facts(layer: Module, package: str) -> LayerInfo:
     """For all but convolutions. A subclass may have a forward pass of its own, so it is not known."""
     if normalizes(layer):
         values = (getattr(layer, name, None) for name in ("eps", "epsilon", "_epsilon"))
         epsilon = next((value for value in values if isinstance(value, float)), None)
-        return Facts("keeps" if is_stock(layer, package) else "unknown", epsilon=epsilon)
+        return LayerInfo("keeps" if is_stock(layer, package) else "unknown", epsilon=epsilon)
     name = type(layer).__name__ if is_stock(layer, package) else ""
     if _KEEPS.fullmatch(name):
-        return Facts("keeps")
+        return LayerInfo("keeps")
     if name.startswith("Global") or (name and simple_kind(layer, package) in ("dense", "embedding")):
-        return Facts("vector")
-    return Facts("flattens" if name == "Flatten" else "unflattens" if name == "Unflatten" else "unknown")
+        return LayerInfo("vector")
+    return LayerInfo("flattens" if name == "Flatten" else "unflattens" if name == "Unflatten" else "unknown")
 
 
 def sequence_links(layers: Iterable[Module], members: Callable[[Module], list[Module] | None]) -> Iterator[Link]:

@@ -1,0 +1,1 @@
+"""What every backend implements: `Backend` for models and autodiff, and `Tensors` for memory and operations."""
