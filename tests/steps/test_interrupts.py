@@ -15,7 +15,8 @@ from tests.processes import ROOT
 from tests.steps import small
 from tests.steps.small import rows
 from unistep import TrainOneStep, UnsupportedError, WithLoss, to_numpy
-from unistep._interrupts import Uninterrupted
+from unistep._steps.state_lock import StateLock
+from unistep._utils.signals import DeferSignals, GracefulStop, raise_if_swallowed
 from unistep.optimizers import Momentum
 
 
@@ -79,11 +80,11 @@ def test_it_leaves_a_whole_step_or_none():
     assert set(itertools.takewhile(bool, map(outcome, itertools.count(0, 3)))) == {(1, 1), (2, 0)}
 
 
-def test_a_second_one_gets_through_an_insistent_block():
+def test_a_second_ctrl_c_gets_through_a_long_block():
     reached = []
 
     def block():
-        with Uninterrupted(insistent=True):
+        with DeferSignals(allow_second_ctrl_c=True):
             for number in range(3):
                 reached.append(number)
                 signal.raise_signal(signal.SIGINT)
@@ -91,6 +92,31 @@ def test_a_second_one_gets_through_an_insistent_block():
     with pytest.raises(KeyboardInterrupt):
         block()
     assert reached == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_ctrl_c_that_a_finalizer_swallows_is_raised_again():
+    class Finalized:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    with GracefulStop(trap_sigterm=False):
+        raise_if_swallowed()
+        Finalized()
+        with pytest.raises(KeyboardInterrupt):
+            raise_if_swallowed()
+    raise_if_swallowed()  # The next run starts afresh.
+
+
+def test_a_handler_that_a_callback_sets_waits_for_the_next_critical_section():
+    lock, events = StateLock(), []
+    with handling(signal.SIGUSR1, signal.SIG_IGN), lock.critical():
+        with lock.running("a callback"):
+            signal.signal(signal.SIGUSR1, lambda *_: events.append("handler"))
+        with lock.changing("a batch"):
+            signal.raise_signal(signal.SIGUSR1)
+            events.append("batch")
+    assert events == ["batch", "handler"]
 
 
 def test_a_step_runs_on_another_thread():

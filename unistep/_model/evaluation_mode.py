@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unistep._interrupts import Abortable, Uninterrupted, edge
 from unistep._model.network import Network
+from unistep._utils.signals import DeferSignals, DeferUserHandlers, signal_atomic
 
 
 class EvaluationMode:
@@ -18,9 +18,9 @@ class EvaluationMode:
 
     def __init__(self, network: Network, averaged: bool) -> None:
         self._network, self._averaged, self._lock, self._team = network, averaged, network.lock, network.team
-        self._block, self._modes = Abortable(), contextlib.ExitStack()
+        self._block, self._modes = DeferUserHandlers(), contextlib.ExitStack()
 
-    @edge
+    @signal_atomic
     def __enter__(self) -> EvaluationMode:
         self._block.__enter__()
         try:
@@ -37,7 +37,7 @@ class EvaluationMode:
             raise
         return self
 
-    @edge
+    @signal_atomic
     def __exit__(self, *_: object) -> None:
         try:
             self._modes.close()
@@ -60,7 +60,7 @@ class EvaluationMode:
             with self._aside():
                 self._team.handle_signals()
         elif self._team.is_alone and self._lock.is_wanted_for_a_save:
-            with self._aside(), Uninterrupted():
+            with self._aside(), DeferSignals():
                 self._lock.__exit__()
                 self._lock.__enter__()
 
@@ -69,10 +69,10 @@ class EvaluationMode:
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
-        with Uninterrupted():
+        with DeferSignals():
             self._modes.close()
         try:
             yield
         finally:
-            with Uninterrupted():
+            with DeferSignals():
                 self._set_modes()

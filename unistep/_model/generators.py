@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._steps.objective import Objective
 from unistep.backends._interface.backend import RandomSource
 from unistep.backends._tensors import Array
@@ -37,7 +37,7 @@ class Generators:
         return {name: state for name, (read, _) in self._sources.items() if (state := read()) is not None}
 
     def write(self, states: RandomState) -> None:
-        with Uninterrupted():
+        with DeferSignals():
             for name, (_, write) in self._sources.items():
                 if name in states:
                     write(states[name])

@@ -12,7 +12,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from unistep._interrupts import Terminable, Terminated, Uninterrupted
 from unistep._model import lending
 from unistep._model.evaluation import evaluate
 from unistep._model.events import Events
@@ -21,6 +20,7 @@ from unistep._model.generators import Generators
 from unistep._model.network import Batch
 from unistep._model.report import Report
 from unistep._model.run import Callback, Run
+from unistep._utils.signals import DeferSignals, GracefulStop, Terminated
 
 
 class Loop:
@@ -47,7 +47,7 @@ class Loop:
         """`rest` has the remaining batches of an epoch that is resumed in its middle."""
         run, progress = self._run, self._progress
         try:
-            with Uninterrupted(insistent=True), self._lock:
+            with DeferSignals(allow_second_ctrl_c=True), self._lock:
                 if progress.random is not None:
                     self._generators.write(progress.random)
                     progress.random = None
@@ -61,27 +61,27 @@ class Loop:
                 if progress.trained is not None:
                     self._end_epoch(progress.trained, test_length)
         except (KeyboardInterrupt, Terminated):
-            with Uninterrupted(insistent=True), self._lock:
+            with DeferSignals(allow_second_ctrl_c=True), self._lock:
                 self._hold_random_state()
                 if not self._team.is_breaking_away:
                     self._events.tell("on_interrupt")
             raise
         finally:
             self._hold_random_state()
-        with Uninterrupted(insistent=True), self._lock:
+        with DeferSignals(allow_second_ctrl_c=True), self._lock:
             self._events.tell("on_train_end")
 
     def _is_stopping(self) -> bool:
-        if Terminable.has_come:  # Something has swallowed the exception.
+        if GracefulStop.has_come:  # Something has swallowed the exception.
             raise Terminated
         if self._events.has_requests:
-            with Uninterrupted(insistent=True), self._lock:
+            with DeferSignals(allow_second_ctrl_c=True), self._lock:
                 self._events.grant_requests()
         return self._events.has_stopped
 
     def _train_epoch(self, batches: Iterator[Any] | None) -> None:
         run, progress, events = self._run, self._progress, self._events
-        with Uninterrupted(insistent=True), self._lock:
+        with DeferSignals(allow_second_ctrl_c=True), self._lock:
             if not progress.has_begun:
                 self._tally.reset()
                 progress.has_begun = True
@@ -95,7 +95,7 @@ class Loop:
         while True:
             given = given if given is NO_BATCH else self._team.next(batches)
             batch = None if given is NO_BATCH else read(given)
-            with Uninterrupted(insistent=True), self._lock:
+            with DeferSignals(allow_second_ctrl_c=True), self._lock:
                 with self._lock.changing("a batch"):
                     if not self._train_batch(batch):
                         break
@@ -105,7 +105,7 @@ class Loop:
                 progress.random = self._generators.read()
             if self._is_stopping():
                 return
-        with self._lock.changing("an epoch's last update"), Uninterrupted():
+        with self._lock.changing("an epoch's last update"), DeferSignals():
             self._step.flush()
             progress.trained = self._tally.figures() | {"lr": progress.lr, "nonfinite": self._tally.nonfinite}
             progress.random = self._generators.read()
@@ -124,7 +124,7 @@ class Loop:
             if not is_ready:
                 with self._lock.changing("the network's first call"):
                     lending.build(network, self._feed.label, borrowed)
-        with Uninterrupted(), self._lock:
+        with DeferSignals(), self._lock:
             progress.fingerprints.append(fingerprint(first))
             progress.random_at_pass, progress.random = progress.random or {}, self._generators.read()
         return whole(first, rest)
@@ -142,7 +142,7 @@ class Loop:
         finally:
             # A second Ctrl-C can come out of a step that has been made.
             if (last := step.last) is not before and last is not None:
-                with Uninterrupted():
+                with DeferSignals():
                     if not progress.batch:
                         self._generators.find()
                     progress.batch, progress.batches, progress.random = progress.batch + 1, progress.batches + 1, None
@@ -163,8 +163,8 @@ class Loop:
             self._hold_random_state()
             self._report.begin_pass(run.epoch + 1, test_length, evaluating=True)
             tested = evaluate(self._network, self._tally, self._test_feed, run._averaged, self._report.advance)
-        with Uninterrupted(insistent=True), self._lock:
-            with Uninterrupted():
+        with DeferSignals(allow_second_ctrl_c=True), self._lock:
+            with DeferSignals():
                 self._note_time()
                 figures = trained | {f"val_{name}": value for name, value in tested.items()}
                 figures |= {"epoch": run.epoch + 1, "seconds": progress.seconds}
@@ -181,7 +181,7 @@ class Loop:
 
     def _hold_random_state(self) -> None:
         if self._progress.random is None:
-            with Uninterrupted(), self._lock:
+            with DeferSignals(), self._lock:
                 self._progress.random = self._generators.read()
 
     def _note_time(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
-from unistep._interrupts import Abortable, Terminable, Uninterrupted
+from unistep._utils.signals import DeferUserHandlers, GracefulStop, DeferSignals
 from unistep._model import evaluation, prediction, progress, weights
 from unistep._model.destinations import Destination, require_apart
 from unistep._model.feed import Feed
@@ -125,7 +125,7 @@ class Model:
             raise UnsupportedError("This Model is training already. A callback cannot call train().")
         with team.deferring_signals("train()"), contextlib.ExitStack() as ending:
             ending.callback(setattr, self, "_trainer", None)
-            with Abortable(), lock:  # Until a resumed run is in place, there is nothing to save.
+            with DeferUserHandlers(), lock:  # Until a resumed run is in place, there is nothing to save.
                 self._trainer = threading.get_ident()
                 with team.together("train()"):
                     if not isinstance(resume, str | os.PathLike | bool | None):
@@ -157,7 +157,7 @@ class Model:
                                 test_feed.start_workers()
                     report.say(f"Resuming after {run.epoch} epochs and {run.batch} batches")
             loop = Loop(run, keyed, feed, test_feed, generators, report)
-            with Terminable() if any(savers) else contextlib.nullcontext(), ending.pop_all():
+            with GracefulStop() if any(savers) else contextlib.nullcontext(), ending.pop_all():
                 if saved is None:
                     self._start(loop, begun, keyed, generators)
                 loop.finish(rest, _longest(lengths), _longest(test_lengths))
@@ -258,7 +258,7 @@ class Model:
     def _start(self, loop: Loop, begun: Progress, callbacks: dict[str, Callback], generators: Generators) -> None:
         """If a callback refuses the new run, the last one is still there to be saved or resumed."""
         before = self._progress, self._callbacks, self._generators
-        with Uninterrupted(insistent=True), self._network.lock:
+        with DeferSignals(allow_second_ctrl_c=True), self._network.lock:
             try:
                 self._progress, self._callbacks, self._generators = begun, callbacks, generators
                 loop.begin()

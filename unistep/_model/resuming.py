@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._model import lending
 from unistep._model.feed import NO_BATCH, Feed
 from unistep._model.generators import Generators
@@ -43,7 +43,7 @@ def take_up(
         if not is_built and (batch := lending.any_batch(network, batch)) is not NO_BATCH:
             lending.build(network, feed.label, batch)
             generators.find()
-        with Uninterrupted(), generators.set_to({}):
+        with DeferSignals(), generators.set_to({}):
             if path is not None:
                 model.step.load(path)
                 model.step._last = StepReport(*progress.last) if progress.last else None

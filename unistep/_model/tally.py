@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._model.meters import Meter
 from unistep._model.network import Batch, Network, host_copy
 from unistep._model.pass_loss import PassLoss
@@ -136,7 +136,7 @@ class Tally:
             self.reset()
             yield
         finally:
-            with Uninterrupted(), self._network.lock:
+            with DeferSignals(), self._network.lock:
                 while len(self._set_aside) > depth:
                     self.load_state(self._set_aside.pop())
 

@@ -14,7 +14,7 @@ from unistep._checkpoint import across_ranks
 from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.file import Contents
 from unistep._communication.wire import TERMINATING
-from unistep._interrupts import Collective, Terminated, is_terminating
+from unistep._utils.signals import DeferAcrossRanks, Terminated, is_terminating
 from unistep._model.feed import NO_BATCH
 from unistep._steps.parallel.ranks import Ranks
 from unistep._utils.errors import CommunicationError, InvalidValueError, OtherRankError
@@ -65,7 +65,7 @@ class Team:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.comm, self.data_comm = ranks, ranks.comm, ranks.data_comm
         self.is_alone, self.leads = self.comm.size == 1, self.comm.rank == 0
-        self._block, self._depth = Collective(), 0
+        self._block, self._depth = DeferAcrossRanks(), 0
         self._signals = 0  # Those that all ranks have heard of, as bits.
         self._has_raised = self._is_interrupted = False  # A callback's KeyboardInterrupt: here, and known to all.
 
@@ -127,7 +127,7 @@ class Team:
 
     @contextlib.contextmanager
     def _deferring(self, label: str) -> Iterator[None]:
-        self._block, self._signals, self._has_raised, self._is_interrupted = Collective(), 0, False, False
+        self._block, self._signals, self._has_raised, self._is_interrupted = DeferAcrossRanks(), 0, False, False
         with self._block:
             yield
             self.roll_call(f"the end of {label}", Word())

@@ -15,7 +15,7 @@ from unistep._checkpoint.file import Stored
 from unistep._checkpoint.model import ModelTensors
 from unistep._communication.buckets import Broadcast
 from unistep._communication.wire import Wire
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._model.network import Network
 from unistep._steps.parallel.likeness import _can_be_written
 from unistep._steps.saving import LoadReport
@@ -73,7 +73,7 @@ def load(network: Network, path: Path, fit: Fit) -> LoadReport:
             _refuse_while_averaged(network)
             saved = held.enter_context(file.reading(path))
         team.ranks.check_same_file(saved)
-        with Uninterrupted(), _unfolded(_tensors_of(network)):
+        with DeferSignals(), _unfolded(_tensors_of(network)):
             with contextlib.ExitStack() as undo:
                 with team.together(_LOADING), file.well_formed():
                     aligned, lost = _used_by(network).shaped(
@@ -133,7 +133,7 @@ def restore(network: Network, arrays: Mapping[str, Any]) -> None:
         names = _used_by(network).present_names(arrays.keys() - {_EXTRA_STATES})
         former = arrays.keys() if any(old != new for old, new in names.items()) else ()
         arrays = {**arrays, **{new: arrays[old] for old, new in names.items() if new not in arrays}}
-    with Uninterrupted(), _unfolded(model):
+    with DeferSignals(), _unfolded(model):
         with contextlib.ExitStack() as undo:
             shaping.shape(model, functools.partial(_tensors_of, network), _misshapen(model, arrays), undo)
             _check_copy(model := _tensors_of(network), arrays, former)

@@ -17,7 +17,7 @@ from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.extra import as_json
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._steps import overwriting, saved_shadows, saved_window
 from unistep._utils.errors import CheckpointError, warn
 from unistep._utils.lazy_array import LazyArray
@@ -138,7 +138,7 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
             with ranks.together(LOADING), file.well_formed():
                 if original.manifest["step"] is None:
                     raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
-                held.enter_context(Uninterrupted())
+                held.enter_context(DeferSignals())
                 held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
                 step._binding.review()
                 undo.callback(_model_edits.remembered(step.optimizer))

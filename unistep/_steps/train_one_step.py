@@ -15,7 +15,7 @@ from unistep._checkpoint.carrying.fitting import Fit
 from unistep._checkpoint.file import as_path
 from unistep._checkpoint.model import ModelTensors
 from unistep._communication.communicator import Communicator
-from unistep._interrupts import Uninterrupted, is_in_a_handler
+from unistep._utils.signals import DeferSignals, is_in_a_handler
 from unistep._steps import recording, saving, updating
 from unistep._steps.binding import Binding
 from unistep._steps.ema import MovingAverage
@@ -180,7 +180,7 @@ class TrainOneStep:
         return self._passes.choice
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with Uninterrupted(insistent=True), (lock := self._lock):
+        with DeferSignals(allow_second_ctrl_c=True), (lock := self._lock):
             outer = lock.activity
             try:
                 lock.activity = "a call of the step"
@@ -204,7 +204,7 @@ class TrainOneStep:
                 (loss, aux, grads, weights, _), scale, own = ranks.differentiate(self, Call(args, kwargs), told)
                 value = self._read_loss(loss)
                 updating.settle(self)
-                with Uninterrupted():
+                with DeferSignals():
                     self._bind(weights)
                     batch = ranks.pooled(self, MicroBatch(value, grads, weights, scale, own.share, statistics, own))
                     if batch is None:
@@ -216,7 +216,7 @@ class TrainOneStep:
                     self._after_batch(batch)
             finally:
                 if owes_undo:
-                    with Uninterrupted():
+                    with DeferSignals():
                         statistics.undo()
             loss = loss if ahead else losses.last
             return (loss, aux) if objective.has_aux else loss
@@ -232,7 +232,7 @@ class TrainOneStep:
             self._ranks.stand_by(self)
             if not self._window.count:
                 return None
-            with Uninterrupted(), self._objective.unfolded():
+            with DeferSignals(), self._objective.unfolded():
                 updating.update(self)
             return self.last
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._steps.lookahead import Owed
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._tensors import Tensor
@@ -70,7 +70,7 @@ def settle(step: TrainOneStep) -> None:
     if ahead is None or (owed := ahead.owed) is None:
         step._optimizer._settle()
         return
-    with Uninterrupted():
+    with DeferSignals():
         try:
             step._optimizer._settle()
         finally:  # The alarm for a skip can raise.

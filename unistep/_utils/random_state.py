@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 
 # By the generator's name. NumPy's and Python's states stay in their own form, since a loop reads them for every batch.
 RandomState: TypeAlias = dict[str, Any]
@@ -48,7 +48,7 @@ class RandomGenerators:
 
     def write(self, states: RandomState) -> None:
         """Set the generators that `states` names. A signal cannot leave only some of them set."""
-        with Uninterrupted():
+        with DeferSignals():
             for name, (_, write) in self._sources.items():
                 if name in states:
                     write(states[name])

@@ -13,7 +13,7 @@ from unistep import _networks
 from unistep._engines.evaluate import evaluate
 from unistep._engines.queueing import Gate
 from unistep._engines.slots import Task
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
@@ -49,7 +49,7 @@ class AveragingOptimizer(Optimizer):
         return self
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
-        with Uninterrupted(insistent=True), self._planner.lock:
+        with DeferSignals(allow_second_ctrl_c=True), self._planner.lock:
             report = super().apply_gradients(grads_and_vars)
             if report.updated and self._buffers is not None:
                 self._average_buffers(None)
@@ -83,7 +83,7 @@ class AveragingOptimizer(Optimizer):
         return state | {_BUFFERS: buffers} if buffers else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with Uninterrupted(insistent=True), self._planner.lock:
+        with DeferSignals(allow_second_ctrl_c=True), self._planner.lock:
             self._refuse_while_averaged("state cannot be loaded")
             state = dict(require_keys("The state", state))
             buffers = {n: np.array(each) for n, each in require_keys(_BUFFERS, state.pop(_BUFFERS, {})).items()}
@@ -197,7 +197,7 @@ def swapped(
         @on_exit.callback
         def restore() -> None:
             if len(originals) == len(targets):
-                with Uninterrupted(), unfolded(backend, modules):
+                with DeferSignals(), unfolded(backend, modules):
                     write(originals)
                     tensors.after_write(targets)  # A constraint applied to them a second time could move them.
 

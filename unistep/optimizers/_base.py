@@ -14,7 +14,7 @@ from unistep._configurable import Configurable, checked
 from unistep._engines.placement import EngineChoice, choose_engines
 from unistep._engines.plan import Plan
 from unistep._engines.queueing import Gate
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._transform import Clip, Transform
@@ -134,7 +134,7 @@ class Optimizer(Configurable, abc.ABC):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
         """Update the weights in place from `(gradient, weight)` pairs. A None gradient leaves its weight alone."""
         grads, weights = _pairs.unzip(grads_and_vars)
-        with Uninterrupted(insistent=True):
+        with DeferSignals(allow_second_ctrl_c=True):
             return self._apply(grads, weights)
 
     def gradient(self, loss: Tensor, weights: Iterable[Tensor], grad_clip: Clip | None = None) -> Gradients:
@@ -169,13 +169,13 @@ class Optimizer(Configurable, abc.ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the run has changed, as dicts, numbers and NumPy arrays."""
-        with Uninterrupted(insistent=True), self._planner.lock:
+        with DeferSignals(allow_second_ctrl_c=True), self._planner.lock:
             self._settle()
             return _state_dict.state_dict(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a `state_dict()`, whole or not at all. State waits for a weight that has not appeared yet."""
-        with Uninterrupted(insistent=True), self._planner.lock:
+        with DeferSignals(allow_second_ctrl_c=True), self._planner.lock:
             self._settle()
             _state_dict.load_state_dict(self, state)
 
@@ -282,7 +282,7 @@ class Optimizer(Configurable, abc.ABC):
             if (update := self._unsettled) is None:
                 return
             applied, norm = update.queued.outcome()
-            with Uninterrupted():
+            with DeferSignals():
                 self._unsettled, update.report = None, UpdateReport(norm, update.lr, applied, not applied)
                 if applied:
                     update.advance()

@@ -18,7 +18,7 @@ from unistep._checkpoint.file import Contents
 from unistep._communication import buckets
 from unistep._communication.communicator import Communicator
 from unistep._communication.wire import Wire
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
@@ -77,7 +77,7 @@ class Replicas(Ranks):
         while True:
             replicas, weights = served._ranks, served._objective.weights()
             assert isinstance(replicas, Replicas)
-            with Uninterrupted():
+            with DeferSignals():
                 if weights:
                     served._bind(weights)
                 loss = served._window.losses.last
@@ -130,7 +130,7 @@ class Replicas(Ranks):
         window = step._window
         if not window.total_share:
             return
-        with Uninterrupted():
+        with DeferSignals():
             self._pool_sums(step)
             window.statistics = window.statistics or step._objective.snapshot_buffers()
             self.after_update(step)

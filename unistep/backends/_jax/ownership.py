@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from unistep._interrupts import Uninterrupted
+from unistep._utils.signals import DeferSignals
 from unistep.backends._jax.internals import held, hold, is_row_major, nnx
 from unistep.backends._tensors import Tensor
 
@@ -52,7 +52,7 @@ def replace(variables: Sequence[Any], function: Callable[..., Any], *arguments: 
     for variable, count in zip(variables, _references(variables), strict=True):
         if count != _ALONE or not is_ours(held(variable)):
             hold(variable, copied(held(variable)))
-    with Uninterrupted():  # In between, the variables have no values.
+    with DeferSignals():  # In between, the variables have no values.
         arrays, result = function(list(map(held, variables)), *arguments)
         for variable, array in zip(variables, arrays, strict=True):
             give(variable, array)

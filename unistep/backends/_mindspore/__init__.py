@@ -12,7 +12,7 @@ import mindspore
 from mindspore import nn
 
 from unistep._utils.errors import UnsupportedError
-from unistep._interrupts import handlers
+from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._blocks import SpreadLayer
 from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
 from unistep.backends._capabilities.loss_ops import LOSS_OPS
@@ -37,7 +37,7 @@ class MindSporeBackend(LayerTreeBackend):
     def __init__(self) -> None:
         # Under NumPy 2 some operations, such as Embedding, raise SystemError if they are the first to run.
         mindspore.ops.ones(2) * 2
-        handlers.overrule(mindspore.__path__)  # Its first operation and each compilation turn Ctrl-C into SIGTERM.
+        overrule_c_handlers(mindspore.__path__)  # Its first operation and each compilation turn Ctrl-C into SIGTERM.
 
     def is_module(self, thing: object) -> bool:
         return isinstance(thing, nn.Cell)

@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from unistep._interrupts import handlers
+from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._capabilities.attributes import ATTRIBUTES, AttributeReader
 from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
 from unistep.backends._capabilities.loss_ops import LOSS_OPS
@@ -34,7 +34,7 @@ class PaddleBackend(LayerTreeBackend):
     tensors = PaddleTensors()
 
     def __init__(self) -> None:
-        handlers.overrule(paddle.__path__)  # Its import takes SIGTERM from a handler that the program has set before.
+        overrule_c_handlers(paddle.__path__)  # Its import takes SIGTERM from a handler that the program has set before.
 
     def is_module(self, thing: object) -> bool:
         return isinstance(thing, paddle.nn.Layer)
