@@ -11,7 +11,7 @@ from tests import frameworks, processes, reference
 from tests.optimizers.bfloat16.definition import held_bytes, states
 from tests.steps import small
 from tests.steps.small import assert_identical
-from unistep._checkpoint import blocks
+from unistep._checkpoint import tensor_io
 from unistep.optimizers import AdamW
 
 
@@ -37,7 +37,7 @@ def types_of_state(path):
 
 @pytest.mark.long("mindspore")
 def test_it_is_saved_at_half_the_size_and_resumes_bit_for_bit(framework, engine, path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 16)  # So that state on a device is refilled in place.
+    monkeypatch.setattr(tensor_io, "BLOCK_BYTES", 16)  # So that state on a device is refilled in place.
     step, weights = make(framework, engine=engine)
     advance(step, weights, range(3))
     step.save(path)

@@ -13,8 +13,8 @@ from tests.checkpoint.test_bad_files import assert_refused, parts, signed
 from tests.model import models
 from tests.steps import small
 from unistep import InvalidValueError, TrainOneStep
-from unistep._checkpoint import file, limits
-from unistep._checkpoint.blocks import Source
+from unistep._checkpoint import codec, file
+from unistep._checkpoint.tensor_io import Source
 from unistep.callbacks import Callback, Checkpoint
 from unistep.optimizers import SGD
 
@@ -132,4 +132,4 @@ def test_brackets_in_text_are_not_nesting(value):
         inner = part.values() if isinstance(part, dict) else part
         return 0 if isinstance(part, str) else 1 + max(map(depth, inner), default=0)
 
-    assert limits.depth_of(json.dumps(value).encode()) == depth(value)
+    assert codec.depth_of(json.dumps(value).encode()) == depth(value)

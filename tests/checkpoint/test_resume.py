@@ -10,7 +10,7 @@ from tests.checkpoint import runs
 from tests.steps import small
 from tests.steps.small import assert_identical, rows
 from unistep import TrainOneStep, UnistepWarning, WithLoss
-from unistep._checkpoint import blocks
+from unistep._checkpoint import tensor_io
 from unistep.optimizers import SGD, Adafactor, Adam, AdamW, Group, Momentum, Nadam, ScheduleFreeAdamW
 from unistep.schedules import CosineAnnealingDecay, Manual, ReduceOnPlateau, StepDecay
 from unistep.transforms import GradientNoise
@@ -72,7 +72,7 @@ def test_every_kind_of_state_comes_back(autodiff, make, path):
 
 
 def test_state_on_a_device_is_refilled_in_blocks(autodiff, path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 40)
+    monkeypatch.setattr(tensor_io, "BLOCK_BYTES", 40)
     step, weights = small.mlp(autodiff, Adam(lr=0.1, engine="ops"))
     step(*reference.batch(0))
     step.save(path)
@@ -143,7 +143,7 @@ def test_a_half_weights_master_is_not_rounded(framework, path):
 
 @pytest.mark.parametrize("block_bytes", [24, 1 << 22])
 def test_every_type_and_shape_comes_back_bit_for_bit(framework, path, monkeypatch, block_bytes):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(tensor_io, "BLOCK_BYTES", block_bytes)
     kinds = [(dtype, (7, 3)) for dtype in ("float32", "float64", "complex64", *framework.half_types)]
     kinds += [("float32", ()), ("complex128", ()), ("float32", (0, 2)), ("float32", (33,)), ("float32", (1, 4, 5))]
 

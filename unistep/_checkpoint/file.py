@@ -1,7 +1,7 @@
-"""A safetensors file with a format version, a checksum and a JSON manifest.
+"""The checkpoint file: safetensors with a format version, a checksum and a JSON manifest.
 
-The safetensors package checks the header of a file to be read. It does not write ours: it needs all the tensors
-on the host at once, which for a GPU's optimizer state is several copies of the weights.
+The safetensors package validates the header when a file is read. It is not used for writing, because it needs all the
+tensors on the host at once, which for a GPU's optimizer state is several times the size of the weights.
 
 A file is written from its first byte to its last, as the mounts of object stores require, so its checksum is its last
 tensor. Version 1 had it in the header.
@@ -10,6 +10,7 @@ tensor. Version 1 had it in the header.
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import json
 import os
@@ -23,26 +24,34 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import atomic, blocks, limits
-from unistep._checkpoint.blocks import Source
+from unistep._checkpoint import codec, tensor_io
+from unistep._checkpoint.tensor_io import Source, Stored
 from unistep._utils.errors import (
     CheckpointError,
-    FileError,
     InvalidTypeError,
     InvalidValueError,
-    MissingFileError,
-    type_name,
 )
-from unistep._utils.lazy_array import LazyArray
+from unistep._utils.files import atomic_write, named_os_errors
 from unistep.backends._tensors import Array
 
 VERSION = 2
+
+# Keys of the manifest.
+MODELS = "models"  # The prefixes of the models that the step knew.
+FROZEN_LAYERS = "frozen_layers"  # The frozen layers, where the framework has a flag for each layer.
+EXTRA_STATES = "extra_states"
+
+# What comes before the name of a weight or a layer in the key of a stored tensor.
+_SECTION = re.compile(
+    r"(?:weights|buffers|optimizer|ema|averaged|extra_states|window/\w+)/|(?:ranks/\d+/)?random/layers\."
+)
 _CHECKSUM, _CHECKSUM_BYTES = "sha256", 32
 _LENGTH_BYTES = 8
+_HAS_PATH = "_has_path"
 _START = b'{"__metadata__":{"format":"unistep","version":"'
 _FIELDS = re.compile(rb'(\d{1,9})"(?:,"sha256":"([0-9a-f]{64})")?(?:,"data_bytes":"(\d{1,20})")?')
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
-_FOREIGN = {
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, as torch.save and Keras write",
     b"\x89HDF": "an HDF5 file",
     b"\x93NUMPY": "a NumPy array",
@@ -50,85 +59,9 @@ _FOREIGN = {
 }
 
 
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(f"path must be a string or a Path, not {type_name(path)}.")
-    return Path(path)
-
-
-def is_checkpoint(first_bytes: bytes) -> bool:
-    return first_bytes.startswith(_START, _LENGTH_BYTES)
-
-
-def write(path: Path, manifest: Mapping[str, Any], sources: Mapping[str, Source]) -> None:
-    # The widest types come first, so that every tensor is aligned for a reader that maps the file.
-    ordered = sorted(sources.items(), key=lambda item: -blocks.item_size(item[1].dtype))
-    header = _header(manifest, ordered)
-    with (
-        named_os_errors(f"Could not save {path}", "Any earlier file there is unchanged."),
-        atomic.replacing(path) as file,
-    ):
-        checksum = hashlib.sha256(header)
-        file.write(header)
-        for name, source in ordered:
-            left = blocks.byte_count(source.shape, source.dtype)
-            for block in source.read():
-                raw = blocks.encoded(block, source.dtype).data
-                checksum.update(raw)
-                left -= file.write(raw)
-            if left:
-                raise InvalidValueError(f"{name!r} changed its size while it was being saved.")
-        file.write(checksum.digest())
-
-
-def _header(manifest: Mapping[str, Any], sources: list[tuple[str, Source]]) -> bytes:
-    """Raises for one that could not be read again."""
-    entries, end = {}, 0
-    for name, source in [*sources, (_CHECKSUM, Source("uint8", (_CHECKSUM_BYTES,), list))]:
-        if not name.isascii() and _HALF_A_CHARACTER.search(name):
-            raise InvalidValueError(f"{name!r} cannot be saved, since its name is not valid Unicode.")
-        start, end = end, end + blocks.byte_count(source.shape, source.dtype)
-        entries[name] = {"dtype": blocks.TYPES[source.dtype][0], "shape": source.shape, "data_offsets": [start, end]}
-    metadata = {"format": "unistep", "version": str(VERSION), "data_bytes": str(end)}
-    metadata["manifest"] = json.dumps(manifest, separators=(",", ":"))
-    if limits.depth_of(metadata["manifest"].encode()) > limits.DEEPEST_MANIFEST:
-        raise limits.too_deep("The manifest", limits.DEEPEST_MANIFEST)
-    text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > limits.LONGEST_HEADER:
-        raise InvalidValueError(
-            f"The header would take {len(text):,} bytes for {len(sources):,} tensors, and can hold "
-            f"{limits.LONGEST_HEADER:,}. Shorten extra, and keep large state in arrays rather than lists."
-        )
-    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
-
-
-class Stored(NamedTuple):
-    """A tensor in an open file."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    reader: Callable[[slice | None], Array]
-
-    def read(self, rows: slice | None = None) -> Array:
-        """A range of the first axis, or all; with bfloat16 as float32."""
-        return self.reader(rows)
-
-    def deferred(self) -> LazyArray:
-        ranges = [rows for rows in blocks.row_blocks(self.shape, self.dtype) if rows is not None]
-        by_blocks = (lambda: ((rows, self.read(rows)) for rows in ranges)) if ranges else None
-        return LazyArray(self.shape, self.dtype, self.read, by_blocks)
-
-
-def _read(file: BufferedReader, offset: int, dtype: str, shape: tuple[int, ...], rows: slice | None) -> Array:
-    raw = np.empty(shape if rows is None else (rows.stop - rows.start, *shape[1:]), blocks.TYPES[dtype][1])
-    file.seek(offset + (rows.start * blocks.byte_count(shape[1:], dtype) if rows else 0))
-    if file.readinto(raw.reshape(-1).view(np.uint8).data) != raw.nbytes:
-        raise OSError("It was cut short while it was being read")
-    return blocks.decoded(raw, dtype)
-
-
 class Contents(NamedTuple):
+    """The manifest and the tensors of an open file."""
+
     manifest: dict[str, Any]
     tensors: dict[str, Stored]
     checksum: bytes = b""
@@ -138,10 +71,84 @@ class Contents(NamedTuple):
         prefix = f"{name}/"
         return {key.removeprefix(prefix): each for key, each in self.tensors.items() if key.startswith(prefix)}
 
+    def without(self, is_dropped: Callable[[str], bool]) -> Contents:
+        """Drop some weights and layers by name, with their optimizer state and all else that belongs to them."""
+        manifest = copy.deepcopy(self.manifest)
+        for table in named_tables(manifest):
+            for name in list(filter(is_dropped, table)):
+                del table[name]
+        tensors = {key: stored for key, stored in self.tensors.items() if not is_dropped(owner_of(key))}
+        return self._replace(manifest=manifest, tensors=tensors)
+
+
+def owner_of(key: str) -> str:
+    """The name of the weight or layer that a stored tensor belongs to, or an empty string."""
+    section = _SECTION.match(key)
+    return key[section.end() :] if section else ""
+
+
+def named_tables(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The parts of a manifest whose keys are names of weights or layers."""
+    step = manifest["step"]
+    tables = [manifest.get(title, {}) for title in ("weights", "buffers", "layers", FROZEN_LAYERS, EXTRA_STATES)]
+    return [*tables, step["names"], step["optimizer"]["weights"]] if step else tables
+
+
+def of_rank(name: str, rank: int) -> str:
+    """The key of a tensor that each rank saves for itself. Rank 0 has the same key as a single process."""
+    return f"ranks/{rank}/{name}" if rank else name
+
+
+def is_checkpoint(first_bytes: bytes) -> bool:
+    return first_bytes.startswith(_START, _LENGTH_BYTES)
+
+
+def write(path: Path, manifest: Mapping[str, Any], sources: Mapping[str, Source]) -> None:
+    # The widest types come first, so that every tensor is aligned for a reader that maps the file.
+    ordered = sorted(sources.items(), key=lambda item: -tensor_io.item_size(item[1].dtype))
+    header = _header(manifest, ordered)
+    with (
+        named_os_errors(f"Could not save {path}", "Any earlier file there is unchanged."),
+        atomic_write(path) as file,
+    ):
+        checksum = hashlib.sha256(header)
+        file.write(header)
+        for name, source in ordered:
+            left = tensor_io.byte_count(source.shape, source.dtype)
+            for block in source.read():
+                raw = tensor_io.encoded(block, source.dtype).data
+                checksum.update(raw)
+                left -= file.write(raw)
+            if left:
+                raise InvalidValueError(f"{name!r} changed its size while it was being saved.")
+        file.write(checksum.digest())
+
+
+def _header(manifest: Mapping[str, Any], sources: list[tuple[str, Source]]) -> bytes:
+    """Refuses to make a header that `reading` would refuse."""
+    entries, end = {}, 0
+    for name, source in [*sources, (_CHECKSUM, Source("uint8", (_CHECKSUM_BYTES,), list))]:
+        if not name.isascii() and _SURROGATE.search(name):
+            raise InvalidValueError(f"{name!r} cannot be saved, since its name is not valid Unicode.")
+        start, end = end, end + tensor_io.byte_count(source.shape, source.dtype)
+        entries[name] = {"dtype": tensor_io.TYPES[source.dtype][0], "shape": source.shape, "data_offsets": [start, end]}
+    metadata = {"format": "unistep", "version": str(VERSION), "data_bytes": str(end)}
+    metadata["manifest"] = json.dumps(manifest, separators=(",", ":"))
+    if codec.depth_of(metadata["manifest"].encode()) > codec.DEEPEST_MANIFEST:
+        raise codec.too_deep("The manifest", codec.DEEPEST_MANIFEST)
+    text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > codec.LONGEST_HEADER:
+        raise InvalidValueError(
+            f"The header would take {len(text):,} bytes for {len(sources):,} tensors, and can hold "
+            f"{codec.LONGEST_HEADER:,}. Shorten extra, and keep large state in arrays rather than lists."
+        )
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[Contents]:
-    """Yields what a file holds, once every byte of it has been checked. A `CheckpointError` gains its path."""
+    """Yields what a file holds, once every byte of it has been checked. A `CheckpointError` gains the path."""
     try:
         with named_os_errors(f"Could not load {path}"):
             contents = None
@@ -152,8 +159,9 @@ def reading(path: Path) -> Iterator[Contents]:
                     if (contents := _contents(path, file)) is not None:
                         yield contents
     except CheckpointError as error:
-        if "nothing was changed" not in str(error):  # One from another rank may have its path already.
+        if not vars(error).get(_HAS_PATH):  # An error from another rank may have it already.
             error.args = (f"Could not load {path}, and nothing was changed. {error}",)
+            vars(error)[_HAS_PATH] = True
         raise
 
 
@@ -162,7 +170,7 @@ def _contents(path: Path, file: BufferedReader) -> Contents | None:
     from safetensors import SafetensorError, safe_open
 
     offset, in_header = _check_start(file)
-    names = {code: name for name, (code, _) in blocks.TYPES.items()}
+    names = {code: name for name, (code, _) in tensor_io.TYPES.items()}
     try:
         with safe_open(path, "numpy") as parsed:
             manifest = parsed.metadata()["manifest"].encode()
@@ -172,9 +180,9 @@ def _contents(path: Path, file: BufferedReader) -> Contents | None:
         raise CheckpointError(f"Its header is damaged or has been altered ({error}).") from None
     if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
         return None
-    if limits.depth_of(manifest) > limits.DEEPEST_MANIFEST:
+    if codec.depth_of(manifest) > codec.DEEPEST_MANIFEST:
         raise CheckpointError(
-            f"Its header is damaged or has been altered: it is nested more than {limits.DEEPEST_MANIFEST} deep."
+            f"Its header is damaged or has been altered: it is nested more than {codec.DEEPEST_MANIFEST} deep."
         )
     checksum, recorded = _checksum(file, in_header)
     if checksum != recorded:
@@ -182,20 +190,28 @@ def _contents(path: Path, file: BufferedReader) -> Contents | None:
     tensors = {}
     for name, (dtype, shape) in described.items():  # safetensors allows no gaps between them.
         tensors[name] = Stored(dtype, shape, partial(_read, file, offset, dtype, shape))
-        offset += blocks.byte_count(shape, dtype)
+        offset += tensor_io.byte_count(shape, dtype)
     tensors.pop(_CHECKSUM, None)
     with well_formed():
         return Contents(dict(json.loads(manifest)), tensors, checksum)
 
 
+def _read(file: BufferedReader, offset: int, dtype: str, shape: tuple[int, ...], rows: slice | None) -> Array:
+    raw = np.empty(shape if rows is None else (rows.stop - rows.start, *shape[1:]), tensor_io.TYPES[dtype][1])
+    file.seek(offset + (rows.start * tensor_io.byte_count(shape[1:], dtype) if rows else 0))
+    if file.readinto(raw.reshape(-1).view(np.uint8).data) != raw.nbytes:
+        raise OSError("It was cut short while it was being read")
+    return tensor_io.decoded(raw, dtype)
+
+
 def _check_start(file: BufferedReader) -> tuple[int, bytes | None]:
-    """Judge a file by its first bytes and its size. Gives the offset of the tensors, and version 1's checksum."""
+    """Check a file's first bytes and its size. Returns the offset of the tensors, and version 1's checksum."""
     size, first = os.fstat(file.fileno()).st_size, file.read(256)
     length, text = int.from_bytes(first[:_LENGTH_BYTES], "little"), first[_LENGTH_BYTES:]
     if size < 256 and _START.startswith(text[: len(_START)]):
         raise CheckpointError(f"It has only {size} bytes: it is truncated, or is not a unistep checkpoint.")
     if not text.startswith(_START):
-        kinds = [kind for magic, kind in _FOREIGN.items() if first.startswith(magic)]
+        kinds = [kind for magic, kind in _OTHER_FORMATS.items() if first.startswith(magic)]
         kind = "a safetensors file that unistep did not write" if text[:2] == b'{"' else kinds[0] if kinds else ""
         raise CheckpointError(f"It is not a unistep checkpoint{f', but {kind}' if kind else ''}.")
     fields = _FIELDS.match(text, len(_START))
@@ -205,10 +221,10 @@ def _check_start(file: BufferedReader) -> tuple[int, bytes | None]:
         )
     if not (fields and fields[3]) or (fields[1] == b"1") != bool(fields[2]):
         raise CheckpointError("Its header is damaged or has been altered.")
-    if length > limits.LONGEST_HEADER:
+    if length > codec.LONGEST_HEADER:
         raise CheckpointError(
             f"Its header is damaged or has been altered: it claims to be {length:,} bytes long, and the limit is "
-            f"{limits.LONGEST_HEADER:,}."
+            f"{codec.LONGEST_HEADER:,}."
         )
     expected = _LENGTH_BYTES + length + int(fields[3])
     if size != expected:
@@ -218,7 +234,7 @@ def _check_start(file: BufferedReader) -> tuple[int, bytes | None]:
 
 
 def _checksum(file: BufferedReader, in_header: bytes | None) -> tuple[bytes, bytes]:
-    """The one that the file's bytes give, and the one that it records."""
+    """The checksum of the file's bytes, and the checksum that the file records."""
     checksum, end = hashlib.sha256(), os.fstat(file.fileno()).st_size - (0 if in_header else _CHECKSUM_BYTES)
     file.seek(0)
     if in_header:
@@ -230,7 +246,7 @@ def _checksum(file: BufferedReader, in_header: bytes | None) -> tuple[bytes, byt
 
 @contextlib.contextmanager
 def well_formed() -> Iterator[None]:
-    """A context for reading a manifest. Another program may have written it, checksum and all."""
+    """Report errors in using a manifest as a `CheckpointError`. A valid checksum does not prove that we wrote it."""
     try:
         yield
     except CheckpointError:
@@ -239,15 +255,3 @@ def well_formed() -> Iterator[None]:
         raise CheckpointError(str(error)) from None
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"Its manifest is malformed ({error!r}).") from error
-
-
-@contextlib.contextmanager
-def named_os_errors(what: str, advice: str = "") -> Iterator[None]:
-    try:
-        yield
-    except FileError:
-        raise
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        message = f"{what}: {error.strerror or error}. {advice}".rstrip()
-        raise (kind(error.errno, message) if error.errno else kind(message)) from error

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from unistep import _networks
-from unistep._checkpoint import blocks, structure, transfer
-from unistep._checkpoint.blocks import Source
-from unistep._checkpoint.file import Contents
+from unistep._checkpoint import structure, tensor_io
+from unistep._checkpoint.file import FROZEN_LAYERS, MODELS, Contents
+from unistep._checkpoint.tensor_io import Source
 from unistep._utils.errors import CheckpointError, InvalidValueError, some
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._registered import with_layouts
 from unistep.backends._tensors import Tensor
 
-MODELS = "models"  # In a manifest, the prefixes of the models that the step knew.
-FROZEN_LAYERS = "frozen_layers"  # In a manifest, the layers that have a flag of their own and are frozen.
-TRAINED, OTHER = "model#", "other#"  # With a number, the prefixes of models that only a function holds.
+# With a number, the prefixes of the models that only the loss function refers to: trained ones, and the others.
+TRAINED, OTHER = "model#", "other#"
 _UNBUILT = "The model has not made its weights yet. Call it once on a batch first."
 _PERHAPS_UNBUILT = "It is for another model, or this one has yet to make them. If so, call it once on a batch first."
 
@@ -39,11 +39,11 @@ class ModelTensors(NamedTuple):
         others: Iterable[WeightInfo] = (),
         reached: Mapping[str, Module] | None = None,
     ) -> ModelTensors:
-        """`others` are weights that train, and `reached` models that the loss uses, which `net` may not hold."""
+        """`net` need not hold the trained weights in `others`, or the models in `reached` that the loss uses."""
         reached = {p: m for p, m in (reached or {}).items() if not p.startswith(OTHER) or _can_be_saved(backend, m)}
         modules, identity = _networks.modules_of(backend, net) | reached, backend.tensors.identity
         weights = {identity(info.weight): info for info in _networks.all_weights(backend, net, reached)}
-        # Text is extra state.
+        # A tensor of strings is saved as extra state.
         weights = {
             key: i for key, i in weights.items() if i.trainable or backend.tensors.describe(i.weight).dtype != "string"
         }
@@ -90,13 +90,13 @@ class ModelTensors(NamedTuple):
 
     def sources(self) -> dict[str, Source]:
         return {
-            f"{section}/{name}": transfer.source(self.backend.tensors, name, info.weight)
+            f"{section}/{name}": tensor_io.source(self.backend.tensors, name, info.weight)
             for section, infos in self.sections.items()
             for name, info in infos.items()
         }
 
     def check(self, contents: Contents) -> None:
-        """Raise unless `fill` can take all of a file's model, and leave nothing of this one as it was."""
+        """Raise unless the file has exactly this model's tensors, and `fill` can write each of them."""
         tensors = self.backend.tensors
         for section, infos in self.sections.items():
             stored = contents.section(section)
@@ -111,7 +111,9 @@ class ModelTensors(NamedTuple):
                 raise CheckpointError(f"It is for another model: among its {section}, {', and '.join(sides)}.")
             for name, info in infos.items():
                 described = tensors.describe(info.weight)
-                transfer.check_fit(name, stored[name], described, contents.manifest[section].get(name, {}).get("dtype"))
+                tensor_io.check_fit(
+                    name, stored[name], described, contents.manifest[section].get(name, {}).get("dtype")
+                )
                 if problem := described.defect or tensors.why_not_writable(info.weight, described):
                     raise CheckpointError(f"{name!r} {problem}.")
 
@@ -119,7 +121,7 @@ class ModelTensors(NamedTuple):
         for section, infos in self.sections.items():
             for name, info in infos.items():
                 if only is None or name in only:
-                    transfer.fill(self.backend.tensors, info.weight, contents.tensors[f"{section}/{name}"])
+                    tensor_io.fill(self.backend.tensors, info.weight, contents.tensors[f"{section}/{name}"])
         self.after_write()
 
     def after_write(self) -> None:
@@ -136,12 +138,44 @@ class ModelTensors(NamedTuple):
         return {"dtype": dtype, "trainable": info.trainable, "layout": layout}
 
 
+def restore_frozen(model: ModelTensors, manifest: Mapping[str, Any], undo: contextlib.ExitStack) -> bool:
+    """Freeze and unfreeze the weights as in a file, with the reverse pushed on `undo`. Returns whether any changed."""
+    backend, saved, layers = model.backend, manifest["weights"], manifest.get(FROZEN_LAYERS)
+    differs = False
+    for prefix, module in model.modules.items():
+        own = {backend.tensors.identity(info.weight) for info in backend.weights(module)}
+        infos = {name: info for name, info in model.weights.items() if backend.tensors.identity(info.weight) in own}
+        before = [(info.weight, info.trainable) for info in infos.values()], backend.frozen_layers(module)
+        flags = [(info.weight, bool(saved[name]["trainable"])) for name, info in infos.items()]
+        frozen = (
+            None
+            if layers is None
+            else {f"{n}.".removeprefix(prefix)[:-1] for n in layers if f"{n}.".startswith(prefix)}
+        )
+        is_alike = frozen in (None, set(before[1])) and all(a[1] == b[1] for a, b in zip(flags, before[0], strict=True))
+        if not is_alike:
+            differs = True
+            undo.callback(backend.set_trainable, module, *before)
+            backend.set_trainable(module, flags, frozen)
+    return differs
+
+
+def frozen_otherwise(model: ModelTensors, manifest: Mapping[str, Any]) -> list[str]:
+    """The weights that still differ from the file's, since their flag is read-only, as a `tf.Variable`'s is."""
+    saved = manifest["weights"]
+    return [
+        f"{'freezing' if info.trainable else 'thawing'} of {name}"
+        for name, info in model.weights.items()
+        if name in saved and saved[name]["trainable"] != info.trainable
+    ]
+
+
 def _can_be_saved(backend: Backend, module: Module) -> bool:
-    """A teacher that is quantized, say, or spread over ranks, must not cost the run its checkpoint."""
+    """An untrained model that a file cannot hold, such as a quantized or sharded teacher, is left out."""
     tensors = backend.tensors
     for tensor in (*(info.weight for info in backend.weights(module)), *backend.buffers(module).values()):
         info = tensors.describe(tensor)
-        is_plain = transfer.as_stored(info)[0] in blocks.TYPES and not (info.sparse or info.defect)
+        is_plain = tensor_io.as_stored(info)[0] in tensor_io.TYPES and not (info.sparse or info.defect)
         if not is_plain or tensors.why_not_writable(tensor, info) or tensors.shard(tensor) is not None:
             return False
     return True

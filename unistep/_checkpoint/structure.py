@@ -1,19 +1,21 @@
-"""A model as neutral layers, which are the same in every framework. A checkpoint records them."""
+"""Describes a model's layers in terms that are the same in every framework. A checkpoint records them."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole, stock_name, torch_spelling
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
+from unistep.backends._interface.layout import Layout
 from unistep.backends._registered import BridgedModule, bridged, registration
 
 
-class Order(NamedTuple):
-    """How some features came from a feature map. With one channel, or no map at all, there is only one order."""
+class FeatureOrder(NamedTuple):
+    """The order of features that come from a flattened feature map. With one channel, or no map, there is only one."""
 
     channels: int = 1  # 0 if the model shows only where a map would have them.
     last: bool = False
@@ -21,21 +23,65 @@ class Order(NamedTuple):
 
 @dataclasses.dataclass
 class Layer:
-    kind: str = ""  # Empty for the user's own.
-    parts: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Each tensor's, by its name.
-    unknown: list[str] = dataclasses.field(default_factory=list)  # The tensors of whose layout nothing says.
-    registered: list[str] = dataclasses.field(default_factory=list)  # Those for which the user has said.
+    """One layer. A part is a tensor's role in it, such as "weight", or one gate of an RNN's stacked matrix."""
+
+    kind: str = ""  # Empty for a custom layer.
+    parts: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # By the name of each tensor.
+    unknown: list[str] = dataclasses.field(default_factory=list)  # The tensors whose layout is unknown.
+    registered: list[str] = dataclasses.field(default_factory=list)  # Those whose layout the user declared.
     epsilon: float | None = None
     convolution: tuple[int, int, bool] | None = None  # Its channels in and out, and whether they come last.
-    input: Order | None = None  # None if the model does not show it.
-    output: Order | None = None
-    is_keras: bool = False  # Then its tensors lie alike on every framework that Keras runs on.
+    input: FeatureOrder | None = None  # None if the model does not show it.
+    output: FeatureOrder | None = None
+    is_keras: bool = False  # If so, its layouts are the same on every framework that Keras runs on.
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Layer:
         layer = cls(**{field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data})
-        layer.input, layer.output = (side and Order(*side) for side in (layer.input, layer.output))
+        layer.input, layer.output = (side and FeatureOrder(*side) for side in (layer.input, layer.output))
         return layer
+
+
+@dataclasses.dataclass
+class ModelSpec:
+    """A model's layers and the layouts of its tensors, as read from a manifest."""
+
+    backend: str
+    layers: dict[str, Layer]
+    layouts: dict[str, Layout]  # Of every tensor, as it is stored.
+
+    @classmethod
+    def of(cls, manifest: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> ModelSpec:
+        layouts = {}
+        for name, described in (manifest["weights"] | manifest["buffers"]).items():
+            is_complex, layout = described["dtype"].startswith("complex"), described["layout"] or {}
+            own = Layout.of(shapes[name][: -1 if is_complex else None], layout.get("axes"), layout.get("shape"))
+            axes = (*own.axes, len(own.axes))
+            layouts[name] = Layout(shapes[name], axes, (*own.shape, 2)) if is_complex else own
+        layers = {path: Layer.from_json(layer) for path, layer in manifest["layers"].items()}
+        return cls(manifest["backend"], layers, layouts)
+
+    @functools.cached_property
+    def convolutions(self) -> list[tuple[int, int, bool]]:
+        return [layer.convolution for layer in self.layers.values() if layer.convolution]
+
+    @property
+    def channel_orders(self) -> set[bool]:
+        return {last for _, _, last in self.convolutions}
+
+    def owner(self, name: str) -> str:
+        """The path of the layer that holds a tensor."""
+        return self._owners[name]
+
+    @functools.cached_property
+    def _owners(self) -> dict[str, str]:
+        return {name: path for path, layer in self.layers.items() for name in layer.parts}
+
+    def without(self, names: Iterable[str]) -> dict[str, Layer]:
+        """The layers that have something left once these tensors are taken out."""
+        gone = set(names)
+        left = {path: {n: p for n, p in layer.parts.items() if n not in gone} for path, layer in self.layers.items()}
+        return {path: dataclasses.replace(self.layers[path], parts=parts) for path, parts in left.items() if parts}
 
 
 def describe(
@@ -52,7 +98,7 @@ def describe(
     infos = list(infos)
     is_alone = is_whole and not any(info.name.startswith(prefix) for prefix in modules if prefix for info in infos)
     links = [link for module in modules.values() for link in part.links(module)]
-    graph = _Graph(part, links, owners.values(), is_alone) if part else None
+    graph = _LayerGraph(part, links, owners.values(), is_alone) if part else None
     layers: dict[str, Layer] = {}
     places = {path: place for place, path in enumerate(owners)}
     ranks: dict[str, int] = {}
@@ -85,7 +131,7 @@ def describe(
             if facts.action == "convolves":
                 layer.convolution = int(facts.inputs), int(facts.outputs), facts.channels_last
             if piece.suffix.startswith(".l"):  # The upper layers of an RNN read the one below.
-                layer.input = Order()
+                layer.input = FeatureOrder()
     return {key: layers[key] for key in sorted(layers, key=ranks.__getitem__)}
 
 
@@ -121,11 +167,11 @@ def _claims(part: Any, owners: Mapping[str, Module], name: str) -> Iterator[tupl
 _END, _UNSEEN = LayerInfo("vector"), LayerInfo()
 
 
-class _Graph:
+class _LayerGraph:
     """Follows the links between layers, to find the features that are a flattened map."""
 
     def __init__(self, part: Any, links: Iterable[Link], layers: Iterable[Module], is_alone: bool) -> None:
-        """Unless it `is_alone`, there are several networks, and one's input may be another's output."""
+        """`is_alone` is False if there are several networks, so that one's input may be another's output."""
         self.facts, self._is_alone = part.facts, is_alone
         self._moves_channels = any(each.action == "flattens" and each.channels_last for each in map(self.facts, layers))
         self._before: dict[int, list[Module]] = defaultdict(list)
@@ -134,24 +180,24 @@ class _Graph:
             self._before[id(second)].append(first)
             self._after[id(first)].append(second)
 
-    def orders(self, layer: Module) -> tuple[Order | None, Order | None]:
-        unseen = Order(0, True) if self._moves_channels else None
+    def orders(self, layer: Module) -> tuple[FeatureOrder | None, FeatureOrder | None]:
+        unseen = FeatureOrder(0, True) if self._moves_channels else None
         return self._order(layer, self._before, "flattens") or unseen, self._order(layer, self._after, "unflattens")
 
-    def _order(self, layer: Module, neighbours: Mapping[int, list[Module]], change: str) -> Order | None:
+    def _order(self, layer: Module, neighbours: Mapping[int, list[Module]], change: str) -> FeatureOrder | None:
         layer, reshaping = self._next(layer, neighbours)
         if reshaping.action != change:
             # The other reshaping may join some axes of a map, as where its rows become a sequence.
             is_plain = self._is_alone if reshaping is _END else reshaping.action not in ("unknown", "unflattens")
-            return Order() if is_plain else None
+            return FeatureOrder() if is_plain else None
         _, beyond = self._next(layer, neighbours)
         if beyond.action == "convolves":
             channels = beyond.outputs if change == "flattens" else beyond.inputs
-            return Order(int(channels), beyond.channels_last or reshaping.channels_last)
+            return FeatureOrder(int(channels), beyond.channels_last or reshaping.channels_last)
         if beyond is _END:  # The data may be images, which come in the framework's own order.
-            return Order(reshaping.inputs, reshaping.inputs > 1) if reshaping.inputs else None
+            return FeatureOrder(reshaping.inputs, reshaping.inputs > 1) if reshaping.inputs else None
         # A dense layer can act on each point of a map, or be broadcast over one.
-        return Order() if beyond.action == "vector" and reshaping.inputs < 2 else None
+        return FeatureOrder() if beyond.action == "vector" and reshaping.inputs < 2 else None
 
     def _next(self, layer: Module, neighbours: Mapping[int, list[Module]]) -> tuple[Module, LayerInfo]:
         """The nearest layer that does more than keep the order. One that is used twice has no one neighbour."""

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unistep._checkpoint import blocks, file
-from unistep._checkpoint.file import Contents, Stored
+from unistep._checkpoint import file, tensor_io
+from unistep._checkpoint.file import Contents
+from unistep._checkpoint.tensor_io import Stored
 from unistep._cli.output import Outcome, table
 from unistep._recording import log
 from unistep._recording.measure import as_real
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> Outcome:
 def _describe(contents: Contents) -> dict[str, Any]:
     manifest, sizes = contents.manifest, collections.Counter[str]()
     for name, stored in contents.tensors.items():
-        sizes[name.partition("/")[0]] += blocks.byte_count(stored.shape, stored.dtype)
+        sizes[name.partition("/")[0]] += tensor_io.byte_count(stored.shape, stored.dtype)
     states = manifest["step"]["optimizer"]["weights"] if manifest["step"] else {}
     stored_weights, stored_buffers = contents.section("weights"), contents.section("buffers")
     weights = [

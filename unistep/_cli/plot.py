@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unistep._checkpoint import atomic
 from unistep._recording.findings import Comparison
+from unistep._utils import files
 from unistep._utils.display import add_legend, write_on
 from unistep._utils.errors import FileError, InvalidValueError, UnsupportedError
 
@@ -33,7 +33,7 @@ def check(path: Path, logs: Sequence[Path]) -> None:
 def save(result: Comparison, path: Path) -> None:
     figure = draw(result)
     try:
-        with atomic.replacing(path) as file:
+        with files.atomic_write(path) as file:
             figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
     except OSError as error:
         raise FileError(f"Could not write {path}: {error.strerror or error}.") from error

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from unistep import TrainOneStep, WithLoss
-from unistep._checkpoint import atomic
+from unistep._utils import files
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import Tensor
@@ -28,7 +28,7 @@ def main(name: str, report: str) -> None:
     except Exception as error:
         traceback.print_exc()
         result = {"problem": f"{type(error).__name__}: {error}"}
-    with atomic.replacing(Path(report)) as file:
+    with files.atomic_write(Path(report)) as file:
         file.write(json.dumps(result).encode())
 
 

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 from unistep._communication.communicator import Communicator
 from unistep._communication.single import Single
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._blocks import SpreadLayer
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._tensors import Tensor
 
 _Value = TypeVar("_Value")

@@ -15,8 +15,8 @@ import numpy as np
 
 from unistep._communication import messages
 from unistep._communication.job import JOB
-from unistep._utils.signals import Terminated
 from unistep._utils.errors import CommunicationError, OtherRankError, UnistepError
+from unistep._utils.signals import Terminated
 from unistep.backends._tensors import ITEM_SIZE, Array
 from unistep.backends._transport import Buffer, Transport, padded
 

@@ -6,7 +6,7 @@ import errno
 import os
 from pathlib import Path
 
-from unistep._checkpoint.file import named_os_errors
+from unistep._utils.files import named_os_errors
 
 
 def with_folder(path: Path) -> None:

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unistep._utils.signals import DeferSignals
 from unistep._steps.objective import Objective
+from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.backend import RandomSource
 from unistep.backends._tensors import Array
 

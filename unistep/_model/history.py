@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from unistep._checkpoint import codec
-from unistep._checkpoint.file import as_path
 from unistep._utils.display import add_legend, new_figure, write_on
 from unistep._utils.errors import InvalidValueError, printable
+from unistep._utils.files import as_path
 
 _NOT_PLOTTED = ("epoch", "nonfinite", "seconds")
 

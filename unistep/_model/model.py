@@ -9,9 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from unistep._checkpoint.carrying.fitting import Fit
-from unistep._checkpoint.file import as_path
-from unistep._utils.signals import DeferUserHandlers, GracefulStop, DeferSignals
+from unistep._checkpoint.convert.converter import Converter
 from unistep._model import evaluation, prediction, progress, weights
 from unistep._model.destinations import Destination, require_apart
 from unistep._model.feed import Feed
@@ -37,6 +35,8 @@ from unistep._utils.errors import (
     type_name,
     warn,
 )
+from unistep._utils.files import as_path
+from unistep._utils.signals import DeferSignals, DeferUserHandlers, GracefulStop
 from unistep.optimizers._base import Optimizer
 
 
@@ -229,7 +229,7 @@ class Model:
         if checks.flag("in_order", in_order) and match not in (None, "order"):
             raise InvalidValueError(f"in_order=True means match='order', and match is {match!r}. Pass one of them.")
         usual = "order" if in_order else "name"
-        fit = Fit(usual if match is None else match, mapping, skip=checks.flag("skip", skip))
+        fit = Converter(usual if match is None else match, mapping, skip=checks.flag("skip", skip))
         with self._between_calls("load_weights()", "be loaded"):
             return weights.load(self._network, as_path(file_path), fit)
 

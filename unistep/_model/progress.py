@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import across_ranks, codec, file
+from unistep._checkpoint import codec, file, tensor_io
 from unistep._communication.wire import digest
 from unistep._model.generators import Generators, RandomState
 from unistep._model.history import History
@@ -105,7 +105,7 @@ def read(step: TrainOneStep, team: Team, path: Path) -> Saved:
         counts, callbacks = run.get("ranks", [1, 1]), dict(codec.decode(run["callbacks"], tensors, contents.tensors))
         own = contents.tensors
         if counts == _counts(team) and not team.leads:
-            own = contents.section(across_ranks.of_rank("", team.comm.rank).removesuffix("/"))
+            own = contents.section(file.of_rank("", team.comm.rank).removesuffix("/"))
             run = json.loads(own[_RECORD].read().tobytes())
             callbacks = {key: callbacks[key] for key in run["alike"]} | codec.decode(run["callbacks"], tensors, own)
         progress = _decoded(run["progress"], contents.tensors, own)
@@ -124,7 +124,7 @@ def _encoded(progress: Progress, with_history: bool) -> tuple[dict[str, Any], di
     return codec.encode(fields, "The run"), arrays
 
 
-def _decoded(encoded: Any, of_rank_0: Mapping[str, file.Stored], own: Mapping[str, file.Stored]) -> Progress:
+def _decoded(encoded: Any, of_rank_0: Mapping[str, tensor_io.Stored], own: Mapping[str, tensor_io.Stored]) -> Progress:
     fields = codec.decode(encoded)
     if "history" in fields:  # Format version 1 had both among the fields.
         return Progress(**fields | {"history": History(fields["history"])})

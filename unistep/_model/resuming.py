@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unistep._utils.signals import DeferSignals
 from unistep._model import lending
 from unistep._model.feed import NO_BATCH, Feed
 from unistep._model.generators import Generators
@@ -15,6 +14,7 @@ from unistep._model.replay import replay
 from unistep._model.run import Callback
 from unistep._steps.updating import StepReport
 from unistep._utils.errors import warn
+from unistep._utils.signals import DeferSignals
 
 if TYPE_CHECKING:
     from unistep._model.model import Model

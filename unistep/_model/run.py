@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from unistep import _networks
-from unistep._checkpoint.file import as_path
 from unistep._model.destinations import Destination
 from unistep._model.history import History
 from unistep._utils.errors import InvalidTypeError, type_name
+from unistep._utils.files import as_path
 from unistep.schedules import Schedule
 
 if TYPE_CHECKING:

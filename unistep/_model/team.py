@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import across_ranks
-from unistep._checkpoint.blocks import Source
+from unistep._checkpoint import distributed
 from unistep._checkpoint.file import Contents
+from unistep._checkpoint.tensor_io import Source
 from unistep._communication.wire import TERMINATING
-from unistep._utils.signals import DeferAcrossRanks, Terminated, is_terminating
 from unistep._model.feed import NO_BATCH
 from unistep._steps.parallel.ranks import Ranks
 from unistep._utils.errors import CommunicationError, InvalidValueError, OtherRankError
+from unistep._utils.signals import DeferAcrossRanks, Terminated, is_terminating
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._tensors import Tensor
 
@@ -55,10 +55,10 @@ class Readers(Ranks):
         sources: Mapping[str, Source],
         own: Callable[[], Mapping[str, Source]],
     ) -> None:
-        across_ranks.write(self.comm._wire, path, manifest, sources, own)
+        distributed.write(self.comm._wire, path, manifest, sources, own)
 
     def check_same_file(self, contents: Contents) -> None:
-        across_ranks.check_same(self.comm._wire, contents)
+        distributed.check_same(self.comm._wire, contents)
 
 
 class Team:

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from unistep import _networks
-from unistep._checkpoint import extra_states, file, shaping, transfer
-from unistep._checkpoint.carrying.fitting import Fit
-from unistep._checkpoint.file import Stored
+from unistep._checkpoint import extra_states, file, tensor_io
+from unistep._checkpoint.convert.converter import Converter
 from unistep._checkpoint.model import ModelTensors
+from unistep._checkpoint.tensor_io import Stored
 from unistep._communication.buckets import Broadcast
 from unistep._communication.wire import Wire
-from unistep._utils.signals import DeferSignals
 from unistep._model.network import Network
 from unistep._steps.parallel.likeness import _can_be_written
 from unistep._steps.saving import LoadReport
 from unistep._steps.used_models import UsedModels
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
+from unistep._utils.signals import DeferSignals
 from unistep.backends._folding import unfolded
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._saved import Saved
@@ -66,7 +66,7 @@ def save(network: Network, path: Path, averaged: bool) -> None:
         network.team.ranks.write(path, manifest, model.sources() | of_states, dict)
 
 
-def load(network: Network, path: Path, fit: Fit) -> LoadReport:
+def load(network: Network, path: Path, fit: Converter) -> LoadReport:
     team = network.team
     with contextlib.ExitStack() as held:
         with team.together(_LOADING):
@@ -85,7 +85,7 @@ def load(network: Network, path: Path, fit: Fit) -> LoadReport:
                 undo.pop_all()
             model.fill(contents)
             _forget_old_weights(network, model)
-            shaping.replay(model, functools.partial(model.fill, contents))
+            extra_states.run_load_hooks(model, functools.partial(model.fill, contents))
     if lost:
         warn(f"Not carried over from {path}: {some(lost)}.")
     if differences:
@@ -122,7 +122,7 @@ def copy(network: Network, averaged: bool) -> dict[str, Any]:
     """On the host, where a copy takes none of a device's memory. Rank 0's is whole, so it suits any rank count."""
     model, collected = _tensors_of(network), network.team.ranks.collected
     with network.averaged(averaged), _unfolded(model):
-        arrays = {name: transfer.to_host(network.backend.tensors, each) for name, each in model.named().items()}
+        arrays = {name: tensor_io.to_host(network.backend.tensors, each) for name, each in model.named().items()}
     return collected(arrays) | {_EXTRA_STATES: collected(extra_states.encoded(model))}
 
 
@@ -135,15 +135,15 @@ def restore(network: Network, arrays: Mapping[str, Any]) -> None:
         arrays = {**arrays, **{new: arrays[old] for old, new in names.items() if new not in arrays}}
     with DeferSignals(), _unfolded(model):
         with contextlib.ExitStack() as undo:
-            shaping.shape(model, functools.partial(_tensors_of, network), _misshapen(model, arrays), undo)
+            extra_states.restore_form(model, functools.partial(_tensors_of, network), _misshapen(model, arrays), undo)
             _check_copy(model := _tensors_of(network), arrays, former)
             undo.pop_all()
         _fill(model, arrays, model.named())
         _forget_old_weights(network, model)
-        shaping.replay(model, functools.partial(_fill, model, arrays))
+        extra_states.run_load_hooks(model, functools.partial(_fill, model, arrays))
 
 
-def _misshapen(model: ModelTensors, arrays: Mapping[str, Any]) -> shaping.Saved:
+def _misshapen(model: ModelTensors, arrays: Mapping[str, Any]) -> extra_states.SavedModel:
     """A copy's extra states, and its buffers that have had another shape since."""
     infos = {name: model.backend.tensors.describe(each.weight) for name, each in model.buffers.items()}
     stored = {
@@ -151,7 +151,7 @@ def _misshapen(model: ModelTensors, arrays: Mapping[str, Any]) -> shaping.Saved:
         for name, info in infos.items()
         if (array := arrays.get(name)) is not None and array.shape != info.shape and array.dtype.kind != "c"
     }
-    return shaping.Saved(stored, arrays.get(_EXTRA_STATES, {}), {})
+    return extra_states.SavedModel(stored, arrays.get(_EXTRA_STATES, {}), {})
 
 
 def _check_copy(model: ModelTensors, arrays: Mapping[str, Any], former: Collection[str]) -> None:
@@ -177,7 +177,7 @@ def _fill(model: ModelTensors, arrays: Mapping[str, Any], names: Collection[str]
                 target, array = shard.local, array[(*shard.block, ...)].copy()
             if (info := tensors.describe(target)).size:
                 with tensors.evaluating(info.device):  # The model may have been cast since.
-                    tensors.assign(target, tensors.cast(transfer.from_host(tensors, array, info), info.dtype))
+                    tensors.assign(target, tensors.cast(tensor_io.from_host(tensors, array, info), info.dtype))
     model.after_write()
 
 

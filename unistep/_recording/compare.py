@@ -10,7 +10,6 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from unistep._checkpoint.file import as_path
 from unistep._recording import hints, noise
 from unistep._recording.entries import Step
 from unistep._recording.findings import Comparison, Difference, Finding, StepComparison
@@ -20,6 +19,7 @@ from unistep._recording.log import Reader
 from unistep._recording.pairing import Pairing
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, some
+from unistep._utils.files import as_path
 
 _ENDINGS = {
     "cut off": "was cut off, or is still being written,",

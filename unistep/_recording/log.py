@@ -17,8 +17,8 @@ from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from unistep._checkpoint.codec import depth_of
 from unistep._checkpoint.file import is_checkpoint
-from unistep._checkpoint.limits import depth_of
 from unistep._recording.entries import Step, decoded_step, encoded
 from unistep._utils.errors import FileError, InvalidValueError, MissingFileError
 

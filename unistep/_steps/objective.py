@@ -17,18 +17,18 @@ from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.trees import map_leaves
 from unistep.backends import _loss_reading, _registry
+from unistep.backends._folding import unfolded
 from unistep.backends._interface.backend import (
     EMPTY_SNAPSHOT,
     Backend,
+    BufferSnapshot,
     Caster,
     Gradients,
     LazyMapping,
     Module,
     Problem,
-    BufferSnapshot,
     WeightInfo,
 )
-from unistep.backends._folding import unfolded
 from unistep.backends._loss_terms import Reading
 from unistep.backends._tensors import ITEM_SIZE, Tensor
 

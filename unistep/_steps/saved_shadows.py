@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from unistep._checkpoint import transfer
-from unistep._checkpoint.blocks import Source
+from unistep._checkpoint import tensor_io
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
+from unistep._checkpoint.tensor_io import Source
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._shadows import Shadows, widened
 
@@ -15,7 +15,7 @@ from unistep.optimizers._shadows import Shadows, widened
 def sources(section: str, model: ModelTensors, shadows: Shadows, identities: Container[int]) -> dict[str, Source]:
     tensors = model.backend.tensors
     return {
-        f"{section}/{name}": transfer.source(tensors, name, shadows[tensor])
+        f"{section}/{name}": tensor_io.source(tensors, name, shadows[tensor])
         for name, tensor in model.named().items()
         if tensors.identity(tensor) in identities
     }
@@ -25,7 +25,7 @@ def check(section: str, model: ModelTensors, contents: Contents) -> None:
     named = model.named()
     for name, stored in contents.section(section).items():
         wanted = widened(model.backend.tensors.describe(named[name]))
-        transfer.check_fit(f"{section}/{name}", stored, wanted)
+        tensor_io.check_fit(f"{section}/{name}", stored, wanted)
 
 
 def restore(
@@ -37,5 +37,5 @@ def restore(
     shadows.keep_only(set(map(model.backend.tensors.identity, weights.values())))
     shadows.follow(list(weights.values()))
     for name, weight in weights.items():
-        transfer.fill(model.backend.tensors, shadows[weight], stored[name])
+        tensor_io.fill(model.backend.tensors, shadows[weight], stored[name])
     return list(weights.values())

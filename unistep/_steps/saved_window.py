@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from unistep._checkpoint import transfer
-from unistep._checkpoint.blocks import Source
-from unistep._checkpoint.file import Contents, Stored
+from unistep._checkpoint import tensor_io
+from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
+from unistep._checkpoint.tensor_io import Source, Stored
 from unistep._steps import saved_shadows
 from unistep._steps.losses import Losses
 from unistep._steps.weighing.weight import BatchWeight
@@ -55,11 +55,11 @@ def sources(window: Window, model: ModelTensors) -> dict[str, Source]:
         if (total := sums.sparse.get(tensors.identity(info.weight))) is not None:
             rows, values = tensors.rows(total)
             found[f"{_ROWS}/{name}"] = Source.of(tensors.to_numpy(rows).astype(np.int64))
-            found[f"{_VALUES}/{name}"] = transfer.source(tensors, name, values)
+            found[f"{_VALUES}/{name}"] = tensor_io.source(tensors, name, values)
     # They are what the model goes back to if a later micro-batch spoils the window.
     for name, value in (window.statistics.values if window.statistics else {}).items():
         if name in named and tuple(value.shape) == tuple(named[name].shape):
-            found[f"{_STATISTICS}/{name}"] = transfer.source(tensors, name, value)
+            found[f"{_STATISTICS}/{name}"] = tensor_io.source(tensors, name, value)
     return found
 
 
@@ -82,13 +82,13 @@ def check(window: Window, model: ModelTensors, contents: Contents) -> None:
     _weight(saved)
     saved_shadows.check(_SUMS, model, contents)
     for name, stored in contents.section(_STATISTICS).items():
-        transfer.check_fit(name, _as_type_of(stored, info := tensors.describe(named[name])), info)
+        tensor_io.check_fit(name, _as_type_of(stored, info := tensors.describe(named[name])), info)
     for name, stored in contents.section(_ROWS).items():
         info, rows = widened(tensors.describe(model.weights[name].weight)), stored.read()
         if not (stored.dtype == "int64" and rows.ndim == 1 and ((rows >= 0) & (rows < info.shape[0])).all()):
             raise CheckpointError(f"The sparse gradient of {name!r} names rows that its weight lacks.")
         wanted = info._replace(shape=(len(rows), *info.shape[1:]))
-        transfer.check_fit(name, contents.tensors[f"{_VALUES}/{name}"], wanted)
+        tensor_io.check_fit(name, contents.tensors[f"{_VALUES}/{name}"], wanted)
 
 
 def restore(window: Window, model: ModelTensors, contents: Contents, remember: Callable[[], BufferSnapshot]) -> None:
@@ -107,7 +107,7 @@ def restore(window: Window, model: ModelTensors, contents: Contents, remember: C
         weight = model.weights[name].weight
         info = widened(tensors.describe(weight))
         with tensors.evaluating(info.device):
-            values = transfer.as_tensor(tensors, contents.tensors[f"{_VALUES}/{name}"].read(), info)
+            values = tensor_io.as_tensor(tensors, contents.tensors[f"{_VALUES}/{name}"].read(), info)
             part = tensors.from_numpy(stored.read(), info.device), values
             window.sums.sparse[tensors.identity(weight)] = tensors.from_rows([part], info.shape)
     if window.total_share:
@@ -115,7 +115,7 @@ def restore(window: Window, model: ModelTensors, contents: Contents, remember: C
         for name in named.keys() & (statistics.keys() | dict(remember().values.items()).keys()):
             section = _STATISTICS if name in statistics else "weights" if name in model.weights else "buffers"
             stored = _as_type_of(contents.tensors[f"{section}/{name}"], tensors.describe(named[name]))
-            transfer.fill(tensors, named[name], stored)
+            tensor_io.fill(tensors, named[name], stored)
         window.statistics = remember()
 
 

@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import extra_states, file, freezing, random_state, reached, shaping
-from unistep._checkpoint.across_ranks import LOADING, SAVING
-from unistep._checkpoint.blocks import Source
-from unistep._checkpoint.carrying.fitting import Fit
-from unistep._checkpoint.extra import as_json
+from unistep._checkpoint import alignment, extra_states, file
+from unistep._checkpoint import generators as random_state
+from unistep._checkpoint import model as freezing
+from unistep._checkpoint.codec import as_json
+from unistep._checkpoint.convert.converter import Converter
+from unistep._checkpoint.distributed import LOADING, SAVING
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
-from unistep._utils.signals import DeferSignals
+from unistep._checkpoint.tensor_io import Source
 from unistep._steps import overwriting, saved_shadows, saved_window
 from unistep._utils.errors import CheckpointError, warn
 from unistep._utils.lazy_array import LazyArray
+from unistep._utils.signals import DeferSignals
 from unistep.backends._folding import unfolded
 from unistep.backends._tensors import Array
 from unistep.optimizers import _model_edits, _state_dict
@@ -126,7 +128,7 @@ def _restore_averages(step: TrainOneStep, model: ModelTensors, contents: Content
         saved_shadows.restore("ema", model, step._ema.shadows, contents, of_weights)
 
 
-def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) -> LoadReport:
+def load(step: TrainOneStep, path: Path, fit: Converter, restores_random_state: bool) -> LoadReport:
     objective, ranks, used = step._objective, step._ranks, step._objective.used
     used.review()
     with contextlib.ExitStack() as held:
@@ -152,7 +154,7 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
                 _check(step, model, contents, saved)
                 if contents is original:
                     dropped += _freeze_as_saved(step, model, contents, undo)
-                    saved = reached.with_optimizer_names(saved, names)
+                    saved = alignment.with_optimizer_names(saved, names)
                 loss_scale = step._loss_scale.restored(saved["loss_scale"], predates_a_cast=bool(saved.get(_WAS_CAST)))
                 optimizer = _with_tensors(saved["optimizer"], contents)
                 dropped += ["loss_scale"] if saved["loss_scale"] and not loss_scale.is_dynamic else []
@@ -169,7 +171,7 @@ def load(step: TrainOneStep, path: Path, fit: Fit, restores_random_state: bool) 
         model.fill(contents)
         _restore_averages(step, model, contents)
         step._loss_scale, step._last = loss_scale, None
-        shaping.replay(model, functools.partial(model.fill, contents))
+        extra_states.run_load_hooks(model, functools.partial(model.fill, contents))
         ranks.after_load(step)
     if dropped:
         shown = ", ".join(dropped[:8]) + (f" and {len(dropped) - 8} more" if dropped[8:] else "")
@@ -190,10 +192,10 @@ def _freeze_as_saved(
     step: TrainOneStep, model: ModelTensors, contents: Contents, undo: contextlib.ExitStack
 ) -> list[str]:
     """Gives what could not be frozen or thawed, and decides which weights train: `train_weights` says for itself."""
-    if not freezing.restore(model, contents.manifest, undo):
+    if not freezing.restore_frozen(model, contents.manifest, undo):
         return []
     step._binding.review_optimizer()
-    return [] if step._objective._given else freezing.not_carried(step._model_tensors(), contents.manifest)
+    return [] if step._objective._given else freezing.frozen_otherwise(step._model_tensors(), contents.manifest)
 
 
 def _with_tensors(state: Mapping[str, Any], contents: Contents) -> dict[str, Any]:

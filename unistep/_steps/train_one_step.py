@@ -10,12 +10,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, SupportsIndex
 
-from unistep._checkpoint.across_ranks import LOADING, SAVING
-from unistep._checkpoint.carrying.fitting import Fit
-from unistep._checkpoint.file import as_path
+from unistep._checkpoint.convert.converter import Converter
+from unistep._checkpoint.distributed import LOADING, SAVING
 from unistep._checkpoint.model import ModelTensors
 from unistep._communication.communicator import Communicator
-from unistep._utils.signals import DeferSignals, is_in_a_handler
 from unistep._steps import recording, saving, updating
 from unistep._steps.binding import Binding
 from unistep._steps.ema import MovingAverage
@@ -33,6 +31,8 @@ from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch, Window
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
+from unistep._utils.files import as_path
+from unistep._utils.signals import DeferSignals, is_in_a_handler
 from unistep.backends._shared import unsupported
 from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
@@ -289,7 +289,7 @@ class TrainOneStep:
         """
         with self._between_calls("be loaded"):
             with self._ranks.together(LOADING):
-                checked = as_path(path), Fit(match, mapping), checks.flag("random_state", random_state)
+                checked = as_path(path), Converter(match, mapping), checks.flag("random_state", random_state)
             return saving.load(self, *checked)
 
     def _told_weight(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchWeight | None:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from unistep._utils.signals import DeferSignals
 from unistep._steps.lookahead import Owed
+from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._tensors import Tensor
 from unistep.optimizers._averaging import AveragingOptimizer

@@ -14,7 +14,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from unistep import _networks
-from unistep._checkpoint import extra_states, former, reached, shaping
+from unistep._checkpoint import alignment, extra_states, migration
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
 from unistep._communication.wire import digest
@@ -86,19 +86,21 @@ class UsedModels:
             self._backend, self._function, self._given, self.trained | (self.others if with_others else {})
         )
 
-    def aligned(self, contents: Contents, *, with_others: bool = True) -> reached.Aligned:
+    def aligned(self, contents: Contents, *, with_others: bool = True) -> alignment.Aligned:
         """A file, and the tensors that it is for. It may tell of a model that only a call's arguments would show."""
         known = _networks.modules_of(self._backend, self._function) | self.trained
-        if holders := reached.live_holders(contents, self._backend, known, self._strays(self._outlines.values())):
+        if holders := alignment.live_holders(contents, self._backend, known, self._strays(self._outlines.values())):
             self._find(self._arguments, holders)
         model = self.model_tensors(with_others=with_others)
-        if former.is_needed(contents, model) and (found := former.aligned(contents, model, self._former_views(model))):
+        if migration.is_needed(contents, model) and (
+            found := migration.aligned(contents, model, self._former_views(model))
+        ):
             return found
-        return reached.aligned(contents, model, self._narrower_views)
+        return alignment.aligned(contents, model, self._narrower_views)
 
     def shaped(
         self, contents: Contents, undo: contextlib.ExitStack, *, by_name: bool, with_others: bool = True
-    ) -> tuple[reached.Aligned, list[str]]:
+    ) -> tuple[alignment.Aligned, list[str]]:
         """As `aligned`, once the models have the file's extra state and form. Gives the state that was not carried."""
         found = self.aligned(contents, with_others=with_others)
 
@@ -108,11 +110,11 @@ class UsedModels:
             found = self.aligned(contents, with_others=with_others)
             return found.model
 
-        saved, done = shaping.Saved.in_file(found.contents), set()
+        saved, done = extra_states.SavedModel.in_file(found.contents), set()
         if by_name and contents.manifest["backend"] == self._backend.name:
-            done = shaping.shape(found.model, look_up, saved, undo)
+            done = extra_states.restore_form(found.model, look_up, saved, undo)
         elif by_name and (
-            done := extra_states.restore(found.model, saved.states, saved.apart, undo, only_portable=True)
+            done := extra_states.restore(found.model, saved.states, saved.arrays, undo, only_portable=True)
         ):
             look_up()
         return found, extra_states.not_carried(found.model, saved.states, done)
@@ -120,11 +122,11 @@ class UsedModels:
     def present_names(self, saved: Collection[str]) -> dict[str, str]:
         """Today's names for those that unistep 0.1 gave the tensors."""
         model = self.model_tensors()
-        return former.present_names(saved, model, self._former_views(model))
+        return migration.present_names(saved, model, self._former_views(model))
 
-    def _former_views(self, model: ModelTensors) -> Iterator[former.View]:
+    def _former_views(self, model: ModelTensors) -> Iterator[migration.View]:
         """It knew no model through a function, but `named_weights` may have given such a model's names."""
-        backend, identity = former.without_libraries(model), self._backend.tensors.identity
+        backend, identity = migration.without_libraries(model), self._backend.tensors.identity
         held = ModelTensors.of(backend, self._function, self._given).named()
         known = {name: identity(tensor) for name, tensor in held.items()}
         yield known

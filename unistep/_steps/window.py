@@ -10,7 +10,7 @@ from unistep._steps.sums import GradientSums
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._interface.backend import Backend, Gradients, LazyMapping, BufferSnapshot, WeightInfo
+from unistep.backends._interface.backend import Backend, BufferSnapshot, Gradients, LazyMapping, WeightInfo
 from unistep.backends._tensors import Tensor
 
 

@@ -18,10 +18,9 @@ from unistep._utils.errors import (
     type_name,
     warn,
 )
-from unistep.backends import _entry_points
-from unistep.backends import _libraries
-from unistep.backends._shared import unsupported
+from unistep.backends import _entry_points, _libraries
 from unistep.backends._interface.backend import Backend
+from unistep.backends._shared import unsupported
 
 
 class _BuiltIn(NamedTuple):

@@ -9,13 +9,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from unistep._checkpoint import atomic
-from unistep._checkpoint.file import as_path, is_checkpoint, named_os_errors
+from unistep._checkpoint.file import is_checkpoint
 from unistep._model.destinations import Destination
 from unistep._model.run import Callback, Run
 from unistep._recording.log import is_log
-from unistep._utils import checks
+from unistep._utils import checks, files
 from unistep._utils.errors import InvalidValueError, printable
+from unistep._utils.files import as_path, named_os_errors
 from unistep.callbacks._monitor import Monitor
 
 
@@ -142,7 +142,7 @@ class CSVLog(Callback):
         self._write_anew(run)
 
     def _write_anew(self, run: Run) -> None:
-        with named_os_errors(f"Could not write {self._path}"), atomic.replacing(self._path) as file:
+        with named_os_errors(f"Could not write {self._path}"), files.atomic_write(self._path) as file:
             self._size: int = file.write(self._lines([{n: _heading(n) for n in self._names}, *run.history.rows]))
 
     def _lines(self, rows: Iterable[Mapping[str, Any]]) -> bytes:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from unistep._checkpoint.file import as_path
 from unistep._utils.display import add_legend, new_figure
 from unistep._utils.errors import FileError
+from unistep._utils.files import as_path
 from unistep.inverse._terms import TOTAL
 
 

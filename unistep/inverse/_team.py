@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from unistep._communication.communicator import Communicator, check_communicator
 from unistep._communication.wire import digest, ranks_text
-from unistep._utils.signals import SIGINT, in_place_of_default
 from unistep._utils.errors import InvalidValueError
+from unistep._utils.signals import SIGINT, in_place_of_default
 from unistep.backends._tensors import Array
 
 _LABEL = "minimize()"

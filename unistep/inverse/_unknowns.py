@@ -11,12 +11,12 @@ import numpy as np
 from unistep import _networks
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
-from unistep.backends._capabilities import attributes
 from unistep.backends import _registry
 from unistep.backends._aliases import prefixed
-from unistep.backends._interface.backend import Backend, Module, WeightInfo
-from unistep.backends._constraints import has_constraint
+from unistep.backends._capabilities import attributes
 from unistep.backends._capabilities.copies import copies_for
+from unistep.backends._constraints import has_constraint
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._tensors import PART_TYPE, Array, Tensor
 
 _TYPES = ("float32", "float64", "complex64", "complex128")

@@ -13,13 +13,13 @@ from unistep import _networks
 from unistep._engines.evaluate import evaluate
 from unistep._engines.queueing import Gate
 from unistep._engines.slots import Task
-from unistep._utils.signals import DeferSignals
 from unistep._tracing.program import Program, trace
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._interface.backend import Backend, Module
+from unistep._utils.signals import DeferSignals
 from unistep.backends._folding import unfolded
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._tensors import Tensor
 from unistep.optimizers import _model_edits
 from unistep.optimizers._base import Optimizer

@@ -14,12 +14,12 @@ from unistep._configurable import Configurable, checked
 from unistep._engines.placement import EngineChoice, choose_engines
 from unistep._engines.plan import Plan
 from unistep._engines.queueing import Gate
-from unistep._utils.signals import DeferSignals
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._transform import Clip, Transform
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, TracingError, type_name
+from unistep._utils.signals import DeferSignals
 from unistep.backends._capabilities import attributes
 from unistep.backends._interface.backend import Backend, Gradients, WeightInfo
 from unistep.backends._tensors import Tensor

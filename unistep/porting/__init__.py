@@ -1,6 +1,6 @@
 """Tools for moving a model and its training from one framework to another."""
 
-from unistep._checkpoint.carrying.mapping import FeatureMap
+from unistep._checkpoint.convert.feature_maps import FeatureMap
 from unistep._recording.compare import compare
 from unistep._recording.findings import Comparison, Difference, StepComparison
 from unistep.backends._registered import register_layout

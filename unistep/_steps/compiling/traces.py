@@ -13,7 +13,15 @@ from unistep._steps.compiling.reading import Reading
 from unistep._steps.inputs import as_tensors
 from unistep._steps.objective import Differentiated, Objective
 from unistep._utils import trees
-from unistep.backends._interface.compilers import CompilerError, GraphCompiler, Job, NotBuiltError, Outcome, Program, Shape
+from unistep.backends._interface.compilers import (
+    CompilerError,
+    GraphCompiler,
+    Job,
+    NotBuiltError,
+    Outcome,
+    Program,
+    Shape,
+)
 from unistep.backends._loss_reading import reader_class
 from unistep.backends._tensors import Tensor
 

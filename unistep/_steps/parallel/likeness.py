@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unistep._checkpoint import blocks
+from unistep._checkpoint import tensor_io
 from unistep._checkpoint.model import ModelTensors
 from unistep._communication.buckets import Broadcast, goes_directly
 from unistep._communication.wire import Wire, digest
@@ -116,7 +116,7 @@ class Likeness:
 
 
 def _can_be_written(model: ModelTensors, tensor: Tensor, info: TensorInfo) -> bool:
-    is_numeric = (info.dtype in blocks.TYPES or info.dtype in PART_TYPE) and not (info.sparse or info.defect)
+    is_numeric = (info.dtype in tensor_io.TYPES or info.dtype in PART_TYPE) and not (info.sparse or info.defect)
     tensors = model.backend.tensors
     return is_numeric and not tensors.why_not_writable(tensor, info) and tensors.shard(tensor) is None
 

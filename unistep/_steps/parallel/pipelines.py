@@ -12,10 +12,10 @@ from operator import is_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from unistep._checkpoint import across_ranks, divided
-from unistep._checkpoint.blocks import Source
+from unistep._checkpoint import distributed
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
+from unistep._checkpoint.tensor_io import Source
 from unistep._communication.buckets import Broadcast
 from unistep._communication.communicator import Communicator
 from unistep._communication.division import Division, held_by
@@ -72,13 +72,13 @@ class Divided(Ranks):
         sources: Mapping[str, Source],
         own: Callable[[], Mapping[str, Source]],
     ) -> None:
-        divided.write(self.comm._wire, self.division, path, manifest, sources, own)
+        distributed.write_divided(self.comm._wire, self.division, path, manifest, sources, own)
 
     def check_same_file(self, contents: Contents) -> None:
-        across_ranks.check_same(self.comm._wire, contents)
+        distributed.check_same(self.comm._wire, contents)
 
     def own_part(self, contents: Contents) -> Contents:
-        return divided.own_part(self.division, contents)
+        return distributed.own_part(self.division, contents)
 
 
 class Pipeline(Divided):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from unistep._checkpoint import file
-from unistep._checkpoint.blocks import Source
 from unistep._checkpoint.model import ModelTensors
+from unistep._checkpoint.tensor_io import Source
 from unistep._communication.communicator import Communicator
 from unistep._communication.single import Single
 from unistep._steps.objective import Differentiated

@@ -12,13 +12,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from unistep._checkpoint import across_ranks
-from unistep._checkpoint.blocks import Source
+from unistep._checkpoint import distributed
 from unistep._checkpoint.file import Contents
+from unistep._checkpoint.tensor_io import Source
 from unistep._communication import buckets
 from unistep._communication.communicator import Communicator
 from unistep._communication.wire import Wire
-from unistep._utils.signals import DeferSignals
 from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
@@ -26,6 +25,7 @@ from unistep._steps.parallel.roll_call import ASKING, FLUSHING, TRAINING, WEIGHI
 from unistep._steps.weighing.weight import NO_WEIGHT
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import CommunicationError, UnsupportedError
+from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.backend import EMPTY_SNAPSHOT, Backend, Gradients
 from unistep.backends._tensors import Tensor
 
@@ -143,10 +143,10 @@ class Replicas(Ranks):
         sources: Mapping[str, Source],
         own: Callable[[], Mapping[str, Source]],
     ) -> None:
-        across_ranks.write(self._wire, path, manifest, sources, own)
+        distributed.write(self._wire, path, manifest, sources, own)
 
     def check_same_file(self, contents: Contents) -> None:
-        across_ranks.check_same(self._wire, contents)
+        distributed.check_same(self._wire, contents)
 
     def after_load(self, step: TrainOneStep) -> None:
         step._window.own_share /= self._wire.size

@@ -20,7 +20,7 @@ from unistep._steps.weighing.weigher import Call
 from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._interface.backend import Gradients, BufferSnapshot
+from unistep.backends._interface.backend import BufferSnapshot, Gradients
 from unistep.backends._tensors import Tensor
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import jax
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._shared import unsupported
 from unistep.backends._aliases import with_aliases
 from unistep.backends._interface.backend import (
     Backend,
+    BufferSnapshot,
     Caster,
     ExtraState,
     Gradients,
@@ -20,7 +20,6 @@ from unistep.backends._interface.backend import (
     Module,
     Problem,
     RandomSource,
-    BufferSnapshot,
     WeightInfo,
     normalizes,
 )
@@ -29,6 +28,7 @@ from unistep.backends._jax.compiling import JaxCompiler
 from unistep.backends._jax.internals import held, hold, is_frozen, nnx
 from unistep.backends._jax.layouts import layout_of
 from unistep.backends._jax.tensors import JaxTensors
+from unistep.backends._shared import unsupported
 from unistep.backends._tensors import Tensor
 
 

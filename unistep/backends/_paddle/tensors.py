@@ -16,8 +16,8 @@ import paddle
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends import _scanning
-from unistep.backends._capabilities.attributes import NOT_A_LEAF
 from unistep.backends._bitwise import Bitwise
+from unistep.backends._capabilities.attributes import NOT_A_LEAF
 from unistep.backends._memory import watch_storage, why_read_only, within_storage
 from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 

@@ -16,12 +16,12 @@ from tensorlayerx import nn
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._aliases import merged, prefixed, with_aliases
 from unistep.backends._interface.backend import (
+    BufferSnapshot,
     Caster,
     ExtraState,
     LazyMapping,
     Module,
     RandomSource,
-    BufferSnapshot,
     WeightInfo,
     normalizes,
 )

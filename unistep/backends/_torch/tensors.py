@@ -14,9 +14,9 @@ import torch
 
 from unistep._utils.errors import InvalidValueError
 from unistep.backends import _scanning
-from unistep.backends._capabilities.attributes import NOT_A_LEAF
 from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket
+from unistep.backends._capabilities.attributes import NOT_A_LEAF
 from unistep.backends._kernels import Accelerator
 from unistep.backends._memory import watch_storage, why_read_only, within_storage
 from unistep.backends._packing import Packer

@@ -13,8 +13,8 @@ from unistep._steps.with_loss import WEIGHT_PENALTIES
 from unistep._utils import checks
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._interface.backend import Module
 from unistep.backends._blocks import SpreadLayer
+from unistep.backends._interface.backend import Module
 from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 from unistep.parallel._layers import seeds, solver

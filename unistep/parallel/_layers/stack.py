@@ -13,8 +13,8 @@ from unistep._communication.wire import digest, ranks_text
 from unistep._utils import trees
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError
 from unistep.backends import _registry
-from unistep.backends._interface.backend import Backend, Gradients, Module
 from unistep.backends._blocks import Block
+from unistep.backends._interface.backend import Backend, Gradients, Module
 from unistep.backends._tensors import Tensor, TensorInfo
 from unistep.parallel._layers import arguments, building, seeds
 from unistep.parallel._layers.grid import Grid

@@ -10,8 +10,8 @@ import numpy as np
 
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._bridging import Pullback
+from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._tensors import PART_TYPE, Tensor
 from unistep.porting._bridge import memory
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
-from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._bridging import Pullback
+from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._tensors import ITEM_SIZE, Tensor, TensorInfo
 from unistep.porting._bridge import by_hand, memory
 from unistep.porting._bridge.sides import owner, require_eager, side

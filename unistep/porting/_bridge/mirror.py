@@ -13,8 +13,8 @@ from typing import Any
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._capabilities import attributes
-from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._constraints import has_constraint
+from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._registered import TWIN_PREFIX, BridgedModule, with_layouts
 from unistep.backends._tensors import Tensor
 from unistep.porting._bridge import memory, sides

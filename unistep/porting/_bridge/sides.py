@@ -11,8 +11,8 @@ import numpy as np
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, UnsupportedError, type_name
 from unistep.backends import _registry
-from unistep.backends._interface.backend import Backend
 from unistep.backends._bridging import Pullback
+from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import Array, Tensor
 
 

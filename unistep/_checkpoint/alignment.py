@@ -1,6 +1,7 @@
-"""Lines a file up with a step where the two do not know the same models.
+"""Aligns a file with a step when the two do not know the same models.
 
-A step may have come by a model only through its function, which a file of another program need not have done.
+A step can find a model through its loss function: in a closure, a global or an argument. The program that wrote the
+file may have found other ones, or none.
 """
 
 from __future__ import annotations
@@ -8,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from unistep._checkpoint import divided, transfer
-from unistep._checkpoint.file import Contents
-from unistep._checkpoint.model import MODELS, OTHER, ModelTensors
+from unistep._checkpoint import tensor_io
+from unistep._checkpoint.file import MODELS, Contents
+from unistep._checkpoint.model import OTHER, ModelTensors
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._wrapping import _all_objects
 
@@ -26,12 +27,12 @@ class Aligned(NamedTuple):
 
 
 def aligned(contents: Contents, model: ModelTensors, narrower: Callable[[], Iterable[ModelTensors]]) -> Aligned:
-    """`narrower` gives the step's tensors as they are named when fewer of its models are known."""
-    theirs, ours = _others(_outline_of_file(contents)), _others(_outline_of_model(model))
+    """`narrower` yields the step's tensors under the names that they have when fewer of its models are known."""
+    theirs, ours = _others(_shapes_in_file(contents)), _others(_shapes_in_model(model))
     unmatched = tuple(prefix for prefix in theirs | ours if theirs.get(prefix) != ours.get(prefix))
-    spare = [name for name in _outline_of_file(contents) if name.startswith(unmatched)]
+    spare = [name for name in _shapes_in_file(contents) if name.startswith(unmatched)]
     if any(prefix in theirs for prefix in unmatched):
-        contents = divided.without(contents, lambda name: name.startswith(unmatched))
+        contents = contents.without(lambda name: name.startswith(unmatched))
     view = model.without(unmatched)
     renamed = None if _names(contents) == view.named().keys() else _saved_view(contents, view, narrower)
     view, identity = renamed or view, model.backend.tensors.identity
@@ -40,10 +41,10 @@ def aligned(contents: Contents, model: ModelTensors, narrower: Callable[[], Iter
     return Aligned(contents, view, renamed is not None, lacking, [name for name in spare if name not in lacking])
 
 
-def live_holders(contents: Contents, backend: Backend, known: Iterable[str], strays: set[int]) -> list[Module]:
-    """The models that the saved run had and that hold these weights, such as one that comes only as an argument."""
+def live_holders(contents: Contents, backend: Backend, known: Iterable[str], unowned: set[int]) -> list[Module]:
+    """Search the process for saved models that hold the `unowned` weights, such as one passed only as an argument."""
     prefixes = [prefix for prefix in contents.manifest.get(MODELS, ()) if not prefix.startswith(OTHER)]
-    if not (strays and set(prefixes).difference(known)):
+    if not (unowned and set(prefixes).difference(known)):
         return []
     saved, holders = _names(contents), []
     for module in _live_modules(backend):
@@ -51,7 +52,7 @@ def live_holders(contents: Contents, backend: Backend, known: Iterable[str], str
             weights, buffers = backend.weights(module), backend.buffers(module)
         except Exception:  # It may be half made, or no model of this program's.
             continue
-        if any(backend.tensors.identity(info.weight) in strays for info in weights):
+        if any(backend.tensors.identity(info.weight) in unowned for info in weights):
             names = [*(info.name for info in weights), *buffers]
             holders += [module] if any(all(p + name in saved for name in names) for p in prefixes) else []
     return holders
@@ -81,7 +82,7 @@ def _saved_view(
 
 
 def _live_modules(backend: Backend) -> list[Module]:
-    """Only instances of a framework's classes are asked, for a proxy or a lazy module would act on any question."""
+    """Only instances of a framework's classes are inspected, since touching a proxy or a lazy module runs its code."""
     objects = _all_objects()
     kinds = {id(kind): kind for kind in map(type, objects)}.values()
     wanted = {id(kind) for kind in kinds if any(base.__name__ in _BASES for base in kind.__mro__)}
@@ -89,22 +90,22 @@ def _live_modules(backend: Backend) -> list[Module]:
 
 
 def _names(contents: Contents) -> set[str]:
-    return set(_outline_of_file(contents))
+    return set(_shapes_in_file(contents))
 
 
-def _outline_of_file(contents: Contents) -> dict[str, object]:
+def _shapes_in_file(contents: Contents) -> dict[str, object]:
     stored = contents.section("weights") | contents.section("buffers")
     return {name: (each.dtype, each.shape) for name, each in stored.items()}
 
 
-def _outline_of_model(model: ModelTensors) -> dict[str, object]:
+def _shapes_in_model(model: ModelTensors) -> dict[str, object]:
     tensors = model.backend.tensors
-    return {n: transfer.as_stored(tensors.describe(each)) for n, each in model.named().items() if n.startswith(OTHER)}
+    return {n: tensor_io.as_stored(tensors.describe(each)) for n, each in model.named().items() if n.startswith(OTHER)}
 
 
-def _others(outline: Mapping[str, object]) -> dict[str, dict[str, object]]:
+def _others(shapes: Mapping[str, object]) -> dict[str, dict[str, object]]:
     """By prefix, the models that a loss uses and does not train."""
     found: dict[str, dict[str, object]] = {}
-    for name in (name for name in outline if name.startswith(OTHER)):
-        found.setdefault(f"{name.partition('.')[0]}.", {})[name] = outline[name]
+    for name in (name for name in shapes if name.startswith(OTHER)):
+        found.setdefault(f"{name.partition('.')[0]}.", {})[name] = shapes[name]
     return found

@@ -1,7 +1,8 @@
-"""Reads a file of unistep 0.1, which did not know the models of Keras on torch or of TensorLayerX.
+"""Migrates a checkpoint of unistep 0.1 that holds a model of TensorLayerX, or of Keras on torch.
 
-It saw in them only what the framework beneath does: other names or none, and no layouts. A backend that serves no
-library still sees just that, so each tensor is found under both names, and the file is made to read as today's.
+Version 0.1 saw such a model only as the underlying framework does: with other names or none, and with no layouts. A
+backend without library support still sees just that. So each tensor is looked up under both names, and the file is
+presented under the current ones.
 """
 
 from __future__ import annotations
@@ -12,10 +13,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from unistep._checkpoint import divided
-from unistep._checkpoint.file import Contents
-from unistep._checkpoint.model import MODELS, ModelTensors
-from unistep._checkpoint.reached import Aligned
+from unistep._checkpoint.alignment import Aligned
+from unistep._checkpoint.file import MODELS, Contents, owner_of
+from unistep._checkpoint.model import ModelTensors
 from unistep.backends import _libraries
 from unistep.backends._interface.backend import Backend
 
@@ -48,7 +48,7 @@ def aligned(contents: Contents, model: ModelTensors, views: Iterable[View]) -> A
         generators |= getattr(models, "former_generators", lambda _: {})({prefix: model.modules[prefix]})
     states = {f"random/{generators[key]}": stored[name] for name, key in identities.items() if key in generators}
     spare = [name for name, key in identities.items() if name not in names and key not in generators]
-    contents = divided.without(contents, (identities.keys() - names.keys()).__contains__)
+    contents = contents.without((identities.keys() - names.keys()).__contains__)
 
     identity, known = model.backend.tensors.identity, set(view.values())
     weights, buffers = (
@@ -63,7 +63,7 @@ def aligned(contents: Contents, model: ModelTensors, views: Iterable[View]) -> A
 
 
 def present_names(saved: Collection[str], model: ModelTensors, views: Iterable[View]) -> dict[str, str]:
-    """Today's name for each of `saved` that has one."""
+    """The current name for each of `saved` that has one."""
     return _present(_best(saved, views)[1], model)
 
 
@@ -104,7 +104,7 @@ def _renumbered(names: Iterable[str], with_holder: bool) -> dict[object, str]:
 
 def _renamed_key(key: str, names: Mapping[str, str]) -> str:
     """The optimizer's tensors are found through the manifest, and keep their keys."""
-    name = divided.subject(key)
+    name = owner_of(key)
     return key.removesuffix(name) + names[name] if name in names and not key.startswith("optimizer/") else key
 
 
@@ -118,9 +118,9 @@ def _manifest(contents: Contents, model: ModelTensors, names: Mapping[str, str])
                 layout = {"axes": layout["axes"]} if len(shape) == len(layout["axes"]) else None
             manifest[title][name]["layout"] = layout
         manifest[title] = {names.get(name, name): each for name, each in manifest[title].items()}
-    strangers = (manifest["weights"] | manifest["buffers"]).keys() - set(names.values())
+    unmatched = (manifest["weights"] | manifest["buffers"]).keys() - set(names.values())
     layers = _only(own["layers"], set(names.values()))
-    for path, layer in _only(manifest["layers"], strangers).items():
+    for path, layer in _only(manifest["layers"], unmatched).items():
         if (ours := layers.setdefault(path, layer)) is not layer:
             ours["parts"] |= layer["parts"]
     manifest["layers"] = layers

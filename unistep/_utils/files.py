@@ -1,4 +1,4 @@
-"""Replaces a file in one step, so that a crash leaves the old contents or the new."""
+"""Paths, errors that name the file, and atomic writes."""
 
 from __future__ import annotations
 
@@ -13,24 +13,48 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from unistep._utils.errors import FileError, InvalidTypeError, MissingFileError, type_name
+
 _SUFFIX = ".partial"
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP)
 
 
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidTypeError(f"path must be a string or a Path, not {type_name(path)}.")
+    return Path(path)
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Yields a file beside `path`, which takes its place if the block ends well and is removed otherwise."""
-    path = Path(os.path.realpath(path))  # A link goes on pointing at the file.
+def named_os_errors(what: str, advice: str = "") -> Iterator[None]:
+    """Raise an `OSError` of the block as a `FileError` that says what failed."""
+    try:
+        yield
+    except FileError:
+        raise
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        message = f"{what}: {error.strerror or error}. {advice}".rstrip()
+        raise (kind(error.errno, message) if error.errno else kind(message)) from error
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Write `path` atomically, so that a crash leaves either the old contents or the new.
+
+    Yields a temporary file beside `path`. It is renamed to `path` if the block succeeds, and removed otherwise.
+    """
+    path = Path(os.path.realpath(path))  # A symbolic link must still point at the file afterwards.
     if path.exists() and not path.is_file():
         raise OSError(errno.EISDIR if path.is_dir() else errno.EINVAL, "It exists and is not a regular file")
-    stem = f".{path.name[:60]}."  # The longest name must leave room for the rest.
+    stem = f".{path.name[:60]}."  # Cut, so that the temporary name is not too long for the system.
     for leftover in path.parent.glob(f"{glob.escape(stem)}{'[0-9a-f]' * 8}{_SUFFIX}"):
         _remove_if_abandoned(leftover)
     partial = path.with_name(f"{stem}{secrets.token_hex(4)}{_SUFFIX}")
     try:
         with open(partial, "xb") as file:
             _lock(file)
-            if path.exists() and path.stat().st_mode != partial.stat().st_mode:  # Some mounts have one mode, for good.
+            if path.exists() and path.stat().st_mode != partial.stat().st_mode:  # Some mounts refuse any chmod.
                 shutil.copymode(path, partial)
             yield file
             file.flush()
@@ -57,7 +81,7 @@ def _rename(partial: Path, path: Path) -> bool:
 
 
 def _copy_to_new_file(partial: Path, path: Path) -> None:
-    """Never over an earlier one, which a crash would leave half overwritten."""
+    """Refuses to copy over an existing file, which a crash would leave half overwritten."""
     if path.exists():
         raise OSError(
             errno.EEXIST,
@@ -79,7 +103,7 @@ def _remove(path: Path) -> None:
 
 
 def _lock(file: IO[bytes]) -> bool:
-    """Mark a file as in use until it is closed. False if another has, or if the file system has no locks."""
+    """Mark a file as in use until it is closed. False if it is locked already, or the file system has no locks."""
     if sys.platform != "win32":  # There an open file cannot be removed anyway.
         import fcntl
 

@@ -1,36 +1,128 @@
-"""Pairs the saved model's layers with this one's, and finds a route for every tensor or says why there is none."""
+"""Pairs the saved model's layers with this model's, and works out how each tensor is made from the saved ones."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
-from unistep._checkpoint.carrying import feature_maps
-from unistep._checkpoint.carrying.feature_maps import Unclear
-from unistep._checkpoint.carrying.mapping import FeatureMap, Instructions, is_under
-from unistep._checkpoint.carrying.routes import Block, Route
-from unistep._checkpoint.carrying.sides import Side
-from unistep._checkpoint.structure import Layer
+import numpy as np
+
+from unistep._checkpoint.convert import feature_maps
+from unistep._checkpoint.convert.feature_maps import Ambiguous, FeatureMap
+from unistep._checkpoint.structure import Layer, ModelSpec
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._capabilities.layers import COUNTER
+from unistep.backends._tensors import Array
+
+
+@dataclasses.dataclass
+class MatchOptions:
+    """The parsed `match` and `mapping` of a load. The keys of the dicts are names in the file."""
+
+    by_order: bool = False
+    skip: bool = False
+    renames: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    feature_maps: dict[tuple[str, str], FeatureMap] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, mapping: object) -> MatchOptions:
+        if not isinstance(mapping, Mapping | None):
+            raise InvalidTypeError(
+                f"mapping must be a dict from the file's names to this model's, not {type_name(mapping)}."
+            )
+        found = cls()
+        for name, value in (mapping or {}).items():
+            for item in value if isinstance(value, list | tuple) and value else [value]:
+                if not (isinstance(name, str) and isinstance(item, str | FeatureMap | None)):
+                    raise InvalidTypeError(
+                        f"mapping has {name!r}: {value!r}. It takes a name in the file to a name here, to None, to a "
+                        "FeatureMap or to a list of those."
+                    )
+                if (name, item.side) in found.feature_maps if isinstance(item, FeatureMap) else name in found.renames:
+                    raise InvalidValueError(f"mapping says two things of {name!r}: {value!r}.")
+                if isinstance(item, FeatureMap):
+                    found.feature_maps[name, item.side] = item
+                else:
+                    found.renames[name] = item
+        return found
+
+    def covering(self, path: str, exact: Collection[str] = ()) -> str | None:
+        """The longest key that is `path` or a layer above it, leaving out the `exact` ones."""
+        keys = [key for key in self.renames if key not in exact and is_under(path, key)]
+        return max(keys, key=len, default=None)
+
+
+def is_under(path: str, above: str) -> bool:
+    return not above or path == above or path.startswith(above + ".")
+
+
+class Chunk(NamedTuple):
+    """One of the equal slices of a saved tensor's first axis."""
+
+    name: str
+    place: int = 0
+    of: int = 1
+
+    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        return whole if self.of == 1 else (whole[0] // self.of, *whole[1:])
+
+
+class Conversion(NamedTuple):
+    """How one tensor is made, in torch's layout: the chunks of each part are summed, and the parts are stacked."""
+
+    parts: tuple[tuple[Chunk, ...], ...]
+    permutations: tuple[tuple[int, Array], ...] = ()
+    # For a bias that is two in one framework and one in the other: the parts of its gradient, which is that of each.
+    gradient: tuple[tuple[Chunk, ...], ...] | None = None
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(chunk.name for chunks in self.gradient or self.parts for chunk in chunks))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is one saved tensor, with nothing moved."""
+        count, first = len(self.parts), self.sources[0]
+        return not self.permutations and self.parts == tuple((Chunk(first, i, count),) for i in range(count))
+
+    def for_gradients(self) -> Conversion:
+        return Conversion(self.gradient or self.parts, self.permutations)
+
+    def apply(self, read: Callable[[str], Array], shape: tuple[int, ...], dtype: str) -> Array:
+        if self.is_whole:
+            return read(self.sources[0]).reshape(shape)
+        result = np.zeros(shape, "float32" if dtype == "bfloat16" else dtype)
+        arrays = {name: read(name) for name in {chunk.name for chunks in self.parts for chunk in chunks}}
+        for rows, chunks in zip(np.split(result, len(self.parts)), self.parts, strict=True):
+            for chunk in chunks:
+                rows += np.split(arrays[chunk.name], chunk.of)[chunk.place].reshape(rows.shape)
+        for axis, indices in self.permutations:
+            result = result.take(indices, axis)
+        return result
 
 
 class Matching:
-    def __init__(self, saved: Side, here: Side, instructions: Instructions) -> None:
-        self.saved, self.here, self._instructions = saved, here, instructions
-        self.routes: dict[str, Route] = {}  # By this model's names. A tensor without one stays as it is.
+    """The conversions of all of this model's tensors, and every problem that stands in their way."""
+
+    def __init__(self, saved: ModelSpec, here: ModelSpec, options: MatchOptions) -> None:
+        self.saved, self.here, self._options = saved, here, options
+        self.conversions: dict[str, Conversion] = {}  # By this model's names. A tensor without one stays as it is.
         self.problems: list[str] = []
         self.not_carried: list[str] = []
         self.differences: list[str] = []
-        self._unused = set(instructions.feature_maps)
+        self._unused = set(options.feature_maps)
         for paths, (source, target) in self._pair_layers(*self._follow_tensor_renames()).items():
             self._match_layer(paths, source, target)
         for path, side in sorted(self._unused):
             self.problems.append(
-                f"mapping has a FeatureMap for the {side} of {path!r}, which is no layer with such features."
+                f"mapping has a FeatureMap for the {side} of {path!r}, which is not a layer with such features."
             )
 
     def _follow_tensor_renames(self) -> tuple[dict[str, Layer], dict[str, Layer]]:
-        """Route the tensors that `mapping` names one by one, and drop what it leaves out. Gives the layers left."""
-        saved, here, renames = self.saved, self.here, self._instructions.renames
+        """Match the tensors that `mapping` names, and drop those that it maps to None. Returns the remaining layers."""
+        saved, here, renames = self.saved, self.here, self._options.renames
         theirs, ours = set(), set()
         for key, value in renames.items():
             below = [n for path, layer in saved.layers.items() for n in layer.parts if is_under(path, key) or n == key]
@@ -42,8 +134,10 @@ class Matching:
                 ours.update(same)
                 below += same
             elif key in saved.layouts:
-                if value not in here.layouts or value in self.routes:
-                    self.problems.append(f"mapping sends {key!r} to {value!r}, which is no free tensor of this model.")
+                if value not in here.layouts or value in self.conversions:
+                    self.problems.append(
+                        f"mapping sends {key!r} to {value!r}, but this model has no unmatched tensor of that name."
+                    )
                 else:
                     self._match_tensor(key, value)
                 theirs.add(key)
@@ -57,7 +151,7 @@ class Matching:
         paths = self.saved.owner(theirs), self.here.owner(ours)
         source, target = self.saved.layers[paths[0]], self.here.layers[paths[1]]
         held, wanted = source.parts[theirs], target.parts[ours]
-        route = Route(((Block(theirs),),))
+        conversion = Conversion(((Chunk(theirs),),))
         if len(held) > 1 and len(wanted) > 1:
             if set(held) != set(wanted):
                 self.problems.append(
@@ -65,26 +159,28 @@ class Matching:
                     f"{', '.join(wanted)}. Map their layers instead, {paths[0]!r} to {paths[1]!r}."
                 )
                 return
-            route = Route(tuple((Block(theirs, held.index(part), len(held)),) for part in wanted))
+            conversion = Conversion(tuple((Chunk(theirs, held.index(part), len(held)),) for part in wanted))
         self._compare_settings(paths, source, target)
         changes = self._feature_changes(paths) if source.kind and target.kind else {}
-        self._add_route(ours, self._permuted(route, target, ours, changes))
+        self._add_conversion(ours, self._permuted(conversion, target, ours, changes))
 
     def _pair_layers(
         self, sources: dict[str, Layer], targets: dict[str, Layer]
     ) -> dict[tuple[str, str], tuple[Layer, Layer]]:
         pairs: dict[str, str] = {}  # The saved path by ours.
-        rest, by_order = [], self._instructions.by_order
+        rest, by_order = [], self._options.by_order
         for path in sources:
-            key = self._instructions.covering(path, exact=self.saved.layouts)
+            key = self._options.covering(path, exact=self.saved.layouts)
             if key is None:
                 rest.append(path)
                 continue
-            wanted = f"{self._instructions.renames[key]}.{path.removeprefix(key).lstrip('.')}".strip(".")
+            wanted = f"{self._options.renames[key]}.{path.removeprefix(key).lstrip('.')}".strip(".")
             if wanted in targets and wanted not in pairs:
                 pairs[wanted] = path
             else:
-                self.problems.append(f"mapping sends {path!r} to {wanted!r}, which is no free layer of this model.")
+                self.problems.append(
+                    f"mapping sends {path!r} to {wanted!r}, but this model has no unmatched layer of that name."
+                )
         free = [path for path in targets if path not in pairs]
         found = dict(zip(free, rest, strict=False)) if by_order else {path: path for path in free if path in rest}
         advice = "" if by_order else " Pass match='order', or name it in mapping."
@@ -103,29 +199,29 @@ class Matching:
             self.problems.append(f"The saved {_label(paths[0], source)} is not the same as {_label(paths[1], target)}.")
             return
         self._compare_settings(paths, source, target)
-        blocks = {
-            part: Block(name, i, len(parts)) for name, parts in source.parts.items() for i, part in enumerate(parts)
+        chunks = {
+            part: Chunk(name, i, len(parts)) for name, parts in source.parts.items() for i, part in enumerate(parts)
         }
-        if self._instructions.by_order and len(blocks) == len(target.parts) == 1 and not (source.kind or target.kind):
-            blocks = dict(zip(*target.parts.values(), blocks.values(), strict=False))  # Whatever each calls it.
+        if self._options.by_order and len(chunks) == len(target.parts) == 1 and not (source.kind or target.kind):
+            chunks = dict(zip(*target.parts.values(), chunks.values(), strict=False))  # Whatever each calls it.
         changes = self._feature_changes(paths)
-        used: set[Block] = set()
+        used: set[Chunk] = set()
         for name, parts in target.parts.items():
-            route = _route(parts, blocks)
-            if route is None:
+            conversion = _conversion(parts, chunks)
+            if conversion is None:
                 self._lacks(f"This model's {name!r} has no counterpart in the file.", {name: parts})
                 continue
-            used.update(block for each in (*route.parts, *(route.gradient or ())) for block in each)
-            if self._layouts_are_known(source, target, route.sources[0], name):
-                self._add_route(name, self._permuted(route, target, name, changes))
-        for name in dict.fromkeys(block.name for block in blocks.values() if block not in used):
+            used.update(chunk for each in (*conversion.parts, *(conversion.gradient or ())) for chunk in each)
+            if self._layouts_are_known(source, target, conversion.sources[0], name):
+                self._add_conversion(name, self._permuted(conversion, target, name, changes))
+        for name in dict.fromkeys(chunk.name for chunk in chunks.values() if chunk not in used):
             self._lacks(f"The saved {name!r} has no counterpart here.", {name: source.parts[name]})
 
     def _compare_settings(self, paths: tuple[str, str], source: Layer, target: Layer) -> None:
         if source.epsilon and target.epsilon and not math.isclose(source.epsilon, target.epsilon, rel_tol=1e-6):
             self.differences.append(f"epsilon of {paths[1]!r} ({source.epsilon:g} there, {target.epsilon:g} here)")
 
-    def _permuted(self, route: Route, layer: Layer, name: str, changes: dict[str, FeatureMap]) -> Route:
+    def _permuted(self, conversion: Conversion, layer: Layer, name: str, changes: dict[str, FeatureMap]) -> Conversion:
         """By axis, since a normalisation between two maps has one for both of its sides."""
         shape = self.here.layouts[name].shape
         axes = {feature_maps.axis_of(layer, name, side, shape): change for side, change in changes.items()}
@@ -134,10 +230,10 @@ class Matching:
             for axis, change in axes.items()
             if axis is not None and feature_maps.fits(shape[axis], change)
         )
-        return route._replace(permutations=moves)
+        return conversion._replace(permutations=moves)
 
     def _lacks(self, problem: str, tensors: dict[str, list[str]]) -> None:
-        if self._instructions.skip or list(tensors.values()) == [[COUNTER]]:
+        if self._options.skip or list(tensors.values()) == [[COUNTER]]:
             self.not_carried.extend(tensors)
         else:
             self.problems.append(problem)
@@ -146,10 +242,10 @@ class Matching:
         changes = {}
         for side in ("input", "output"):
             key, features = (paths[0].removesuffix(".reverse"), side), feature_maps.width(self.saved, paths[0], side)
-            given = self._instructions.feature_maps.get(key) if features else None
+            given = self._options.feature_maps.get(key) if features else None
             self._unused -= {key} if given else set()
-            change = given or feature_maps.needed(self.saved, self.here, paths, side)
-            if isinstance(change, Unclear):
+            change = given or feature_maps.infer(self.saved, self.here, paths, side)
+            if isinstance(change, Ambiguous):
                 plain = FeatureMap(1, side=change.guess.side)
                 self.problems.append(
                     f"The {side} of {paths[0]!r} may be a flattened feature map, whose order differs between the "
@@ -166,7 +262,7 @@ class Matching:
         return changes
 
     def _layouts_are_known(self, source: Layer, target: Layer, theirs: str, ours: str) -> bool:
-        """A vector has only one. A layer of the user's own may hold a matrix either way round."""
+        """A vector has only one layout, but a custom layer may hold a matrix transposed or not."""
         shape = self.here.layouts[ours].shape
         if self.saved.backend == self.here.backend or (source.is_keras and target.is_keras) or _is_vector(shape):
             return True
@@ -190,31 +286,31 @@ class Matching:
             )
         return not unknown
 
-    def _add_route(self, name: str, route: Route) -> None:
-        wanted = Block(name, 0, len(route.parts)).shape(self.here.layouts[name].shape)
+    def _add_conversion(self, name: str, conversion: Conversion) -> None:
+        wanted = Chunk(name, 0, len(conversion.parts)).shape(self.here.layouts[name].shape)
         # A slope or a scale for each channel is shaped to broadcast, so its axes of size 1 differ.
         may_reshape = self.here.layers[self.here.owner(name)].kind in (*feature_maps.PER_FEATURE, "")
-        for block in (block for blocks in route.gradient or route.parts for block in blocks):
-            found = block.shape(self.saved.layouts[block.name].shape)
+        for chunk in (chunk for chunks in conversion.gradient or conversion.parts for chunk in chunks):
+            found = chunk.shape(self.saved.layouts[chunk.name].shape)
             is_same_vector = _is_vector(found) and _is_vector(wanted) and math.prod(found) == math.prod(wanted)
             if found != wanted and not (may_reshape and is_same_vector):
                 self.problems.append(
-                    f"{name!r} needs {wanted}, in torch's layout, and the saved {block.name!r} gives {found}."
+                    f"{name!r} needs {wanted}, in torch's layout, and the saved {chunk.name!r} gives {found}."
                 )
                 return
-        self.routes[name] = route
+        self.conversions[name] = conversion
 
 
-def _route(parts: list[str], blocks: dict[str, Block]) -> Route | None:
-    if all(part in blocks for part in parts):
-        return Route(tuple((blocks[part],) for part in parts))
+def _conversion(parts: list[str], chunks: dict[str, Chunk]) -> Conversion | None:
+    if all(part in chunks for part in parts):
+        return Conversion(tuple((chunks[part],) for part in parts))
     # Keras's LSTM has one bias where the others have two, which are only ever added.
     role, gates = parts[0].partition(".")[0], [part.partition(".")[2] for part in parts]
     addends = {"bias": ["input_bias", "hidden_bias"], "input_bias": ["bias"], "hidden_bias": ["bias"]}.get(role, [])
-    if not (addends and all(f"{addend}.{gate}" in blocks for addend in addends for gate in gates)):
+    if not (addends and all(f"{addend}.{gate}" in chunks for addend in addends for gate in gates)):
         return None
-    sums = tuple(tuple(blocks[f"{addend}.{gate}"] for addend in addends) for gate in gates)
-    return Route(((),) * len(gates) if role == "hidden_bias" else sums, gradient=tuple(each[:1] for each in sums))
+    sums = tuple(tuple(chunks[f"{addend}.{gate}"] for addend in addends) for gate in gates)
+    return Conversion(((),) * len(gates) if role == "hidden_bias" else sums, gradient=tuple(each[:1] for each in sums))
 
 
 def _is_vector(shape: tuple[int, ...]) -> bool:

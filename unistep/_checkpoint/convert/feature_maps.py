@@ -1,14 +1,18 @@
-"""A layer beside a flattened feature map has equal shapes, but permuted features, between channel orders."""
+"""Finds the layers whose features must be permuted between a channels-first and a channels-last model.
+
+A dense layer after a flattened feature map has the same shape in both models, but its features come in another order.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import dataclasses
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint.carrying.mapping import FeatureMap
-from unistep._checkpoint.carrying.sides import Side
-from unistep._checkpoint.structure import Layer, Order
+from unistep._checkpoint.structure import FeatureOrder, Layer, ModelSpec
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError
 from unistep.backends._capabilities.layers import COUNTER
 from unistep.backends._tensors import Array
 
@@ -16,8 +20,40 @@ NORMALISATION = "normalisation"
 PER_FEATURE = (NORMALISATION, "PReLU")  # Their inputs are their outputs.
 
 
-class Unclear(NamedTuple):
-    """The models do not show whether to permute. This is the likeliest answer, if they do."""
+@dataclasses.dataclass(frozen=True)
+class FeatureMap:
+    """In a `mapping`, says that a layer's features are a flattened map whose channels must change place.
+
+    Args:
+        channels: The number of channels in the map. With 1, the features keep their order.
+        to: Where this model has the channels: "first" or "last". The saved one has them at the other end.
+        side: Whether they are the layer's "input" or its "output", which is reshaped into a map.
+        span: Where the map starts and stops among the features, if it is joined to others.
+    """
+
+    channels: int
+    to: Literal["first", "last"] | None = None
+    side: Literal["input", "output"] = "input"
+    span: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        is_plain = checks.integer("FeatureMap: channels", self.channels, at_least=1) == 1
+        checks.one_of("FeatureMap: to", self.to, ("first", "last", *[None] * is_plain))
+        checks.one_of("FeatureMap: side", self.side, ("input", "output"))
+        if self.span is not None:
+            if not (isinstance(self.span, tuple) and len(self.span) == 2):
+                raise InvalidTypeError(f"FeatureMap: span must be a tuple (start, stop), not {self.span!r}.")
+            start, stop = (checks.integer("FeatureMap: span", end, at_least=0) for end in self.span)
+            if stop <= start or (stop - start) % self.channels:
+                raise InvalidValueError(f"FeatureMap: span={self.span} holds no map of {self.channels} channels.")
+
+    def __repr__(self) -> str:
+        given = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
+        return f"FeatureMap({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+
+
+class Ambiguous(NamedTuple):
+    """The models do not show whether to permute. `guess` is the likeliest permutation, for the error message."""
 
     guess: FeatureMap
 
@@ -35,7 +71,7 @@ def axis_of(layer: Layer, name: str, side: str, shape: tuple[int, ...]) -> int |
     return {"dense": 0, "": 0, "embedding": 1}.get(layer.kind)
 
 
-def width(model: Side, path: str, side: str) -> int:
+def width(model: ModelSpec, path: str, side: str) -> int:
     """The number of a layer's input or output features, or 0 if it has none that could be a map."""
     layer = model.layers[path]
     for name in layer.parts:
@@ -57,12 +93,15 @@ def permutation(features: int, change: FeatureMap) -> Array:
     return indices
 
 
-def needed(saved: Side, here: Side, paths: tuple[str, str], side: str) -> FeatureMap | Unclear | None:
-    """For one side of a pair of layers. Both models must show a map; either can show that there is none."""
+def infer(saved: ModelSpec, here: ModelSpec, paths: tuple[str, str], side: str) -> FeatureMap | Ambiguous | None:
+    """The permutation for the inputs or the outputs of a pair of layers.
+
+    Both models must show that there is a map. Either one can show that there is none.
+    """
     features, sides = width(saved, paths[0], side), list(zip((saved, here), paths, strict=True))
     if not features or here.layers[paths[1]].convolution:
         return None
-    before, after = (_shown(model.layers[path], side, features) for model, path in sides)
+    before, after = (_known_order(model.layers[path], side, features) for model, path in sides)
     if before and after and before.channels == after.channels:
         return None if before.channels == 1 or before.last == after.last else _change(after.channels, after.last, side)
     ends = [
@@ -73,38 +112,40 @@ def needed(saved: Side, here: Side, paths: tuple[str, str], side: str) -> Featur
     shown = [order.channels for order in (before, after) if order]
     if shown == [1] or (len(shown) < 2 and len(ends[0] | ends[1]) < 2):
         return None
-    channels = max(shown, default=0) or next(filter(None, (_suspected(*each, side, features) for each in sides)), 0)
+    channels = max(shown, default=0) or next(
+        filter(None, (_guess_channels(*each, side, features) for each in sides)), 0
+    )
     if not channels:
         return None
     span = (0, features - features % channels) if features % channels else None
-    return Unclear(_change(channels, to_last, side, span))
+    return Ambiguous(_change(channels, to_last, side, span))
 
 
 def _change(channels: int, to_last: bool, side: str, span: tuple[int, int] | None = None) -> FeatureMap:
     return FeatureMap(channels, "last" if to_last else "first", "input" if side == "input" else "output", span)
 
 
-def _shown(layer: Layer, side: str, features: int) -> Order | None:
+def _known_order(layer: Layer, side: str, features: int) -> FeatureOrder | None:
     order = layer.input if side == "input" else layer.output
     if order is None or not order.channels or features % order.channels:
         return None
-    return Order() if order.channels in (1, features) else order
+    return FeatureOrder() if order.channels in (1, features) else order
 
 
-def _possible_orders(model: Side, other: Side, path: str, side: str) -> set[bool]:
+def _possible_orders(model: ModelSpec, other: ModelSpec, path: str, side: str) -> set[bool]:
     """Whether a map that the model does not show would have its channels last."""
-    if side == "input" and model.layers[path].input == Order(0, True):
+    if side == "input" and model.layers[path].input == FeatureOrder(0, True):
         return {True}
     if model.convolutions:
         return model.channel_orders
     if (
         other.convolutions and other.backend != model.backend
-    ):  # Its own are then the user's, which could lie either way.
+    ):  # Its convolutions are then custom layers, which could have either order.
         return {False, True}
     return other.channel_orders or {False}
 
 
-def _suspected(model: Side, path: str, side: str, features: int) -> int:
+def _guess_channels(model: ModelSpec, path: str, side: str, features: int) -> int:
     """The channels of a map that these features could hold, going by the order in which the layers were made; or 0."""
     if not (model.layers[path].kind or any(len(model.layouts[name].shape) == 2 for name in model.layers[path].parts)):
         return 0  # Such as a class token.
@@ -117,11 +158,15 @@ def _suspected(model: Side, path: str, side: str, features: int) -> int:
     if model.layers[path].kind in PER_FEATURE:  # It shares its features with the layer on its other side.
         partners = (later if side == "input" else earlier)[:1]
         shared = [each for each in partners if width(model, each, side) == features]
-        return _suspected(model, shared[0], side, features) if shared else 0
-    return _read_map(model, earlier, features) if side == "input" else _made_map(model, path, later, features)
+        return _guess_channels(model, shared[0], side, features) if shared else 0
+    return (
+        _guess_input_channels(model, earlier, features)
+        if side == "input"
+        else _guess_output_channels(model, path, later, features)
+    )
 
 
-def _read_map(model: Side, earlier: list[str], features: int) -> int:
+def _guess_input_channels(model: ModelSpec, earlier: list[str], features: int) -> int:
     """`earlier` has the nearest layer first. Those that read as many features are other heads on the same ones."""
     for path in earlier:
         if features in _output_widths(model, path):  # After a convolution, this means global pooling.
@@ -135,7 +180,7 @@ def _read_map(model: Side, earlier: list[str], features: int) -> int:
     return next((count for count in counts if not features % count), max(joined, default=0))
 
 
-def _made_map(model: Side, path: str, later: list[str], features: int) -> int:
+def _guess_output_channels(model: ModelSpec, path: str, later: list[str], features: int) -> int:
     counts = []
     if later and (convolution := model.layers[later[0]].convolution):
         if convolution[0] == features:
@@ -150,13 +195,13 @@ def _made_map(model: Side, path: str, later: list[str], features: int) -> int:
         # A decoder's dense layer may be made apart from its convolutions. It mirrors the encoder's, if there is one.
         for other, layer in model.layers.items():
             if layer.kind == "dense" and width(model, other, "input") == features:
-                counts.append(_suspected(model, other, "input", features))
+                counts.append(_guess_channels(model, other, "input", features))
             elif layer.kind == "transposed convolution" and layer.convolution:
                 counts.append(layer.convolution[0])
     return next((count for count in counts if 1 < count < features and not features % count), 0)
 
 
-def _output_widths(model: Side, path: str) -> set[int]:
+def _output_widths(model: ModelSpec, path: str) -> set[int]:
     layer = model.layers[path]
     if layer.convolution:
         return {layer.convolution[1]}

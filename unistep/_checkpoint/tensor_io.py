@@ -1,23 +1,100 @@
-"""Moves a framework's tensors to and from a file. A complex one is stored as pairs of reals.
+"""Moves tensors between a framework and a checkpoint file, a few megabytes at a time.
 
-One of a type that NumPy lacks, such as float8, is stored as unsigned integers with its bits.
+A complex tensor is stored as pairs of reals. One of a type that NumPy lacks, such as float8, is stored as unsigned
+integers that hold its bits. bfloat16 is stored as itself, and passes through the host as float32.
 """
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint import blocks
-from unistep._checkpoint.blocks import Source
-from unistep._checkpoint.file import Stored
 from unistep._utils.errors import CheckpointError, InvalidValueError, UnsupportedError
+from unistep._utils.lazy_array import LazyArray, fetched
 from unistep.backends._tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
 
+BLOCK_BYTES = 1 << 22
+
+# Each type that a file can hold: its name in safetensors, and the little-endian NumPy type of its bytes.
+TYPES = {
+    "bool": ("BOOL", "?"),
+    **{f"int{8 * size}": (f"I{8 * size}", f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"uint{8 * size}": (f"U{8 * size}", f"<u{size}") for size in (1, 2, 4, 8)},
+    **{f"float{8 * size}": (f"F{8 * size}", f"<f{size}") for size in (2, 4, 8)},
+    "bfloat16": ("BF16", "<u2"),
+}
+# The types that are stored as their bits.
 _ONE_BYTE = re.compile(r"float[468]_\w+|u?int[1-7]|bits(8|\dx\d)")
 _WIDER = {"bits16": "uint16", "complex32": "uint32"}
+
+
+class Source(NamedTuple):
+    """A tensor to write. `read` yields it in blocks of rows."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], Iterable[Array]]
+    collective: bool = False  # Whether all ranks must read it together.
+
+    @classmethod
+    def of(cls, array: Array | LazyArray) -> Source:
+        shape, dtype = tuple(array.shape), str(array.dtype)
+
+        def read() -> Iterator[Array]:
+            whole = fetched(array)
+            return (whole if rows is None else whole[rows] for rows in row_blocks(shape, dtype))
+
+        return cls(dtype, shape, read, isinstance(array, LazyArray) and array.collective)
+
+
+class Stored(NamedTuple):
+    """A tensor in an open file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    reader: Callable[[slice | None], Array]
+
+    def read(self, rows: slice | None = None) -> Array:
+        """Read a slice of the first axis, or the whole tensor."""
+        return self.reader(rows)
+
+    def deferred(self) -> LazyArray:
+        ranges = [rows for rows in row_blocks(self.shape, self.dtype) if rows is not None]
+        by_blocks = (lambda: ((rows, self.read(rows)) for rows in ranges)) if ranges else None
+        return LazyArray(self.shape, self.dtype, self.read, by_blocks)
+
+
+def item_size(dtype: str) -> int:
+    return np.dtype(TYPES[dtype][1]).itemsize
+
+
+def byte_count(shape: tuple[int, ...], dtype: str) -> int:
+    return math.prod(shape) * item_size(dtype)
+
+
+def row_blocks(shape: tuple[int, ...], dtype: str) -> list[slice | None]:
+    """The slices of the first axis in which to move a tensor. None stands for the whole tensor."""
+    size = byte_count(shape, dtype)
+    if size <= BLOCK_BYTES or not shape:
+        return [None] if size else []
+    height = max(1, BLOCK_BYTES * shape[0] // size)
+    return [slice(start, min(start + height, shape[0])) for start in range(0, shape[0], height)]
+
+
+def encoded(block: Array, dtype: str) -> Array:
+    if dtype == "bfloat16":  # The upper half of a float32.
+        block = np.asarray(block, np.float32).view(np.uint32) >> 16
+    return np.ascontiguousarray(block, TYPES[dtype][1]).reshape(-1).view(np.uint8)
+
+
+def decoded(raw: Array, dtype: str) -> Array:
+    if dtype == "bfloat16":
+        return np.asarray(raw.astype(np.uint32) << 16).view(np.float32)
+    return raw.astype(dtype, copy=False)
 
 
 def bits_type(dtype: str) -> str | None:
@@ -25,6 +102,7 @@ def bits_type(dtype: str) -> str | None:
 
 
 def as_stored(info: TensorInfo) -> tuple[str, tuple[int, ...]]:
+    """The type and shape that a tensor has in a file."""
     if info.dtype in PART_TYPE:
         return PART_TYPE[info.dtype], (*info.shape, 2)
     return bits_type(info.dtype) or info.dtype, info.shape
@@ -36,7 +114,7 @@ def to_host(tensors: Tensors, tensor: Tensor) -> Array:
 
 
 def from_host(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:
-    """The way back from `to_host`."""
+    """The inverse of `to_host`."""
     if bits_type(like.dtype):
         return tensors.from_bits(array, like.device, like.dtype)
     return tensors.restored(array, like.device, like.dtype)
@@ -44,7 +122,7 @@ def from_host(tensors: Tensors, array: Array, like: TensorInfo) -> Tensor:
 
 def _row_blocks(info: TensorInfo) -> list[slice | None]:
     dtype, shape = as_stored(info)
-    return blocks.row_blocks(shape, dtype) if info.shape else [None]
+    return row_blocks(shape, dtype) if info.shape else [None]
 
 
 def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
@@ -52,7 +130,7 @@ def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
     dtype, shape = as_stored(info)
     if info.defect:
         raise InvalidValueError(f"{name!r} cannot be saved: it {info.defect}.")
-    if dtype not in blocks.TYPES or info.sparse:
+    if dtype not in TYPES or info.sparse:
         raise UnsupportedError(
             f"{name!r} cannot be saved: a checkpoint holds no {'sparse' * info.sparse or dtype} tensor."
         )
@@ -69,7 +147,10 @@ def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
 
 
 def check_fit(name: str, stored: Stored, info: TensorInfo, saved_type: str | None = None) -> None:
-    """`saved_type` is what the manifest says, which tells the types that are stored as bits apart."""
+    """Raise unless a tensor has the stored shape and type.
+
+    `saved_type` comes from the manifest. It tells apart the types that are stored as the same unsigned integers.
+    """
     dtype, shape = as_stored(info)
     if stored.shape != shape:
         raise CheckpointError(f"It is for another model: {name!r} has shape {stored.shape} there and {shape} here.")
