@@ -321,7 +321,7 @@ def test_the_graph_follows_the_model_and_outlasts_flaxs_transforms(framework, jx
 
 def test_flaxs_layers_and_optaxs_losses_count_as_pure(framework, jx):
     from benchmarks.native.with_jax import MODELS
-    from unistep._steps.compiling.reading import Reading
+    from unistep._steps.compile.purity import PurityAnalysis
     from unistep.backends._jax import JaxBackend
 
     import optax  # isort: skip
@@ -334,7 +334,7 @@ def test_flaxs_layers_and_optaxs_losses_count_as_pure(framework, jx):
 
     for make in (*(make for make, _ in MODELS.values()), others):
         roots = {"model": nnx.eval_shape(make), "loss": optax.softmax_cross_entropy_with_integer_labels}
-        assert Reading(backend.compiler(), backend.tensors.owns, roots).doubts == []
+        assert PurityAnalysis(backend.compiler(), backend.tensors.owns, roots).impurities == []
 
 
 def test_python_may_branch_on_a_value_without_jit(framework):

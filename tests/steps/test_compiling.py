@@ -190,7 +190,7 @@ def test_a_value_that_keeps_changing_ends_compilation_with_one_warning(autodiff,
 
 
 def test_a_value_that_changes_once_an_epoch_stays_compiled(autodiff, monkeypatch):
-    monkeypatch.setattr("unistep._steps.compiling.traces.MOST_TRACES", 1)
+    monkeypatch.setattr("unistep._steps.compile.cache.MOST_TRACES", 1)
     model = autodiff.module(lambda self, x: autodiff.mean(self.layer(x)) * self.heat, layer=identity(autodiff), heat=1)
     step = still(model)
     assert {step(ONES) for _ in range(200)} == {1}
@@ -199,8 +199,8 @@ def test_a_value_that_changes_once_an_epoch_stays_compiled(autodiff, monkeypatch
 
 
 def test_an_argument_that_changes_once_an_epoch_stays_compiled(autodiff, monkeypatch):
-    monkeypatch.setattr("unistep._steps.compiling.traces.MOST_TRACES", 1)
-    monkeypatch.setattr("unistep._steps.compiling.traces.CALLS_THAT_REPAY", 2)
+    monkeypatch.setattr("unistep._steps.compile.cache.MOST_TRACES", 1)
+    monkeypatch.setattr("unistep._steps.compile.cache.CALLS_TO_AMORTIZE", 2)
     layer = identity(autodiff)
     step = still(lambda x, heat: autodiff.mean(layer(x)) * heat, trainable_weights(layer))
     assert ([step(ONES, heat) for heat in (1, 1, 2)], step.compilation.compiled) == ([1, 1, 2], True)

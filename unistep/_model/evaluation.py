@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from unistep._batch_weight import NO_WEIGHT, BatchWeight
 from unistep._model import weights
 from unistep._model.evaluation_mode import EvaluationMode
 from unistep._model.feed import NO_BATCH, Feed
@@ -11,7 +12,6 @@ from unistep._model.lending import any_batch
 from unistep._model.network import Batch, Network
 from unistep._model.tally import Tally
 from unistep._model.team import Word
-from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
 
 _LABEL = "an evaluation"
 

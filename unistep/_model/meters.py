@@ -17,7 +17,7 @@ from unistep._model.scoring import Scored
 from unistep._scores import as_array, unmasked
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._interface.backend import Backend
-from unistep.backends._masks import mask_of, with_mask
+from unistep.backends._keras import mask_of, with_mask
 from unistep.backends._tensors import Tensors
 from unistep.metrics import Metric, _BuiltIn
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep import _networks
+from unistep._batch_weight import BatchWeight, Call
 from unistep._communication.communicator import check_communicator
 from unistep._communication.division import Division, joined
 from unistep._model import with_output
@@ -23,15 +24,13 @@ from unistep._steps.parallel.pipelines import Divided
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.state_lock import StateLock
 from unistep._steps.train_one_step import TrainOneStep
-from unistep._steps.weighing.weigher import Call, Weigher
-from unistep._steps.weighing.weight import BatchWeight
+from unistep._steps.weighing import Watch, Weigher, analyzer_class
 from unistep._steps.with_loss import WithLoss, with_penalties
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.trees import map_leaves
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend
-from unistep.backends._loss_reading import Watch, reader_class
-from unistep.backends._loss_terms import Reading
+from unistep.backends._loss_analysis import Reading
 from unistep.backends._tensors import Tensor
 
 _FORWARD_NAMES = ("construct", "forward", "call")
@@ -160,7 +159,7 @@ class Network:
         return isinstance(self.team.ranks, Divided) or any(map(self.backend.tensors.shard, self.weights()))
 
     def _read_eagerly(self, batch: Batch) -> Reading | None:
-        if (reader := reader_class(self.backend)) is None:
+        if (reader := analyzer_class(self.backend)) is None:
             return None
         with reader.uncompiled():
             return self._forward(batch)[2]

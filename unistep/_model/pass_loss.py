@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, Obstacle, refusal, why_apart
+from unistep._batch_weight import NO_WEIGHT, BatchWeight, Obstacle, refusal, why_not_combinable
 
 
 class PassLoss:
@@ -28,7 +28,7 @@ class PassLoss:
         if not weight.share:
             return
         terms, reason = self._with_terms(weight, loss), self._why_apart
-        reason = reason or (why_apart(self._first, weight) if self._first.share else "")
+        reason = reason or (why_not_combinable(self._first, weight) if self._first.share else "")
         # Where the arrays are all there is to go by, or a sum meets a mean, even that mean is unknown.
         is_unknown = weight.is_sum != self._first.is_sum or (weight.is_guess and not weight.obstacle)
         if reason and terms is None and (is_exact or is_unknown):

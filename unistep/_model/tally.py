@@ -12,7 +12,7 @@ from unistep._model.meters import Meter
 from unistep._model.network import Batch, Network, host_copy
 from unistep._model.pass_loss import PassLoss
 from unistep._model.scoring import Scored, Scorer
-from unistep._steps.weighing.weight import BatchWeight
+from unistep._batch_weight import BatchWeight
 from unistep._utils.errors import UnistepError, some, warn
 from unistep._utils.signals import DeferSignals
 from unistep._utils.trees import map_leaves

@@ -6,7 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from unistep._utils import trees
-from unistep.backends._masks import mask_of, with_mask
+from unistep.backends._keras import mask_of, with_mask
 from unistep.backends._tensors import Tensor
 
 

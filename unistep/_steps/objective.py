@@ -16,7 +16,8 @@ from unistep._tracing.program import HALF_TYPES
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.trees import map_leaves
-from unistep.backends import _loss_reading, _registry
+from unistep._steps import weighing
+from unistep.backends import _registry
 from unistep.backends._folding import unfolded
 from unistep.backends._interface.backend import (
     EMPTY_SNAPSHOT,
@@ -177,7 +178,7 @@ class Objective:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, after: contextlib.ExitStack
     ) -> Reading | None:
         """The reading of a forward pass in which nothing is compiled. Once `after` has closed, it has left no trace."""
-        if (reader := _loss_reading.reader_class(self.backend)) is None:
+        if (reader := weighing.analyzer_class(self.backend)) is None:
             return None
 
         def stop(reading: Reading | None) -> float:
@@ -211,7 +212,7 @@ class Objective:
         if inputs and len({index % len(args) for index in self._wrt}) != len(inputs):
             raise InvalidValueError(f"wrt={tuple(self._wrt)} names an argument twice.")
         weights: list[Tensor] = []
-        watch = _loss_reading.Watch(backend) if reads and compiled is None else None
+        watch = weighing.Watch(backend) if reads and compiled is None else None
 
         def current_weights() -> list[Tensor]:
             weights[:] = self.weights()

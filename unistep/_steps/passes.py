@@ -7,15 +7,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from unistep._batch_weight import BatchWeight, Call
 from unistep._communication.division import stacks_in
-from unistep._steps.compiling.traces import TooManyTracesError, Traces, UnsafeError
+from unistep._steps.compile.cache import GraphCache, TooManyTracesError, UnsafeError
 from unistep._steps.objective import Differentiated, Objective
-from unistep._steps.weighing.weigher import Call, Weigher
-from unistep._steps.weighing.weight import BatchWeight
+from unistep._steps.weighing import Weigher
 from unistep._utils import checks
 from unistep._utils.errors import UnistepError, UnsupportedError, warn
 from unistep.backends._interface.compilers import CompilerError, ForwardCompiler, GraphCompiler, NotBuiltError, summary
-from unistep.backends._loss_terms import Reading
+from unistep.backends._loss_analysis import Reading
 
 _HAS_STACK = "the model has a LayerParallel, whose solver runs in Python"
 
@@ -33,7 +33,7 @@ class Passes:
         self._objective, self._insists, backend = objective, setting is True, objective.backend
         self._compiler = compiler = None if setting is False else backend.compiler()
         self._setting, self._weigher = setting, weigher
-        self._traces: Traces | None = None
+        self._traces: GraphCache | None = None
         self._forward: Callable[..., Any] | None = None
         if setting is False:
             self.choice = CompileChoice(False, "compile=False")
@@ -46,7 +46,7 @@ class Passes:
                 raise UnsupportedError(f"{backend.name} has no compiler, so compile=True cannot take effect.")
             self.choice = CompileChoice(False, f"{backend.name} has no compiler")
         elif isinstance(compiler, GraphCompiler):
-            self._traces = Traces(objective, compiler, needs_proof=not self._insists)
+            self._traces = GraphCache(objective, compiler, needs_proof=not self._insists)
             self.choice = self._success if self._insists else CompileChoice(False, "the first call will decide")
         elif self._insists:
             self._forward = compiler.compile(

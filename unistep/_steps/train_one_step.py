@@ -27,7 +27,7 @@ from unistep._steps.passes import CompileChoice
 from unistep._steps.state_lock import StateLock, at_rest
 from unistep._steps.updating import StepReport
 from unistep._steps.weighing.weigher import Call, Weigher
-from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
+from unistep._batch_weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch, Window
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn

@@ -1,4 +1,4 @@
-"""What an operation does to a loss, by its name in any of the frameworks."""
+"""Classifies an operation for the loss analysis, by its name in any of the frameworks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 MEAN, SUM = "mean", "sum"
 CONTRACT = "contract"  # A sum of products. It reduces the batch only if it gives a scalar.
-IRREGULAR = "irregular"  # A reduction that is neither.
+IRREGULAR = "irregular"  # A reduction that is neither a mean nor a sum.
 ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATE = "add", "subtract", "multiply", "divide", "negate"
 BINARY = (ADD, SUBTRACT, MULTIPLY, DIVIDE)
 STACK = "stack"
@@ -41,7 +41,7 @@ _NAMES = {
     INDEX: "getitem stridedslice slice dynamicslice",
     SELECT: "maskedselect nonzero argwhere unique",
     CONSTANT: "shape size rank const zeros ones empty full eye iota newzeros newones newempty newfull",
-    # These matter where not all operations can be watched. They carry a penalty on the weights, or bend a mean.
+    # Listed so that Paddle and MindSpore intercept them. They occur in weight penalties, or make a mean nonlinear.
     OTHER: "abs square pow sqrt exp log log1p sigmoid tanh relu softmax softplus",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
@@ -62,11 +62,12 @@ def of(name: str) -> tuple[str, bool]:
 
 
 def is_listed(name: str) -> bool:
+    """Whether the analysis needs to see this operation, on a backend that must patch each one."""
     return _find(name)[0] is not None
 
 
 def axes_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[int] | None:
-    """Those that a call of a mean or a sum reduces. None stands for all."""
+    """The axes that a call of a mean or a sum reduces, or None for all."""
     given = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
     axes = list(given) if isinstance(given, list | tuple) else [given]
     return [int(axis) for axis in axes] if axes and all(isinstance(axis, numbers.Integral) for axis in axes) else None

@@ -10,7 +10,7 @@ import numpy as np
 
 from unistep._networks import free_name
 from unistep._steps.inputs import arrays_in, batch_size
-from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, why_apart
+from unistep._batch_weight import NO_WEIGHT, BatchWeight, why_not_combinable
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._tensors import Tensors
@@ -115,7 +115,7 @@ def _require_one_mean(name: str, weights: Sequence[BatchWeight]) -> None:
     first = next(iter(weights), NO_WEIGHT)
     if all(not each.is_guess and math.isclose(each.share * first.rows, first.share * each.rows) for each in weights):
         return
-    if reason := next(filter(None, (why_apart(first, each) for each in weights)), ""):
+    if reason := next(filter(None, (why_not_combinable(first, each) for each in weights)), ""):
         raise InvalidValueError(
             f"The term {name!r}: {reason}. Give it a batch_weight, a function of a batch that gives the number of "
             "items in its mean, or reduction='sum'."

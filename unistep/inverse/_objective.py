@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from unistep._steps.weighing.weight import BatchWeight
+from unistep._batch_weight import BatchWeight
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, NonFiniteError, some, type_name, warn
-from unistep.backends import _loss_reading
+from unistep._steps import weighing
 from unistep.backends._tensors import Array
 from unistep.inverse._ledger import Ledger
 from unistep.inverse._passes import Pass, Replica
@@ -122,7 +122,7 @@ class Objective:
             return weight
 
         backend = self.unknowns.backend
-        return self.ledger.shares(backend.tensors, weigh if _loss_reading.reader_class(backend) else None)
+        return self.ledger.shares(backend.tensors, weigh if weighing.analyzer_class(backend) else None)
 
     def _label(self, row: int) -> str:
         return f"The term {self.ledger.names[row]!r}"

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep import _networks
+from unistep._batch_weight import BatchWeight, Call
+from unistep._steps import weighing
 from unistep._steps.inputs import as_tensors
-from unistep._steps.weighing.weigher import Call, Weigher
-from unistep._steps.weighing.weight import BatchWeight
+from unistep._steps.weighing import Weigher
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
 from unistep._utils.trees import map_leaves
-from unistep.backends import _loss_reading
 from unistep.backends._interface.backend import Gradients, Problem
 from unistep.backends._tensors import Array, Tensor
 from unistep.inverse._terms import LossTerm
@@ -62,7 +62,7 @@ class Replica:
     def differentiate(self, term: LossTerm, label: str, batch: Sequence[Any], *, weighs: bool = False) -> Pass:
         """`batch` is the arguments after `x`. With `weighs`, the loss is asked what it is a mean over."""
         backend, unknowns = self._backend, self._unknowns
-        watch = _loss_reading.Watch(backend) if weighs else None
+        watch = weighing.Watch(backend) if weighs else None
 
         def forward(*inputs: Tensor) -> Any:
             output = term.fn(unknowns.nest(things or inputs), *batch)

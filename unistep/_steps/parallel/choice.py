@@ -13,7 +13,7 @@ from unistep._steps.parallel.replicas import Replicas
 from unistep._steps.parallel.scattered import Scattered
 from unistep._steps.parallel.wrapped import Wrapped, WrappedAlone
 from unistep._steps.passes import Passes
-from unistep._steps.weighing.weigher import Weigher
+from unistep._steps.weighing import Weigher
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._wrapping import Wrapping

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call, joined
 from unistep._steps import masks
 from unistep._steps.inputs import batch_size
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.passes import Passes
-from unistep._steps.weighing.weigher import Call, Weigher
-from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight, joined
+from unistep._steps.weighing import Weigher
 from unistep._utils import trees
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.trees import map_leaves

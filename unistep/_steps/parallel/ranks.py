@@ -15,7 +15,7 @@ from unistep._communication.communicator import Communicator
 from unistep._communication.single import Single
 from unistep._steps.objective import Differentiated
 from unistep._steps.weighing.weigher import Call
-from unistep._steps.weighing.weight import BatchWeight
+from unistep._batch_weight import BatchWeight
 from unistep._steps.window import MicroBatch
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._tensors import Tensor

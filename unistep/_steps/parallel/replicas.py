@@ -22,7 +22,7 @@ from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.roll_call import ASKING, FLUSHING, TRAINING, WEIGHING, Answer, Roll
-from unistep._steps.weighing.weight import NO_WEIGHT
+from unistep._batch_weight import NO_WEIGHT
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import CommunicationError, UnsupportedError
 from unistep._utils.signals import DeferSignals

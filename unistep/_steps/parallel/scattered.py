@@ -17,7 +17,7 @@ from unistep._steps.parallel.ranks import Passed
 from unistep._steps.parallel.roll_call import ASKING, Roll
 from unistep._steps.parallel.wrapped import UNKNOWN, Wrapped
 from unistep._steps.weighing.weigher import Call
-from unistep._steps.weighing.weight import NO_WEIGHT, BatchWeight
+from unistep._batch_weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import BufferSnapshot, Gradients

@@ -11,14 +11,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from unistep._batch_weight import BatchWeight, Call
 from unistep._communication.buckets import Broadcast
 from unistep._communication.communicator import Communicator
 from unistep._steps.objective import Differentiated
 from unistep._steps.parallel.ranks import Passed, Ranks
 from unistep._steps.parallel.replicas import Replicas
 from unistep._steps.parallel.roll_call import ASKING, FLUSHING, WEIGHING, Roll
-from unistep._steps.weighing.weigher import Call
-from unistep._steps.weighing.weight import BatchWeight
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Backend
 from unistep.backends._wrapping import Wrapping

@@ -7,26 +7,25 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import keras
 from keras import ops
 from keras.src.losses import loss
 
-from unistep.backends._loss_terms import MEAN, SUM, LossReader
-from unistep.backends._watching import Watched
+from unistep.backends._loss_analysis import MEAN, SUM, LossAnalyzer
+from unistep.backends._patching import CallInterceptor
 
-_REDUCTION = Watched([(loss, "reduce_weighted_values")])  # Which is private. Every loss ends in it.
+_REDUCTION = CallInterceptor([(loss, "reduce_weighted_values")])  # Which is private. Every loss ends in it.
 _PARAMETERS = ("values", "sample_weight", "mask", "reduction")
 
 
-def telling(reader: LossReader) -> AbstractContextManager[None]:
-    return _REDUCTION.by(functools.partial(_tell, reader))
+def telling(analyzer: LossAnalyzer) -> AbstractContextManager[None]:
+    return _REDUCTION.reporting_to(functools.partial(_tell, analyzer))
 
 
-def _tell(reader: LossReader, _: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+def _tell(analyzer: LossAnalyzer, _: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
     given = dict(zip(_PARAMETERS, args, strict=False)) | dict(kwargs)
     values, weights, mask, reduction = given["values"], *map(given.get, _PARAMETERS[1:])
     # A loss whose `call` has reduced its values already is known by its operations.
-    if not (reader.is_tensor(result) and reader.is_tensor(values)) or len(result.shape) or not len(values.shape):
+    if not (analyzer.is_tensor(result) and analyzer.is_tensor(values)) or len(result.shape) or not len(values.shape):
         return
     items = None if mask is None else ops.sum(mask := ops.cast(mask, "float32"))
     count = items
@@ -35,8 +34,4 @@ def _tell(reader: LossReader, _: str, args: Sequence[Any], kwargs: Mapping[str, 
         count = ops.sum(weights if mask is None else ops.multiply(*loss.squeeze_or_expand_to_same_rank(mask, weights)))
         items = ops.size(values) if items is None else items
     is_sum = reduction == "sum"
-    reader.declare(result, SUM if is_sum else MEAN, reader.shape_of(values), None if is_sum else count, items)
-
-
-def runs_on(backend: str) -> bool:
-    return bool(keras.backend.backend() == backend)
+    analyzer.record_loss(result, SUM if is_sum else MEAN, analyzer.shape_of(values), None if is_sum else count, items)

@@ -1,24 +1,23 @@
-"""MindSpore's operations, as a `LossReader` takes them: its tensors' methods, and its primitives, which are private."""
+"""Reports MindSpore's operations to the loss analysis, by patching its tensor methods and private primitives."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import mindspore
-from mindspore import nn, ops
+from mindspore import ops
 from mindspore.ops import functional_overload
 from mindspore.ops.auto_generate import gen_ops_prim
 
 from unistep.backends import _op_roles as roles
-from unistep.backends._loss_terms import MEAN, SUM, LossReader
+from unistep.backends._loss_analysis import MEAN, SUM, LossAnalyzer
+from unistep.backends._patching import CallInterceptor
 from unistep.backends._tensors import Tensor
-from unistep.backends._watching import Watched
 
 _BY_CLASS = ("NLLLoss", "NLLLoss2d")  # They give the total weight too.
 _BY_ROW = ("CosineEmbeddingLoss", "MultiMarginLoss", "MultilabelMarginLoss", "TripletMarginLoss")
@@ -33,7 +32,7 @@ _PRIMITIVES = {
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, ops.Primitive) and (name in _LOSSES or roles.is_listed(name))
 }
-_OPERATIONS = Watched(
+_OPERATIONS = CallInterceptor(
     [
         (mindspore.Tensor, "__setitem__"),
         *((kind, "__call__") for kind in _PRIMITIVES),
@@ -53,15 +52,11 @@ _OPERATIONS = Watched(
 )
 
 
-def _is_default_weighting(factor: Tensor) -> bool:
-    """Its losses multiply each item by 1, which for a batch of one row would look like a mean's factor."""
-    caller = sys._getframe(3)  # Past the listener and the wrapper.
-    return caller.f_code is nn.LossBase.get_loss.__code__ and not factor.ndim and float(factor) == 1
+class MindSporeLossAnalyzer(LossAnalyzer):
+    _last_casts: tuple[Tensor, ...] = (None, None)  # The results of the two latest `Cast` primitives.
 
-
-class Reader(LossReader):
-    def watching(self) -> AbstractContextManager[object]:
-        return _OPERATIONS.by(self._called)
+    def intercepting(self) -> AbstractContextManager[object]:
+        return _OPERATIONS.reporting_to(self._on_operation)
 
     def is_tensor(self, thing: object) -> bool:
         return isinstance(thing, mindspore.Tensor)
@@ -71,7 +66,7 @@ class Reader(LossReader):
 
     def has_gradient(self, tensor: Tensor) -> bool:
         """Its cross-entropy counts items with `ones_like(losses)`, which is in the graph and has no gradient."""
-        pending, seen = [tensor._grad_node], set()
+        pending, seen = [tensor._grad_node], set()  # noqa: SLF001
         while pending:
             if (node := pending.pop()) is not None and node.is_leaf():
                 return True
@@ -80,7 +75,7 @@ class Reader(LossReader):
                 pending.extend(child for child, _ in node.next_functions)
         return False
 
-    def kept(self, scalar: Tensor) -> Tensor:
+    def snapshot(self, scalar: Tensor) -> Tensor:
         return ops.stop_gradient(scalar).copy()
 
     @classmethod
@@ -92,17 +87,27 @@ class Reader(LossReader):
         finally:
             os.environ.pop("MS_JIT") if before is None else os.environ.update(MS_JIT=before)
 
-    def _called(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    def _on_operation(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         if name != "__call__":
-            self.note_call(name.removesuffix("_instance"), args, kwargs, result)
+            self.record_call(name.removesuffix("_instance"), args, kwargs, result)
         elif (kind := type(args[0]).__name__) in _LOSSES:
-            self._note_loss(kind, args, kwargs, result)
-        elif kind == "Mul" and _is_default_weighting(args[1]):
-            self.note_call("identity", args[2:], kwargs, result)
+            self._record_native_loss(kind, args, kwargs, result)
+        elif kind == "Mul" and self._is_default_weighting(*args[1:]):
+            self.record_call("identity", args[2:], kwargs, result)
         else:
-            self.note_call(kind, args[1:], kwargs, result)
+            if kind == "Cast":
+                self._last_casts = (self._last_casts[1], result)
+            self.record_call(kind, args[1:], kwargs, result)
 
-    def _note_loss(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    def _is_default_weighting(self, weights: Tensor = None, losses: Tensor = None) -> bool:
+        """`LossBase.get_loss` casts the losses, casts their weight, by default 1, and multiplies the two.
+
+        For a batch of one row, that factor would make a sum look like a mean that is written with `1 / len(data)`.
+        """
+        follows_casts = losses is self._last_casts[0] and weights is self._last_casts[1]
+        return follows_casts and self.is_tensor(weights) and not weights.ndim and float(weights) == 1
+
+    def _record_native_loss(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         primitive, first, *others = args
         loss = result[0] if isinstance(result, tuple) else result
         if not self.is_tensor(loss) or loss.ndim:
@@ -112,5 +117,8 @@ class Reader(LossReader):
         is_sum = reduction in (SUM, gen_ops_prim.str_to_enum(name, "reduction", SUM))
         is_by_row = name in (*_BY_ROW, _ALWAYS_A_MEAN) or reduction == "batchmean"
         shape = others[0].shape if name in _BY_CLASS else first.shape[:1] if is_by_row else first.shape
-        count = self.kept(result[1]) if name in _BY_CLASS and not is_sum else None
-        self.declare(loss, SUM if is_sum else MEAN, shape, count)
+        count = self.snapshot(result[1]) if name in _BY_CLASS and not is_sum else None
+        self.record_loss(loss, SUM if is_sum else MEAN, shape, count)
+
+
+Reader = MindSporeLossAnalyzer

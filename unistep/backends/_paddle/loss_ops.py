@@ -1,4 +1,4 @@
-"""Paddle's operations, as a `LossReader` takes them. All of its functions end in one of `_C_ops`, which is private."""
+"""Reports Paddle's operations to the loss analysis, by patching the private `_C_ops` that all its functions call."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import paddle
 from paddle import _C_ops
 
 from unistep.backends import _op_roles as roles
-from unistep.backends._loss_terms import MEAN, SUM, LossReader
+from unistep.backends._loss_analysis import MEAN, SUM, LossAnalyzer
+from unistep.backends._patching import CallInterceptor
 from unistep.backends._tensors import Tensor
-from unistep.backends._watching import Watched
 
-_OPERATIONS = Watched(
+_OPERATIONS = CallInterceptor(
     [
         *((_C_ops, name) for name in dir(_C_ops) if roles.is_listed(name) or name == "nll_loss"),
         (paddle.Tensor, "__setitem__"),
@@ -24,9 +24,9 @@ _OPERATIONS = Watched(
 )
 
 
-class Reader(LossReader):
-    def watching(self) -> AbstractContextManager[object]:
-        return _OPERATIONS.by(self._called)
+class PaddleLossAnalyzer(LossAnalyzer):
+    def intercepting(self) -> AbstractContextManager[object]:
+        return _OPERATIONS.reporting_to(self._on_operation)
 
     def is_tensor(self, thing: object) -> bool:
         return type(thing) is paddle.Tensor or self.is_weight(thing)
@@ -37,7 +37,7 @@ class Reader(LossReader):
     def has_gradient(self, tensor: Tensor) -> bool:
         return not tensor.stop_gradient
 
-    def kept(self, scalar: Tensor) -> Tensor:
+    def snapshot(self, scalar: Tensor) -> Tensor:
         return scalar.detach().clone()
 
     @classmethod
@@ -50,8 +50,11 @@ class Reader(LossReader):
         finally:
             paddle.jit.enable_to_static(was_on)
 
-    def _called(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    def _on_operation(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         if name != "nll_loss":
-            self.note_call(name, args, kwargs, result)
+            self.record_call(name, args, kwargs, result)
         elif self.is_tensor(result[0]) and (reduction := args[-1]) in (MEAN, SUM):
-            self.declare(result[0], reduction, args[1].shape, result[1].detach() if reduction == MEAN else None)
+            self.record_loss(result[0], reduction, args[1].shape, result[1].detach() if reduction == MEAN else None)
+
+
+Reader = PaddleLossAnalyzer

@@ -1,4 +1,4 @@
-"""TensorFlow's operations, eager or in a graph, as a `LossReader` takes them. The callbacks are private."""
+"""Reports TensorFlow's operations to the loss analysis, eagerly or in a graph, through its private op callbacks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import op_callbacks
 
 from unistep.backends import _op_roles as roles
-from unistep.backends._loss_terms import MEAN, SUM, LossReader
+from unistep.backends._loss_analysis import MEAN, SUM, LossAnalyzer
 from unistep.backends._tensors import Tensor
 
 _ON_THE_FIRST = (MEAN, SUM, roles.IRREGULAR, roles.SAME, roles.INDEX)  # Their other inputs are axes or shapes.
@@ -19,12 +19,12 @@ _ON_THE_FIRST = (MEAN, SUM, roles.IRREGULAR, roles.SAME, roles.INDEX)  # Their o
 _CALLS = ("PartitionedCall", "If", "While", "Case", "PyFunc")
 
 
-class Reader(LossReader):
-    sees_graphs = True
+class TensorFlowLossAnalyzer(LossAnalyzer):
+    works_while_tracing = True
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        callback = self._called
+    def intercepting(self) -> Iterator[None]:
+        callback = self._on_operation
         op_callbacks.add_op_callback(callback)
         try:
             yield
@@ -35,8 +35,8 @@ class Reader(LossReader):
         return isinstance(thing, tf.Tensor) and thing.shape.rank is not None
 
     def is_weight(self, tensor: Tensor) -> bool:
-        # An eager operation reads a variable without a callback. All else that it takes has been seen, or is fixed.
-        is_unseen = tensor.dtype.is_floating and self._get(tensor) is None
+        # Eagerly, reading a variable triggers no callback. So a float tensor that was never recorded is such a read.
+        is_unseen = tensor.dtype.is_floating and self._recorded(tensor) is None
         return bool(tensor.dtype == tf.resource or (is_unseen and (tensor.shape.rank or self.has_gradient(tensor))))
 
     def has_gradient(self, tensor: Tensor) -> bool:
@@ -55,12 +55,12 @@ class Reader(LossReader):
         finally:
             tf.config.run_functions_eagerly(before)
 
-    def _called(
+    def _on_operation(
         self, kind: Any, inputs: Sequence[Any], attributes: Any, outputs: Sequence[Any], *_: Any, **__: Any
     ) -> None:
         name = tf.compat.as_str(kind)
         role = roles.SELECT if name == "Where" else roles.of(name)[0]
-        self.selects |= role == roles.SELECT
+        self.has_dynamic_shapes |= role == roles.SELECT
         operands = list(inputs[:1] if role in _ON_THE_FIRST else inputs[1:] if role == roles.CHOOSE else inputs)
         operands = operands[:-1] if name == "ConcatV2" else operands
         is_hidden = name.startswith("__") or name.endswith(_CALLS)
@@ -69,11 +69,14 @@ class Reader(LossReader):
             if not self.is_tensor(result):
                 continue
             if is_hidden:
-                self.note_unseen(result)
-            elif name == "IdentityN":  # Which a custom gradient puts round its results.
-                self.note(roles.SAME, [inputs[index]], result)
+                self.record_unseen(result)
+            elif name == "IdentityN":  # tf.custom_gradient passes its results through this.
+                self.record(roles.SAME, [inputs[index]], result)
             else:
                 axes = (
                     tf.get_static_value(inputs[1]) if role in (MEAN, SUM) and inputs[1:] and result.shape.rank else None
                 )
-                self.note(role, operands, result, None if axes is None else tf.nest.flatten(axes.tolist()))
+                self.record(role, operands, result, None if axes is None else tf.nest.flatten(axes.tolist()))
+
+
+Reader = TensorFlowLossAnalyzer

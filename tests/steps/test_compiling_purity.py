@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from unistep import TrainOneStep, WithLoss, trainable_weights
-from unistep._steps.compiling.reading import Reading
+from unistep._steps.compile.purity import PurityAnalysis
 from unistep.backends._registry import load
 from unistep.optimizers import SGD
 
@@ -135,14 +135,14 @@ IMPURE = {
 }
 
 
-def doubts(framework, function):
+def impurities(framework, function):
     backend = load(framework.name)
-    return Reading(backend.compiler(), backend.tensors.owns, {"the loss": function}).doubts
+    return PurityAnalysis(backend.compiler(), backend.tensors.owns, {"the loss": function}).impurities
 
 
 @pytest.mark.parametrize("reason", IMPURE)
 def test_impure_code_is_found_and_named(autodiff, reason):
-    assert any(reason in doubt for doubt in doubts(autodiff, IMPURE[reason]))
+    assert any(reason in impurity for impurity in impurities(autodiff, IMPURE[reason]))
 
 
 def test_the_step_says_what_was_found(autodiff):
@@ -169,7 +169,7 @@ def test_ordinary_python_is_pure(autodiff):
             raise ValueError(f"{len(outputs)} is too many")
         return point(sum(each for each in outputs), max(by_name))
 
-    assert doubts(autodiff, ordinary) == []
+    assert impurities(autodiff, ordinary) == []
 
 
 @pytest.mark.on("tensorflow")
@@ -205,7 +205,7 @@ def test_impure_code_is_found_wherever_keras_calls_it(autodiff):
     models = [keras.Model(data, layer(data)) for layer in places]
     wrapped = [keras.remat(noisy), autodiff.library.recompute_grad(noisy), autodiff.library.function(noisy)]
     for function in (*models, *wrapped, autodiff.library.custom_gradient(noisy), WithLoss(abs, NoisyLoss())):
-        assert doubts(autodiff, function) == ["noisy's random.random is not known to be pure"], function
+        assert impurities(autodiff, function) == ["noisy's random.random is not known to be pure"], function
 
 
 @pytest.mark.on("mindspore")
@@ -227,7 +227,7 @@ def test_impure_code_is_found_wherever_mindspore_calls_it(autodiff):
     places = [nn.SequentialCell([Noisy()]), nn.Dense(1, 1, activation=Noisy()), NoisyBackwards(), mindspore.jit(noisy)]
     places += [mindspore.ops.InsertGradientOf(noisy), mindspore.ops.constexpr(noisy)]
     for function in places:
-        assert doubts(autodiff, function) == ["noisy's random.random is not known to be pure"], function
+        assert impurities(autodiff, function) == ["noisy's random.random is not known to be pure"], function
 
 
 def test_values_that_change_by_unusual_routes_are_watched(autodiff):
@@ -249,7 +249,7 @@ def test_values_that_change_by_unusual_routes_are_watched(autodiff):
         lambda: setattr(loss, "__defaults__", (2.0,)),
         lambda: loss.__kwdefaults__.update(second=2.0),
     ):
-        reading = Reading(backend.compiler(), backend.tensors.owns, {"the loss": loss})
-        assert (reading.doubts, reading.guard.holds()) == ([], True)
+        analysis = PurityAnalysis(backend.compiler(), backend.tensors.owns, {"the loss": loss})
+        assert (analysis.impurities, analysis.frozen.is_current()) == ([], True)
         change()
-        assert not reading.guard.holds()
+        assert not analysis.frozen.is_current()

@@ -1,4 +1,4 @@
-"""Watches calls of a framework's functions, where it has no hook for that."""
+"""Temporary changes to a framework's objects, for what it offers no public way to set or to observe."""
 
 from __future__ import annotations
 
@@ -9,12 +9,35 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+_ABSENT = object()
 # Takes the function's name, its arguments, its keywords and its result.
 Listener = Callable[[str, tuple[Any, ...], dict[str, Any], Any], None]
 
 
-class Watched:
-    """Some attributes of modules or classes. They are replaced only while a thread is listening."""
+@contextlib.contextmanager
+def patched(changes: Iterable[tuple[object, str, object]]) -> Iterator[None]:
+    """A context in which each `(instance, name, value)` is set. Afterwards the old value, or its absence, is back.
+
+    It writes to `__dict__`, because a layer's `__setattr__` tracks its members, or refuses under a JAX transformation.
+    """
+    entries = [(owner.__dict__, name, owner.__dict__.get(name, _ABSENT), new) for owner, name, new in changes]
+    try:
+        for attributes, name, _, new in entries:
+            attributes[name] = new
+        yield
+    finally:
+        for attributes, name, old, _ in entries:
+            if old is _ABSENT:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = old
+
+
+class CallInterceptor:
+    """Reports calls of some functions or methods, given as (module or class, name), where a framework has no hook.
+
+    They are patched only while at least one thread is listening.
+    """
 
     def __init__(self, places: Iterable[tuple[Any, str]]) -> None:
         self._listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
@@ -24,17 +47,18 @@ class Watched:
         self._lock, self._users = threading.Lock(), 0
 
     @contextlib.contextmanager
-    def by(self, listener: Listener) -> Iterator[None]:
-        """The listener hears of this thread's calls, but not of those that one of them or it itself makes."""
+    def reporting_to(self, listener: Listener) -> Iterator[None]:
+        """A context in which `listener` gets this thread's calls. Nested calls, and its own, are not reported."""
         token = self._listener.set(listener)
         try:
-            self._count(1)
+            self._add_users(1)
             yield
         finally:
             self._listener.reset(token)
-            self._count(-1)
+            self._add_users(-1)
 
-    def _count(self, change: int) -> None:
+    def _add_users(self, change: int) -> None:
+        """The first user installs the wrappers, and the last removes them."""
         with self._lock:
             self._users += change
             for owner, name, original, wrapper in self._places if self._users == max(change, 0) else ():

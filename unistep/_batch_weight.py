@@ -1,10 +1,10 @@
-"""A batch's weight, and whether weighting can combine it with another."""
+"""The weight of a batch's loss among those of other micro-batches or ranks, and the rules for combining two."""
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unistep._utils.errors import InvalidValueError
@@ -15,8 +15,15 @@ _ADVICE = (
 )
 
 
+class Call(NamedTuple):
+    """The arguments of one call of a loss."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
 class Obstacle(enum.IntEnum):
-    """Why no weighting gives the whole batch's loss and gradients."""
+    """Why no weighted mean of the batches' losses equals the loss of one large batch. Checkpoints store the number."""
 
     NONE = 0
     NONLINEAR = enum.auto()
@@ -35,49 +42,68 @@ _REASONS = {
     Obstacle.MEAN_AND_SUM: "The loss adds a mean over the batch to a sum over it",
     Obstacle.LEARNT_COUNT: "The loss is a sum, divided by another that depends on the weights",
 }
+# With a learnt denominator the losses can still be combined. Only their gradients cannot.
+_ONLY_GRADIENTS = (Obstacle.NONE, Obstacle.LEARNT_COUNT)
 
 
-class Part(NamedTuple):
-    """One term of a loss."""
+class TermValue(NamedTuple):
+    """One term of a batch's loss, on the host."""
 
     value: float
-    over: float | None  # Its count, or None for a sum.
+    denominator: float | None  # The number of items that it is a mean over, or None for a sum.
 
 
 class BatchWeight(NamedTuple):
-    share: float  # The number of items in its mean, or 1 for a sum.
-    items: float  # What it counts for in a metric.
+    """How one batch, or several together, count when losses and gradients are averaged."""
+
+    share: float  # Its weight in a weighted mean of losses: the number of items in its own mean, or 1 for a sum.
+    items: float  # Its weight in a metric.
     rows: float  # The length of its first array, or what `batch_weight` says.
     is_sum: bool = False
-    # A loss can have several counts: one for each term, or one for each array if it does not tell. This number
-    # stands for their ratios. Only where those are equal does one weight serve for them all.
+    # A loss can have several counts, such as tokens and rows: one for each term, or for each array if it is a guess.
+    # This is a fingerprint of their ratios. One weight per batch is exact only between batches with equal ratios.
     proportions: float = 0.0
-    is_guess: bool = False
+    is_guess: bool = False  # Whether it comes from the arrays' sizes, because the loss could not be analysed.
     obstacle: Obstacle = Obstacle.NONE
     has_penalty: bool = False  # Whether a term depends on the weights alone.
-    parts: tuple[Part, ...] = ()  # If there are several terms, and their values are known.
+    parts: tuple[TermValue, ...] = ()  # If there are several terms, and their values are known.
+
+    def combined(self, other: BatchWeight) -> BatchWeight:
+        """The weight of both batches as one. Raises unless their weighted gradients add up to that batch's."""
+        if not (self.share and other.share):
+            return other if other.share else self
+        if reason := why_not_combinable(self, other) or _REASONS.get(max(self.obstacle, other.obstacle)):
+            raise combination_error(reason)
+        if self.is_sum and self.has_penalty and other.has_penalty:
+            raise combination_error(
+                "The loss adds a penalty on the weights to a sum over the batch, and each batch would count it"
+            )
+        totals = self.share + other.share, self.items + other.items, self.rows + other.rows
+        has_penalty = self.has_penalty or other.has_penalty
+        return BatchWeight(*totals, self.is_sum, self.proportions, self.is_guess, has_penalty=has_penalty)
 
     def numbers(self) -> list[float]:
-        """All but its parts, for another rank or a checkpoint."""
+        """Every field but `parts`, to send to another rank or to save."""
         return [float(each) for each in self[:-1]]
 
     @classmethod
     def from_numbers(cls, numbers: Sequence[Any], parts: Iterable[Sequence[Any]] = ()) -> BatchWeight:
         share, items, rows, is_sum, proportions, is_guess, obstacle, has_penalty = map(float, numbers)
         flags = bool(is_sum), proportions, bool(is_guess), Obstacle(int(obstacle)), bool(has_penalty)
-        return cls(share, items, rows, *flags, tuple(map(Part._make, parts)))
+        return cls(share, items, rows, *flags, tuple(map(TermValue._make, parts)))
 
 
 NO_WEIGHT = BatchWeight(0.0, 0.0, 0.0)
 
 
 def proportions_of(counts: Iterable[float], share: float) -> float:
+    """One number that identifies the set of ratios `count / share`, so that it fits in `BatchWeight.numbers`."""
     ratios = sorted({round(math.log(count / share + 1e-9), 5) for count in counts} - {0.0}) if share else []
     return sum(math.sqrt(place + 2) * (ratio + math.pi) for place, ratio in enumerate(ratios))
 
 
-def why_apart(first: BatchWeight, second: BatchWeight) -> str:
-    """Why the two batches' losses, weighted, are not the loss of both as one batch."""
+def why_not_combinable(first: BatchWeight, second: BatchWeight) -> str:
+    """Why the weighted mean of the two losses is not the loss of both batches as one, or "" if it is."""
     if obstacle := next((each for each in (first.obstacle, second.obstacle) if each not in _ONLY_GRADIENTS), None):
         return _REASONS[obstacle]
     if first.is_sum != second.is_sum:
@@ -94,21 +120,8 @@ def why_apart(first: BatchWeight, second: BatchWeight) -> str:
     return "The loss adds means over different things, such as tokens and rows, which the batches have in other ratios"
 
 
-_ONLY_GRADIENTS = (Obstacle.NONE, Obstacle.LEARNT_COUNT)
-
-
-def refusal(reason: str) -> InvalidValueError:
+def combination_error(reason: str) -> InvalidValueError:
     return InvalidValueError(f"{reason}. So there is no telling what a batch counts for beside others. {_ADVICE}")
 
 
-def joined(first: BatchWeight, second: BatchWeight) -> BatchWeight:
-    """The weight of two batches as one. Raises unless their gradients, weighted, give those of that batch."""
-    if not (first.share and second.share):
-        return second if second.share else first
-    if reason := why_apart(first, second) or _REASONS.get(max(first.obstacle, second.obstacle)):
-        raise refusal(reason)
-    if first.is_sum and first.has_penalty and second.has_penalty:
-        raise refusal("The loss adds a penalty on the weights to a sum over the batch, and each batch would count it")
-    totals = first.share + second.share, first.items + second.items, first.rows + second.rows
-    has_penalty = first.has_penalty or second.has_penalty
-    return BatchWeight(*totals, first.is_sum, first.proportions, first.is_guess, has_penalty=has_penalty)
+joined, refusal = BatchWeight.combined, combination_error

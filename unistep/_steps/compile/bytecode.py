@@ -1,4 +1,4 @@
-"""What one function reads and changes, from its bytecode, which exists even where its source does not."""
+"""Finds what one function reads and modifies, from its bytecode, which exists even where its source does not."""
 
 from __future__ import annotations
 
@@ -31,18 +31,18 @@ _EFFECTS = {
 
 
 class Reference(NamedTuple):
-    """A name from outside the function, with the attributes that follow it at once, as in `np.random.rand`."""
+    """A global or a closure variable, with the attributes that directly follow it, as in `np.random.rand`."""
 
     is_global: bool
     name: str
     attributes: tuple[str, ...]
 
 
-class Scan(NamedTuple):
+class CodeSummary(NamedTuple):
     references: tuple[Reference, ...]
     own_attributes: tuple[str, ...]  # Those read from `self`.
     attributes: tuple[str, ...]  # Those read from anything else.
-    effects: tuple[str, ...]
+    effects: tuple[str, ...]  # In words, such as "sets the global 'count'".
 
 
 class _Instruction(NamedTuple):
@@ -52,10 +52,10 @@ class _Instruction(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def scan(code: CodeType) -> Scan:
-    """The functions and comprehensions inside `code` count as part of it."""
+def summarize(code: CodeType) -> CodeSummary:
+    """The names that `code` reads, and its side effects. Nested functions and comprehensions count as part of it."""
     bodies = [list(_instructions(each)) for each in nested_code(code)]
-    own = _own_containers(code, bodies)
+    own = _local_containers(code, bodies)
     references: list[Reference] = []
     attributes: list[str] = []
     own_attributes: list[str] = []
@@ -78,11 +78,11 @@ def scan(code: CodeType) -> Scan:
                 (own_attributes if is_own and _continues_chain(body[index]) else attributes).append(value)
             if effect := _effect(body[index], before, own, code):
                 effects.append(effect)
-    return Scan(tuple(dict.fromkeys(references)), tuple(own_attributes), tuple(attributes), tuple(effects))
+    return CodeSummary(tuple(dict.fromkeys(references)), tuple(own_attributes), tuple(attributes), tuple(effects))
 
 
 def _instructions(code: CodeType) -> Iterator[_Instruction]:
-    """Without the differences between versions of Python that do not matter here."""
+    """The instructions, normalised across versions of Python."""
     is_target = False
     for each in dis.get_instructions(code):
         is_target |= each.is_jump_target
@@ -109,8 +109,8 @@ def _only_names_a_class(before: Sequence[_Instruction]) -> bool:
     return len(last) == 2 and last[0] == ("LOAD_GLOBAL", "isinstance") and last[1][0] in _VARIABLE
 
 
-def _own_containers(code: CodeType, bodies: Sequence[Sequence[_Instruction]]) -> set[str]:
-    """The variables that only ever hold a list or a dict that this call has made, and so may change."""
+def _local_containers(code: CodeType, bodies: Sequence[Sequence[_Instruction]]) -> set[str]:
+    """The variables that only ever hold a list or a dict made in this call. Modifying those is no side effect."""
     made: set[str] = set()
     other = set(code.co_freevars)
     for each in nested_code(code):
@@ -132,6 +132,7 @@ def _own_containers(code: CodeType, bodies: Sequence[Sequence[_Instruction]]) ->
 
 
 def _effect(instruction: _Instruction, before: Sequence[_Instruction], own: set[str], code: CodeType) -> str:
+    """The instruction's side effect in words, if it has one. `own` is from `_local_containers`."""
     name, value, _ = instruction
 
     def is_own(place: int) -> bool:
