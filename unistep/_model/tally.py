@@ -8,11 +8,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from unistep._batch_weight import BatchWeight
 from unistep._model.meters import Meter
 from unistep._model.network import Batch, Network, host_copy
 from unistep._model.pass_loss import PassLoss
 from unistep._model.scoring import Scored, Scorer
-from unistep._batch_weight import BatchWeight
 from unistep._utils.errors import UnistepError, some, warn
 from unistep._utils.signals import DeferSignals
 from unistep._utils.trees import map_leaves

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from unistep import _networks
-from unistep._steps import masks, pretrained
+from unistep._steps import masks, pretrained, weighing
 from unistep._steps.inputs import as_tensors, may_hold_arrays
 from unistep._steps.used_models import UsedModels
 from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
@@ -16,7 +16,6 @@ from unistep._tracing.program import HALF_TYPES
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.trees import map_leaves
-from unistep._steps import weighing
 from unistep.backends import _registry
 from unistep.backends._folding import unfolded
 from unistep.backends._interface.backend import (
@@ -30,7 +29,7 @@ from unistep.backends._interface.backend import (
     Problem,
     WeightInfo,
 )
-from unistep.backends._loss_terms import Reading
+from unistep.backends._loss_analysis import Reading
 from unistep.backends._tensors import ITEM_SIZE, Tensor
 
 _NO_CAST: AbstractContextManager[Caster] = contextlib.nullcontext(lambda forward: forward)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from unistep._batch_weight import BatchWeight
 from unistep._checkpoint import tensor_io
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Source, Stored
 from unistep._steps import saved_shadows
 from unistep._steps.losses import Losses
-from unistep._batch_weight import BatchWeight
 from unistep._steps.window import Window
 from unistep._tracing.program import HALF_TYPES
 from unistep._utils import checks

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, SupportsIndex
 
+from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call
 from unistep._checkpoint.convert.converter import Converter
 from unistep._checkpoint.distributed import LOADING, SAVING
 from unistep._checkpoint.model import ModelTensors
@@ -26,8 +27,7 @@ from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.passes import CompileChoice
 from unistep._steps.state_lock import StateLock, at_rest
 from unistep._steps.updating import StepReport
-from unistep._steps.weighing.weigher import Call, Weigher
-from unistep._batch_weight import NO_WEIGHT, BatchWeight
+from unistep._steps.weighing import Weigher
 from unistep._steps.window import MicroBatch, Window
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from unistep._batch_weight import NO_WEIGHT, BatchWeight, joined
 from unistep._steps.losses import Losses
 from unistep._steps.sums import GradientSums
-from unistep._batch_weight import NO_WEIGHT, BatchWeight, joined
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Backend, BufferSnapshot, Gradients, LazyMapping, WeightInfo

@@ -8,14 +8,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from unistep._batch_weight import BatchWeight, Call
 from unistep._checkpoint import file
 from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Source
 from unistep._communication.communicator import Communicator
 from unistep._communication.single import Single
 from unistep._steps.objective import Differentiated
-from unistep._steps.weighing.weigher import Call
-from unistep._batch_weight import BatchWeight
 from unistep._steps.window import MicroBatch
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._tensors import Tensor

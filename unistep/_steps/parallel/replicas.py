@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from unistep._batch_weight import NO_WEIGHT
 from unistep._checkpoint import distributed
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.tensor_io import Source
@@ -22,7 +23,6 @@ from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.parallel.roll_call import ASKING, FLUSHING, TRAINING, WEIGHING, Answer, Roll
-from unistep._batch_weight import NO_WEIGHT
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import CommunicationError, UnsupportedError
 from unistep._utils.signals import DeferSignals

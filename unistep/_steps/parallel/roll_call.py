@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._communication.wire import Wire
 from unistep._batch_weight import NO_WEIGHT, BatchWeight, joined
+from unistep._communication.wire import Wire
 from unistep._utils.errors import CommunicationError, InvalidValueError
 
 FLUSHING, ASKING, WEIGHING, TRAINING = range(4)

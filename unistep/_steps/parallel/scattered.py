@@ -10,14 +10,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call
 from unistep._communication.wire import digest
 from unistep._engines.sharded.scattered import check_task
 from unistep._steps.objective import Differentiated
 from unistep._steps.parallel.ranks import Passed
 from unistep._steps.parallel.roll_call import ASKING, Roll
 from unistep._steps.parallel.wrapped import UNKNOWN, Wrapped
-from unistep._steps.weighing.weigher import Call
-from unistep._batch_weight import NO_WEIGHT, BatchWeight
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import BufferSnapshot, Gradients

@@ -3,6 +3,6 @@
 from __future__ import annotations
 
 from unistep.backends._interface.backend import Capability
-from unistep.backends._loss_terms import LossReader
+from unistep.backends._loss_analysis import LossAnalyzer
 
-LOSS_OPS = Capability[type[LossReader]]("read a loss", "loss_ops.Reader")
+LOSS_OPS = Capability[type[LossAnalyzer]]("read a loss", "loss_ops.Reader")

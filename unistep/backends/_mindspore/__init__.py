@@ -20,7 +20,7 @@ from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._interface.layout import Layout
-from unistep.backends._loss_terms import LossReader
+from unistep.backends._loss_analysis import LossAnalyzer
 from unistep.backends._mindspore import generators, precision
 from unistep.backends._mindspore.compiling import MindSporeCompiler
 from unistep.backends._mindspore.tensors import MindSporeTensors
@@ -183,7 +183,7 @@ class MindSporeBackend(LayerTreeBackend):
         return stack
 
     @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossReader]:
+    def _load_loss_ops(self) -> type[LossAnalyzer]:
         from unistep.backends._mindspore import loss_ops
 
         return loss_ops.Reader

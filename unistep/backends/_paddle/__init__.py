@@ -19,7 +19,7 @@ from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
 from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._interface.layout import Layout
-from unistep.backends._loss_terms import LossReader
+from unistep.backends._loss_analysis import LossAnalyzer
 from unistep.backends._paddle import autograd, generators, precision
 from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
@@ -158,7 +158,7 @@ class PaddleBackend(LayerTreeBackend):
         return wrappers
 
     @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossReader]:
+    def _load_loss_ops(self) -> type[LossAnalyzer]:
         from unistep.backends._paddle import loss_ops
 
         return loss_ops.Reader

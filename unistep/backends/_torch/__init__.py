@@ -15,7 +15,7 @@ from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
 from unistep.backends._interface.backend import BufferSnapshot, Caster, Gradients, Module, Problem, RandomSource
-from unistep.backends._loss_terms import LossReader
+from unistep.backends._loss_analysis import LossAnalyzer
 from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, generators, precision, values
@@ -168,7 +168,7 @@ class TorchBackend(LayerTreeBackend):
         return wrappers
 
     @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossReader]:
+    def _load_loss_ops(self) -> type[LossAnalyzer]:
         from unistep.backends._torch import loss_ops
 
         return loss_ops.Reader
