@@ -29,8 +29,8 @@ from unistep._steps.with_loss import WithLoss, with_penalties
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.trees import map_leaves
 from unistep.backends import _registry
+from unistep.backends._capabilities.loss_ops import Reading
 from unistep.backends._interface.backend import Backend
-from unistep.backends._loss_analysis import Reading
 from unistep.backends._tensors import Tensor
 
 _FORWARD_NAMES = ("construct", "forward", "call")

@@ -17,6 +17,7 @@ from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.trees import map_leaves
 from unistep.backends import _registry
+from unistep.backends._capabilities.loss_ops import Reading
 from unistep.backends._folding import unfolded
 from unistep.backends._interface.backend import (
     EMPTY_SNAPSHOT,
@@ -29,7 +30,6 @@ from unistep.backends._interface.backend import (
     Problem,
     WeightInfo,
 )
-from unistep.backends._loss_analysis import Reading
 from unistep.backends._tensors import ITEM_SIZE, Tensor
 
 _NO_CAST: AbstractContextManager[Caster] = contextlib.nullcontext(lambda forward: forward)

@@ -14,8 +14,8 @@ from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.weighing import Weigher
 from unistep._utils import checks
 from unistep._utils.errors import UnistepError, UnsupportedError, warn
+from unistep.backends._capabilities.loss_ops import Reading
 from unistep.backends._interface.compilers import CompilerError, ForwardCompiler, GraphCompiler, NotBuiltError, summary
-from unistep.backends._loss_analysis import Reading
 
 _HAS_STACK = "the model has a LayerParallel, whose solver runs in Python"
 

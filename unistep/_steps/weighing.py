@@ -3,7 +3,7 @@
 In order of preference, the weight comes from:
 
 1. the user's `batch_weight` or `loss_reduction="sum"`;
-2. the terms of the loss, which a `LossProbe` collects during the forward pass (see `backends/_loss_analysis.py`);
+2. the terms of the loss, which a `LossProbe` collects in the forward pass (see `backends/_capabilities/loss_ops.py`);
 3. the length of the batch's first array, as a guess.
 """
 
@@ -24,8 +24,18 @@ from unistep._steps.inputs import arrays_in
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _keras
+from unistep.backends._capabilities.loss_ops import (
+    LOSS_OPS,
+    MEAN,
+    NONLINEAR,
+    PENALTY,
+    SUM,
+    UNSEEN,
+    LossAnalyzer,
+    LossStructure,
+    LossTerm,
+)
 from unistep.backends._interface.backend import Backend
-from unistep.backends._loss_analysis import MEAN, NONLINEAR, PENALTY, SUM, UNSEEN, LossAnalyzer, LossStructure, LossTerm
 from unistep.backends._tensors import Tensor, Tensors
 
 _IGNORED_LABEL = -100
@@ -35,7 +45,7 @@ _BY_CLASS = ("CrossEntropyLoss", "NLLLoss")
 
 def analyzer_class(backend: Backend) -> type[LossAnalyzer] | None:
     """None for NumPy and for plug-ins, whose operations cannot be intercepted."""
-    return backend.part("loss_ops", "read a loss").Reader if backend.has_part("loss_ops") else None
+    return backend.get(LOSS_OPS)
 
 
 class LossProbe:

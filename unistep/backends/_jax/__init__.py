@@ -10,6 +10,7 @@ import jax
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._aliases import with_aliases
+from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._interface.backend import (
     Backend,
     BufferSnapshot,
@@ -74,6 +75,12 @@ class JaxBackend(Backend):
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         return autodiff.differentiate(problem)
+
+    @LOSS_OPS.provider
+    def _load_loss_ops(self) -> type[LossAnalyzer]:
+        from unistep.backends._jax import loss_ops
+
+        return loss_ops.JaxLossAnalyzer
 
     def compiler(self) -> JaxCompiler:
         return JaxCompiler()

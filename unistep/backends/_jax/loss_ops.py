@@ -9,9 +9,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from unistep.backends import _op_roles as roles
+from unistep.backends._capabilities.loss_ops import MEAN, LossAnalyzer
 from unistep.backends._jax.tensors import value_of
-from unistep.backends._loss_analysis import MEAN, LossAnalyzer
+from unistep.backends._shared import op_roles as roles
 from unistep.backends._tensors import Tensor
 
 _FEW_OPERATIONS = 4
@@ -92,6 +92,3 @@ def _may_matter(jaxpr: Any) -> bool:
     """Whether to look into a jitted function: one that gives a scalar, or one as small as most of `jax.numpy`'s."""
     gives_scalar = any(not getattr(result, "ndim", 1) and "key" not in str(result.dtype) for result in jaxpr.out_avals)
     return gives_scalar or len(jaxpr.eqns) <= _FEW_OPERATIONS
-
-
-Reader = JaxLossAnalyzer

@@ -10,7 +10,7 @@ import contextlib
 import sys
 from contextlib import AbstractContextManager
 
-from unistep.backends._loss_analysis import LossAnalyzer
+from unistep.backends._capabilities.loss_ops import LossAnalyzer
 from unistep.backends._tensors import Tensor
 
 

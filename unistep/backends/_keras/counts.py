@@ -10,8 +10,8 @@ from typing import Any
 from keras import ops
 from keras.src.losses import loss
 
-from unistep.backends._loss_analysis import MEAN, SUM, LossAnalyzer
-from unistep.backends._patching import CallInterceptor
+from unistep.backends._capabilities.loss_ops import MEAN, SUM, LossAnalyzer
+from unistep.backends._shared.patching import CallInterceptor
 
 _REDUCTION = CallInterceptor([(loss, "reduce_weighted_values")])  # Which is private. Every loss ends in it.
 _PARAMETERS = ("values", "sample_weight", "mask", "reduction")

@@ -15,12 +15,11 @@ from unistep._utils.errors import UnsupportedError
 from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._blocks import SpreadLayer
 from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
-from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._interface.layout import Layout
-from unistep.backends._loss_analysis import LossAnalyzer
 from unistep.backends._mindspore import generators, precision
 from unistep.backends._mindspore.compiling import MindSporeCompiler
 from unistep.backends._mindspore.tensors import MindSporeTensors
@@ -186,4 +185,4 @@ class MindSporeBackend(LayerTreeBackend):
     def _load_loss_ops(self) -> type[LossAnalyzer]:
         from unistep.backends._mindspore import loss_ops
 
-        return loss_ops.Reader
+        return loss_ops.MindSporeLossAnalyzer

@@ -14,9 +14,9 @@ from mindspore import ops
 from mindspore.ops import functional_overload
 from mindspore.ops.auto_generate import gen_ops_prim
 
-from unistep.backends import _op_roles as roles
-from unistep.backends._loss_analysis import MEAN, SUM, LossAnalyzer
-from unistep.backends._patching import CallInterceptor
+from unistep.backends._capabilities.loss_ops import MEAN, SUM, LossAnalyzer
+from unistep.backends._shared import op_roles as roles
+from unistep.backends._shared.patching import CallInterceptor
 from unistep.backends._tensors import Tensor
 
 _BY_CLASS = ("NLLLoss", "NLLLoss2d")  # They give the total weight too.
@@ -119,6 +119,3 @@ class MindSporeLossAnalyzer(LossAnalyzer):
         shape = others[0].shape if name in _BY_CLASS else first.shape[:1] if is_by_row else first.shape
         count = self.snapshot(result[1]) if name in _BY_CLASS and not is_sum else None
         self.record_loss(loss, SUM if is_sum else MEAN, shape, count)
-
-
-Reader = MindSporeLossAnalyzer

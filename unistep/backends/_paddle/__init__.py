@@ -13,13 +13,12 @@ import paddle
 from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._capabilities.attributes import ATTRIBUTES, AttributeReader
 from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
-from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
 from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._interface.layout import Layout
-from unistep.backends._loss_analysis import LossAnalyzer
 from unistep.backends._paddle import autograd, generators, precision
 from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
@@ -161,7 +160,7 @@ class PaddleBackend(LayerTreeBackend):
     def _load_loss_ops(self) -> type[LossAnalyzer]:
         from unistep.backends._paddle import loss_ops
 
-        return loss_ops.Reader
+        return loss_ops.PaddleLossAnalyzer
 
     @ATTRIBUTES.provider
     def _load_attributes(self) -> AttributeReader:

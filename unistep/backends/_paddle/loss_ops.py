@@ -10,9 +10,9 @@ from typing import Any
 import paddle
 from paddle import _C_ops
 
-from unistep.backends import _op_roles as roles
-from unistep.backends._loss_analysis import MEAN, SUM, LossAnalyzer
-from unistep.backends._patching import CallInterceptor
+from unistep.backends._capabilities.loss_ops import MEAN, SUM, LossAnalyzer
+from unistep.backends._shared import op_roles as roles
+from unistep.backends._shared.patching import CallInterceptor
 from unistep.backends._tensors import Tensor
 
 _OPERATIONS = CallInterceptor(
@@ -55,6 +55,3 @@ class PaddleLossAnalyzer(LossAnalyzer):
             self.record_call(name, args, kwargs, result)
         elif self.is_tensor(result[0]) and (reduction := args[-1]) in (MEAN, SUM):
             self.record_loss(result[0], reduction, args[1].shape, result[1].detach() if reduction == MEAN else None)
-
-
-Reader = PaddleLossAnalyzer

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._interface.backend import ExtraState, Gradients, Module, Problem, RandomSource
 from unistep.backends._keras.losses import parameter_names
 from unistep.backends._keras.models import KerasModels
@@ -60,6 +61,12 @@ class TensorFlowBackend(KerasModels):
         # A read shares the variable's buffer until the next write, so this copies nothing.
         frozen = ((variable, unwrap(variable)) for variable in WALKER.frozen_variables(module))
         return [(variable, inner.read_value()) for variable, inner in frozen if inner.dtype != tf.string]
+
+    @LOSS_OPS.provider
+    def _load_loss_ops(self) -> type[LossAnalyzer]:
+        from unistep.backends._tensorflow import loss_ops
+
+        return loss_ops.TensorFlowLossAnalyzer
 
     def compiler(self) -> TensorFlowCompiler:
         return TensorFlowCompiler()

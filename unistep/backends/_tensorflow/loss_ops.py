@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import op_callbacks
 
-from unistep.backends import _op_roles as roles
-from unistep.backends._loss_analysis import MEAN, SUM, LossAnalyzer
+from unistep.backends._capabilities.loss_ops import MEAN, SUM, LossAnalyzer
+from unistep.backends._shared import op_roles as roles
 from unistep.backends._tensors import Tensor
 
 _ON_THE_FIRST = (MEAN, SUM, roles.IRREGULAR, roles.SAME, roles.INDEX)  # Their other inputs are axes or shapes.
@@ -77,6 +77,3 @@ class TensorFlowLossAnalyzer(LossAnalyzer):
                     tf.get_static_value(inputs[1]) if role in (MEAN, SUM) and inputs[1:] and result.shape.rank else None
                 )
                 self.record(role, operands, result, None if axes is None else tf.nest.flatten(axes.tolist()))
-
-
-Reader = TensorFlowLossAnalyzer

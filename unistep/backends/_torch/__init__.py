@@ -10,12 +10,11 @@ import torch
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
-from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
 from unistep.backends._interface.backend import BufferSnapshot, Caster, Gradients, Module, Problem, RandomSource
-from unistep.backends._loss_analysis import LossAnalyzer
 from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, generators, precision, values
@@ -171,7 +170,7 @@ class TorchBackend(LayerTreeBackend):
     def _load_loss_ops(self) -> type[LossAnalyzer]:
         from unistep.backends._torch import loss_ops
 
-        return loss_ops.Reader
+        return loss_ops.TorchLossAnalyzer
 
 
 _AS_IT_IS = nullcontext()

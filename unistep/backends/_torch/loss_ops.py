@@ -14,8 +14,8 @@ import torch
 from torch.nn import functional
 from torch.nn.parameter import is_lazy
 
-from unistep.backends import _op_roles as roles
-from unistep.backends._loss_analysis import MEAN, OPAQUE, SUM, LossAnalyzer
+from unistep.backends._capabilities.loss_ops import MEAN, OPAQUE, SUM, LossAnalyzer
+from unistep.backends._shared import op_roles as roles
 from unistep.backends._tensors import Tensor
 
 _BY_CLASS = (functional.cross_entropy, functional.nll_loss)
@@ -136,6 +136,3 @@ class _InterceptingMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc
         if not (torch.compiler.is_compiling() or type(function).__module__ == "torch._ops"):
             self._analyzer.on_operation(function, args, kwargs, result)
         return result
-
-
-Reader = TorchLossAnalyzer
