@@ -1,23 +1,23 @@
-"""A framework's own optimizer as plain data, in unistep's words. Each backend's `native.read` gives one."""
+"""A framework's own optimizer as plain data, for `from_native`, and helpers for the backends that read one."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
 from unistep._utils.errors import UnsupportedError, some, type_name
 from unistep.backends._tensors import Tensor
 
-FLOAT32_FLOOR = 1e-30  # A running product in float32 is sound above this.
+FLOAT32_FLOOR = 1e-30  # Below this, a running product in float32 is too close to underflow to be trusted.
 SCHEDULE_ADVICE = (
     "To keep the present rate, pass without=['schedule'] and no scheduler. "
     "Then lr can be set to any function of the count."
 )
-# A subclass may replace these without changing an update.
+# Methods that a subclass may override, since they do not affect an update.
 _HARMLESS = frozenset({"get_config", "from_config", "state_dict", "load_state_dict", "zero_grad", "clear_grad"})
 
 
@@ -29,7 +29,7 @@ class Spec(NamedTuple):
     state: Mapping[str, Any] | None = None
 
 
-Rate: TypeAlias = float | Spec
+LearningRate: TypeAlias = float | Spec
 
 
 def spec(kind: str, **arguments: Any) -> Spec:
@@ -38,12 +38,12 @@ def spec(kind: str, **arguments: Any) -> Spec:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NativeWeight:
-    """How one weight is updated, and how far it has come."""
+    """The rule, hyperparameters and state that a native optimizer has for one weight."""
 
-    weight: Tensor | None  # None if the optimizer has seen no weight yet, and would treat any like this.
+    weight: Tensor | None  # None if the optimizer is not built yet. The settings then hold for any weight.
     rule: str
     arguments: Mapping[str, Any]
-    rate: Rate
+    rate: LearningRate
     current_rate: float  # What the framework itself gives for the next update, to check `rate` against.
     step: int = 0
     # By unistep's names, in the weight's own layout; entries that the rule does not keep are ignored. There are
@@ -52,39 +52,41 @@ class NativeWeight:
     rate_scale: float = 1.0
     clip: Spec | None = None
     transforms: tuple[Spec, ...] = ()
-    has_attributes: bool = False  # Whether any of the above comes from the weight, where a backend would find it.
+    has_attributes: bool = False  # Whether a setting above comes from an attribute of the weight, as in Paddle.
 
 
 class NativeOptimizer(NamedTuple):
     weights: Sequence[NativeWeight]
-    updates: int | None  # How many there have been, if the optimizer can tell.
-    position: int | None = None  # How often its schedule has been stepped, if that is the user's job.
+    updates: int | None  # The number of updates so far, if the optimizer counts them.
+    scheduler_steps: int | None = None  # How often the scheduler was stepped, if the user's loop steps it.
+    takes_scheduler: bool = False  # Whether the scheduler is a separate object, to be passed as `scheduler=`.
 
 
-class Request:
-    """What the user has said besides the optimizer."""
+@dataclasses.dataclass
+class NativeOptions:
+    """The other arguments of `from_native`."""
 
-    def __init__(
-        self, scheduler: Any, weights: Sequence[Tensor], modules: Sequence[Any], without: Collection[str]
-    ) -> None:
-        self._scheduler, self.took_scheduler = scheduler, False
-        self.weights = weights  # The model's trainable ones, for an optimizer that does not know its own yet.
-        self.modules = modules  # Empty unless a model was given.
-        self.without = frozenset(without)
-        self.left_out: set[str] = set()
+    scheduler: Any
+    weights: Sequence[Tensor]  # The model's trainable weights, for an optimizer that is not built yet.
+    modules: Sequence[Any]  # Empty unless a model was given.
+    without: frozenset[str]  # The features that the user agrees to lose.
+    omitted: set[str] = dataclasses.field(default_factory=set)  # Those of them that the optimizer really has.
 
-    def take_scheduler(self) -> Any:
-        self.took_scheduler = True
-        return self._scheduler
-
-    def leaves_out(self, feature: str) -> bool:
-        """Call it only for a feature that the optimizer has."""
-        self.left_out |= self.without & {feature}
+    def omits(self, feature: str) -> bool:
+        """Whether the user agrees to lose `feature`. Call it only for a feature that the optimizer has."""
+        self.omitted |= self.without & {feature}
         return feature in self.without
 
-    def require_left_out(self, feature: str, found: str, advice: str) -> None:
-        if not self.leaves_out(feature):
+    def require_omitted(self, feature: str, found: str, advice: str) -> None:
+        if not self.omits(feature):
             refuse(found, f"To take over the rest, pass without=[{feature!r}]. {advice}")
+
+
+class NativeReader(Protocol):
+    """A backend's support for `from_native`."""
+
+    def read(self, optimizer: Any, options: NativeOptions) -> NativeOptimizer:
+        """Describe `optimizer` without changing it. Call `refuse` for anything that unistep cannot reproduce."""
 
 
 def refuse(found: str, advice: str = "") -> NoReturn:
@@ -96,7 +98,7 @@ def refuse_schedule(found: str) -> NoReturn:
 
 
 def known_class(thing: object, module: Any, names: Collection[str], advice: str = "") -> str:
-    """Which of a module's classes `thing` is. Raises for any other, and if one of its methods has been replaced."""
+    """Which of the named classes of `module` `thing` is. Raises for any other, or if it overrides a method."""
     known = {getattr(module, name): name for name in names if hasattr(module, name)}
     base = next((kind for kind in type(thing).__mro__ if kind in known), None)
     if base is None:
@@ -133,9 +135,9 @@ def as_written(value: Any) -> float:
 
 
 def count_from_powers(powers: Sequence[tuple[float, float]]) -> tuple[int, bool]:
-    """The t of some `(beta, beta**t)` pairs kept in float32, and whether it is exact.
+    """Recover the step count t from `(beta, beta**t)` pairs in float32. Also returns whether t is exact.
 
-    Once the powers have underflowed it is only large enough to give them, which is all that a rule needs.
+    Once the powers have underflowed, t is only a lower bound. That is enough, as the bias correction is then 1.
     """
     beta, power = max(powers)
     if not beta:
@@ -148,8 +150,19 @@ def count_from_powers(powers: Sequence[tuple[float, float]]) -> tuple[int, bool]
 
 
 def torch_style_arguments(group: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
-    """Those `keys` that a param group in torch's spelling has. MindSpore's newer optimizers spell them alike."""
+    """The values of `keys` in a param group of torch or `mindspore.experimental`, under unistep's names."""
     found = {"rho" if key == "alpha" else key: group[key] for key in keys if key in group}
     if "betas" in found:
         found["beta_1"], found["beta_2"] = map(float, found.pop("betas"))
     return found
+
+
+def one_cycle(first: float, peak: float, last: float, warmup_steps: float, total_steps: int, **shape: Any) -> Spec:
+    """A `OneCycle` from the rates and lengths that torch and Paddle keep in place of its arguments."""
+    ratios = {
+        "pct_start": warmup_steps / total_steps,
+        "div_factor": peak / first if first else 1.0,
+        "final_div_factor": first / last if last else 1.0,
+    }
+    as_given = {name: float(f"{value:.12g}") for name, value in ratios.items()}
+    return spec("OneCycle", max_lr=peak, total_steps=total_steps, **shape, **as_given)

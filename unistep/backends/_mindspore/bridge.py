@@ -1,6 +1,6 @@
-"""MindSpore's side of a bridge.
+"""MindSpore's implementation of `BridgeSupport`.
 
-The public `vjp` runs the function again for a second backward pass, so this uses the private autograd under it.
+The public `vjp` reruns the function for a second backward pass, so this uses the private autograd under it.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from mindspore.common._grad_function import _Function
 from mindspore.common.api import _pynative_executor as executor
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._bridging import Pullback, first_order_only
 from unistep.backends._interface.backend import Gradients
+from unistep.backends._capabilities.bridge import BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor
 
 
@@ -34,7 +34,11 @@ def watch(tensor: Tensor) -> Callable[[], bool] | None:
 
 
 def wants_gradient(tensor: Tensor) -> bool:
-    return bool(executor.requires_grad() and tensor._requires_grad)
+    return bool(executor.requires_grad() and _requires_grad(tensor))
+
+
+def _requires_grad(tensor: Tensor) -> bool:
+    return bool(tensor._requires_grad)  # noqa: SLF001
 
 
 def uncompiled(function: Callable[[], Any]) -> Any:
@@ -83,13 +87,13 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
             "construct."
         )
     for tensor in inputs:
-        tensor._requires_grad = True
+        tensor._requires_grad = True  # noqa: SLF001
     with recording(bool(targets)):
         outputs = function()
 
     def pullback(grads: Gradients, of_weights: bool = True) -> Gradients:
         wanted = targets if of_weights else targets[: len(inputs)]
-        pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None and y._requires_grad]
+        pairs = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None and _requires_grad(y)]
         if not pairs:
             return [None] * len(wanted)
         used, given = zip(*pairs, strict=True)
@@ -97,3 +101,24 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
         return list(run_backward(used, given, keep_graph, create_graph, wanted, allow_unused, accumulate_grad=False))
 
     return pullback
+
+
+class BridgedLayer(BridgedLayerMixin, mindspore.nn.Cell):  # type: ignore[misc]
+    """A MindSpore cell that wraps another framework's module."""
+
+    def __init__(self, mirror: ModuleMirror) -> None:
+        super().__init__()
+        self._mirror = mirror
+        for name, value, trainable in mirror.copies():
+            if trainable:
+                self.insert_param_to_cell(name, mindspore.Parameter(value, name))
+            else:
+                self.register_buffer(name, value)
+
+    def construct(self, *args: Any, **kwargs: Any) -> Any:
+        # The compiler stops in this call and quotes its line, so the comment there is for the user.
+        return self._mirror.call(self._copies(), self.training, args, kwargs)  # A bridge runs eagerly, not under jit.
+
+
+def as_layer(mirror: ModuleMirror) -> BridgedLayer:
+    return BridgedLayer(mirror)

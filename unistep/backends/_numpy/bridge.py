@@ -1,4 +1,4 @@
-"""NumPy's side of a bridge."""
+"""NumPy's implementation of `BridgeSupport`. With no autodiff and no layers, it can only be called."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Gradients
+from unistep.backends._bridging import ModuleMirror, Pullback
 from unistep.backends._numpy.devices import HOST, is_cupy
 from unistep.backends._tensors import Array, Tensor
 
@@ -37,9 +38,15 @@ def uncompiled(function: Callable[[], Any]) -> Any:
     return function()
 
 
-def record(
-    function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
-) -> Callable[[Gradients], Gradients]:
+def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
+    return list(outputs)
+
+
+def as_layer(mirror: ModuleMirror) -> Any:
+    raise UnsupportedError("The numpy backend cannot hold a bridged module as a layer.")
+
+
+def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:
     function()
     return _no_pullback
 

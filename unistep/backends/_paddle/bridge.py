@@ -1,4 +1,4 @@
-"""Paddle's side of a bridge."""
+"""Paddle's implementation of `BridgeSupport`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 import paddle
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._bridging import Pullback, first_order_only
 from unistep.backends._interface.backend import Gradients
+from unistep.backends._capabilities.bridge import BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
 from unistep.backends._paddle import autograd
 from unistep.backends._tensors import Array, Tensor
 
@@ -28,7 +28,7 @@ def borrow(array: Array, device: str) -> Tensor | None:
 
 
 def watch(tensor: Tensor) -> Callable[[], bool] | None:
-    alias = tensor.detach()  # It counts writes with the tensor, and holds no graph.
+    alias = tensor.detach()  # It shares the version counter, and holds no graph.
     version = alias.inplace_version
     return lambda: bool(alias.inplace_version == version)
 
@@ -67,7 +67,7 @@ class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
     """A PyLayer must give None for each input that `paddle.grad` has not asked about, but is not told which.
 
-    So each input has one of its own, which only hands on what the joint one after them all has found.
+    So each input gets a PyLayer of its own. One joint PyLayer computes all the gradients, and these pass them on.
     """
     if len(inputs) == 1:
         return _attach(inputs, outputs, pullback)
@@ -124,3 +124,23 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
         return list(paddle.grad(used, targets, given, retain_graph=True, allow_unused=True))
 
     return pullback
+
+
+class BridgedLayer(BridgedLayerMixin, paddle.nn.Layer):  # type: ignore[misc]
+    """A Paddle layer that wraps another framework's module."""
+
+    def __init__(self, mirror: ModuleMirror) -> None:
+        super().__init__()
+        self._mirror = mirror
+        for name, value, trainable in mirror.copies():
+            if trainable:
+                self.add_parameter(name, paddle.nn.Parameter(value))
+            else:
+                self.register_buffer(name, value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._mirror.call(self._copies(), self.training, args, kwargs)
+
+
+def as_layer(mirror: ModuleMirror) -> BridgedLayer:
+    return BridgedLayer(mirror)

@@ -1,20 +1,37 @@
-"""Reads a `paddle.optimizer` optimizer."""
+"""Reads a `paddle.optimizer` optimizer, its state and its scheduler, for `from_native`."""
+
+# ruff: noqa: SLF001 (Paddle has no public way to read an optimizer's settings.)
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
+from paddle.optimizer import lr
 
-from unistep._utils.errors import InvalidValueError, warn
-from unistep.backends._native import NativeOptimizer, NativeWeight, Request, Spec, known_class, refuse, spec
-from unistep.backends._paddle import attributes, native_schedules
-from unistep.backends._paddle.native_state import Accumulators
+from unistep._utils.errors import InvalidValueError, some, warn
+from unistep.backends._native import (
+    FLOAT32_FLOOR,
+    SCHEDULE_ADVICE,
+    LearningRate,
+    NativeOptimizer,
+    NativeOptions,
+    NativeWeight,
+    Spec,
+    count_from_powers,
+    known_class,
+    one_cycle,
+    refuse,
+    refuse_schedule,
+    spec,
+)
+from unistep.backends._paddle import attributes
 from unistep.backends._tensors import Tensor
 
 _ADAM = "beta1 beta2 epsilon"
-# unistep's rule, the keys of a parameter group that it takes, and the options that give Paddle's maths.
+# unistep's rule, the keys of a parameter group that it takes, and the fixed arguments that give Paddle's maths.
 _RULES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "SGD": ("SGD", "", {}),
     "Momentum": ("SGD", "momentum use_nesterov", {}),
@@ -30,39 +47,76 @@ _RULES: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 _SPELLINGS = {"beta1": "beta_1", "beta2": "beta_2", "epsilon": "eps", "use_nesterov": "nesterov", "lazy_mode": "lazy"}
 _CLIPS = ("ClipGradByValue", "ClipGradByNorm", "ClipGradByGlobalNorm")
+_MOMENTS = {"moment1": "mean", "moment2": "variance", "moment2_max": "max_variance"}
+_STATE = {
+    "SGD": {},
+    "Momentum": {"velocity": "velocity"},
+    "Adamax": {"moment": "mean", "inf_norm": "peak"},
+    "Adagrad": {"moment": "sum_of_squares"},
+    "Adadelta": {"_avg_squared_grad": "variance", "_avg_squared_update": "step_variance"},
+    "RMSProp": {"mean_square": "mean_square", "mean_grad": "mean", "momentum": "velocity"},
+}
+# Each power's beta, and how many updates it runs ahead.
+_POWERS = {
+    "beta1_pow_acc": ("beta_1", 1),
+    "beta2_pow_acc": ("beta_2", 1),
+    "beta1_pow": ("beta_1", 0),
+    "beta2_pow": ("beta_2", 0),
+}
+# unistep has these schedules under the same names, with these arguments and `learning_rate`.
+_SAME_SCHEDULES = {
+    "NoamDecay": "d_model warmup_steps",
+    "NaturalExpDecay": "gamma",
+    "InverseTimeDecay": "gamma",
+    "PolynomialDecay": "decay_steps end_lr power cycle",
+    "ExponentialDecay": "gamma",
+    "MultiStepDecay": "milestones gamma",
+    "StepDecay": "step_size gamma",
+    "LambdaDecay": "lr_lambda",
+    "CosineAnnealingDecay": "T_max eta_min",
+    "ReduceOnPlateau": "mode factor patience threshold threshold_mode cooldown min_lr epsilon",
+}
+_SCHEDULERS = (
+    *_SAME_SCHEDULES,
+    "PiecewiseDecay",
+    "LinearWarmup",
+    "LinearLR",
+    "CosineAnnealingWarmRestarts",
+    "OneCycleLR",
+)
 
 
-def read(optimizer: Any, request: Request) -> NativeOptimizer:
+def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
     kind = known_class(optimizer, paddle.optimizer, _RULES)
     if not optimizer._param_groups:
         refuse("an optimizer of a static graph")
-    rate, position = native_schedules.read(optimizer._learning_rate, request)
-    current, accumulators = float(optimizer.get_lr()), Accumulators(optimizer, kind)
-    rule, keys, options = _RULES[kind]
+    rate, scheduler_steps = _rate(optimizer._learning_rate, options)
+    current, accumulators = float(optimizer.get_lr()), _Accumulators(optimizer, kind)
+    rule, keys, fixed = _RULES[kind]
     groups = _groups(optimizer)
     clips = [_clip(group) for group in groups]
     if len(groups) > 1 and any(clip and clip.kind == "ClipByGlobalNorm" for clip in clips):
         refuse("ClipGradByGlobalNorm with several parameter groups, for Paddle takes each group's norm by itself")
-    ahead = _one_update_ahead(groups, request) if kind == "Adam" else set()
-    # Groups and transforms carry the weights' attributes to any backend. What they cannot say stays on the weights.
+    ahead = _one_update_ahead(groups, options) if kind == "Adam" else set()
+    # Where they can, groups and transforms replace the weights' ParamAttr settings, since they work on any backend.
     folds = _can_fold(optimizer, kind, groups)
     weights = []
     for group, clip in zip(groups, clips, strict=True):
-        shared = {_SPELLINGS.get(key, key): _plain(key, group[key]) for key in keys.split()} | options
+        shared = {_SPELLINGS.get(key, key): _plain(key, group[key]) for key in keys.split()} | fixed
         if group.get("rescale_grad", 1) != 1:
             refuse(f"rescale_grad={group['rescale_grad']}, which Paddle ignores on the CPU", "Scale the loss instead.")
         if kind == "AdamW" and group["lazy_mode"]:
             refuse("AdamW(lazy_mode=True)")
         for weight in group["params"]:
             own, transforms = _own_arguments(optimizer, kind, group, weight, folds)
-            step, state = accumulators.progress(weight, shared)
+            step, state = accumulators.state_of(weight, shared)
             step += id(weight) in ahead
             scale, folded = _rate_scale(optimizer, weight, folds), folds and _has_attributes(weight)
             weights.append(
                 NativeWeight(weight, rule, shared | own, rate, current, step, state, scale, clip, transforms, folded)
             )
     accumulators.require_all_taken()
-    return NativeOptimizer(weights, accumulators.count, position)
+    return NativeOptimizer(weights, accumulators.count, scheduler_steps)
 
 
 def _groups(optimizer: Any) -> list[dict[str, Any]]:
@@ -75,12 +129,12 @@ def _groups(optimizer: Any) -> list[dict[str, Any]]:
     return [present | {"params": optimizer._param_groups}]
 
 
-def _one_update_ahead(groups: Sequence[Mapping[str, Any]], request: Request) -> set[int]:
-    """The ids of the weights with sparse gradients, for which Adam's CPU kernel moves its powers before using them."""
+def _one_update_ahead(groups: Sequence[Mapping[str, Any]], options: NativeOptions) -> set[int]:
+    """The ids of sparse embeddings on the CPU, whose Adam kernel advances beta**t before it uses it."""
     on_cpu = {id(weight) for group in groups for weight in group["params"] if weight.place.is_cpu_place()}
-    if on_cpu and not request.modules and any(group["lazy_mode"] for group in groups):
+    if on_cpu and not options.modules and any(group["lazy_mode"] for group in groups):
         raise InvalidValueError("With lazy_mode, pass the model too: only it shows which gradients are sparse.")
-    layers = (layer for module in request.modules for layer in module.sublayers(include_self=True))
+    layers = (layer for module in options.modules for layer in module.sublayers(include_self=True))
     found = on_cpu & {id(layer.weight) for layer in layers if isinstance(layer, paddle.nn.Embedding) and layer._sparse}
     if found:
         warn(
@@ -124,6 +178,7 @@ def _own_arguments(
 
 
 def _can_fold(optimizer: Any, kind: str, groups: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether groups and transforms can express the `need_clip` and the regularizer of every weight."""
     pairs = [(group, weight) for group in groups for weight in group["params"]]
     if any(group["grad_clip"] and not (w.stop_gradient or getattr(w, "need_clip", True)) for group, w in pairs):
         return False
@@ -156,3 +211,112 @@ def _clip(group: Mapping[str, Any]) -> Spec | None:
     if kind == "ClipGradByValue":
         return spec("ClipByValue", clip_min=native.min, clip_max=native.max)
     return spec(kind.replace("Grad", ""), clip_norm=native.clip_norm)
+
+
+class _Accumulators:
+    """An optimizer's state tensors, including those that `set_state_dict` holds until the first update."""
+
+    def __init__(self, optimizer: Any, kind: str) -> None:
+        self._names = _STATE.get(kind, _MOMENTS)
+        self._prefix = "" if optimizer._name is None else f"{optimizer._name}_"
+        self._masters = optimizer._master_weights
+        self._live = {
+            _key(f"{owner}_{name}"): tensor
+            for name, tensors in optimizer._accumulators.items()
+            for owner, tensor in tensors.items()
+        }
+        self._loaded = {_key(re.sub(r"_\d+$", "", name)): v for name, v in optimizer._accumulators_holder.items()}
+        self._any_found = False
+        self.count: int | None = None if kind in _STATE and kind != "Adamax" else 0
+
+    def state_of(self, weight: Tensor, arguments: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+        """A weight's count of updates, and its state."""
+        state = {ours: found for name, ours in self._names.items() if (found := self._find(weight, name)) is not None}
+        if weight.name in self._masters:
+            state["master"] = self._masters[weight.name]
+        if (product := self._first(weight, "mu_product")) is not None:
+            state["momentum_product"] = product
+        if (power := self._first(weight, "momentum_decay_pow")) is not None and power < FLOAT32_FLOOR:
+            refuse("a Paddle NAdam after about 1,700 updates, for its float32 0.96**t then underflows")
+        self._any_found |= bool(state)
+        powers = {name: power for name in _POWERS if (power := self._first(weight, name)) is not None}
+        if not powers:
+            return int(bool(state)), state  # These rules ask only whether there has been an update.
+        count, exact = count_from_powers([(arguments[_POWERS[name][0]], power) for name, power in powers.items()])
+        step = count - _POWERS[next(iter(powers))][1] if exact else count
+        self.count = max(self.count, step) if exact and self.count is not None else None
+        return step, state
+
+    def require_all_taken(self) -> None:
+        if self._loaded and not self._any_found:
+            raise InvalidValueError(
+                f"The state loaded into this optimizer is for other parameters: {some(list(self._loaded))}. "
+                "Paddle names them by a counter, so build the model as in the run that saved it."
+            )
+
+    def _find(self, weight: Tensor, name: str) -> Any:
+        key = f"{weight.name}_{self._prefix}{name}"
+        return self._live.get(key, self._loaded.get(key))
+
+    def _first(self, weight: Tensor, name: str) -> float | None:
+        """A number that Paddle may keep once for every element."""
+        found = self._find(weight, name)
+        return None if found is None or 0 in found.shape else float(found.reshape([-1])[0])
+
+
+def _key(name: str) -> str:
+    """The state of a half-precision weight is named after its master."""
+    return re.sub(r"_fp32_master_\d+", "", name)
+
+
+def _rate(native: Any, options: NativeOptions) -> tuple[LearningRate, int | None]:
+    """The rate, and how often it has been stepped."""
+    if not isinstance(native, lr.LRScheduler):
+        return float(native), None
+    if options.omits("schedule"):
+        return float(native()), None
+    return _schedule(native), int(native.last_epoch)
+
+
+def _schedule(native: Any) -> Spec:
+    kind, first = known_class(native, lr, _SCHEDULERS, SCHEDULE_ADVICE), native.base_lr
+    match kind:
+        case "PiecewiseDecay":
+            # Paddle allows values to spare, and ends on the last.
+            values = [*native.values[: len(native.boundaries)], native.values[-1]]
+            return spec(kind, boundaries=list(native.boundaries), values=values)
+        case "LinearWarmup":
+            after = native.learning_rate
+            # The warm-up steps its schedule with an epoch, which these two take for something else.
+            if isinstance(after, lr.ReduceOnPlateau | lr.LinearLR):
+                refuse_schedule(f"a LinearWarmup of a {type(after).__name__}")
+            after = _schedule(after) if isinstance(after, lr.LRScheduler) else float(after)
+            return spec(kind, learning_rate=after, **_attributes(native, "warmup_steps start_lr end_lr"))
+        case "LinearLR":
+            start, end = first * native.start_factor, first * native.end_factor
+            return spec("PolynomialDecay", learning_rate=start, decay_steps=native.total_steps, end_lr=end)
+        case "CosineAnnealingWarmRestarts":
+            if native.T_cur % 1:
+                refuse_schedule("a CosineAnnealingWarmRestarts that is stepped by fractions of an epoch")
+            return spec("CosineRestarts", learning_rate=first, **_attributes(native, "T_0 T_mult eta_min"))
+        case "OneCycleLR":
+            return _one_cycle(native)
+    found = spec(kind, learning_rate=first, **_attributes(native, _SAME_SCHEDULES[kind]))
+    if kind == "ReduceOnPlateau":
+        best = None if native.best is None else float(native.best)
+        counts = {"bad_steps": native.num_bad_epochs, "cooldown_left": native.cooldown_counter}
+        return found._replace(state={"lr": native.last_lr, "best": best, **counts})
+    return found
+
+
+def _attributes(native: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(native, name) for name in names.split()}
+
+
+def _one_cycle(native: Any) -> Spec:
+    first, peak, *_, last = native._lr_config
+    if not last:
+        refuse_schedule("a OneCycleLR that ends at a rate of 0")
+    strategy = "cos" if native.anneal_func == native._cos_annealing else "linear"
+    shape = {"anneal_strategy": strategy, "three_phase": len(native._lr_config) == 4}
+    return one_cycle(first, peak, last, native._step_config[1] + 1, native.total_steps, **shape)

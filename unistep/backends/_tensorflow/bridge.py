@@ -1,17 +1,18 @@
-"""TensorFlow's side of a bridge."""
+"""TensorFlow's implementation of `BridgeSupport`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._bridging import FIRST_ORDER, Pullback, first_order_only
 from unistep.backends._interface.backend import Gradients
+from unistep.backends._capabilities.bridge import FIRST_ORDER, BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensors import Array, Tensor
 
@@ -52,8 +53,8 @@ def uncompiled(function: Callable[[], Any]) -> Any:
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
     """A tape would give an unused output a gradient of zeros, and 0·inf is NaN.
 
-    So each output is an operation of its own on a token, and only notes its gradient. The token's operation
-    comes after them all in a backward pass, and makes the one joint call.
+    So each output is a separate operation on a dummy scalar, whose gradient function only stores what it gets. The
+    backward pass reaches the dummy's own operation last, and that calls `pullback` once with all of them.
     """
     values, count = [_value(tensor) for tensor in inputs], len(outputs)
     noted: dict[int, Tensor] = {}
@@ -93,3 +94,30 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
         return list(tape.gradient(list(used), wanted, list(given)))
 
     return pullback
+
+
+class BridgedLayer(BridgedLayerMixin, keras.Layer):  # type: ignore[misc]
+    """A Keras layer that wraps another framework's module."""
+
+    def __init__(self, mirror: ModuleMirror) -> None:
+        super().__init__(autocast=False)
+        self._mirror = mirror
+        for name, value, trainable in mirror.copies():
+            variable = self.add_weight(
+                shape=tuple(value.shape),
+                initializer="zeros",
+                dtype=value.dtype.name,
+                trainable=trainable,
+                autocast=False,
+                name=name,
+            )
+            variable.assign(value)
+            setattr(self, name, variable)
+        self.built = True
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        return self._mirror.call(self._copies(), bool(training), args, kwargs)
+
+
+def as_layer(mirror: ModuleMirror) -> BridgedLayer:
+    return BridgedLayer(mirror)

@@ -1,4 +1,4 @@
-"""torch's side of a bridge."""
+"""torch's implementation of `BridgeSupport`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._bridging import FIRST_ORDER, Pullback, first_order_only
 from unistep.backends._interface.backend import Gradients
+from unistep.backends._capabilities.bridge import FIRST_ORDER, BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor
 from unistep.backends._torch import internals
 from unistep.backends._torch.autograd import grads_set_aside
@@ -32,8 +32,13 @@ def borrow(array: Array, device: str) -> Tensor | None:
 def watch(tensor: Tensor) -> Callable[[], bool] | None:
     if tensor.is_inference():
         return None
-    alias, version = tensor.detach(), tensor._version  # They count together, and the alias holds no graph.
-    return lambda: bool(alias._version == version)
+    alias = tensor.detach()  # It shares the version counter, and holds no graph.
+    version = _version(alias)
+    return lambda: _version(alias) == version
+
+
+def _version(tensor: Tensor) -> int:
+    return int(tensor._version)  # noqa: SLF001
 
 
 def wants_gradient(tensor: Tensor) -> bool:
@@ -45,7 +50,7 @@ def wants_gradient(tensor: Tensor) -> bool:
 
 
 def uncompiled(function: Callable[[], Any]) -> Any:
-    # Asking first spares an eager program the compiler's slow import.
+    # torch.compiler.disable imports Dynamo, which is slow, so an eager program avoids it.
     return torch.compiler.disable(function)() if torch.compiler.is_compiling() else function()
 
 
@@ -72,7 +77,7 @@ class _Bridged(torch.autograd.Function):  # type: ignore[misc]
 
 def _keeps_graph() -> bool:
     """The `retain_graph` of the backward pass that is running."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # noqa: SLF001
 
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
@@ -82,7 +87,7 @@ def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullba
 def record(
     function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor], is_last: bool = True
 ) -> Pullback:
-    """`is_last` is whether the weights' gradients end here, so that the hooks on their accumulation must run."""
+    """`is_last` says that these are the weights' final gradients, so that their accumulation hooks must run."""
     targets = [*(tensor.requires_grad_() for tensor in inputs), *weights]
     with torch.set_grad_enabled(bool(targets)):
         outputs = function()
@@ -100,3 +105,23 @@ def record(
         return list(torch.autograd.grad(used, wanted, given, retain_graph=True, allow_unused=True))
 
     return pullback
+
+
+class BridgedLayer(BridgedLayerMixin, torch.nn.Module):  # type: ignore[misc]
+    """A torch module that wraps another framework's module."""
+
+    def __init__(self, mirror: ModuleMirror) -> None:
+        super().__init__()
+        self._mirror = mirror
+        for name, value, trainable in mirror.copies():
+            if trainable:
+                self.register_parameter(name, torch.nn.Parameter(value))
+            else:
+                self.register_buffer(name, value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._mirror.call(self._copies(), self.training, args, kwargs)
+
+
+def as_layer(mirror: ModuleMirror) -> BridgedLayer:
+    return BridgedLayer(mirror)
