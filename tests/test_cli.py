@@ -93,7 +93,7 @@ def test_an_error_as_json(command, logs, tmp_path):
 
 
 def test_plot(command, logs, tmp_path):
-    from unistep._cli.plot import draw
+    from unistep._cli.compare import draw
     from unistep._recording.compare import compare
 
     assert command("compare", *logs, "--plot", tmp_path / "runs.png")[0] == 1

@@ -17,7 +17,7 @@ from tests.porting.recorded import SIZES, arrays, batches, mlp, place, record
 from tests.steps import small
 from unistep import TrainOneStep, WithLoss
 from unistep._recording.compare import compare
-from unistep._recording.log import Reader
+from unistep._recording.log import LogReader
 from unistep._recording.sketch import distance, summarise
 from unistep.optimizers import SGD, Adam, AdamW
 
@@ -30,7 +30,7 @@ def path(tmp_path):
 
 
 def read(path):
-    return list(Reader(path).steps())
+    return list(LogReader(path).steps())
 
 
 def assert_summarises(summary, array, within=1e-5):
@@ -98,7 +98,7 @@ def test_skips_are_logged_even_when_they_raise(path):
     step, _ = small.linear(NUMPY, SGD(1.0, on_nonfinite="raise"), start=[1.0, 2.0])
     with pytest.raises(unistep.NonFiniteError):
         record(path, step, [(small.rows([1, 1]),), (small.rows([np.nan, 1]),)])
-    log = Reader(path)
+    log = LogReader(path)
     _, last = log.steps()
     assert (last.updated, last.weights[0].gradient.nonfinite, last.weights[0].update.norm) == (False, 1, 0)
     assert np.isnan(last.loss)

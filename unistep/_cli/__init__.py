@@ -20,8 +20,8 @@ _COMMANDS = {"compare": compare, "inspect": inspect, "doctor": doctor}
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        outcome = _COMMANDS[options.command].run(options)
-        _show(json.dumps(outcome.data, indent=2, allow_nan=False) if options.json else outcome.text)
+        result = _COMMANDS[options.command].run(options)
+        _show(json.dumps(result.data, indent=2, allow_nan=False) if options.json else result.text)
     except Exception as error:  # Python's own exit code, 1, would pass for a finding.
         if not isinstance(error, UnistepError):
             _complain(traceback.format_exc().rstrip())
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.json:
             _show(json.dumps({"error": message}))
         return 2
-    return 0 if outcome.is_well else 1
+    return 0 if result.ok else 1
 
 
 def _parser() -> argparse.ArgumentParser:

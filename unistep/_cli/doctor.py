@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from unistep import __version__
-from unistep._cli.output import Outcome, table
 from unistep._utils import checks
+from unistep._cli.output import CommandResult, table
 from unistep.backends import _installed
 
 # The child must find what this process finds, though it runs in an empty folder.
@@ -31,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each (default: 120)")
 
 
-def run(options: argparse.Namespace) -> Outcome:
+def run(options: argparse.Namespace) -> CommandResult:
     timeout = checks.number("--timeout", options.timeout, above=0, at_most=1e6)
     names = list(dict.fromkeys(map(_installed.resolved, options.backends))) or _installed.names()
     results = [_examine(name, timeout) for name in names]
     accepted = ("ok",) if options.backends else ("ok", "not installed")
-    is_well = all(result["status"] in accepted for result in results)
+    ok = all(result["status"] in accepted for result in results)
     system = {"unistep": __version__, "python": platform.python_version(), "platform": platform.platform()}
     rows = [("Backend", "Status", "Versions", "Engine", "Device")]
     details = []
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> Outcome:
             details += ["", f"{result['backend']}: {result['problem']}", *(f"    {line}" for line in result["output"])]
     heading = "unistep {unistep}, Python {python}, {platform}".format(**system)
     text = "\n".join([heading, "", table(rows), *details])
-    return Outcome(text, {"ok": is_well, **system, "backends": results}, is_well)
+    return CommandResult(text, {"ok": ok, **system, "backends": results}, ok)
 
 
 def _examine(name: str, timeout: float) -> dict[str, Any]:

@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unistep._checkpoint import file, tensor_io
-from unistep._checkpoint.file import Contents
-from unistep._checkpoint.tensor_io import Stored
-from unistep._cli.output import Outcome, table
+from unistep._checkpoint import tensor_io
+from unistep._checkpoint import file
+from unistep._checkpoint.file import Contents, Stored
+from unistep._cli.output import CommandResult, table
+from unistep._utils.errors import CheckpointError, InvalidValueError
 from unistep._recording import log
 from unistep._recording.measure import as_real
 from unistep._recording.sketch import Sketcher
-from unistep._utils.errors import CheckpointError, InvalidValueError
 
 _ELEMENTS_AT_ONCE = 1 << 22
 
@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a checkpoint, from step.save(path)")
 
 
-def run(options: argparse.Namespace) -> Outcome:
+def run(options: argparse.Namespace) -> CommandResult:
     path: Path = options.file
     try:
         with file.reading(path) as contents, file.well_formed():
             data = {"path": str(path), "bytes": path.stat().st_size, **_describe(contents)}
-            return Outcome(_in_words(data), data)
+            return CommandResult(_as_text(data), data)
     except CheckpointError:
         with open(path, "rb") as opened:
             if log.is_log(opened.read(256)):
@@ -91,7 +91,7 @@ def _tensor(name: str, stored: Stored) -> dict[str, Any]:
     }
 
 
-def _in_words(data: Mapping[str, Any]) -> str:
+def _as_text(data: Mapping[str, Any]) -> str:
     from rich.filesize import decimal
 
     run, weights = data["run"], data["weights"]

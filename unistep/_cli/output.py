@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from unistep._utils.errors import printable
 
 
-class Outcome(NamedTuple):
+class CommandResult(NamedTuple):
     text: str
     data: dict[str, Any]  # For --json.
-    is_well: bool = True
+    ok: bool = True
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:

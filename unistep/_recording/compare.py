@@ -1,25 +1,23 @@
-"""Reads two logs side by side."""
+"""`compare` and its results: reads two logs side by side, and reports the first difference."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from unistep._recording import hints, noise
-from unistep._recording.entries import Step
-from unistep._recording.findings import Comparison, Difference, Finding, StepComparison
-from unistep._recording.findings import steps as in_words
-from unistep._recording.judge import Judge
-from unistep._recording.log import Reader
-from unistep._recording.pairing import Pairing
 from unistep._utils import checks
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, some
 from unistep._utils.files import as_path
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, printable, some
+from unistep._recording import hints, tolerances
+from unistep._recording.log import LogReader, StepRecord
+from unistep._recording.pairing import WeightMatcher
+from unistep._recording.phases import Mismatch, Phase, StepChecker
 
 _ENDINGS = {
     "cut off": "was cut off, or is still being written,",
@@ -27,6 +25,82 @@ _ENDINGS = {
     "error": "was ended by an error in the run",
     "failed": "could not be written further",
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """The first place at which two runs differ.
+
+    Attributes:
+        step: Counted from 1, at the start of the logs.
+        phase: "data", "start weights", "forward", "backward", "update" or "length".
+        weight: The weight to look at first. None if the difference is not in a weight.
+        weights: All the weights that differ there.
+        message: What differs, and by how much.
+        hints: Likely causes.
+    """
+
+    step: int
+    phase: Phase
+    weight: str | None
+    weights: tuple[str, ...]
+    message: str
+    hints: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class StepComparison:
+    """One step of both runs. Each distance is relative, and is over all paired weights."""
+
+    step: int
+    loss: tuple[float | None, float | None]
+    lr: tuple[float, float]
+    weight_distance: float
+    gradient_distance: float
+    update_distance: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. It is true if the runs are the same, and prints as a report.
+
+    Attributes:
+        difference: Where the runs first differ. None if they are the same.
+        backends: The backends of A and B.
+        notes: What was allowed for, or could not be checked.
+        history: The distances at each step.
+    """
+
+    difference: Difference | None
+    backends: tuple[str, str]
+    notes: tuple[str, ...]
+    history: tuple[StepComparison, ...] = dataclasses.field(repr=False)
+
+    @property
+    def same(self) -> bool:
+        """Whether the runs differ by no more than rounding."""
+        return self.difference is None
+
+    def __bool__(self) -> bool:
+        return self.same
+
+    def __str__(self) -> str:
+        runs = "A ({}) and B ({})".format(*self.backends)
+        if (found := self.difference) is None:
+            largest = max(each.weight_distance for each in self.history)
+            steps = hints.steps_text(len(self.history))
+            lines = [f"{runs} are the same over {steps}. The weights stay within {largest:.1e}."]
+        else:
+            weight = f", weight {found.weight!r}" if found.weight else ""
+            lines = [f"{runs} part at step {found.step}, phase {found.phase!r}{weight}.", found.message]
+            if others := [name for name in found.weights if name != found.weight]:
+                lines.append(f"Also there: {some(others)}.")
+            lines += [f"Hint: {hint}" for hint in found.hints]
+        return "\n".join(map(printable, [*lines, *(f"Note: {note}" for note in self.notes)]))
+
+    def as_json(self) -> dict[str, Any]:
+        """Plain data for `json.dumps`, with None for a number that is not finite."""
+        return {"same": self.same, "steps": len(self.history), **_strict(dataclasses.asdict(self))}
 
 
 def compare(
@@ -39,7 +113,7 @@ def compare(
     steps: int | None = None,
     tolerance: float = 1.0,
 ) -> Comparison:
-    """Find the first step, weight and phase at which two logs of `step.record` part.
+    """Find the first step, weight and phase at which two logs of `step.record` differ.
 
     Args:
         a: The log of the reference run. Weights are reported under its names.
@@ -50,23 +124,26 @@ def compare(
         steps: Compare only this many, which both logs must have. By default their lengths must agree.
         tolerance: A factor on every limit for rounding noise.
     """
-    logs = Reader(as_path(a)), Reader(as_path(b))
-    pairing = Pairing(checks.one_of("match", match, ("name", "order")), _mapping(mapping), _globs(ignore))
-    judge = Judge(checks.number("tolerance", tolerance, above=0), match)
+    logs = LogReader(as_path(a)), LogReader(as_path(b))
+    matcher = WeightMatcher(checks.one_of("match", match, ("name", "order")), _mapping(mapping), _globs(ignore))
+    checker = StepChecker(checks.number("tolerance", tolerance, above=0), match)
     wanted = None if steps is None else checks.integer("steps", steps, at_least=1)
     history: list[StepComparison] = []
-    finding, where = None, 0
+    mismatch, where = None, 0
     latent: Difference | None = None
     with contextlib.closing(logs[0].steps()) as left, contextlib.closing(logs[1].steps()) as right:
         for number, (x, y) in enumerate(itertools.islice(zip(left, right, strict=False), wanted), start=1):
-            paired = pairing.pair(x.weights, y.weights)
+            paired = matcher.pair(x.weights, y.weights)
             if not any(paired):
                 raise InvalidValueError("No weight is left to compare. Ignore fewer.")
-            if finding is None:
-                finding, where = judge.step(x, y, paired), number
-            latent = latent or _other_setting(number, x, y, pairing)
-            pairs = judge.aligned(paired)
-            gaps = [noise.relative(getattr(p, part) for p in pairs) for part in ("starts", "gradients", "updates")]
+            if mismatch is None:
+                mismatch, where = checker.check(x, y, paired), number
+            latent = latent or _other_setting(number, x, y, matcher)
+            pairs = checker.aligned(paired)
+            gaps = [
+                tolerances.relative_distance(getattr(p, part) for p in pairs)
+                for part in ("starts", "gradients", "updates")
+            ]
             history.append(StepComparison(number, (x.loss, y.loss), (x.lr, y.lr), *gaps))
         collections.deque(itertools.chain(left, right), maxlen=0)  # For their lengths, and to check every line.
     for log in logs:
@@ -74,29 +151,31 @@ def compare(
             raise InvalidValueError(
                 f"{log.path} holds no step: it {_ENDINGS.get(log.ending, 'ended')} before the first."
             )
-    pairing.check_all_used()
-    if finding is None:
-        finding, where = _lengths(logs, wanted), where + 1
-    elif finding.phase == "update" and not finding.weights and not math.isclose(*history[where - 1].lr):
-        finding = finding._replace(hints=tuple(filter(None, (hints.rates(history), *finding.hints))))
-    difference = _at(where, finding) if finding and not (latent and finding.phase == "length") else latent
-    notes = [note for note in judge.notes.values() if difference is None or note not in difference.hints]
-    notes += [f"Left out: {some(sorted(pairing.ignored))}."] * bool(pairing.ignored)
+    matcher.check_all_used()
+    if mismatch is None:
+        mismatch, where = _lengths(logs, wanted), where + 1
+    elif mismatch.phase == "update" and not mismatch.weights and not math.isclose(*history[where - 1].lr):
+        mismatch = mismatch._replace(
+            hints=tuple(filter(None, (hints.rates([each.lr for each in history]), *mismatch.hints)))
+        )
+    difference = _at(where, mismatch) if mismatch and not (latent and mismatch.phase == "length") else latent
+    notes = [note for note in checker.notes.values() if difference is None or note not in difference.hints]
+    notes += [f"Left out: {some(sorted(matcher.ignored))}."] * bool(matcher.ignored)
     for side, log in zip("AB", logs, strict=True):
         if log.ending in _ENDINGS:
-            notes.append(f"{side}'s log {_ENDINGS[log.ending]} after {in_words(log.count)}.")
+            notes.append(f"{side}'s log {_ENDINGS[log.ending]} after {hints.steps_text(log.count)}.")
     return Comparison(difference, (logs[0].backend, logs[1].backend), tuple(notes), tuple(history))
 
 
-def _other_setting(step: int, a: Step, b: Step, pairing: Pairing) -> Difference | None:
-    """Another epsilon can hide in the noise while the gradients are large, and tell once they are small."""
+def _other_setting(step: int, a: StepRecord, b: StepRecord, matcher: WeightMatcher) -> Difference | None:
+    """A differing hyperparameter is reported even if its effect is within rounding so far, as an epsilon's can be."""
     if any(a.optimizer.get(key) != b.optimizer.get(key) for key in ("rule", "groups")):
         return None  # They may be two ways to say the same.
     names = []
     for name, text in a.optimizer.items():
         with contextlib.suppress(ValueError):  # Only numbers are sure to mean what they say.
             are_close = math.isclose(float(text), float(b.optimizer.get(name, text)), rel_tol=1e-6)
-            if not are_close and not pairing.ignores(f"optimizer.{name}"):
+            if not are_close and not matcher.ignores(f"optimizer.{name}"):
                 names.append(name)
     if not names:
         return None
@@ -105,21 +184,21 @@ def _other_setting(step: int, a: Step, b: Step, pairing: Pairing) -> Difference 
     return Difference(step, "update", None, (), message, (hints.settings(a, b) or "", advice))
 
 
-def _lengths(logs: tuple[Reader, Reader], wanted: int | None) -> Finding | None:
+def _lengths(logs: tuple[LogReader, LogReader], wanted: int | None) -> Mismatch | None:
     """A port that died early must not pass. A log that was merely full says nothing against its run."""
     shortest = min(logs, key=lambda log: log.count)
     if wanted is None and (logs[0].count == logs[1].count or shortest.ending == "limit"):
         return None
     if wanted is not None and shortest.count >= wanted:
         return None
-    message = f"A has {in_words(logs[0].count)} and B has {logs[1].count:,}"
+    message = f"A has {hints.steps_text(logs[0].count)} and B has {logs[1].count:,}"
     message += ". They agree as far as both go." if wanted is None else f", where {wanted:,} were asked for."
-    return Finding("length", message, (), (f"To compare only those, use --steps {shortest.count}.",))
+    return Mismatch("length", message, (), (f"To compare only those, use --steps {shortest.count}.",))
 
 
-def _at(step: int, finding: Finding) -> Difference:
-    first = finding.weights[0] if finding.weights else None
-    return Difference(step, finding.phase, first, finding.weights, finding.message, finding.hints)
+def _at(step: int, mismatch: Mismatch) -> Difference:
+    first = mismatch.weights[0] if mismatch.weights else None
+    return Difference(step, mismatch.phase, first, mismatch.weights, mismatch.message, mismatch.hints)
 
 
 def _mapping(mapping: object) -> dict[str, str]:
@@ -135,3 +214,11 @@ def _globs(ignore: object) -> list[str]:
     if not all(isinstance(glob, str) for glob in globs):
         raise InvalidTypeError(f"ignore must be a glob on weights' names or a list of them, not {ignore!r}.")
     return globs
+
+
+def _strict(thing: Any) -> Any:
+    if isinstance(thing, dict):
+        return {key: _strict(value) for key, value in thing.items()}
+    if isinstance(thing, tuple | list):
+        return list(map(_strict, thing))
+    return None if isinstance(thing, float) and not math.isfinite(thing) else thing

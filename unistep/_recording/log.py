@@ -1,26 +1,32 @@
-"""The log's file: JSON Lines, with a header, a line for each step and a last line that says why it ended.
+"""The format of the log that `step.record` writes: its records, its writer and its reader.
 
-Each line ends with a CRC-32 of itself and of all lines before it, so a line that is changed, lost or moved shows.
+A log is JSON Lines: a header, a line for each step, and a last line that says why it ended. Each line ends with a
+CRC-32 of itself and all earlier lines, so a line that is changed, lost or moved is detected.
 """
 
 from __future__ import annotations
 
+import base64
 import codecs
 import contextlib
 import json
+import math
 import os
 import re
 import stat
 import sys
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from unistep._checkpoint.codec import depth_of
+import numpy as np
+
 from unistep._checkpoint.file import is_checkpoint
-from unistep._recording.entries import Step, decoded_step, encoded
+from unistep._checkpoint.codec import depth_of
 from unistep._utils.errors import FileError, InvalidValueError, MissingFileError
+from unistep._recording.sketch import LENGTH, TensorSummary
+from unistep.backends._tensors import Array
 
 VERSION = 1
 LONGEST_HEADER, LONGEST_LINE, DEEPEST_LINE = 65_536, 250_000_000, 32
@@ -29,31 +35,52 @@ _ROOM_FOR_END = 64
 _TAIL = len(b',"crc":"00000000"}')
 
 
+class InputRecord(NamedTuple):
+    """One array among a call's arguments, joined over the micro-batches."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    size: int
+    values: TensorSummary
+
+
+class WeightRecord(NamedTuple):
+    """A weight in torch's layout, or a block of one that frameworks pack in different ways, such as a gate's."""
+
+    name: str
+    place: str  # Its framework-independent name: the layer's path, and the weight's role in the layer.
+    shape: tuple[int, ...]
+    dtype: str
+    frozen: bool
+    start: TensorSummary
+    gradient: TensorSummary | None
+    update: TensorSummary | None  # None if it is frozen.
+    by_strength: tuple[float, ...]  # The update's norm in each of `sketch.magnitude_classes`.
+
+
+class StepRecord(NamedTuple):
+    """One attempt at an update."""
+
+    count: int  # type: ignore[assignment]  # The optimizer's step count before it.
+    loss: float | None  # None if some of its micro-batches came before the recording, and then it has no inputs.
+    lr: float
+    updated: bool
+    loss_scale: float
+    precision: str | None
+    optimizer: Mapping[str, str]  # Its class under "rule", and its settings.
+    inputs: list[InputRecord]
+    weights: list[WeightRecord]
+
+
+def is_square(shape: Sequence[int]) -> bool:
+    return len(shape) == 2 and shape[0] == shape[1]
+
+
 def is_log(first_bytes: bytes) -> bool:
     return bool(_START.match(first_bytes))
 
 
-def _sealed(body: bytes, before: int) -> tuple[bytes, int]:
-    checksum = zlib.crc32(body, before)
-    return b'%b,"crc":"%08x"}' % (body, checksum), checksum
-
-
-@contextlib.contextmanager
-def named_os_errors(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        message = f"{what}: {error.strerror or error}."
-        raise (kind(error.errno, message) if error.errno else kind(message)) from error
-
-
-def _refuse_special_file(path: Path) -> None:
-    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
-        raise OSError("It is not a regular file")
-
-
-class Writer:
+class LogWriter:
     """Replaces an earlier log or an empty file, and nothing else. Each line goes to the system at once."""
 
     def __init__(self, path: Path, header: Mapping[str, Any], max_bytes: int) -> None:
@@ -74,13 +101,13 @@ class Writer:
             self._write({"format": "unistep-log", "version": VERSION, **header}, self._room)
             undo.pop_all()
 
-    def add(self, step: Step) -> bool:
+    def add(self, step: StepRecord) -> bool:
         """False if there is no room for it."""
-        return self._write({"step": encoded(step)}, self._room)
+        return self._write({"step": _encoded(step)}, self._room)
 
     def close(self, reason: str) -> None:
         with self._file:
-            if self._is_whole:  # Half a line is forgiven only at the end of a file.
+            if self._is_whole:  # A reader accepts a partial line only at the very end of the file.
                 self._write({"end": reason}, _ROOM_FOR_END)
             _lock(self._file, False)  # A forked data loader would keep it.
 
@@ -99,31 +126,14 @@ class Writer:
         return True
 
 
-def _without_truncating(path: str, flags: int) -> int:
-    """Another run may hold the file. Append mode would do, but the mounts of object stores refuse it."""
-    return os.open(path, flags & ~os.O_TRUNC, 0o666)
-
-
-def _lock(file: IO[bytes], held: bool) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
-        except BlockingIOError:
-            raise OSError("Another run is recording to it") from None
-        except OSError:
-            pass  # This file system has no locks.
-
-
-class Reader:
+class LogReader:
     """Holds one step at a time. `ending` and `count` are known once `steps` is used up."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.count, self.backend = path, 0, ""
         self.ending = "cut off"  # Or "finished", "limit", "error" or "failed".
 
-    def steps(self) -> Generator[Step, None, None]:
+    def steps(self) -> Generator[StepRecord, None, None]:
         with named_os_errors(f"Could not read {self.path}"):
             _refuse_special_file(self.path)
             with open(self.path, "rb") as file:
@@ -151,13 +161,13 @@ class Reader:
                 yield number, line
                 longest = LONGEST_LINE
 
-    def _parse(self, file: IO[str]) -> Iterator[Step]:
+    def _parse(self, file: IO[str]) -> Iterator[StepRecord]:
         for index, (number, line) in enumerate(self._lines(file)):
             try:
                 fields = json.loads(line)
                 self.backend = self.backend if index else str(fields["backend"])
                 self.ending = str(fields.get("end", self.ending))
-                step = decoded_step(fields["step"]) if "step" in fields else None
+                step = _decoded_step(fields["step"]) if "step" in fields else None
             except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
                 raise self._refusal(f"Line {number} is malformed ({error!r})") from error
             if step is not None:
@@ -180,3 +190,113 @@ class Reader:
 
     def _refusal(self, why: str) -> InvalidValueError:
         return InvalidValueError(f"Could not read {self.path}. {why}.")
+
+
+def _sealed(body: bytes, before: int) -> tuple[bytes, int]:
+    """Finish a line with its checksum, which continues from the checksum `before`."""
+    checksum = zlib.crc32(body, before)
+    return b'%b,"crc":"%08x"}' % (body, checksum), checksum
+
+
+@contextlib.contextmanager
+def named_os_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        message = f"{what}: {error.strerror or error}."
+        raise (kind(error.errno, message) if error.errno else kind(message)) from error
+
+
+def _refuse_special_file(path: Path) -> None:
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
+        raise OSError("It is not a regular file")
+
+
+def _without_truncating(path: str, flags: int) -> int:
+    """Another run may hold the file. Append mode would do, but the mounts of object stores refuse it."""
+    return os.open(path, flags & ~os.O_TRUNC, 0o666)
+
+
+def _lock(file: IO[bytes], held: bool) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+        except BlockingIOError:
+            raise OSError("Another run is recording to it") from None
+        except OSError:
+            pass  # This file system has no locks.
+
+
+# Records as JSON
+
+
+def _encoded(thing: Any) -> Any:
+    """As strict JSON, which has no NaN."""
+    if isinstance(thing, TensorSummary):
+        sketches = {name: _packed(each, thing.norm) for name, each in {"sketch": thing.sketch, **thing.views}.items()}
+        return {"norm": thing.norm, "total": thing.total, "nonfinite": thing.nonfinite, **sketches}
+    if isinstance(thing, StepRecord | WeightRecord | InputRecord):
+        return {name: _encoded(value) for name, value in thing._asdict().items()}
+    if isinstance(thing, list):
+        return list(map(_encoded, thing))
+    return str(thing) if isinstance(thing, float) and not math.isfinite(thing) else thing
+
+
+def _decoded_step(fields: Mapping[str, Any]) -> StepRecord:
+    """Fields that it does not know are passed over, so that later releases can add some."""
+    return StepRecord(
+        int(fields["count"]),
+        None if fields["loss"] is None else float(fields["loss"]),
+        float(fields["lr"]),
+        bool(fields["updated"]),
+        float(fields["loss_scale"]),
+        fields["precision"] and str(fields["precision"]),
+        {str(name): str(value) for name, value in fields["optimizer"].items()},
+        list(map(_input, fields["inputs"])),
+        list(map(_weight, fields["weights"])),
+    )
+
+
+def _input(fields: Mapping[str, Any]) -> InputRecord:
+    examples, *rest = map(int, fields["shape"])
+    values = _summary(fields["values"], ["channels_first"] * (len(rest) > 1))
+    return InputRecord((examples, *rest), str(fields["dtype"]), int(fields["size"]), values)
+
+
+def _weight(fields: Mapping[str, Any]) -> WeightRecord:
+    shape = tuple(map(int, fields["shape"]))
+    views = ["rows"] * (len(shape) == 2)
+    return WeightRecord(
+        str(fields["name"]),
+        str(fields["place"]),
+        shape,
+        str(fields["dtype"]),
+        bool(fields["frozen"]),
+        _summary(fields["start"], views + ["columns"] * is_square(shape)),
+        None if fields["gradient"] is None else _summary(fields["gradient"], views),
+        None if fields["update"] is None else _summary(fields["update"], views),
+        tuple(map(float, fields["by_strength"])),
+    )
+
+
+def _summary(fields: Mapping[str, Any], views: Sequence[str]) -> TensorSummary:
+    norm = float(fields["norm"])
+    sketch, others = _unpacked(fields["sketch"], norm), {name: _unpacked(fields[name], norm) for name in views}
+    return TensorSummary(norm, float(fields["total"]), int(fields["nonfinite"]), sketch, others)
+
+
+def _packed(sketch: Array, norm: float) -> str:
+    """In units of the norm, so that float32 holds it whatever the tensor's range."""
+    return base64.b64encode((sketch / (norm or 1)).astype("<f4").tobytes()).decode()
+
+
+def _unpacked(text: str, norm: float) -> Array:
+    return np.frombuffer(base64.b64decode(text, validate=True), "<f4").reshape(LENGTH).astype(np.float64) * norm
+
+
+Step = StepRecord
+Weight = WeightRecord
+Writer = LogWriter

@@ -1,4 +1,4 @@
-"""Says which weight of one log is which of the other."""
+"""Matches the weights of one log with those of another."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from unistep._recording.entries import Weight
-from unistep._recording.sketch import ZEROS, Summary
 from unistep._utils.errors import InvalidValueError, some
+from unistep._recording.log import WeightRecord
+from unistep._recording.sketch import ZEROS, TensorSummary
 
 
-class Pair(NamedTuple):
-    a: Weight
-    b: Weight
+class WeightPair(NamedTuple):
+    """The same weight in logs A and B."""
+
+    a: WeightRecord
+    b: WeightRecord
 
     @property
     def name(self) -> str:
@@ -29,35 +31,37 @@ class Pair(NamedTuple):
         return len(self.a.shape) == len(self.b.shape) == 2
 
     @property
-    def starts(self) -> tuple[Summary, Summary]:
+    def starts(self) -> tuple[TensorSummary, TensorSummary]:
         return self.a.start, self.b.start
 
     @property
-    def gradients(self) -> tuple[Summary, Summary]:
+    def gradients(self) -> tuple[TensorSummary, TensorSummary]:
         """MindSpore's and JAX's own autodiff gives zeros where a step gives None."""
         return self.a.gradient or ZEROS, self.b.gradient or ZEROS
 
     @property
-    def updates(self) -> tuple[Summary, Summary]:
+    def updates(self) -> tuple[TensorSummary, TensorSummary]:
         return self.a.update or ZEROS, self.b.update or ZEROS
 
-    def without_column_order(self) -> Pair:
-        """The matrices by their row sums, scaled so that no distance comes out larger than it is."""
+    def without_column_order(self) -> WeightPair:
+        """The pair with each matrix reduced to its row sums, scaled so that no distance is overestimated."""
 
-        def reduced(summary: Summary | None) -> Summary | None:
+        def reduced(summary: TensorSummary | None) -> TensorSummary | None:
             return summary and summary._replace(sketch=summary.views["rows"] / math.sqrt(self.a.shape[1]))
 
         parts = ("start", "gradient", "update")
-        return Pair(*(w._replace(**{part: reduced(getattr(w, part)) for part in parts}) for w in self))  # type: ignore[arg-type]
+        return WeightPair(*(w._replace(**{part: reduced(getattr(w, part)) for part in parts}) for w in self))  # type: ignore[arg-type]
 
 
-class Paired(NamedTuple):
-    pairs: list[Pair]
-    only_a: list[Weight]
-    only_b: list[Weight]
+class PairedWeights(NamedTuple):
+    pairs: list[WeightPair]
+    only_a: list[WeightRecord]
+    only_b: list[WeightRecord]
 
 
-class Pairing:
+class WeightMatcher:
+    """Applies the `match`, `mapping` and `ignore` arguments of `compare`."""
+
     def __init__(self, match: str, mapping: Mapping[str, str], ignore: Sequence[str]) -> None:
         if len(set(mapping.values())) < len(mapping):
             raise InvalidValueError("mapping gives two weights of A the same weight of B.")
@@ -65,7 +69,7 @@ class Pairing:
         self._unused = {*mapping, *ignore}
         self.ignored: set[str] = set()
 
-    def pair(self, a: Sequence[Weight], b: Sequence[Weight]) -> Paired:
+    def pair(self, a: Sequence[WeightRecord], b: Sequence[WeightRecord]) -> PairedWeights:
         right = {each.name: each for each in b}
         partners = self._mapped(a, b)
         free_a = [each for each in a if each.name not in partners and not self._ignores(each)]
@@ -73,8 +77,8 @@ class Pairing:
         free_b = [each for each in b if each.name not in mapped and not self._ignores(each)]
         partners |= _by_name(free_a, free_b) if self.match == "name" else _by_order(free_a, free_b)
         taken = set(partners.values())
-        pairs = [Pair(each, right[partners[each.name]]) for each in a if each.name in partners]
-        return Paired(
+        pairs = [WeightPair(each, right[partners[each.name]]) for each in a if each.name in partners]
+        return PairedWeights(
             [pair for pair in pairs if not any([self._ignores(pair.a), self._ignores(pair.b)])],
             [each for each in free_a if each.name not in partners],
             [each for each in free_b if each.name not in taken],
@@ -89,7 +93,7 @@ class Pairing:
             globs = some(sorted(self._unused))
             raise InvalidValueError(f"No weight in either log matches {globs}, nor does a setting that differs.")
 
-    def _mapped(self, a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
+    def _mapped(self, a: Sequence[WeightRecord], b: Sequence[WeightRecord]) -> dict[str, str]:
         """A name is a weight's or a layer's. The longer of two that apply to a weight wins."""
         names, by_place = {each.name for each in b}, {each.place: each.name for each in b}
         partners: dict[str, str] = {}
@@ -112,11 +116,11 @@ class Pairing:
             self.ignored.add(names[0])
         return bool(globs)
 
-    def _ignores(self, weight: Weight) -> bool:
+    def _ignores(self, weight: WeightRecord) -> bool:
         return self.ignores(weight.name, weight.name.partition(":")[0], weight.place)
 
 
-def _by_name(a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
+def _by_name(a: Sequence[WeightRecord], b: Sequence[WeightRecord]) -> dict[str, str]:
     """Equal names go first, for one layer can have both a "scale" and a "weight"."""
     equal = {each.name for each in a} & {each.name for each in b}
     partners = {name: name for name in equal}
@@ -127,7 +131,7 @@ def _by_name(a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
     return partners
 
 
-def _by_order(a: Sequence[Weight], b: Sequence[Weight]) -> dict[str, str]:
+def _by_order(a: Sequence[WeightRecord], b: Sequence[WeightRecord]) -> dict[str, str]:
     if len(a) != len(b):  # What is a frozen weight in one framework can be a buffer in another.
         a, b = [each for each in a if not each.frozen], [each for each in b if not each.frozen]
     return {x.name: y.name for x, y in zip(a, b, strict=False)}

@@ -14,8 +14,8 @@ import numpy as np
 
 from unistep import _networks
 from unistep._recording import log, measure
-from unistep._recording.entries import Step, Weight
-from unistep._recording.naming import Listing
+from unistep._recording.log import Step, Weight
+from unistep._recording.measure import Listing
 from unistep._steps.observer import Observer
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError, warn

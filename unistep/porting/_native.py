@@ -14,12 +14,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from unistep import _checks, _networks, clipping, optimizers, schedules, transforms
-from unistep._errors import InvalidTypeError, InvalidValueError, type_name, warn
+from unistep import _networks, clipping, optimizers, schedules, transforms
 from unistep._tracing.program import MASTER, Program
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name, warn
 from unistep.backends import _registry
-from unistep.backends._backend import Backend, WeightInfo
-from unistep.backends._layout import Layout
+from unistep.backends._interface.backend import Backend, WeightInfo
+from unistep.backends._interface.layout import Layout
 from unistep.backends._native import (
     SCHEDULE_ADVICE,
     LearningRate,
@@ -73,7 +74,7 @@ def from_native(
             schedule then moves by itself. "manual" otherwise; call `.lr.step()` where the loop stepped it.
         without: Features to drop rather than raise for, such as "loss_scale". The error gives the name.
     """
-    _checks.one_of("cadence", cadence, ("update", "manual", None))
+    checks.one_of("cadence", cadence, ("update", "manual", None))
     backend = _backend_of(optimizer, model)
     infos = None if model is None else _networks.weights_of(model)[1]
     trainable = [info.weight for info in infos or () if info.trainable]
@@ -117,7 +118,7 @@ def _backend_of(optimizer: Any, model: Any) -> Backend:
 def _features(without: Iterable[str]) -> frozenset[str]:
     if isinstance(without, str) or not isinstance(without, Iterable):
         raise InvalidTypeError(f"without must be a list of names, such as ['loss_scale'], not {without!r}.")
-    return frozenset(_checks.one_of("An item of without", feature, _FEATURES) for feature in without)
+    return frozenset(checks.one_of("An item of without", feature, _FEATURES) for feature in without)
 
 
 def _require_in_model(backend: Backend, weights: Sequence[NativeWeight], infos: Sequence[WeightInfo]) -> None:

@@ -9,12 +9,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from unistep import _checks, _nests, _networks
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
-from unistep.backends import _attributes, _registry
-from unistep.backends._backend import Backend, Module, WeightInfo
+from unistep import _networks
+from unistep._utils import checks, trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
+from unistep.backends import _registry
+from unistep.backends._capabilities import attributes as _attributes
 from unistep.backends._constraints import has_constraint
-from unistep.backends._registered import TWIN_PREFIX, Bridged, with_layouts
+from unistep.backends._interface.backend import Backend, Module, WeightInfo
+from unistep.backends._registered import TWIN_PREFIX, BridgedModule, with_layouts
 from unistep.backends._tensors import Tensor
 from unistep.porting._bridge import transfer
 from unistep.porting._bridge.call import Callee, call_across
@@ -54,7 +56,7 @@ def bridge(
             f"fn is a {origin} module, but backend={backend!r}. backend names the framework that fn is written in; "
             "the calling one is found from the arguments."
         )
-    return Bridge(Callee(fn, callee, backward, _checks.flag("copy", copy)))
+    return Bridge(Callee(fn, callee, backward, checks.flag("copy", copy)))
 
 
 class Bridge:
@@ -150,10 +152,10 @@ class _Mirror:
         buffers = backend.buffers(module).items()
         return [*backend.weights(module), *(WeightInfo(*each, trainable=False, from_layer=True) for each in buffers)]
 
-    def bridged(self) -> Bridged:
+    def bridged(self) -> BridgedModule:
         backend, module = self._callee.backend, self._callee.function
         state = with_layouts(backend, module, self._checked_state())
-        return Bridged(backend, module, dict(zip(self.names, state, strict=True)))
+        return BridgedModule(backend, module, dict(zip(self.names, state, strict=True)))
 
     def _checked_state(self) -> list[WeightInfo]:
         if len(state := self._state()) != len(self.names):
@@ -219,7 +221,7 @@ def _weights(backend: Backend, things: dict[str, Any]) -> list[WeightInfo]:
     found: list[WeightInfo] = []
     for label, thing in things.items():
         try:
-            leaves = _nests.leaves(thing)
+            leaves = trees.leaves(thing)
         except RecursionError:  # An outer variable may contain itself.
             continue
         for leaf in leaves:

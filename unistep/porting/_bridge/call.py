@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep import _nests
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
-from unistep.backends._backend import Backend, Gradients
+from unistep._utils import trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._bridging import Pullback
+from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Tensor, TensorInfo
 from unistep.porting._bridge import transfer
 
@@ -64,7 +64,7 @@ def call_across(
 
     known = (*arguments.values(), *(copy for copy, _ in described))
     device = next((argument.info.device for argument in known if argument.backend is caller), "")
-    results = _nests.leaves(call.output)
+    results = trees.leaves(call.output)
     for place, (tensor, info) in call.tensors.items():
         # Always a copy: the function may keep its result, for its backward pass or as a weight or a work buffer.
         results[place] = transfer.from_host(caller, transfer.to_host(callee.backend, tensor), info.dtype, device)
@@ -74,14 +74,14 @@ def call_across(
         inputs, outputs = [source.original for source in sources], [results[place] for place in call.floats]
         for place, linked in zip(call.floats, transfer.support(caller).attach(inputs, outputs, backward), strict=True):
             results[place] = linked
-    return _nests.with_leaves(call.output, results)
+    return trees.with_leaves(call.output, results)
 
 
 def _arguments(callee: Backend, caller: Backend, nest: Any) -> dict[int, _Argument]:
     """The tensors that must cross, each once, by identity. The callee's own are passed as they are."""
     return {
         id(leaf): _argument(backend, caller, leaf, "An argument")
-        for leaf in _nests.leaves(nest)
+        for leaf in trees.leaves(nest)
         if (backend := transfer.backend_of(leaf)) and (backend is caller or backend is not callee)
     }
 
@@ -133,7 +133,7 @@ class _Forward:
         return _custom_pullback(callee.backend, callee.backward, args, kwargs, inputs, self.output, self.floats)
 
     def _with(self, converted: dict[int, Tensor]) -> Any:
-        return _nests.map_leaves(lambda leaf: converted.get(id(leaf), leaf), self._given)
+        return trees.map_leaves(lambda leaf: converted.get(id(leaf), leaf), self._given)
 
     def _forward(self) -> list[Tensor]:
         callee, converted = self._callee, self._converted
@@ -148,8 +148,8 @@ class _Forward:
             if not callee.copy and _REFUSED_WRITE.search(str(error)):
                 raise InvalidValueError(f"{_WRITES} {callee.backend.name} said: {error}") from error
             raise
-        self.output = _nests.map_leaves(self._result, output)
-        for place, leaf in enumerate(_nests.leaves(self.output)):
+        self.output = trees.map_leaves(self._result, output)
+        for place, leaf in enumerate(trees.leaves(self.output)):
             if callee.backend.tensors.owns(leaf):
                 self.tensors[place] = leaf, transfer.describe(callee.backend, leaf, "A result")
         self.floats = [place for place, (_, info) in self.tensors.items() if info.dtype in ITEM_SIZE]
@@ -220,22 +220,22 @@ def _custom_pullback(
     """
     tensors, places = backend.tensors, {id(tensor): place for place, tensor in enumerate(inputs)}
     for name, value in kwargs.items():
-        if any(id(leaf) in places for leaf in _nests.leaves(value)):
+        if any(id(leaf) in places for leaf in trees.leaves(value)):
             raise InvalidValueError(
                 f"The keyword argument {name!r} needs a gradient, but backward gives them for positional arguments "
                 "only. Pass it by position, or cut it off from autodiff."
             )
     # The function's next call may write its result over this one.
-    output = _nests.map_leaves(lambda leaf: tensors.copy(leaf) if tensors.owns(leaf) else leaf, output)
+    output = trees.map_leaves(lambda leaf: tensors.copy(leaf) if tensors.owns(leaf) else leaf, output)
 
     def pull(grads: Gradients) -> Gradients:
-        results = _nests.leaves(output)
+        results = trees.leaves(output)
         given: Gradients = [None] * len(results)
         for place, grad in zip(floats, grads, strict=True):
             info = tensors.describe(results[place])
             zeros = grad is None
             given[place] = transfer.from_host(backend, np.zeros(info.shape), info.dtype, info.device) if zeros else grad
-        returned = backward(_nests.with_leaves(output, given), output, *args, **kwargs)
+        returned = backward(trees.with_leaves(output, given), output, *args, **kwargs)
         if len(args) == 1 and not _is_wrapped(args[0], returned):
             returned = (returned,)
         found: Gradients = [None] * len(inputs)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from unistep import _nests
-from unistep._errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._utils import trees
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends import _registry
-from unistep.backends._backend import Backend
 from unistep.backends._bridging import BridgeSupport
+from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import ITEM_SIZE, Array, Tensor, TensorInfo
 
 _DTYPES = {*ITEM_SIZE, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
@@ -49,7 +49,7 @@ def backend_of(leaf: object) -> Backend | None:
 
 def find_caller(callee: Backend, arguments: Any) -> Backend:
     """The framework that a call comes from."""
-    found = {backend for leaf in _nests.leaves(arguments) if (backend := backend_of(leaf))}
+    found = {backend for leaf in trees.leaves(arguments) if (backend := backend_of(leaf))}
     foreign = [backend for backend in found if backend.has_autodiff and backend is not callee]
     if len(foreign) > 1:
         names = " and ".join(sorted(backend.name for backend in foreign))

@@ -1,0 +1,315 @@
+"""Compares one step of two runs, phase by phase: data, start weights, forward, backward and update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from unistep._recording import hints, tolerances
+from unistep._recording.log import InputRecord, StepRecord
+from unistep._recording.pairing import PairedWeights, WeightPair
+from unistep._recording.sketch import TensorSummary, distance, estimated_norm, ratio
+from unistep._utils.errors import some
+from unistep.backends._tensors import Array
+
+Phase = Literal["data", "start weights", "forward", "backward", "update", "length"]
+
+
+class Mismatch(NamedTuple):
+    """A difference within one step."""
+
+    phase: Phase
+    message: str
+    weights: tuple[str, ...] = ()
+    hints: tuple[str, ...] = ()
+
+
+class StepChecker:
+    """Compares the steps of two logs, in order. It remembers how far they have drifted apart."""
+
+    def __init__(self, tolerance: float, match: str) -> None:
+        self._tolerance, self._match, self._limits = tolerance, match, tolerances.Tolerances()
+        self._permuted: list[str] = []  # The matrices that take their inputs in another order in B.
+        self._expected_gaps: dict[
+            str, tuple[Array, float]
+        ] = {}  # By weight: B - A after the last update, and their size.
+        self._flatten_hint: str | None = None  # In case this step's losses differ.
+        self._number = 0
+        self.notes: dict[str, str] = {}  # By subject, as it first came up.
+
+    def aligned(self, paired: PairedWeights) -> list[WeightPair]:
+        return [
+            pair.without_column_order() if pair.name in self._permuted and pair.is_matrix else pair
+            for pair in paired.pairs
+        ]
+
+    def check(self, a: StepRecord, b: StepRecord, paired: PairedWeights) -> Mismatch | None:
+        """The first phase in which the step differs by more than rounding, if any."""
+        self._number += 1
+        inputs = _InputCheck(None, "", False)
+        if a.loss is None or b.loss is None:
+            self._note("window", f"Step {self._number} began before the recording, so its data and loss are unknown.")
+        else:
+            inputs = _check_inputs(a.inputs, b.inputs, self._tolerance)
+        self._note("data", inputs.unchecked)
+        self._note("settings", hints.settings(a, b))
+        if finding := inputs.finding or self._structure(paired):
+            return finding
+        self._find_permuted(a, b, paired.pairs, inputs.moves_channels)
+        pairs = self.aligned(paired)
+        self._limits.begin(a, b, pairs)
+        return (
+            self._start(pairs) or self._forward(a, b, pairs) or self._backward(a, b, pairs) or self._update(a, b, pairs)
+        )
+
+    def _note(self, subject: str, text: str | None) -> None:
+        if text:
+            self.notes.setdefault(subject, text)
+
+    def _structure(self, paired: PairedWeights) -> Mismatch | None:
+        sides, names = [], []
+        for side, weights in (("A", paired.only_a), ("B", paired.only_b)):
+            if frozen := [each.name for each in weights if each.frozen]:
+                self._note(f"frozen in {side}", f"Only {side} has the frozen {some(frozen)}.")
+            if trained := [each.name for each in weights if not each.frozen]:
+                sides.append(f"Only {side} has {some(trained)}.")
+                names += trained
+        if names:
+            advice = "Pair them with --map, or leave them out with --ignore."
+            advice += " If only the names differ, use --match order." * (self._match == "name" and len(sides) == 2)
+            return Mismatch("start weights", " ".join(sides), tuple(names), (advice,))
+        if misfits := [pair for pair in paired.pairs if _squeezed(pair.a.shape) != _squeezed(pair.b.shape)]:
+            x, y = misfits[0]
+            message = f"In torch's layout it has shape {x.shape} in A, and B's {y.name!r} has {y.shape}."
+            return Mismatch("start weights", message, _names(misfits))
+        return None
+
+    def _find_permuted(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair], moves_channels: bool) -> None:
+        """Find matrices whose columns are permuted in B. That is accepted after a flatten, or if the losses agree."""
+        new = [pair for pair in pairs if pair.name not in self._expected_gaps and pair.is_matrix]
+        losses_agree = a.loss is not None and b.loss is not None and math.isclose(a.loss, b.loss, rel_tol=1e-5)
+        after_flatten = _may_follow_flatten(new, pairs, a.inputs if moves_channels else ())
+        permuted = [
+            pair.name
+            for pair in new
+            if (losses_agree or pair.name in after_flatten)
+            and self._has_jumped(pair)
+            and hints.has_permuted_columns(pair)
+        ]
+        self._flatten_hint = None
+        if permuted:
+            self._permuted += permuted
+            self._flatten_hint = f"The order of the inputs of {some(permuted)} may not fit the order of B's features."
+            self.notes["permuted"] = (
+                f"The inputs of {some(self._permuted)} come in another order in B, as after flattening with the "
+                "channels on another axis. Only norms and row sums were compared there."
+            )
+        elif moves_channels and after_flatten:
+            self._flatten_hint = (
+                f"The runs have their channels on different axes, yet {after_flatten[0]!r} takes its inputs in one "
+                "order in both. If it follows a flatten, permute them."
+            )
+
+    def _has_jumped(self, pair: WeightPair) -> bool:
+        """Whether the weights differ by more than their updates so far add up to."""
+        (a, b), share = pair.starts, tolerances.rounding(pair.a.dtype, pair.b.dtype)
+        if pair.name not in self._expected_gaps:
+            gap, limit = distance(a, b), share * tolerances.larger_norm((a, b))
+        else:
+            expected, size = self._expected_gaps[pair.name]
+            gap, limit = (
+                estimated_norm(b.sketch - a.sketch - expected),
+                share * max(size, a.norm) + 2 * estimated_norm(expected),
+            )
+        return a.nonfinite != b.nonfinite or gap > self._tolerance * limit
+
+    def _start(self, pairs: Sequence[WeightPair]) -> Mismatch | None:
+        if faulty := list(filter(self._has_jumped, pairs)):
+            pair = faulty[0]
+            is_new = pair.name not in self._expected_gaps
+            hint = hints.start(pair) if is_new else "Something other than the optimizer has written to it in one run."
+            return Mismatch("start weights", _gap("values", pair.starts), _names(faulty), (hint,))
+        for pair in pairs:
+            (a, b), (step_a, step_b) = pair.starts, pair.updates
+            size = tolerances.larger_norm(pair.starts) + tolerances.larger_norm(pair.updates)
+            self._expected_gaps[pair.name] = b.sketch + step_b.sketch - a.sketch - step_a.sketch, size
+        return None
+
+    def _forward(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Mismatch | None:
+        if a.loss is None or b.loss is None:
+            return None
+        if math.isfinite(a.loss) and math.isfinite(b.loss):
+            if abs(a.loss - b.loss) <= self._tolerance * self._limits.loss(max(abs(a.loss), abs(b.loss))):
+                return None
+        elif not (math.isfinite(a.loss) or math.isfinite(b.loss)):
+            self._note("loss", f"At step {self._number} the loss is not finite in either run.")
+            return None
+        found = [hints.loss(a, b, pairs)]
+        if (
+            self._flatten_hint
+            and tolerances.relative_distance(pair.gradients for pair in pairs) > 0.1
+            and not hints.common_factor(pairs)
+        ):
+            found.insert(0, self._flatten_hint)
+        return Mismatch("forward", f"The loss is {a.loss:.7g} in A and {b.loss:.7g} in B.", (), tuple(found))
+
+    def _backward(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Mismatch | None:
+        nonfinite = [[pair for pair in pairs if pair.gradients[side].nonfinite] for side in (0, 1)]
+        if all(nonfinite):  # How far an infinity spreads depends on the kernels.
+            self._note("gradients", f"At step {self._number} the gradients are not finite in either run.")
+            return None
+        if faulty := nonfinite[0] or nonfinite[1] or list(filter(self._has_other_gradient, pairs)):
+            pair = faulty[-1]  # The backward pass comes to the last layer first.
+            return Mismatch(
+                "backward", _gap("gradients", pair.gradients), _names(faulty)[::-1], (hints.gradient(pair, a, b),)
+            )
+        self._note_weak_checks(pairs)
+        return None
+
+    def _note_weak_checks(self, pairs: Sequence[WeightPair]) -> None:
+        faint = [pair for pair in pairs if tolerances.larger_norm(pair.gradients) < self._limits.gradient_floor]
+        if names := [pair.name for pair in faint if tolerances.relative_distance([pair.gradients]) > 0.1]:
+            why = "as for a bias before a BatchNorm, so little can be said of the updates there"
+            self._note("faint", f"The gradient of {some(names)} is only rounding noise, {why}.")
+        if (gap := tolerances.relative_distance(pair.gradients for pair in pairs)) > 1e-3:
+            why = "That is within what half precision or a ReLU on its edge can do, but a small fault would look alike"
+            self._note("gap", f"At step {self._number} the gradients differ by {gap:.1e}. {why}.")
+        if self._tolerance * self._limits.gradient_rtol > 0.5:
+            self._note("drift", f"From step {self._number} the runs are too far apart for a small fault to show.")
+
+    def _has_other_gradient(self, pair: WeightPair) -> bool:
+        gap, limit = distance(*pair.gradients), self._limits.gradient(pair)
+        if pair.size > 2 and ratio(*pair.gradients) is not None:
+            limit = min(limit, self._limits.scale_rtol * self._limits.gradient_size(pair) + self._limits.gradient_floor)
+        return gap > self._tolerance * limit
+
+    def _update(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Mismatch | None:
+        if a.updated != b.updated:
+            message = f"Only {'A' if a.updated else 'B'} applied its update."
+            return Mismatch("update", message, (), tuple(filter(None, [hints.settings(a, b)])))
+        if not a.updated:
+            return None
+        if not math.isclose(a.lr, b.lr, rel_tol=1e-6 * self._tolerance):
+            counts = [f"A's optimizer had made {a.count:,} updates, and B's {b.count:,}."] * (a.count != b.count)
+            return Mismatch("update", f"The rate is {a.lr:.7g} in A and {b.lr:.7g} in B.", (), tuple(counts))
+        faulty = [
+            pair
+            for pair in pairs
+            if distance(*pair.updates) > self._tolerance * self._limits.update(pair)
+            or bool(pair.updates[0].nonfinite) != bool(pair.updates[1].nonfinite)
+        ]
+        if faulty:
+            return Mismatch("update", _gap("updates", faulty[0].updates), _names(faulty), hints.update(faulty[0], a, b))
+        return None
+
+
+def _may_follow_flatten(
+    matrices: Sequence[WeightPair], pairs: Sequence[WeightPair], inputs: Sequence[InputRecord]
+) -> list[str]:
+    """Those whose number of inputs is a multiple of some number of channels. A log does not hold the model's graph."""
+    channels = {size for pair in pairs if len(pair.a.shape) > 2 for size in pair.a.shape[:2]}
+    channels |= {each.shape[axis] for each in inputs if len(each.shape) > 2 for axis in (1, -1)}
+    return [pair.name for pair in matrices if any(size > 1 and pair.a.shape[1] % size == 0 for size in channels)]
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _names(pairs: Sequence[WeightPair]) -> tuple[str, ...]:
+    return tuple(pair.name for pair in pairs)
+
+
+def _gap(what: str, both: tuple[TensorSummary, TensorSummary]) -> str:
+    a, b = both
+    if a.nonfinite != b.nonfinite:
+        return f"Of its {what}, {a.nonfinite:,} are not finite in A and {b.nonfinite:,} in B."
+    norms = f"{a.norm:.4g} in A and {b.norm:.4g} in B"
+    return f"Its {what} differ by {tolerances.relative_distance([both]):.1e} of their norm, which is {norms}."
+
+
+# Inputs
+
+
+class _InputCheck(NamedTuple):
+    finding: Mismatch | None
+    unchecked: str  # What could not be compared, if anything.
+    moves_channels: bool  # Whether one run has its channels first, and the other last.
+
+
+def _check_inputs(a: Sequence[InputRecord], b: Sequence[InputRecord], tolerance: float) -> _InputCheck:
+    """Inputs are paired by their values, since two models need not take them in one order."""
+    left, right, moves_channels = dict(enumerate(a, start=1)), list(b), False
+    for number, x in list(left.items()):
+        for index, y in enumerate(right):
+            if x.size == y.size and _are_equal(x, y, tolerance):
+                moves_channels |= not _is_close(x.values, y.values, _limit(x, y, tolerance))
+                del left[number], right[index]
+                break
+    for number, x in left.items():
+        if (other := next((y for y in right if y.size == x.size), None)) is not None:
+            return _InputCheck(_other_values(number, x, other), "", moves_channels)
+    for (number, x), y in zip(left.items(), right, strict=False):
+        if x.shape[0] != y.shape[0]:
+            return _InputCheck(
+                Mismatch("data", f"Input {number} has shape {x.shape} in A and {y.shape} in B."), "", False
+            )
+    # Such as labels that are one-hot on one side. If that matters, the loss will show it.
+    sides = [
+        f"{side}'s of shape {', '.join(str(each.shape) for each in rest)}"
+        for side, rest in (("A", list(left.values())), ("B", right))
+        if rest
+    ]
+    unchecked = f"Some inputs have no like in the other log, and were not compared: {'; '.join(sides)}."
+    return _InputCheck(None, unchecked if sides else "", moves_channels)
+
+
+def _limit(x: InputRecord, y: InputRecord, tolerance: float) -> float:
+    are_whole = not any("float" in each.dtype or "complex" in each.dtype for each in (x, y))
+    return (
+        tolerance
+        * (1e-6 if are_whole else tolerances.rounding(x.dtype, y.dtype))
+        * tolerances.larger_norm((x.values, y.values))
+    )
+
+
+def _is_close(a: TensorSummary, b: TensorSummary, limit: float) -> bool:
+    return a.nonfinite == b.nonfinite and distance(a, b) <= limit
+
+
+def _is_channels_last(x: InputRecord, y: InputRecord) -> bool:
+    """Whether the shapes allow that `x` is `y` with its channels last."""
+    return len(x.shape) > 2 and (x.shape[0], x.shape[-1], *x.shape[1:-1]) == y.shape
+
+
+def _layouts(x: InputRecord, y: InputRecord) -> list[tuple[TensorSummary, TensorSummary]]:
+    """The pairs of summaries that could be meant to agree: as they are, or with the channels transposed."""
+    found = []
+    if _is_channels_last(x, y):
+        found.append((x.values._replace(sketch=x.values.views["channels_first"]), y.values))
+    if _is_channels_last(y, x):
+        found.append((x.values, y.values._replace(sketch=y.values.views["channels_first"])))
+    return [(x.values, y.values), *found] if x.shape == y.shape or not found else found
+
+
+def _are_equal(x: InputRecord, y: InputRecord, tolerance: float) -> bool:
+    return any(_is_close(*both, _limit(x, y, tolerance)) for both in _layouts(x, y))
+
+
+def _other_values(number: int, x: InputRecord, y: InputRecord) -> Mismatch:
+    layouts = _layouts(x, y)
+    message = (
+        f"Input {number}, of shape {x.shape}, differs by {min(tolerances.relative_distance([r]) for r in layouts):.1e}"
+    )
+    message += f" of its norm. A has {_moments(x)}, and B has {_moments(y)}."
+    if x.shape != y.shape and _is_close(x.values, y.values, _limit(x, y, 1)):
+        return Mismatch("data", message, (), (f"It was reshaped to {y.shape}, where it must be transposed.",))
+    found = next(filter(None, (hints.values(*both, x.size) for both in layouts)), None)
+    return Mismatch("data", message, (), (found or "It may be another batch: check the shuffling and augmentation.",))
+
+
+def _moments(each: InputRecord) -> str:
+    mean, deviation = hints.moments(each.values, each.size)
+    nonfinite = f" and {each.values.nonfinite:,} values that are not finite" * bool(each.values.nonfinite)
+    return f"mean {0 if math.isclose(mean + deviation, deviation) else mean:.4g}, deviation {deviation:.4g}{nonfinite}"
