@@ -22,7 +22,7 @@ from unistep import (
     WithGrad,
     WithLoss,
 )
-from unistep.backends._native import count_from_powers
+from unistep.backends._capabilities.native import count_from_powers
 from unistep.porting import from_native
 
 # Each leaves the first matrix undecayed.

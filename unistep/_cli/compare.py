@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unistep._checkpoint import atomic
 from unistep._cli.output import CommandResult
+from unistep._recording.compare import Comparison, compare
+from unistep._utils import files
 from unistep._utils.display import add_legend, write_on
 from unistep._utils.errors import FileError, InvalidValueError, UnsupportedError
-from unistep._recording.compare import Comparison, compare
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -76,7 +76,7 @@ def _check_plot(path: Path, logs: Sequence[Path]) -> None:
 def _save_plot(result: Comparison, path: Path) -> None:
     figure = draw(result)
     try:
-        with atomic.replacing(path) as file:
+        with files.atomic_write(path) as file:
             figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
     except OSError as error:
         raise FileError(f"Could not write {path}: {error.strerror or error}.") from error

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from unistep import __version__
-from unistep._utils import checks
 from unistep._cli.output import CommandResult, table
+from unistep._utils import checks
 from unistep.backends import _installed
 
 # The child must find what this process finds, though it runs in an empty folder.

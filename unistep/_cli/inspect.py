@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unistep._checkpoint import tensor_io
-from unistep._checkpoint import file
-from unistep._checkpoint.file import Contents, Stored
+from unistep._checkpoint import file, tensor_io
+from unistep._checkpoint.file import Contents
+from unistep._checkpoint.tensor_io import Stored
 from unistep._cli.output import CommandResult, table
-from unistep._utils.errors import CheckpointError, InvalidValueError
 from unistep._recording import log
 from unistep._recording.measure import as_real
 from unistep._recording.sketch import Sketcher
+from unistep._utils.errors import CheckpointError, InvalidValueError
 
 _ELEMENTS_AT_ONCE = 1 << 22
 

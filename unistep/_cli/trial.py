@@ -34,7 +34,7 @@ def main(name: str, report: str) -> None:
 
 def _try(backend: Backend) -> dict[str, Any]:
     tensors, optimizer = backend.tensors, SGD(_RATE)
-    if not backend.has_part("sample"):  # NumPy has no layers, and a plug-in need not offer one.
+    if (layer := backend.dense_layer(_WEIGHT, _BIAS)) is None:  # NumPy has no layers, and a plug-in need not offer one.
         weights = [tensors.new_weight(tensors.from_numpy(array, ""), "") for array in (_WEIGHT, _BIAS)]
         grads = [tensors.from_numpy(np.array(grad, "float32"), "") for grad in _GRADIENTS]
         optimizer.apply_gradients(zip(grads, weights, strict=True))
@@ -44,7 +44,6 @@ def _try(backend: Backend) -> dict[str, Any]:
         def mean_square(output: Tensor, label: Tensor) -> Tensor:
             return tensors.sum((output - label) ** 2, (0, 1)) / len(_LABEL)
 
-        layer = backend.part("sample", "make a layer").dense(_WEIGHT, _BIAS)
         step = TrainOneStep(WithLoss(layer, mean_square), optimizer)
         loss, weights = float(step(_DATA, _LABEL)), step.train_weights
     found = [float(value) for weight in weights for value in tensors.to_numpy(weight).ravel()]

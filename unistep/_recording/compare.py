@@ -11,13 +11,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from unistep._utils import checks
-from unistep._utils.files import as_path
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, printable, some
 from unistep._recording import hints, tolerances
 from unistep._recording.log import LogReader, StepRecord
 from unistep._recording.pairing import WeightMatcher
 from unistep._recording.phases import Mismatch, Phase, StepChecker
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, printable, some
+from unistep._utils.files import as_path
 
 _ENDINGS = {
     "cut off": "was cut off, or is still being written,",

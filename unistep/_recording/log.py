@@ -22,10 +22,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from unistep._checkpoint.file import is_checkpoint
 from unistep._checkpoint.codec import depth_of
-from unistep._utils.errors import FileError, InvalidValueError, MissingFileError
+from unistep._checkpoint.file import is_checkpoint
 from unistep._recording.sketch import LENGTH, TensorSummary
+from unistep._utils.errors import FileError, InvalidValueError, MissingFileError
 from unistep.backends._tensors import Array
 
 VERSION = 1

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from unistep._utils.errors import InvalidValueError, some
 from unistep._recording.log import WeightRecord
 from unistep._recording.sketch import ZEROS, TensorSummary
+from unistep._utils.errors import InvalidValueError, some
 
 
 class WeightPair(NamedTuple):

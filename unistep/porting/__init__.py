@@ -1,8 +1,7 @@
 """Tools for moving a model and its training from one framework to another."""
 
 from unistep._checkpoint.convert.feature_maps import FeatureMap
-from unistep._recording.compare import compare
-from unistep._recording.findings import Comparison, Difference, StepComparison
+from unistep._recording.compare import Comparison, Difference, StepComparison, compare
 from unistep.backends._registered import register_layout
 from unistep.porting._bridge import Bridge, bridge
 from unistep.porting._native import from_native

@@ -19,19 +19,19 @@ from unistep._tracing.program import MASTER, Program
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name, warn
 from unistep.backends import _registry
-from unistep.backends._interface.backend import Backend, WeightInfo
-from unistep.backends._interface.layout import Layout
-from unistep.backends._native import (
+from unistep.backends._capabilities.native import (
+    NATIVE,
     SCHEDULE_ADVICE,
     LearningRate,
     NativeOptimizer,
     NativeOptions,
-    NativeReader,
     NativeWeight,
     Spec,
     refuse,
     refuse_schedule,
 )
+from unistep.backends._interface.backend import Backend, WeightInfo
+from unistep.backends._interface.layout import Layout
 from unistep.backends._tensors import Array
 from unistep.optimizers import Group, Optimizer, _globs
 from unistep.optimizers._groups import is_bias_or_norm
@@ -81,8 +81,7 @@ def from_native(
     options = NativeOptions(
         scheduler, trainable, list(_networks.modules_of(backend, model).values()), _features(without)
     )
-    reader: NativeReader = backend.part("native", "take over a native optimizer")
-    native = reader.read(optimizer, options)
+    native = backend.require(NATIVE).read(optimizer, options)
     if scheduler is not None and not native.takes_scheduler:
         raise InvalidValueError("scheduler= is for torch's schedulers. Leave it out: other optimizers hold their own.")
     for feature in sorted(options.without - options.omitted):

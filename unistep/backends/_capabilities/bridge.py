@@ -1,41 +1,88 @@
-"""What `porting.bridge` needs of a framework to call it from another, with gradients."""
+"""What `bridge` and `LayerParallel` need of a framework to join its autodiff, and code that the frameworks share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from unistep.backends._bridging import Pullback
-from unistep.backends._interface.backend import Capability, Module
+from unistep._utils.errors import UnsupportedError
+from unistep.backends._interface.backend import Capability, Gradients
 from unistep.backends._tensors import Array, Tensor
 
+# From the gradients of some outputs, the gradients of the inputs. None stands for one that is unused.
+Pullback = Callable[[Gradients], Gradients]
+Attach = Callable[[Sequence[Tensor], Sequence[Tensor], Pullback], list[Tensor]]
+FIRST_ORDER = "A bridge or a LayerParallel gives first derivatives only, in reverse mode. Port it, or use to_serial()."
 
-class Bridge(Protocol):
-    """One framework's side of a bridge."""
+
+class ModuleMirror(Protocol):
+    """Keeps a bridged module equal to the copies of its weights and buffers that a layer of the caller holds."""
+
+    names: list[str]  # The layer's attribute for each copy.
+
+    def copies(self) -> list[tuple[str, Tensor, bool]]:
+        """For each weight and buffer: its attribute, its value as the caller's tensor, and whether it trains."""
+
+    def write(self, copies: Sequence[Tensor]) -> object:
+        """Give the module the values of the layer's copies."""
+
+    def call(self, copies: Sequence[Tensor], training: bool, args: Any, kwargs: Any) -> Any:
+        """Write the copies, and call the module as one differentiable operation on them and the arguments."""
+
+
+class BridgeSupport(Protocol):
+    """A backend's support for `bridge`, as the caller or as the callee."""
 
     def view(self, tensor: Tensor) -> Array:
-        """A dense tensor's values on the host, in its own memory if possible. Read-only if nobody may write there."""
+        """A dense tensor's values on the host, sharing its memory if possible. Read-only if the tensor is."""
 
     def borrow(self, array: Array, device: str) -> Tensor | None:
-        """A tensor in the memory of an aligned array that is not empty, or None if that is not safe."""
+        """A tensor that shares the memory of an aligned, non-empty array. None if that is not safe."""
 
     def watch(self, tensor: Tensor) -> Callable[[], bool] | None:
-        """A test that the tensor has not been written to since now. None if the framework cannot tell."""
+        """A function that says whether the tensor is still unmodified. None if the framework cannot tell."""
 
     def wants_gradient(self, tensor: Tensor) -> bool:
-        """Whether the framework is recording what is done to this floating-point tensor."""
+        """Whether autodiff is recording the operations on this floating-point tensor."""
 
     def uncompiled(self, function: Callable[[], Any]) -> Any:
-        """Call `function` out of the sight of a compiler that reads Python's bytecode."""
+        """Call `function`, hidden from a compiler that reads Python's bytecode."""
 
     def attach(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
-        """`outputs` as one operation on `inputs`. Differentiating its gradients must raise."""
+        """Make `outputs` the results of one custom operation on `inputs`. A second derivative must raise."""
 
     def record(
         self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> Pullback:
-        """Call `function` once. The pullback goes from what it gave to `inputs` and `weights`, any number of times."""
+        """Call `function` once. Returns its reusable vector-Jacobian product, for `inputs` and then `weights`."""
+
+    def as_layer(self, mirror: ModuleMirror) -> Any:
+        """A layer of this framework that holds the mirror's copies, and calls the mirror."""
 
 
-BRIDGE = Capability[Bridge]("be bridged", "bridge")
-BRIDGE_LAYER = Capability[Callable[[Any], Module]]("hold a bridged module as a layer", "bridge_layer.BridgedLayer")
+BRIDGE = Capability[BridgeSupport]("be bridged", "bridge")
+
+
+class BridgedLayerMixin:
+    """For a layer whose attributes hold copies of the weights and buffers of another framework's module."""
+
+    _mirror: ModuleMirror
+
+    def _copies(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._mirror.names]
+
+    def write_back(self) -> None:
+        """Give the bridged module this layer's weights, as each call does first."""
+        self._mirror.write(self._copies())
+
+
+def first_order_only(attach: Attach, found: Gradients, sources: Sequence[Tensor | None]) -> Gradients:
+    """The gradients `found`, tied to the `sources` that they came from, so that differentiating them raises."""
+    if not (live := [grad for grad in found if grad is not None]):
+        return found
+    guarded = iter(attach([source for source in sources if source is not None], live, _refuse))
+    return [None if grad is None else next(guarded) for grad in found]
+
+
+def _refuse(grads: Gradients) -> Gradients:
+    raise UnsupportedError(FIRST_ORDER)

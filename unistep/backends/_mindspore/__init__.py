@@ -14,7 +14,7 @@ from mindspore import nn
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._blocks import SpreadLayer
-from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
+from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
@@ -158,16 +158,10 @@ class MindSporeBackend(LayerTreeBackend):
         return loss, seen.pop(), [found.get(id(target)) for target in targets]
 
     @BRIDGE.provider
-    def _load_bridge(self) -> Bridge:
+    def _load_bridge(self) -> BridgeSupport:
         from unistep.backends._mindspore import bridge
 
         return bridge
-
-    @BRIDGE_LAYER.provider
-    def _load_bridge_layer(self) -> Callable[[Any], Module]:
-        from unistep.backends._mindspore import bridge_layer
-
-        return bridge_layer.BridgedLayer
 
     @NATIVE.provider
     def _load_native(self) -> NativeReader:

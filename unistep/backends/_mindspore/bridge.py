@@ -16,8 +16,8 @@ from mindspore.common._grad_function import _Function
 from mindspore.common.api import _pynative_executor as executor
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._interface.backend import Gradients
 from unistep.backends._capabilities.bridge import BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
+from unistep.backends._interface.backend import Gradients
 from unistep.backends._tensors import Array, Tensor
 
 

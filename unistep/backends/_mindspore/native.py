@@ -14,7 +14,7 @@ from mindspore.experimental import optim
 from mindspore.nn.optim.optimizer import _ConvertToCell, _IteratorLearningRate
 
 from unistep._utils.errors import warn
-from unistep.backends._native import (
+from unistep.backends._capabilities.native import (
     SCHEDULE_ADVICE,
     LearningRate,
     NativeOptimizer,

@@ -9,7 +9,7 @@ import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._aliases import merged
-from unistep.backends._capabilities.bridge import BRIDGE, Bridge
+from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._interface.backend import Backend, Gradients, Module, Problem, WeightInfo
 from unistep.backends._numpy.devices import is_cupy
 from unistep.backends._numpy.tensors import NumpyTensors
@@ -54,10 +54,10 @@ class NumpyBackend(Backend):
         return loss, aux, list(grads)
 
     @BRIDGE.provider
-    def _load_bridge(self) -> Bridge:
+    def _load_bridge(self) -> BridgeSupport:
         from unistep.backends._numpy import bridge
 
-        return bridge  # type: ignore[return-value]
+        return bridge
 
 
 def _is_array(thing: object) -> bool:

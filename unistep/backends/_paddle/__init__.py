@@ -12,7 +12,7 @@ import paddle
 
 from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._capabilities.attributes import ATTRIBUTES, AttributeReader
-from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
+from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
@@ -127,16 +127,10 @@ class PaddleBackend(LayerTreeBackend):
         return autograd.gradients(loss, weights, are_weights=True)
 
     @BRIDGE.provider
-    def _load_bridge(self) -> Bridge:
+    def _load_bridge(self) -> BridgeSupport:
         from unistep.backends._paddle import bridge
 
         return bridge
-
-    @BRIDGE_LAYER.provider
-    def _load_bridge_layer(self) -> Callable[[Any], Module]:
-        from unistep.backends._paddle import bridge_layer
-
-        return bridge_layer.BridgedLayer
 
     @NATIVE.provider
     def _load_native(self) -> NativeReader:

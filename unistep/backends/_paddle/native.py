@@ -12,7 +12,7 @@ import paddle
 from paddle.optimizer import lr
 
 from unistep._utils.errors import InvalidValueError, some, warn
-from unistep.backends._native import (
+from unistep.backends._capabilities.native import (
     FLOAT32_FLOOR,
     SCHEDULE_ADVICE,
     LearningRate,

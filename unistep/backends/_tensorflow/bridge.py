@@ -11,8 +11,14 @@ import tensorflow as tf
 from tensorflow.python.ops.gradients_util import PossibleTapeGradientTypes
 
 from unistep._utils.errors import UnsupportedError
+from unistep.backends._capabilities.bridge import (
+    FIRST_ORDER,
+    BridgedLayerMixin,
+    ModuleMirror,
+    Pullback,
+    first_order_only,
+)
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._capabilities.bridge import FIRST_ORDER, BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensors import Array, Tensor
 

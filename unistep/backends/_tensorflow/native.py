@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from unistep._utils.errors import InvalidValueError, warn
-from unistep.backends._native import (
+from unistep.backends._capabilities.native import (
     SCHEDULE_ADVICE,
     LearningRate,
     NativeOptimizer,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._capabilities.bridge import BRIDGE, BRIDGE_LAYER, Bridge
+from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
@@ -137,16 +137,10 @@ class TorchBackend(LayerTreeBackend):
         return autograd.gradients(loss, weights)
 
     @BRIDGE.provider
-    def _load_bridge(self) -> Bridge:
+    def _load_bridge(self) -> BridgeSupport:
         from unistep.backends._torch import bridge
 
         return bridge
-
-    @BRIDGE_LAYER.provider
-    def _load_bridge_layer(self) -> Callable[[Any], Module]:
-        from unistep.backends._torch import bridge_layer
-
-        return bridge_layer.BridgedLayer
 
     @NATIVE.provider
     def _load_native(self) -> NativeReader:

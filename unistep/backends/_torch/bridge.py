@@ -9,8 +9,14 @@ import numpy as np
 import torch
 
 from unistep._utils.errors import UnsupportedError
+from unistep.backends._capabilities.bridge import (
+    FIRST_ORDER,
+    BridgedLayerMixin,
+    ModuleMirror,
+    Pullback,
+    first_order_only,
+)
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._capabilities.bridge import FIRST_ORDER, BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
 from unistep.backends._tensors import Array, Tensor
 from unistep.backends._torch import internals
 from unistep.backends._torch.autograd import grads_set_aside

@@ -16,7 +16,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from unistep._utils.errors import InvalidValueError, warn
-from unistep.backends._native import (
+from unistep.backends._capabilities.native import (
     SCHEDULE_ADVICE,
     LearningRate,
     NativeOptimizer,

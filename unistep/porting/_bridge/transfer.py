@@ -11,7 +11,7 @@ import numpy as np
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends import _registry
-from unistep.backends._bridging import BridgeSupport
+from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._interface.backend import Backend
 from unistep.backends._tensors import ITEM_SIZE, Array, Tensor, TensorInfo
 
@@ -20,8 +20,7 @@ _DTYPES = {*ITEM_SIZE, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bi
 
 @functools.cache
 def support(backend: Backend) -> BridgeSupport:
-    found: BridgeSupport = backend.part("bridge", "be bridged")
-    return found
+    return backend.require(BRIDGE)
 
 
 def backend_named(label: str, given: object) -> Backend:
