@@ -11,24 +11,12 @@ to look at. None is ever skipped: where the adapter says that the backend lacks 
 asking for it is refused.
 """
 
-from unistep.testing import (
-    _autodiff,
-    _checkpoints,
-    _modes,
-    _operations,
-    _options,
-    _steps,
-    _tensors,
-    _updates,
-    _weights,
-)
+from unistep.testing import _model_checks, _step_checks, _tensor_checks, _update_checks
 from unistep.testing._adapter import Adapter
 from unistep.testing._check import Check as _Check
 from unistep.testing._check import checks_in as _checks_in
 
-CHECKS: tuple[_Check, ...] = _checks_in(
-    _tensors, _operations, _updates, _weights, _autodiff, _modes, _steps, _checkpoints, _options
-)
-"""Functions of an adapter, each with a `__name__`. Each builds on those before it, so mend the first that fails."""
+CHECKS: tuple[_Check, ...] = _checks_in(_tensor_checks, _update_checks, _model_checks, _step_checks)
+"""Functions of an adapter, each with a `__name__`. Each builds on those before it, so fix the first that fails."""
 
 __all__ = ["CHECKS", "Adapter"]

@@ -1,4 +1,4 @@
-"""How a check is declared, and how it fails."""
+"""How a check is declared and how it fails, and the small regression problem that the checks train."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import contextlib
 import inspect
 import textwrap
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from unistep._steps.train_one_step import TrainOneStep
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
 from unistep.backends import _entry_points, _installed, _registry
+from unistep.backends._interface.backend import Module
 from unistep.backends._tensors import Array, Tensor
+from unistep.optimizers import Optimizer
+from unistep.testing import _formulas
 from unistep.testing._adapter import CAPABILITIES, Adapter
 
 
@@ -60,13 +64,15 @@ class Subject:
         same(what, self.adapter.array(tensor), expected, tolerance)
 
 
+_Body = Callable[[Subject], None]
+
+
 class Check:
     """One requirement, which the docstring of `body` states. `suspects` are the methods that decide it."""
 
-    def __init__(self, body: Callable[[Subject], None], suspects: str) -> None:
+    def __init__(self, body: _Body, suspects: str, without: tuple[str, _Body] | None = None) -> None:
         self.__name__, self.__doc__ = body.__name__, inspect.getdoc(body)
-        self._body, self._suspects = body, suspects
-        self._without: tuple[str, Callable[[Subject], None]] | None = None
+        self._body, self._suspects, self._without = body, suspects, without
 
     def __call__(self, adapter: Adapter) -> None:
         __tracebackhide__ = True
@@ -86,15 +92,10 @@ class Check:
         return f"<check {self.__name__}>"
 
 
-def check(suspects: str, **without: Callable[[Subject], None]) -> Callable[[Callable[[Subject], None]], Check]:
+def check(suspects: str, **without: _Body) -> Callable[[_Body], Check]:
     """Declares a check. A keyword names a capability that it needs, and what must hold instead without that."""
 
-    def declare(body: Callable[[Subject], None]) -> Check:
-        declared = Check(body, suspects)
-        declared._without = next(iter(without.items()), None)
-        return declared
-
-    return declare
+    return lambda body: Check(body, suspects, next(iter(without.items()), None))
 
 
 def checks_in(*modules: types.ModuleType) -> tuple[Check, ...]:
@@ -142,3 +143,56 @@ def numbers(seed: int, *shape: int) -> Array:
     """Numbers between -2 and 2, none of them zero, that every floating-point type holds exactly."""
     random = np.random.RandomState(seed)
     return np.asarray(random.randint(1, 64, shape) / 32 * random.choice([-1, 1], shape))
+
+
+# The matrix, in torch's layout, and the bias.
+START = (numbers(1, 4, 3), numbers(2, 4))
+# A few float32 roundings in each of a few updates.
+TOLERANCE = 1e-5
+
+
+def batch(seed: int, rows: int = 4) -> tuple[Array, Array]:
+    return numbers(100 + seed, rows, 3), numbers(200 + seed, rows, 4)
+
+
+class Regression:
+    """A dense layer under a squared error. `model(data, label)` gives the loss."""
+
+    def __init__(self, subject: Subject, start: Sequence[Array] = START, **before: Module) -> None:
+        """The data first passes through the layers `before`."""
+        self._subject, adapter, names = subject, subject.adapter, tuple(before)
+        total = adapter.sum
+
+        def loss(model: Module, data: Tensor, label: Tensor) -> Tensor:
+            for name in names:
+                data = getattr(model, name)(data)
+            error = model.layer(data) - label
+            return total(error * error) / data.shape[0]
+
+        def loss_and_gradients(model: Module, data: Tensor, label: Tensor) -> Any:
+            arrays = [adapter.array(each) for each in (model.weight, model.bias, data, label)]
+            with np.errstate(all="ignore"):
+                value, grads = _formulas.regression(arrays[:2], *arrays[2:])
+            return subject.tensor(value), [subject.tensor(grad) for grad in grads]
+
+        if subject.has("autodiff"):
+            self.model = adapter.model(loss, **before, layer=adapter.dense(*start))
+        else:
+            weight, bias = map(subject.weight, start)
+            self.model = adapter.model(loss_and_gradients, weight=weight, bias=bias)
+
+    def step(self, optimizer: Optimizer, **options: Any) -> TrainOneStep:
+        options.setdefault("compile", False)
+        return TrainOneStep(self.model, optimizer, **options)
+
+    def arrays(self) -> list[Array]:
+        """The weights in torch's layout. They are read from what the layer computes, so no `Layout` is trusted."""
+        subject, model = self._subject, self.model
+        if not subject.has("autodiff"):
+            return [subject.adapter.array(model.weight), subject.adapter.array(model.bias)]
+        outputs = subject.adapter.array(model.layer(subject.tensor(np.eye(4, 3))))
+        return [(outputs[:3] - outputs[3]).T, outputs[3]]
+
+    def expect(self, when: str, expected: Sequence[Array], tolerance: float = TOLERANCE) -> None:
+        for name, found, wanted in zip(("matrix", "bias"), self.arrays(), expected, strict=True):
+            same(f"the {name} {when}", found, wanted, tolerance)

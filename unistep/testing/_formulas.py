@@ -14,7 +14,7 @@ Rule: TypeAlias = Callable[[Array, Array, dict[str, Any], int], Any]
 RATE = 0.05
 
 
-class Run:
+class Reference:
     """Weights under a rule."""
 
     def __init__(self, rule: Rule, weights: Sequence[Array]) -> None:

@@ -11,12 +11,11 @@ from unistep.backends._tensors import Array
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue
 from unistep.optimizers import SGD, Adafactor, AdamW, Momentum, Muon, Optimizer
 from unistep.testing import _formulas
-from unistep.testing._check import Subject, check, equal, numbers, refusal, require, same
+from unistep.testing._check import TOLERANCE, Subject, check, equal, numbers, refusal, require, same
 from unistep.testing._formulas import RATE
-from unistep.testing._regression import TOLERANCE
 
 _SUSPECTS = "Tensors.assign, Tensors.copy, Tensors.library"
-_SHAPES = ((4, 3), (5,), ())
+_WEIGHT_SHAPES = ((4, 3), (5,), ())
 
 
 def _follows(
@@ -28,10 +27,10 @@ def _follows(
 ) -> None:
     for engine in engines:
         optimizer = make(lr=RATE, engine=engine)
-        run = _formulas.Run(rule, [numbers(0, *shape) for shape in _SHAPES])
+        run = _formulas.Reference(rule, [numbers(0, *shape) for shape in _WEIGHT_SHAPES])
         weights = [subject.weight(values) for values in run.weights]
         for count in range(1, 4):
-            arrays = [numbers(count, *shape) for shape in _SHAPES]
+            arrays = [numbers(count, *shape) for shape in _WEIGHT_SHAPES]
             grads = [subject.tensor(array) for array in arrays]
             report = optimizer.apply_gradients(zip(grads, weights, strict=True))
             run.update(clip(arrays))
@@ -87,7 +86,7 @@ def the_guard_changes_nothing(subject: Subject) -> None:
     """One NaN or infinity in a gradient leaves all weights, state and counts as they were."""
     for engine in subject.engines:
         optimizer = Momentum(RATE, nesterov=True, on_nonfinite="raise", engine=engine)
-        run = _formulas.Run(_formulas.nesterov, [numbers(0, 3), numbers(1, 3)])
+        run = _formulas.Reference(_formulas.nesterov, [numbers(0, 3), numbers(1, 3)])
         weights = [subject.weight(values) for values in run.weights]
         for last in (1.0, np.nan, np.inf, -np.inf, 2.0):
             arrays = [numbers(2, 3), np.array([1.0, last, 1.0])]
