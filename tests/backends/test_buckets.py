@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from unistep._communication import buckets
+from unistep._distributed import buckets
+from unistep._distributed.communicator import group_of
 from unistep.backends import _registry
-from unistep.backends._buckets import DeviceBucket, HostBucket
+from unistep.backends._capabilities.buckets import DeviceBucket, HostBucket
 from unistep.parallel import connect
 
 SHAPES = [(2, 3), (), (4,), (0, 2)]
@@ -17,7 +18,9 @@ def make(request, framework):
     tensors = _registry.load(framework.name).tensors
     device = tensors.describe(framework.weight(0.0)).device
     if request.param == "the backend's own":
-        return lambda shapes: tensors.bucket(shapes, "float32", device, False)
+        return lambda shapes: buckets.make_bucket(
+            tensors, framework.weight(0.0), shapes, "float32", device, direct=False
+        )
     kind = HostBucket if request.param == "on the host" else DeviceBucket
     return lambda shapes: kind(tensors, shapes, "float32", device)
 
@@ -44,6 +47,6 @@ def test_a_bucket_ends_at_its_limit_and_holds_one_type(monkeypatch):
     tensors, comm = _registry.load("numpy").tensors, connect()
     sizes = [(10, "float32"), (10, "float64"), (15, "float16"), (1, "float32"), (40, "float32"), (2, "complex64")]
     values = [np.full(size, index, dtype) for index, (size, dtype) in enumerate(sizes)]
-    totals = buckets.Sum(comm._wire, tensors, values, list(map(tensors.describe, values)))(values, 2.0)
+    totals = buckets.AllReduce(group_of(comm), tensors, values, list(map(tensors.describe, values)))(values, 2.0)
     assert [total.tolist() for total in totals] == [(2 * value).tolist() for value in values]
     assert comm.traffic == (5, 4 * 66 + 8 * 10 + 8 * 2)

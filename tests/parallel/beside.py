@@ -6,6 +6,7 @@ import time
 import numpy as np
 
 import unistep
+from unistep._distributed.process_group import ProcessGroup
 from unistep.parallel import Communicator
 
 # Each starts its engine, and gives the program's own way to add a number across the ranks.
@@ -31,7 +32,7 @@ def torch():
     from unistep.backends._torch import transport
 
     distributed.init_process_group("gloo")
-    comm = Communicator(transport.from_group(distributed.new_group([0, 1])))
+    comm = Communicator(ProcessGroup(transport.from_group(distributed.new_group([0, 1]))))
 
     def add(number):
         tensor = torch.tensor([number])
@@ -50,7 +51,7 @@ def tensorflow():
     from unistep.backends._tensorflow import transport
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    comm = Communicator(transport.from_cluster())
+    comm = Communicator(ProcessGroup(transport.from_cluster()))
 
     def add(number):
         total = float(strategy.reduce("SUM", strategy.run(lambda: tf.constant(number)), axis=None))

@@ -213,4 +213,4 @@ def work(backend, core):
                 outcome = "raised", f"On rank {comm.rank}:\n{traceback.format_exc()}"
             (written := folder / f"outcome-{comm.rank}").write_bytes(pickle.dumps(outcome))
             written.rename(folder / f"{request}-{comm.rank}")
-            comm._wire.meet(f"the end of {name}")
+            comm._group.barrier(f"the end of {name}")

@@ -16,7 +16,8 @@ import pytest
 import unistep
 from tests.parallel import jobs
 from tests.parallel.jobs import results, scenario
-from unistep._communication import connect
+from unistep._distributed import connect
+from unistep._distributed.process_group import ProcessGroup
 from unistep.parallel import Communicator
 
 ONE_TASK = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_LOCALID": "0"}
@@ -87,17 +88,17 @@ class Mortal:
 
 
 @pytest.mark.on("torch")
-def test_ranks_agree_on_a_new_name_whatever_earlier_attempts_have_left(framework):
+def test_ranks_agree_on_a_unique_prefix_whatever_earlier_attempts_have_left(framework):
     from torch import distributed
 
-    from unistep.backends._torch.rendezvous import new_name
+    from unistep.backends._torch.transport import unique_prefix
 
     store, draw, names = distributed.HashStore(), random.Random(0), []
 
     def rank(way, number, size, delay, limit):
         time.sleep(delay)
         with contextlib.suppress(RuntimeError):
-            return new_name(way, number, size, datetime.timedelta(seconds=limit))
+            return unique_prefix(way, number, size, datetime.timedelta(seconds=limit))
 
     def attempt(ways, limit):
         with ThreadPoolExecutor(len(ways)) as pool:
@@ -118,16 +119,16 @@ def test_a_rank_can_be_replaced_while_the_others_wait_for_the_last(framework, re
     """With a static rendezvous, an agent restarts its workers and the other nodes' go on."""
     from torch import distributed
 
-    from unistep.backends._torch.rendezvous import new_name
+    from unistep.backends._torch.transport import unique_prefix
 
     store, limit = distributed.HashStore(), datetime.timedelta(seconds=60)
     with ThreadPoolExecutor(3) as pool:
-        ranks = [pool.submit(new_name, store, 1 - replaced, 3, limit)]
+        ranks = [pool.submit(unique_prefix, store, 1 - replaced, 3, limit)]
         with pytest.raises(RuntimeError):
-            new_name(Mortal(store, 20), replaced, 3, datetime.timedelta(seconds=0.2))
-        ranks.append(pool.submit(new_name, store, 2, 3, limit))
+            unique_prefix(Mortal(store, 20), replaced, 3, datetime.timedelta(seconds=0.2))
+        ranks.append(pool.submit(unique_prefix, store, 2, 3, limit))
         time.sleep(0.2)
-        ranks.append(pool.submit(new_name, store, replaced, 3, limit))
+        ranks.append(pool.submit(unique_prefix, store, replaced, 3, limit))
     assert len({each.result() for each in ranks}) == 1
 
 
@@ -177,7 +178,7 @@ def on_a_group_of_mpi(comm, framework):
     from unistep.backends._torch import transport
 
     with own_group(comm, "mpi"):
-        second = Communicator(transport.from_group(distributed.group.WORLD))
+        second = Communicator(ProcessGroup(transport.from_group(distributed.group.WORLD)))
         return second.gather(second.rank), second.split(0, key=-second.rank).gather(second.rank)
 
 
@@ -199,8 +200,8 @@ def takes_cuda(comm, framework):
         for config in ("gloo", "nccl", "cpu:gloo,cuda:nccl"):
             text = str(distributed.BackendConfig(config))
             patch.setattr(distributed, "get_backend_config", lambda _, text=text: text)
-            second = Communicator(transport.from_group(distributed.group.WORLD))
-            groups = [each._wire.transport for each in (second, second.split(0))]
+            second = Communicator(ProcessGroup(transport.from_group(distributed.group.WORLD)))
+            groups = [each._group.transport for each in (second, second.split(0))]
             with pytest.MonkeyPatch.context() as on_a_gpu:
                 on_a_gpu.setattr(torch.Tensor, "is_cpu", False)
                 on_a_gpu.setattr(torch.Tensor, "is_cuda", True)
@@ -234,7 +235,7 @@ def first_collective_with_rank_0_late(comm, framework):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paddle.base.core, "ProcessGroupNCCL", types.SimpleNamespace(create=LikeNccl), raising=False)
         time.sleep(3 * (comm.rank == 0))
-        return group._wire.sum_buffer(paddle.zeros([1])).item(), group.sum(1)
+        return group._group.all_reduce_buffer(paddle.zeros([1])).item(), group.sum(1)
 
 
 @pytest.mark.on("paddle")

@@ -11,6 +11,7 @@ import pytest
 import unistep
 from tests.parallel.jobs import results, scenario
 from unistep import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError
+from unistep.backends import _registry
 from unistep.parallel import Communicator, connect
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -262,12 +263,18 @@ def test_ranks_that_disagree_all_get_an_error_and_can_go_on(job):
 @scenario
 def failures_together(comm, framework):
     def block(error):
-        with comm._wire.together("a test"):
+        with comm._group.together("a test"):
             if error and comm.rank == 1:
                 raise error
 
-    errors = None, unistep.CheckpointError("Bad."), OSError("Full."), CommunicationError("Odd.")
-    return [caught(block, error) for error in errors]
+    def reported(error):
+        if comm.rank == 1:
+            comm._group.report_failure("a test", error)
+            raise error
+        comm._group.all_gather_object("a test", comm.rank)
+
+    errors = None, unistep.CheckpointError("Bad."), OSError("Full.")
+    return [*(caught(block, error) for error in errors), caught(reported, CommunicationError("Odd."))]
 
 
 def test_an_error_in_a_shared_block_is_raised_on_all_ranks(job):
@@ -280,10 +287,10 @@ def test_an_error_in_a_shared_block_is_raised_on_all_ranks(job):
 
 @scenario
 def buffers(comm, framework):
-    wire, before = comm._wire, comm.traffic
-    total = wire.sum_buffer(np.full(5, comm.rank, np.float32))
+    wire, before = comm._group, comm.traffic
+    total = wire.all_reduce_buffer(np.full(5, comm.rank, np.float32))
     shared = wire.broadcast_buffer(np.full(3, comm.rank, np.int16), 1)
-    wire.sum_buffer(np.zeros(0))
+    wire.all_reduce_buffer(np.zeros(0))
     return total.tolist(), shared.tolist(), comm.traffic.calls - before.calls, comm.traffic.bytes - before.bytes
 
 
@@ -294,7 +301,12 @@ def test_buffers_are_counted(job):
 @scenario
 def torch_buffers(comm, framework):
     own = framework.tensor([comm.rank, 1.0])
-    takes, total = comm._wire.transport.takes, comm._wire.sum_buffer(own)
+    total = comm._group.all_reduce_buffer(own)
+
+    def takes(tensor):
+        info = _registry.load("torch").tensors.describe(tensor if isinstance(tensor, type(own)) else own)
+        return comm._group.transport.accepts(tensor, info)
+
     odd = [own.to_sparse(), own.to("meta"), np.ones(2)]
     return takes(own), total.data_ptr() == own.data_ptr(), own.tolist(), list(map(takes, odd))
 
@@ -306,7 +318,7 @@ def test_torch_adds_its_tensors_where_they_are(framework):
 
 @scenario
 def in_pieces(comm, framework):
-    from unistep._communication import mpi
+    from unistep._distributed import mpi
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mpi, "PIECE_BYTES", 40)
@@ -321,7 +333,7 @@ def test_mpi_moves_large_buffers_in_pieces(framework):
 @scenario
 def dropped_group(comm, framework):
     group = comm.split(0)
-    handle = group._wire.transport._group
+    handle = group._group.transport._group
     before = bool(handle)
     del group
     return before, bool(handle)

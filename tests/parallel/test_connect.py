@@ -7,7 +7,7 @@ import pytest
 from tests import processes
 from tests.parallel import jobs
 from unistep import InvalidTypeError, InvalidValueError
-from unistep._communication.connect import choose
+from unistep._distributed.connect import choose
 from unistep.backends._launchers import launches
 from unistep.parallel import connect
 

@@ -16,8 +16,8 @@ import numpy as np
 from unistep._checkpoint import file
 from unistep._checkpoint.file import EXTRA_STATES, named_tables, of_rank, owner_of
 from unistep._checkpoint.tensor_io import Source
-from unistep._communication.division import Division
-from unistep._communication.wire import Wire, digest
+from unistep._distributed.layer_partition import Division
+from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._utils.errors import CheckpointError, CommunicationError
 from unistep.backends._tensors import Array
 
@@ -26,7 +26,7 @@ SAVING, LOADING = "step.save()", "step.load()"
 
 
 def write(
-    wire: Wire,
+    wire: ProcessGroup,
     path: Path,
     manifest: Mapping[str, Any],
     sources: Mapping[str, Source],
@@ -65,13 +65,13 @@ def write(
         failure = None  # Its traceback holds this frame.
 
 
-def check_same(wire: Wire, contents: file.Contents) -> None:
-    checksums = wire.meet(LOADING, digest(contents.checksum))[:, 0].tolist()
+def check_same(wire: ProcessGroup, contents: file.Contents) -> None:
+    checksums = wire.all_gather_numbers(LOADING, digest(contents.checksum))[:, 0].tolist()
     if odd := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
         raise CheckpointError(f"Rank {odd[0]} has another file there than rank 0. All ranks must load the same one.")
 
 
-def _on_request(wire: Wire, name: str, source: Source) -> Source:
+def _on_request(wire: ProcessGroup, name: str, source: Source) -> Source:
     def read() -> Iterator[Array]:
         wire.broadcast(SAVING, name)
         # All of it at once: the others could not tell where a failing write had stopped.
@@ -81,7 +81,7 @@ def _on_request(wire: Wire, name: str, source: Source) -> Source:
 
 
 def write_divided(
-    wire: Wire,
+    wire: ProcessGroup,
     division: Division,
     path: Path,
     manifest: Mapping[str, Any],
@@ -116,7 +116,7 @@ def _random_states(division: Division, own: Mapping[str, Source]) -> dict[str, A
     return {key: np.concatenate([*own[key].read()], axis=None).reshape(own[key].shape) for key in wanted}
 
 
-def _receive(wire: Wire, holder: int, source: Source | None) -> Iterator[Array]:
+def _receive(wire: ProcessGroup, holder: int, source: Source | None) -> Iterator[Array]:
     if wire.rank == holder and source is not None:
         wire.send(list(source.read()), 0)
     return iter(wire.receive(holder) if wire.rank == 0 else ())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from unistep._communication.wire import Wire
+from unistep._distributed.process_group import ProcessGroup
 from unistep._engines.plan import Plan
 from unistep._engines.sharded.plan import SitesAcrossRanks
 from unistep._engines.slots import Settings, Task
@@ -16,7 +16,9 @@ from unistep.backends._tensors import Tensor, Tensors
 class DividedPlan:
     """Like a `Plan`, with reductions over all ranks' tasks. A rank with none takes part by those of `typical`."""
 
-    def __init__(self, wire: Wire, typical: Program, tensors: Tensors, tasks: Sequence[Task], *rest: Any) -> None:
+    def __init__(
+        self, wire: ProcessGroup, typical: Program, tensors: Tensors, tasks: Sequence[Task], *rest: Any
+    ) -> None:
         """`rest` is as for a `Plan`."""
         self.tensors, self.tasks = tensors, tasks
         self._sites = SitesAcrossRanks([task.program for task in tasks] or [typical], wire)

@@ -13,8 +13,8 @@ import numpy as np
 
 from unistep import _networks
 from unistep._batch_weight import BatchWeight, Call
-from unistep._communication.communicator import check_communicator
-from unistep._communication.division import Division, joined
+from unistep._distributed.communicator import check_communicator
+from unistep._distributed.layer_partition import Division, joined
 from unistep._model import with_output
 from unistep._model.team import Readers, Team
 from unistep._model.with_output import LABEL_KEYS

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep._checkpoint import codec, file, tensor_io
-from unistep._communication.wire import digest
+from unistep._distributed.process_group import digest
 from unistep._model.generators import Generators, RandomState
 from unistep._model.history import History
 from unistep._model.run import Callback

@@ -15,7 +15,7 @@ from unistep._utils.files import as_path
 from unistep.schedules import Schedule
 
 if TYPE_CHECKING:
-    from unistep._communication.communicator import Communicator
+    from unistep._distributed.communicator import Communicator
     from unistep._model.model import Model
     from unistep._model.progress import Progress
 

@@ -13,7 +13,7 @@ import numpy as np
 from unistep._checkpoint import distributed
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.tensor_io import Source
-from unistep._communication.wire import TERMINATING
+from unistep._distributed.process_group import TERMINATING
 from unistep._model.feed import NO_BATCH
 from unistep._steps.parallel.ranks import Ranks
 from unistep._utils.errors import CommunicationError, InvalidValueError, OtherRankError
@@ -108,7 +108,9 @@ class Team:
             self._meet(label, Word(), error)
 
     def _meet(self, label: str, word: Word, error: Exception | None) -> list[Word]:
-        rows = self.comm._wire.meet(label, error is not None, self._has_raised, self._block.waiting(), *word)
+        rows = self.comm._wire.all_gather_numbers(
+            label, error is not None, self._has_raised, self._block.waiting(), *word
+        )
         if rows[:, 0].any():
             self.comm._wire._share_failure(label, error)
         self._is_interrupted |= bool(rows[:, 1].any())
@@ -174,7 +176,7 @@ class Team:
             if not is_terminating():
                 raise
             if not self.is_alone:
-                self.comm._wire.meet(TERMINATING)
+                self.comm._wire.all_gather_numbers(TERMINATING)
             raise Terminated from None
 
     def next(self, batches: Iterator[Any]) -> Any:

@@ -13,8 +13,8 @@ from unistep._checkpoint import extra_states, file, tensor_io
 from unistep._checkpoint.convert.converter import Converter
 from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Stored
-from unistep._communication.buckets import Broadcast
-from unistep._communication.wire import Wire
+from unistep._distributed.buckets import Broadcast
+from unistep._distributed.process_group import ProcessGroup
 from unistep._model.network import Network
 from unistep._steps.parallel.likeness import _can_be_written
 from unistep._steps.saving import LoadReport
@@ -113,7 +113,7 @@ def share(network: Network) -> None:
     model.after_write()
 
 
-def _broadcast(wire: Wire, model: ModelTensors) -> None:
+def _broadcast(wire: ProcessGroup, model: ModelTensors) -> None:
     tensors, named = model.backend.tensors, sorted(model.named().items(), key=lambda item: item[0])
     Broadcast(wire, tensors, 0, [t for _, t in named if _can_be_written(model, t, tensors.describe(t))])()
 

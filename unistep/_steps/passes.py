@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unistep._batch_weight import BatchWeight, Call
-from unistep._communication.division import stacks_in
+from unistep._distributed.layer_partition import stacks_in
 from unistep._steps.compile.cache import GraphCache, TooManyTracesError, UnsafeError
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.weighing import Weigher

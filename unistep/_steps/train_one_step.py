@@ -14,7 +14,7 @@ from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call
 from unistep._checkpoint.convert.converter import Converter
 from unistep._checkpoint.distributed import LOADING, SAVING
 from unistep._checkpoint.model import ModelTensors
-from unistep._communication.communicator import Communicator
+from unistep._distributed.communicator import Communicator
 from unistep._steps import recording, saving, updating
 from unistep._steps.binding import Binding
 from unistep._steps.ema import MovingAverage

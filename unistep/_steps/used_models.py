@@ -17,7 +17,7 @@ from unistep import _networks
 from unistep._checkpoint import alignment, extra_states, migration
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
-from unistep._communication.wire import digest
+from unistep._distributed.process_group import digest
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._aliases import also_named
 from unistep.backends._interface.backend import Backend, Module, WeightInfo

@@ -1,17 +1,16 @@
-"""What each launcher tells a process through its environment. Reading it imports no framework."""
+"""Detects the launcher of this process from its environment variables, without importing any framework."""
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 import sys
 from collections.abc import Mapping
-from types import ModuleType
 from typing import NamedTuple
 
 from unistep._utils.errors import InvalidValueError, MissingFrameworkError
 from unistep.backends import _installed
+from unistep.backends._capabilities.transport import Connector, Launch
 
 # By engine, the module that a program has imported if it has started that engine itself.
 _PACKAGES = {
@@ -23,28 +22,14 @@ _PACKAGES = {
 ENGINES = ("mpi", *_PACKAGES)
 
 
-class Launch(NamedTuple):
-    engine: str
-    evidence: str  # As an error message shows it.
-    rank: int | None = None  # None if only the engine can tell.
-    size: int | None = None
-    local_rank: int | None = None
-    # Whether a framework's launcher made this very process. It may itself run under srun or in a pod, whose
-    # variables it then passes on.
-    is_direct: bool = False
-    fault: str = ""  # What is wrong with the variables. That matters only if nothing else says which job to join.
-
-    def is_copy_of(self, outer: Launch) -> bool:
-        """Whether its numbers are those of mpiexec or srun."""
-        return outer.engine == "mpi" and outer.rank == self.rank and outer.size in (None, self.size)
-
-
 class _Variables(NamedTuple):
+    """The names of one launcher's environment variables."""
+
     engine: str
     rank: str
     size: str
     local_rank: str
-    mark: str = ""  # Set by the launcher itself, and not by those who start processes by hand.
+    mark: str = ""  # Set by the launcher itself, and not when processes are started by hand.
 
 
 _MPI = (
@@ -60,7 +45,7 @@ _PADDLE = _Variables("paddle", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADD
 
 
 def launches(variables: Mapping[str, str] = os.environ) -> list[Launch]:
-    """All that the environment speaks of, at most one for each engine."""
+    """Every launch that the environment describes, at most one for each engine."""
     variables = {name: value for name, value in variables.items() if value.strip()}
     readers = {"mpi": _mpi, "torch": _torch, "paddle": _paddle, "mindspore": _msrun, "tensorflow": _tf}
     found = []
@@ -73,25 +58,32 @@ def launches(variables: Mapping[str, str] = os.environ) -> list[Launch]:
 
 
 def started_engines() -> list[str]:
-    """The frameworks' engines that the program has already started."""
-    return [name for name, package in _PACKAGES.items() if sys.modules.get(package) and part(name).is_started()]
+    """The frameworks whose distributed runtime the program has already initialized."""
+    return [name for name, package in _PACKAGES.items() if sys.modules.get(package) and load(name).is_started()]
 
 
-def part(engine: str) -> ModuleType:
-    """A framework's engine. Its backend is not loaded, as that runs operations, which must wait for the engine."""
+def load(engine: str) -> Connector:
+    """A framework's `transport` module. Its backend is not loaded: that runs operations, which must come later."""
     if not _installed.is_installed(engine):
         raise MissingFrameworkError(
             f"The {engine} engine needs a framework that is not installed. "
             f"Install it with: pip install 'unistep[{engine}]'"
         )
-    return importlib.import_module(f"unistep.backends._{engine}.transport")
+    if engine == "torch":
+        from unistep.backends._torch import transport as torch_transport
 
+        return torch_transport
+    if engine == "tensorflow":
+        from unistep.backends._tensorflow import transport as tensorflow_transport
 
-def require(launch: Launch, *names: str) -> None:
-    if missing := [name for name in names if not os.environ.get(name, "").strip()]:
-        raise InvalidValueError(
-            f"The environment has {launch.evidence}, but the {launch.engine} engine also needs {' and '.join(missing)}."
-        )
+        return tensorflow_transport
+    if engine == "paddle":
+        from unistep.backends._paddle import transport as paddle_transport
+
+        return paddle_transport
+    from unistep.backends._mindspore import transport as mindspore_transport
+
+    return mindspore_transport
 
 
 def _mpi(variables: Mapping[str, str]) -> Launch | None:
@@ -132,7 +124,7 @@ def _torch(variables: Mapping[str, str]) -> Launch | None:
         whole = {name: str(number) for name, number in known.items() if number is not None} | dict(variables)
         if (launch := _read(_TORCH, whole)) and launch.is_copy_of(outer):
             return launch if "MASTER_ADDR" in variables else None
-    return _read(_TORCH, variables)  # Which says what is missing.
+    return _read(_TORCH, variables)  # Raises, naming the missing variable.
 
 
 def _read(names: _Variables, variables: Mapping[str, str]) -> Launch | None:

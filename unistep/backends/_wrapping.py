@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from unistep._utils.errors import UnsupportedError
+from unistep.backends._capabilities.transport import Transport
 from unistep.backends._interface.backend import Module
 from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.backends._tensors import Block, Tensor
-from unistep.backends._transport import Transport
 
 
 class Processes(NamedTuple):

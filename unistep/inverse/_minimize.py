@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from unistep._communication.communicator import Communicator
+from unistep._distributed.communicator import Communicator
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError, NonFiniteWarning, warn
 from unistep.inverse import _descent, _lbfgs

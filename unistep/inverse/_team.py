@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from unistep._communication.communicator import Communicator, check_communicator
-from unistep._communication.wire import digest, ranks_text
+from unistep._distributed.communicator import Communicator, check_communicator
+from unistep._distributed.process_group import digest, format_ranks
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.signals import SIGINT, in_place_of_default
 from unistep.backends._tensors import Array
@@ -50,7 +50,7 @@ class Team:
                 self.interrupted = True
         interrupted, asked = self.interrupted, self.asked_to_stop
         if self._wire:
-            interrupted, asked = map(any, self._wire.meet(_LABEL, interrupted, asked).T)
+            interrupted, asked = map(any, self._wire.all_gather_numbers(_LABEL, interrupted, asked).T)
         if interrupted:
             raise interruption()
         if asked:
@@ -65,7 +65,7 @@ class Team:
 
     def sum(self, array: Array) -> Array:
         """It may be in place, and must come straight after `together`."""
-        total: Array = self._wire.sum_buffer(array) if self._wire else array
+        total: Array = self._wire.all_reduce_buffer(array) if self._wire else array
         return total
 
     def require_equal(self, arguments: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from unistep._communication import division
+from unistep._distributed import layer_partition
 from unistep._engines.divided import DividedPlan
 from unistep._engines.slots import Task
 from unistep._tracing.program import Program
@@ -17,14 +17,14 @@ from unistep.optimizers._roster import Roster
 class Dividing:
     def __init__(self, stacks: Sequence[Any], *, has_step: bool) -> None:
         self._stacks, self._has_step = stacks, has_step
-        self.wire = division.common_comm(stacks)._wire
+        self.wire = layer_partition.common_comm(stacks)._wire
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("An optimizer that trains with other ranks cannot be copied. Save and load its step.")
 
     @classmethod
     def found_in(cls, roster: Roster) -> Dividing | None:
-        stacks = roster.backend and division.stacks_holding(roster.backend, (m.weight for m in roster.members))
+        stacks = roster.backend and layer_partition.stacks_holding(roster.backend, (m.weight for m in roster.members))
         return cls(stacks, has_step=False) if stacks else None
 
     def check_unclipped(self, typical: Program, tasks: Sequence[Task]) -> None:
@@ -42,7 +42,7 @@ class Dividing:
                 "Only a step can work that out for the ranks of a LayerParallel. Use TrainOneStep."
             )
         if self.wire.rank:
-            own = set().union(*(division.held_by(backend, stack) for stack in self._stacks))
+            own = set().union(*(layer_partition.held_by(backend, stack) for stack in self._stacks))
             tasks = [task._replace(is_counted=backend.tensors.identity(task.slot.weight) in own) for task in tasks]
         return DividedPlan(self.wire, typical, backend.tensors, tasks, *rest)
 

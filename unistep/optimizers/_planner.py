@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from unistep._communication.wire import Wire
 from unistep._configurable import Edits
+from unistep._distributed.process_group import ProcessGroup
 from unistep._engines import placement
 from unistep._engines.divided import DividedPlan
 from unistep._engines.ops import Compilations
@@ -70,7 +70,7 @@ class Planner:
         self._compilations = Compilations()
         self._steady_at: tuple[Member, int] | None = None  # The count of a weight at which the present set is steady.
 
-    def check_sharding(self, wire: Wire | None) -> None:
+    def check_sharding(self, wire: ProcessGroup | None) -> None:
         """Raise unless a step that shards the state over `wire`, or with None does not, can use this optimizer."""
         if isinstance(self.sharding, Scattering) and wire is None:
             return
@@ -80,7 +80,7 @@ class Planner:
                 "Give this one the same comm and shard_state=True, or an optimizer of its own."
             )
 
-    def shard(self, wire: Wire) -> None:
+    def shard(self, wire: ProcessGroup) -> None:
         """From the next update on. State that exists by then is taken to be the same on all ranks."""
         with self.lock:
             self.sharding, self._current = self.sharding or Sharding(wire), None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._communication.adopted import communicator_of
+from unistep._distributed.connect import communicator_of
 from unistep._engines.sharded.scattered import ScatteredPlan, own_part
 from unistep._engines.slots import NOWHERE, Shares, Slot, Task
 from unistep._tracing.spanning import spanning

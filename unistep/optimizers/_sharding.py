@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from unistep._communication.wire import Wire
+from unistep._distributed.process_group import ProcessGroup
 from unistep._engines.sharded import shares
 from unistep._engines.sharded.plan import ShardedPlan
 from unistep._engines.sharded.scattered import ScatteredPlan
@@ -23,7 +23,7 @@ _COLLECTING = "a read of the sharded state"
 
 
 class Sharding:
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: ProcessGroup) -> None:
         self.wire = wire
 
     def __reduce__(self) -> NoReturn:

@@ -1,8 +1,8 @@
 """Training on many processes."""
 
-from unistep._communication.communicator import Communicator
-from unistep._communication.connect import connect
-from unistep._communication.wire import Traffic
+from unistep._distributed.communicator import Communicator
+from unistep._distributed.connect import connect
+from unistep._distributed.process_group import Traffic
 from unistep.parallel._layers.layer import LayerParallel
 from unistep.parallel._layers.reports import Solve, Solves
 

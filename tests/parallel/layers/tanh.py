@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from unistep._communication.single import Single
-from unistep._communication.wire import Wire
+from unistep._distributed.process_group import ProcessGroup, Single
 from unistep.parallel._layers.grid import Grid
 from unistep.parallel._layers.means import Means
 from unistep.parallel._layers.solver import Equation, Method, Solver
@@ -53,7 +52,7 @@ def squares(states):
 
 def solved(layers, data, target, final_time, levels, method, coarsening=4, mean=True, wire=None, log=None):
     """As `exact`, with this rank's layers, and then the two solutions."""
-    wire = wire or Wire(Single())
+    wire = wire or ProcessGroup(Single())
     grid, team = Grid(len(layers), levels, coarsening, wire.size, wire.rank), Team(wire, "test")
     means = Means(grid).of({index: layers[index] for index in grid.layers}, team) if mean else {}
     dt, inputs, grads = final_time / len(layers), {}, {}

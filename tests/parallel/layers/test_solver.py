@@ -162,7 +162,7 @@ def spread(wire):
 @scenario
 def on_each_count(comm, framework):
     groups = [comm.split(comm.rank < count) for count in range(2, comm.size + 1)]
-    return {count: spread(group._wire) for count, group in enumerate(groups, start=2) if comm.rank < count}
+    return {count: spread(group._group) for count, group in enumerate(groups, start=2) if comm.rank < count}
 
 
 @pytest.mark.on("numpy")
@@ -182,7 +182,7 @@ def test_the_rank_count_changes_no_bit(framework, count):
 @scenario
 def means(comm, framework):
     grid = Grid(23, 4, 3, comm.size, comm.rank)
-    return Means(grid).of({index: [np.array(float(index**2))] for index in grid.layers}, Team(comm._wire, "means"))
+    return Means(grid).of({index: [np.array(float(index**2))] for index in grid.layers}, Team(comm._group, "means"))
 
 
 @pytest.mark.on("numpy")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from unistep._communication.buckets import Broadcast
-from unistep._communication.wire import Wire
+from unistep._distributed.buckets import Broadcast
+from unistep._distributed.process_group import ProcessGroup
 from unistep._engines.ops import Compilations
 from unistep._engines.plan import Plan, cohorts_of
 from unistep._engines.sites import Sites, combine
@@ -23,18 +23,18 @@ class SitesAcrossRanks(Sites):
 
     spans_ranks = True
 
-    def __init__(self, programs: Iterable[Program], wire: Wire) -> None:
+    def __init__(self, programs: Iterable[Program], wire: ProcessGroup) -> None:
         super().__init__(programs)
         self._wire = wire
 
     def combined(self, site: Site, shares: Sequence[float], limit: float) -> tuple[float, float]:
         own = super().combined(site, shares, limit)[0] if shares else 0.0
-        rows = self._wire.meet(_UPDATING, bool(shares), own, limit).tolist()
+        rows = self._wire.all_gather_numbers(_UPDATING, bool(shares), own, limit).tolist()
         total = combine(self.operations[site], [share for counts, share, _ in rows if counts])
         return total, min(limit for _, _, limit in rows)
 
     def everywhere(self, holds: bool) -> bool:
-        return bool(self._wire.meet(_UPDATING, holds).all())
+        return bool(self._wire.all_gather_numbers(_UPDATING, holds).all())
 
     def join_without_weights(self, guard: bool) -> tuple[bool, float | None]:
         """Make the calls that `Plan.write` makes on the other ranks, and give its result."""
@@ -52,7 +52,7 @@ class ShardedPlan:
 
     def __init__(
         self,
-        wire: Wire,
+        wire: ProcessGroup,
         tensors: Tensors,
         tasks: Sequence[Task],
         grads: Sequence[Tensor],

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from unistep._communication.wire import Wire
+from unistep._distributed.process_group import ProcessGroup
 from unistep._engines.plan import Plan
 from unistep._engines.sharded.plan import SitesAcrossRanks
 from unistep._engines.slots import Settings, Slot, Task
@@ -47,7 +47,7 @@ class ScatteredPlan:
 
     def __init__(
         self,
-        wire: Wire,
+        wire: ProcessGroup,
         tensors: Tensors,
         tasks: Sequence[Task],
         grads: Sequence[Tensor],

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from unistep._communication.adopted import communicator_of
-from unistep._communication.communicator import Communicator, check_communicator
-from unistep._communication.division import Division, joined, stacks_holding
+from unistep._distributed.communicator import Communicator, check_communicator
+from unistep._distributed.connect import communicator_of
+from unistep._distributed.layer_partition import Division, joined, stacks_holding
 from unistep._steps.objective import Objective
 from unistep._steps.parallel.devices import PassesOnDevices
 from unistep._steps.parallel.pipelines import Pipeline, Pipelines

@@ -7,8 +7,8 @@ from operator import is_
 
 import numpy as np
 
-from unistep._communication.buckets import Sum
-from unistep._communication.wire import Wire, digest
+from unistep._distributed.buckets import Sum
+from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._engines.placement import describe_gradient
 from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._tensors import Tensor, TensorInfo
@@ -19,7 +19,7 @@ _NONE, _SPARSE, _DENSE = range(3)
 
 
 class GradientExchange:
-    def __init__(self, wire: Wire, backend: Backend) -> None:
+    def __init__(self, wire: ProcessGroup, backend: Backend) -> None:
         self._wire, self._backend = wire, backend
         self._weights: Sequence[Tensor] = ()
         self._infos: list[TensorInfo] = []
@@ -54,7 +54,7 @@ class GradientExchange:
         """The sum of `factor` times the gradients that `pattern` saw last. `are_alike` if all ranks' were equal."""
         kinds = self._kinds
         if not are_alike and kinds:
-            kinds = self._wire.gather_bytes(np.array(kinds, np.uint8)).max(axis=0).tolist()
+            kinds = self._wire.all_gather_buffer(np.array(kinds, np.uint8)).max(axis=0).tolist()
         if kinds.count(_DENSE) == len(kinds) and _SPARSE not in self._kinds:
             return self._dense_sums(list(range(len(kinds))), grads, factor)
         dense, sparse = ([index for index, kind in enumerate(kinds) if kind == each] for each in (_DENSE, _SPARSE))

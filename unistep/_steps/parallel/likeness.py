@@ -12,9 +12,9 @@ import numpy as np
 
 from unistep._checkpoint import tensor_io
 from unistep._checkpoint.model import ModelTensors
-from unistep._communication.buckets import Broadcast, goes_directly
-from unistep._communication.wire import Wire, digest
 from unistep._configurable import Edits
+from unistep._distributed.buckets import Broadcast, stays_on_device
+from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._tensors import PART_TYPE, Tensor, TensorInfo
 from unistep.optimizers import _changes
@@ -27,7 +27,9 @@ _LABEL = "a check of the models"
 
 
 class Likeness:
-    def __init__(self, wire: Wire, shards: bool, part: Callable[[ModelTensors], ModelTensors] = lambda m: m) -> None:
+    def __init__(
+        self, wire: ProcessGroup, shards: bool, part: Callable[[ModelTensors], ModelTensors] = lambda m: m
+    ) -> None:
         """`part` picks what the ranks have in common, if that is not the whole model."""
         self._wire, self._shards, self._part = wire, shards, part
         self._shared: dict[int, Tensor] = {}  # By identity, what has been given rank 0's values.
@@ -82,7 +84,7 @@ class Likeness:
         for name, info in infos.items():
             facts[repr(name)] = f"{info.dtype} of shape {info.shape}"
         for name, info in infos.items():
-            direct = name in named and goes_directly(self._wire, model.backend.tensors, named[name])
+            direct = name in named and stays_on_device(self._wire, model.backend.tensors, named[name])
             way = "directly" if direct else "through the host" if name in named else "not at all"
             facts[f"The place of {name!r}"] = f"on its device number {devices.index(info.device)}, and sent {way}"
         common = [name for name in _trained(step, objective.weights()) if name in model.weights]

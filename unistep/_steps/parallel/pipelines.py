@@ -16,9 +16,9 @@ from unistep._checkpoint import distributed
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Source
-from unistep._communication.buckets import Broadcast
-from unistep._communication.communicator import Communicator
-from unistep._communication.division import Division, held_by
+from unistep._distributed.buckets import Broadcast
+from unistep._distributed.communicator import Communicator
+from unistep._distributed.layer_partition import Division, held_by
 from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
@@ -56,7 +56,7 @@ class Divided(Ranks):
 
     def collected(self, by_name: dict[str, Any]) -> dict[str, Any]:
         wire = self.division.comm._wire
-        wire.meet("a copy of the layers")
+        wire.all_gather_numbers("a copy of the layers")
         if wire.rank:
             wire.send({name: value for name, value in by_name.items() if self.division.is_in_stack(name)}, 0)
             return by_name
@@ -192,7 +192,7 @@ class Pipelines(Pipeline, Replicas):
     def pooled(self, step: TrainOneStep, batch: MicroBatch) -> MicroBatch | None:
         pooled = super().pooled(step, batch)
         # A rank that has been given another pipeline's weights runs the batch again, and cannot do so alone.
-        if len(set(self._layers.meet("a training step", pooled is None)[:, 0])) > 1:
+        if len(set(self._layers.all_gather_numbers("a training step", pooled is None)[:, 0])) > 1:
             raise UnsupportedError(
                 "Only some ranks of a LayerParallel made weights in this call. Call the model once before the step."
             )

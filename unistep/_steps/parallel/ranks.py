@@ -12,8 +12,8 @@ from unistep._batch_weight import BatchWeight, Call
 from unistep._checkpoint import file
 from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Source
-from unistep._communication.communicator import Communicator
-from unistep._communication.single import Single
+from unistep._distributed.communicator import Communicator
+from unistep._distributed.process_group import Single
 from unistep._steps.objective import Differentiated
 from unistep._steps.window import MicroBatch
 from unistep.backends._interface.backend import Gradients

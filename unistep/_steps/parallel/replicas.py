@@ -16,9 +16,9 @@ from unistep._batch_weight import NO_WEIGHT
 from unistep._checkpoint import distributed
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.tensor_io import Source
-from unistep._communication import buckets
-from unistep._communication.communicator import Communicator
-from unistep._communication.wire import Wire
+from unistep._distributed import buckets
+from unistep._distributed.communicator import Communicator
+from unistep._distributed.process_group import ProcessGroup
 from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
 
 # Each communicator's steps, in the order in which they were made, which is the same on all its ranks.
-_STEPS: weakref.WeakKeyDictionary[Wire, list[weakref.ref[TrainOneStep]]] = weakref.WeakKeyDictionary()
+_STEPS: weakref.WeakKeyDictionary[ProcessGroup, list[weakref.ref[TrainOneStep]]] = weakref.WeakKeyDictionary()
 _MOST_RESTARTS = 8
 
 
@@ -207,7 +207,7 @@ class Replicas(Ranks):
             roll.check_agreement()
 
     def _sum_of_sums(self, step: TrainOneStep, sums: Gradients, weights: list[Tensor]) -> Gradients:
-        patterns = self._wire.meet("a sum of gradients", self._pattern(step, sums, weights))
+        patterns = self._wire.all_gather_numbers("a sum of gradients", self._pattern(step, sums, weights))
         return self._exchange.sum(sums, 1.0, bool((patterns == patterns[0]).all()))
 
     def _pattern(self, step: TrainOneStep, grads: Gradients, weights: list[Tensor]) -> float:

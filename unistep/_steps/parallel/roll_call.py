@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep._batch_weight import NO_WEIGHT, BatchWeight, joined
-from unistep._communication.wire import Wire
+from unistep._distributed.process_group import ProcessGroup
 from unistep._utils.errors import CommunicationError, InvalidValueError
 
 FLUSHING, ASKING, WEIGHING, TRAINING = range(4)
@@ -49,8 +49,8 @@ _PACKED = struct.Struct("=BIidQIddddB" + "dfd?d?B?")  # The fields of an `Answer
 class Roll:
     """Every rank's answer. Whatever is worked out from it is the same on all."""
 
-    def __init__(self, wire: Wire, own: Answer) -> None:
-        rows, cut = wire.meet_with("a training step", _PACKED.pack(*own[:-1], *own.weight[:-1])), len(own) - 1
+    def __init__(self, wire: ProcessGroup, own: Answer) -> None:
+        rows, cut = wire.all_gather_record("a training step", _PACKED.pack(*own[:-1], *own.weight[:-1])), len(own) - 1
         unpacked = _PACKED.iter_unpack(rows.tobytes())
         self.answers = [Answer._make([*row[:cut], BatchWeight.from_numbers(row[cut:])]) for row in unpacked]
         self.busy = [answer for answer in self.answers if answer.role != FLUSHING]

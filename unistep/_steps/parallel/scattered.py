@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call
-from unistep._communication.wire import digest
+from unistep._distributed.process_group import digest
 from unistep._engines.sharded.scattered import check_task
 from unistep._steps.objective import Differentiated
 from unistep._steps.parallel.ranks import Passed
@@ -94,7 +94,7 @@ class Scattered(Wrapped):
 
         def scale_for(weight: BatchWeight) -> float:
             if not scales:
-                rows = self._wire.meet(_LABEL, *(weight if own else NO_WEIGHT).numbers()).tolist()
+                rows = self._wire.all_gather_numbers(_LABEL, *(weight if own else NO_WEIGHT).numbers()).tolist()
                 weights[:] = map(BatchWeight.from_numbers, rows)
                 scales.append(self._scale(step, weights))
             return scales[0]
@@ -132,7 +132,7 @@ class Scattered(Wrapped):
         unused = [grad is None for grad, weight in zip(grads, weights, strict=True) if local(weight) is not weight]
         own = [grads[index] for index in whole]
         pattern = super()._pattern(step, own, [weights[index] for index in whole])
-        rows = self._wire.meet(_LABEL, digest(unused), pattern)
+        rows = self._wire.all_gather_numbers(_LABEL, digest(unused), pattern)
         same_unused, are_alike = (rows == rows[0]).all(axis=0).tolist()
         if not same_unused:
             raise UnsupportedError(

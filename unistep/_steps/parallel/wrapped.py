@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from unistep._batch_weight import BatchWeight, Call
-from unistep._communication.buckets import Broadcast
-from unistep._communication.communicator import Communicator
+from unistep._distributed.buckets import Broadcast
+from unistep._distributed.communicator import Communicator
 from unistep._steps.objective import Differentiated
 from unistep._steps.parallel.ranks import Passed, Ranks
 from unistep._steps.parallel.replicas import Replicas

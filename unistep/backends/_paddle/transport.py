@@ -18,12 +18,21 @@ import numpy as np
 import paddle
 from paddle import distributed
 
-from unistep.backends import _launchers
-from unistep.backends._tensors import Array, Tensor
-from unistep.backends._transport import Board, Buffer, NamedGroup, Transport, key_of
+from unistep.backends._capabilities.transport import (
+    DEFAULT_TIMEOUT,
+    Buffer,
+    ExitStore,
+    Launch,
+    NamedTransport,
+    Transport,
+    group_key,
+)
+from unistep.backends._tensors import Array, Tensor, TensorInfo
 
 _core: Any = paddle.base.core  # Private: it has the store and the groups' classes.
-_GLOO_LIMIT, _WORD_OF_IT, _POLL = 29.5, 3.0, 0.02  # Seconds.
+_GLOO_TIMEOUT = 29.5  # Seconds. A failure after this long is gloo's own limit of 30.
+_NOTICE_SECONDS = 3.0  # How long a late rank waits to hear that the others had timed out.
+_POLL_SECONDS = 0.02
 _DEVICE_TYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64, paddle.int32, paddle.int64)
 
 
@@ -31,22 +40,28 @@ def is_started() -> bool:
     return bool(distributed.is_initialized())
 
 
-def connect(launch: _launchers.Launch, timeout: float) -> Transport | None:
+def connect(launch: Launch, timeout: float) -> Transport | None:
     if distributed.get_world_size() == 1:
         return None
     if not is_started():
-        _launchers.require(launch, "PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS")
+        launch.require("PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS")
         if not paddle.is_compiled_with_cuda():
             os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")  # As its launcher does.
         distributed.init_parallel_env()
     process = distributed.get_rank()
-    return PaddleGroup(Store(process), "paddle", range(distributed.get_world_size()), process, timeout)
+    return PaddleTransport(PaddleStore(process), "paddle", range(distributed.get_world_size()), process, timeout)
 
 
-class Store(Board):
-    """The job's key-value store, over a connection of our own, whose users take turns and do not wait on it.
+def from_group(group: Any) -> Transport:
+    """A transport among the ranks of one of Paddle's groups, all of which must call this."""
+    process = distributed.get_rank()
+    return PaddleTransport(PaddleStore(process), f"wrapper{group.id}", group.ranks, process, DEFAULT_TIMEOUT)
 
-    Paddle's connection has no lock, and a group's first NCCL call waits on it while the watchdog reads the notes.
+
+class PaddleStore(ExitStore):
+    """The job's key-value store, over a connection of our own, which has a lock and never blocks.
+
+    Paddle's connection has no lock, and a group's first NCCL call waits on it while the watchdog reads the store.
     """
 
     def __init__(self, process: int) -> None:
@@ -68,60 +83,60 @@ class Store(Board):
         with self._lock:
             return self._native.get(f"unistep/value/{key}").decode() if self.add(key, 0) else None
 
-    def post(self, note: str) -> None:
-        self.set(f"note {self._process}", note)
+    def post(self, record: str) -> None:
+        self.set(f"exit {self._process}", record)
 
     def read(self, process: int) -> str | None:
-        return self.get(f"note {process}")
+        return self.get(f"exit {process}")
 
 
-class PaddleGroup(NamedGroup):
+class PaddleTransport(NamedTransport):
     engine = "paddle"
 
-    def __init__(self, store: Store, name: str, members: Sequence[int], process: int, timeout: float) -> None:
+    def __init__(self, store: PaddleStore, name: str, members: Sequence[int], process: int, timeout: float) -> None:
         super().__init__(name, members, process)
-        self.board = self._store = store
+        self.store = self._store = store
         self.timeout, self._generation, self._token = timeout, 0, _tensor(np.zeros(1, np.uint8))
         self._nccl: Any = None
         self._gloo = self._new_gloo()
 
     def subgroup(self, name: str, members: Sequence[int]) -> Transport:
-        return PaddleGroup(self._store, name, members, self.members[self.rank], self.timeout)
+        return PaddleTransport(self._store, name, members, self.members[self.rank], self.timeout)
 
-    def takes(self, tensor: Tensor) -> bool:
+    def accepts(self, tensor: Tensor, info: TensorInfo) -> bool:
         is_plain = isinstance(tensor, paddle.Tensor) and tensor.is_dense() and tensor.dtype in _DEVICE_TYPES
         return bool(is_plain and tensor.place.is_gpu_place() and distributed.get_backend() == "NCCL")
 
     def empty(self, length: int, dtype: str, on_host: bool = False) -> Tensor:
         return paddle.empty([length], dtype)
 
-    def sum(self, buffer: Buffer) -> Buffer:
-        self._carrier(buffer).all_reduce(_tensor(buffer), _core.ReduceOp.SUM, True).wait()
+    def all_reduce(self, buffer: Buffer) -> Buffer:
+        self._native_group(buffer).all_reduce(_tensor(buffer), _core.ReduceOp.SUM, True).wait()
         return buffer
 
     def broadcast(self, buffer: Buffer, root: int) -> Buffer:
-        self._carrier(buffer).broadcast(_tensor(buffer), root, True).wait()
+        self._native_group(buffer).broadcast(_tensor(buffer), root, True).wait()
         return buffer
 
-    def gather(self, array: Array) -> Array:
+    def all_gather(self, array: Array) -> Array:
         rows = np.empty(self.size * len(array), array.dtype)
-        self._carrier(array).all_gather_into_tensor(_tensor(rows), _tensor(array), True).wait()
+        self._native_group(array).all_gather_into_tensor(_tensor(rows), _tensor(array), True).wait()
         return rows.reshape(self.size, -1)
 
-    def _carrier(self, buffer: Buffer) -> Any:
+    def _native_group(self, buffer: Buffer) -> Any:
         if isinstance(buffer, np.ndarray):
-            self._await_all()
+            self._barrier()
             return self._gloo
         if self._nccl is None:
-            key, limit = key_of(f"{self.name}/nccl"), int(self.timeout * 1000)
+            key, limit = group_key(f"{self.name}/nccl"), int(self.timeout * 1000)
             store = _core.create_or_get_global_tcp_store()
             self._nccl = _core.ProcessGroupNCCL.create(store, self.rank, self.size, key, limit)
         return self._nccl
 
-    def _await_all(self) -> None:
-        """Paddle's gloo breaks when it has waited 30 s, which cannot be changed.
+    def _barrier(self) -> None:
+        """Paddle's gloo has a fixed timeout of 30 s, after which the group is unusable.
 
-        So the ranks wait in a call that has no data to lose, and if that breaks for this reason, form a new group.
+        So the ranks wait in a collective that has no data to lose. If that times out, they form a new group.
         """
         start = time.monotonic()
         try:
@@ -129,10 +144,10 @@ class PaddleGroup(NamedGroup):
         except RuntimeError:
             # A late rank sees only that the others have hung up, as it would if they had died.
             key, failed = f"{self.name}#{self._generation} gave up", time.monotonic()
-            while not self._store.add(key, int(failed - start > _GLOO_LIMIT)):
-                if time.monotonic() - failed > _WORD_OF_IT:
+            while not self._store.add(key, int(failed - start > _GLOO_TIMEOUT)):
+                if time.monotonic() - failed > _NOTICE_SECONDS:
                     raise
-                time.sleep(_POLL)
+                time.sleep(_POLL_SECONDS)
             self._generation += 1
             self._gloo = self._new_gloo()
 
@@ -145,14 +160,17 @@ class PaddleGroup(NamedGroup):
             self._store.set(name, f"{host}:{port}")
         else:
             while (address := self._store.get(name)) is None:
-                time.sleep(_POLL)
+                time.sleep(_POLL_SECONDS)
             host, _, number = address.rpartition(":")
             store = _core.TCPStore(host, int(number), False, 0)
         arrived = store.add("arrived", 1)
         while arrived < self.size:  # Paddle's own wait has a limit.
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
             arrived = store.add("arrived", 0)
-        return _core.ProcessGroupGloo.create(store, self.rank, self.size, key_of(name))
+        return _core.ProcessGroupGloo.create(store, self.rank, self.size, group_key(name))
+
+
+PaddleGroup, Store = PaddleTransport, PaddleStore
 
 
 def _free_port() -> int:
@@ -162,7 +180,7 @@ def _free_port() -> int:
 
 
 def _tensor(buffer: Buffer) -> Tensor:
-    """It shares an array's memory. from_dlpack would too, and leaks 90 bytes a call."""
+    """A tensor that shares an array's memory. `from_dlpack` would do too, but leaks 90 bytes a call."""
     if not isinstance(buffer, np.ndarray):
         return buffer
     tensor = paddle.empty([0], device="cpu")

@@ -12,9 +12,16 @@ import tensorflow as tf
 from tensorflow.python.eager import context  # Private: it has the cluster and its key-value store.
 
 from unistep._utils.errors import InvalidValueError
-from unistep.backends import _launchers
-from unistep.backends._tensors import Array, Tensor
-from unistep.backends._transport import Board, Buffer, NamedGroup, Transport, key_of, padded
+from unistep.backends._capabilities.transport import (
+    Buffer,
+    ExitStore,
+    Launch,
+    NamedTransport,
+    Transport,
+    group_key,
+    padded,
+)
+from unistep.backends._tensors import Array, Tensor, TensorInfo
 
 _worlds = itertools.count()
 
@@ -23,7 +30,7 @@ def is_started() -> bool:
     return _server() is not None
 
 
-def connect(launch: _launchers.Launch, timeout: float) -> Transport | None:
+def connect(launch: Launch, timeout: float) -> Transport | None:
     if not is_started():
         if not os.environ.get("TF_CONFIG") or launch.size == 1:
             return None
@@ -54,15 +61,15 @@ def from_cluster() -> Transport | None:
     )
     if len(tasks) == 1:
         return None
-    return TensorFlowGroup(Notes(process), task, f"tensorflow{next(_worlds)}", range(len(tasks)), process)
+    return TensorFlowTransport(TensorFlowStore(process), task, f"tensorflow{next(_worlds)}", range(len(tasks)), process)
 
 
-class Notes(Board):
+class TensorFlowStore(ExitStore):
     def __init__(self, process: int) -> None:
         self._process = process
 
-    def post(self, note: str) -> None:
-        context.context().set_config_key_value(f"unistep/{self._process}", note)
+    def post(self, record: str) -> None:
+        context.context().set_config_key_value(f"unistep/{self._process}", record)
 
     def read(self, process: int) -> str | None:
         try:
@@ -71,32 +78,34 @@ class Notes(Board):
             return None
 
 
-class TensorFlowGroup(NamedGroup):
+class TensorFlowTransport(NamedTransport):
     engine = "tensorflow"
 
-    def __init__(self, board: Board | None, task: str, name: str, members: Sequence[int], process: int) -> None:
+    def __init__(self, store: ExitStore | None, task: str, name: str, members: Sequence[int], process: int) -> None:
         super().__init__(name, members, process)
-        self.board, self._task = board, task
+        self.store, self._task = store, task
         self._instances: dict[tuple[Any, ...], int] = {}
-        self._key = key_of(name)
+        self._key = group_key(name)
         # TensorFlow orders a group by its devices' names.
-        self._places: Any = slice(None)
-        self._places = np.argsort(self.gather(np.array([self.rank], np.int64).view(np.uint8)).view(np.int64)[:, 0])
+        self._row_order: Any = slice(None)
+        self._row_order = np.argsort(
+            self.all_gather(np.array([self.rank], np.int64).view(np.uint8)).view(np.int64)[:, 0]
+        )
 
     def subgroup(self, name: str, members: Sequence[int]) -> Transport:
-        return TensorFlowGroup(self.board, self._task, name, members, self.members[self.rank])
+        return TensorFlowTransport(self.store, self._task, name, members, self.members[self.rank])
 
-    def takes(self, tensor: Tensor) -> bool:
+    def accepts(self, tensor: Tensor, info: TensorInfo) -> bool:
         return isinstance(tensor, tf.Tensor) and "GPU" in tensor.device and tensor.dtype in (tf.float32, tf.float64)
 
     def empty(self, length: int, dtype: str, on_host: bool = False) -> Tensor:
         with tf.device(f"{self._task}/device:GPU:0"):
             return tf.zeros(length, dtype)
 
-    def sum(self, buffer: Buffer) -> Buffer:
+    def all_reduce(self, buffer: Buffer) -> Buffer:
         with self._device(buffer):
             total = tf.raw_ops.CollectiveReduceV2(
-                input=buffer, merge_op="Add", final_op="Id", ordering_token=[], **self._keys("sum", buffer)
+                input=buffer, merge_op="Add", final_op="Id", ordering_token=[], **self._keys("all_reduce", buffer)
             )
         if not isinstance(buffer, np.ndarray):
             return total
@@ -116,17 +125,17 @@ class TensorFlowGroup(NamedGroup):
         buffer[:] = np.asarray(memoryview(result)).view(np.uint8)[: len(buffer)]
         return buffer
 
-    def gather(self, array: Array) -> Array:
+    def all_gather(self, array: Array) -> Array:
         own = _words(array)
         with self._device(own):
-            rows = tf.raw_ops.CollectiveGatherV2(input=own, ordering_token=[], **self._keys("gather", own))
-        return np.ascontiguousarray(rows.numpy().view(np.uint8).reshape(self.size, -1)[self._places, : len(array)])
+            rows = tf.raw_ops.CollectiveGatherV2(input=own, ordering_token=[], **self._keys("all_gather", own))
+        return np.ascontiguousarray(rows.numpy().view(np.uint8).reshape(self.size, -1)[self._row_order, : len(array)])
 
     def _device(self, buffer: Buffer) -> Any:
         return tf.device(f"{self._task}/device:CPU:0" if isinstance(buffer, np.ndarray) else buffer.device)
 
     def _keys(self, operation: object, buffer: Buffer) -> dict[str, int]:
-        """TensorFlow keeps 2 KB for each instance for ever, and ties it to one shape. So like calls share one."""
+        """TensorFlow never frees an instance key's 2 KB, and ties it to one shape. So equal calls share a key."""
         on_device = not isinstance(buffer, np.ndarray)  # A group is of one kind of device.
         kind = operation, on_device, buffer.dtype.name, buffer.shape[0]
         instance = self._instances.setdefault(kind, len(self._instances))
@@ -135,10 +144,10 @@ class TensorFlowGroup(NamedGroup):
 
 
 def _words(array: Array) -> Array:
-    """There are no collectives for bytes. The length is rounded up by at most a 16th, to keep the shapes few."""
+    """Bytes as int64, since uint8 has no collectives. Padding by up to a 16th keeps the number of shapes small."""
     step = max(8, 1 << max(len(array).bit_length() - 5, 0))
     return padded(array, len(array) + -len(array) % step).view(np.int64)
 
 
 def _server() -> Any:
-    return context.context()._collective_ops_server_def
+    return context.context()._collective_ops_server_def  # noqa: SLF001

@@ -10,6 +10,7 @@ import torch
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
+from unistep.backends._capabilities.buckets import BUCKETS, BucketFactory
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
@@ -147,6 +148,12 @@ class TorchBackend(LayerTreeBackend):
         from unistep.backends._torch import native
 
         return native
+
+    @BUCKETS.provider
+    def _load_buckets(self) -> BucketFactory:
+        from unistep.backends._torch import transport
+
+        return transport.make_bucket
 
     @STACK.provider
     def _load_stack(self) -> StackOps:

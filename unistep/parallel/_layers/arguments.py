@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._communication.wire import Wire
+from unistep._distributed.process_group import ProcessGroup
 from unistep._utils import trees
 from unistep.backends._tensors import Tensors
 
@@ -22,7 +22,7 @@ def described(tensors: Tensors, nest: Any) -> str:
     return names and f" and the further arguments {names}"
 
 
-def of_first_rank(tensors: Tensors, wire: Wire, nest: Any) -> Any:
+def of_first_rank(tensors: Tensors, wire: ProcessGroup, nest: Any) -> Any:
     leaves, structure = trees.flatten(nest)
     own = {place: leaf for place, leaf in enumerate(leaves) if _travels(tensors, leaf)}
     if wire.size == 1 or not own:

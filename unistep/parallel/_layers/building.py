@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._communication.communicator import Communicator
+from unistep._distributed.communicator import Communicator
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends import _libraries, _registry

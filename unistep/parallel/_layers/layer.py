@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from unistep._communication import division
-from unistep._communication.communicator import Communicator, check_communicator
-from unistep._communication.single import Single
+from unistep._distributed import layer_partition
+from unistep._distributed.communicator import Communicator, check_communicator
+from unistep._distributed.process_group import Single
 from unistep._steps.with_loss import WEIGHT_PENALTIES
 from unistep._utils import checks
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
@@ -146,7 +146,7 @@ class LayerParallel(SpreadLayer):
     def _announce(self) -> None:
         SpreadLayer._any_made = True
         if self.comm.size > 1:
-            division.LIVE[id(self)] = self
+            layer_partition.LIVE[id(self)] = self
 
     def _own_blocks(self) -> dict[int, Module]:
         return {index: self.blocks[str(index)] for index in self.local_layers}

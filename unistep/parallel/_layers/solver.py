@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from operator import add, sub
 from typing import Any, NamedTuple, TypeAlias
 
-from unistep._communication.single import Single
-from unistep._communication.wire import Wire
+from unistep._distributed.process_group import ProcessGroup, Single
 from unistep.parallel._layers.grid import Grid, Step, Wave
 from unistep.parallel._layers.team import Team
 
@@ -175,5 +174,5 @@ class Solver:
 def critical_path(grid: Grid, method: Method, *, backward: bool) -> int:
     """Of a solve that takes all of its iterations: this is that solve, on a rank that holds nothing."""
     idle = Equation(lambda step, state: None, lambda step, state: None, lambda states: [])
-    team = Team(Wire(Single()), "")
+    team = Team(ProcessGroup(Single()), "")
     return Solver(grid, method._replace(tolerance=None), idle, team, backward=backward).solve(None).critical_path

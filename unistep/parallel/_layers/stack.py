@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from unistep._communication.communicator import Communicator
-from unistep._communication.wire import digest, ranks_text
+from unistep._distributed.communicator import Communicator
+from unistep._distributed.process_group import digest, format_ranks
 from unistep._utils import trees
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError
 from unistep.backends import _registry

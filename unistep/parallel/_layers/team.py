@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from unistep._communication.wire import Wire
+from unistep._distributed.process_group import ProcessGroup
 from unistep._utils import trees
 from unistep.parallel._layers.grid import Move
 
@@ -16,7 +16,7 @@ class Team:
     So it keeps to the schedule and sends None, of which nothing is computed, and at the next `gather` all ranks raise.
     """
 
-    def __init__(self, wire: Wire, label: str, place: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, wire: ProcessGroup, label: str, place: Callable[[Any], Any] | None = None) -> None:
         """`place` moves a tensor that has come from another rank to this one's device."""
         self._wire, self._label, self._place = wire, label, place
         self._errors: list[Exception] = []

@@ -13,8 +13,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from unistep._communication.communicator import Communicator
-from unistep._communication.single import Single
+from unistep._distributed.communicator import Communicator, group_of, single_process
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._blocks import SpreadLayer
 from unistep.backends._interface.backend import Backend, Module
@@ -97,19 +96,23 @@ def joined(layers: Communicator, given: Communicator | None) -> tuple[Communicat
     `layers` has the ranks of this pipeline. `given` is either of the two results, or None for a single pipeline.
     """
     name, label = uuid.uuid4().int, "a check of the communicators"
-    pipeline = layers._wire.gather(label, name)
-    if given is None or given.size == 1 or set(group := given._wire.gather(label, name)) == set(pipeline):
-        return layers, Communicator(Single())
+    pipeline = group_of(layers).all_gather_object(label, name)
+    if (
+        given is None
+        or given.size == 1
+        or set(group := group_of(given).all_gather_object(label, name)) == set(pipeline)
+    ):
+        return layers, single_process()
     is_whole = set(pipeline) < set(group)
-    if (everyone := given if is_whole else given._parent) is not None:
-        firsts = list(dict.fromkeys(everyone._wire.gather(label, pipeline[0])))
+    if (everyone := group_of(given) if is_whole else group_of(given).parent) is not None:
+        firsts = list(dict.fromkeys(everyone.all_gather_object(label, pipeline[0])))
         row = firsts.index(pipeline[0]) if is_whole else given.rank
-        places = everyone._wire.gather(label, (row, layers.rank, pipeline[0], 0 if is_whole else group[0]))
+        places = everyone.all_gather_object(label, (row, layers.rank, pipeline[0], 0 if is_whole else group[0]))
         grid = sorted(place[:2] for place in places) == list(itertools.product(range(len(firsts)), range(layers.size)))
         rows, columns = {(row, first) for row, _, first, _ in places}, {(column, g) for _, column, _, g in places}
         if grid and len(rows) == len(firsts) and len(columns) == layers.size:
-            ordered = everyone.split(0, row * layers.size + layers.rank)
-            return ordered, everyone.split(layers.rank, row) if is_whole else given
+            ordered = Communicator(everyone.split(label, 0, row * layers.size + layers.rank))
+            return ordered, Communicator(everyone.split(label, layers.rank, row)) if is_whole else given
     raise InvalidValueError(
         "comm does not fit the ranks of the LayerParallel. Split one communicator into pipelines of equal size, and "
         "pass that whole communicator as comm."

@@ -1,4 +1,4 @@
-"""MPI, through mpi4py."""
+"""The MPI transport, through mpi4py. Importing this module initializes MPI."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from unistep._communication.wire import digest
+from unistep._distributed.process_group import digest
+from unistep.backends._capabilities.transport import Buffer, ExitStore, Transport
 from unistep.backends._tensors import Array
-from unistep.backends._transport import Board, Buffer, Transport
 
 PIECE_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
-_POLL = 0.2  # Seconds.
+_POLL_SECONDS = 0.2
 
 
 def connect() -> Transport | None:
@@ -29,16 +29,16 @@ def connect() -> Transport | None:
         MPI.Init_thread()
     if MPI.COMM_WORLD.Get_size() == 1:
         return None
-    # A duplicate has messages of its own, which the program's cannot be mistaken for.
-    board = Notes(MPI.COMM_WORLD.Dup()) if _allows_threads() else None
-    world = Mpi(MPI.COMM_WORLD.Dup(), "mpi", range(MPI.COMM_WORLD.Get_size()), board)
-    world.meets_at_exit = board is None
+    # Messages in a duplicate communicator cannot be confused with the program's own.
+    store = MpiStore(MPI.COMM_WORLD.Dup()) if _allows_threads() else None
+    world = MpiTransport(MPI.COMM_WORLD.Dup(), "mpi", range(MPI.COMM_WORLD.Get_size()), store)
+    world.needs_exit_barrier = store is None
     if "PMI_DEBUG" in os.environ:  # gforker sets it, and Hydra does not.
         _watch_neighbour(world)
     return world
 
 
-def _watch_neighbour(world: Mpi) -> None:
+def _watch_neighbour(world: MpiTransport) -> None:
     """End this process with status 1 if the next rank's disappears.
 
     mpiexec.gforker counts a rank that a signal has killed as a success, and kills the others a second later. So its
@@ -46,7 +46,7 @@ def _watch_neighbour(world: Mpi) -> None:
     """
     neighbour = (world.rank + 1) % world.size
     own = np.array([digest(socket.gethostname()), os.getpid()])
-    host, pid = world.gather(own)[neighbour]
+    host, pid = world.all_gather(own)[neighbour]
 
     def is_running() -> bool:
         try:
@@ -57,7 +57,7 @@ def _watch_neighbour(world: Mpi) -> None:
 
     def watch() -> None:
         while is_running():
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
         if not MPI.Is_finalized():
             with contextlib.suppress(OSError):
                 os.write(2, f"unistep.CommunicationError: Rank {neighbour} has gone. Ending the job.\n".encode())
@@ -67,35 +67,37 @@ def _watch_neighbour(world: Mpi) -> None:
         threading.Thread(target=watch, name="unistep", daemon=True).start()
 
 
-class Notes(Board):
+class MpiStore(ExitStore):
+    """MPI has no key-value store, so a process sends its record to every rank."""
+
     def __init__(self, group: Any) -> None:
         self._group = group
-        self._notes: dict[int, str] = {}
+        self._records: dict[int, str] = {}
         self._sends: list[Any] = []
 
-    def post(self, note: str) -> None:
+    def post(self, record: str) -> None:
         _require_running()
-        self._sends += [self._group.isend(note, rank) for rank in range(self._group.Get_size())]
+        self._sends += [self._group.isend(record, rank) for rank in range(self._group.Get_size())]
 
     def read(self, process: int) -> str | None:
         _require_running()
         self._sends = [send for send in self._sends if not send.Test()]
-        if process not in self._notes and (message := self._group.improbe(process)):
-            self._notes[process] = message.recv()
-        return self._notes.get(process)
+        if process not in self._records and (message := self._group.improbe(process)):
+            self._records[process] = message.recv()
+        return self._records.get(process)
 
 
-class Mpi(Transport):
+class MpiTransport(Transport):
     engine = "mpi"
 
-    def __init__(self, group: Any, name: str, members: Sequence[int], board: Board | None) -> None:
+    def __init__(self, group: Any, name: str, members: Sequence[int], store: ExitStore | None) -> None:
         self._group, self.rank, self.size = group, group.Get_rank(), group.Get_size()
-        self.name, self.members, self.board, self._splits = name, members, board, itertools.count()
+        self.name, self.members, self.store, self._splits = name, members, store, itertools.count()
         group.Set_errhandler(MPI.ERRORS_RETURN)
         if _allows_threads():  # Any thread may drop it. MPICH has room for only 2,048 groups.
             weakref.finalize(self, group.free).atexit = False
 
-    def sum(self, buffer: Buffer) -> Buffer:
+    def all_reduce(self, buffer: Buffer) -> Buffer:
         for piece in _pieces(buffer):
             self._group.Allreduce(MPI.IN_PLACE, buffer[piece])
         return buffer
@@ -105,7 +107,7 @@ class Mpi(Transport):
             self._group.Bcast(buffer[piece], root)
         return buffer
 
-    def gather(self, array: Array) -> Array:
+    def all_gather(self, array: Array) -> Array:
         parts = []
         for piece in _pieces(array, self.size):
             parts.append(np.empty((self.size, len(array[piece])), array.dtype))
@@ -124,9 +126,13 @@ class Mpi(Transport):
     def split(self, groups: Sequence[Sequence[int]]) -> Transport | None:
         own, name = next(group for group in groups if self.rank in group), f"{self.name}/{next(self._splits)}"
         group = self._group.Split(own[0] if own[1:] else MPI.UNDEFINED, own.index(self.rank))
-        return Mpi(group, f"{name}.{own[0]}", [self.members[rank] for rank in own], self.board) if own[1:] else None
+        return (
+            MpiTransport(group, f"{name}.{own[0]}", [self.members[rank] for rank in own], self.store)
+            if own[1:]
+            else None
+        )
 
-    def leave(self, failed: bool) -> None:
+    def shutdown(self, failed: bool) -> None:
         if failed:
             set_abort_status(1)  # Otherwise mpi4py finalises MPI, which waits for all the other ranks.
 

@@ -1,1 +1,0 @@
-"""Moves values between processes, over an engine that exists already."""

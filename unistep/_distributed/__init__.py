@@ -1,0 +1,1 @@
+"""Distributed training: process groups, the collectives over them, and the strategies that a step uses."""
