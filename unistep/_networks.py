@@ -11,8 +11,8 @@ from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._aliases import merged, prefixed
 from unistep.backends._interface.backend import Backend, Gradients, Module, WeightInfo
+from unistep.backends._interface.tensors import ITEM_SIZE, PART_TYPE, Tensor
 from unistep.backends._registered import with_layouts
-from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Tensor
 
 NO_WEIGHTS = "There are no trainable weights. Unfreeze some, build the model by calling it once, or pass train_weights."
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 
 def on_host(value: Any) -> Any:

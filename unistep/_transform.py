@@ -19,7 +19,7 @@ from unistep._unbound import UnboundWeights
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends import _registry
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _PREFIX = "transform."
 

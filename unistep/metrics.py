@@ -11,8 +11,8 @@ import numpy as np
 from unistep._scores import as_array, classified, unmasked
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError, UnsupportedError
+from unistep.backends._interface.tensors import Array
 from unistep.backends._keras import mask_of
-from unistep.backends._tensors import Array
 
 __all__ = [
     "F1",

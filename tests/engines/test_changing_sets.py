@@ -35,7 +35,7 @@ def compilations(framework):
         found.extend([details] * event.endswith("/backend_compile_duration"))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(spy(_llvm, "compiled"))
+        stack.enter_context(spy(_llvm, "compile_functions"))
         if framework.name == "tensorflow":
             import tensorflow as tf
 

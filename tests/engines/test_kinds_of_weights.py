@@ -131,8 +131,9 @@ def test_a_lazy_update_handles_nothing_the_size_of_the_table(autodiff, monkeypat
 
         return spy
 
-    for name in ("detach", "dense", "copy", "cast", "assign", "to_numpy"):
+    for name in ("detach", "copy", "cast", "assign", "to_numpy"):
         monkeypatch.setattr(tensors, name, spying(getattr(tensors, name)))
+    monkeypatch.setattr(type(tensors.sparse), "to_dense", spying(type(tensors.sparse).to_dense))
     tracemalloc.start()
     step(*batch)
     peak = tracemalloc.get_traced_memory()[1]

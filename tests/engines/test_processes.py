@@ -29,7 +29,7 @@ import unistep
 print(before_import, updates_in_a_child())
 
 from unistep.backends import _registry
-print(bool(_registry.load("torch").tensors.thread_launcher()))
+print(bool(_registry.load("torch").tensors.kernels.thread_launcher()))
 """
 
 

@@ -11,11 +11,12 @@ from numpy.testing import assert_array_equal
 
 from tests import frameworks, processes
 from unistep import _llvm
-from unistep._engines.fused import threads
+from unistep._llvm import thread_pool
 from unistep.backends import _registry
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
 from unistep.optimizers import SGD, AdamW
 
+ELEMENTS_PER_THREAD = 1 << 16  # Enough for the pool to use one more.
 SHAPES = [(1_000_003,), (300, 701), (17,), (5, 5)]
 
 
@@ -23,7 +24,7 @@ SHAPES = [(1_000_003,), (300, 701), (17,), (5, 5)]
 @pytest.mark.parametrize("clip", [ClipByGlobalNorm(1), ClipByNorm(1)])
 def test_the_result_does_not_depend_on_the_thread_count(framework, monkeypatch, clip):
     def run(count):
-        monkeypatch.setattr(type(_registry.load(framework.name).tensors), "thread_count", lambda self: count)
+        monkeypatch.setattr(type(_registry.load(framework.name).tensors.kernels), "thread_count", lambda self: count)
         random, optimizer = np.random.default_rng(0), AdamW(lr=0.1, grad_clip=clip, engine="fused")
         weights, norms = [framework.weight(random.random(shape)) for shape in SHAPES], []
         for _ in range(2):
@@ -38,7 +39,7 @@ def test_the_result_does_not_depend_on_the_thread_count(framework, monkeypatch, 
 
 
 def large_update(framework):
-    weight = framework.weight(np.zeros(4 * threads.ELEMENTS_PER_POOL_THREAD))
+    weight = framework.weight(np.zeros(4 * ELEMENTS_PER_THREAD))
     SGD(lr=1).apply_gradients([(framework.tensor(np.ones(weight.shape)), weight)])
     return bool((framework.numpy(weight) == -1).all())
 
@@ -52,7 +53,7 @@ def test_threads_stay_within_omp_num_threads(framework, monkeypatch, limit):
     monkeypatch.setenv("OMP_NUM_THREADS", str(limit))
     assert large_update(framework)  # The framework may start threads of its own.
     before = workers()
-    threads._pool.cache_clear()
+    thread_pool._pool.cache_clear()
     assert large_update(framework)
     assert min(1, limit - 1) <= len(workers() - before) <= limit - 1
 
@@ -86,7 +87,7 @@ def test_updates_from_several_threads_share_the_pool(monkeypatch):
         return len(norms), norms.pop() ** 2, set(np.unique(weight))
 
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
-    sizes = [count * threads.ELEMENTS_PER_POOL_THREAD + 3 for count in (2, 3, 4)]
+    sizes = [count * ELEMENTS_PER_THREAD + 3 for count in (2, 3, 4)]
     with ThreadPoolExecutor(len(sizes)) as callers:
         assert list(callers.map(train, sizes)) == [(1, pytest.approx(size), {-300}) for size in sizes]
 

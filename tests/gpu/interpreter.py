@@ -14,7 +14,7 @@ import pytest
 from unistep._engines.gpu import check, codegen, jit
 from unistep._engines.gpu.codegen import Geometry, Tiling
 from unistep.backends import _registry
-from unistep.backends._kernels import Accelerator
+from unistep.backends._interface.tensor_parts import Accelerator
 
 # The interpreter's time goes by the tile, and these let small tensors have several chunks.
 SMALL = Geometry(128, Tiling(64, 1), Tiling(64, 1), Tiling(4, 1))
@@ -46,7 +46,7 @@ class Host(Accelerator):
     def send(self, data, buffer):
         buffer.numpy()[:] = np.frombuffer(data, np.uint8)
 
-    def lend_to_stream(self, tensors):
+    def record_stream(self, tensors):
         raise AssertionError("There is one stream.")
 
 
@@ -58,7 +58,7 @@ def interpreting():
     with pytest.MonkeyPatch.context() as patch:
         # Outside Triton's debug mode, it works out whether each sum of integers overflows and then drops the answer.
         patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-        patch.setattr(_registry.load("torch").tensors, "accelerator", lambda device: host)
+        patch.setattr(_registry.load("torch").tensors.kernels, "accelerator", lambda device: host)
         patch.setattr(jit, "launcher", _launcher)
         patch.setattr(codegen, "GEOMETRY", SMALL)
         patch.setattr(check, "_VERDICTS", _VERDICTS)

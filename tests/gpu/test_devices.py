@@ -72,7 +72,7 @@ def capturing(torch):
     """As in a CUDA graph's capture, nothing is done: results are left unset, and nothing is written in place."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from unistep.backends._torch import kernels
+    from unistep.backends._torch import cuda
 
     class Capture(TorchDispatchMode):
         @classmethod
@@ -88,8 +88,8 @@ def capturing(torch):
 
     tensors = _registry.load("torch").tensors
     with pytest.MonkeyPatch.context() as patch, Capture():
-        patch.setattr(kernels, "is_capturing", lambda device: True)
-        patch.setattr(tensors, "upload", lambda *_: kernels.refuse_capture("cuda"))  # As it does on a GPU.
+        patch.setattr(cuda, "is_capturing", lambda device: True)
+        patch.setattr(tensors, "upload", lambda *_: cuda.refuse_capture("cuda"))  # As it does on a GPU.
         yield
 
 

@@ -95,10 +95,10 @@ def test_torchs_modes_do_not_reach_the_tables(cuda):
 
 def test_torch_offers_a_cuda_device_to_the_kernels(framework, monkeypatch):
     """The interpreter's tests bring a device of their own, and would not notice if torch's were never asked for."""
-    from unistep.backends._torch import kernels
+    from unistep.backends._torch import cuda
 
     torch, tensors = framework.library, _registry.load("torch").tensors
-    monkeypatch.setattr(kernels, "accelerator", kernels.accelerator.__wrapped__)
+    monkeypatch.setattr(cuda, "accelerator", cuda.accelerator.__wrapped__)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))

@@ -14,7 +14,7 @@ import numpy as np
 
 from unistep._checkpoint.tensor_io import TYPES
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends._tensors import Array, Tensors
+from unistep.backends._interface.tensors import Array, Tensors
 
 LONGEST_HEADER = 100_000_000  # safetensors reads no more.
 DEEPEST_MANIFEST = 128

@@ -19,7 +19,7 @@ from unistep._checkpoint.tensor_io import Source
 from unistep._distributed.layer_partition import Division
 from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._utils.errors import CheckpointError, CommunicationError
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 _RANDOM = "random/"
 SAVING, LOADING = "step.save()", "step.load()"

@@ -20,7 +20,7 @@ from unistep._checkpoint.tensor_io import Source, Stored
 from unistep._utils.errors import CheckpointError, InvalidTypeError, type_name
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend, CustomLoader, ExtraState, Module
-from unistep.backends._tensors import PART_TYPE, Array, Tensor, TensorInfo
+from unistep.backends._interface.tensors import PART_TYPE, Array, Tensor, TensorInfo
 
 _ENTRIES = "state_dict()"  # After a layer's name.
 _SKIPPED = "_unistep_skips_extra_state"

@@ -32,7 +32,7 @@ from unistep._utils.errors import (
     InvalidValueError,
 )
 from unistep._utils.files import atomic_write, named_os_errors
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 VERSION = 2
 

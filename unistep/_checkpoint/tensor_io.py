@@ -15,7 +15,7 @@ import numpy as np
 
 from unistep._utils.errors import CheckpointError, InvalidValueError, UnsupportedError
 from unistep._utils.lazy_array import LazyArray, fetched
-from unistep.backends._tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
+from unistep.backends._interface.tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
 
 BLOCK_BYTES = 1 << 22
 

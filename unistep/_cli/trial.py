@@ -13,7 +13,7 @@ from unistep import TrainOneStep, WithLoss
 from unistep._utils import files
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers import SGD
 
 # A dense layer gives 1.5 and 4.5, so the errors are 1 and 3, and their mean square is 5.

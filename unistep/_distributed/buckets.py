@@ -15,7 +15,7 @@ import numpy as np
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.serialization import backend_of
 from unistep.backends._capabilities.buckets import BUCKETS, Bucket, DeviceBucket, HostBucket
-from unistep.backends._tensors import Block, Tensor, TensorInfo, Tensors, block_shape
+from unistep.backends._interface.tensors import Block, Tensor, TensorInfo, Tensors, block_shape
 
 # Large enough to hide a collective's latency, and small enough for a library's own buffers. DDP's is 25 MiB.
 BUCKET_BYTES = 1 << 25

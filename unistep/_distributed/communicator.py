@@ -14,7 +14,7 @@ from unistep._distributed.serialization import backend_of, require_unsharded
 from unistep._utils import checks, trees
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._capabilities.transport import Transport
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 _SUM = "comm.sum()"
 _SAFE_INTEGER = 2.0**62  # A sum whose terms' magnitudes add up to less cannot overflow int64.

@@ -17,7 +17,7 @@ from unistep._distributed.communicator import Communicator, group_of, single_pro
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._blocks import SpreadLayer
 from unistep.backends._interface.backend import Backend, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _Value = TypeVar("_Value")
 # The stacks that have other ranks. An optimizer is given weights alone, and has no other way to find them.

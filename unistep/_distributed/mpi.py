@@ -18,7 +18,7 @@ from mpi4py.run import set_abort_status
 
 from unistep._distributed.process_group import digest
 from unistep.backends._capabilities.transport import Buffer, ExitStore, Transport
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 PIECE_BYTES = 2**30  # Before MPI 4, a count is a 32-bit integer.
 _POLL_SECONDS = 0.2

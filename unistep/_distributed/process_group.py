@@ -28,7 +28,7 @@ from unistep._distributed.watchdog import WATCHDOG
 from unistep._utils.errors import CommunicationError, InvalidValueError, OtherRankError, UnistepError
 from unistep._utils.signals import Terminated
 from unistep.backends._capabilities.transport import Buffer, Transport, padded
-from unistep.backends._tensors import ITEM_SIZE, Array
+from unistep.backends._interface.tensors import ITEM_SIZE, Array
 
 _LABEL_BYTES, _PAYLOAD_BYTES = 31, 96
 _PAYLOAD_START = _LABEL_BYTES + 1

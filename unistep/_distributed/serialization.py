@@ -14,7 +14,7 @@ from unistep._utils.errors import InvalidTypeError, UnsupportedError
 from unistep.backends import _registry
 from unistep.backends._capabilities.transport import Buffer, Transport
 from unistep.backends._interface.backend import Backend
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, type, np.ndarray})
 

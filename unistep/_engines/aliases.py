@@ -11,7 +11,7 @@ import numpy as np
 
 from unistep import _llvm
 from unistep._engines.memory import Span
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 # Whether `AliasCheck` would find any. Gradients have new addresses on most steps, and NumPy takes longer to start its
 # search than a small model takes to update. The table is a count and that many spans, for weights and then gradients.
@@ -93,5 +93,5 @@ class AliasCheck:
 
 @functools.cache
 def _compiled() -> Callable[[bytes, bytes], int]:
-    (address,) = _llvm.compiled_for_good(_ANY_ALIAS, ["any"])
+    (address,) = _llvm.compile_permanently(_ANY_ALIAS, ["any"])
     return ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p, ctypes.c_char_p)(address)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 HELD_AS = "int16"
 _LARGEST = np.array(0x7F7F0000, np.uint32).view(np.float32)

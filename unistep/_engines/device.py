@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unistep._tracing.program import Site
-from unistep.backends._tensors import Array, Tensor, Tensors
+from unistep.backends._interface.tensors import Array, Tensor, Tensors
 
 
 class DeviceRunner(abc.ABC):

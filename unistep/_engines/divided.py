@@ -10,7 +10,7 @@ from unistep._engines.plan import Plan
 from unistep._engines.sharded.plan import SitesAcrossRanks
 from unistep._engines.slots import Settings, Task
 from unistep._tracing.program import Program
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensors import Tensor, Tensors
 
 
 class DividedPlan:

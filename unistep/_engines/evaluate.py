@@ -10,7 +10,7 @@ from unistep._engines.placement import describe_gradient
 from unistep._engines.plan import Plan
 from unistep._engines.slots import Settings, Task
 from unistep.backends._interface.backend import Backend
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 def evaluate(

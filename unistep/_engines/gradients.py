@@ -12,7 +12,7 @@ from unistep._engines import memory
 from unistep._engines.aliases import AliasCheck
 from unistep._engines.slots import Task
 from unistep._utils.errors import InvalidTypeError, UnsupportedError
-from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
+from unistep.backends._interface.tensors import Array, Tensor, TensorInfo, Tensors
 
 _NO_ADDRESSES = np.zeros(0, np.int64)
 

@@ -12,8 +12,8 @@ from unistep._engines.rounder import Rounder
 from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, host_inputs
 from unistep._tracing.program import Program
 from unistep._tracing.value import Level, Shape
-from unistep.backends._packing import Segments
-from unistep.backends._tensors import Axes, Tensor, Tensors
+from unistep.backends._interface.tensor_parts import Segments
+from unistep.backends._interface.tensors import Axes, Tensor, Tensors
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -94,7 +94,7 @@ class Interpreter:
                 if not narrow or script.nodes[index].level is Level.TENSOR:
                     return values[index]
                 narrowed = self._tensors.cast(values[index], self._dtype)
-                return narrowed if segments is None else segments.spread(narrowed)
+                return narrowed if segments is None else segments.expand(narrowed)
             if narrow and index not in self._narrowed:
                 self._narrowed[index] = self._tensors.cast(self._shared[index], self._dtype)
             return (self._narrowed if narrow else self._shared)[index]
@@ -120,7 +120,7 @@ class Interpreter:
         if self._dtype != self._wide:
             return library.sqrt(segments.reduce("sum", wide * wide))
         unit = _unit(tensors, self._device, segments.reduce("max", library.abs(wide)))
-        scaled = wide / segments.spread(unit)
+        scaled = wide / segments.expand(unit)
         return unit * library.sqrt(segments.reduce("sum", scaled * scaled))
 
     def _apply(self, node: Node, operands: Sequence[Tensor], shape: Shape) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from unistep.backends._tensors import ITEM_SIZE, Block, TensorInfo, block_shape
+from unistep.backends._interface.tensors import ITEM_SIZE, Block, TensorInfo, block_shape
 
 
 @functools.lru_cache(maxsize=4096)

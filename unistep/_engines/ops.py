@@ -16,7 +16,7 @@ from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Task
 from unistep._engines.units import Inputs, Single, Turn, Unit, units_of
 from unistep._tracing.program import GRADIENT_NORM, Program, Site
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensors import Tensor, Tensors
 
 _KEPT_COMPILATIONS = 8
 Draw: TypeAlias = tuple[int, tuple[int, ...]]  # A seed and a shape.
@@ -53,7 +53,7 @@ class Work:
             def update(*arguments: Any) -> Any:
                 return getattr(this, method)(option, *arguments)
 
-            self._functions[method, option] = self.tensors.compile(update) if self.is_compiled else update
+            self._functions[method, option] = self.tensors.compiler.compile(update) if self.is_compiled else update
         with self.tensors.evaluating(self.device):
             return self._functions[method, option](*arguments)
 
@@ -68,7 +68,7 @@ class Work:
             totals[site] = self.share(site, inputs, totals) if twin is None else totals[twin]
         if guard:
             limit = inputs.scalars[inputs.scalars.shape[0] - 1]
-            self.tensors.when(totals[GRADIENT_NORM] < limit, lambda: self.write(None, inputs, totals))
+            self.tensors.compiler.when(totals[GRADIENT_NORM] < limit, lambda: self.write(None, inputs, totals))
         else:
             self.write(None, inputs, totals)
         return totals.get(GRADIENT_NORM)
@@ -94,7 +94,7 @@ class Work:
 
     def write_if_finite(self, _: None, inputs: Inputs, totals: Mapping[Site, Tensor], gate: Tensor) -> None:
         if self.is_compiled:
-            self.tensors.when(gate < math.inf, lambda: self.write(None, inputs, totals))
+            self.tensors.compiler.when(gate < math.inf, lambda: self.write(None, inputs, totals))
         else:
             self.write(None, inputs, totals, gate < math.inf)
 

@@ -19,7 +19,7 @@ from unistep._engines.slots import Cohort
 from unistep._tracing.graph import ancestors
 from unistep._tracing.program import GRADIENT_NORM, Program
 from unistep._tracing.value import Level
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 LARGEST = {
     "float16": 65504.0,

@@ -21,7 +21,7 @@ from unistep._engines.rounding import Counters
 from unistep._engines.slots import Cohort, Slot, Task
 from unistep._engines.units import Inputs, Single, Turn
 from unistep._tracing.program import Site
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensors import Tensor, Tensors
 
 _KEPT_KINDS = 1024
 
@@ -110,11 +110,11 @@ class _Piece:
         self.draws = noise_nodes(program)
         self.operations = {site: program.nodes[node].operation for site, node in program.sites}
         self.shares: dict[Site, Callable[..., Tensor]] = {
-            site: tensors.compile_for_any(functools.partial(self._share, node), writes=False)
+            site: tensors.compiler.compile_for_any(functools.partial(self._share, node), writes=False)
             for site, node in program.sites
         }
-        self.write = tensors.compile_for_any(self._write, writes=True)
-        self.write_if_finite = tensors.compile_for_any(self._write_if_finite, writes=True)
+        self.write = tensors.compiler.compile_for_any(self._write, writes=True)
+        self.write_if_finite = tensors.compiler.compile_for_any(self._write_if_finite, writes=True)
 
     def needed(self, totals: Mapping[Site, Tensor]) -> dict[Site, Tensor]:
         """Without those that only other weights have, which come and go with them."""
@@ -136,7 +136,7 @@ class _Piece:
 
     def _write_if_finite(self, *arguments: Any) -> None:
         *rest, gate = arguments
-        self._tensors.when(gate < math.inf, lambda: self._write(*rest))
+        self._tensors.compiler.when(gate < math.inf, lambda: self._write(*rest))
 
     def _unit(self, variables: Sequence[Tensor], first_counter: Tensor | None = None) -> Single:
         task, (weight, *entries) = self._task, variables

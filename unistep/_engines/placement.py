@@ -13,8 +13,8 @@ from unistep._engines.slots import Slot, Task
 from unistep._tracing.program import HALF_TYPES
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, warn
 from unistep.backends._interface.backend import Backend
+from unistep.backends._interface.tensors import ITEM_SIZE, Tensor, TensorInfo, Tensors
 from unistep.backends._registry import require_tensor
-from unistep.backends._tensors import ITEM_SIZE, Tensor, TensorInfo, Tensors
 
 
 class EngineChoice(NamedTuple):
@@ -104,7 +104,9 @@ def choose_engines(
         if wanted == "fused":
             raise UnsupportedError(f"engine='fused' cannot update {task.slot.name!r}: {obstacle}. Use engine='auto'.")
         compiled = tensors.compiler and not task.slot.by_rows
-        choices.append(EngineChoice("ops", f"{obstacle}; compiled by {tensors.compiler}" if compiled else obstacle))
+        choices.append(
+            EngineChoice("ops", f"{obstacle}; compiled by {tensors.compiler.name}" if compiled else obstacle)
+        )
     for fault, affected in faults.items() if infos else ():
         warn(f"The slower ops engine will update {some(affected)}, because {fault}. engine='ops' chooses it quietly.")
     return choices

@@ -22,7 +22,7 @@ from unistep._engines.trial import Trial
 from unistep._engines.watch import GradientWatch, WeightWatch
 from unistep._tracing.program import GRADIENT_NORM
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
+from unistep.backends._interface.tensors import Array, Tensor, TensorInfo, Tensors
 
 _ORDINARY_NORM = 256
 

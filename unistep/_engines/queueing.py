@@ -11,7 +11,7 @@ from unistep._engines.device import DeviceRunner
 from unistep._engines.interpreter import reduce
 from unistep._engines.sites import Sites
 from unistep._tracing.program import GRADIENT_NORM, Site
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 class Gate(NamedTuple):

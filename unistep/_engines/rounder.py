@@ -13,8 +13,8 @@ from unistep._engines import bfloat16, rounding
 from unistep._engines.rounding import Counters
 from unistep._tracing.program import Program
 from unistep.backends import _registry
-from unistep.backends._packing import Segments
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensor_parts import Segments
+from unistep.backends._interface.tensors import Tensor, Tensors
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -66,7 +66,7 @@ class Rounder:
     def counters_of_pack(self, segments: Segments, offsets: Tensor, size: int) -> Tensor:
         """`offsets` has, for each weight, what to add to the counters of one flat weight that starts at 0."""
         flat = self.counters(Counters(0, (size,), (rounding.signed(rounding.SPACING),)))
-        return self.apply("add", flat, segments.spread(offsets))
+        return self.apply("add", flat, segments.expand(offsets))
 
     def apply(self, operation: str, a: Tensor, b: Any, /) -> Tensor:
         if operation == "shift":

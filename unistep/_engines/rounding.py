@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol
 from unistep._engines.slots import Task
 from unistep._tracing.program import Program
 from unistep.backends._interface.layout import Layout, inverse
-from unistep.backends._tensors import Block, block_shape
+from unistep.backends._interface.tensors import Block, block_shape
 
 SPACING = (
     0x9E3779B9  # Between the counters of neighbours. It is 2³² over the golden ratio, whose multiples spread best.

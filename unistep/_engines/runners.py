@@ -13,7 +13,7 @@ from unistep._engines.ops import Compilations, OpsRunner, Work
 from unistep._engines.piecewise import PiecewiseRunner
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Home, Task
-from unistep.backends._tensors import PART_TYPE, TensorInfo, Tensors
+from unistep.backends._interface.tensors import PART_TYPE, TensorInfo, Tensors
 
 Runner: TypeAlias = FusedRunner | DeviceRunner
 # The order in memory of the axes of a weight that a kernel updates. None for one of the ops engine.

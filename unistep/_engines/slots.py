@@ -10,7 +10,7 @@ from unistep._engines import bfloat16
 from unistep._tracing.host import host_function
 from unistep._tracing.program import Program
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
+from unistep.backends._interface.tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape
 
 
 @dataclasses.dataclass(eq=False)

@@ -15,7 +15,7 @@ from unistep._tracing.program import Entry, Program
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.lazy_array import LazyArray
 from unistep.backends._interface.layout import Layout, inverse
-from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors, block_shape
+from unistep.backends._interface.tensors import PART_TYPE, Array, Tensor, Tensors, block_shape
 
 _CACHE_LINE = 64
 _ASTRAY = "?"  # The device of state that is not where its home said.

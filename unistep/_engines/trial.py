@@ -16,7 +16,7 @@ from unistep._engines.slots import Cohort, Task
 from unistep._tracing.graph import Node
 from unistep._tracing.program import Program, Site
 from unistep._tracing.value import Level
-from unistep.backends._tensors import Array, TensorInfo, Tensors
+from unistep.backends._interface.tensors import Array, TensorInfo, Tensors
 
 _AFTER_ALL = sys.maxsize  # The first number of a trial's sites.
 

@@ -20,8 +20,8 @@ from unistep._engines.slots import Task
 from unistep._engines.state import as_reals
 from unistep._tracing.graph import Node
 from unistep._tracing.program import Program, Site
-from unistep.backends._packing import Packer
-from unistep.backends._tensors import PART_TYPE, Tensor, Tensors
+from unistep.backends._interface.tensor_parts import MultiTensorOps
+from unistep.backends._interface.tensors import PART_TYPE, Tensor, Tensors
 
 _MAY_BE_VIEWS = frozenset({"weight", "grad", "state", "reshape", "transpose", "broadcast"})
 
@@ -127,7 +127,7 @@ class Single(Unit):
             if rows is None:
                 tensors.put(target, task.block if name is None else (), value)
             else:
-                tensors.assign_rows(target, rows if name is None else self._in_state(rows), value)
+                tensors.sparse.assign_rows(target, rows if name is None else self._in_state(rows), value)
 
     def result(self, turn: Turn) -> Tensor:
         """What `write` would give the weight, as a new tensor."""
@@ -141,9 +141,11 @@ class Single(Unit):
         """The part that is updated of an entry of the state, or with no name of the weight."""
         tensors, weight, block = self.tensors, self.task.slot.weight, self.task.block
         if name is not None:
-            return self._state[name] if rows is None else tensors.take_rows(self._state[name], self._in_state(rows))
+            return (
+                self._state[name] if rows is None else tensors.sparse.take_rows(self._state[name], self._in_state(rows))
+            )
         if rows is not None:
-            return tensors.take_rows(weight, rows)
+            return tensors.sparse.take_rows(weight, rows)
         return tensors.read_block(weight, block) if block else weight
 
     def _in_state(self, rows: Tensor) -> Tensor:
@@ -166,7 +168,7 @@ class Single(Unit):
 class Pack(Unit):
     """Whole weights of one cohort, with an elementwise program. They are copied end to end, and back."""
 
-    def __init__(self, tensors: Tensors, packer: Packer, tasks: Mapping[int, Task], cohort: int) -> None:
+    def __init__(self, tensors: Tensors, packer: MultiTensorOps, tasks: Mapping[int, Task], cohort: int) -> None:
         super().__init__(tensors, next(iter(tasks.values())), cohort)
         self._packer, self._indices = packer, list(tasks)
         self._targets: dict[str | None, list[Tensor]] = {None: [task.slot.weight for task in tasks.values()]}
@@ -232,7 +234,7 @@ def units_of(tensors: Tensors, tasks: Sequence[Task], cohorts: Sequence[int]) ->
     ]
 
 
-def _runs(tensors: Tensors, packer: Packer, tasks: Sequence[Task], cohorts: Sequence[int]) -> list[list[int]]:
+def _runs(tensors: Tensors, packer: MultiTensorOps, tasks: Sequence[Task], cohorts: Sequence[int]) -> list[list[int]]:
     # Weights that share memory are updated one after the other, each from what the last has left.
     spans = {i: memory.Span.of(t.info, t.slot.address) for i, t in enumerate(tasks) if t.slot.address is not None}
     shared, runs, alike = memory.overlapping(spans), [], defaultdict(list)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 
 from unistep._engines.slots import Task
-from unistep.backends._tensors import Array, Tensor, TensorInfo, Tensors
+from unistep.backends._interface.tensors import Array, Tensor, TensorInfo, Tensors
 
 
 class WeightWatch:
@@ -18,9 +18,9 @@ class WeightWatch:
         self.weights = weights
         self.holds: Callable[[], bool]  # Whether they are still as and where they are now.
         self.fetch: Callable[[list[Tensor]], object] | None = None  # As `Scan.fetch`.
-        if (scan := tensors.scan(weights, infos)) and scan.addresses.tolist() == addresses:
-            scan.pin()
-            self.holds, self.fetch = functools.partial(scan, weights), scan.fetch
+        if (scan := tensors.validators.native(weights, infos)) and scan.addresses.tolist() == addresses:
+            scan.pin_addresses()
+            self.holds, self.fetch = functools.partial(scan, weights), None
         else:
             same = tensors.watch_weights(weights, infos)
             self.holds = lambda: same() and (not addressed or tensors.addresses(addressed) == addresses)
@@ -28,7 +28,7 @@ class WeightWatch:
 
 class GradientWatch:
     def __init__(self, tensors: Tensors, grads: Sequence[Tensor], infos: Sequence[TensorInfo]) -> None:
-        self._scan = tensors.scan(grads, infos)
+        self._scan = tensors.validators.native(grads, infos)
         self._same = self._scan or _watch_by_kind(tensors, grads, infos)
         self._passed: object = None
 

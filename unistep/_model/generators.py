@@ -13,7 +13,7 @@ import numpy as np
 from unistep._steps.objective import Objective
 from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.backend import RandomSource
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 RandomState: TypeAlias = dict[str, Any]
 

@@ -17,8 +17,8 @@ from unistep._model.scoring import Scored
 from unistep._scores import as_array, unmasked
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._interface.backend import Backend
+from unistep.backends._interface.tensors import Tensors
 from unistep.backends._keras import mask_of, with_mask
-from unistep.backends._tensors import Tensors
 from unistep.metrics import Metric, _BuiltIn
 
 RESERVED = ("epoch", "loss", "lr", "nonfinite", "seconds")

@@ -31,7 +31,7 @@ from unistep._utils.trees import map_leaves
 from unistep.backends import _registry
 from unistep.backends._capabilities.loss_ops import Reading
 from unistep.backends._interface.backend import Backend
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _FORWARD_NAMES = ("construct", "forward", "call")
 _FOR_EVALUATION = ("batch_weight", "loss_reduction", "has_aux", "comm")

@@ -22,7 +22,7 @@ from unistep._steps import saving
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._utils import checks
 from unistep._utils.errors import CheckpointError
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 _KEY = "unistep.Model"
 _VERSION = 1

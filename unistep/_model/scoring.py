@@ -11,8 +11,8 @@ import numpy as np
 from unistep._model.network import Batch, Network
 from unistep._scores import on_host
 from unistep._steps import pretrained
+from unistep.backends._interface.tensors import Array
 from unistep.backends._keras import mask_of
-from unistep.backends._tensors import Array
 
 _BATCHES_TO_BE_SURE = 2  # A loss with further terms can match by chance.
 _TOLERANCE = 3e-6

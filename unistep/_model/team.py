@@ -19,7 +19,7 @@ from unistep._steps.parallel.ranks import Ranks
 from unistep._utils.errors import CommunicationError, InvalidValueError, OtherRankError
 from unistep._utils.signals import DeferAcrossRanks, Terminated, is_terminating
 from unistep.backends._interface.backend import Backend, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _A_SIGNAL = "a signal's handler"
 

@@ -12,7 +12,7 @@ from unistep._recording import tolerances
 from unistep._recording.log import StepRecord
 from unistep._recording.pairing import WeightPair
 from unistep._recording.sketch import BLOCK, Sketcher, TensorSummary, estimated_norm, ratio
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 
 def moments(summary: TensorSummary, size: int) -> tuple[float, float]:

@@ -26,7 +26,7 @@ from unistep._checkpoint.codec import depth_of
 from unistep._checkpoint.file import is_checkpoint
 from unistep._recording.sketch import LENGTH, TensorSummary
 from unistep._utils.errors import FileError, InvalidValueError, MissingFileError
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 VERSION = 1
 LONGEST_HEADER, LONGEST_LINE, DEEPEST_LINE = 65_536, 250_000_000, 32

@@ -13,7 +13,7 @@ from unistep._recording.log import InputRecord, WeightRecord, is_square
 from unistep._recording.sketch import Sketcher, TensorSummary, magnitude_classes, norms_by_class, summarise
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
-from unistep.backends._tensors import ITEM_SIZE, Array, Tensor, Tensors
+from unistep.backends._interface.tensors import ITEM_SIZE, Array, Tensor, Tensors
 
 # BatchNorm's averages are weights in some frameworks only, and Keras estimates the variance in another way.
 _STATISTICS = (["running_mean"], ["running_var"])

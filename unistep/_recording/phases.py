@@ -11,7 +11,7 @@ from unistep._recording.log import InputRecord, StepRecord
 from unistep._recording.pairing import PairedWeights, WeightPair
 from unistep._recording.sketch import TensorSummary, distance, estimated_norm, ratio
 from unistep._utils.errors import some
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 Phase = Literal["data", "start weights", "forward", "backward", "update", "length"]
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 LENGTH = 32
 _SIDE = 256

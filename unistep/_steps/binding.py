@@ -10,7 +10,7 @@ from unistep._steps.ema import MovingAverage
 from unistep._steps.objective import Objective
 from unistep._steps.window import Window
 from unistep.backends._interface.backend import Backend, WeightInfo
-from unistep.backends._tensors import ITEM_SIZE, Tensor
+from unistep.backends._interface.tensors import ITEM_SIZE, Tensor
 from unistep.optimizers import _model_edits
 from unistep.optimizers._base import Optimizer
 

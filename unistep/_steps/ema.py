@@ -10,7 +10,7 @@ from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep._utils import checks
 from unistep.backends._interface.backend import Backend, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._averaging import swapped
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._buffer_averages import BufferAverages

@@ -10,7 +10,7 @@ import numpy as np
 
 from unistep._tracing.program import arithmetic_type
 from unistep._utils.trees import is_container, leaves, map_leaves
-from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Array, Tensor, Tensors
+from unistep.backends._interface.tensors import ITEM_SIZE, PART_TYPE, Array, Tensor, Tensors
 
 _COMPLEX = {part: whole for whole, part in PART_TYPE.items()}
 

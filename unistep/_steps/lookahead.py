@@ -13,7 +13,7 @@ from unistep._steps.losses import Losses
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError, warn
 from unistep.backends._interface.backend import Backend, BufferSnapshot
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._unsettled import Unsettled, UpdateReport
 
 # By device and type: tensors, each with its earlier value, and their sizes.
@@ -36,7 +36,7 @@ class Lookahead:
     def __init__(self, backend: Backend, loss_scale: LossScale) -> None:
         self._backend = backend
         # A dynamic scale depends on the last skip. And a plain read after the passes would wait for them too.
-        self.settles_first = loss_scale.is_dynamic or not backend.tensors.reads_out_of_turn
+        self.settles_first = loss_scale.is_dynamic or not backend.tensors.reads_out_of_order
         self.owed: Owed | None = None
         self._waits = 0
 

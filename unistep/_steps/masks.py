@@ -6,8 +6,8 @@ import sys
 from typing import Any, NamedTuple
 
 from unistep._utils import trees
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras import mask_of, with_mask
-from unistep.backends._tensors import Tensor
 
 
 class _Masked(NamedTuple):

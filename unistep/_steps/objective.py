@@ -30,7 +30,7 @@ from unistep.backends._interface.backend import (
     Problem,
     WeightInfo,
 )
-from unistep.backends._tensors import ITEM_SIZE, Tensor
+from unistep.backends._interface.tensors import ITEM_SIZE, Tensor
 
 _NO_CAST: AbstractContextManager[Caster] = contextlib.nullcontext(lambda forward: forward)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 class Observer:

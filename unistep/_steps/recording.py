@@ -22,7 +22,7 @@ from unistep._utils.errors import UnsupportedError, warn
 from unistep._utils.trees import map_leaves
 from unistep._version import __version__
 from unistep.backends._interface.backend import Gradients, WeightInfo
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep

@@ -8,7 +8,7 @@ from unistep._checkpoint import tensor_io
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Source
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._shadows import Shadows, widened
 
 

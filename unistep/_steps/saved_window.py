@@ -19,7 +19,7 @@ from unistep._tracing.program import HALF_TYPES
 from unistep._utils import checks
 from unistep._utils.errors import CheckpointError
 from unistep.backends._interface.backend import BufferSnapshot
-from unistep.backends._tensors import TensorInfo
+from unistep.backends._interface.tensors import TensorInfo
 from unistep.optimizers._shadows import widened
 
 _SUMS, _ROWS, _VALUES, _STATISTICS = (f"window/{part}" for part in ("sums", "rows", "values", "statistics"))

@@ -24,7 +24,7 @@ from unistep._utils.errors import CheckpointError, warn
 from unistep._utils.lazy_array import LazyArray
 from unistep._utils.signals import DeferSignals
 from unistep.backends._folding import unfolded
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.optimizers import _model_edits, _state_dict
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._buffer_averages import BufferAverages

@@ -10,7 +10,7 @@ from unistep._engines.placement import describe_gradient
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep.backends._interface.backend import Backend, Gradients, WeightInfo
-from unistep.backends._tensors import Tensor, TensorInfo
+from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._heirs import overlaid
 from unistep.optimizers._shadows import Shadows, widened

@@ -33,8 +33,8 @@ from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
 from unistep._utils.files import as_path
 from unistep._utils.signals import DeferSignals, is_in_a_handler
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import unsupported
-from unistep.backends._tensors import Tensor
 from unistep.clipping import Clip, ClipByGlobalNorm
 from unistep.optimizers._base import Optimizer, check_clip
 
@@ -306,7 +306,7 @@ class TrainOneStep:
         tensors = self._objective.backend.tensors
         if self._lookahead:
             return tensors.read_later(loss)
-        if tensors.passes_run_behind and not self._weigher.is_needed and type(self._ranks) is Ranks:
+        if tensors.dispatches_asynchronously and not self._weigher.is_needed and type(self._ranks) is Ranks:
             return functools.partial(tensors.item, loss)  # The update reads it between its checks and its write.
         return tensors.item(loss)
 

@@ -11,7 +11,7 @@ import numpy as np
 from unistep._steps.lookahead import Owed
 from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._unsettled import UpdateReport
 

@@ -36,7 +36,7 @@ from unistep.backends._capabilities.loss_ops import (
     LossTerm,
 )
 from unistep.backends._interface.backend import Backend
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensors import Tensor, Tensors
 
 _IGNORED_LABEL = -100
 _MOST_SHAPES = 1024

@@ -8,7 +8,7 @@ import numpy as np
 
 from unistep import _networks
 from unistep.backends import _registry
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 
 def named_weights(net: Any) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from unistep._steps.sums import GradientSums
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Backend, BufferSnapshot, Gradients, LazyMapping, WeightInfo
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 class MicroBatch(NamedTuple):

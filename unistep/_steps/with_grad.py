@@ -11,7 +11,7 @@ from unistep._steps.with_loss import WithLoss
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 class WithGrad:

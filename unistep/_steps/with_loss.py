@@ -15,7 +15,7 @@ from unistep._steps.inputs import as_tensors, may_hold_arrays
 from unistep._utils.errors import InvalidTypeError, type_name
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 # False while a step runs a micro-batch whose window has counted the weights' regularizers already.
 WEIGHT_PENALTIES: ContextVar[bool] = ContextVar("weight_penalties", default=True)

@@ -7,6 +7,6 @@ them. Nothing else in unistep imports a framework.
 
 from unistep.backends._interface.backend import Backend, Problem, RandomSource, WeightInfo
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import TensorInfo, Tensors
+from unistep.backends._interface.tensors import TensorInfo, Tensors
 
 __all__ = ["Backend", "Layout", "Problem", "RandomSource", "TensorInfo", "Tensors", "WeightInfo"]

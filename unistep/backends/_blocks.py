@@ -24,8 +24,8 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Tensor
 
 
 class SpreadLayer:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from unistep.backends._tensors import Array, Block, Tensor, Tensors
+    from unistep.backends._interface.tensors import Array, Block, Tensor, Tensors
 
 
 class Bucket(abc.ABC):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, MissingFrameworkError, type_name
 from unistep.backends._interface.backend import Backend
-from unistep.backends._tensors import Tensors
+from unistep.backends._interface.tensors import Tensors
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Backend, Caster, Module, RandomSource
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 class _Library(NamedTuple):

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._capabilities.transport import Transport
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Block, Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Block, Tensor
 
 
 class Processes(NamedTuple):

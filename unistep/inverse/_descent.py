@@ -9,7 +9,7 @@ import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, NonFiniteError, type_name
 from unistep.backends import _registry
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.inverse._limits import Limits
 from unistep.inverse._objective import Point
 from unistep.inverse._run import Run

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep._utils.errors import MissingFrameworkError, some
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.inverse._limits import Limits
 from unistep.inverse._objective import Point, dot
 from unistep.inverse._rounding import LOSS_ULPS, Surroundings, largest

@@ -13,7 +13,7 @@ from unistep._networks import free_name
 from unistep._steps.inputs import arrays_in, batch_size
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._tensors import Tensors
+from unistep.backends._interface.tensors import Tensors
 from unistep.inverse._team import Team
 from unistep.inverse._terms import TOTAL, LossTerm
 

@@ -14,7 +14,7 @@ import numpy as np
 from unistep._batch_weight import BatchWeight
 from unistep._steps import weighing
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, NonFiniteError, some, type_name, warn
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.inverse._ledger import Ledger
 from unistep.inverse._passes import Pass, Replica
 from unistep.inverse._space import Space

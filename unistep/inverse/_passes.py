@@ -16,7 +16,7 @@ from unistep._steps.weighing import Weigher
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
 from unistep._utils.trees import map_leaves
 from unistep.backends._interface.backend import Gradients, Problem
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.inverse._terms import LossTerm
 from unistep.inverse._unknowns import Unknowns
 

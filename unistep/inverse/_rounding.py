@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.inverse._objective import Point, dot
 from unistep.inverse._space import Space
 

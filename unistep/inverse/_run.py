@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.inverse._objective import Objective, Point
 from unistep.inverse._progress import Progress
 from unistep.inverse._result import Iterate, Result

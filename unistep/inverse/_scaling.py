@@ -13,7 +13,7 @@ import math
 
 import numpy as np
 
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.inverse._objective import Point
 from unistep.inverse._rounding import LOSS_ULPS
 from unistep.inverse._run import Run

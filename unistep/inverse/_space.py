@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, NonFiniteError, type_name
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.inverse._unknowns import Leaf, Unknowns
 
 _BOUNDS_FORM = "bounds must be (lower, upper), each None, a number, an array of x0's shape or a nest like x0"

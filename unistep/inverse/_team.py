@@ -11,7 +11,7 @@ from unistep._distributed.communicator import Communicator, check_communicator
 from unistep._distributed.process_group import digest, format_ranks
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.signals import SIGINT, in_place_of_default
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 _LABEL = "minimize()"
 _Value = TypeVar("_Value")

@@ -17,7 +17,7 @@ from unistep.backends._capabilities import attributes
 from unistep.backends._capabilities.copies import copies_for
 from unistep.backends._constraints import has_constraint
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
-from unistep.backends._tensors import PART_TYPE, Array, Tensor
+from unistep.backends._interface.tensors import PART_TYPE, Array, Tensor
 
 _TYPES = ("float32", "float64", "complex64", "complex128")
 _CONSTRAINED = "{} carries a constraint, which minimize cannot apply. Use bounds instead."

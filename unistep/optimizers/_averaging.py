@@ -20,7 +20,7 @@ from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep._utils.signals import DeferSignals
 from unistep.backends._folding import unfolded
 from unistep.backends._interface.backend import Backend, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers import _model_edits
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._buffer_averages import BufferAverages

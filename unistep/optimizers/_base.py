@@ -22,7 +22,7 @@ from unistep._utils.errors import InvalidTypeError, InvalidValueError, TracingEr
 from unistep._utils.signals import DeferSignals
 from unistep.backends._capabilities import attributes
 from unistep.backends._interface.backend import Backend, Gradients, WeightInfo
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers import _description, _model_edits, _pairs, _state_dict
 from unistep.optimizers._description import Description
 from unistep.optimizers._groups import Group

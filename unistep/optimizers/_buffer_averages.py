@@ -13,8 +13,8 @@ from unistep._tracing.program import HALF_TYPES
 from unistep._tracing.state import State
 from unistep._tracing.value import Value
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Array, Tensor
 from unistep.maths import where
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._shadows import Shadows

@@ -9,7 +9,7 @@ import numpy as np
 
 from unistep._engines.slots import Task
 from unistep._utils.errors import NonFiniteError, NonFiniteWarning, warn
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensors import Tensor, Tensors
 
 
 class Guard:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from unistep.backends._interface.backend import WeightInfo
-from unistep.backends._tensors import ITEM_SIZE, Array, Block, Tensor, Tensors
+from unistep.backends._interface.tensors import ITEM_SIZE, Array, Block, Tensor, Tensors
 
 
 def overlap(first: tuple[int, ...], second: tuple[int, ...]) -> Block:

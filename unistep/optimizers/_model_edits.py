@@ -13,7 +13,7 @@ from unistep._engines.slots import NOWHERE, Clock, Home, Slot, Task
 from unistep._engines.state import settle_state
 from unistep._utils.lazy_array import fetched
 from unistep.backends._interface.backend import Backend, WeightInfo
-from unistep.backends._tensors import ITEM_SIZE, Array, Tensor, Tensors
+from unistep.backends._interface.tensors import ITEM_SIZE, Array, Tensor, Tensors
 from unistep.optimizers._heirs import overlaid
 from unistep.optimizers._roster import Member
 from unistep.optimizers._scattering import Scattering

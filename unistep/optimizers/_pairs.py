@@ -11,7 +11,7 @@ import numpy as np
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._roster import Member
 
 _USAGE = "apply_gradients takes (gradient, weight) pairs, as from zip(grads, weights)"

@@ -21,7 +21,7 @@ from unistep._unbound import UnboundWeights
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
 from unistep.backends._capabilities import attributes
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers import _captured, _groups, _model_edits, _saved
 from unistep.optimizers._dividing import Dividing
 from unistep.optimizers._pairs import Selection

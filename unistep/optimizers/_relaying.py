@@ -12,7 +12,7 @@ from unistep._tracing.program import Program
 from unistep._utils.lazy_array import LazyArray, fetched
 from unistep.backends import _libraries, _registry
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.optimizers._roster import Member, Roster
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from unistep._utils.errors import InvalidTypeError
 from unistep.backends import _registry
 from unistep.backends._aliases import merged
 from unistep.backends._interface.backend import Backend, WeightInfo
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._heirs import find_heirs
 
 NO_POSITION = -1

@@ -19,7 +19,7 @@ from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepEr
 from unistep._utils.lazy_array import LazyArray, fetched
 from unistep.backends import _registry
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import Array, Tensors
+from unistep.backends._interface.tensors import Array, Tensors
 from unistep.optimizers import _relaying
 from unistep.optimizers._roster import NO_POSITION, Member, Roster
 from unistep.optimizers._sharding import Sharding

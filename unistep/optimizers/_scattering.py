@@ -12,7 +12,7 @@ from unistep._engines.sharded.scattered import ScatteredPlan, own_part
 from unistep._engines.slots import NOWHERE, Shares, Slot, Task
 from unistep._tracing.spanning import spanning
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensors import Tensor, Tensors
 from unistep.backends._wrapping import only_group
 from unistep.optimizers._roster import Roster
 from unistep.optimizers._sharding import RankPlan, Sharding

@@ -11,7 +11,7 @@ import numpy as np
 from unistep._engines.queueing import Gate
 from unistep._tracing.program import HALF_TYPES
 from unistep.backends._interface.backend import Backend, WeightInfo
-from unistep.backends._tensors import Tensor, TensorInfo
+from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._heirs import find_heirs, overlaid
 

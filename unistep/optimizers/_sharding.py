@@ -16,7 +16,7 @@ from unistep._engines.slots import NOWHERE, Shares, Slot, Task
 from unistep._tracing.spanning import spanning
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.lazy_array import LazyArray
-from unistep.backends._tensors import Array, Tensor, Tensors
+from unistep.backends._interface.tensors import Array, Tensor, Tensors
 
 RankPlan: TypeAlias = ShardedPlan | ScatteredPlan
 _COLLECTING = "a read of the sharded state"

@@ -32,7 +32,7 @@ from unistep.backends._capabilities.native import (
 )
 from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.optimizers import Group, Optimizer, _globs
 from unistep.optimizers._groups import is_bias_or_norm
 from unistep.optimizers._saved import Saved

@@ -8,7 +8,7 @@ from typing import Any
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 CAPABILITIES = (
     "autodiff",

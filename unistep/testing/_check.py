@@ -15,7 +15,7 @@ from unistep._steps.train_one_step import TrainOneStep
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
 from unistep.backends import _entry_points, _installed, _registry
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.optimizers import Optimizer
 from unistep.testing import _formulas
 from unistep.testing._adapter import CAPABILITIES, Adapter

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 # Gives the next weight from (weight, gradient, state, count from 1). The state starts empty.
 Rule: TypeAlias = Callable[[Array, Array, dict[str, Any], int], Any]

@@ -14,7 +14,7 @@ from unistep._steps.with_grad import WithGrad
 from unistep._utils.errors import NonFiniteWarning
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.clipping import AdaptiveClip
 from unistep.optimizers import SGD
 from unistep.testing import _formulas

@@ -17,7 +17,7 @@ from unistep._steps.train_one_step import TrainOneStep
 from unistep._steps.with_grad import WithGrad
 from unistep._utils.errors import UnistepWarning
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, Adagrad, AdamW
 from unistep.testing import _formulas

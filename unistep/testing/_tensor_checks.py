@@ -14,7 +14,7 @@ from unistep import maths
 from unistep._steps.weights import to_numpy
 from unistep.backends import _registry
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.maths import State, Value
 from unistep.optimizers import SGD, Optimizer
 from unistep.testing._check import Subject, check, equal, numbers, refusal, require, same

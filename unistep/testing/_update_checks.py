@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue
 from unistep.optimizers import SGD, Adafactor, AdamW, Momentum, Muon, Optimizer
 from unistep.testing import _formulas

@@ -18,7 +18,7 @@ from unistep._utils import checks
 from unistep._utils.errors import CheckpointError, some
 from unistep.backends import _registry
 from unistep.backends._capabilities.layers import COUNTER
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 
 class Converted(NamedTuple):

@@ -14,7 +14,7 @@ from unistep._checkpoint.structure import FeatureOrder, Layer, ModelSpec
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError
 from unistep.backends._capabilities.layers import COUNTER
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 NORMALISATION = "normalisation"
 PER_FEATURE = (NORMALISATION, "PReLU")  # Their inputs are their outputs.

@@ -14,7 +14,7 @@ from unistep._checkpoint.convert.feature_maps import Ambiguous, FeatureMap
 from unistep._checkpoint.structure import Layer, ModelSpec
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._capabilities.layers import COUNTER
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 
 @dataclasses.dataclass

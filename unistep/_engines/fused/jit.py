@@ -24,7 +24,7 @@ def kernel(program: Program, grad_type: str) -> tuple[Function, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _compile(source: str, count: int) -> tuple[Function, ...]:
-    addresses, owner = _llvm.compiled(source, [f"pass{number}" for number in range(count)])
+    addresses, owner = _llvm.compile_functions(source, [f"pass{number}" for number in range(count)])
     return tuple(Function(address, owner) for address in addresses)
 
 

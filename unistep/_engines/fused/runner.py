@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from unistep._engines.fused import jit, threads
+from unistep._engines.fused import jit
 from unistep._engines.fused.codegen import Job
-from unistep._engines.fused.driver import Driver
 from unistep._engines.fused.passes import reducing_passes, reduction_rows
 from unistep._engines.fused.tables import lay_out
 from unistep._engines.slots import Cohort, Task
+from unistep._llvm import thread_pool as threads
+from unistep._llvm.driver import Driver
 from unistep._tracing.program import GRADIENT_NORM, Site
-from unistep.backends._tensors import Array, Tensors
+from unistep.backends._interface.tensors import Array, Tensors
 
 # Reductions are taken over chunks of a fixed size and combined in order, so threads cannot change a result.
 CHUNK = 1 << 13
@@ -81,7 +82,7 @@ class FusedRunner:
         }.items():
             self._job[field] = value
         self._writing_job = (ctypes.c_int64 * len(Job))(*self._job)
-        least = threads.ELEMENTS_PER_THREAD if tensors.thread_launcher() else threads.ELEMENTS_PER_POOL_THREAD
+        least = 1 << 14 if tensors.kernels.thread_launcher() else 1 << 16
         self._most_threads = max(1, self._elements // least)
         self._driver = Driver()
         self._write = self._functions[-1].address, ctypes.addressof(self._writing_job)
@@ -90,14 +91,16 @@ class FusedRunner:
         self.whole: Callable[[bool, float], float] | None = None
         if len(rows) == 1 and GRADIENT_NORM in self._sites and not self._passes[0][2]:
             norm = self._functions[0].address, ctypes.addressof(self._job)
-            self._driver.prepare_whole(norm, self._write, self._by_chunk[0], self._totals)
-            self.whole = self._driver.whole
+            self._driver.prepare_update(norm, self._write, self._by_chunk[0], self._totals)
+            self.whole = self._driver.update
         self._use_threads(1)
 
     def _use_threads(self, count: int) -> None:
         self._threads: tuple[int, int] | None = None  # How many the tables were made for, and in which process.
         self._make_batches(count)
-        self._driver.use_threads(self._tensors.thread_launcher() or threads.launcher(count) if count > 1 else 0, count)
+        self._driver.use_threads(
+            self._tensors.kernels.thread_launcher() or threads.launcher(count) if count > 1 else 0, count
+        )
         self._threads = count, os.getpid()
 
     def _make_batches(self, thread_count: int) -> None:
@@ -120,7 +123,7 @@ class FusedRunner:
             self._scalars[place] = cohort.inputs
         self._next_pass = 0
         if self._most_threads > 1:
-            thread_count = min(self._most_threads, self._tensors.thread_count())
+            thread_count = min(self._most_threads, self._tensors.kernels.thread_count())
             if (thread_count, os.getpid()) != self._threads:
                 self._use_threads(thread_count)
 

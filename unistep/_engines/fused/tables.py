@@ -12,7 +12,7 @@ from unistep._engines import memory
 from unistep._engines.rounding import Counters
 from unistep._engines.slots import Task
 from unistep._tracing.program import Program
-from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Array
+from unistep.backends._interface.tensors import ITEM_SIZE, PART_TYPE, Array
 
 Stream: TypeAlias = tuple[str, object]  # The operation and the attribute of the node that reads it.
 

@@ -18,7 +18,7 @@ from unistep._engines.slots import Clock, Cohort, Slot, Task
 from unistep._engines.state import settle_state
 from unistep._tracing.program import HALF_TYPES, MASTER, Program, Site
 from unistep._utils.errors import UnistepError, UnsupportedError
-from unistep.backends._tensors import PART_TYPE, Array, Tensor, Tensors
+from unistep.backends._interface.tensors import PART_TYPE, Array, Tensor, Tensors
 
 # For half types, one unit in the last place. The others leave room for two libraries' exp, log, tanh and pow.
 _TOLERANCE = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-11}

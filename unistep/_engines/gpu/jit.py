@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from unistep._engines.gpu.codegen import Source
-from unistep.backends._kernels import Accelerator
+from unistep.backends._interface.tensor_parts import Accelerator
 
 LOWEST_CAPABILITY = 80  # The oldest that Triton supports.
 # Called with a kernel's arguments and `stream=`, while its device is selected.

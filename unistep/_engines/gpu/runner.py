@@ -16,8 +16,8 @@ from unistep._engines.fused.tables import lay_out
 from unistep._engines.gpu import codegen, jit
 from unistep._engines.slots import Cohort, Task
 from unistep._tracing.program import Site
-from unistep.backends._kernels import Accelerator
-from unistep.backends._tensors import Array, Tensor, Tensors
+from unistep.backends._interface.tensor_parts import Accelerator
+from unistep.backends._interface.tensors import Array, Tensor, Tensors
 
 _WORD = 8  # The bytes of an address, and of a scalar.
 
@@ -70,7 +70,7 @@ class GpuRunner(DeviceRunner):
         numbers = [number for cohort in self._cohorts for number in cohort.inputs]
         self._stream = accelerator.stream()
         if self._stream not in self._streams:
-            accelerator.lend_to_stream(self._memory.held)
+            accelerator.record_stream(self._memory.held)
             self._streams.add(self._stream)
         accelerator.send(addresses[: self._grad_count].tobytes() + self._pack(*numbers), self._inputs)
         for group in self._groups:

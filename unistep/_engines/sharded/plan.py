@@ -13,7 +13,7 @@ from unistep._engines.sites import Sites, combine
 from unistep._engines.slots import Settings, Task
 from unistep._engines.state import settle_clock
 from unistep._tracing.program import GRADIENT_NORM, Program, Site
-from unistep.backends._tensors import Tensor, TensorInfo, Tensors
+from unistep.backends._interface.tensors import Tensor, TensorInfo, Tensors
 
 _UPDATING = "an update across ranks"
 

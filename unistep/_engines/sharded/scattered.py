@@ -13,7 +13,7 @@ from unistep._engines.slots import Settings, Slot, Task
 from unistep._tracing.graph import REDUCTIONS
 from unistep._tracing.spanning import spanning
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._tensors import Tensor, TensorInfo, Tensors
+from unistep.backends._interface.tensors import Tensor, TensorInfo, Tensors
 
 # What the engines note in a slot.
 _WRITTEN = ("clock", "state", "own_shaped", "home", "by_rows")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unistep._engines import memory
 from unistep._engines.slots import Shares, Slot, Task
 from unistep._engines.state import stored_shape
-from unistep.backends._tensors import ITEM_SIZE, Block
+from unistep.backends._interface.tensors import ITEM_SIZE, Block
 
 # A weight is cut only if it would take a rank this far past its share: a cut can cost calls in every update.
 _SLACK = 1.03

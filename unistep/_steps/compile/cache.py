@@ -26,7 +26,7 @@ from unistep.backends._interface.compilers import (
     Shape,
     hides_tensors,
 )
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 MOST_TRACES = 8
 EXACT_SHAPES = 2  # A full batch and the last one. After these, a trace takes any size where sizes have varied.

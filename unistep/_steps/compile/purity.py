@@ -30,7 +30,7 @@ from unistep._steps.compile.frozen import SCALARS, FrozenValues
 from unistep._steps.with_loss import WithLoss
 from unistep._utils.errors import type_name
 from unistep.backends._interface.compilers import GraphCompiler
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _MISSING = object()
 _OF_WITH_LOSS = ("_backbone", "_given_loss", "forward")  # The attributes that a `WithLoss` reads in a forward pass.

@@ -21,7 +21,7 @@ from unistep._steps.weighing import Weigher
 from unistep._utils import trees
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.trees import map_leaves
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensors import Tensor, Tensors
 from unistep.backends._wrapping import Wrapping
 
 

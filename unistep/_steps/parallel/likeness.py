@@ -16,7 +16,7 @@ from unistep._configurable import Edits
 from unistep._distributed.buckets import Broadcast, stays_on_device
 from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._tensors import PART_TYPE, Tensor, TensorInfo
+from unistep.backends._interface.tensors import PART_TYPE, Tensor, TensorInfo
 from unistep.optimizers import _changes
 from unistep.optimizers._recipes import rate_at
 

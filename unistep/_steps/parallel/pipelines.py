@@ -27,7 +27,7 @@ from unistep._steps.parallel.roll_call import TRAINING, Answer, Roll
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._interface.backend import Backend, Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers import _groups
 from unistep.optimizers._roster import NO_POSITION
 

@@ -17,7 +17,7 @@ from unistep._distributed.process_group import Single
 from unistep._steps.objective import Differentiated
 from unistep._steps.window import MicroBatch
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep

@@ -27,7 +27,7 @@ from unistep._steps.window import MicroBatch
 from unistep._utils.errors import CommunicationError, UnsupportedError
 from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.backend import EMPTY_SNAPSHOT, Backend, Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep

@@ -20,7 +20,7 @@ from unistep._steps.parallel.wrapped import UNKNOWN, Wrapped
 from unistep._steps.window import MicroBatch
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import BufferSnapshot, Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep

@@ -6,12 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from unistep.backends._interface.backend import Backend, Capability
-from unistep.backends._tensors import Tensor
-
-NOT_A_LEAF = (
-    "is not a leaf of its graph, and autograd would not know of the update. Pass the weight that it was computed from, "
-    "or a detached copy. To differentiate through an update, write it with the framework's operations"
-)
+from unistep.backends._interface.tensors import Tensor
 
 
 class Regularizer(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Capability, Gradients
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 # From the gradients of some outputs, the gradients of the inputs. None stands for one that is unused.
 Pullback = Callable[[Gradients], Gradients]

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from unistep.backends._interface.backend import Capability
-from unistep.backends._tensors import Array, Block, Tensor, Tensors
+from unistep.backends._interface.tensors import Array, Block, Tensor, Tensors
 
 
 class Bucket(abc.ABC):

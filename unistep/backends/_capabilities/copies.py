@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._interface.backend import Backend, Capability, Module
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 
 class Copier:

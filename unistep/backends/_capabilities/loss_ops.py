@@ -24,8 +24,8 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
 from unistep.backends._interface.backend import Capability
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import op_roles as roles
-from unistep.backends._tensors import Tensor
 
 # The kinds of term.
 MEAN, SUM = roles.MEAN, roles.SUM

@@ -11,7 +11,7 @@ import numpy as np
 
 from unistep._utils.errors import UnsupportedError, some, type_name
 from unistep.backends._interface.backend import Capability
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 FLOAT32_FLOOR = 1e-30  # Below this, a running product in float32 is too close to underflow to be trusted.
 SCHEDULE_ADVICE = (

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from unistep.backends import _blocks
 from unistep.backends._interface.backend import Backend, Capability, Gradients, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 class StackOps(Protocol):

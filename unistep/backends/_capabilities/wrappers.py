@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from unistep.backends._interface.backend import Capability, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._wrapping import Wrapping
 
 

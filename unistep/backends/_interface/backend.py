@@ -19,7 +19,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.compilers import ForwardCompiler, GraphCompiler
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import Array, Tensor, Tensors
+from unistep.backends._interface.tensors import Array, Tensor, Tensors
 
 Module: TypeAlias = Any
 Gradients: TypeAlias = list[Tensor | None]

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from unistep._utils.trees import TreeDef
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 Shape: TypeAlias = tuple[int | None, ...]  # None stands for any size.
 Outcome: TypeAlias = tuple[Tensor, Any, list[Tensor | None]]  # The loss, aux and the gradients.

@@ -24,13 +24,13 @@ from unistep.backends._interface.backend import (
     WeightInfo,
     normalizes,
 )
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import autodiff, generators, settings, states, structure
 from unistep.backends._jax.compiling import JaxCompiler
 from unistep.backends._jax.internals import held, hold, is_frozen, nnx
 from unistep.backends._jax.layouts import layout_of
 from unistep.backends._jax.tensors import JaxTensors
 from unistep.backends._shared import unsupported
-from unistep.backends._tensors import Tensor
 
 
 class JaxBackend(Backend):

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Gradients, Problem
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax.internals import held, is_frozen, is_variable
 from unistep.backends._jax.lending import Parcel, lent, values_in
 from unistep.backends._jax.reach import reach_of
 from unistep.backends._jax.tensors import value_of
-from unistep.backends._tensors import Tensor
 
 
 def differentiate(problem: Problem) -> tuple[Tensor, Any, Gradients]:

@@ -19,6 +19,7 @@ from unistep.backends._interface.compilers import (
     names_behind,
     summary,
 )
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import structure
 from unistep.backends._jax.autodiff import refuse_narrowing
 from unistep.backends._jax.internals import held, is_frozen, is_variable, nnx
@@ -26,7 +27,6 @@ from unistep.backends._jax.lending import Parcel, lent
 from unistep.backends._jax.reach import reach_of
 from unistep.backends._jax.settings import MODE_FLAGS
 from unistep.backends._jax.tensors import is_array
-from unistep.backends._tensors import Tensor
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax")
 _ENTRIES = ("__call__", "__iter__", "attend", "initialize_carry")

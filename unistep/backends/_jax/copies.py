@@ -11,9 +11,9 @@ import jax
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._capabilities import copies
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import devices, structure
 from unistep.backends._jax.internals import held, hold, is_variable, nnx
-from unistep.backends._tensors import Tensor
 
 
 class Copier(copies.Copier):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax.autodiff import _noting_use
-from unistep.backends._tensors import Tensor
 
 
 def is_differentiated(tensor: Tensor) -> bool:

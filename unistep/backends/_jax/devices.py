@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.experimental.shard_alike import shard_alike
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 def name_of(device: Any) -> str:

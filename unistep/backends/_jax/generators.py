@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from unistep.backends._interface.backend import Module, RandomSource
+from unistep.backends._interface.tensors import Array
 from unistep.backends._jax import structure
 from unistep.backends._jax.internals import held, hold, nnx
-from unistep.backends._tensors import Array
 
 
 def sources(modules: Mapping[str, Module]) -> dict[str, RandomSource]:

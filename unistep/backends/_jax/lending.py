@@ -14,10 +14,10 @@ import jax
 from unistep._utils import trees
 from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._interface.compilers import hides_tensors
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import internals, ownership
 from unistep.backends._jax.internals import held, hold, is_variable
 from unistep.backends._jax.reach import Reach
-from unistep.backends._tensors import Tensor
 
 
 def _is_array(thing: object) -> bool:

@@ -10,9 +10,9 @@ import jax
 from jax.extend import core
 
 from unistep.backends._capabilities.loss_ops import MEAN, LossAnalyzer
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax.tensors import value_of
 from unistep.backends._shared import op_roles as roles
-from unistep.backends._tensors import Tensor
 
 _FEW_OPERATIONS = 4
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "checkpoint")

@@ -1,6 +1,6 @@
 """Lets an update reuse a variable's memory, although JAX's arrays are values that anyone may hold.
 
-An array is given up only if an update made it and nothing but its variable refers to it. Any other is left alone, and
+An array is donated only if an update made it and nothing but its variable refers to it. Any other is left alone, and
 the variable gets a copy. So a snapshot, a clone of the model and a second variable with the same array stay valid.
 """
 
@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 from unistep._utils.signals import DeferSignals
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax.internals import held, hold, is_row_major, nnx
-from unistep.backends._tensors import Tensor
 
 # An attribute of the arrays that updates make. Another array may be a second handle on memory, as after `device_put`.
 _OURS = "_unistep_made"
@@ -26,7 +26,7 @@ def _references(variables: Iterable[Any]) -> list[int]:
     return list(map(sys.getrefcount, map(held, variables)))
 
 
-_ALONE = _references([nnx.Variable(np.zeros(1))])[0]
+_UNSHARED = _references([nnx.Variable(np.zeros(1))])[0]
 
 
 def copied(array: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def give(variable: Any, array: Tensor) -> None:
 def replace(variables: Sequence[Any], function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function(arrays, *arguments)`, which consumes the arrays and gives `(new arrays, result)`."""
     for variable, count in zip(variables, _references(variables), strict=True):
-        if count != _ALONE or not is_ours(held(variable)):
+        if count != _UNSHARED or not is_ours(held(variable)):
             hold(variable, copied(held(variable)))
     with DeferSignals():  # In between, the variables have no values.
         arrays, result = function(list(map(held, variables)), *arguments)
@@ -59,33 +59,33 @@ def replace(variables: Sequence[Any], function: Callable[..., Any], *arguments: 
     return result
 
 
-class Batch:
+class VariableBatch:
     """While it lives, `make_exclusive` takes these variables in one call.
 
-    That is compiled for each list of shapes, and JAX keeps it for good. So any other list goes variable by variable.
+    That is compiled for each list of shapes, and JAX keeps the code forever. So any other list goes variable by variable.
     """
 
     def __init__(self, variables: Sequence[Any]) -> None:
         key = tuple(dict.fromkeys(map(id, variables)))
-        self._twin = _batches.get(key)  # Whichever is dropped first, the entry stays.
+        self._registered = _batches.get(key)  # Keeps an equal batch's entry alive for as long as this one.
         _batches.setdefault(key, self)
 
 
-_batches: weakref.WeakValueDictionary[tuple[int, ...], Batch] = weakref.WeakValueDictionary()
+_batches: weakref.WeakValueDictionary[tuple[int, ...], VariableBatch] = weakref.WeakValueDictionary()
 
 
 def make_exclusive(variables: Sequence[Any]) -> None:
     """Once their new arrays are ready, nothing else can see these variables' memory, and a kernel may write to it.
 
-    XLA hands donated memory on once all queued readers are done. It copies if NumPy or DLPack has a view of it.
+    XLA reuses donated memory only once all queued readers are done. It copies if NumPy or DLPack has a view of it.
     """
     with jax.enable_x64(True):
         for together in [variables] if tuple(map(id, variables)) in _batches else zip(variables):
-            replace(together, _handed_on)
+            replace(together, _donated)
 
 
 def overwrite(variables: Sequence[Any], values: Sequence[Tensor], *, at_once: bool = False) -> None:
-    """Give the variables these values where they lie, so that a plan which has their addresses stays good.
+    """Give the variables these values in place, so that a plan which has their addresses stays valid.
 
     `at_once` is quicker, and compiles for each list of shapes.
     """
@@ -98,4 +98,4 @@ def overwrite(variables: Sequence[Any], values: Sequence[Tensor], *, at_once: bo
 
 
 _overwritten = jax.jit(lambda _, values: (values, None), donate_argnums=0, keep_unused=True)
-_handed_on = jax.jit(lambda arrays: (arrays, None), donate_argnums=0)
+_donated = jax.jit(lambda arrays: (arrays, None), donate_argnums=0)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 
 def dense(weight: Array, bias: Array) -> Module:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from unistep.backends._interface.backend import ExtraState, Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import structure
 from unistep.backends._jax.internals import held, hold, is_variable, nnx
 from unistep.backends._jax.tensors import is_array
-from unistep.backends._tensors import Tensor
 
 
 def of_layers(module: Module, saved: Container[str]) -> dict[str, ExtraState]:

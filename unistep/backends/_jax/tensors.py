@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -15,11 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._bitwise import Bitwise
+from unistep.backends._interface.tensor_parts import (
+    Bitwise,
+    KernelSupport,
+    TensorSharding,
+    UpdateCompiler,
+    Validator,
+    Validators,
+)
+from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._jax import devices, internals, ownership
 from unistep.backends._jax.internals import held, hold, is_tracing, is_variable, nnx
-from unistep.backends._jax.updates import RECORDING, CompiledForAny, CompiledUpdate
-from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 
 _FUNCTIONS = "sqrt exp log tanh floor abs maximum minimum where reshape broadcast_to stack transpose"
 _HALF_TYPES = ("float16", "bfloat16")
@@ -32,7 +40,7 @@ def value_of(tensor: Tensor) -> Tensor:
     """A variable's array; anything else as it is."""
     if not issubclass(type(tensor), internals.VARIABLES):  # Not `is_variable`: this runs for every gradient.
         return tensor
-    recording = RECORDING.get()
+    recording = _RECORDING.get()
     return held(tensor) if recording is None else recording.get(tensor)
 
 
@@ -53,6 +61,151 @@ def _on_host(tensor: Tensor, copy: bool) -> Array:
     return (np.array if copy else np.asarray)(array, np.float32 if array.dtype == jnp.bfloat16 else None)
 
 
+class _JaxValidators(Validators):
+    def for_gradients(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
+        read = held if all(map(is_variable, tensors)) else value_of
+        kinds = _kinds(read, tensors)
+        return lambda others: kinds is not None and _kinds(read, others) == kinds
+
+
+class _JaxSharding(TensorSharding):
+    def is_spread(self, weight: Tensor) -> bool:
+        array = value_of(weight)
+        return not isinstance(array, np.ndarray | jax.core.Tracer) and array.sharding.num_devices > 1
+
+    def spread_like(self, weight: Tensor, value: Tensor | Array) -> Tensor:
+        array = value_of(value)  # From the host, each device gets only its part.
+        with jax.enable_x64(True):
+            return jax.device_put(array, devices.sharding_beside(value_of(weight), array.shape))
+
+    def lies_like(self, weight: Tensor, tensor: Tensor) -> bool:
+        whole, array = value_of(weight), value_of(tensor)
+        if array.shape[: whole.ndim] != whole.shape:
+            return bool(array.sharding.device_set == whole.sharding.device_set)
+        return bool(array.sharding.is_equivalent_to(whole.sharding, array.ndim))
+
+
+class _JaxKernels(KernelSupport):
+    def prepare_addresses(self, tensors: Sequence[Tensor]) -> object:
+        return ownership.VariableBatch([tensor for tensor in tensors if is_variable(tensor)])
+
+
+class _JaxXla(UpdateCompiler):
+    name = "XLA"
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _JittedUpdate(function)
+
+    def compile_for_any(self, function: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:
+        return _JittedForAny(function, writes)
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        recording = _RECORDING.get()
+        assert recording is not None
+        recording.when(condition, action)
+
+
+class _UpdateTrace:
+    """The variables' values, by `id`, while an update is traced. The variables themselves are not changed."""
+
+    def __init__(self, values: dict[int, Tensor]) -> None:
+        self._values = values
+        self._condition: Tensor | None = None
+        self.read: dict[int, Any] = {}
+        self.written: dict[int, Any] = {}
+
+    def get(self, variable: Any) -> Tensor:
+        self.read[id(variable)] = variable
+        if id(variable) not in self._values:
+            self._values[id(variable)] = jnp.zeros_like(held(variable))  # Only while finding the variables.
+        return self._values[id(variable)]
+
+    def set(self, variable: Any, value: Tensor) -> None:
+        before = self.get(variable)
+        self.written[id(variable)], value = variable, devices.cut_like(before, value)
+        self._values[id(variable)] = value if self._condition is None else jnp.where(self._condition, value, before)
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        """Uses `where`, which XLA fuses into the update. `lax.cond` would make a GPU wait for the host."""
+        outer = self._condition
+        self._condition = condition if outer is None else outer & condition
+        try:
+            action()
+        finally:
+            self._condition = outer
+
+
+_RECORDING: ContextVar[_UpdateTrace | None] = ContextVar("recording", default=None)
+
+
+def _recorded(function: Callable[..., Any], recording: _UpdateTrace, arguments: Any) -> Any:
+    token = _RECORDING.set(recording)
+    try:
+        return function(*arguments)
+    finally:
+        _RECORDING.reset(token)
+
+
+def _values(arguments: Any) -> Any:
+    # Variables are treated as leaves, because flattening one runs Python code.
+    leaves, structure = jax.tree.flatten(arguments, is_leaf=is_variable)
+    return structure.unflatten([held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
+
+
+class _JittedForAny:
+    """A function whose first argument lists its variables. It is traced with placeholder variables."""
+
+    def __init__(self, function: Callable[..., Any], writes: bool) -> None:
+        def update(arrays: list[Tensor], arguments: Any) -> Any:
+            variables = [nnx.Variable(None, hijax=False, ref=False) for _ in arrays]
+            recording = _UpdateTrace(dict(zip(map(id, variables), arrays, strict=True)))
+            result = _recorded(function, recording, (variables, *arguments))
+            return (list(map(recording.get, variables)), result) if writes else result
+
+        self._writes = writes
+        self._jitted = jax.jit(update, donate_argnums=0, keep_unused=True) if writes else jax.jit(update)
+
+    def __call__(self, variables: list[Any], *arguments: Any) -> Any:
+        if self._writes:
+            return ownership.replace(variables, self._jitted, _values(arguments))
+        return self._jitted(list(map(held, variables)), _values(arguments))
+
+
+class _JittedUpdate:
+    """A function that reads and assigns variables, as a jitted one that donates the arrays which it overwrites.
+
+    JAX's caches get no reference to the variables, so dropping this object frees them at once.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.written: list[Any] = []
+        self.read: list[Any] = []
+        self._jitted: Callable[..., Any] | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        arguments = _values(arguments)
+        if self._jitted is None:
+            self._jitted = self._compiled(arguments)
+        return ownership.replace(self.written, self._jitted, list(map(held, self.read)), arguments)
+
+    def _compiled(self, arguments: Any) -> Callable[..., Any]:
+        function, found = weakref.proxy(self._function), _UpdateTrace({})
+        found_weakly, this = weakref.proxy(found), weakref.proxy(self)
+        jax.eval_shape(lambda arguments: _recorded(function, found_weakly, arguments), arguments)
+        self.written = list(found.written.values())
+        self.read = [variable for key, variable in found.read.items() if key not in found.written]
+
+        def update(written: list[Tensor], read: list[Tensor], arguments: Any) -> Any:
+            recording = _UpdateTrace(dict(zip(map(id, this.written + this.read), written + read, strict=True)))
+            result = _recorded(function, recording, arguments)
+            return list(map(recording.get, this.written)), result
+
+        # `keep_unused` lets an old value that the update does not read still donate its memory.
+        jitted: Callable[..., Any] = jax.jit(update, donate_argnums=0, keep_unused=True)
+        return jitted
+
+
 class JaxTensors(Tensors):
     library = types.SimpleNamespace(
         # By default a GPU multiplies float32 matrices with ten bits of precision.
@@ -61,6 +214,13 @@ class JaxTensors(Tensors):
         **{name: getattr(jnp, name) for name in _FUNCTIONS.split()},
     )
     loses_nan = frozenset({"maximum", "minimum", "max", "exp"})  # Under XLA on the CPU, at some sizes.
+
+    sharding, kernels, compiler = _JaxSharding(), _JaxKernels(), _JaxXla()
+    reads_out_of_order = dispatches_asynchronously = True
+
+    @property
+    def validators(self) -> Validators:
+        return _JaxValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return is_array(held(thing)) if is_variable(thing) else isinstance(thing, jax.Array)
@@ -83,37 +243,12 @@ class JaxTensors(Tensors):
         strides = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
         return TensorInfo(shape, dtype, device, strides)
 
-    def watch_gradients(
-        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
-    ) -> Callable[[Sequence[Tensor]], bool]:
-        read = held if all(map(is_variable, tensors)) else value_of
-        kinds = _kinds(read, tensors)
-        return lambda others: kinds is not None and _kinds(read, others) == kinds
-
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        """A variable's memory is its own from here on, until someone reads it."""
+        """Each variable gets memory that no other array shares, until its array is next read."""
         if variables := {id(tensor): tensor for tensor in tensors if issubclass(type(tensor), internals.VARIABLES)}:
             ownership.make_exclusive(list(variables.values()))
             tensors = [held(tensor) if id(tensor) in variables else tensor for tensor in tensors]
         return [array.block_until_ready().unsafe_buffer_pointer() for array in tensors]
-
-    def prepare_addresses(self, tensors: Sequence[Tensor]) -> object:
-        return ownership.Batch([tensor for tensor in tensors if is_variable(tensor)])
-
-    def is_spread(self, weight: Tensor) -> bool:
-        array = value_of(weight)
-        return not isinstance(array, np.ndarray | jax.core.Tracer) and array.sharding.num_devices > 1
-
-    def spread_like(self, weight: Tensor, value: Tensor | Array) -> Tensor:
-        array = value_of(value)  # From the host, each device gets only its part.
-        with jax.enable_x64(True):
-            return jax.device_put(array, devices.sharding_beside(value_of(weight), array.shape))
-
-    def lies_like(self, weight: Tensor, tensor: Tensor) -> bool:
-        whole, array = value_of(weight), value_of(tensor)
-        if array.shape[: whole.ndim] != whole.shape:
-            return bool(array.sharding.device_set == whole.sharding.device_set)
-        return bool(array.sharding.is_equivalent_to(whole.sharding, array.ndim))
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         advice = "is an array, which cannot change; make it an nnx.Param, or use unistep.backends.jax.as_optax"
@@ -149,7 +284,7 @@ class JaxTensors(Tensors):
             return array
         with jax.enable_x64(True):
             result = array.astype(dtype)
-        # XLA drops a cast to a half type that a cast back follows, and a master weight is told by that rounding.
+        # XLA drops a cast to a half type that a cast back follows, but master weights rely on that rounding.
         return jax.lax.optimization_barrier(result) if dtype in _HALF_TYPES and is_tracing() else result
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -158,7 +293,7 @@ class JaxTensors(Tensors):
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         value = self.detach(value)
-        if recording := RECORDING.get():
+        if recording := _RECORDING.get():
             recording.set(target, value)
             return
         if getattr(held(target), "committed", False):
@@ -200,22 +335,6 @@ class JaxTensors(Tensors):
         context: AbstractContextManager[object] = jax.enable_x64(True)
         return context if self.widest_type(device) == "float64" else contextlib.nullcontext()
 
-    @property
-    def compiler(self) -> str:
-        return "XLA"
-
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return CompiledUpdate(function)
-
-    def compile_for_any(self, function: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:
-        return CompiledForAny(function, writes)
-
-    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        recording = RECORDING.get()
-        (super().when if recording is None else recording.when)(condition, action)
-
-    reads_out_of_turn = passes_run_behind = True
-
     def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
         array = value_of(scalar)
         array.copy_to_host_async()
@@ -232,7 +351,7 @@ def _kinds(read: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[
 
 
 def _narrowed(array: Array) -> Array:
-    """JAX itself would wrap a number around without a word."""
+    """JAX itself would silently wrap a number around."""
     narrow = array.astype(_NARROWER_INTEGER[array.dtype.name])
     if not np.array_equal(narrow, array):
         raise InvalidValueError(

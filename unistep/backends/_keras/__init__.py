@@ -11,7 +11,7 @@ import sys
 from contextlib import AbstractContextManager
 
 from unistep.backends._capabilities.loss_ops import LossAnalyzer
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 def is_imported() -> bool:

@@ -6,7 +6,7 @@ import math
 
 import keras
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 def constrained(variable: Tensor, norm: Tensor | None = None) -> Tensor:

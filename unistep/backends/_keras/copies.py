@@ -19,7 +19,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import tracking
 
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 # These refer to each other in long chains and in circles. Each is first made empty, so that no copy recurses far.
 _MADE_EMPTY = (KerasSaveable, keras.Variable, keras.KerasTensor, Node, tracking.Tracker)

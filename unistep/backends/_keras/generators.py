@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from unistep.backends._interface.backend import Module, RandomSource
+from unistep.backends._interface.tensors import Array
 from unistep.backends._keras.structure import Walker
-from unistep.backends._tensors import Array
 
 
 def sources(

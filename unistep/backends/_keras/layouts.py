@@ -8,7 +8,7 @@ from keras import layers
 
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _DENSE = (layers.Dense, layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell)
 # (*window, inputs, outputs), or (*window, outputs, inputs) when transposed. torch swaps the pair likewise.

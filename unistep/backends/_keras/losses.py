@@ -14,8 +14,8 @@ from keras.src.losses.loss import squeeze_or_expand_to_same_rank
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._interface.backend import Backend
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.penalties import dependence
-from unistep.backends._tensors import Tensor
 
 _NESTS = (Mapping, list, tuple)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

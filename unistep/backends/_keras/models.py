@@ -23,11 +23,11 @@ from unistep.backends._interface.backend import (
     WeightInfo,
     normalizes,
 )
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras import calls, generators, precision, states
 from unistep.backends._keras.layouts import layout_of
 from unistep.backends._keras.structure import Walker
 from unistep.backends._shared import unsupported
-from unistep.backends._tensors import Tensor
 
 
 class KerasModels(Backend):

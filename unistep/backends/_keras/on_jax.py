@@ -13,6 +13,7 @@ from keras.src.backend.common.masking import get_keras_mask
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Gradients, Module, Problem
 from unistep.backends._interface.compilers import NotBuiltError
+from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.backends._jax import JaxBackend, devices, internals, ownership
 from unistep.backends._jax.compiling import JaxCompiler
 from unistep.backends._jax.copies import Copier as JaxCopies
@@ -22,7 +23,6 @@ from unistep.backends._jax.reach import reach_of
 from unistep.backends._jax.tensors import JaxTensors
 from unistep.backends._keras import calls, compiling, constraints, copies
 from unistep.backends._keras.models import KerasModels
-from unistep.backends._tensors import Tensor, TensorInfo
 
 _WITH_NNX = issubclass(keras.Variable, internals.nnx.Variable)
 if not _WITH_NNX:

@@ -14,10 +14,10 @@ import keras
 import torch
 
 from unistep.backends._interface.backend import BufferSnapshot, Caster, LazyMapping, Module, RandomSource, WeightInfo
+from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
 from unistep.backends._keras import constraints, copies, generators
 from unistep.backends._keras.models import KerasModels
 from unistep.backends._keras.structure import Walker, unlisted
-from unistep.backends._tensors import Array, Tensor, TensorInfo
 from unistep.backends._torch import TorchBackend
 from unistep.backends._torch.copies import Copier as TorchCopies
 from unistep.backends._torch.tensors import TorchTensors

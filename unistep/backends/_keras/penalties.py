@@ -14,8 +14,8 @@ import keras
 from unistep._utils.errors import UnsupportedError
 from unistep.backends import _libraries
 from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.models import KerasModels
-from unistep.backends._tensors import Tensor
 
 _CURRENT: ContextVar[Reads | None] = ContextVar("reads", default=None)
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import keras
 
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import unsupported
-from unistep.backends._tensors import Tensor
 
 _GRAPHS = (keras.Sequential, keras.Function)
 _PLAIN = frozenset({type(None), bool, int, float, str, types.FunctionType})

@@ -20,12 +20,12 @@ from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._interface.layout import Layout
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._mindspore import generators, precision
 from unistep.backends._mindspore.compiling import MindSporeCompiler
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._mindspore.usage import Usage, leaves_of
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Tensor
 
 
 class MindSporeBackend(LayerTreeBackend):

@@ -18,7 +18,7 @@ from mindspore.common.api import _pynative_executor as executor
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._capabilities.bridge import BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 
 def view(tensor: Tensor) -> Array:

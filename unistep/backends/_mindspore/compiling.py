@@ -25,10 +25,10 @@ from unistep.backends._interface.compilers import (
     names_behind,
     summary,
 )
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._mindspore import rehearsals
 from unistep.backends._mindspore.program import GraphProgram
 from unistep.backends._mindspore.tensors import MindSporeTensors
-from unistep.backends._tensors import Array, Tensor
 
 _TENSORS = MindSporeTensors()
 _HOOKS = ("_forward_pre_hook", "_forward_hook", "_backward_pre_hook", "_backward_hook")

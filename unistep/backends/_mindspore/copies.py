@@ -11,7 +11,7 @@ import mindspore
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._capabilities import copies
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _SERIAL = itertools.count(time.time_ns())
 

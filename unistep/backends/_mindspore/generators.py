@@ -6,7 +6,7 @@ import mindspore
 from mindspore import nn
 
 from unistep.backends._interface.backend import Module, RandomSource
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 

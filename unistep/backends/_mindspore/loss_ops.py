@@ -15,9 +15,9 @@ from mindspore.ops import functional_overload
 from mindspore.ops.auto_generate import gen_ops_prim
 
 from unistep.backends._capabilities.loss_ops import MEAN, SUM, LossAnalyzer
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import op_roles as roles
 from unistep.backends._shared.patching import CallInterceptor
-from unistep.backends._tensors import Tensor
 
 _BY_CLASS = ("NLLLoss", "NLLLoss2d")  # They give the total weight too.
 _BY_ROW = ("CosineEmbeddingLoss", "MultiMarginLoss", "MultilabelMarginLoss", "TripletMarginLoss")

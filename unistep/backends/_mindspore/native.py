@@ -28,7 +28,7 @@ from unistep.backends._capabilities.native import (
     spec,
     torch_style_arguments,
 )
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 # unistep's rule, and the attributes that hold the state.
 _RULES = {

@@ -20,9 +20,9 @@ from unistep.backends._interface.compilers import (
     Outcome,
     hides_tensors,
 )
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._mindspore import graphs, sources
 from unistep.backends._mindspore.tensors import MindSporeTensors
-from unistep.backends._tensors import Tensor
 
 _TENSORS = MindSporeTensors()
 _SOURCE = """\

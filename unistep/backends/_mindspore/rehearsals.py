@@ -11,9 +11,9 @@ import mindspore
 import numpy as np
 
 from unistep.backends._interface.compilers import CompilerError, Job, Outcome, Program
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._mindspore.usage import is_zero
-from unistep.backends._tensors import Array, Tensor
 
 _TENSORS = MindSporeTensors()
 

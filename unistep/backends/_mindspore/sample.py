@@ -5,7 +5,7 @@ from __future__ import annotations
 import mindspore
 
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 
 def dense(weight: Array, bias: Array) -> Module:

@@ -14,8 +14,8 @@ from mindspore import nn
 
 from unistep.backends._blocks import TreeBlock
 from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._mindspore import bridge, generators, usage
-from unistep.backends._tensors import Tensor
 
 record = bridge.record
 _SPATIAL_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}  # One draw serves all of these.

@@ -2,29 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 import mindspore
 import numpy as np
 from mindspore import ops
 
-from unistep.backends._bitwise import Bitwise
-from unistep.backends._memory import watch_storage, why_read_only, within_storage
-from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
+from unistep.backends._interface.tensor_parts import (
+    Bitwise,
+    KernelSupport,
+    Validator,
+    Validators,
+)
+from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
+from unistep.backends._shared.storage import (
+    storage_validator,
+    why_read_only,
+    within_storage,
+)
 
-_THREADS = getattr(getattr(mindspore._c_expression, "ms_ctx_param", None), "runtime_num_threads", None)
+_internals = mindspore._c_expression  # noqa: SLF001
 # The private C++ class behind a tensor. The public methods only wrap its own in Python, which triples their cost.
-_Core = mindspore._c_expression.TensorPy
+_Core = _internals.TensorPy
+_address = _Core._data_ptr  # noqa: SLF001
 _storage, _Storage = _Core.untyped_storage, mindspore.common.storage.UntypedStorage
+
+
+class _MindSporeValidators(Validators):
+    traits = (attrgetter("_shape", "_dtype"), _Core.stride)
+
+    def for_storage(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator | None:
+        if any(info.strides is None for info in infos):
+            return None
+        ends, sizes = [info.extent[1] for info in infos], [tensor.itemsize for tensor in tensors]
+        return storage_validator(tensors, ends, sizes, _offsets, _storage_sizes)
+
+
+class _MindSporeKernels(KernelSupport):
+    def thread_count(self) -> int:
+        # A limit given to threads_num() cannot be read back, and one thread is within any limit.
+        return 1 if _has_thread_limit() else min(_runtime_threads() or 1, super().thread_count())
 
 
 class MindSporeTensors(Tensors):
     library = ops
-    # Moving the weight to a buffer of its own is no cure: compiled graphs would go on reading the old one.
+    kernels = _MindSporeKernels()
+    # Moving the weight to a buffer of its own would not help: compiled graphs would go on reading the old one.
     overlap_advice = "b.set_data(a) makes b use a's buffer. Copy the values with b.copy_(a) instead."
     loses_nan = frozenset({"maximum", "minimum", "max", "divide"})
-    traits = (attrgetter("_shape", "_dtype"), _Core.stride)
+
+    @property
+    def validators(self) -> Validators:
+        return _MindSporeValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, mindspore.Tensor)
@@ -42,16 +72,8 @@ class MindSporeTensors(Tensors):
         info, size = info._replace(strides=tuple(tensor.stride())), tensor.itemsize
         return within_storage(info, size, tensor.storage_offset() * size, _storage(tensor).nbytes())
 
-    def watch_storage(
-        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
-    ) -> Callable[[Sequence[Tensor]], bool] | None:
-        if any(info.strides is None for info in infos):
-            return None
-        ends, sizes = [info.extent[1] for info in infos], [tensor.itemsize for tensor in tensors]
-        return watch_storage(tensors, ends, sizes, _offsets, _storage_sizes)
-
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        return list(map(_Core._data_ptr, tensors))
+        return list(map(_address, tensors))
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         has_bytes = info.strides is not None and not info.defect
@@ -61,10 +83,6 @@ class MindSporeTensors(Tensors):
         if not isinstance(weight, mindspore.Parameter):
             return "is a plain Tensor; wrap it in a Parameter"
         return self.why_not_writable(weight, info)
-
-    def thread_count(self) -> int:
-        # A limit given to threads_num() cannot be read back, and one thread is within any limit.
-        return 1 if _has_thread_limit() else min(_runtime_threads() or 1, super().thread_count())
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.array((tensor.astype(mindspore.float32) if tensor.dtype == mindspore.bfloat16 else tensor).asnumpy())
@@ -93,7 +111,7 @@ class MindSporeTensors(Tensors):
         target.copy_(value.contiguous())
 
     def put_array(self, target: Tensor, block: Block, array: Array, device: str, dtype: str) -> None:
-        # On the CPU `asnumpy` lends a contiguous tensor's memory, and writing there avoids the leak of a copy.
+        # On the CPU `asnumpy` shares a contiguous tensor's memory, and writing there avoids the leak of a copy.
         view = self.read_on_host(target) if device == "cpu" else None
         if view is not None and view.flags.writeable and view.ctypes.data == target.data_ptr():
             view[block] = array
@@ -138,11 +156,9 @@ def _storage_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
 
 
 def _runtime_threads() -> int:
-    """`get_context` takes longer than a small update does, so this asks what lies behind it."""
-    if _THREADS is None:
-        return int(mindspore.get_context("runtime_num_threads"))
-    return int(mindspore._c_expression.MSContext.get_instance().get_param(_THREADS))
+    """`get_context` takes longer than a small update does, so this reads the setting behind it."""
+    return int(_internals.MSContext.get_instance().get_param(_internals.ms_ctx_param.runtime_num_threads))
 
 
 def _has_thread_limit() -> bool:
-    return bool(mindspore._c_expression.RuntimeConf.get_instance().is_op_threads_num_configured())
+    return bool(_internals.RuntimeConf.get_instance().is_op_threads_num_configured())

@@ -16,8 +16,8 @@ from mindspore.common.recompute import _RecomputeCell
 
 from unistep._utils import trees
 from unistep.backends._interface.backend import Gradients
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._mindspore.tensors import MindSporeTensors
-from unistep.backends._tensors import Tensor
 
 _TENSORS = MindSporeTensors()
 _WHOLE_NUMBERS = frozenset({mindspore.bool_, *mindspore.common.dtype.int_type, *mindspore.common.dtype.uint_type})

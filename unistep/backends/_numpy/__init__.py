@@ -11,9 +11,9 @@ from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._aliases import merged
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._interface.backend import Backend, Gradients, Module, Problem, WeightInfo
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._numpy.devices import is_cupy
 from unistep.backends._numpy.tensors import NumpyTensors
-from unistep.backends._tensors import Tensor
 
 
 class NumpyBackend(Backend):

@@ -10,8 +10,8 @@ import numpy as np
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._capabilities.bridge import ModuleMirror, Pullback
 from unistep.backends._interface.backend import Gradients
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._numpy.devices import HOST, is_cupy
-from unistep.backends._tensors import Array, Tensor
 
 
 def view(tensor: Tensor) -> Array:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 HOST = ("", "cpu")
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import mmap
 import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,13 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket, HostBucket
-from unistep.backends._memory import OUTSIDE_STORAGE
-from unistep.backends._numpy import devices, owners
+from unistep.backends._interface.tensor_parts import (
+    Bitwise,
+    Validator,
+    Validators,
+    same_traits,
+)
+from unistep.backends._interface.tensors import Array, Axes, Tensor, TensorInfo, Tensors
+from unistep.backends._numpy import devices
 from unistep.backends._numpy.devices import HOST, is_cupy
-from unistep.backends._tensors import Array, Axes, Tensor, TensorInfo, Tensors, same_traits
+from unistep.backends._shared.storage import (
+    OUTSIDE_STORAGE,
+)
 
+_BASE, _POINTER_AT = attrgetter("base"), ctypes.c_ssize_t.from_address
+_ANYWHERE = (0, 2**64)
 # Slower than `traits`, and for arrays of both kinds. CuPy's have no read-only flag, and NumPy's no GPU.
 _MIXED_TRAITS = (
     attrgetter("shape", "strides", "dtype"),
@@ -26,11 +37,27 @@ _MIXED_TRAITS = (
 )
 
 
-class NumpyTensors(Tensors):
-    # NumPy's functions hand CuPy's arrays over to CuPy's. `concat` came with NumPy 2.
-    library = types.SimpleNamespace(**vars(np) | {"concat": np.concatenate})
+class _NumpyValidators(Validators):
     traits = (attrgetter("shape", "strides", "dtype", "flags.writeable"),)
-    reads_out_of_turn = True
+
+    def for_gradients(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
+        if all(info.device == "cpu" for info in infos):
+            return super().for_gradients(tensors, infos)
+        same, within = same_traits(tensors, (type, *_MIXED_TRAITS)), self.for_storage(tensors, infos)
+        return lambda others: same(others) and within(others)
+
+    def for_storage(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
+        return functools.partial(_are_within, reaches=list(map(_reach, tensors)))
+
+
+class NumpyTensors(Tensors):
+    # NumPy's functions dispatch CuPy's arrays to CuPy. `concat` came with NumPy 2.
+    library = types.SimpleNamespace(**vars(np) | {"concat": np.concatenate})
+    reads_out_of_order = True
+
+    @property
+    def validators(self) -> Validators:
+        return _NumpyValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, np.ndarray | np.generic) or is_cupy(thing)
@@ -41,7 +68,7 @@ class NumpyTensors(Tensors):
             return info._replace(obstacle="it is a scalar, not an array")
         if isinstance(tensor, np.ma.MaskedArray):
             return info._replace(defect="is a masked array; use its filled() form")
-        if tensor.base is not None and not owners.are_within([tensor], [owners.reach(tensor)]):
+        if tensor.base is not None and not _are_within([tensor], [_reach(tensor)]):
             return info._replace(defect=OUTSIDE_STORAGE)
         size = max(tensor.itemsize, 1)
         # A field of a structured array can have strides that are not whole elements. Rounding them away
@@ -53,22 +80,9 @@ class NumpyTensors(Tensors):
             return info._replace(strides=strides, obstacle="its elements have gaps between them")
         return info._replace(strides=strides)
 
-    def watch_gradients(
-        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
-    ) -> Callable[[Sequence[Tensor]], bool]:
-        if all(info.device == "cpu" for info in infos):
-            return super().watch_gradients(tensors, infos)
-        same, within = same_traits(tensors, (type, *_MIXED_TRAITS)), self.watch_storage(tensors, infos)
-        return lambda others: same(others) and within(others)
-
-    def watch_storage(
-        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
-    ) -> Callable[[Sequence[Tensor]], bool]:
-        return functools.partial(owners.are_within, reaches=list(map(owners.reach, tensors)))
-
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         # CUDA gives the host and all GPUs one address space, so ranges on different devices never seem to overlap.
-        return [owners.address(tensor) if isinstance(tensor, np.ndarray) else tensor.data.ptr for tensor in tensors]
+        return [_address(tensor) if isinstance(tensor, np.ndarray) else tensor.data.ptr for tensor in tensors]
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         if isinstance(weight, np.generic):
@@ -150,3 +164,47 @@ class _StagedBucket(HostBucket):
 
     def read(self, buffer: Array) -> list[Tensor]:
         return [self.tensors.from_numpy(array, self.device) for array in super().read(buffer)]
+
+
+def _address(array: Array) -> int:
+    """`array.ctypes.data` in a fraction of its time. In NumPy's C ABI it is the object's first field."""
+    return _POINTER_AT(id(array) + object.__basicsize__).value
+
+
+def _are_within(arrays: Sequence[Any], reaches: Sequence[tuple[int, int]]) -> bool:
+    """Whether each view still lies in its base's memory, which NumPy does not check. CuPy's arrays pass.
+
+    `reaches` has each array's `_reach`.
+    """
+    known: dict[int, tuple[int, int]] = {}
+    for array, base, (low, high) in zip(arrays, map(_BASE, arrays), reaches, strict=True):
+        if base is not None and high and isinstance(array, np.ndarray):
+            start, end = known.get(id(base)) or known.setdefault(id(base), _owned(base))
+            if not start - low <= _address(array) <= end - high:
+                return False
+    return True
+
+
+def _reach(array: Any) -> tuple[int, int]:
+    """The offsets of its lowest byte and of one past its highest, from its first element."""
+    if not array.size:
+        return 0, 0
+    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + array.itemsize
+
+
+def _owned(owner: Any) -> tuple[int, int]:
+    """The range of addresses that the last object in a chain of bases has now."""
+    # `as_strided` puts an object in the chain that is not an array, but has an array's interface.
+    while getattr(owner, "base", None) is not None and (
+        isinstance(owner, np.ndarray) or hasattr(owner, "__array_interface__")
+    ):
+        owner = owner.base
+    if isinstance(owner, np.ndarray):
+        return (start := _address(owner), start + owner.nbytes) if owner.flags.owndata else _ANYWHERE
+    if not isinstance(owner, mmap.mmap | bytearray):
+        return _ANYWHERE
+    # An `np.memmap`, or an array over `SharedMemory`, does not keep its map from being closed.
+    if getattr(owner, "closed", False):
+        return 0, 0
+    return (start := _address(np.frombuffer(owner, np.uint8))), start + len(owner)

@@ -19,12 +19,12 @@ from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
 from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
 from unistep.backends._interface.layout import Layout
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._paddle import autograd, generators, precision
 from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
 from unistep.backends._shared import state_dicts
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Tensor
 
 
 class PaddleBackend(LayerTreeBackend):

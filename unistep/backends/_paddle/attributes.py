@@ -11,7 +11,7 @@ import paddle
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._capabilities.attributes import Attributes, Regularizer
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _ORDERS = {paddle.regularizer.L1Decay: 1, paddle.regularizer.L2Decay: 2}
 _NAMES = ("optimize_attr", "regularizer", "need_clip")

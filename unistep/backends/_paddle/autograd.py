@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import paddle
 
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 def gradients(loss: Tensor, targets: Sequence[Tensor], *, are_weights: bool) -> Gradients:

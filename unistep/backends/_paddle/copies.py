@@ -9,7 +9,7 @@ import paddle
 
 from unistep.backends._capabilities import copies
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _Parameter = paddle.base.framework.EagerParamBase
 

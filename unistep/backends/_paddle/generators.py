@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from unistep.backends._interface.backend import RandomSource
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 
 def sources() -> dict[str, RandomSource]:

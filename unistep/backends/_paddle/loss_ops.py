@@ -11,9 +11,9 @@ import paddle
 from paddle import _C_ops
 
 from unistep.backends._capabilities.loss_ops import MEAN, SUM, LossAnalyzer
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import op_roles as roles
 from unistep.backends._shared.patching import CallInterceptor
-from unistep.backends._tensors import Tensor
 
 _OPERATIONS = CallInterceptor(
     [

@@ -27,8 +27,8 @@ from unistep.backends._capabilities.native import (
     refuse_schedule,
     spec,
 )
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._paddle import attributes
-from unistep.backends._tensors import Tensor
 
 _ADAM = "beta1 beta2 epsilon"
 # unistep's rule, the keys of a parameter group that it takes, and the fixed arguments that give Paddle's maths.

@@ -11,8 +11,8 @@ import paddle
 
 from unistep.backends._blocks import TreeBlock
 from unistep.backends._interface.backend import Gradients, Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._paddle import autograd
-from unistep.backends._tensors import Tensor
 
 constant = paddle.Tensor.detach
 initializing = contextlib.nullcontext

@@ -27,7 +27,7 @@ from unistep.backends._capabilities.transport import (
     Transport,
     group_key,
 )
-from unistep.backends._tensors import Array, Tensor, TensorInfo
+from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
 
 _core: Any = paddle.base.core  # Private: it has the store and the groups' classes.
 _GLOO_TIMEOUT = 29.5  # Seconds. A failure after this long is gloo's own limit of 30.

@@ -13,9 +13,9 @@ from paddle import distributed
 from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._capabilities.transport import DEFAULT_TIMEOUT
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._paddle import transport
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Tensor
 from unistep.backends._wrapping import (
     Processes,
     Synchronized,

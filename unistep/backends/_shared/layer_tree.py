@@ -23,8 +23,8 @@ from unistep.backends._interface.backend import (
     normalizes,
 )
 from unistep.backends._interface.layout import Layout
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import state_dicts
-from unistep.backends._tensors import Tensor
 
 
 class LayerTreeBackend(Backend):

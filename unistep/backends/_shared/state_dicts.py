@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from unistep.backends._interface.backend import CustomLoader, Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 if TYPE_CHECKING:
     from unistep.backends._shared.layer_tree import LayerTreeBackend

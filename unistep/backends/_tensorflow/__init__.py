@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._interface.backend import ExtraState, Gradients, Module, Problem, RandomSource
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.losses import parameter_names
 from unistep.backends._keras.models import KerasModels
 from unistep.backends._tensorflow import generators, mirrors, states
 from unistep.backends._tensorflow.compiling import TensorFlowCompiler
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
-from unistep.backends._tensors import Tensor
 
 
 class TensorFlowBackend(KerasModels):

@@ -19,8 +19,8 @@ from unistep.backends._capabilities.bridge import (
     first_order_only,
 )
 from unistep.backends._interface.backend import Gradients
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._tensorflow.tensors import unwrap
-from unistep.backends._tensors import Array, Tensor
 
 _ALIGNMENT = 64  # TensorFlow's kernels end the process on a buffer with less.
 

@@ -25,11 +25,11 @@ from unistep.backends._interface.compilers import (
     hides_tensors,
     summary,
 )
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras import calls, compiling
 from unistep.backends._tensorflow import graphs
 from unistep.backends._tensorflow.flat import FlatResults
 from unistep.backends._tensorflow.internals import FlatCall
-from unistep.backends._tensors import Tensor
 
 _PACKAGES = ("tensorflow", "keras")
 _IMPURE = "get_static_value constant_value executing_eagerly inside_function init_scope set_seed set_global_generator"

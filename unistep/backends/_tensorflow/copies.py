@@ -12,9 +12,9 @@ import tensorflow as tf
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._capabilities import copies as _copies
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras import copies
 from unistep.backends._tensorflow.tensors import unwrap
-from unistep.backends._tensors import Tensor
 
 _COMPILED = tf.types.experimental.PolymorphicFunction
 _SHARED = (tf.Tensor, tf.distribute.Strategy, _COMPILED)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _PLAIN = object()
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 
 EAGER_TENSOR: type = getattr(tf.__internal__, "EagerTensor", tf.Tensor)
 _PLAIN_VARIABLE = "ResourceVariable"

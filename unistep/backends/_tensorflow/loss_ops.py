@@ -11,8 +11,8 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import op_callbacks
 
 from unistep.backends._capabilities.loss_ops import MEAN, SUM, LossAnalyzer
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import op_roles as roles
-from unistep.backends._tensors import Tensor
 
 _ON_THE_FIRST = (MEAN, SUM, roles.IRREGULAR, roles.SAME, roles.INDEX)  # Their other inputs are axes or shapes.
 

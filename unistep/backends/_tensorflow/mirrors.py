@@ -10,7 +10,7 @@ from contextvars import ContextVar
 import keras
 import tensorflow as tf
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _DEVICE = ContextVar("device", default="")
 

@@ -23,7 +23,7 @@ from unistep.backends._capabilities.native import (
     refuse_schedule,
     spec,
 )
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _ADAM = "beta_1 beta_2 epsilon"
 _MOMENTS = {"mean": "_momentums", "variance": "_velocities"}

@@ -20,12 +20,12 @@ from tensorflow.python.eager.record import stop_recording
 from unistep._utils.errors import UnsupportedError
 from unistep.backends import _blocks
 from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.generators import keras_global
 from unistep.backends._keras.losses import parameter_names
 from unistep.backends._tensorflow import bridge, generators
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorflow.tensors import unwrap
-from unistep.backends._tensors import Tensor
 
 scaled = operator.mul
 unrecorded = stop_recording

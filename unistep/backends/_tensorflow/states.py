@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from unistep.backends._interface.backend import ExtraState, Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorflow.tensors import unwrap
-from unistep.backends._tensors import Tensor
 
 _TABLES = (tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable)
 _LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)  # Their tables are empty but during `adapt`.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import keras
 import tensorflow as tf
 
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.structure import Walker
 from unistep.backends._tensorflow.tensors import unwrap
-from unistep.backends._tensors import Tensor
 
 
 class _Walker(Walker):

@@ -15,17 +15,23 @@ import numpy as np
 import tensorflow as tf
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._bitwise import Bitwise
+from unistep.backends._interface.tensor_parts import (
+    Bitwise,
+    SparseGradients,
+    UpdateCompiler,
+    Validator,
+    Validators,
+    same_traits,
+)
+from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._keras import constraints
 from unistep.backends._tensorflow import internals
 from unistep.backends._tensorflow.mirrors import copies
-from unistep.backends._tensorflow.updates import CompiledUpdate
-from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors, same_traits
 
 _FUNCTIONS = "sqrt exp tanh floor abs maximum minimum where matmul reshape broadcast_to concat stack transpose"
 _SPARSE = (tf.IndexedSlices, tf.SparseTensor)
 _CONSTRAINT, _SHAPE_AND_TYPE = attrgetter("constraint"), attrgetter("shape", "dtype")
-# A raw write also changes the constant that a variable started from, and its twins.
+# A raw write also changes the constant that a variable started from, and other variables that started from it.
 _COPY_ON_WRITE = "TensorFlow shares buffers between tensors, so only its own operations may write to them"
 
 
@@ -34,11 +40,115 @@ def unwrap(tensor: Tensor) -> Tensor:
     return copies(tensor)[0]
 
 
+def _value(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, (tf.Tensor, *_SPARSE)) else tf.convert_to_tensor(unwrap(tensor))
+
+
+class _TensorFlowValidators(Validators):
+    traits = (_SHAPE_AND_TYPE,)
+
+    def for_gradients(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
+        if internals.are_eager(tensors):
+            return same_traits(tensors, (type, internals.read_shape, internals.read_type))
+        return super().for_gradients(tensors, infos)
+
+    def for_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
+        def read() -> list[object]:
+            return list(map(_SHAPE_AND_TYPE, internals.inner_variables(tensors)))
+
+        seen = read()
+        return lambda: read() == seen  # A variable keeps its shape's object, and lists compare identities first.
+
+
+class _TensorFlowSparse(SparseGradients):
+    is_supported = True
+
+    def is_sparse(self, thing: object) -> bool:
+        return isinstance(thing, _SPARSE)
+
+    def to_dense(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, tf.SparseTensor):
+            return tf.scatter_nd(tensor.indices, tensor.values, tensor.dense_shape)
+        return tf.math.unsorted_segment_sum(tensor.values, _checked_rows(tensor), _height(tensor))
+
+    def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(tensor, tf.SparseTensor):
+            rows = tf.unique(tensor.indices[:, 0]).y
+            return rows, tf.gather(self.to_dense(tensor), rows)
+        rows, places = tf.unique(_checked_rows(tensor))
+        return rows, tf.math.unsorted_segment_sum(tensor.values, places, tf.size(rows))
+
+    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
+        rows = tf.concat([tf.cast(rows, tf.int64) for rows, _ in parts], 0)
+        return tf.IndexedSlices(tf.concat([values for _, values in parts], 0), rows, tf.constant(shape, tf.int64))
+
+    def take_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
+        return unwrap(tensor).sparse_read(rows)
+
+    def assign_rows(self, target: Tensor, rows: Tensor, values: Tensor) -> None:
+        unwrap(target).scatter_update(tf.IndexedSlices(values, rows))
+
+
+class _TensorFlowXla(UpdateCompiler):
+    name = "XLA"
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _XlaFunction(function)
+
+    def compile_for_any(self, function: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:
+        update = _XlaFunction(function)
+        return lambda variables, *arguments: update(*arguments, variables=list(map(unwrap, variables)))
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        tf.cond(condition, action, lambda: None)
+
+
+class _XlaFunction:
+    """An update as one XLA function, traced once for each set of types. The caller checks shapes, as a plan does."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._traces: dict[tuple[object, ...], tuple[internals.FlatCall, Any]] = {}
+
+    def __call__(self, *arguments: Any, variables: Sequence[Tensor] = ()) -> Any:
+        """The function gets `variables`, if any, as its first argument. A later call may pass others like them."""
+        flat = tf.nest.flatten(arguments)
+        if not internals.are_eager(flat):
+            flat = list(map(_value, flat))
+        key = tuple(map(internals.read_type, flat))
+        if (trace := self._traces.get(key)) is None:
+            trace = self._traces[key] = self._traced(arguments, flat, variables)
+        call, nesting = trace
+        results = call(flat, variables)
+        return next(iter(results), None) if nesting is None else tf.nest.pack_sequence_as(nesting, results)
+
+    def _traced(
+        self, arguments: Any, flat: Sequence[Tensor], variables: Sequence[Tensor]
+    ) -> tuple[internals.FlatCall, Any]:
+        function, structure, count, nestings = self._function, _structure_of(arguments), len(flat), []
+
+        def update(*tensors: Tensor) -> list[Tensor]:
+            given = [tensors[count:]] if tensors[count:] else []
+            result = function(*given, *tf.nest.pack_sequence_as(structure, tensors[:count]))
+            nestings.append(_structure_of(result))
+            return [] if result is None else tf.nest.flatten(result)
+
+        graph = tf.function(update, jit_compile=True, autograph=False).get_concrete_function(*flat, *variables)
+        return internals.FlatCall(graph), nestings[-1]
+
+
+def _structure_of(nest: Any) -> Any:
+    return tf.nest.map_structure(lambda _: None, nest)
+
+
 class TensorFlowTensors(Tensors):
     library = types.SimpleNamespace(log=tf.math.log, **{name: getattr(tf, name) for name in _FUNCTIONS.split()})
-    has_sparse_gradients = True
+    sparse, compiler = _TensorFlowSparse(), _TensorFlowXla()
     loses_nan = frozenset({"maximum", "minimum", "max", "exp"})  # Under XLA on the CPU.
-    traits = (_SHAPE_AND_TYPE,)
+
+    @property
+    def validators(self) -> Validators:
+        return _TensorFlowValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, (tf.Tensor, tf.Variable, keras.Variable, *_SPARSE))
@@ -55,20 +165,6 @@ class TensorFlowTensors(Tensors):
             shape = tuple(tensor.shape)
         device = tensor.device if isinstance(tensor, tf.Variable) else ""
         return TensorInfo(shape, tensor.dtype.name, device, None, _COPY_ON_WRITE, isinstance(tensor, _SPARSE))
-
-    def watch_gradients(
-        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
-    ) -> Callable[[Sequence[Tensor]], bool]:
-        if internals.are_eager(tensors):
-            return same_traits(tensors, (type, internals.read_shape, internals.read_type))
-        return super().watch_gradients(tensors, infos)
-
-    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
-        def read() -> list[object]:
-            return list(map(_SHAPE_AND_TYPE, internals.inner_variables(tensors)))
-
-        seen = read()
-        return lambda: read() == seen  # A variable keeps its shape's object, and lists compare identities first.
 
     def identity(self, weight: Tensor) -> int:
         return id(unwrap(weight))
@@ -113,7 +209,7 @@ class TensorFlowTensors(Tensors):
             )
 
     def to_numpy(self, tensor: Tensor) -> Array:
-        tensor = self.dense(tensor) if isinstance(tensor, _SPARSE) else unwrap(tensor)
+        tensor = self.sparse.to_dense(tensor) if isinstance(tensor, _SPARSE) else unwrap(tensor)
         return np.array((tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor).numpy())
 
     def item(self, scalar: Tensor) -> Any:
@@ -143,7 +239,7 @@ class TensorFlowTensors(Tensors):
         return tf.identity(tensor)  # Tensors never change, so sharing the memory is as good.
 
     def assign(self, target: Tensor, value: Tensor) -> None:
-        # A compiled update is for one device. `after_update` hands its results to the others.
+        # A compiled update is for one device. `after_update` copies its results to the others.
         for copy in copies(target)[: None if tf.executing_eagerly() else 1]:
             copy.assign(value, read_value=False)
 
@@ -168,7 +264,7 @@ class TensorFlowTensors(Tensors):
         return Bitwise(tf.bitcast, tf.range, shift=tf.bitwise.right_shift)
 
     def detach(self, tensor: Tensor) -> Tensor:
-        return tensor if isinstance(tensor, (tf.Tensor, *_SPARSE)) else tf.convert_to_tensor(unwrap(tensor))
+        return _value(tensor)
 
     def variable(self, tensor: Tensor, device: str) -> Tensor:
         with self.evaluating(device):
@@ -177,45 +273,6 @@ class TensorFlowTensors(Tensors):
     def evaluating(self, device: str) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = tf.device(device) if device else contextlib.nullcontext()
         return context
-
-    @property
-    def compiler(self) -> str:
-        return "XLA"
-
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return CompiledUpdate(function, self.detach)
-
-    def compile_for_any(self, function: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:
-        update = CompiledUpdate(function, self.detach)
-        return lambda variables, *arguments: update(*arguments, variables=list(map(unwrap, variables)))
-
-    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        tf.cond(condition, action, lambda: None)
-
-    def is_sparse(self, thing: object) -> bool:
-        return isinstance(thing, _SPARSE)
-
-    def dense(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, tf.SparseTensor):
-            return tf.scatter_nd(tensor.indices, tensor.values, tensor.dense_shape)
-        return tf.math.unsorted_segment_sum(tensor.values, _checked_rows(tensor), _height(tensor))
-
-    def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(tensor, tf.SparseTensor):
-            rows = tf.unique(tensor.indices[:, 0]).y
-            return rows, tf.gather(self.dense(tensor), rows)
-        rows, places = tf.unique(_checked_rows(tensor))
-        return rows, tf.math.unsorted_segment_sum(tensor.values, places, tf.size(rows))
-
-    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
-        rows = tf.concat([tf.cast(rows, tf.int64) for rows, _ in parts], 0)
-        return tf.IndexedSlices(tf.concat([values for _, values in parts], 0), rows, tf.constant(shape, tf.int64))
-
-    def take_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
-        return unwrap(tensor).sparse_read(rows)
-
-    def assign_rows(self, target: Tensor, rows: Tensor, values: Tensor) -> None:
-        unwrap(target).scatter_update(tf.IndexedSlices(values, rows))
 
 
 def _constrained(weights: Sequence[Tensor]) -> list[Tensor]:
@@ -229,7 +286,7 @@ def _height(slices: Tensor) -> int:
 
 
 def _checked_rows(slices: Tensor) -> Tensor:
-    """TensorFlow would drop a negative row without a word."""
+    """TensorFlow would silently drop a negative row."""
     rows, height = slices.indices, _height(slices)
     values, is_any = (np.asarray(rows), np.any) if "CPU" in rows.device else (rows, tf.reduce_any)
     if is_any((values < 0) | (values >= height)):

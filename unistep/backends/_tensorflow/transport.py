@@ -21,7 +21,7 @@ from unistep.backends._capabilities.transport import (
     group_key,
     padded,
 )
-from unistep.backends._tensors import Array, Tensor, TensorInfo
+from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
 
 _worlds = itertools.count()
 

@@ -17,8 +17,8 @@ import tensorflow as tf
 import tensorlayerx as tlx
 
 from unistep.backends._interface.backend import Module, RandomSource
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._tensorflow.graphs import seeding
-from unistep.backends._tensors import Array, Tensor
 
 # By a layer's seed, with the global seeding under which each was made. Seeding again starts the kernels afresh.
 _GENERATORS: dict[int | None, tuple[object, Any]] = {}

@@ -25,12 +25,12 @@ from unistep.backends._interface.backend import (
     WeightInfo,
     normalizes,
 )
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._tensorflow import TensorFlowBackend
 from unistep.backends._tensorflow.copies import Copier
 from unistep.backends._tensorflow.tensors import unwrap
 from unistep.backends._tensorlayerx import dropout, modes, stock, tree
 from unistep.backends._tensorlayerx.compiling import Compiler
-from unistep.backends._tensors import Tensor
 
 _BACKEND = TensorFlowBackend()
 

@@ -13,8 +13,8 @@ import torch
 
 from unistep.backends._interface.backend import BufferSnapshot, Module
 from unistep.backends._interface.layout import Layout
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._tensorlayerx import modes, stock
-from unistep.backends._tensors import Tensor
 from unistep.backends._torch import TorchBackend
 
 

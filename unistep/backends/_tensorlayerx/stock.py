@@ -11,7 +11,7 @@ from tensorlayerx import nn
 from unistep.backends._capabilities.layers import is_stock, stock_name
 from unistep.backends._interface.backend import BufferSnapshot, Module
 from unistep.backends._interface.layout import Layout
-from unistep.backends._tensors import Tensor, Tensors
+from unistep.backends._interface.tensors import Tensor, Tensors
 
 PACKAGE = "tensorlayerx"
 ON_TENSORFLOW: bool = tlx.BACKEND == "tensorflow"

@@ -11,9 +11,9 @@ import tensorflow as tf
 from tensorlayerx import nn
 
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._tensorflow.structure import WALKER
 from unistep.backends._tensorlayerx import stock
-from unistep.backends._tensors import Tensor
 
 NATIVE = (keras.Layer, tf.Module)
 _CONTAINERS = (list, tuple, Mapping)

@@ -16,8 +16,8 @@ from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
 from unistep.backends._interface.backend import BufferSnapshot, Caster, Gradients, Module, Problem, RandomSource
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, generators, precision, values
 from unistep.backends._torch.compiling import TorchCompiler
 from unistep.backends._torch.tensors import TorchTensors, is_dtensor

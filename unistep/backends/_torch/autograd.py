@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._torch import internals
 from unistep.backends._torch.hooks import ACCUMULATION_HOOKS
 

@@ -17,7 +17,7 @@ from unistep.backends._capabilities.bridge import (
     first_order_only,
 )
 from unistep.backends._interface.backend import Gradients
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._torch import internals
 from unistep.backends._torch.autograd import grads_set_aside
 from unistep.backends._torch.hooks import ACCUMULATION_HOOKS

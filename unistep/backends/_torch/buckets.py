@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from unistep.backends._buckets import Bucket
-from unistep.backends._tensors import Block, Tensor, Tensors
+from unistep.backends._interface.tensors import Block, Tensor, Tensors
 from unistep.backends._torch import internals
 
 

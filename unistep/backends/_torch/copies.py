@@ -9,7 +9,7 @@ import torch
 
 from unistep.backends._capabilities import copies
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Array, Tensor
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._torch import hooks
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 
 def is_differentiated(tensor: Tensor) -> bool:

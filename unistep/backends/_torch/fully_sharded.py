@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._torch import autograd, internals, shards
 from unistep.backends._torch.tensors import is_dtensor
 from unistep.backends._torch.wrappers import why_layers_communicate

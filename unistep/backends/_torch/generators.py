@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from unistep.backends._interface.backend import RandomSource
-from unistep.backends._tensors import Array
+from unistep.backends._interface.tensors import Array
 
 
 def sources() -> dict[str, RandomSource]:

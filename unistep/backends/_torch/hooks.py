@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 
 _MOST_REMEMBERED = 1 << 16
 

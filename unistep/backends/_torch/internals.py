@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from unistep import _llvm
-from unistep.backends import _processes
-from unistep.backends._tensors import Tensor
+from unistep._llvm import thread_pool
+from unistep.backends._interface.tensors import Tensor
 
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
 _FUNCTION_COUNTER = getattr(torch.autograd.function, "AUTOGRAD_FUNCTION_COUNTER", None)
@@ -173,7 +173,7 @@ def openmp_launcher() -> int:
     """torch's threads are still spinning after the backward pass, and would fight any others."""
     try:
         # OpenMP's threads do not survive a fork, and waiting for them hangs.
-        return 0 if _processes.is_forked() else _llvm.address_of(_library().GOMP_parallel)
+        return 0 if thread_pool.is_forked() else _llvm.address_of(_library().GOMP_parallel)
     except (AttributeError, OSError):
         return 0
 

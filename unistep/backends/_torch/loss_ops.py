@@ -15,8 +15,8 @@ from torch.nn import functional
 from torch.nn.parameter import is_lazy
 
 from unistep.backends._capabilities.loss_ops import MEAN, OPAQUE, SUM, LossAnalyzer
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import op_roles as roles
-from unistep.backends._tensors import Tensor
 
 _BY_CLASS = (functional.cross_entropy, functional.nll_loss)
 _BY_ELEMENT = (

@@ -8,7 +8,7 @@ from torch import distributed
 from torch.distributed import tensor as dtensor
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._tensors import Block, Tensor, block_shape
+from unistep.backends._interface.tensors import Block, Tensor, block_shape
 from unistep.backends._torch import internals
 from unistep.backends._torch.wrappers import processes_of
 from unistep.backends._wrapping import Shard

@@ -12,7 +12,7 @@ import torch
 
 from unistep.backends._blocks import TreeBlock
 from unistep.backends._interface.backend import Module
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._torch import bridge, generators
 
 constant = torch.Tensor.detach

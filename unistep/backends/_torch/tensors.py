@@ -1,4 +1,4 @@
-"""torch's tensors."""
+"""torch's tensors, and the parts of `Tensors` that it supports."""
 
 from __future__ import annotations
 
@@ -12,32 +12,145 @@ from typing import Any
 import numpy as np
 import torch
 
+from unistep._llvm import validator
 from unistep._utils.errors import InvalidValueError
-from unistep.backends import _scanning
-from unistep.backends._bitwise import Bitwise
 from unistep.backends._buckets import Bucket
-from unistep.backends._capabilities.attributes import NOT_A_LEAF
-from unistep.backends._kernels import Accelerator
-from unistep.backends._memory import watch_storage, why_read_only, within_storage
-from unistep.backends._packing import Packer
-from unistep.backends._tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._torch import internals, kernels
+from unistep.backends._interface.tensor_parts import (
+    Accelerator,
+    Bitwise,
+    KernelSupport,
+    MultiTensorOps,
+    Segments,
+    SparseGradients,
+    TensorSharding,
+    Validator,
+    Validators,
+)
+from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
+from unistep.backends._shared.storage import (
+    NOT_A_LEAF,
+    storage_validator,
+    why_read_only,
+    within_storage,
+)
+from unistep.backends._torch import cuda, internals
 from unistep.backends._torch.buckets import TorchBucket
-from unistep.backends._torch.packing import TorchPacker
 from unistep.backends._wrapping import Shard
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SCALARS = {torch.float32: np.float32, torch.float64: np.float64}
 _storage, _offset, _nbytes = torch.Tensor.untyped_storage, torch.Tensor.storage_offset, torch.UntypedStorage.nbytes
-_is_nested = attrgetter("is_nested")
+_address, _is_nested = torch.Tensor.data_ptr, attrgetter("is_nested")
 _NO_MEMORY = "it has no memory of its own"
+
+
+class _TorchValidators(Validators):
+    def for_gradients(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
+        if native := self.native(tensors, infos):
+            return native
+        guard = _guard(tensors, infos)
+        if guard is None:
+            return super().for_gradients(tensors, infos)
+        kinds, sizes = list(map(type, tensors)), [tensor.itemsize for tensor in tensors]
+        within = storage_validator(tensors, [info.extent[1] for info in infos], sizes, _offsets, _storage_sizes)
+        return lambda others: (
+            list(map(type, others)) == kinds and not any(map(_is_nested, others)) and guard(*others) and within(others)
+        )
+
+    def native(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> validator.NativeValidator | None:
+        guard = _guard(tensors, infos)
+        interface = internals.c_interface(tensors[0]) if guard and tensors else None
+        if guard is None or interface is None:
+            return None
+        needs = [(info.extent[1], t.itemsize if info.size else 0) for t, info in zip(tensors, infos, strict=True)]
+        return validator.by_getters(tensors, list(map(_address, tensors)), needs, _PLAIN, guard, *interface)
+
+
+class _TorchSparse(SparseGradients):
+    is_supported = True
+
+    def is_sparse(self, thing: object) -> bool:
+        return isinstance(thing, torch.Tensor) and thing.layout != torch.strided
+
+    def to_dense(self, tensor: Tensor) -> Tensor:
+        return _checked_sparse(tensor).to_dense()
+
+    def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        tensor = _checked_sparse(tensor)
+        if tensor.layout != torch.sparse_coo or tensor.sparse_dim() != 1:
+            rows = tensor.to_sparse_coo().coalesce().indices()[0].unique()
+            return rows, tensor.to_dense()[rows]
+        tensor = tensor.coalesce()
+        return tensor.indices()[0], tensor.values()
+
+    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
+        rows, values = map(torch.cat, zip(*parts, strict=True))
+        return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
+
+
+class _TorchSharding(TensorSharding):
+    def shard(self, tensor: Tensor) -> Shard | None:
+        if not is_dtensor(tensor):
+            return None
+        from unistep.backends._torch import shards
+
+        return shards.shard_of(tensor)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return internals.local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+class _TorchKernels(KernelSupport):
+    thread_count = staticmethod(torch.get_num_threads)
+    thread_launcher = staticmethod(internals.openmp_launcher)
+
+    def accelerator(self, device: str) -> Accelerator | None:
+        return cuda.accelerator(device)
+
+
+class _TorchMultiTensor(MultiTensorOps):
+    def __init__(self, device: str, upload: Callable[[Array, str], Tensor]) -> None:
+        self._device, self._upload = device, upload
+        # On the CPU the temporaries should stay in the cache. On a GPU a bucket should take longer than its launches.
+        self.bucket_size = 1 << 17 if device == "cpu" else 1 << 23
+        self.has_segments = device.partition(":")[0] in ("cpu", "cuda", "lazy")
+
+    def accepts(self, tensor: Tensor) -> bool:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        return is_plain and not (tensor.is_inference() or tensor.is_neg() or tensor.is_conj())
+
+    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        return internals.flatten(tensors)
+
+    def unflatten_into(self, flat: Tensor, targets: Sequence[Tensor]) -> None:
+        internals.copy_each(targets, internals.unflatten(flat, targets))
+
+    def segments(self, sizes: Sequence[int]) -> Segments:
+        return _TorchSegments(self._upload(np.array(sizes, np.int64), self._device), sum(sizes))
+
+
+class _TorchSegments(Segments):
+    """Without `unsafe` and `output_size`, torch would read the lengths on the host, and so synchronize."""
+
+    def __init__(self, lengths: Tensor, total: int) -> None:
+        self._lengths, self._total = lengths, total
+
+    def reduce(self, operation: str, flat: Tensor) -> Tensor:
+        return torch.segment_reduce(flat, operation, lengths=self._lengths, unsafe=True)
+
+    def expand(self, vector: Tensor) -> Tensor:
+        return torch.repeat_interleave(vector, self._lengths, output_size=self._total)
 
 
 class TorchTensors(Tensors):
     library = torch
-    has_sparse_gradients = True
-    reads_out_of_turn = True
+    sparse, sharding, kernels = _TorchSparse(), _TorchSharding(), _TorchKernels()
+    reads_out_of_order = True
     hypot = staticmethod(torch.hypot)
+
+    @property
+    def validators(self) -> Validators:
+        return _TorchValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, torch.Tensor)
@@ -76,40 +189,8 @@ class TorchTensors(Tensors):
     def _defect_of_parts(self, tensor: Tensor) -> str:
         return next(filter(None, (self.describe(part).defect for part in internals.parts(tensor))), "")
 
-    def watch_gradients(
-        self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]
-    ) -> Callable[[Sequence[Any]], bool]:
-        if scan := self.scan(tensors, infos):
-            return scan
-        guard = _guard(tensors, infos)
-        if guard is None:
-            return super().watch_gradients(tensors, infos)
-        kinds, sizes = list(map(type, tensors)), [tensor.itemsize for tensor in tensors]
-        within = watch_storage(tensors, [info.extent[1] for info in infos], sizes, _offsets, _storage_sizes)
-        return lambda others: (
-            list(map(type, others)) == kinds and not any(map(_is_nested, others)) and guard(*others) and within(others)
-        )
-
-    def scan(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> _scanning.Scan | None:
-        guard = _guard(tensors, infos)
-        interface = internals.c_interface(tensors[0]) if guard and tensors else None
-        if guard is None or interface is None:
-            return None
-        needs = [(info.extent[1], t.itemsize if info.size else 0) for t, info in zip(tensors, infos, strict=True)]
-        return _scanning.by_getters(tensors, self.addresses(tensors), needs, _PLAIN, guard, *interface)
-
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, tensors))
-
-    def shard(self, tensor: Tensor) -> Shard | None:
-        if not is_dtensor(tensor):
-            return None
-        from unistep.backends._torch import shards
-
-        return shards.shard_of(tensor)
-
-    def local(self, tensor: Tensor) -> Tensor:
-        return internals.local_tensor(tensor) if is_dtensor(tensor) else tensor
+        return list(map(_address, tensors))
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
         if info.device != "cpu" and not info.device.startswith("cuda"):
@@ -132,12 +213,7 @@ class TorchTensors(Tensors):
         torch.autograd.graph.increment_version(weights)
         torch.clear_autocast_cache()
 
-    refuse_capture = staticmethod(kernels.refuse_capture)
-    thread_count = staticmethod(torch.get_num_threads)
-    thread_launcher = staticmethod(internals.openmp_launcher)
-
-    def accelerator(self, device: str) -> Accelerator | None:
-        return kernels.accelerator(device)
+    refuse_capture = staticmethod(cuda.refuse_capture)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         tensor = tensor.detach().full_tensor().clone() if is_dtensor(tensor) else tensor.detach().to_dense()
@@ -171,30 +247,30 @@ class TorchTensors(Tensors):
             return self.from_numpy(array, device)
         self.refuse_capture(device)
         # A copy from ordinary memory waits for the stream. torch keeps pinned memory until its copy is done.
-        source = torch.from_numpy(array if _can_lend(array) else np.array(array, order="C"))
+        source = torch.from_numpy(array if _can_share(array) else np.array(array, order="C"))
         return torch.empty_like(source, pin_memory=True).copy_(source).to(device, non_blocking=True)
 
     def read_later(self, scalar: Tensor) -> Callable[[], np.floating[Any]]:
         if not scalar.is_cuda:
             return super().read_later(scalar)
-        landing = (scalar.float() if scalar.dtype == torch.bfloat16 else scalar).to("cpu", non_blocking=True)
-        arrival = torch.cuda.current_stream(scalar.device).record_event()
+        on_host = (scalar.float() if scalar.dtype == torch.bfloat16 else scalar).to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream(scalar.device).record_event()
 
         def read() -> Any:
-            arrival.synchronize()
-            return landing.numpy()[()]
+            copied.synchronize()
+            return on_host.numpy()[()]
 
         return read
 
     def moved(self, scalar: Tensor, device: str) -> Tensor:
         return scalar.to(device)
 
-    def packer(self, device: str) -> Packer:
-        return TorchPacker(self, device)
+    def multi_tensor(self, device: str) -> MultiTensorOps:
+        return _TorchMultiTensor(device, self.upload)
 
     def bitwise(self, device: str) -> Bitwise | None:
         if device.partition(":")[0] not in ("cpu", "cuda", "mps", "xpu"):
-            return None  # A device that records a graph cannot view a tensor as another type.
+            return None  # A device that traces a graph, such as lazy, cannot view a tensor as another type.
         return Bitwise(
             lambda tensor, dtype: tensor.view(getattr(torch, dtype)),
             lambda size: torch.arange(size, dtype=torch.int32, device=device),
@@ -213,7 +289,7 @@ class TorchTensors(Tensors):
         return tensor.clone(memory_format=torch.contiguous_format)
 
     def assign(self, target: Tensor, value: Tensor) -> None:
-        if is_dtensor(target) and not is_dtensor(value) and (shard := self.shard(target)):
+        if is_dtensor(target) and not is_dtensor(value) and (shard := self.sharding.shard(target)):
             target, value = shard.local, value[shard.block]
         (target.data if target.is_inference() else target).copy_(value)
 
@@ -246,27 +322,9 @@ class TorchTensors(Tensors):
         ):
             yield
 
-    def is_sparse(self, thing: object) -> bool:
-        return isinstance(thing, torch.Tensor) and thing.layout != torch.strided
-
-    def dense(self, tensor: Tensor) -> Tensor:
-        return _checked_sparse(tensor).to_dense()
-
-    def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        tensor = _checked_sparse(tensor)
-        if tensor.layout != torch.sparse_coo or tensor.sparse_dim() != 1:
-            rows = tensor.to_sparse_coo().coalesce().indices()[0].unique()
-            return rows, tensor.to_dense()[rows]
-        tensor = tensor.coalesce()
-        return tensor.indices()[0], tensor.values()
-
-    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
-        rows, values = map(torch.cat, zip(*parts, strict=True))
-        return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
-
 
 def is_dtensor(thing: object) -> bool:
-    """Without importing the class, which is slow."""
+    """Avoids importing the class, which is slow."""
     return type(thing).__name__ == "DTensor" and type(thing).__module__.startswith("torch.")
 
 
@@ -277,7 +335,7 @@ def _has_float64(device: str) -> bool:
         return bool(torch.xpu.get_device_properties(device).has_fp64)
     if kind in ("", "cpu", "cuda", "lazy", "meta", "mps"):
         return kind != "mps"
-    # A plug-in does not say. One may raise, cast to float32 as torch_npu does, or only compute in it.
+    # An out-of-tree device does not say. It may raise, cast to float32 as torch_npu does, or only compute in float32.
     step = 2.0**-40
     try:
         with warnings.catch_warnings():
@@ -288,7 +346,7 @@ def _has_float64(device: str) -> bool:
         return False
 
 
-def _can_lend(array: Array) -> bool:
+def _can_share(array: Array) -> bool:
     """torch refuses a negative stride, which NumPy allows a contiguous array on an axis of length one."""
     return array.flags.c_contiguous and array.flags.writeable and min(array.strides, default=0) >= 0
 
@@ -313,7 +371,7 @@ def _checked_sparse(tensor: Tensor) -> Tensor:
 
 
 def _is_valid_compressed(tensor: Tensor) -> bool:
-    """torch's own test also wants the indices sorted, which is no matter here."""
+    """torch's own check also requires sorted indices, which an update does not need."""
     starts, indices, values = internals.parts(tensor)
     first = starts.dim() - 1  # The axes before it are those of a batch.
     block = values.shape[first + 1 : first + 3] if tensor.layout in (torch.sparse_bsr, torch.sparse_bsc) else (1, 1)

@@ -28,7 +28,7 @@ from unistep.backends._capabilities.transport import (
     NamedTransport,
     Transport,
 )
-from unistep.backends._tensors import Array, Block, Tensor, TensorInfo, Tensors
+from unistep.backends._interface.tensors import Array, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals
 
 _SEND_TAG, _EXCHANGE_TAG = 0, 1

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Tensor
 from unistep.backends._torch import autograd, transport
 from unistep.backends._torch.tensors import is_dtensor
 from unistep.backends._wrapping import (

@@ -11,7 +11,7 @@ import numpy as np
 
 from unistep._distributed.process_group import ProcessGroup
 from unistep._utils import trees
-from unistep.backends._tensors import Tensors
+from unistep.backends._interface.tensors import Tensors
 
 
 def described(tensors: Tensors, nest: Any) -> str:

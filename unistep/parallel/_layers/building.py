@@ -12,8 +12,8 @@ from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends import _libraries, _registry
 from unistep.backends._interface.backend import Backend, Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Tensor
 from unistep.parallel._layers import seeds
 from unistep.parallel._layers.grid import Grid
 

@@ -15,8 +15,8 @@ from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidV
 from unistep.backends import _registry
 from unistep.backends._blocks import SpreadLayer
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._tensors import Tensor
 from unistep.parallel._layers import seeds, solver
 from unistep.parallel._layers.building import Maker
 from unistep.parallel._layers.grid import Grid

@@ -10,7 +10,7 @@ from unistep._tracing.program import HALF_TYPES
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._blocks import Block
 from unistep.backends._interface.backend import Backend, Gradients
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensors import Tensor
 from unistep.parallel._layers import seeds
 from unistep.parallel._layers.grid import Step
 from unistep.parallel._layers.options import Options

@@ -15,7 +15,7 @@ from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidV
 from unistep.backends import _registry
 from unistep.backends._blocks import Block
 from unistep.backends._interface.backend import Backend, Gradients, Module
-from unistep.backends._tensors import Tensor, TensorInfo
+from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.parallel._layers import arguments, building, seeds
 from unistep.parallel._layers.grid import Grid
 from unistep.parallel._layers.means import Means

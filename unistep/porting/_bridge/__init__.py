@@ -16,8 +16,8 @@ from unistep.backends import _registry
 from unistep.backends._capabilities import attributes as _attributes
 from unistep.backends._constraints import has_constraint
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
+from unistep.backends._interface.tensors import Tensor
 from unistep.backends._registered import TWIN_PREFIX, BridgedModule, with_layouts
-from unistep.backends._tensors import Tensor
 from unistep.porting._bridge import transfer
 from unistep.porting._bridge.call import Callee, call_across
 

@@ -14,7 +14,7 @@ from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._capabilities.bridge import Pullback
 from unistep.backends._interface.backend import Backend, Gradients
-from unistep.backends._tensors import ITEM_SIZE, PART_TYPE, Tensor, TensorInfo
+from unistep.backends._interface.tensors import ITEM_SIZE, PART_TYPE, Tensor, TensorInfo
 from unistep.porting._bridge import transfer
 
 # How the frameworks refuse a write to an argument.

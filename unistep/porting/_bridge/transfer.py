@@ -13,7 +13,7 @@ from unistep._utils.errors import InvalidTypeError, InvalidValueError, Unsupport
 from unistep.backends import _registry
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._interface.backend import Backend
-from unistep.backends._tensors import ITEM_SIZE, Array, Tensor, TensorInfo
+from unistep.backends._interface.tensors import ITEM_SIZE, Array, Tensor, TensorInfo
 
 _DTYPES = {*ITEM_SIZE, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 

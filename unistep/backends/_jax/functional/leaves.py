@@ -10,11 +10,11 @@ from unistep import _networks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, some, type_name
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Module, WeightInfo
+from unistep.backends._interface.tensors import ITEM_SIZE, Tensor
 from unistep.backends._jax import structure
 from unistep.backends._jax.autodiff import refuse_narrowing
 from unistep.backends._jax.internals import held, is_variable
 from unistep.backends._jax.tensors import is_array
-from unistep.backends._tensors import ITEM_SIZE, Tensor
 from unistep.optimizers._roster import Member
 
 

@@ -20,9 +20,9 @@ from unistep._tracing.graph import host_inputs
 from unistep._tracing.host import host_function
 from unistep._tracing.program import Program, Site
 from unistep.backends._interface.layout import Layout
+from unistep.backends._interface.tensors import PART_TYPE, Array, Tensor
 from unistep.backends._jax.functional import scalars
 from unistep.backends._jax.functional.scalars import TENSORS
-from unistep.backends._tensors import PART_TYPE, Array, Tensor
 
 Entries = dict[str, Tensor]  # One weight's state.
 

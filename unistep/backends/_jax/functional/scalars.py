@@ -14,8 +14,8 @@ from unistep._engines.interpreter import Interpreter, script
 from unistep._tracing.graph import Node, Nodes, host_inputs
 from unistep._tracing.host import host_function
 from unistep._tracing.value import Level
+from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._jax.tensors import JaxTensors
-from unistep.backends._tensors import Array, Tensor
 from unistep.optimizers._recipes import rate_at
 from unistep.schedules import Schedule
 

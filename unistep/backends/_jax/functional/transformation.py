@@ -16,10 +16,10 @@ from unistep._unbound import depends_on_layout
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.backends._jax.functional import leaves, programs, scalars
 from unistep.backends._jax.functional.programs import Entries, Leaf
 from unistep.backends._jax.functional.scalars import TENSORS
-from unistep.backends._tensors import Tensor, TensorInfo
 from unistep.optimizers import _groups
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._base import Optimizer

@@ -1,4 +1,4 @@
-"""The native loop that checks a plan's tensors sees every change that Python would."""
+"""The compiled loop that validates a plan's tensors sees every change that Python would."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from unistep.backends import _registry
 from unistep.optimizers import SGD
 
 pytestmark = pytest.mark.on("torch", "paddle")
-COUNTS = [2, 70]  # With many tensors, another loop first fetches them into the cache.
+COUNTS = [2, 70]
 
 
 def warmed(framework, count):
@@ -23,10 +23,10 @@ def warmed(framework, count):
 def test_it_is_in_use_and_finds_the_addresses(framework, count):
     tensors = _registry.load(framework.name).tensors
     first, second = ([framework.tensor(np.ones((3, 2)))[1:] for _ in range(count)] for _ in range(2))
-    scan = tensors.scan(first, list(map(tensors.describe, first)))
-    assert scan(second)
-    assert scan.addresses.tolist() == [tensor.data_ptr() for tensor in second]
-    assert not scan(second[1:])
+    validator = tensors.validators.native(first, list(map(tensors.describe, first)))
+    assert validator(second)
+    assert validator.addresses.tolist() == [tensor.data_ptr() for tensor in second]
+    assert not validator(second[1:])
 
 
 @pytest.mark.parametrize("count", COUNTS)

@@ -1,4 +1,4 @@
-"""torch's memory and streams, for generated GPU kernels."""
+"""torch's CUDA memory and streams, on which generated GPU kernels run."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager
 import torch
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._kernels import Accelerator
-from unistep.backends._tensors import Tensor
+from unistep.backends._interface.tensor_parts import Accelerator
+from unistep.backends._interface.tensors import Tensor
 
 
 @functools.cache
@@ -48,7 +48,7 @@ class CudaAccelerator(Accelerator):
         return int(torch.cuda.current_stream(self._index).cuda_stream)
 
     def buffer(self, size: int) -> Tensor:
-        with torch.inference_mode(False):  # Or it could never be written outside that mode.
+        with torch.inference_mode(False):  # Otherwise it could never be written outside that mode.
             return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def scalar(self) -> Tensor:
@@ -56,12 +56,12 @@ class CudaAccelerator(Accelerator):
 
     def send(self, data: bytes, buffer: Tensor) -> None:
         refuse_capture("cuda")
-        # torch's allocator hands pinned memory out again only when the copies from it have run.
+        # torch's allocator reuses pinned memory only after the copies from it have run.
         pinned = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=True)
         ctypes.memmove(pinned.data_ptr(), data, len(data))
         buffer.copy_(pinned, non_blocking=True)
 
-    def lend_to_stream(self, tensors: Sequence[Tensor]) -> None:
+    def record_stream(self, tensors: Sequence[Tensor]) -> None:
         stream = torch.cuda.current_stream(self._index)
         for tensor in tensors:
             tensor.record_stream(stream)

@@ -1,4 +1,4 @@
-"""Whether the memory that a tensor claims is there, and can be written."""
+"""Checks that a tensor's memory exists and can be written, for the frameworks that do not check it themselves."""
 
 from __future__ import annotations
 
@@ -9,45 +9,50 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from operator import add, le, mul
 
-from unistep.backends._tensors import Tensor, TensorInfo
+from unistep.backends._interface.tensor_info import Tensor, TensorInfo
+from unistep.backends._interface.tensor_parts import Validator
 
 OUTSIDE_STORAGE = "reaches beyond its storage, which is too small or has been freed or shrunk"
-# Gives a number for each of some tensors.
+NOT_A_LEAF = (
+    "is not a leaf of its graph, and autograd would not know of the update. Pass the weight that it was computed from, "
+    "or a detached copy. To differentiate through an update, write it with the framework's operations"
+)
+# Returns one number for each tensor.
 _Reader = Callable[[Sequence[Tensor]], Iterable[int]]
-# By a living tensor's identity, the ends of its memory when that was found writable. Asking takes six system calls.
+# The first and last addresses of memory that was found writable, by its owner's `id`. Asking takes six system calls.
 _WRITABLE: dict[int, tuple[tuple[int, int], object]] = {}
 
 
 def within_storage(info: TensorInfo, item_size: int, start: int, size: int) -> TensorInfo:
-    """The description, with a defect unless the tensor lies in `size` bytes when its first element is at `start`."""
+    """`info`, with a defect if the tensor does not fit in a storage of `size` bytes from the byte offset `start`."""
     low, high = info.extent
     fits = not info.size or (start + low * item_size >= 0 and start + high * item_size <= size)
     return info if fits else info._replace(defect=OUTSIDE_STORAGE)
 
 
-def watch_storage(
+def storage_validator(
     first: Sequence[Tensor], ends: Sequence[int], units: Iterable[int], offsets: _Reader, sizes: _Reader
-) -> Callable[[Sequence[Tensor]], bool]:
-    """A test that tensors with the shapes and strides of some sound ones end within their storage.
+) -> Validator:
+    """Checks that tensors with the shapes and strides of the valid tensors `first` end within their storage.
 
-    Each one's offset, and its end as counted from there, are in its unit of bytes. The storages' `sizes` are in bytes.
-    Neither offsets nor sizes need stay the same: a gradient may be cut from a tensor whose size follows the batch.
+    A tensor fits if `(offset + end) * unit <= size`, where the size is in bytes. Offsets and sizes may change: a
+    gradient can be a slice of a tensor whose size depends on the batch.
     """
     seen, units = (list(offsets(first)), list(sizes(first))), list(units)
 
-    def test(tensors: Sequence[Tensor]) -> bool:
+    def validate(tensors: Sequence[Tensor]) -> bool:
         starts, rooms = now = list(offsets(tensors)), list(sizes(tensors))
         return now == seen or all(map(le, map(mul, map(add, starts, ends), units), rooms))
 
-    return test
+    return validate
 
 
 def why_read_only(tensor: Tensor, info: TensorInfo, item_size: int, owner: object = None) -> str:
-    """Says so if writing a CPU tensor would crash, as it does in a file that is mapped for reading.
+    """An error's words if writing to a CPU tensor would crash, as for a file that is mapped read-only. Otherwise "".
 
-    No framework records that of memory which it has borrowed. So the operating system is asked to write the values of
-    the first and the last byte back in their places, and it fails with an error where we would fault. The
-    answer is kept for as long as `owner` lives, which by default is the tensor.
+    No framework records whether borrowed memory is writable. So this sends the first and the last byte through a pipe
+    and back into place: the system call fails where a store would fault. The answer is cached while `owner` lives,
+    which by default is the tensor.
     """
     if not (info.size and hasattr(os, "readv")):
         return ""

@@ -1,4 +1,13 @@
-"""Compiles LLVM's text for this CPU. llvmlite is imported on first use, to keep `import unistep` quick."""
+"""Compiles LLVM IR for this CPU, and holds all the IR that is not generated from a traced program.
+
+| Module | What it makes faster |
+|---|---|
+| `validator.py` | The check of every weight and gradient before an update |
+| `driver.py` | A small update, which becomes one native call |
+| `thread_pool.py` | Parallel kernels, on frameworks whose own threads cannot be used |
+
+llvmlite is imported on first use, to keep `import unistep` quick.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +20,16 @@ from collections.abc import Sequence
 from typing import Any
 
 _COMPILING = threading.Lock()
-if hasattr(os, "register_at_fork"):  # A child must not inherit the lock from a thread that it does not have.
+if hasattr(os, "register_at_fork"):  # Otherwise a child could inherit the lock, held by a thread that it lacks.
     os.register_at_fork(
         before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
     )
 
 
-def compiled(source: str, names: Sequence[str]) -> tuple[list[int], object]:
-    """The addresses of some of a module's functions, and the object with which their code is freed."""
+def compile_functions(source: str, names: Sequence[str]) -> tuple[list[int], object]:
+    """Compiles a module. Returns the named functions' addresses, and an object that keeps their code alive."""
     with _COMPILING:
-        return _compile(source, names)  # Freeing its temporaries takes llvmlite's own lock, so that is in here too.
+        return _compile(source, names)  # Its temporaries are freed under the lock too: that takes llvmlite's lock.
 
 
 def _compile(source: str, names: Sequence[str]) -> tuple[list[int], object]:
@@ -30,7 +39,7 @@ def _compile(source: str, names: Sequence[str]) -> tuple[list[int], object]:
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
     module.verify()
-    # The loops are vectors already; unrolling them only costs time to compile.
+    # The loops are already vectorised, and unrolling them only adds compile time.
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)
@@ -40,15 +49,15 @@ def _compile(source: str, names: Sequence[str]) -> tuple[list[int], object]:
     return [engine.get_function_address(name) for name in names], engine
 
 
-def compiled_for_good(source: str, names: Sequence[str]) -> list[int]:
-    """As `compiled`, but the code is never freed, not even when Python ends. Cache the result."""
-    addresses, owner = compiled(source, names)
+def compile_permanently(source: str, names: Sequence[str]) -> list[int]:
+    """Returns addresses whose code is never freed, not even at exit, when a thread may still run it. Cache them."""
+    addresses, owner = compile_functions(source, names)
     ctypes.pythonapi["Py_IncRef"](ctypes.py_object(owner))
     return addresses
 
 
 def address_of(function: Any) -> int:
-    """That of a C function of ctypes."""
+    """The address of a ctypes function."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
