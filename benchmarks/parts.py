@@ -13,7 +13,7 @@ from benchmarks import timing, update, with_optax
 from benchmarks.suites import clipped_adamw
 from benchmarks.whole import suite as whole
 from unistep import WithLoss
-from unistep._engines.plan import Plan
+from unistep._engines.plan import LocalPlan
 
 # MindSpore takes over a second to make 1,000 new gradients.
 SIZES = {"torch": ("small", "many"), "paddle": ("small", "many", "large"), "mindspore": ("small",), "jax": ()}
@@ -23,7 +23,7 @@ COLUMNS = ("Passes", "Kernel", "Checks", "Versions")
 def _row(title, side, rounds, passes=(), checks_overlap=False):
     """`passes` has (object, name of a function) pairs. With `checks_overlap` they end during the checks."""
     timing.run(side, 3)
-    (plan,) = (thing for thing in gc.get_objects() if type(thing) is Plan)
+    (plan,) = (thing for thing in gc.get_objects() if type(thing) is LocalPlan)
     parts = {"Kernel": [(plan, "_whole")], "Checks": [(plan, "fits")], "Versions": [(plan.tensors, "after_update")]}
     if passes:
         parts["Passes"] = [*passes, *(parts.pop("Checks") if checks_overlap else ())]

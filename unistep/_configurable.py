@@ -22,6 +22,7 @@ else:
 
 
 REQUIRED: Any = dataclasses.MISSING
+TRACED = "_traced"  # The attribute that marks a copy whose hyperparameters are symbols.
 _Self = TypeVar("_Self", bound="Configurable")
 
 # What the frameworks call the same things.
@@ -36,9 +37,17 @@ _SPELLINGS = {
 
 
 class Edits:
-    """Counts edits to all configurable objects, so that an update can see at a glance that there were none."""
+    """Counts assignments to the hyperparameters of all objects, so that one comparison shows that there were none."""
 
     count = 0
+
+
+@dataclasses.dataclass
+class EditHistory:
+    """The assignments to one object's hyperparameters since it was built."""
+
+    revision: int = 0  # Counts those that can change the traced formula, rather than a number in it.
+    originals: dict[str, Any] = dataclasses.field(default_factory=dict)  # What each name held before the first.
 
 
 def hyperparameter(
@@ -68,6 +77,7 @@ def hyperparameter(
 
 
 def checked(default: object, check: checks.Check) -> Any:
+    """Declare a hyperparameter that `check(name, value)` validates and converts."""
     return dataclasses.field(default=default, metadata={"check": check})
 
 
@@ -77,6 +87,7 @@ def choice(*choices: object) -> Any:
 
 
 def count(default: int = REQUIRED, *, at_least: int = 0) -> Any:
+    """Declare an integer."""
     return checked(default, partial(checks.integer, at_least=at_least))
 
 
@@ -91,14 +102,14 @@ def suggestion(name: str, known: Collection[str]) -> str:
 class Configurable:
     """Gives a subclass its constructor, repr and checks from its annotated class attributes."""
 
-    _fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+    __hyperparameters__: ClassVar[dict[str, dataclasses.Field[Any]]] = {}  # In the order of the constructor.
     _order: ClassVar[tuple[str, ...]] = ()  # The first arguments, where they are not in the order declared.
     __signature__: ClassVar[inspect.Signature | None]
     _declared_signature: ClassVar[inspect.Signature]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        inherited = cls._fields
+        inherited = cls.__hyperparameters__
         for name in inherited.keys() & vars(cls).keys() - inspect.get_annotations(cls).keys():
             # A new default without an annotation would otherwise be ignored.
             cls.__annotations__ = {**inspect.get_annotations(cls), name: inherited[name].type}
@@ -111,24 +122,24 @@ class Configurable:
                 field.metadata = inherited[field.name].metadata
         fields = {field.name: field for field in dataclasses.fields(declared)}
         names = sorted(dict.fromkeys([*cls._order, *fields]), key=lambda name: bool(fields[name].kw_only))
-        cls._fields = {name: fields[name] for name in names}
-        cls._declared_signature = inspect.Signature([_parameter(field) for field in cls._fields.values()])
+        cls.__hyperparameters__ = {name: fields[name] for name in names}
+        cls._declared_signature = inspect.Signature([_parameter(field) for field in cls.__hyperparameters__.values()])
         cls.__signature__ = cls._declared_signature if cls.__init__ is Configurable.__init__ else None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for name in kwargs.keys() - self._fields.keys():
+        for name in kwargs.keys() - self.__hyperparameters__.keys():
             raise InvalidTypeError(self._unknown("argument", name))
         # A subclass's own constructor may have assigned some before calling this one.
-        kwargs = {name: vars(self)[name] for name in list(self._fields)[len(args) :] if name in vars(self)} | kwargs
+        kwargs = {
+            name: vars(self)[name] for name in list(self.__hyperparameters__)[len(args) :] if name in vars(self)
+        } | kwargs
         try:
             arguments = self._declared_signature.bind(*args, **kwargs)
         except TypeError as error:
             raise InvalidTypeError(f"{type(self).__name__}: {error}.") from None
         arguments.apply_defaults()
-        vars(self).update({name: self._checked(name, value) for name, value in arguments.arguments.items()})
-        # Counts the edits that can change which formula is traced, rather than a number in it.
-        self._revision = 0
-        self._originals: dict[str, Any] = {}  # The first values of what has been assigned since.
+        vars(self).update({name: checked_value(self, name, value) for name, value in arguments.arguments.items()})
+        self._edit_history = EditHistory()
         self._check_whole()
         self._start()
 
@@ -136,20 +147,21 @@ class Configurable:
         """Raise if the hyperparameters do not fit together. Runs on construction and on every change."""
 
     def _start(self) -> None:
-        """Make the private attributes."""
+        """Create a subclass's private attributes. It runs once, after the arguments have been checked."""
 
     def _check_whole(self) -> None:
+        """`validate`, and a base class's own checks, which a user's `validate` must not be able to replace."""
         self.validate()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_traced" in vars(self):
+        if TRACED in vars(self):
             raise TracingError(
                 f"self.{name} cannot be assigned here, for this code runs only once. Keep it in the state."
             )
-        if name.startswith("_") or "_revision" not in vars(self):
+        if name.startswith("_") or "_edit_history" not in vars(self):
             object.__setattr__(self, name, value)
-        elif name in self._fields:
-            self._change({name: value})
+        elif name in self.__hyperparameters__:
+            self._assign({name: value})
         elif isinstance(attribute := getattr(type(self), name, None), property):
             if attribute.fset is None:
                 raise InvalidAttributeError(f"{type(self).__name__}.{name} is read-only.")
@@ -157,71 +169,94 @@ class Configurable:
         elif type(self).__init__ is Configurable.__init__ and not hasattr(self, name):
             raise InvalidAttributeError(self._unknown("hyperparameter", name))
         elif name in vars(self):
-            self._change({name: value})
+            self._assign({name: value})
         else:
             self._edit(name, value)
 
     if not TYPE_CHECKING:  # It would hide misspelt attributes from the type checker.
 
         def __getattr__(self, name):
-            if name.startswith("_") and not name.startswith("__") and "_revision" not in vars(self):
+            if name.startswith("_") and not name.startswith("__") and "_edit_history" not in vars(self):
                 raise InvalidAttributeError(
                     f"{type(self).__name__} was not set up. Its __init__ must call super().__init__(), and it "
                     "needs no @dataclass."
                 )
             return object.__getattribute__(self, name)
 
-    def _change(self, values: Mapping[str, Any]) -> None:
-        """Set hyperparameters: all of them, or none if they do not fit."""
+    def _assign(self, values: Mapping[str, Any]) -> None:
+        declared = self.__hyperparameters__
         for name in values.keys() - {name for name in vars(self) if not name.startswith("_")}:
             raise InvalidAttributeError(self._unknown("hyperparameter", name))
-        values = {name: self._checked(name, value) if name in self._fields else value for name, value in values.items()}
-        self._with(values)._check_whole()
+        values = {name: checked_value(self, name, v) if name in declared else v for name, v in values.items()}
+        type(self)._check_whole(replaced(self, values))
         for name, value in values.items():
-            self._originals.setdefault(name, getattr(self, name))
+            self._edit_history.originals.setdefault(name, getattr(self, name))
             self._edit(name, value)
 
     def _edit(self, name: str, value: Any) -> None:
-        if not (name in self._fields and type(value) is float and type(getattr(self, name)) is float):
-            self._revision += 1
+        if not (name in self.__hyperparameters__ and type(value) is float and type(getattr(self, name)) is float):
+            self._edit_history.revision += 1
         vars(self)[name] = value
         Edits.count += 1
 
-    def _checked(self, name: str, value: Any) -> Any:
-        field, label = self._fields[name], f"{type(self).__name__}: {name}"
-        if "check" in field.metadata:
-            return field.metadata["check"](label, value)
-        if isinstance(field.default, bool):
-            return checks.flag(label, value)
-        if isinstance(field.default, float):
-            return checks.number(label, value)
-        # A list could be changed in place, unseen.
-        return tuple(value) if isinstance(value, list) else value
-
-    def _with(self: _Self, values: Mapping[str, Any]) -> _Self:
-        """A stand-in for this object with some attributes replaced, unchecked."""
-        stand_in = object.__new__(type(self))
-        vars(stand_in).update(vars(self), **values)
-        return stand_in
-
-    def _numbers(self) -> dict[str, float]:
-        """The hyperparameters that reach a kernel as run-time arguments."""
-        return {name: value for name in self._fields if type(value := getattr(self, name)) is float}
-
     def _unknown(self, kind: str, name: str) -> str:
-        return f"{type(self).__name__} has no {kind} {name!r}. {suggestion(name, self._fields)}"
+        return f"{type(self).__name__} has no {kind} {name!r}. {suggestion(name, self.__hyperparameters__)}"
 
     def __repr__(self) -> str:
         shown = (
             f"{name}={as_code(getattr(self, name))}"
-            for name, field in self._fields.items()
+            for name, field in self.__hyperparameters__.items()
             if not field.kw_only or getattr(self, name) != field.default
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+# These are functions, so that users' subclasses inherit no public names but the documented ones.
+
+
+def fields_of(owner: Configurable) -> Mapping[str, dataclasses.Field[Any]]:
+    """The declared hyperparameters, by name."""
+    return owner.__hyperparameters__
+
+
+def history_of(owner: Any) -> EditHistory:
+    """The edit history of a `Configurable` or a `Group`."""
+    history: EditHistory = owner._edit_history  # noqa: SLF001
+    return history
+
+
+def assign(owner: Configurable, values: Mapping[str, Any]) -> None:
+    """Set several hyperparameters at once: all of them, or none if they do not fit together."""
+    owner._assign(values)  # noqa: SLF001
+
+
+def checked_value(owner: Configurable, name: str, value: Any) -> Any:
+    """`value` as the hyperparameter `name` would store it. Raises if it is not valid."""
+    field, label = owner.__hyperparameters__[name], f"{type(owner).__name__}: {name}"
+    if "check" in field.metadata:
+        return field.metadata["check"](label, value)
+    if isinstance(field.default, bool):
+        return checks.flag(label, value)
+    if isinstance(field.default, float):
+        return checks.number(label, value)
+    # A list could be changed in place, unseen.
+    return tuple(value) if isinstance(value, list) else value
+
+
+def replaced(owner: _Self, values: Mapping[str, Any]) -> _Self:
+    """A shallow copy with some attributes replaced, unchecked. It is for reading, never for editing."""
+    copy = object.__new__(type(owner))
+    vars(copy).update(vars(owner), **values)
+    return copy
+
+
+def float_hyperparameters(owner: Configurable, prefix: str = "") -> dict[str, float]:
+    """The hyperparameters that reach a kernel as run-time arguments, by their names with `prefix`."""
+    return {prefix + name: value for name in owner.__hyperparameters__ if type(value := getattr(owner, name)) is float}
+
+
 def as_code(value: object) -> str:
-    """A value's repr, mended where that is not code."""
+    """A value's repr, or source code for it where the repr is none."""
     if isinstance(value, float) and math.isinf(value):
         return f"float('{value}')"
     return value.__name__ if inspect.isfunction(value) else repr(value)

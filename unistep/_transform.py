@@ -1,4 +1,4 @@
-"""The base of clips and transforms, and what calling one by itself does."""
+"""The base of clips and transforms, which can also be called on tensors without an optimizer."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from unistep._configurable import Configurable
+from unistep._configurable import Configurable, float_hyperparameters
 from unistep._engines import placement
-from unistep._engines.evaluate import evaluate
+from unistep._engines.plan import evaluate
 from unistep._engines.slots import Clock, Slot, Task
-from unistep._tracing.program import Program, trace
-from unistep._tracing.state import State
-from unistep._tracing.symbols import hyperparameters_of, part_of
-from unistep._tracing.value import Value
+from unistep._tracing.program import Program, part_of, trace
+from unistep._tracing.value import State, Value
 from unistep._unbound import UnboundWeights
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
@@ -38,9 +36,6 @@ class Transform(Configurable, abc.ABC):
     def transform(self, weight: Value, grad: Value, state: State) -> Value:
         """The new gradient."""
 
-    def _decays_weights(self) -> bool:
-        return False
-
     def __call__(self, grads: Any, weights: Any = None, *, step: int = 1) -> Any:
         """Apply it by itself: a new tensor for a tensor, and a new list for a list, in which None stays None.
 
@@ -49,10 +44,10 @@ class Transform(Configurable, abc.ABC):
         if grads is None:
             return None
         if _registry.name_of(grads) is not None:
-            return self._alone([grads], None if weights is None else [weights], step)[0]
-        return self._alone(_listed("grads", grads), None if weights is None else _listed("weights", weights), step)
+            return self._apply_to([grads], None if weights is None else [weights], step)[0]
+        return self._apply_to(_listed("grads", grads), None if weights is None else _listed("weights", weights), step)
 
-    def _alone(self, grads: list[Tensor], weights: list[Tensor] | None, step: int) -> list[Tensor]:
+    def _apply_to(self, grads: list[Tensor], weights: list[Tensor] | None, step: int) -> list[Tensor]:
         name, clock = type(self).__name__, Clock(checks.integer("step", step, at_least=1) - 1)
         if weights is not None and len(weights) != len(grads):
             raise InvalidValueError(f"{name} got {len(grads)} gradients and {len(weights)} weights.")
@@ -61,7 +56,7 @@ class Transform(Configurable, abc.ABC):
             return list(grads)
         backend = _registry.backend_of(f"Gradient {present[0]}", grads[present[0]])
         backend.tensors.require_eager()
-        numbers = hyperparameters_of(self, _PREFIX)
+        numbers = float_hyperparameters(self, _PREFIX)
 
         def traced(shape: tuple[int, ...], storage: str) -> Program:
             parts = [part_of(self, "transform", _PREFIX)]
@@ -101,3 +96,11 @@ def _listed(name: str, tensors: object) -> list[Tensor]:
 
 class Clip(Transform):
     """A transform that bounds the gradients. It is what `grad_clip` takes, and it runs before the others."""
+
+
+def check_clip(name: str, value: object) -> Clip | None:
+    if value is None or isinstance(value, Clip):
+        return value
+    raise InvalidTypeError(
+        f"{name} must be a clip from unistep.clipping, such as ClipByGlobalNorm(1.0), not {type_name(value)}."
+    )

@@ -1,7 +1,8 @@
-"""Refuses to treat a layer's weight as a bare tensor where that would change its update.
+"""Refuses a weight that was never bound to its model, if its layer would change how it is updated.
 
-No framework's weight refers to its layer, so the layer is looked for among the live objects. That takes a moment, and
-is done once for a weight, and only if its layer could matter.
+A layer tells the layout of its weights, and whether it is a norm. No framework's weight refers to its layer, so the
+layer is looked for among the garbage collector's objects. That is slow, so it is done once for a weight, and only if
+the answer could matter.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _BASES = frozenset({"Module", "Layer", "Cell"})  # What the frameworks call the 
 
 
 class _Layer(NamedTuple):
-    """What a weight's layer says of it. The defaults stand for no layer, or one that has nothing to say."""
+    """A weight's layer. The defaults stand for none, or for one that does not affect the update."""
 
     name: str = ""
     layout: Layout | None = None
@@ -33,7 +34,7 @@ class _Layer(NamedTuple):
 
 
 class UnboundWeights:
-    """Remembers what the layers of the weights that it has checked say of them."""
+    """Checks unbound weights, and caches the layers that it has found."""
 
     def __init__(self) -> None:
         self._found: dict[int, _Layer] = {}  # By the weight's identity.
@@ -46,6 +47,7 @@ class UnboundWeights:
     def check_layouts(
         self, backend: Backend, tasks: Sequence[Task], tracer: Callable[[Task], Tracer], advice: str
     ) -> None:
+        """Raise for a weight whose update depends on its axes, if its layer stores those in another order."""
         suspects = []
         for task in self._candidates(backend, tasks):
             depends, shape = self._depends.setdefault(task.program, {}), task.layout.shape
@@ -59,7 +61,8 @@ class UnboundWeights:
                     f"a {layer}, stores it in a layout of its own, and unistep has not been given that layer. {advice}"
                 )
 
-    def check_kinds(self, backend: Backend, tasks: Sequence[Task], advice: str) -> None:
+    def check_no_decay(self, backend: Backend, tasks: Sequence[Task], advice: str) -> None:
+        """Raise for a bias or a norm's weight that `Group.no_decay()` cannot recognise from its shape alone."""
         for task, (layer, layout, normalizes) in self._with_layers(backend, self._candidates(backend, tasks)):
             if normalizes or (layout is not None and len(layout.shape) < 2):
                 raise InvalidValueError(
@@ -68,7 +71,7 @@ class UnboundWeights:
                 )
 
     def _candidates(self, backend: Backend, tasks: Sequence[Task]) -> list[Task]:
-        """Those of which a layer may have something to say."""
+        """Those whose layer could matter."""
         tasks = [task for task in tasks if len(task.info.shape) > 1]
         if not (tasks and backend.has_part("layers")):
             return []

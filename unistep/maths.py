@@ -10,8 +10,7 @@ import math as _math
 import typing as _typing
 
 from unistep._tracing import value as _value
-from unistep._tracing.state import State
-from unistep._tracing.value import Value
+from unistep._tracing.value import State, Value
 from unistep._utils import checks
 
 __all__ = [
@@ -132,7 +131,7 @@ def normal_like(x: Value, seed: int) -> Value:
 
     Two calls with one seed give the same numbers.
     """
-    return Value("noise", (), _value.Level.TENSOR, x.shape, (checks.integer("seed", seed), x.shape))
+    return _value.TracedValue("noise", (), _value.Level.TENSOR, x.shape, (checks.integer("seed", seed), x.shape))
 
 
 def sum(x: Operand, axis: _Axis = None) -> Value:

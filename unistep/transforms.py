@@ -24,9 +24,6 @@ class WeightDecay(Transform):
     def transform(self, weight: Value, grad: Value, state: State) -> Value:
         return grad + self.rate * weight
 
-    def _decays_weights(self) -> bool:
-        return True
-
 
 class Lasso(Transform):
     """g + rate·sign(w): the gradient of an L1 penalty.
@@ -91,9 +88,6 @@ class GradientLARS(Transform):
         size = maths.norm(weight)
         ratio = maths.where(size > self.threshold, size / (self.eps + maths.norm(grad) + self.weight_decay * size), 1)
         return ratio * (grad + self.weight_decay * weight if self.weight_decay else grad)
-
-    def _decays_weights(self) -> bool:
-        return self.weight_decay > 0
 
 
 class Centralize(Transform):

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from tests.steps.small import assert_identical
 from unistep import TrainOneStep, _llvm
 from unistep.clipping import ClipByGlobalNorm
-from unistep.optimizers import SGD, AdamW, Lamb, Muon, _steadiness
+from unistep.optimizers import SGD, AdamW, Lamb, Muon, _plan_cache
 from unistep.transforms import GradientNoise
 
 SHAPES = [(3, 2), (3,)] * 4
@@ -158,7 +158,7 @@ def test_nor_does_a_step_compile_for_its_sums_and_averages(framework):
 
 @pytest.mark.on("tensorflow", "jax")
 def test_a_set_that_lasts_is_compiled_once_and_a_resumed_run_is_exact(framework, monkeypatch):
-    monkeypatch.setattr(_steadiness, "LEAD", 3)
+    monkeypatch.setattr(_plan_cache, "STEADY_LEAD", 3)
     optimizer, weights = bound(framework, clipped(engine="ops"))
     updates, norms, compiled, saves = gradients([(0, 1), (0, 1), *[(0, 2, 3)] * 8]), [], [], {}
     for count, grads in enumerate(updates):
@@ -192,7 +192,7 @@ RULES = {
 def test_calls_for_each_weight_equal_one_call_for_all(framework, rule, monkeypatch):
     dtype, updates, found = "float16" if rule == "half" else "float32", gradients([(0,), (0, 2, 4), (0, 2, 4)]), []
     for lead in (100, -math.inf):
-        monkeypatch.setattr(_steadiness, "LEAD", lead)
+        monkeypatch.setattr(_plan_cache, "STEADY_LEAD", lead)
         optimizer, weights = bound(framework, RULES[rule](), dtype=dtype)
         for grads in updates:
             apply(framework, optimizer, weights, grads)
@@ -234,6 +234,6 @@ def test_the_sets_that_are_compiled_for_lie_one_within_another(counts):
     everything, steady = set(range(len(counts))), []
     for bits in range(1, 2 ** len(counts)):
         inside = {i for i in everything if bits >> i & 1}
-        if not _steadiness.updates_until_steady([counts[i] for i in inside], [counts[i] for i in everything - inside]):
+        if not _plan_cache.updates_until_steady([counts[i] for i in inside], [counts[i] for i in everything - inside]):
             steady.append(inside)
     assert all(a <= b or b <= a for a in steady for b in steady)

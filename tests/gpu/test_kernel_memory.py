@@ -12,13 +12,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests import reference
 from tests.gpu.rules import states
 from tests.steps import small
+from unistep._distributed.sharding import ReductionsAcrossRanks
 from unistep._engines.gpu import codegen
 from unistep._engines.ops import Compilations
-from unistep._engines.plan import Plan
-from unistep._engines.sharded.plan import SitesAcrossRanks
-from unistep._tracing.spanning import spanning
+from unistep._engines.plan import LocalPlan, PlanSpec
+from unistep._tracing.program import with_global_reductions
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
 from unistep.optimizers import SGD, AdamW
+from unistep.optimizers._base import core_of
+from unistep.optimizers._programs import ProgramCache
 from unistep.parallel import connect
 
 pytestmark = pytest.mark.on("torch")
@@ -126,11 +128,15 @@ def test_a_gradient_that_is_another_weight_is_read_before_the_write(gpu, count):
 
 def run_as_a_rank_would(optimizer, grads, weights, change):
     """One update, of tasks that `change` has altered."""
-    planner = optimizer.bind({str(index): weight for index, weight in enumerate(weights)})._planner
-    tensors, tasks = planner.roster.backend.tensors, list(map(change, planner.active_tasks(optimizer)))
-    settings = planner.last_recipes(optimizer).settings(optimizer.lr, 0)
-    sites = SitesAcrossRanks((task.program for task in tasks), connect()._wire)
-    plan = Plan(tensors, tasks, grads, list(map(tensors.describe, grads)), settings, "fused", Compilations(), sites)
+    core = core_of(optimizer.bind({str(index): weight for index, weight in enumerate(weights)}))
+    tensors, tasks = core.backend.tensors, list(map(change, core.tasks()))
+    programs = ProgramCache(optimizer)
+    programs.refresh()
+    settings = programs.settings(optimizer.lr, 0)
+    sites = ReductionsAcrossRanks((task.program for task in tasks), connect()._wire)
+    plan = LocalPlan(
+        PlanSpec(tensors, tasks, grads, list(map(tensors.describe, grads)), settings, "fused", Compilations()), sites
+    )
     return plan.run(grads, settings, True)
 
 
@@ -150,7 +156,7 @@ def test_scattered_weights_take_their_own_norms_from_the_totals(gpu):
     def scatter(task):
         if task.slot.position == 2:  # One that is whole on every rank, and counted by another.
             return task._replace(is_counted=False)
-        return task._replace(program=spanning(task.program, task.slot.position))
+        return task._replace(program=with_global_reductions(task.program, task.slot.position))
 
     weights, grads = [gpu.weight([0, 0]) for _ in range(3)], list(map(gpu.tensor, [[3, 4], [0, 12], [8, 6]]))
     assert run_as_a_rank_would(SGD(1.0, grad_clip=ClipByNorm(1.0)), grads, weights, scatter) == (True, 13)

@@ -13,6 +13,7 @@ from unistep import InvalidTypeError, InvalidValueError, NonFiniteError, NonFini
 from unistep._engines.fused import jit
 from unistep.clipping import ClipByGlobalNorm, ClipByValue
 from unistep.optimizers import SGD, Adam, AdamW, Momentum
+from unistep.optimizers._base import core_of
 
 
 @pytest.mark.parametrize(
@@ -172,12 +173,12 @@ def test_new_numbers_trace_and_compile_nothing(framework, engine):
 
     weight, optimizer = framework.weight([1]), Counted(grad_clip=ClipByGlobalNorm(1), engine=engine)
     optimizer.apply_gradients([(framework.tensor([1]), weight)])
-    compiled, plan = jit._compile.cache_info().misses, optimizer._planner._current
+    compiled, plan = jit._compile.cache_info().misses, core_of(optimizer).plan
     for number in (0.1, 0.2, 0.3):
         optimizer.lr = optimizer.beta_1 = optimizer.weight_decay = optimizer.grad_clip.clip_norm = number
         optimizer.apply_gradients([(framework.tensor([1]), weight)])
     assert (len(traces), jit._compile.cache_info().misses) == (1, compiled)
-    assert optimizer._planner._current is plan
+    assert core_of(optimizer).plan is plan
 
 
 @pytest.mark.parametrize("value", [-0.1, np.nan, None])

@@ -13,6 +13,7 @@ import pytest
 from unistep import UnistepWarning, UnsupportedError
 from unistep.clipping import ClipByValue
 from unistep.optimizers import SGD, Group, Optimizer
+from unistep.optimizers._base import core_of
 from unistep.transforms import Transform
 
 GLOBAL = 1
@@ -133,11 +134,11 @@ def test_nothing_is_traced_while_nothing_changes_and_the_optimizer_is_freed_at_o
     optimizer = Reading(read=lambda _: traces.append(1) or config["k"])
     assert moves(optimizer, lambda: setattr(optimizer, "lr", 0.5)) == [1] * 4
     assert len(traces) == 1
-    planner = weakref.ref(optimizer._planner)
+    core = weakref.ref(core_of(optimizer))
     gc.disable()
     try:
         optimizer = None
-        assert planner() is None
+        assert core() is None
     finally:
         gc.enable()
 

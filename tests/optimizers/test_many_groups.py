@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import unistep
 from unistep import TrainOneStep, WithLoss
-from unistep.optimizers import SGD, Group, Optimizer, _globs
+from unistep.optimizers import SGD, Group, Optimizer
+from unistep.optimizers._groups import GlobIndex, escape_glob
 from unistep.porting import from_native
 
 PACKAGE, FEW, MANY = str(Path(unistep.__file__).parent), 25, 100
@@ -147,9 +148,9 @@ def test_from_native_with_a_group_for_each_layer(framework):
     st.lists(st.text("ab.*?[]!\0", max_size=6), min_size=1, max_size=8),
 )
 def test_the_index_of_names_finds_what_fnmatch_does(names, globs):
-    index = _globs.Names(names)
+    index = GlobIndex(names)
     for _ in range(2):
-        for glob in (*globs, *map(_globs.escape, names), *(f"*{_globs.escape(name[1:])}" for name in names)):
+        for glob in (*globs, *map(escape_glob, names), *(f"*{escape_glob(name[1:])}" for name in names)):
             assert index.matching(glob) == {name for name in names if fnmatch.fnmatchcase(name, glob)}
         for _ in range(40):  # After which it has sorted the suffixes.
             index.matching("*")

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_equal
 from tests import frameworks
 from tests.optimizers.rules.table import OPTIMIZERS
 from unistep import NonFiniteError, NonFiniteWarning, TrainOneStep, maths
-from unistep._engines.trial import Trial
+from unistep._engines.overflow import DryRun
 from unistep.clipping import AdaptiveClip, ClipByGlobalNorm, ClipByNorm, ClipByValue
 from unistep.optimizers import SGD, Adafactor, Adagrad, Adam, Group, Momentum, Optimizer
 
@@ -148,7 +148,7 @@ def test_one_weights_overflow_stops_those_of_other_engines_and_groups():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_ordinary_or_a_clipped_gradient_gets_no_second_look(name, monkeypatch):
-    monkeypatch.setattr(Trial, "passes", lambda *_: pytest.fail("The update was worked out twice."))
+    monkeypatch.setattr(DryRun, "passes", lambda *_: pytest.fail("The update was worked out twice."))
     clips = (ClipByGlobalNorm(1), ClipByNorm(1), ClipByValue(-1, 1), AdaptiveClip(0.1))
     for dtype, size, clip in [("float32", 1e8, None), ("float16", 100, None), *(("float32", 1e25, c) for c in clips)]:
         weight, optimizer = np.ones((2, 2), dtype), OPTIMIZERS[name](grad_clip=clip, engine="ops")

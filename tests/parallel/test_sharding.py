@@ -15,7 +15,7 @@ from tests.parallel.jobs import results, scenario
 from tests.parallel.problems import agreed, assert_close, batches, by_hand, error_of, on_2_and_3, shard
 from tests.steps import small
 from unistep import TrainOneStep, maths, optimizers
-from unistep._engines.sharded import shares
+from unistep._distributed import zero
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
 from unistep.optimizers import SGD, AdamW, Group, Lamb, ScheduleFreeAdamW
 from unistep.transforms import GradientNoise, Transform
@@ -232,7 +232,7 @@ def test_every_element_has_one_rank_and_the_ranks_are_even(shapes, ranks):
     weights = [np.zeros(shape, "float32") for shape in [(1000, 3), *shapes]]
     optimizer = AdamW().bind({f"w{index}": weight for index, weight in enumerate(weights)})
     tasks, held = optimizer._planner.active_tasks(optimizer), np.zeros(ranks)
-    shares.deal(tasks, [0.0] * ranks)
+    zero.balance(tasks, [0.0] * ranks)
     for task in tasks:
         for rank, block in task.slot.shares.blocks.items():
             task.slot.weight[(*block, ...)] += 1

@@ -138,7 +138,7 @@ def test_dropping_a_step_frees_its_averages_and_sums_at_once(framework):
     step, _ = small.mlp(framework, Adam(), ema=0.5, accumulate=2)
     for number in range(3):
         step(*reference.batch(number))
-    held = [weakref.ref(shadows) for shadows in (step._ema.shadows, step._window.sums.shadows)]
+    held = [weakref.ref(accumulators) for accumulators in (step._ema.accumulators, step._window.sums.accumulators)]
     gc.disable()
     try:
         del step

@@ -1,13 +1,16 @@
-"""The gradient norm below which an update can be trusted not to overflow.
+"""Tells whether an update would overflow a weight or its state, before anything is written.
 
-The guard reads the norm anyway, so comparing it with a limit costs no pass over memory. The limit comes from running
-each program on the host, on weights of one element, with gradients of every size. It is cautious, and a norm beyond it
-only calls for a closer look: see `trial.py`.
+The guard reads the gradients' norm anyway, so comparing it with a `NormLimit` costs no pass over memory. The limit
+comes from running each program on the host, on weights of one element, with gradients of every size. It is cautious,
+so a norm beyond it does not skip the update, but calls for a `DryRun`.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from operator import gt, lt
@@ -15,11 +18,14 @@ from typing import Any
 
 import numpy as np
 
-from unistep._engines.slots import Cohort
-from unistep._tracing.graph import ancestors
-from unistep._tracing.program import GRADIENT_NORM, Program
+from unistep._engines.ops import Compilations
+from unistep._engines.runners import Order, make_runners
+from unistep._engines.sites import Sites
+from unistep._engines.slots import Cohort, Task
+from unistep._tracing.graph import Node, ancestors
+from unistep._tracing.program import GRADIENT_NORM, Program, Site
 from unistep._tracing.value import Level
-from unistep.backends._interface.tensors import Array
+from unistep.backends._interface.tensors import Array, TensorInfo, Tensors
 
 LARGEST = {
     "float16": 65504.0,
@@ -33,6 +39,7 @@ _UPDATES = 3
 _STARTS = np.array([0.0, 0.0, 0.5, 0.5])[:, None]  # Of the state, with the gradients' signs below.
 _SIGNS = np.array([1.0, -1.0, 1.0, -1.0])[:, None]
 _WARY_UPDATES = 100  # Momentum carries a huge gradient on into this many updates, whose own gradients are ordinary.
+_AFTER_ALL = sys.maxsize  # Sorts a dry run's global reductions behind the program's own.
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("sum", "max", "broadcast", "reshape", "transpose", "round"), np.asarray),
@@ -43,7 +50,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class NormLimit:
-    """Follows the numbers of some cohorts."""
+    """The norm below which an update cannot overflow. It is probed again when the host's scalars drift."""
 
     def __init__(self, cohorts: Sequence[Cohort]) -> None:
         self._cohorts, self._limit, self._wary = cohorts, math.inf, 0
@@ -51,7 +58,7 @@ class NormLimit:
         self._high: list[float] = []
 
     def read(self) -> float:
-        """Once the cohorts have been evaluated. 0 if every update needs a closer look for now."""
+        """Call it once the cohorts have been evaluated. It is 0 while every update needs a dry run."""
         cohorts, low = self._cohorts, self._low
         numbers = cohorts[0].inputs if len(cohorts) == 1 else [number for each in cohorts for number in each.inputs]
         if low is None or any(map(lt, numbers, low)) or any(map(gt, numbers, self._high)):
@@ -59,7 +66,7 @@ class NormLimit:
         return 0.0 if self._wary else self._limit
 
     def note_applied(self, norm: float) -> None:
-        """An update has been applied after a closer look."""
+        """An update has been applied after a dry run."""
         self._wary = _WARY_UPDATES if norm >= self._limit else max(self._wary - 1, 0)
 
     def _probe(self, numbers: Array) -> None:
@@ -99,7 +106,7 @@ def largest_outputs(program: Program) -> list[float]:
 
 
 def _fullness(program: Program, inputs: Array, sizes: Array) -> Array:
-    """The largest output over some updates, as a share of what can be stored: by set of inputs, start and size."""
+    """The largest output over some updates, as a fraction of what can be stored: by set of inputs, start and size."""
     nodes, sites = program.nodes, dict(program.sites)
     given: dict[int, Any] = {index: inputs[:, place, None, None] for place, index in enumerate(program.host_inputs)}
     given[nodes[sites[GRADIENT_NORM]].arguments[0]] = (_SIGNS * sizes).astype(program.dtype)  # After any loss scale.
@@ -130,3 +137,53 @@ def _evaluate(program: Program, index: int, values: dict[int, Any], present: Map
         else:
             values[index] = present.get((operation, attribute), 1.0)  # The default is for noise.
     return values[index]
+
+
+class DryRun:
+    """Computes an update without writing it, on a plan's engines and state. It takes `make_runners`' arguments."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        tasks: Sequence[Task],
+        infos: Sequence[TensorInfo],
+        orders: Sequence[Order],
+        cohorts: Sequence[Cohort],
+        compilations: Compilations,
+    ) -> None:
+        tasks = [task._replace(program=_measuring(task.program)) for task in tasks]
+        sites = Sites(task.program for task in tasks)
+        self._peaks = [site for site in sites.operations if site[0] == _AFTER_ALL]
+        self._runners = make_runners(tensors, tasks, infos, orders, cohorts, sites, compilations)
+
+    def passes(self, sites: Sites, grads: Sequence[Any], addresses: Array) -> bool:
+        """Whether all results can be stored. The arguments are the plan's reductions and its runners' inputs."""
+        try:
+            for runner in self._runners:
+                runner.start(grads, addresses)
+            totals, _ = sites.totals([runner for runner, task in self._runners.items() if task.is_counted])
+            peaks = ((site, runner.share(site, totals)) for site in self._peaks for runner in self._runners)
+            return sites.everywhere(all(peak is None or peak <= site[1] for site, peak in peaks))
+        finally:
+            for runner in self._runners:
+                runner.finish()
+
+
+@functools.lru_cache(maxsize=256)
+def _measuring(program: Program) -> Program:
+    """With a global reduction for each output's largest magnitude. Its id's second number is the most that fits.
+
+    An element that the update leaves as it is does not count, for a user's weight or state may be infinite.
+    """
+    nodes = {node: index for index, node in enumerate(program.nodes)}
+
+    def add(operation: str, *arguments: int, level: Level = Level.TENSOR, attribute: object = None) -> int:
+        return nodes.setdefault(Node(operation, arguments, level, attribute), len(nodes))
+
+    olds = [add("weight"), *(add("state", attribute=entry.name) for entry in program.tensors)]
+    sites: list[tuple[Site, int]] = []
+    for old, new, largest in zip(olds, program.outputs, largest_outputs(program), strict=True):
+        zero = add("less", new, new)  # A constant would be one more input from the host.
+        peak = add("max", add("where", add("equal", new, old), zero, add("abs", new)), level=Level.REDUCED)
+        sites.append(((_AFTER_ALL, int(largest), len(sites)), peak))
+    return dataclasses.replace(program, nodes=tuple(nodes), sites=(*program.sites, *sorted(sites)))

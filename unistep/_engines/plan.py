@@ -1,47 +1,103 @@
-"""Everything about an update that stays the same from step to step, worked out once."""
+"""Plans: all that stays the same from one update to the next, worked out once.
+
+`UpdatePlan` is what an optimizer runs. `LocalPlan` updates tensors that are all in this process, and the plans in
+`_distributed/` wrap one.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from unistep._engines import memory, placement
 from unistep._engines.device import DeviceRunner
 from unistep._engines.fused.runner import FusedRunner
 from unistep._engines.gradients import GradientReader
+from unistep._engines.interpreter import reduce
 from unistep._engines.ops import Compilations, OpsRunner
-from unistep._engines.overflow import NormLimit
-from unistep._engines.queueing import DeviceQueue, Gate, Queued
+from unistep._engines.overflow import DryRun, NormLimit
 from unistep._engines.runners import Runner, home_of, make_runners
 from unistep._engines.sites import Sites
 from unistep._engines.slots import Cohort, Settings, Task
 from unistep._engines.state import check_state, settle_state
-from unistep._engines.trial import Trial
 from unistep._engines.watch import GradientWatch, WeightWatch
-from unistep._tracing.program import GRADIENT_NORM
+from unistep._tracing.program import GRADIENT_NORM, Site
 from unistep._utils.errors import UnsupportedError
+from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo, Tensors
 
-_ORDINARY_NORM = 256
+_ORDINARY_NORM = 256  # Gradients up to this norm must never be skipped just because nobody did a dry run.
 
 
-class Plan:
-    """Updates these weights from gradients like these. Making one changes no value."""
+class PlanSpec(NamedTuple):
+    """What a plan is built from."""
 
-    def __init__(
-        self,
-        tensors: Tensors,
-        tasks: Sequence[Task],
-        grads: Sequence[Tensor],
-        infos: Sequence[TensorInfo],
-        settings: list[Settings],
-        engine: str,
-        compilations: Compilations,
-        sites: Sites | None = None,
-    ) -> None:
-        """`infos` describe `grads`, and come from `placement.describe_gradient`."""
+    tensors: Tensors
+    tasks: Sequence[Task]
+    grads: Sequence[Tensor]  # Of the first update, one for each task. Later ones must be like them.
+    infos: Sequence[TensorInfo]  # Theirs, from `placement.describe_gradient`.
+    settings: list[Settings]  # For the hyperparameters that new state starts from.
+    engine: str
+    compilations: Compilations
+
+
+class FoundInf(NamedTuple):
+    """Tells a device, without the host, whether an update is skipped: it is if `norm` is not finite."""
+
+    norm: Tensor
+    device: str
+
+
+class QueuedUpdate(NamedTuple):
+    """An update that may still be running on its devices."""
+
+    found_inf: FoundInf | None  # For work that must be skipped with it. None if it cannot be skipped any more.
+    read_norm: Callable[[], float] | None  # Waits for the gradients' norm. None if that is not measured.
+    limit: float | None = None  # The guard's, below which that norm must be.
+    cohorts: Sequence[Cohort] = ()
+
+    def outcome(self) -> tuple[bool, float | None]:
+        """Wait for whether it was applied, and for the gradients' norm."""
+        norm = self.read_norm() if self.read_norm else None
+        return self.limit is None or norm is None or norm < self.limit, norm
+
+    def advance(self) -> None:
+        """Advance the weights' counts and scalar state. If it was applied, call this before the next update."""
+        for cohort in self.cohorts:
+            cohort.advance()
+
+
+class UpdatePlan(Protocol):
+    """Updates certain weights from gradients like those that it was built for. Building one changes no value."""
+
+    tasks: Sequence[Task]
+    can_enqueue: bool = False  # Whether the devices can decide on a skip without the host.
+    why_it_waits: str = ""  # What makes the host wait for a device in every update, if anything does.
+
+    def fits(self, grads: list[Tensor]) -> bool:
+        """Whether the weights are still as and where they were, and `grads` are like the first ones."""
+
+    def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
+        """Update the weights. Returns whether it did, and the gradients' norm if the programs measure it.
+
+        With `guard` it skips the update if a gradient is not finite, or a weight or its state would overflow.
+        """
+
+    def enqueue(
+        self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, found_inf: FoundInf | None
+    ) -> QueuedUpdate | None:
+        """As `run`, without waiting for the devices. `found_inf` can skip it too. None if it has done nothing."""
+        return None
+
+
+class LocalPlan(UpdatePlan):
+    """Divides the tasks among the engines, and runs those. `sites` can extend the global reductions to other ranks."""
+
+    def __init__(self, spec: PlanSpec, sites: Sites | None = None) -> None:
+        tensors, tasks, grads, infos, settings, engine, compilations = spec
         self.tensors, self.tasks = tensors, tasks
         for task, info in zip(tasks, infos, strict=True):
             check_state(task)
@@ -56,11 +112,12 @@ class Plan:
             settle_state(tensors, task, home_of(tensors, task, order), settings[task.group][0])
         cohorts = cohorts_of(tasks)
         self._cohorts = list(dict.fromkeys(cohorts))
-        self._limit, self._placement = NormLimit(self._cohorts), (infos, orders, cohorts, compilations)
+        self._limit, self._dry_run_arguments = NormLimit(self._cohorts), (infos, orders, cohorts, compilations)
         self._sites = sites or Sites(task.program for task in tasks)
         runners = make_runners(tensors, tasks, infos, orders, cohorts, self._sites, compilations)
         self._runners, self._counted = list(runners), [each for each, task in runners.items() if task.is_counted]
         self._queue, self.why_it_waits = _queue_for(tensors, self._runners, self._sites, infos)
+        self.can_enqueue = self._queue is not None
         first, *others = self._runners
         is_alone = not (others or self._sites.spans_ranks)
         self._whole = first.whole if is_alone and isinstance(first, FusedRunner) else None
@@ -72,66 +129,40 @@ class Plan:
         self._weights = self._watch.weights
 
     def fits(self, grads: list[Tensor]) -> bool:
-        """Whether the weights are still as and where they were, and `grads` are like the first ones."""
         return self._watch.holds() and self._same_grads(grads)
 
-    def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
-        """Update the weights, unless `guard` finds a gradient that is not finite, or so large that they or their
-        state would overflow.
-
-        Gives whether it did, and the gradients' norm if the programs measure it.
-        """
-        applied, norm = self.write(grads, settings, guard)
-        if applied:
-            if self._watch.fetch:  # The write has pushed their records out of the cache.
-                self._watch.fetch(self._weights)
-            self.tensors.after_update(self._weights)
-        return applied, norm
-
-    def write(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
-        """As `run`, without telling the framework."""
+    def run(
+        self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, *, notify: bool = True
+    ) -> tuple[bool, float | None]:
+        """Without `notify`, the caller must tell the framework that the weights have changed."""
         self.tensors.require_eager()
         try:
             inputs = self._start(grads, settings)
-            applied, norm = self._attempt(self._limit.read() if guard else None)
-            if not applied and norm is not None and math.isfinite(norm) and self._trial.passes(self._sites, *inputs):
+            applied, norm = self._write(self._limit.read() if guard else None)
+            if not applied and norm is not None and math.isfinite(norm) and self._dry_run.passes(self._sites, *inputs):
                 self._limit.note_applied(norm)
                 for runner in self._runners:
                     runner.start(*inputs)
-                applied, _ = self._attempt(math.inf)
+                applied, _ = self._write(math.inf)
             del inputs
         finally:
-            self._finish()
+            for runner in self._runners:
+                runner.finish()
         if applied:
-            self.advance()
+            for cohort in self._cohorts:
+                cohort.advance()
+            if notify:
+                if self._watch.fetch:  # The write has pushed the weights' records out of the CPU's cache.
+                    self._watch.fetch(self._weights)
+                self.tensors.after_update(self._weights)
         return applied, norm
 
-    def _attempt(self, limit: float | None) -> tuple[bool, float | None]:
-        """Write, unless the gradients' norm is not below the limit."""
-        if self._whole is not None:
-            norm = self._whole(limit is not None, limit or 0.0)
-            return limit is None or norm < limit, norm
-        if self._queue is not None:
-            return self._queue.queue(limit, None, may_wait=True).outcome()
-        totals, passes = self._sites.totals(self._counted, limit)
-        if passes:
-            for runner in self._runners:
-                runner.write(totals)
-        return passes, totals.get(GRADIENT_NORM)
+    def enqueue(
+        self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, found_inf: FoundInf | None
+    ) -> QueuedUpdate | None:
+        """A device cannot do a dry run, so it skips any update whose norm is beyond the limit.
 
-    @functools.cached_property
-    def _trial(self) -> Trial:
-        return Trial(self.tensors, self.tasks, *self._placement)
-
-    @property
-    def can_queue(self) -> bool:
-        return self._queue is not None
-
-    def queue(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, gate: Gate | None) -> Queued | None:
-        """As `run`, without waiting. If it is applied, call `advance` before the next. `gate` stops it too.
-
-        A device cannot take a closer look, so it skips any update whose norm is beyond the limit. If gradients of an
-        ordinary size could be, this does nothing and gives None.
+        If gradients of an ordinary size could be beyond it, this does nothing, and the caller must use `run`.
         """
         assert self._queue is not None
         self.tensors.require_eager()
@@ -139,23 +170,16 @@ class Plan:
             keep_alive = self._start(grads, settings)
             if (limit := self._limit.read() if guard else None) is not None and limit < _ORDINARY_NORM:
                 return None
-            queued = self._queue.queue(limit, gate, may_wait=False)
+            queued = self._queue.queue(limit, found_inf, may_wait=False)
             del keep_alive
         finally:
-            self._finish()
-        if queued.gate is None:
+            for runner in self._runners:
+                runner.finish()
+        if queued.found_inf is None:
             self.tensors.after_update(self._weights)
         else:
-            self.tensors.after_queued_update(self._weights, queued.gate.norm)
-        return queued
-
-    def advance(self) -> None:
-        for cohort in self._cohorts:
-            cohort.advance()
-
-    def _finish(self) -> None:
-        for runner in self._runners:
-            runner.finish()
+            self.tensors.after_queued_update(self._weights, queued.found_inf.norm)
+        return queued._replace(cohorts=self._cohorts)
 
     def results(self, grads: Sequence[Tensor], settings: list[Settings]) -> list[Tensor]:
         """What `run` would give the weights, as new tensors. The plan must be for the ops engine."""
@@ -168,7 +192,7 @@ class Plan:
         return [found[index] for index in range(len(self.tasks))]
 
     def _start(self, grads: Sequence[Tensor], settings: list[Settings]) -> tuple[Sequence[Any], Array]:
-        """Hand the runners their inputs, and give those. They own the memory behind the addresses that they got."""
+        """Pass the runners their inputs. Keep the result until they finish: it owns the memory that they read."""
         for cohort in self._cohorts:
             cohort.evaluate(settings)
         ready, addresses = self._reader.read(grads, self._same_grads.take_addresses(grads))
@@ -176,9 +200,39 @@ class Plan:
             runner.start(ready, addresses)
         return ready, addresses
 
+    def _write(self, limit: float | None) -> tuple[bool, float | None]:
+        """Reduce and write, unless there is a limit and the gradients' norm is not below it."""
+        if self._whole is not None:
+            norm = self._whole(limit is not None, limit or 0.0)
+            return limit is None or norm < limit, norm
+        if self._queue is not None:
+            return self._queue.queue(limit, None, may_wait=True).outcome()
+        totals, passes = self._sites.totals(self._counted, limit)
+        if passes:
+            for runner in self._runners:
+                runner.write(totals)
+        return passes, totals.get(GRADIENT_NORM)
+
+    @functools.cached_property
+    def _dry_run(self) -> DryRun:
+        return DryRun(self.tensors, self.tasks, *self._dry_run_arguments)
+
+
+def evaluate(
+    backend: Backend, tasks: Sequence[Task], grads: Sequence[Tensor], settings: list[Settings]
+) -> list[Tensor]:
+    """The results of the tasks' programs as new tensors. Weights and state stay as they are."""
+    # A plan moves state to its engine, so it gets copies of the objects that hold it.
+    copies = [task._replace(slot=dataclasses.replace(task.slot, address=None)) for task in tasks]
+    infos = [
+        placement.describe_gradient(backend, t.slot.name, t.info, grad) for t, grad in zip(tasks, grads, strict=True)
+    ]
+    spec = PlanSpec(backend.tensors, copies, grads, infos, settings, "ops", Compilations())
+    return LocalPlan(spec).results(grads, settings)
+
 
 def cohorts_of(tasks: Sequence[Task]) -> list[Cohort]:
-    """Each task's cohort, whose clock its slot then has."""
+    """Each task's cohort. The weights of one cohort then share its count and scalar state."""
     by_key: dict[tuple[object, ...], Cohort] = {}
     cohorts = []
     for task in tasks:
@@ -186,20 +240,6 @@ def cohorts_of(tasks: Sequence[Task]) -> list[Cohort]:
         cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
         task.slot.clock = cohorts[-1].clock
     return cohorts
-
-
-def _queue_for(
-    tensors: Tensors, runners: Sequence[Runner], sites: Sites, grads: Sequence[TensorInfo]
-) -> tuple[DeviceQueue | None, str]:
-    """None if totals must pass through the host. Then what, if anything, makes an update wait for a device."""
-    queueing = [runner for runner in runners if isinstance(runner, DeviceRunner)]
-    on_devices = [runner for runner in queueing if not tensors.is_host(runner.device)]
-    if on_devices and len(on_devices) < len(runners):
-        return None, f"some weights are on {on_devices[0].device} and others on the CPU"
-    if sites.spans_ranks or len(queueing) < len(runners):
-        return None, "the weights lie on several ranks" if on_devices else ""
-    is_sparse = on_devices and any(info.sparse for info in grads)
-    return DeviceQueue(queueing, sites), "the host checks the rows of a sparse gradient" if is_sparse else ""
 
 
 def _goes_by_rows(task: Task, grad: TensorInfo) -> bool:
@@ -212,3 +252,95 @@ def _goes_by_rows(task: Task, grad: TensorInfo) -> bool:
             "Remove that clip or transform, or use lazy=False."
         )
     return True
+
+
+def _queue_for(
+    tensors: Tensors, runners: Sequence[Runner], sites: Sites, grads: Sequence[TensorInfo]
+) -> tuple[_DeviceQueue | None, str]:
+    """A queue, or None if the global reductions must pass through the host; and `why_it_waits`."""
+    queueing = [runner for runner in runners if isinstance(runner, DeviceRunner)]
+    on_devices = [runner for runner in queueing if not tensors.is_host(runner.device)]
+    if on_devices and len(on_devices) < len(runners):
+        return None, f"some weights are on {on_devices[0].device} and others on the CPU"
+    if sites.spans_ranks or len(queueing) < len(runners):
+        return None, "the weights lie on several ranks" if on_devices else ""
+    is_sparse = on_devices and any(info.sparse for info in grads)
+    return _DeviceQueue(queueing, sites), "the host checks the rows of a sparse gradient" if is_sparse else ""
+
+
+class _DeviceQueue:
+    """Runs an update with no value passing through the host. Reductions are combined on the first runner's device."""
+
+    def __init__(self, runners: Sequence[DeviceRunner], sites: Sites) -> None:
+        self._runners, self._sites = runners, sites
+        self._tensors, self._device = runners[0].tensors, runners[0].device
+        self._is_one_call = len(runners) == 1 and runners[0].is_compiled
+        self._gates_for_free = all(runner.gates_for_free for runner in runners)
+        self._limit: tuple[float, Tensor, Tensor] | None = None  # The last limit, and it and infinity on the device.
+
+    def queue(self, limit: float | None, found_inf: FoundInf | None, may_wait: bool) -> QueuedUpdate:
+        """Call it once the runners have started. If `found_inf`, from another update, says so, this is skipped too."""
+        if self._is_one_call and found_inf is None:
+            norm = self._runners[0].whole(limit)
+            return self._queued(norm, limit)._replace(found_inf=None if may_wait else self._found_inf(norm, limit))
+        totals = self._totals()
+        # The norm's copy to the host is queued before the write, so that reading it need not wait for the write.
+        queued = self._queued(norm := totals.get(GRADIENT_NORM), limit)
+        if may_wait and not self._gates_for_free:
+            if limit is not None and not queued.outcome()[0]:
+                return queued
+        else:
+            queued = queued._replace(found_inf=self._found_inf(norm, limit))
+        found_inf = found_inf or queued.found_inf
+        for runner in self._runners:
+            norm = None if found_inf is None else self._moved(found_inf.norm, found_inf.device, runner.device)
+            runner.write_on_device(self._on_device_of(runner, totals), norm)
+        return queued
+
+    def _queued(self, norm: Tensor | None, limit: float | None) -> QueuedUpdate:
+        if norm is None:
+            return QueuedUpdate(None, None)
+        read = self._tensors.read_later(norm)
+        return QueuedUpdate(None, lambda: float(read()), limit)
+
+    def _found_inf(self, norm: Tensor | None, limit: float | None) -> FoundInf | None:
+        if norm is None or limit is None:
+            return None
+        if limit == math.inf:
+            return FoundInf(norm, self._device)
+        tensors, device = self._tensors, self._device
+        with tensors.evaluating(device):
+            if self._limit is None or self._limit[0] != limit:
+                self._limit = limit, tensors.scalar(limit, device), tensors.scalar(math.inf, device)
+            return FoundInf(tensors.library.where(norm < self._limit[1], norm, self._limit[2]), device)
+
+    def _totals(self) -> dict[Site, Tensor]:
+        totals: dict[Site, Tensor] = {}
+        for site, operation in self._sites.operations.items():
+            if (twin := self._sites.same_as.get(site)) is not None:
+                totals[site] = totals[twin]
+                continue
+            partials = [
+                self._moved(partial, runner.device, self._device)
+                for runner in self._runners
+                if (partial := runner.share_on_device(site, self._on_device_of(runner, totals))) is not None
+            ]
+            totals[site] = partials[0] if len(partials) == 1 else self._combined(operation, partials)
+        return totals
+
+    def _combined(self, operation: str, partials: Sequence[Tensor]) -> Tensor:
+        tensors, device = self._tensors, self._device
+        if operation == "norm" and tensors.hypot is not None:
+            return functools.reduce(tensors.hypot, partials)
+        with tensors.evaluating(device):
+            return reduce(
+                tensors, device, operation, tensors.library.stack(partials), tensors.widest_type(device), None
+            )
+
+    def _on_device_of(self, runner: DeviceRunner, totals: Mapping[Site, Tensor]) -> Mapping[Site, Tensor]:
+        if runner.device == self._device:
+            return totals
+        return {site: self._tensors.moved(total, runner.device) for site, total in totals.items()}
+
+    def _moved(self, scalar: Tensor, source: str, target: str) -> Tensor:
+        return scalar if source == target else self._tensors.moved(scalar, target)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from unistep._engines import bfloat16
-from unistep._tracing.host import host_function
+from unistep._tracing.graph import host_function
 from unistep._tracing.program import Program
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import PART_TYPE, Array, Block, Tensor, TensorInfo, Tensors, block_shape

@@ -9,8 +9,7 @@ import numpy as np
 from unistep._engines import bfloat16
 from unistep._engines.interpreter import Interpreter, script
 from unistep._engines.slots import Clock, Home, Slot, Task
-from unistep._tracing.graph import REDUCTIONS, ancestors, host_inputs
-from unistep._tracing.host import host_function
+from unistep._tracing.graph import REDUCTIONS, ancestors, host_function, host_inputs
 from unistep._tracing.program import Entry, Program
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.lazy_array import LazyArray

@@ -203,7 +203,7 @@ def _forget_old_weights(network: Network, model: ModelTensors) -> None:
     overwritten = set(map(identity, model.named().values()))
     step._window.clear()
     if step._ema is not None:
-        step._ema.shadows.keep_only(step._ema.shadows.by_identity.keys() - overwritten)
+        step._ema.accumulators.keep_only(step._ema.accumulators.by_identity.keys() - overwritten)
         step._ema.buffers.forget(overwritten)
     if isinstance(optimizer, AveragingOptimizer):
         optimizer._buffer_averages().forget(overwritten)

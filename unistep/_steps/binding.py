@@ -11,8 +11,8 @@ from unistep._steps.objective import Objective
 from unistep._steps.window import Window
 from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._interface.tensors import ITEM_SIZE, Tensor
-from unistep.optimizers import _model_edits
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._legacy import _model_edits
 
 
 class Binding:
@@ -58,7 +58,7 @@ class Binding:
             self._tracked, infos = outline, [info for info, each in described if each.dtype in ITEM_SIZE]
             self._window.track(infos)
             if self._ema is not None:
-                self._ema.shadows.track(infos)
+                self._ema.accumulators.track(infos)
 
     def _read_structure(self) -> list[object] | None:
         if not any(group._may_select_by_name for group in self._optimizer.groups):

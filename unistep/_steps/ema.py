@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from unistep._engines.queueing import Gate
-from unistep._tracing.state import State
-from unistep._tracing.value import Value
+from unistep._engines.plan import FoundInf
+from unistep._tracing.value import State, Value
 from unistep._utils import checks
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
+from unistep.optimizers._accumulators import Accumulators, BufferAverages
 from unistep.optimizers._averaging import swapped
 from unistep.optimizers._base import Optimizer
-from unistep.optimizers._buffer_averages import BufferAverages
-from unistep.optimizers._shadows import Shadows
 
 
 class _Approach(Optimizer):
@@ -29,26 +27,26 @@ class MovingAverage:
 
     def __init__(self, backend: Backend, decay: object) -> None:
         self.decay = checks.number("ema", decay, at_least=0, below=1)
-        self.shadows, self.buffers = Shadows(backend), BufferAverages(backend)
+        self.accumulators, self.buffers = Accumulators(backend), BufferAverages(backend)
 
     def include(self, weights: Sequence[Tensor]) -> None:
         """Before an update: a weight's average starts from its value before its first."""
-        identity = self.shadows.backend.tensors.identity
-        averaged = {key: shadow.weight for key, shadow in self.shadows.by_identity.items()}
-        self.shadows.follow(list((averaged | {identity(weight): weight for weight in weights}).values()))
+        identity = self.accumulators.backend.tensors.identity
+        averaged = {key: shadow.weight for key, shadow in self.accumulators.by_identity.items()}
+        self.accumulators.follow(list((averaged | {identity(weight): weight for weight in weights}).values()))
 
-    def update(self, modules: Mapping[str, Module], optimizer: Optimizer, gate: Gate | None = None) -> None:
+    def update(self, modules: Mapping[str, Module], optimizer: Optimizer, gate: FoundInf | None = None) -> None:
         weights = self._weights()
-        self.shadows.apply(_Approach, 1 - self.decay, weights, weights, gate)
+        self.accumulators.apply(_Approach, 1 - self.decay, weights, weights, gate)
         self.buffers.update(modules, lambda: 1 - self.decay, optimizer, gate)
 
     def swapped_in(self, modules: Mapping[str, Module]) -> AbstractContextManager[None]:
         self.include(())
         self.buffers.watch(modules)
         weights = self._weights()
-        buffers, of_buffers = self.buffers.averages(other_than=self.shadows.by_identity)
-        averages = [*(self.shadows[weight] for weight in weights), *of_buffers]
-        return swapped(self.shadows.backend, list(modules.values()), weights, buffers, averages)
+        buffers, of_buffers = self.buffers.averages(other_than=self.accumulators.by_identity)
+        averages = [*(self.accumulators[weight] for weight in weights), *of_buffers]
+        return swapped(self.accumulators.backend, list(modules.values()), weights, buffers, averages)
 
     def _weights(self) -> list[Tensor]:
-        return [shadow.weight for shadow in self.shadows.by_identity.values()]
+        return [shadow.weight for shadow in self.accumulators.by_identity.values()]

@@ -7,14 +7,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unistep._engines.queueing import Gate
+from unistep._engines.plan import FoundInf
 from unistep._steps.loss_scale import LossScale
 from unistep._steps.losses import Losses
 from unistep._utils import checks
 from unistep._utils.errors import UnsupportedError, warn
 from unistep.backends._interface.backend import Backend, BufferSnapshot
 from unistep.backends._interface.tensors import Tensor
-from unistep.optimizers._unsettled import Unsettled, UpdateReport
+from unistep.optimizers._core import UpdateReport
+from unistep.optimizers._legacy import Unsettled
 
 # By device and type: tensors, each with its earlier value, and their sizes.
 _Moved = dict[tuple[str, str], list[tuple[tuple[Tensor, Tensor], int]]]
@@ -73,7 +74,7 @@ class Lookahead:
             return None
         return None if pairs is None else alike
 
-    def put_back_if_skipped(self, moved: _Moved, gate: Gate) -> None:
+    def put_back_if_skipped(self, moved: _Moved, gate: FoundInf) -> None:
         """The device decides whether each tensor is left with its earlier value."""
         tensors, where = self._backend.tensors, self._backend.tensors.library.where
         for (device, _), sized in moved.items():

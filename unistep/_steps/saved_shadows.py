@@ -9,13 +9,15 @@ from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Source
 from unistep.backends._interface.tensors import Tensor
-from unistep.optimizers._shadows import Shadows, widened
+from unistep.optimizers._accumulators import Accumulators, widened
 
 
-def sources(section: str, model: ModelTensors, shadows: Shadows, identities: Container[int]) -> dict[str, Source]:
+def sources(
+    section: str, model: ModelTensors, accumulators: Accumulators, identities: Container[int]
+) -> dict[str, Source]:
     tensors = model.backend.tensors
     return {
-        f"{section}/{name}": tensor_io.source(tensors, name, shadows[tensor])
+        f"{section}/{name}": tensor_io.source(tensors, name, accumulators[tensor])
         for name, tensor in model.named().items()
         if tensors.identity(tensor) in identities
     }
@@ -29,13 +31,17 @@ def check(section: str, model: ModelTensors, contents: Contents) -> None:
 
 
 def restore(
-    section: str, model: ModelTensors, shadows: Shadows, contents: Contents, names: Container[str] | None = None
+    section: str,
+    model: ModelTensors,
+    accumulators: Accumulators,
+    contents: Contents,
+    names: Container[str] | None = None,
 ) -> list[Tensor]:
     """Leaves shadows for just the weights that the section has, and gives those. `names` narrows them."""
     stored, names = contents.section(section), model.weights if names is None else names
     weights = {name: tensor for name, tensor in model.named().items() if name in stored and name in names}
-    shadows.keep_only(set(map(model.backend.tensors.identity, weights.values())))
-    shadows.follow(list(weights.values()))
+    accumulators.keep_only(set(map(model.backend.tensors.identity, weights.values())))
+    accumulators.follow(list(weights.values()))
     for name, weight in weights.items():
-        tensor_io.fill(model.backend.tensors, shadows[weight], stored[name])
+        tensor_io.fill(model.backend.tensors, accumulators[weight], stored[name])
     return list(weights.values())

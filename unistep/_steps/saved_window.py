@@ -20,7 +20,7 @@ from unistep._utils import checks
 from unistep._utils.errors import CheckpointError
 from unistep.backends._interface.backend import BufferSnapshot
 from unistep.backends._interface.tensors import TensorInfo
-from unistep.optimizers._shadows import widened
+from unistep.optimizers._accumulators import widened
 
 _SUMS, _ROWS, _VALUES, _STATISTICS = (f"window/{part}" for part in ("sums", "rows", "values", "statistics"))
 _REDUCTIONS = ("mean", "sum")
@@ -50,7 +50,7 @@ def sources(window: Window, model: ModelTensors) -> dict[str, Source]:
     tensors, sums, named = model.backend.tensors, window.sums, model.named()
     weights = [info.weight for info in model.weights.values()]
     sums.follow([weight for weight in weights if tensors.identity(weight) in sums.dense], weights)
-    found = saved_shadows.sources(_SUMS, model, sums.shadows, sums.dense)
+    found = saved_shadows.sources(_SUMS, model, sums.accumulators, sums.dense)
     for name, info in model.weights.items():
         if (total := sums.sparse.get(tensors.identity(info.weight))) is not None:
             rows, values = tensors.rows(total)
@@ -101,7 +101,7 @@ def restore(window: Window, model: ModelTensors, contents: Contents, remember: C
     window.weight, window.counts_rows = _weight(saved), saved.get("weight") is None
     window.own_share, window.is_sum = window.total_share, saved["reduction"] == "sum"
     window.losses = Losses(np.float64(saved["loss"]), saved["losses_are_finite"])
-    summed = saved_shadows.restore(_SUMS, model, window.sums.shadows, contents)
+    summed = saved_shadows.restore(_SUMS, model, window.sums.accumulators, contents)
     window.sums.dense.update(map(tensors.identity, summed))
     for name, stored in contents.section(_ROWS).items():
         weight = model.weights[name].weight

@@ -25,9 +25,9 @@ from unistep._utils.lazy_array import LazyArray
 from unistep._utils.signals import DeferSignals
 from unistep.backends._folding import unfolded
 from unistep.backends._interface.tensors import Array
-from unistep.optimizers import _model_edits, _state_dict
+from unistep.optimizers._accumulators import BufferAverages
 from unistep.optimizers._averaging import AveragingOptimizer
-from unistep.optimizers._buffer_averages import BufferAverages
+from unistep.optimizers._legacy import _model_edits, _state_dict
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
@@ -100,10 +100,10 @@ def _of_run(step: TrainOneStep, model: ModelTensors) -> tuple[dict[str, Any], di
     }
     for section, averages in _buffer_averages(step).items():
         averages.averages()
-        sources |= saved_shadows.sources(section, model, averages.shadows, averages.shadows.by_identity)
+        sources |= saved_shadows.sources(section, model, averages.accumulators, averages.accumulators.by_identity)
     if ema is not None:
         ema.include(())
-        sources |= saved_shadows.sources("ema", model, ema.shadows, ema.shadows.by_identity)
+        sources |= saved_shadows.sources("ema", model, ema.accumulators, ema.accumulators.by_identity)
     sources |= saved_window.sources(step._window, model)
     return manifest, sources
 
@@ -122,10 +122,10 @@ def _restore_averages(step: TrainOneStep, model: ModelTensors, contents: Content
         averages.watch(step._objective.modules())
         buffers = set(map(identity, averages.buffers()))
         names = {name for name, tensor in model.named().items() if identity(tensor) in buffers}
-        saved_shadows.restore(section, model, averages.shadows, contents, names)
+        saved_shadows.restore(section, model, averages.accumulators, contents, names)
         of_weights -= names
     if step._ema is not None:
-        saved_shadows.restore("ema", model, step._ema.shadows, contents, of_weights)
+        saved_shadows.restore("ema", model, step._ema.accumulators, contents, of_weights)
 
 
 def load(step: TrainOneStep, path: Path, fit: Converter, restores_random_state: bool) -> LoadReport:

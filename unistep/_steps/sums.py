@@ -7,13 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from unistep._engines.placement import describe_gradient
-from unistep._tracing.state import State
-from unistep._tracing.value import Value
+from unistep._tracing.value import State, Value
 from unistep.backends._interface.backend import Backend, Gradients, WeightInfo
 from unistep.backends._interface.tensors import Tensor, TensorInfo
+from unistep.optimizers._accumulators import Accumulators, widened
 from unistep.optimizers._base import Optimizer
-from unistep.optimizers._heirs import overlaid
-from unistep.optimizers._shadows import Shadows, widened
+from unistep.optimizers._parameters import overlaid
 
 
 class _Start(Optimizer):
@@ -32,7 +31,7 @@ class GradientSums:
     """A dense sum is kept in its weight's shadow. A sparse one stays sparse, for lazy updates."""
 
     def __init__(self, backend: Backend) -> None:
-        self.shadows = Shadows(backend, are_sums=True)
+        self.accumulators = Accumulators(backend, are_sums=True)
         self.dense: set[int] = set()  # The identities of the weights whose shadows hold a sum.
         self.sparse: dict[int, Tensor] = {}
 
@@ -41,16 +40,16 @@ class GradientSums:
 
     def track(self, infos: Sequence[WeightInfo]) -> None:
         """Let go of the sums of weights that the step no longer has."""
-        heirs = self.shadows.track(infos, others=self.sparse.keys())
+        heirs = self.accumulators.track(infos, others=self.sparse.keys())
         self.dense.update(heirs[key] for key in self.dense & heirs.keys())
-        self.dense &= self.shadows.by_identity.keys()
+        self.dense &= self.accumulators.by_identity.keys()
         self.sparse.update({heirs[key]: self.sparse[key] for key in self.sparse.keys() & heirs.keys()})
-        known = {self.shadows.backend.tensors.identity(info.weight) for info in infos}
+        known = {self.accumulators.backend.tensors.identity(info.weight) for info in infos}
         self.sparse = {key: total for key, total in self.sparse.items() if key in known}
 
     def follow(self, with_shadows: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
         """Give some of the weights shadows, and make all sums suit their weights' shapes, types and devices."""
-        tensors = self.shadows.backend.tensors
+        tensors = self.accumulators.backend.tensors
         for weight in weights if self.sparse else ():
             if (total := self.sparse.get(tensors.identity(weight))) is not None:
                 found, wanted = tensors.describe(total), widened(tensors.describe(weight))
@@ -58,11 +57,11 @@ class GradientSums:
                     del self.sparse[tensors.identity(weight)]
                     if len(found.shape) == len(wanted.shape):
                         self.sparse[tensors.identity(weight)] = self._converted(total, wanted)
-        self.shadows.follow(with_shadows)
+        self.accumulators.follow(with_shadows)
 
     def add(self, grads: Gradients, weights: Sequence[Tensor], factor: float) -> None:
         """Add all of the gradients, or raise and add none."""
-        tensors = self.shadows.backend.tensors
+        tensors = self.accumulators.backend.tensors
         given = {tensors.identity(w): (grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None}
         dense = {key: pair for key, pair in given.items() if not tensors.is_sparse(pair[0])}
         self.follow([weight for _, weight in dense.values()], weights)
@@ -70,22 +69,24 @@ class GradientSums:
         # Starting comes first: if it is the adding that raises, what was started is not yet part of any sum.
         for rule, present in ((_Start, False), (_Add, True)):
             pairs = [pair for key, pair in dense.items() if (key in self.dense) == present]
-            self.shadows.apply(rule, factor, [grad for grad, _ in pairs], [weight for _, weight in pairs])
+            self.accumulators.apply(rule, factor, [grad for grad, _ in pairs], [weight for _, weight in pairs])
         self.dense.update(dense)
         self.sparse.update(sparse)
 
     def totals(self, weights: Sequence[Tensor]) -> Gradients:
         """None for a weight that has had no gradient."""
-        keys = list(map(self.shadows.backend.tensors.identity, weights))
+        keys = list(map(self.accumulators.backend.tensors.identity, weights))
         self.follow([w for key, w in zip(keys, weights, strict=True) if key in self.dense], weights)
         both = {key: w for key, w in zip(keys, weights, strict=True) if key in self.dense and key in self.sparse}
-        self.shadows.apply(_Add, 1.0, [self.sparse.pop(key) for key in both], list(both.values()))
-        return [self.shadows.by_identity[key].tensor if key in self.dense else self.sparse.get(key) for key in keys]
+        self.accumulators.apply(_Add, 1.0, [self.sparse.pop(key) for key in both], list(both.values()))
+        return [
+            self.accumulators.by_identity[key].tensor if key in self.dense else self.sparse.get(key) for key in keys
+        ]
 
     def _sparse_sum(self, grad: Tensor, weight: Tensor, factor: float) -> Tensor:
-        backend, tensors = self.shadows.backend, self.shadows.backend.tensors
+        backend, tensors = self.accumulators.backend, self.accumulators.backend.tensors
         info = tensors.describe(weight)
-        describe_gradient(backend, self.shadows.name(weight), info, grad)
+        describe_gradient(backend, self.accumulators.name(weight), info, grad)
         with tensors.evaluating(info.device):
             rows, values = tensors.rows(grad)
             parts = [(rows, tensors.cast(values, widened(info).dtype) * factor)]
@@ -94,7 +95,7 @@ class GradientSums:
             return tensors.from_rows(parts, info.shape)
 
     def _converted(self, total: Tensor, wanted: TensorInfo) -> Tensor:
-        tensors = self.shadows.backend.tensors
+        tensors = self.accumulators.backend.tensors
         with tensors.evaluating(wanted.device):
             rows, values = map(tensors.to_numpy, tensors.rows(total))
             kept = rows < wanted.shape[0]

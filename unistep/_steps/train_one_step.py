@@ -29,6 +29,7 @@ from unistep._steps.state_lock import StateLock, at_rest
 from unistep._steps.updating import StepReport
 from unistep._steps.weighing import Weigher
 from unistep._steps.window import MicroBatch, Window
+from unistep._transform import check_clip
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
 from unistep._utils.files import as_path
@@ -36,7 +37,7 @@ from unistep._utils.signals import DeferSignals, is_in_a_handler
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import unsupported
 from unistep.clipping import Clip, ClipByGlobalNorm
-from unistep.optimizers._base import Optimizer, check_clip
+from unistep.optimizers._base import Optimizer
 
 _DEFAULT_CLIP = ClipByGlobalNorm(0.1)
 _ALONE = BatchWeight(1.0, 1.0, 1.0), BatchWeight(1.0, 1.0, 1.0, is_sum=True)  # Of a batch that meets no other.
@@ -130,9 +131,9 @@ class TrainOneStep:
         self._lookahead = Lookahead.chosen(sync, backend, self._loss_scale, is_spread)
         weigher.note_wait = self._lookahead.note_wait if self._lookahead else None
         self._ema = None if ema is None else MovingAverage(backend, ema)
-        self._window.sums.shadows.leader = optimizer
+        self._window.sums.accumulators.leader = optimizer
         if self._ema is not None:
-            self._ema.shadows.leader = optimizer
+            self._ema.accumulators.leader = optimizer
         self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
         self._last: StepReport | None = None
         self._own: tuple[BatchWeight, Any] = NO_WEIGHT, None  # This rank's last batch alone, and its loss.

@@ -13,7 +13,7 @@ from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._averaging import AveragingOptimizer
-from unistep.optimizers._unsettled import UpdateReport
+from unistep.optimizers._core import UpdateReport
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
@@ -38,7 +38,7 @@ def update(step: TrainOneStep) -> None:
     """Use up the window, whatever comes of it. The caller has unfolded the model."""
     optimizer, window, ema = step._optimizer, step._window, step._ema
     count, losses = optimizer._count, window.losses
-    averaged = frozenset(ema.shadows.by_identity if ema else ())
+    averaged = frozenset(ema.accumulators.by_identity if ema else ())
     try:
         grads, weights, factor = window.gradients(step._objective.weights)
         grads, factor = step._ranks.summed(step, grads, weights, factor)
@@ -53,7 +53,7 @@ def update(step: TrainOneStep) -> None:
         stands = unsettled is not None or optimizer._count > count
         window.close(applied=stands)
         if ema is not None and not stands:
-            ema.shadows.keep_only(averaged)  # A weight can still be overwritten before its first update.
+            ema.accumulators.keep_only(averaged)  # A weight can still be overwritten before its first update.
         step._observer.after_update()
     if stands:
         gate = unsettled.queued.gate if unsettled else None
@@ -108,9 +108,9 @@ def _conclude(step: TrainOneStep, owed: Owed) -> None:
         loss_scale.after_update()
     elif report.skipped:
         if step._ema is not None:
-            step._ema.shadows.keep_only(owed.averaged)
+            step._ema.accumulators.keep_only(owed.averaged)
             if not owed.averaged:  # It would have been the first update.
-                step._ema.buffers.shadows.keep_only(set())
+                step._ema.buffers.accumulators.keep_only(set())
         # A finite norm is that of the true gradients, so a lower scale would not help.
         if not np.isfinite(report.grad_norm or 0.0) and loss_scale.can_explain_overflow(owed.losses):
             loss_scale.after_overflow()

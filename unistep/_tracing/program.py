@@ -1,4 +1,4 @@
-"""Traces the update of one weight: clip, transforms and rule, as a single graph."""
+"""Traces the update of one weight (clip, transforms and rule) into a single graph, its `Program`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,23 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, flatten, host_inputs
-from unistep._tracing.host import host_function
-from unistep._tracing.state import State
-from unistep._tracing.value import RECORDER, Level, Shape, Value, broadcast, elementwise, reduce
+from unistep._configurable import TRACED, Configurable, float_hyperparameters, replaced
+from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, flatten, host_function, host_inputs
+from unistep._tracing.value import (
+    RECORDER,
+    Level,
+    Shape,
+    State,
+    TracedValue,
+    Value,
+    broadcast,
+    elementwise,
+    lift,
+    reduce,
+)
 from unistep._utils.errors import TracingError, UnistepError, type_name
 
-# A reduction across all weights is known by where it is called: (index of the part, ordinal within it).
+# Identifies a global reduction, one across all weights, by where it is called: (index of the part, ordinal within it).
 Site: TypeAlias = tuple[int, ...]
 NO_SITE: Site = (-2, 0)  # Before any other.
 GRADIENT_NORM: Site = (-1, 0)
@@ -70,8 +80,8 @@ class Program:
     initial: Nodes
     tensors: tuple[Entry, ...]
     scalars: tuple[Entry, ...]
-    sites: tuple[tuple[Site, int], ...]  # Each with the reduction that is this weight's share.
-    origins: tuple[tuple[Site, object], ...] = ()  # Where in the code each site is called.
+    sites: tuple[tuple[Site, int], ...]  # The global reductions, each with the node of this weight's partial result.
+    origins: tuple[tuple[Site, object], ...] = ()  # The source lines from which each is called.
     rounded: tuple[str, ...] = ()  # The entries that are kept in bfloat16, in the order of `tensors`.
     rounding_seed: int = 0
 
@@ -132,6 +142,21 @@ class Program:
         return self._hash
 
 
+def part_of(owner: Configurable, method: str, prefix: str) -> Part:
+    """`owner.init` and the named method, bound to a copy of `owner` whose float hyperparameters are symbols.
+
+    A transform has a `prefix` for the names of its hyperparameters and state. A rule has none, and gets `lr` too.
+    """
+    symbols = {
+        name: TracedValue("hyperparameter", (), Level.FIXED, attribute=prefix + name)
+        for name in float_hyperparameters(owner)
+    }
+    if not prefix:
+        symbols["lr"] = TracedValue("lr", (), Level.HOST)
+    symbolic: Any = replaced(owner, symbols | {TRACED: True})
+    return Part(f"{type(owner).__name__}.{method}", prefix, symbolic.init, getattr(symbolic, method))
+
+
 def trace(
     parts: Sequence[Part],
     hyperparameters: Mapping[str, float],
@@ -145,34 +170,34 @@ def trace(
     """Pass the gradient through `parts` in turn. If `updates_weight`, the last one gives the new weight.
 
     `scaled` first multiplies it by the hyperparameter GRADIENT_FACTOR, which undoes a loss scale or makes a sum
-    a mean. `measure` adds the norm of the gradients after that, at the site GRADIENT_NORM.
+    a mean. `measure` adds the global reduction GRADIENT_NORM, the norm of the gradients after that.
     """
     recording = _Recording(hyperparameters, arithmetic_type(storage))
-    stored = weight = Value("weight", (), Level.TENSOR, shape)
-    value = Value("grad", (), Level.TENSOR, shape)
+    stored = TracedValue("weight", (), Level.TENSOR, shape)
+    weight: Value = stored
+    value: Value = TracedValue("grad", (), Level.TENSOR, shape)
     if scaled:
-        value = value * Value("hyperparameter", (), Level.HOST, attribute=GRADIENT_FACTOR)
-    first: dict[str, Value] = {}
+        value = value * TracedValue("hyperparameter", (), Level.HOST, attribute=GRADIENT_FACTOR)
+    first: dict[str, TracedValue] = {}
     following: dict[str, Value] = {}
     if measure:
         recording.sites[GRADIENT_NORM] = reduce("norm", value, None)
     keeps_master = updates_weight and storage in HALF_TYPES
     if keeps_master:
         # A stored value that is no longer its master's rounding was overwritten by the user, and wins.
-        master = Value("state", (), Level.TENSOR, shape, MASTER)
-        rounded = Value("round", (master,), Level.TENSOR, shape, storage)
+        master = TracedValue("state", (), Level.TENSOR, shape, MASTER)
+        rounded = TracedValue("round", (master,), Level.TENSOR, shape, storage)
         weight = elementwise("where", rounded == stored, master, stored)
 
     for recording.part, part in enumerate(parts):
-        state = State()
+        entries: dict[str, TracedValue] = {}
         with _tracing(recording, part.label):
-            part.init(stored, state)
-            for name, start in state._values.items():
+            part.init(stored, State(entries, declaring=True))
+            for name, start in entries.items():
                 first[part.prefix + name] = start
-                state._values[name] = _state_leaf(part.prefix + name, start)
-            vars(state)["_declaring"] = False
-            value = _checked_result(part.apply(weight, value, state), shape)
-        following.update({part.prefix + name: entry for name, entry in state._values.items()})
+                entries[name] = _state_leaf(part.prefix + name, start)
+            value = _checked_result(part.apply(weight, value, State(entries, declaring=False)), shape)
+        following.update({part.prefix + name: entry for name, entry in entries.items()})
     if keeps_master:
         first[MASTER], following[MASTER] = stored, value
     program = _assemble(storage, shape, value, first, following, recording.sites)
@@ -193,11 +218,45 @@ def with_bfloat16_state(program: Program, seed: int) -> Program:
     return dataclasses.replace(program, nodes=nodes, rounded=names, rounding_seed=seed) if names else program
 
 
+@functools.lru_cache(maxsize=256)
+def with_global_reductions(program: Program, tag: int) -> Program:
+    """The program for a weight whose elements lie on several ranks.
+
+    Each reduction over the whole weight, such as its norm, becomes a global reduction. `tag` is unique to the weight.
+    """
+    used = {argument for node in program.nodes for argument in node.arguments}
+    nodes: list[Node] = []
+    itself: list[int] = []  # Each old node's new index,
+    reading: list[int] = []  # and that of what its users must read.
+    after: list[Site] = []  # The last global reduction that each node depends on.
+    own: list[tuple[Site, int]] = []
+    for index, node in enumerate(program.nodes):
+        needed = max((after[argument] for argument in node.arguments), default=NO_SITE)
+        after.append(node.attribute if node.operation == "total" else needed)
+        itself.append(len(nodes))
+        nodes.append(node._replace(arguments=tuple(reading[argument] for argument in node.arguments)))
+        if node.is_reduction and index in used:
+            # As a longer tuple, it sorts behind the reduction that it needs and before the next.
+            own.append(((*needed, tag, index), itself[-1]))
+            nodes.append(Node("total", (), Level.REDUCED, own[-1][0]))
+        reading.append(len(nodes) - 1)
+    if not own:
+        return program
+    return dataclasses.replace(
+        program,
+        nodes=tuple(nodes),
+        result=reading[program.result],
+        tensors=tuple(entry._replace(next=reading[entry.next]) for entry in program.tensors),
+        scalars=tuple(entry._replace(next=reading[entry.next]) for entry in program.scalars),
+        sites=tuple(sorted([*((site, itself[index]) for site, index in program.sites), *own])),
+    )
+
+
 def _assemble(
     storage: str,
     shape: Shape,
     result: Value,
-    first: dict[str, Value],
+    first: dict[str, TracedValue],
     following: dict[str, Value],
     sites: dict[Site, Value],
 ) -> Program:
@@ -207,18 +266,18 @@ def _assemble(
         raise TracingError("init() can use the weight and the hyperparameters only. Do the rest in the update.")
     tensors, scalars = [], []
     for (name, value), start, index in zip(first.items(), starts, indices[1:], strict=False):
-        if value._level is Level.TENSOR:
+        if value.level is Level.TENSOR:
             tensors.append(Entry(name, start, index, None if value.shape == shape else value.shape))
         else:
             scalars.append(Entry(name, start, index))
-    shares = tuple(zip(sites, indices[1 + len(first) :], strict=True))
-    return Program(storage, nodes, indices[0], initial, tuple(tensors), tuple(scalars), shares)
+    partials = tuple(zip(sites, indices[1 + len(first) :], strict=True))
+    return Program(storage, nodes, indices[0], initial, tuple(tensors), tuple(scalars), partials)
 
 
-def _state_leaf(name: str, first: Value) -> Value:
-    if first._level is Level.TENSOR:
-        return Value("state", (), Level.TENSOR, first.shape, name)
-    return Value("scalar", (), Level.HOST, attribute=name)
+def _state_leaf(name: str, first: TracedValue) -> TracedValue:
+    if first.level is Level.TENSOR:
+        return TracedValue("state", (), Level.TENSOR, first.shape, name)
+    return TracedValue("scalar", (), Level.HOST, attribute=name)
 
 
 def _checked_result(result: Any, shape: Shape) -> Value:
@@ -252,9 +311,9 @@ class _Recording:
         stack = traceback.walk_stack(sys._getframe())
         calls = itertools.takewhile(lambda call: call[0].f_code is not trace.__code__, stack)
         self.origins.append(
-            (site, (reduction._operation, *((frame.f_code.co_filename, line) for frame, line in calls)))
+            (site, (lift(reduction).operation, *((frame.f_code.co_filename, line) for frame, line in calls)))
         )
-        return Value("total", (), Level.REDUCED, attribute=site)
+        return TracedValue("total", (), Level.REDUCED, attribute=site)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The symbolic values that a rule computes with."""
+"""The arguments of a rule while it is traced: symbolic values, and the state that holds them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
-from unistep._utils.errors import TracingError, type_name
+from unistep._utils.errors import InvalidAttributeError, TracingError, type_name
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Value | float"
@@ -36,7 +36,7 @@ class Recorder(Protocol):
         """The present value of a FIXED expression. The trace holds only while it stays the same."""
 
     def total(self, reduction: Value) -> Value:
-        """`reduction` carried on across all the weights of an update."""
+        """The global reduction, over all the weights of an update, to which `reduction` is this one's part."""
 
 
 RECORDER: ContextVar[Recorder] = ContextVar("unistep_recorder")
@@ -59,22 +59,9 @@ class Value:
     broadcasting. `unistep.maths` has the functions.
     """
 
-    __slots__ = ("_arguments", "_attribute", "_level", "_operation", "_shape")
+    __slots__ = ("_shape",)
+    _shape: Shape
     __array_ufunc__ = None  # Makes NumPy's scalars use the reflected operators below.
-
-    def __init__(
-        self,
-        operation: str,
-        arguments: tuple[Value, ...],
-        level: Level,
-        shape: Shape = (),
-        attribute: Hashable = None,
-    ) -> None:
-        self._operation = operation
-        self._arguments = arguments
-        self._level = level
-        self._shape = shape
-        self._attribute = attribute
 
     @property
     def shape(self) -> Shape:
@@ -94,14 +81,14 @@ class Value:
     @property
     def dtype(self) -> str:
         """The type of the arithmetic: "float32" or "float64". Scalars are always "float64"."""
-        return recorder().dtype if self._level is Level.TENSOR else "float64"
+        return recorder().dtype if lift(self).level is Level.TENSOR else "float64"
 
     @property
     def T(self) -> Value:  # noqa: N802
         """The value with its axes reversed."""
         if self.ndim < 2:
             return self
-        return Value("transpose", (self,), Level.TENSOR, self._shape[::-1], tuple(range(self.ndim))[::-1])
+        return TracedValue("transpose", (self,), Level.TENSOR, self._shape[::-1], tuple(range(self.ndim))[::-1])
 
     def reshape(self, *shape: int | Shape) -> Value:
         """The same elements in another shape."""
@@ -112,13 +99,13 @@ class Value:
             raise TracingError(f"Cannot reshape {self._shape} to {sizes}.") from error
         if result == self._shape:
             return self
-        return Value("reshape", (broadcast(self, self._shape),), Level.TENSOR, result, result)
+        return TracedValue("reshape", (broadcast(self, self._shape),), Level.TENSOR, result, result)
 
     def __matmul__(self, other: Value) -> Value:
         other = lift(other)
-        if self.ndim != 2 or other.ndim != 2 or self._shape[1] != other._shape[0]:
-            raise TracingError(f"@ multiplies two matrices that fit, not {self._shape} and {other._shape}.")
-        return Value("matmul", (self, other), Level.TENSOR, (self._shape[0], other._shape[1]))
+        if self.ndim != 2 or other.ndim != 2 or self._shape[1] != other.shape[0]:
+            raise TracingError(f"@ multiplies two matrices that fit, not {self._shape} and {other.shape}.")
+        return TracedValue("matmul", (self, other), Level.TENSOR, (self._shape[0], other.shape[1]))
 
     def __add__(self, other: Operand) -> Value:
         return elementwise("add", self, other)
@@ -210,7 +197,7 @@ class Value:
     __ror__ = __or__
 
     def __bool__(self) -> bool:
-        if self._level is not Level.FIXED:
+        if lift(self).level is not Level.FIXED:
             self._refuse(
                 "Python cannot branch on it (if, while, and, or, not, min, max). Write "
                 "unistep.maths.where(condition, a, b), maximum(a, b) or minimum(a, b), and combine "
@@ -219,7 +206,7 @@ class Value:
         return bool(recorder().decide(self != 0))
 
     def __float__(self) -> float:
-        if self._level is not Level.FIXED:
+        if lift(self).level is not Level.FIXED:
             self._refuse("it cannot become a Python number. Use the functions of unistep.maths, not of math")
         return recorder().decide(self)
 
@@ -232,15 +219,75 @@ class Value:
             f"to the next and {advice}. Branching on a hyperparameter or a shape is fine."
         )
 
+
+class TracedValue(Value):
+    """The class of every `Value`, with what the tracer reads: the operation that gave it, and its arguments."""
+
+    __slots__ = ("arguments", "attribute", "level", "operation")
+
+    def __init__(
+        self,
+        operation: str,
+        arguments: tuple[Value, ...],
+        level: Level,
+        shape: Shape = (),
+        attribute: Hashable = None,
+    ) -> None:
+        self.operation, self.arguments, self.level, self.attribute = operation, arguments, level, attribute
+        self._shape = shape
+
     def __repr__(self) -> str:
-        return f"<traced {self._operation}, shape {self._shape}>"
+        return f"<traced {self.operation}, shape {self._shape}>"
 
 
-def lift(operand: object) -> Value:
-    if isinstance(operand, Value):
+class State:
+    """What a rule remembers about one weight. `init` declares each entry by assigning its first value.
+
+    An entry that starts as a number stays one number, kept in float64. An entry that starts as a tensor
+    keeps that shape. `state.step` counts this weight's updates, the present one included, so it starts at 1.
+    """
+
+    _values: dict[str, TracedValue]
+    _declaring: bool
+
+    def __init__(self, entries: dict[str, TracedValue], *, declaring: bool) -> None:
+        vars(self).update(_values=entries, _declaring=declaring)
+
+    def __getattr__(self, name: str) -> Value:
+        if name == "step":
+            return TracedValue("step", (), Level.HOST)
+        if name not in self._values:
+            raise InvalidAttributeError(self._undeclared(name))
+        return self._values[name]
+
+    def __setattr__(self, name: str, operand: Operand) -> None:
+        if name == "step" or name.startswith("_"):
+            raise TracingError(f"state.{name} cannot be assigned: the name is reserved.")
+        value = lift(operand)
+        if self._declaring:
+            self._values[name] = value if value.level <= Level.HOST else broadcast(value, value.shape)
+        elif name not in self._values:
+            raise TracingError(self._undeclared(name))
+        elif self._values[name].level is Level.TENSOR:
+            self._values[name] = broadcast(value, self._values[name].shape)
+        elif value.level <= Level.HOST:
+            self._values[name] = value
+        else:
+            raise TracingError(
+                f"state.{name} starts as a number but is given a value that comes from a tensor. "
+                "Start it as zeros_like(weight), or as zeros(()) for one number a weight."
+            )
+
+    def _undeclared(self, name: str) -> str:
+        return f"state.{name} is not declared. Give it a first value in init(): state.{name} = zeros_like(weight)."
+
+
+def lift(operand: object) -> TracedValue:
+    """A value as it is, and a number as a constant."""
+    if isinstance(operand, TracedValue):
         return operand
     if isinstance(operand, numbers.Real):
-        return Value("constant", (), Level.FIXED, attribute=float(operand))
+        return TracedValue("constant", (), Level.FIXED, attribute=float(operand))
     raise TracingError(
         f"A rule computes with traced values and Python numbers, not {type_name(operand)}. Keep tensors in its state."
     )
@@ -248,25 +295,25 @@ def lift(operand: object) -> Value:
 
 def elementwise(operation: str, *operands: Operand) -> Value:
     values = tuple(map(lift, operands))
-    shapes = {value._shape for value in values} - {()}
+    shapes = {value.shape for value in values} - {()}
     try:
         shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
     except ValueError as error:
         raise TracingError(f"{operation}: the shapes {sorted(shapes)} do not broadcast.") from error
-    return Value(operation, values, max(value._level for value in values), shape)
+    return TracedValue(operation, values, max(value.level for value in values), shape)
 
 
-def broadcast(operand: Operand, shape: Shape) -> Value:
+def broadcast(operand: Operand, shape: Shape) -> TracedValue:
     """`operand` as a tensor of `shape`."""
     value = lift(operand)
-    if value._level is Level.TENSOR and value._shape == shape:
+    if value.level is Level.TENSOR and value.shape == shape:
         return value
     fits = value.ndim <= len(shape) and all(
-        size in (1, wanted) for size, wanted in zip(value._shape[::-1], shape[::-1], strict=False)
+        size in (1, wanted) for size, wanted in zip(value.shape[::-1], shape[::-1], strict=False)
     )
     if not fits:
-        raise TracingError(f"A value of shape {value._shape} was given where {shape} is needed.")
-    return Value("broadcast", (value,), Level.TENSOR, shape, shape)
+        raise TracingError(f"A value of shape {value.shape} was given where {shape} is needed.")
+    return TracedValue("broadcast", (value,), Level.TENSOR, shape, shape)
 
 
 def reduce(operation: str, operand: Operand, axis: int | Shape | None) -> Value:
@@ -274,11 +321,11 @@ def reduce(operation: str, operand: Operand, axis: int | Shape | None) -> Value:
     value = lift(operand)
     given = range(value.ndim) if axis is None else (axis,) if isinstance(axis, int) else axis
     if any(not -value.ndim <= each < value.ndim for each in given):
-        raise TracingError(f"{operation}: axis {axis} is out of range for the shape {value._shape}.")
+        raise TracingError(f"{operation}: axis {axis} is out of range for the shape {value.shape}.")
     axes = tuple(sorted({each % value.ndim for each in given}))
     if axis is not None and not axes:
         return abs(value) if operation == "norm" else value
     if axis is None:
-        return Value(operation, (broadcast(value, value._shape),), Level.REDUCED)
-    shape = tuple(1 if index in axes else size for index, size in enumerate(value._shape))
-    return Value(operation, (value,), Level.TENSOR, shape, axes)
+        return TracedValue(operation, (broadcast(value, value.shape),), Level.REDUCED)
+    shape = tuple(1 if index in axes else size for index, size in enumerate(value.shape))
+    return TracedValue(operation, (value,), Level.TENSOR, shape, axes)

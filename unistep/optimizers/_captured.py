@@ -15,23 +15,25 @@ from typing import Any
 
 import numpy as np
 
-from unistep._configurable import Configurable
-from unistep._utils.errors import warn
+from unistep._configurable import Configurable, float_hyperparameters
 from unistep.backends import _registry
 
 _MOST_VALUES = 2000  # Comparing more than this is slower than tracing.
 _FIXED = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc, type(Ellipsis))
 _NOT_TRACED = frozenset({"__init__", "__post_init__", "__repr__", "validate"})
 # What the base class keeps, which no formula depends on. The rate is a symbol.
-_BOOKKEEPING = frozenset({"lr", "_count", "_guard", "_planner", "_unsettled", "_revision", "_originals"})
+_BOOKKEEPING = frozenset({"lr", "_optimizer_core", "_edit_history"})
 
 
 class _UnwatchableError(Exception):
     """Something can change in a way that comparing identities would not show."""
 
 
-class Captured:
-    """Holds no reference to the optimizer, unless the user's own code does."""
+class CapturedValues:
+    """A snapshot of the globals, closures and attributes that the user's code can reach.
+
+    It holds no reference to the optimizer, unless that code does.
+    """
 
     def __init__(self, optimizer: Configurable, roots: Iterable[object]) -> None:
         self._names: set[str] = set()  # Those that the code mentions: it can read no other attribute by name.
@@ -49,8 +51,8 @@ class Captured:
     @classmethod
     def of(
         cls, optimizer: Configurable, transforms: Sequence[Configurable], given: Iterable[object]
-    ) -> Captured | None:
-        """None if all the code is unistep's own. `given` are the values that groups give it."""
+    ) -> CapturedValues | None:
+        """None if all the code is unistep's own. `given` are the mutable values among the groups' overrides."""
         theirs = [each for each in transforms if not _is_library(type(each).__module__)]
         if not theirs and _is_library(type(optimizer).__module__):
             return None
@@ -93,7 +95,7 @@ class Captured:
         self._own_values = list(map(vars(optimizer).get, self._own))
 
     def _inside(self, thing: Any) -> Iterable[object]:
-        """Watch what it holds, and give that."""
+        """Watch the objects that `thing` holds, and return them."""
         if isinstance(thing, types.FunctionType):
             return () if _is_library(thing.__module__) else self._in_function(thing)
         if isinstance(thing, type):
@@ -140,20 +142,13 @@ class Captured:
 
 
 def is_fixed(value: object) -> bool:
+    """Whether it cannot change in place."""
     return all(map(is_fixed, value)) if type(value) is tuple else isinstance(value, _FIXED)
 
 
-def warn_of_recompiling(optimizer: Configurable) -> None:
-    warn(
-        f"A value that {type(optimizer).__name__}, its clip or a transform reads has changed before each of the last "
-        "updates, and every change compiles the rule again. Make it a float hyperparameter and assign that, or work "
-        "it out from state.step."
-    )
-
-
 def _unread(optimizer: Configurable) -> Iterable[str]:
-    """Its numbers are symbols while it is traced."""
-    return _BOOKKEEPING | optimizer._numbers().keys()
+    """The attributes that tracing does not capture. Float hyperparameters are symbols then."""
+    return _BOOKKEEPING | float_hyperparameters(optimizer).keys()
 
 
 def _traced(attributes: Mapping[str, Any]) -> list[str]:
@@ -161,7 +156,7 @@ def _traced(attributes: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name, value in attributes.items()
-        if name not in _NOT_TRACED | {"_fields", "_declared_signature", "_abc_impl"}
+        if name not in _NOT_TRACED | {"_declared_signature", "_abc_impl"}
         and (not name.startswith("__") or isinstance(value, types.FunctionType))
     ]
 

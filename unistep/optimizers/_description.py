@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from unistep._configurable import as_code
 from unistep._utils.errors import InvalidValueError, printable
-from unistep.optimizers._recipes import rate_at
-
-if TYPE_CHECKING:
-    from unistep.optimizers._base import Optimizer
+from unistep.optimizers._parameters import RegisteredParameter
+from unistep.optimizers._programs import ProgramCache
+from unistep.optimizers._rule import overridable, rate_at
 
 _ALWAYS_SHOWN = ("shape", "groups", "lr", "weight_decay")
 _USUAL = {"aliases": (), "frozen": False, "lr_scale": 1.0, "l1_decay": None, "l2_decay": None, "need_clip": True}
@@ -22,7 +21,7 @@ class Description(Mapping[str, Mapping[str, Any]]):
 
     Besides the rule's hyperparameters, a dict has the weight's `aliases` and `shape`, the indices of its `groups`,
     whether it is `frozen`, and its `lr_scale`. `lr` is the next update's rate, with that factor. `l1_decay`,
-    `l2_decay` and `need_clip` are what a Paddle weight says itself.
+    `l2_decay` and `need_clip` are a Paddle weight's own attributes.
     """
 
     def __init__(self, rule: str, rows: Mapping[str, Mapping[str, Any]]) -> None:
@@ -76,24 +75,24 @@ class Description(Mapping[str, Mapping[str, Any]]):
         return printable(f"{self._rule}({', '.join(shared)})"), [list(map(printable, row)) for row in table]
 
 
-def describe(optimizer: Optimizer) -> Description:
-    planner = optimizer._planner
-    if not planner.roster.members:
+def describe(programs: ProgramCache, groups: Mapping[RegisteredParameter, int], step_count: int) -> Description:
+    """`groups` has each parameter's param group in `programs`."""
+    if not groups:
         raise InvalidValueError(
             "This optimizer knows no weights yet. Call optimizer.bind(net), or make its step first."
         )
-    groups, recipes = planner.groups(optimizer, planner.roster), planner.last_recipes(optimizer)
-    settings = recipes.settings(rate_at(optimizer.lr, optimizer.step_count), optimizer.step_count)
-    names = [name for name, field in optimizer._fields.items() if not (field.metadata.get("shared") or name == "lr")]
+    rule = programs.rule
+    settings = programs.settings(rate_at(rule.lr, step_count), step_count)
+    names = [name for name in overridable(rule) if name != "lr"]
     rows = {}
-    for member, group in groups.items():
-        resolved, variant = recipes.resolved[group], recipes.variant(optimizer, group)
-        _, regularizer, need_clip = resolved.combination.attributes
-        rows[member.name] = {
-            "aliases": member.aliases,
-            "shape": tuple(map(int, member.weight.shape)),
-            "groups": resolved.combination.groups,
-            "frozen": resolved.frozen or not member.trainable,
+    for parameter, group in groups.items():
+        resolved, variant = programs.param_groups[group], programs.variant(group)
+        _, regularizer, need_clip = resolved.key.attributes
+        rows[parameter.name] = {
+            "aliases": parameter.aliases,
+            "shape": tuple(map(int, parameter.weight.shape)),
+            "groups": resolved.key.groups,
+            "frozen": resolved.frozen or not parameter.trainable,
             "lr": settings[group][1],
             "lr_scale": resolved.lr_scale,
             **{name: getattr(variant, name) for name in names},
@@ -101,8 +100,8 @@ def describe(optimizer: Optimizer) -> Description:
         }
         for order in (1, 2):
             rate = regularizer.rate if regularizer and regularizer.order == order else None
-            rows[member.name].setdefault(f"l{order}_decay", rate)
-    return Description(type(optimizer).__name__, rows)
+            rows[parameter.name].setdefault(f"l{order}_decay", rate)
+    return Description(type(rule).__name__, rows)
 
 
 def _shown(key: str, value: Any) -> str:

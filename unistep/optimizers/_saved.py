@@ -1,34 +1,31 @@
-"""Each weight's state as plain data: NumPy arrays in torch's layout, by the weight's name."""
+"""One weight's state as plain data, in NumPy arrays in torch's layout, and its conversion from and to live state."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unistep._engines import bfloat16
-from unistep._engines.slots import NOWHERE, Clock
-from unistep._engines.state import refill
 from unistep._tracing.program import MASTER, Program
 from unistep._utils import checks
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, some, type_name, warn
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, some, type_name, warn
 from unistep._utils.lazy_array import LazyArray, fetched
-from unistep.backends import _registry
+from unistep.backends import _libraries, _registry
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Array, Tensors
-from unistep.optimizers import _relaying
-from unistep.optimizers._roster import NO_POSITION, Member, Roster
-from unistep.optimizers._sharding import Sharding
+from unistep.optimizers._parameters import ParameterRegistry, RegisteredParameter
 
-# What a member's next update would run.
-ProgramOf: TypeAlias = Callable[[Member], tuple[Program, Layout]]
+_ROWS, _COLUMNS, _WHOLE = "row_variance", "column_variance", "variance"  # Adafactor's entries.
 
 
-class Saved(NamedTuple):
+class SavedState(NamedTuple):
+    """An entry of `state_dict()["weights"]`, whose keys are these fields."""
+
     position: int
     step: int = 0
     # An entry is None if the rule has come to need it since the weight's last update.
@@ -44,11 +41,11 @@ class Saved(NamedTuple):
         copies = {} if deferred else {name: np.array(fetched(value), order="C") for name, value in self.arrays.items()}
         return self._asdict() | {"state": {**self.state, **copies}, "axes": list(self.axes)}
 
-    def in_memory(self) -> Saved:
+    def in_memory(self) -> SavedState:
         return self._replace(state={**self.state, **{name: fetched(value) for name, value in self.arrays.items()}})
 
     @classmethod
-    def from_dict(cls, name: str, data: object) -> Saved:
+    def from_dict(cls, name: str, data: object) -> SavedState:
         label = f"The saved state of {name!r}"
         data = require_keys(label, data, cls._fields)
         state: dict[str, Array | LazyArray | float | None] = {}
@@ -65,10 +62,8 @@ class Saved(NamedTuple):
         return cls(position, step, state, str(data["backend"]), tuple(data["axes"]))
 
 
-Waiting: TypeAlias = dict[str, Saved]
-
-
 def require_keys(label: str, data: object, keys: tuple[str, ...] | None = None) -> Mapping[str, Any]:
+    """`data`, if it is a mapping, with exactly `keys` if those are given."""
     if not isinstance(data, Mapping):
         raise InvalidTypeError(f"{label} must be a dict from unistep's state_dict(), not {type_name(data)}.")
     if keys is not None and set(data) != set(keys):
@@ -78,31 +73,24 @@ def require_keys(label: str, data: object, keys: tuple[str, ...] | None = None) 
     return data
 
 
-def collect(roster: Roster, program_of: ProgramOf, sharding: Sharding | None) -> dict[str, Saved]:
-    """The state that the members' next update would use. What is read of it may be a view."""
-    if roster.backend is None:
-        return {}
-    tensors, members, found = roster.backend.tensors, roster.members, {}
-    wholes = sharding.whole_states(tensors, members) if sharding else [_own_state(tensors, m) for m in members]
-    for member, arrays in zip(members, wholes, strict=True):
-        if not member.clock.step:
-            if member.position != NO_POSITION:
-                found[member.name] = Saved(member.position)
-            continue
-        program, layout = program_of(member)
-        state: dict[str, Any] = dict.fromkeys(_entries(program))
-        state.update((name, value) for name, value in member.clock.scalars.items() if _is_kept(name, program))
-        for name in (name for name in arrays if _is_kept(name, program)):
-            state[name] = arrays[name] if name in member.own_shaped else _in_torch_layout(arrays[name], layout)
-        found[member.name] = Saved(member.position, member.clock.step, state, roster.backend.name, layout.axes)
-    return found
-
-
-def _own_state(tensors: Tensors, member: Member) -> dict[str, LazyArray]:
+def local_arrays(tensors: Tensors, parameter: RegisteredParameter) -> dict[str, LazyArray]:
+    """The tensors of a state that is all on this rank. What is read of them may be a view."""
+    read = functools.partial(parameter.array, tensors)
     return {
-        name: LazyArray(tuple(entry.shape), member.dtype_of(name), functools.partial(member.array, tensors, name))
-        for name, entry in member.state.items()
+        name: LazyArray(tuple(entry.shape), parameter.dtype_of(name), functools.partial(read, name))
+        for name, entry in parameter.state.items()
     }
+
+
+def to_saved(
+    parameter: RegisteredParameter, arrays: Mapping[str, LazyArray], program: Program, layout: Layout, backend: str
+) -> SavedState:
+    """The state that the next update, by `program`, would use. `arrays` are the parameter's whole tensors."""
+    state: dict[str, Any] = dict.fromkeys(_entries(program))
+    state.update((name, value) for name, value in parameter.clock.scalars.items() if _may_be_saved(name, program))
+    for name in (name for name in arrays if _may_be_saved(name, program)):
+        state[name] = arrays[name] if name in parameter.own_shaped else _in_torch_layout(arrays[name], layout)
+    return SavedState(parameter.position, parameter.clock.step, state, backend, layout.axes)
 
 
 def _in_torch_layout(native: LazyArray, layout: Layout) -> LazyArray:
@@ -112,15 +100,28 @@ def _in_torch_layout(native: LazyArray, layout: Layout) -> LazyArray:
     return dataclasses.replace(native, shape=layout.shape, read=lambda: host.to_torch_layout(native.read(), layout))
 
 
-def check_names(roster: Roster, loaded: Waiting) -> None:
-    """Raise if state is left over on one side and weights on the other, which is no mere late arrival."""
-    names, loaded = {member.name for member in roster.members}, _relaying.renamed(roster, loaded)
+def to_native_arrays(saved: SavedState, program: Program, layout: Layout) -> dict[str, Array]:
+    """The saved tensors as a parameter holds them, in the layout of its weight."""
+    host, arrays = _registry.load("numpy").tensors, {}
+    for name, array in saved.state.items():
+        if isinstance(array, np.ndarray):
+            like_weight = name not in program.own_shaped and array.shape == layout.shape
+            array = bfloat16.nearest(array) if name in program.rounded else array
+            arrays[name] = host.from_torch_layout(array, layout) if like_weight else array
+    return arrays
+
+
+def check_names(registry: ParameterRegistry, loaded: Mapping[str, SavedState]) -> None:
+    """Raise if some state has no weight and some weight has no state: then it is for another model."""
+    names, loaded = {parameter.name for parameter in registry.parameters}, with_current_names(registry, loaded)
     left = [name for name, saved in loaded.items() if saved.step and name not in names]
-    strangers = [member.name for member in roster.members if member.trainable and member.name not in loaded]
-    if left and strangers:
+    stateless = [
+        parameter.name for parameter in registry.parameters if parameter.trainable and parameter.name not in loaded
+    ]
+    if left and stateless:
         raise InvalidValueError(
             f"The loaded state is for other weights: it has {some(left)}, which this optimizer lacks, and "
-            f"nothing for {some(strangers)}. Bind the same model, or the same names, as when it was saved."
+            f"nothing for {some(stateless)}. Bind the same model, or the same names, as when it was saved."
         )
     if twins := [name for name in left if name.rpartition("#")[0] in names]:
         warn(
@@ -129,76 +130,17 @@ def check_names(roster: Roster, loaded: Waiting) -> None:
         )
 
 
-class Delivery(NamedTuple):
-    member: Member
-    saved: Saved
-    needs: tuple[Program, Layout] | None  # None if it has never been updated.
-
-
-def checked(
-    roster: Roster, loaded: Waiting, program_of: ProgramOf, otherwise: ProgramOf, *, replace: bool
-) -> tuple[list[Delivery], Waiting]:
-    """The members' loaded state, if all of it fits; and what is left to wait for its weight.
-
-    With `replace`, a member that has none starts afresh; otherwise it keeps what it has. State may fit the program
-    that `otherwise` gives instead, and the next update then adapts it as after a change of hyperparameters.
-    """
-    left, deliveries, estimated = _relaying.renamed(roster, loaded), [], []
-    for member in roster.members:
-        if replace or member.name in left:
-            assert roster.backend is not None
-            saved = left.pop(member.name, Saved(member.position if member.trainable else NO_POSITION))
-            needs = program_of(member) if saved.step else None
-            if needs and not _has_entries(saved, needs[0]):
-                with contextlib.suppress(UnistepError):
-                    needs = other if _has_entries(saved, (other := otherwise(member))[0]) else needs
-            if needs:
-                estimated += [member.name] * bool(_relaying.inexact(saved, *needs, roster.backend.name))
-                saved = _relaying.with_layout(saved, *needs, roster.backend.name)
-                _check_fit(member.name, saved, *needs, roster.backend.name)
-            deliveries.append(Delivery(member, saved, needs))
-    if estimated:
-        warn(
-            f"The state of {some(estimated)} was saved without the weight's layout, and was summed over other axes "
-            "than it is now. That part of it is estimated, or starts again."
-        )
-    return deliveries, {name: saved.in_memory() for name, saved in left.items()}
-
-
-def deliver(roster: Roster, delivery: Delivery, sharding: Sharding | None) -> None:
-    assert roster.backend is not None
-    (member, saved, needs), tensors = delivery, roster.backend.tensors
-    scalars = {name: value for name, value in saved.state.items() if isinstance(value, float)}
-    member.position, member.clock = saved.position, Clock(saved.step, scalars)
-    member.shape = tensors.describe(member.weight).shape
-    if needs and sharding is None and refill(tensors, member, saved.arrays, needs[1]):
-        return
-    member.state, member.own_shaped, member.home = {}, frozenset(), NOWHERE
-    if needs and (sharding is None or sharding.keeps_any(member)):
-        member.state, member.own_shaped = _in_own_layout(saved.in_memory(), *needs), needs[0].own_shaped
-        if sharding is not None:
-            sharding.cut(tensors, member)
-
-
-def _entries(program: Program) -> list[str]:
-    return [entry.name for entry in (*program.tensors, *program.scalars) if entry.name != MASTER]
-
-
-def _is_kept(name: str, program: Program) -> bool:
-    # A weight may be cast between saving and loading, and a step's own clip is known only once that step runs.
-    return name == MASTER or name.startswith("grad_clip.") or name in _entries(program)
-
-
-def _has_entries(saved: Saved, program: Program) -> bool:
+def has_entries(saved: SavedState, program: Program) -> bool:
+    """Whether the saved entries are those that the program keeps."""
     misplaced = [e for e in program.tensors if isinstance(saved.state.get(e.name), float)]
     misplaced += [e for e in program.scalars if e.name in saved.arrays]
     is_complete = saved.state.keys() >= set(_entries(program))
-    return is_complete and not misplaced and all(_is_kept(key, program) for key in saved.state)
+    return is_complete and not misplaced and all(_may_be_saved(key, program) for key in saved.state)
 
 
-def _check_fit(name: str, saved: Saved, program: Program, layout: Layout, backend: str) -> None:
+def check_fit(name: str, saved: SavedState, program: Program, layout: Layout, backend: str) -> None:
     arrays, wanted = saved.arrays, _entries(program)
-    if not _has_entries(saved, program):
+    if not has_entries(saved, program):
         raise InvalidValueError(
             f"The saved state of {name!r} has {sorted(saved.state.keys() - {MASTER})}, but this optimizer keeps "
             f"{sorted(wanted)}. Build it with the arguments that it had when it was saved."
@@ -216,11 +158,96 @@ def _check_fit(name: str, saved: Saved, program: Program, layout: Layout, backen
             )
 
 
-def _in_own_layout(saved: Saved, program: Program, layout: Layout) -> dict[str, Array]:
-    host, arrays = _registry.load("numpy").tensors, {}
-    for name, array in saved.state.items():
-        if isinstance(array, np.ndarray):
-            like_weight = name not in program.own_shaped and array.shape == layout.shape
-            array = bfloat16.nearest(array) if name in program.rounded else array
-            arrays[name] = host.from_torch_layout(array, layout) if like_weight else array
-    return arrays
+def _entries(program: Program) -> list[str]:
+    return [entry.name for entry in (*program.tensors, *program.scalars) if entry.name != MASTER]
+
+
+def _may_be_saved(name: str, program: Program) -> bool:
+    # A weight may be cast between saving and loading, and a step's own clip is known only once that step runs.
+    return name == MASTER or name.startswith("grad_clip.") or name in _entries(program)
+
+
+# State from older files: under other names, or saved while its weight's layer was unknown, and so in native layout.
+
+
+def with_current_names(registry: ParameterRegistry, loaded: Mapping[str, SavedState]) -> dict[str, SavedState]:
+    """unistep 0.1 had other names for the weights of Keras on torch and of TensorLayerX on TensorFlow."""
+    found, names = dict(loaded), {parameter.name for parameter in registry.parameters}
+    if not names or not (left := [name for name in loaded if name not in names]):
+        return found
+    by_ending: dict[str, list[RegisteredParameter]] = {}
+    for parameter in (
+        parameter for parameter in registry.parameters if parameter.from_layer and parameter.name not in loaded
+    ):
+        for ending in _libraries.former_endings(registry.backend, parameter.weight, parameter.position):
+            by_ending.setdefault(ending, []).append(parameter)
+    for name in left:
+        stem, _, twin = name.partition("#")
+        candidates = by_ending.get(stem.rpartition(".")[2], ())
+        if matches := [
+            each.name for each in candidates if each.name not in found and each.name.partition("#")[2] == twin
+        ]:
+            # Layers that the user has named can have one path in two parts of a model.
+            found[max(matches, key=lambda match: len(os.path.commonprefix([match, name])))] = found.pop(name)  # noqa: RUF071
+    return found
+
+
+def inexact_entries(saved: SavedState, program: Program, layout: Layout, backend: str) -> list[str]:
+    """The entries that `with_torch_layout` has to estimate or start again, since they were summed over other axes."""
+    if not _is_in_native_layout(saved, layout, backend):
+        return []
+    factors = [_ROWS, _COLUMNS] if _is_factored(saved, layout) else []
+    others = [
+        name
+        for name, array in saved.arrays.items()
+        if name not in factors and array.shape != () and (name in program.own_shaped or array.shape != layout.native)
+    ]
+    return others if _is_transposed_matrix(layout) else factors + others
+
+
+def with_torch_layout(saved: SavedState, program: Program, layout: Layout, backend: str) -> SavedState:
+    """`saved` in torch's layout, if it is in its weight's own."""
+    if not _is_in_native_layout(saved, layout, backend):
+        return saved
+    host, lost = _registry.load("numpy").tensors, inexact_entries(saved, program, layout, backend)
+    state: dict[str, Array | LazyArray | float | None] = {**saved.state, **dict.fromkeys(lost)}
+    for name, array in saved.arrays.items():
+        if name not in program.own_shaped and array.shape == layout.native:
+            state[name] = host.to_torch_layout(fetched(array), layout)
+    if _is_factored(saved, layout):
+        del state[_ROWS], state[_COLUMNS]
+        state |= _factors(fetched(saved.arrays[_ROWS]), fetched(saved.arrays[_COLUMNS]), layout)
+    return saved._replace(state=state, axes=layout.axes)
+
+
+def _is_in_native_layout(saved: SavedState, layout: Layout, backend: str) -> bool:
+    if saved.backend != backend or saved.axes != tuple(range(len(layout.axes))):
+        return False
+    if saved.axes != layout.axes:
+        return True
+    shapes = [each.shape for each in saved.arrays.values()]
+    return layout.shape != layout.native and (layout.native in shapes or _is_factored(saved, layout))
+
+
+def _is_factored(saved: SavedState, layout: Layout) -> bool:
+    native, shapes = layout.native, {name: array.shape for name, array in saved.arrays.items()}
+    wanted = (*native[:-1], 1), (*native[:-2], 1, *native[-1:])
+    return len(native) > 1 and (shapes.get(_ROWS), shapes.get(_COLUMNS)) == wanted
+
+
+def _is_transposed_matrix(layout: Layout) -> bool:
+    return layout.axes == (1, 0) and layout.shape == layout.transposed
+
+
+def _factors(rows: Array, columns: Array, layout: Layout) -> dict[str, Array]:
+    """Adafactor's factors in torch's layout, of the variance that the saved factors stand for."""
+    if _is_transposed_matrix(layout):
+        return {_ROWS: columns.T, _COLUMNS: rows.T}
+    native = rows / np.maximum(rows.mean(-2, keepdims=True), np.finfo(rows.dtype).tiny) * columns
+    variance = _registry.load("numpy").tensors.to_torch_layout(native, layout)
+    if variance.ndim < 2:
+        return {_WHOLE: variance}
+    return {_ROWS: variance.mean(-1, keepdims=True), _COLUMNS: variance.mean(-2, keepdims=True)}
+
+
+Saved = SavedState  # LEGACY

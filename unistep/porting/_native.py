@@ -33,8 +33,9 @@ from unistep.backends._capabilities.native import (
 from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Array
-from unistep.optimizers import Group, Optimizer, _globs
+from unistep.optimizers import Group, Optimizer
 from unistep.optimizers._groups import is_bias_or_norm
+from unistep.optimizers._legacy import _globs
 from unistep.optimizers._saved import Saved
 
 _FEATURES = ("schedule", "cycle_momentum", "loss_scale", "ema", "accumulate", "hooks", "differentiable")

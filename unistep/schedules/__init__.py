@@ -8,19 +8,22 @@
 """
 
 from unistep.schedules._base import Schedule
-from unistep.schedules._cycles import CosineAnnealingDecay, CosineRestarts, OneCycle
-from unistep.schedules._decays import (
+from unistep.schedules._composed import Join, LambdaDecay, LinearWarmup, Manual, ReduceOnPlateau
+from unistep.schedules._formulas import (
+    CosineAnnealingDecay,
+    CosineRestarts,
     ExponentialDecay,
     InverseTimeDecay,
     MultiStepDecay,
     NaturalExpDecay,
+    NoamDecay,
+    OneCycle,
     PiecewiseDecay,
     PolynomialDecay,
     StepDecay,
+    WarmupCosine,
+    WarmupStableDecay,
 )
-from unistep.schedules._plateau import ReduceOnPlateau
-from unistep.schedules._warmups import NoamDecay, WarmupCosine, WarmupStableDecay
-from unistep.schedules._wrappers import Join, LambdaDecay, LinearWarmup, Manual
 
 __all__ = [
     "CosineAnnealingDecay",

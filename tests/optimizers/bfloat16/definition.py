@@ -6,6 +6,7 @@ import numpy as np
 
 from unistep import maths
 from unistep.optimizers import Optimizer
+from unistep.optimizers._base import core_of
 
 NAMES = ("first", "second", "third")
 LARGEST = float(np.array(0x7F7F0000, "uint32").view("float32"))
@@ -86,6 +87,6 @@ def is_bfloat16(array):
 
 def held_bytes(optimizer):
     """Of the tensors that the optimizer really holds."""
-    roster = optimizer._planner.roster
-    entries = (entry for member in roster.members for entry in member.state.values())
-    return sum((e if isinstance(e, np.ndarray) else roster.backend.tensors.to_numpy(e)).nbytes for e in entries)
+    core = core_of(optimizer)
+    entries = (entry for parameter in core.parameters for entry in parameter.state.values())
+    return sum((e if isinstance(e, np.ndarray) else core.backend.tensors.to_numpy(e)).nbytes for e in entries)

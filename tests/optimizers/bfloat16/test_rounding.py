@@ -13,6 +13,7 @@ from unistep import NonFiniteWarning, TrainOneStep, UnsupportedError
 from unistep._engines.fused.runner import CHUNK
 from unistep.backends import _registry
 from unistep.optimizers import Adam
+from unistep.optimizers._base import core_of
 
 
 def update(framework, optimizer, grads, weights, dtype="float32"):
@@ -126,7 +127,7 @@ def test_state_follows_a_weight_to_a_device_without_operations_on_bits(framework
         for number, device in enumerate(places):
             torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.detach().to(device)))
             optimizer.apply_gradients([(torch.from_numpy(draw(40, number)).to(device), weight)])
-            entry = optimizer._planner.roster.members[0].state["mean"]
+            entry = core_of(optimizer).parameters[0].state["mean"]
             assert (str(entry.device).partition(":")[0], entry.itemsize) == (device, 2)
         return states(optimizer)[0]
 

@@ -18,7 +18,7 @@ from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._wrapping import Wrapping
 from unistep.optimizers._base import Optimizer
-from unistep.optimizers._dividing import Dividing
+from unistep.optimizers._legacy import Dividing
 
 
 def wrapping_of(objective: Objective) -> Wrapping | None:

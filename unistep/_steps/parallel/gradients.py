@@ -12,7 +12,7 @@ from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._engines.placement import describe_gradient
 from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._interface.tensors import Tensor, TensorInfo
-from unistep.optimizers._shadows import widened
+from unistep.optimizers._accumulators import widened
 
 # A weight's sum is of the highest kind that any rank has.
 _NONE, _SPARSE, _DENSE = range(3)

@@ -17,8 +17,8 @@ from unistep._distributed.buckets import Broadcast, stays_on_device
 from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._interface.tensors import PART_TYPE, Tensor, TensorInfo
-from unistep.optimizers import _changes
-from unistep.optimizers._recipes import rate_at
+from unistep.optimizers._legacy import _changes
+from unistep.optimizers._rule import rate_at
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep

@@ -29,7 +29,7 @@ from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers import _groups
-from unistep.optimizers._roster import NO_POSITION
+from unistep.optimizers._parameters import NO_POSITION
 
 if TYPE_CHECKING:
     from unistep._steps.train_one_step import TrainOneStep
@@ -114,7 +114,7 @@ class Pipeline(Divided):
         is_known = len(weights) == len(self._known) and all(map(is_, weights, self._known))
         places = self._shared if is_known else self._places_of_copies(step, weights)
         given = [None if self._layers.rank else grads[place] for place in places]
-        self._of_copies.pattern(given, [weights[place] for place in places], step._window.sums.shadows.name)
+        self._of_copies.pattern(given, [weights[place] for place in places], step._window.sums.accumulators.name)
         shared = dict(zip(places, self._of_copies.sum(given, 1.0, are_alike=False), strict=True))
         return [shared.get(place, grad) for place, grad in enumerate(grads)], factor
 

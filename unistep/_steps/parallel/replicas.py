@@ -211,7 +211,7 @@ class Replicas(Ranks):
         return self._exchange.sum(sums, 1.0, bool((patterns == patterns[0]).all()))
 
     def _pattern(self, step: TrainOneStep, grads: Gradients, weights: list[Tensor]) -> float:
-        return self._exchange.pattern(grads, weights, step._window.sums.shadows.name)
+        return self._exchange.pattern(grads, weights, step._window.sums.accumulators.name)
 
     def _step_numbered(self, number: int) -> TrainOneStep:
         steps = _STEPS[self._wire]

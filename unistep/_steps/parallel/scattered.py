@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call
 from unistep._distributed.process_group import digest
-from unistep._engines.sharded.scattered import check_task
+from unistep._distributed.sharding import require_shardable
 from unistep._steps.objective import Differentiated
 from unistep._steps.parallel.ranks import Passed
 from unistep._steps.parallel.roll_call import ASKING, Roll
@@ -37,7 +37,7 @@ class Scattered(Wrapped):
         optimizer, tensors = step.optimizer, step._objective.backend.tensors
         for task in optimizer._planner.active_tasks(optimizer):
             if tensors.shard(task.slot.weight):
-                check_task(task)
+                require_shardable(task)
 
     def differentiate(self, step: TrainOneStep, call: Call, told: BatchWeight | None) -> Passed:
         result, own = self._run_together(step, self._ask(step, ASKING, told or UNKNOWN), call)

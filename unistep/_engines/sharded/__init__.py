@@ -1,1 +1,0 @@
-"""Updates in which each rank keeps the state of only some of the weights' elements."""
