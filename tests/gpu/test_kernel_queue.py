@@ -102,5 +102,5 @@ def test_torch_offers_a_cuda_device_to_the_kernels(framework, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
-    assert tensors.accelerator("cuda:0").capability == 90
-    assert tensors.accelerator("cpu") is None
+    assert tensors.kernels.accelerator("cuda:0").capability == 90
+    assert tensors.kernels.accelerator("cpu") is None

@@ -176,7 +176,7 @@ def _can_be_saved(backend: Backend, module: Module) -> bool:
     for tensor in (*(info.weight for info in backend.weights(module)), *backend.buffers(module).values()):
         info = tensors.describe(tensor)
         is_plain = tensor_io.as_stored(info)[0] in tensor_io.TYPES and not (info.sparse or info.defect)
-        if not is_plain or tensors.why_not_writable(tensor, info) or tensors.shard(tensor) is not None:
+        if not is_plain or tensors.why_not_writable(tensor, info) or tensors.sharding.shard(tensor) is not None:
             return False
     return True
 

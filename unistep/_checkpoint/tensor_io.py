@@ -135,7 +135,7 @@ def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
             f"{name!r} cannot be saved: a checkpoint holds no {'sparse' * info.sparse or dtype} tensor."
         )
 
-    is_collective = tensors.shard(tensor) is not None
+    is_collective = tensors.sharding.shard(tensor) is not None
 
     def read() -> Iterator[Array]:
         for rows in [None] if is_collective else _row_blocks(info):
@@ -163,7 +163,7 @@ def check_fit(name: str, stored: Stored, info: TensorInfo, saved_type: str | Non
 
 def fill(tensors: Tensors, target: Tensor, stored: Stored) -> None:
     """Overwrite a tensor that `check_fit` has passed."""
-    if (shard := tensors.shard(target)) is not None:
+    if (shard := tensors.sharding.shard(target)) is not None:
         target, stored = shard.local, _block_of(stored, shard.block)
     info = tensors.describe(target)
     for rows in _row_blocks(info):

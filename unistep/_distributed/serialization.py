@@ -43,7 +43,7 @@ def backend_of(value: object) -> Backend | None:
 
 
 def require_unsharded(backend: Backend, tensor: Tensor) -> None:
-    if backend.tensors.shard(tensor) is not None:
+    if backend.tensors.sharding.shard(tensor) is not None:
         raise UnsupportedError(
             "A tensor whose elements lie on several ranks cannot be sent by one. Call unistep.to_numpy on it on all."
         )

@@ -150,7 +150,7 @@ class FsdpSharding(Sharding):
     @classmethod
     def needed_by(cls, tensors: Tensors, weights: Sequence[Tensor], present: Sharding | None) -> Sharding | None:
         """The sharding for an optimizer that has `present`, once it has these weights."""
-        if not (groups := [shard.processes for shard in map(tensors.shard, weights) if shard]):
+        if not (groups := [shard.processes for shard in map(tensors.sharding.shard, weights) if shard]):
             return present
         process_group = communicator_of(only_group("FSDP2", groups))._wire
         if present is not None and not (isinstance(present, cls) and present.process_group is process_group):
@@ -164,14 +164,14 @@ class FsdpSharding(Sharding):
         """The framework has chosen."""
 
     def partition_of(self, tensors: Tensors, parameter: Slot) -> Shares:
-        shard = tensors.shard(parameter.weight)
+        shard = tensors.sharding.shard(parameter.weight)
         return Shares(tuple(parameter.weight.shape), 0, shard.owners) if shard else ON_FIRST_RANK
 
     def local_task(self, tensors: Tensors, task: Task) -> Task:
         return _task_of_shard(tensors, task, self.process_group.rank)
 
     def keep_local_part(self, tensors: Tensors, parameter: Slot) -> None:
-        if shard := tensors.shard(parameter.weight):
+        if shard := tensors.sharding.shard(parameter.weight):
             parameter.state = {name: np.array(parameter.held(tensors, name)[shard.block]) for name in parameter.state}
             parameter.home = NOWHERE
 
@@ -181,7 +181,7 @@ class FsdpSharding(Sharding):
         if any(task.program.sites or with_global_reductions(task.program, 0) != task.program for task in tasks):
             raise UnsupportedError("With FSDP2, an optimizer's average() must be elementwise.")
         results = evaluate([self.local_task(tensors, task) for task in tasks])
-        shards = (tensors.shard(task.slot.weight) for task in tasks)
+        shards = (tensors.sharding.shard(task.slot.weight) for task in tasks)
         return [shard.like(result) if shard else result for shard, result in zip(shards, results, strict=True)]
 
 
@@ -193,7 +193,9 @@ class FsdpPlan(UpdatePlan):
         self._weights = [task.slot.weight for task in tasks]
         parts = []
         for task, grad in zip(tasks, spec.grads, strict=True):
-            of_weight, of_grad = (shard and shard.owners for shard in map(tensors.shard, (task.slot.weight, grad)))
+            of_weight, of_grad = (
+                shard and shard.owners for shard in map(tensors.sharding.shard, (task.slot.weight, grad))
+            )
             if of_weight != of_grad:
                 raise InvalidValueError(
                     f"The gradient of {task.slot.name!r} is not spread over the ranks as the weight is."
@@ -202,7 +204,7 @@ class FsdpPlan(UpdatePlan):
             if part.slot is not task.slot:
                 part = part._replace(program=with_global_reductions(task.program, task.slot.position))
             parts.append(part)
-        grads = list(map(tensors.local, spec.grads))
+        grads = list(map(tensors.sharding.local, spec.grads))
         self._plan = LocalPlan(
             spec._replace(tasks=parts, grads=grads, infos=list(map(tensors.describe, grads))),
             ReductionsAcrossRanks((part.program for part in parts), process_group),
@@ -237,7 +239,7 @@ def require_shardable(task: Task) -> None:
 
 def _task_of_shard(tensors: Tensors, task: Task, rank: int) -> Task:
     """The task for the elements that this rank has. Its program is still the one for the whole weight."""
-    shard = tensors.shard(task.slot.weight)
+    shard = tensors.sharding.shard(task.slot.weight)
     if shard is None:
         return task._replace(is_counted=not rank)
     require_shardable(task)

@@ -106,8 +106,8 @@ class ZeroPlan(UpdatePlan):
             theirs = [index for index, by_rank in enumerate(blocks) if root in by_rank]
             places = [weights[index] for index in theirs], [blocks[index][root] for index in theirs]
             self._broadcasts.append(Broadcast(process_group, tensors, root, *places))
-        self._same_weights = tensors.watch_weights(weights, [task.info for task in tasks])
-        self._same_grads = tensors.watch_gradients(grads, infos)
+        self._same_weights = tensors.validators.for_weights(weights, [task.info for task in tasks])
+        self._same_grads = tensors.validators.for_gradients(grads, infos)
 
     def fits(self, grads: list[Tensor]) -> bool:
         is_same = self._same_grads(grads) and self._same_weights()

@@ -33,11 +33,13 @@ class GradientReader:
         spans = []
         for index, (task, info, order) in enumerate(zip(tasks, infos, orders, strict=True)):
             if task.slot.by_rows:
-                self._conversions[index] = functools.partial(_rows_in, tensors, task) if task.block else tensors.rows
+                self._conversions[index] = (
+                    functools.partial(_rows_in, tensors, task) if task.block else tensors.sparse.rows
+                )
             elif order is not None and (info.obstacle or memory.axis_order(info) != order):
                 self._conversions[index] = functools.partial(_arranged, tensors, order)
             elif info.sparse:
-                self._conversions[index] = tensors.dense
+                self._conversions[index] = tensors.sparse.to_dense
             elif order is None and info.strides is None and task.slot.address is not None:
                 self._conversions[index] = tensors.copy  # Nothing says that it is not a view of a weight.
             converted = index in self._conversions
@@ -81,7 +83,7 @@ class GradientReader:
 
 def _rows_in(tensors: Tensors, task: Task, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of a sparse gradient that lie in the task's block, and their values."""
-    (block,), (rows, values) = task.block, tensors.rows(grad)
+    (block,), (rows, values) = task.block, tensors.sparse.rows(grad)
     inside = (rows >= block.start) & (rows < block.stop)
     return rows[inside], values[inside]
 
@@ -90,7 +92,7 @@ def _arranged(tensors: Tensors, order: tuple[int, ...], grad: Tensor) -> Tensor:
     """A copy of `grad` in one block of plain memory, with its axes there in `order`."""
     given = tensors.describe(grad)
     if given.sparse:
-        grad = tensors.dense(grad)
+        grad = tensors.sparse.to_dense(grad)
     elif given.obstacle:
         try:
             grad = tensors.through_host(grad, given.device or "cpu", given.dtype)

@@ -92,7 +92,7 @@ def choose_engines(
         obstacle = "engine='ops' was asked for" if wanted == "ops" else _obstacle(tensors, task)
         if not obstacle and index in shared:
             obstacle = f"it shares memory with {tasks[shared[index]].slot.name!r}"
-        on_gpu = not obstacle and tensors.accelerator(task.info.device)
+        on_gpu = not obstacle and tensors.kernels.accelerator(task.info.device)
         if on_gpu:
             grad_type = (infos[index] if infos else task.info).dtype
             if obstacle := check.fault(tensors, task.info.device, task.program, grad_type):
@@ -117,7 +117,7 @@ def _obstacle(tensors: Tensors, task: Task) -> str:
     info = task.info
     if info.obstacle:
         return info.obstacle
-    accelerator = tensors.accelerator(info.device)
+    accelerator = tensors.kernels.accelerator(info.device)
     if info.device != "cpu" and not accelerator:
         return f"it is on {info.device}"
     if accelerator and accelerator.capability < LOWEST_CAPABILITY:

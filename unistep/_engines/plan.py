@@ -124,7 +124,7 @@ class LocalPlan(UpdatePlan):
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
         lists = [[task.slot.weight for task in tasks], grads] if compilations.is_steady else []
-        self._preparations = list(map(tensors.prepare_addresses, lists))
+        self._preparations = list(map(tensors.kernels.prepare_addresses, lists))
         self._watch, self._same_grads = WeightWatch(tensors, tasks), GradientWatch(tensors, grads, infos)
         self._weights = self._watch.weights
 

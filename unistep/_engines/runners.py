@@ -23,7 +23,7 @@ Order: TypeAlias = tuple[int, ...] | None
 def home_of(tensors: Tensors, task: Task, order: Order) -> Home:
     if order is None:
         return Home(task.program.dtype, task.info.device, None, task.program.rounded)
-    device = task.info.device if tensors.accelerator(task.info.device) else None
+    device = task.info.device if tensors.kernels.accelerator(task.info.device) else None
     order = (*order, len(order)) if task.info.dtype in PART_TYPE else order
     return Home(task.program.dtype, device, order, task.program.rounded)
 
@@ -42,7 +42,7 @@ def make_runners(
     for index, task in enumerate(tasks):
         if orders[index] is None:
             by_device[task.info.device, task.slot.by_rows, task.is_counted].append(index)
-        elif tensors.accelerator(task.info.device):
+        elif tensors.kernels.accelerator(task.info.device):
             by_gpu[task.info.device, task.is_counted].append(index)
         else:
             by_kernel[task.program, infos[index].dtype, task.is_counted].append(index)

@@ -72,8 +72,8 @@ def _has_strayed(tensors: Tensors, slot: Slot) -> bool:
     not at its home, as after unpickling with torch's `map_location`."""
     if slot.home.device is None:
         return False
-    if tensors.is_spread(slot.weight):
-        return not all(tensors.lies_like(slot.weight, entry) for entry in slot.state.values())
+    if tensors.sharding.is_spread(slot.weight):
+        return not all(tensors.sharding.lies_like(slot.weight, entry) for entry in slot.state.values())
     return slot.home.order is not None and any(
         tensors.describe(entry).device != slot.home.device for entry in slot.state.values()
     )
@@ -137,7 +137,7 @@ def _first_values(
         return Interpreter(tensors, device, program.dtype, scalars).run(outputs, weight, shape)
 
     filled: dict[str, Array] = {}
-    if tensors.is_spread(task.slot.weight):  # No one device need have room for all of an entry.
+    if tensors.sharding.is_spread(task.slot.weight):  # No one device need have room for all of an entry.
         uniform = [entry for entry in entries if _is_uniform(program, entry)]
         for entry, value in zip(uniform, run(uniform, ()), strict=True):
             number = bfloat16.converted(tensors.to_numpy(value), program.type_of(entry.name))
@@ -179,14 +179,14 @@ def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, hom
     if home.device is None:
         values = slot.held(tensors, entry.name) if first is None else tensors.to_numpy(first)
         return _host_array(bfloat16.converted(values, dtype), home)
-    is_spread = tensors.is_spread(slot.weight)
+    is_spread = tensors.sharding.is_spread(slot.weight)
     if first is None and (slot.dtype_of(entry.name), slot.home.device) == (dtype, home.device):
         first = slot.state[entry.name]  # It only changes engines, or its order in memory.
     elif first is None:
         values = bfloat16.converted(slot.held(tensors, entry.name), dtype)
         first = values if is_spread else tensors.from_numpy(values, home.device)
     if is_spread:
-        first = tensors.spread_like(slot.weight, first)
+        first = tensors.sharding.spread_like(slot.weight, first)
     if present is not None and tuple(present.shape) == tuple(first.shape):
         tensors.assign(present, first)  # Keeps compiled updates, which hold the variable, valid.
         return present

@@ -224,7 +224,7 @@ class Pack(Unit):
 
 def units_of(tensors: Tensors, tasks: Sequence[Task], cohorts: Sequence[int]) -> list[Unit]:
     """In the order of their first weights, with packs wherever the framework has them."""
-    packer = tensors.packer(tasks[0].info.device)
+    packer = tensors.multi_tensor(tasks[0].info.device)
     runs = [[index] for index in range(len(tasks))] if packer is None else _runs(tensors, packer, tasks, cohorts)
     return [
         Pack(tensors, packer, {index: tasks[index] for index in run}, cohorts[run[0]])

@@ -22,7 +22,7 @@ class WeightWatch:
             scan.pin_addresses()
             self.holds, self.fetch = functools.partial(scan, weights), None
         else:
-            same = tensors.watch_weights(weights, infos)
+            same = tensors.validators.for_weights(weights, infos)
             self.holds = lambda: same() and (not addressed or tensors.addresses(addressed) == addresses)
 
 
@@ -50,9 +50,9 @@ def _watch_by_kind(
     """The sparse ones apart, for one of them would put a backend's quick test out of use for all."""
     are_sparse = [info.sparse for info in infos]
     if len(set(are_sparse)) < 2:
-        return tensors.watch_gradients(grads, infos)
+        return tensors.validators.for_gradients(grads, infos)
     tests = [
-        (kind, tensors.watch_gradients(list(compress(grads, kind)), list(compress(infos, kind))))
+        (kind, tensors.validators.for_gradients(list(compress(grads, kind)), list(compress(infos, kind))))
         for kind in (are_sparse, [not each for each in are_sparse])
     ]
     return lambda others: len(others) == len(infos) and all(test(list(compress(others, kind))) for kind, test in tests)

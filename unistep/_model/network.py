@@ -156,7 +156,7 @@ class Network:
 
     @functools.cached_property
     def _passes_communicate(self) -> bool:
-        return isinstance(self.team.ranks, Divided) or any(map(self.backend.tensors.shard, self.weights()))
+        return isinstance(self.team.ranks, Divided) or any(map(self.backend.tensors.sharding.shard, self.weights()))
 
     def _read_eagerly(self, batch: Batch) -> Reading | None:
         if (reader := analyzer_class(self.backend)) is None:

@@ -173,7 +173,7 @@ def _fill(model: ModelTensors, arrays: Mapping[str, Any], names: Collection[str]
     tensors = model.backend.tensors
     for name, target in model.named().items():
         if name in names and (array := arrays.get(name)) is not None:
-            if (shard := tensors.shard(target)) is not None:
+            if (shard := tensors.sharding.shard(target)) is not None:
                 target, array = shard.local, array[(*shard.block, ...)].copy()
             if (info := tensors.describe(target)).size:
                 with tensors.evaluating(info.device):  # The model may have been cast since.

@@ -78,7 +78,7 @@ class Lookahead:
         """The device decides whether each tensor is left with its earlier value."""
         tensors, where = self._backend.tensors, self._backend.tensors.library.where
         for (device, _), sized in moved.items():
-            packer = tensors.packer(device)
+            packer = tensors.multi_tensor(device)
             with tensors.evaluating(device):
                 go = (gate.norm if device == gate.device else tensors.moved(gate.norm, device)) < math.inf
                 packs = packer is not None and all(packer.takes(tensor) for (tensor, _), _ in sized)

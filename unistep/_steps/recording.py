@@ -36,7 +36,7 @@ def recording(step: TrainOneStep, path: Path, max_bytes: object) -> Iterator[Non
     limit = checks.integer("max_bytes", max_bytes, at_least=1000)
     if isinstance(step._observer, Recorder):
         raise UnsupportedError("This step is being recorded already. Leave that `with step.record(...):` block first.")
-    if any(map(step._objective.backend.tensors.shard, step._objective.weights())):
+    if any(map(step._objective.backend.tensors.sharding.shard, step._objective.weights())):
         raise UnsupportedError("A log needs whole weights, and FSDP2 has sharded them. Record the bare model.")
     if step._ranks.comm.rank:  # Every rank would write the same log.
         yield

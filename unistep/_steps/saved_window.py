@@ -53,7 +53,7 @@ def sources(window: Window, model: ModelTensors) -> dict[str, Source]:
     found = saved_shadows.sources(_SUMS, model, sums.accumulators, sums.dense)
     for name, info in model.weights.items():
         if (total := sums.sparse.get(tensors.identity(info.weight))) is not None:
-            rows, values = tensors.rows(total)
+            rows, values = tensors.sparse.rows(total)
             found[f"{_ROWS}/{name}"] = Source.of(tensors.to_numpy(rows).astype(np.int64))
             found[f"{_VALUES}/{name}"] = tensor_io.source(tensors, name, values)
     # They are what the model goes back to if a later micro-batch spoils the window.
@@ -109,7 +109,7 @@ def restore(window: Window, model: ModelTensors, contents: Contents, remember: C
         with tensors.evaluating(info.device):
             values = tensor_io.as_tensor(tensors, contents.tensors[f"{_VALUES}/{name}"].read(), info)
             part = tensors.from_numpy(stored.read(), info.device), values
-            window.sums.sparse[tensors.identity(weight)] = tensors.from_rows([part], info.shape)
+            window.sums.sparse[tensors.identity(weight)] = tensors.sparse.from_rows([part], info.shape)
     if window.total_share:
         statistics = contents.section(_STATISTICS)
         for name in named.keys() & (statistics.keys() | dict(remember().values.items()).keys()):

@@ -63,7 +63,7 @@ class GradientSums:
         """Add all of the gradients, or raise and add none."""
         tensors = self.accumulators.backend.tensors
         given = {tensors.identity(w): (grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None}
-        dense = {key: pair for key, pair in given.items() if not tensors.is_sparse(pair[0])}
+        dense = {key: pair for key, pair in given.items() if not tensors.sparse.is_sparse(pair[0])}
         self.follow([weight for _, weight in dense.values()], weights)
         sparse = {key: self._sparse_sum(*pair, factor) for key, pair in given.items() if key not in dense}
         # Starting comes first: if it is the adding that raises, what was started is not yet part of any sum.
@@ -88,17 +88,17 @@ class GradientSums:
         info = tensors.describe(weight)
         describe_gradient(backend, self.accumulators.name(weight), info, grad)
         with tensors.evaluating(info.device):
-            rows, values = tensors.rows(grad)
+            rows, values = tensors.sparse.rows(grad)
             parts = [(rows, tensors.cast(values, widened(info).dtype) * factor)]
             if (before := self.sparse.get(tensors.identity(weight))) is not None:
-                parts.append(tensors.rows(before))  # Which merges repeated rows, so that they never pile up.
-            return tensors.from_rows(parts, info.shape)
+                parts.append(tensors.sparse.rows(before))  # Which merges repeated rows, so that they never pile up.
+            return tensors.sparse.from_rows(parts, info.shape)
 
     def _converted(self, total: Tensor, wanted: TensorInfo) -> Tensor:
         tensors = self.accumulators.backend.tensors
         with tensors.evaluating(wanted.device):
-            rows, values = map(tensors.to_numpy, tensors.rows(total))
+            rows, values = map(tensors.to_numpy, tensors.sparse.rows(total))
             kept = rows < wanted.shape[0]
             values = overlaid(np.zeros((kept.sum(), *wanted.shape[1:]), wanted.dtype), values[kept])
             part = tensors.from_numpy(rows[kept], wanted.device), tensors.from_numpy(values, wanted.device)
-            return tensors.from_rows([part], wanted.shape)
+            return tensors.sparse.from_rows([part], wanted.shape)

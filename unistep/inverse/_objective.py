@@ -160,7 +160,7 @@ class Objective:
                 if grad is None:
                     continue
                 # Every framework gives d/dRe + i d/dIm for a complex tensor, which is the gradient of its pairs.
-                array = tensors.to_numpy(grad) if tensors.is_sparse(grad) else tensors.read_on_host(grad)
+                array = tensors.to_numpy(grad) if tensors.sparse.is_sparse(grad) else tensors.read_on_host(grad)
                 total = leaf.within(sums.gradient)
                 if sums.used_leaves[number]:
                     total += array if factor == 1 else np.multiply(array, factor, dtype=total.dtype)

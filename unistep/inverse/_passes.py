@@ -103,7 +103,7 @@ class Replica:
         tensors = self._backend.tensors
         if not tensors.owns(value) or isinstance(value, np.generic):
             return value
-        return tensors.detach(value) if tensors.is_sparse(value) else tensors.snapshot(value)
+        return tensors.detach(value) if tensors.sparse.is_sparse(value) else tensors.snapshot(value)
 
     def _count_weights(self) -> int:
         things = self._copy.things if self._copy else []

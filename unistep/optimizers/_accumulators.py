@@ -112,8 +112,12 @@ class Accumulators:
         infos = [tensors.describe(w).require_readable(f"Weight {self.name(w)!r}") for w in weights]
         for weight, info in zip(weights, infos, strict=True):
             old, kind = self.by_identity.get(tensors.identity(weight)), TensorInfo(info.shape, info.dtype, info.device)
-            is_spread = tensors.is_spread(weight)
-            if old is not None and old.info == kind and (not is_spread or tensors.lies_like(weight, old.tensor)):
+            is_spread = tensors.sharding.is_spread(weight)
+            if (
+                old is not None
+                and old.info == kind
+                and (not is_spread or tensors.sharding.lies_like(weight, old.tensor))
+            ):
                 continue
             with tensors.evaluating(info.device):
                 if old is not None:
@@ -121,7 +125,11 @@ class Accumulators:
                     if old.info.shape != info.shape:
                         start = np.zeros(info.shape) if self._are_sums else tensors.to_numpy(weight)
                         array = overlaid(start.astype(widened(info).dtype), array)
-                    value = tensors.spread_like(weight, array) if is_spread else tensors.from_numpy(array, info.device)
+                    value = (
+                        tensors.sharding.spread_like(weight, array)
+                        if is_spread
+                        else tensors.from_numpy(array, info.device)
+                    )
                 else:
                     value = tensors.detach(weight)
                 tensor = tensors.new_weight(tensors.cast(value, widened(info).dtype), info.device)
@@ -129,7 +137,7 @@ class Accumulators:
             self._bound.clear()
             if old is not None:  # Otherwise the rules keep their counts, which tell that the set of weights changes.
                 self._clear_rules()
-        self._last = list(weights), tensors.watch_weights(weights, infos)
+        self._last = list(weights), tensors.validators.for_weights(weights, infos)
 
     def __getitem__(self, weight: Tensor) -> Tensor:
         return self.by_identity[self.backend.tensors.identity(weight)].tensor
@@ -159,7 +167,9 @@ class Accumulators:
                     core.parameter(each.tensor).narrow_type = each.info.dtype
             self._bound.add(rule)
         engine = self.leader.engine if self.leader else engine  # LEGACY
-        avoids_kernels = engine == "ops" and any(map(tensors.accelerator, {each.info.device for each in accumulators}))
+        avoids_kernels = engine == "ops" and any(
+            map(tensors.kernels.accelerator, {each.info.device for each in accumulators})
+        )
         if optimizer.engine != (engine := "ops" if avoids_kernels else "auto"):
             optimizer.engine = engine
         core.update(UpdateRequest(list(sources), targets, found_inf=found_inf, lr=factor))
@@ -293,5 +303,5 @@ def _floating_buffers(backend: Backend, module: Module) -> Iterator[tuple[str, T
     for name, buffer in found.items():
         info = tensors.describe(buffer)
         is_float = info.dtype in ("float32", "float64", *HALF_TYPES) and info.size and not (info.sparse or info.defect)
-        if is_float and not tensors.why_not_writable(buffer, info) and tensors.shard(buffer) is None:
+        if is_float and not tensors.why_not_writable(buffer, info) and tensors.sharding.shard(buffer) is None:
             yield name, buffer

@@ -453,7 +453,7 @@ class OptimizerCore:
     def check_fsdp(self) -> None:
         """Raise if the update of a weight that FSDP has sharded needs all of that weight."""
         for task in self.tasks():
-            if self.backend.tensors.shard(task.slot.weight):
+            if self.backend.tensors.sharding.shard(task.slot.weight):
                 require_shardable(task)
 
     def group_assignments(self) -> dict[RegisteredParameter, GroupKey]:

@@ -179,7 +179,7 @@ def match_replacements(
 def _has_values(tensors: Tensors, weight: Tensor) -> bool:
     info = tensors.describe(weight)
     is_plain = info.dtype in ITEM_SIZE and not (info.defect or info.sparse)
-    return is_plain and bool(info.shape and info.size) and tensors.shard(weight) is None
+    return is_plain and bool(info.shape and info.size) and tensors.sharding.shard(weight) is None
 
 
 def _read(tensors: Tensors, weight: Tensor, block: Block) -> Array:

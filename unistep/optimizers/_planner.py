@@ -101,7 +101,7 @@ class Planner:
             )
 
     def _check_lazy(self, backend: Backend, takes_effect: bool) -> None:
-        if not backend.tensors.has_sparse_gradients:
+        if not backend.tensors.sparse.is_supported:
             raise UnsupportedError(f"lazy=True needs sparse gradients, and {backend.name} has none.")
         if not (takes_effect or self._warned_of_lazy):
             warn("lazy=True has no effect on this update: no gradient is sparse. Is the embedding's sparse=True set?")

@@ -185,9 +185,9 @@ def a_computed_loss_has_gradients(subject: Subject) -> None:
 
 def _no_gradient_is_sparse(subject: Subject) -> None:
     """The backend must say so, and raise if it is asked for a gradient's rows."""
-    require(not subject.tensors.has_sparse_gradients, "Tensors.has_sparse_gradients is true")
-    with refusal("Tensors.rows", naming="sparse"):
-        subject.tensors.rows(subject.tensor([[1.0]]))
+    require(not subject.tensors.sparse.is_supported, "Tensors.sparse.is_supported is true")
+    with refusal("Tensors.sparse.rows", naming="sparse"):
+        subject.tensors.sparse.rows(subject.tensor([[1.0]]))
 
 
 @check("Tensors.describe, dense, rows, take_rows and assign_rows", sparse_gradients=_no_gradient_is_sparse)

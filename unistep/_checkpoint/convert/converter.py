@@ -54,7 +54,7 @@ class Converter:
         matching = Matching(*specs, self._options)
         converted = _ConvertedFile(contents, matching)
         converted.model({name: title for title, infos in model.sections.items() for name in infos})
-        step = names is not None and converted.run(manifest["step"], names, backend.tensors.has_sparse_gradients)
+        step = names is not None and converted.run(manifest["step"], names, backend.tensors.sparse.is_supported)
         if not (matching.problems or matching.conversions):
             raise CheckpointError(f"It has none of this model's weights, but {some(list(saved_shapes))}.")
         if matching.problems:

@@ -38,7 +38,7 @@ class GpuRunner(DeviceRunner):
         grad_types: Sequence[str],
     ) -> None:
         super().__init__(tensors, tasks[0].info.device)
-        accelerator = tensors.accelerator(self.device)
+        accelerator = tensors.kernels.accelerator(self.device)
         assert accelerator is not None
         self._accelerator, self._memory = accelerator, _Memory(tensors, accelerator)
 

@@ -102,7 +102,7 @@ def _split(tensors: Tensors, call: Any, devices: int) -> tuple[list[int], list[A
 
 
 def _rows(tensors: Tensors, leaf: Any, start: int, stop: int) -> Any:
-    if tensors.is_sparse(leaf):
+    if tensors.sparse.is_sparse(leaf):
         raise UnsupportedError("A sparse argument cannot be shared out among devices. Pass it dense.")
     return leaf[start:stop]
 
@@ -123,10 +123,10 @@ def _total(tensors: Tensors, grads: Sequence[Tensor | None], factors: Sequence[f
     given = [(grad, factor) for grad, factor in zip(grads, factors, strict=True) if grad is not None and factor]
     if not given:
         return None
-    if all(tensors.is_sparse(grad) for grad, _ in given):
-        parts = [(rows, values * factor) for grad, factor in given for rows, values in [tensors.rows(grad)]]
-        return tensors.from_rows(parts, tensors.describe(given[0][0]).shape)
-    dense = [tensors.dense(grad) if tensors.is_sparse(grad) else grad for grad, _ in given]
+    if all(tensors.sparse.is_sparse(grad) for grad, _ in given):
+        parts = [(rows, values * factor) for grad, factor in given for rows, values in [tensors.sparse.rows(grad)]]
+        return tensors.sparse.from_rows(parts, tensors.describe(given[0][0]).shape)
+    dense = [tensors.sparse.to_dense(grad) if tensors.sparse.is_sparse(grad) else grad for grad, _ in given]
     return _weighted(dense, [factor for _, factor in given])
 
 

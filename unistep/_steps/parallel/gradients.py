@@ -36,7 +36,7 @@ class GradientExchange:
         tensors, seen = self._backend.tensors, self._weights
         if len(weights) != len(seen) or not all(map(is_, weights, seen)) or not self._same_weights():
             self._weights, self._infos = list(weights), [tensors.describe(weight) for weight in weights]
-            self._same_weights = tensors.watch_weights(weights, self._infos)
+            self._same_weights = tensors.validators.for_weights(weights, self._infos)
             self._absent, self._sum = [], None
             self.places.clear()
         absent, present = [grad is None for grad in grads], [grad for grad in grads if grad is not None]
@@ -47,7 +47,7 @@ class GradientExchange:
             ]
             self._kinds = [_NONE if info is None else _SPARSE if info.sparse else _DENSE for info in infos]
             self._absent, self._pattern = absent, digest(self._kinds)
-            self._same_grads = tensors.watch_gradients(present, [info for info in infos if info is not None])
+            self._same_grads = tensors.validators.for_gradients(present, [info for info in infos if info is not None])
         return self._pattern
 
     def sum(self, grads: Gradients, factor: float, are_alike: bool) -> Gradients:
@@ -59,7 +59,7 @@ class GradientExchange:
             return self._dense_sums(list(range(len(kinds))), grads, factor)
         dense, sparse = ([index for index, kind in enumerate(kinds) if kind == each] for each in (_DENSE, _SPARSE))
         tensors = self._backend.tensors
-        values = [tensors.dense(grads[i]) if self._kinds[i] == _SPARSE else grads[i] for i in dense]
+        values = [tensors.sparse.to_dense(grads[i]) if self._kinds[i] == _SPARSE else grads[i] for i in dense]
         totals = dict(zip(dense, self._dense_sums(dense, values, factor), strict=True))
         totals |= self._sparse_sums(sparse, grads, factor)
         return [totals.get(index) for index in range(len(kinds))]
@@ -82,7 +82,7 @@ class GradientExchange:
         for index in (index for index in indices if grads[index] is not None):
             info = widened(self._infos[index])
             with tensors.evaluating(info.device), np.errstate(all="ignore"):
-                rows, values = map(tensors.to_numpy, tensors.rows(grads[index]))
+                rows, values = map(tensors.to_numpy, tensors.sparse.rows(grads[index]))
                 own[index] = rows.astype(np.int64), np.multiply(values, factor, dtype=info.dtype)
         gathered = self._wire.gather("a sum of sparse gradients", own)
         for index in indices:
@@ -94,5 +94,5 @@ class GradientExchange:
             with tensors.evaluating(info.device), np.errstate(all="ignore"):
                 np.add.at(merged, places, values)
                 part = tensors.from_numpy(distinct, info.device), tensors.from_numpy(merged, info.device)
-                totals[index] = tensors.from_rows([part], info.shape)
+                totals[index] = tensors.sparse.from_rows([part], info.shape)
         return totals

@@ -43,7 +43,7 @@ class Likeness:
         seen, tensors = self._weights, step._objective.backend.tensors
         if seen is None or len(weights) != len(seen) or not all(map(is_, weights, seen)) or not self._unchanged():
             infos = [tensors.describe(weight) for weight in weights]
-            self._weights, self._unchanged = list(weights), tensors.watch_weights(weights, infos)
+            self._weights, self._unchanged = list(weights), tensors.validators.for_weights(weights, infos)
             self._of_weights = digest((_trained(step, weights), [(info.shape, info.dtype) for info in infos]))
             with_frozen = self._part(step._model_tensors()).weights.values()
             self._has_new = any(tensors.identity(info.weight) not in self._shared for info in with_frozen)
@@ -120,7 +120,7 @@ class Likeness:
 def _can_be_written(model: ModelTensors, tensor: Tensor, info: TensorInfo) -> bool:
     is_numeric = (info.dtype in tensor_io.TYPES or info.dtype in PART_TYPE) and not (info.sparse or info.defect)
     tensors = model.backend.tensors
-    return is_numeric and not tensors.why_not_writable(tensor, info) and tensors.shard(tensor) is None
+    return is_numeric and not tensors.why_not_writable(tensor, info) and tensors.sharding.shard(tensor) is None
 
 
 def _trained(step: TrainOneStep, weights: Sequence[Tensor]) -> list[str]:

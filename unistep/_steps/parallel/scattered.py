@@ -36,7 +36,7 @@ class Scattered(Wrapped):
         step._objective.places = None  # With places the backward pass would go round FSDP2's own sum.
         optimizer, tensors = step.optimizer, step._objective.backend.tensors
         for task in optimizer._planner.active_tasks(optimizer):
-            if tensors.shard(task.slot.weight):
+            if tensors.sharding.shard(task.slot.weight):
                 require_shardable(task)
 
     def differentiate(self, step: TrainOneStep, call: Call, told: BatchWeight | None) -> Passed:
@@ -127,7 +127,7 @@ class Scattered(Wrapped):
 
     def _averaged(self, step: TrainOneStep, grads: Gradients, weights: list[Tensor]) -> Gradients:
         """With the gradients of the weights that FSDP2 does not manage averaged as it has the others."""
-        local = step._objective.backend.tensors.local
+        local = step._objective.backend.tensors.sharding.local
         whole = [index for index, weight in enumerate(weights) if local(weight) is weight]
         unused = [grad is None for grad, weight in zip(grads, weights, strict=True) if local(weight) is not weight]
         own = [grads[index] for index in whole]

@@ -39,4 +39,4 @@ def of_first_rank(tensors: Tensors, wire: ProcessGroup, nest: Any) -> Any:
 def _travels(tensors: Tensors, leaf: object) -> bool:
     if isinstance(leaf, int | float | np.ndarray | np.generic):
         return True
-    return tensors.owns(leaf) and not tensors.is_sparse(leaf)  # A sparse one would arrive dense.
+    return tensors.owns(leaf) and not tensors.sparse.is_sparse(leaf)  # A sparse one would arrive dense.

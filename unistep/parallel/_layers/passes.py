@@ -189,4 +189,4 @@ class Passes:
         )
 
     def _dense(self, grad: Tensor) -> Tensor:
-        return self._tensors.dense(grad) if self._tensors.is_sparse(grad) else grad
+        return self._tensors.sparse.to_dense(grad) if self._tensors.sparse.is_sparse(grad) else grad
