@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its generated parts are up to date.
+"""The manual's code runs, and what it says about the repository is true. `mkdocs build --strict` checks its links.
 
 A page's Python samples run in order, in one namespace, in the environment of the frameworks that they import. A sample
 can opt out by its first line:
@@ -12,16 +12,16 @@ import functools
 import importlib
 import pkgutil
 import re
-import runpy
 
+import numpy as np
 import pytest
 
-import unistep
 from benchmarks import chart
 from tests.conformance import toy_package
 from tests.processes import ROOT
+from unistep import optimizers
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(r"^ *```(.*)\n((?:.*\n)*?) *```$", re.MULTILINE)
 EXCERPT = re.compile(r"# From (examples/\w+\.py)\n")
 NOT_RUN = re.compile(r"# Needs a (GPU|launcher)\b")
@@ -32,6 +32,10 @@ FRAMEWORKS |= {"keras": "tensorflow", "tensorlayerx": "tensorflow", "flax": "jax
 @functools.cache
 def text_of(page):
     return page.read_text(encoding="utf-8")
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def samples(page):
@@ -50,7 +54,7 @@ def environment(page):
 
 
 def for_pages(wanted=lambda page: True):
-    return pytest.mark.parametrize("page", list(filter(wanted, PAGES)), ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", list(filter(wanted, PAGES)), ids=name_of)
 
 
 def for_pages_in(name):
@@ -63,7 +67,7 @@ def namespace(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = {"__name__": page.stem}
     for number, code in enumerate(runnable(page), start=1):
-        exec(compile(code, f"{page.name}, sample {number}", "exec", dont_inherit=True), found)
+        exec(compile(code, f"{name_of(page)}, sample {number}", "exec", dont_inherit=True), found)
     return found
 
 
@@ -112,60 +116,57 @@ def test_no_sample_hides_under_another_label(page):
     assert {label for label, code in blocks if code not in toy_package.FILES.values()} <= {"python", "sh", "text"}
 
 
-def prose(page):
-    return FENCED.sub("", text_of(page))
+def test_every_page_of_the_guide_opens_with_a_sample_that_runs():
+    guide = [page for page in PAGES if page.parent.name == "guide"]
+    assert guide
+    for page in guide:
+        assert samples(page)[0] in runnable(page), name_of(page)
+        assert samples(page)[0] in text_of(page).partition("\n## ")[0], name_of(page)
 
 
-def anchors(page):
-    """As GitHub makes them. A heading that comes twice has only its first."""
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+@for_pages(lambda page: page.parent.name != "api")
+def test_the_files_that_a_page_names_exist(page):
+    """The site cannot link to them, so MkDocs does not check them."""
+    named = re.findall(r"(?<![\w/.-])(?:examples|scripts|tests)/[\w/]*\w(?:\.py)?", text_of(page))
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
-def links(page):
-    return re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"`[^`]*`", "", prose(page)))
-
-
-@for_pages()
-def test_links(page):
-    def leads_somewhere(link):
-        name, _, anchor = link.partition("#")
-        target = page.parent / (name or page.name)
-        return target.exists() and (not anchor or anchor in anchors(target))
-
-    assert [link for link in links(page) if not leads_somewhere(link)] == []
+def test_the_pages_that_the_code_names_exist():
+    folders = ("unistep", "tests", "examples", "benchmarks", "scripts")
+    sources = [source for folder in folders for source in (ROOT / folder).rglob("*.py")]
+    named = {name for source in sources for name in re.findall(r"\bdocs/[\w/-]+\.md", text_of(source))}
+    assert "docs/benchmarks.md" in named
+    assert {name for name in named if not (ROOT / name).exists()} == set()
 
 
 def test_the_readme_links_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} - set(links(PAGES[0])) == set()
+    linked = set(re.findall(r"\]\((docs/[^)#]+)", text_of(PAGES[0])))
+    assert {name_of(page) for page in PAGES[1:] if page.parent.name != "api"} - linked == set()
 
 
-@pytest.fixture(scope="module")
-def api():
-    return runpy.run_path(str(ROOT / "scripts/api.py"))
-
-
-@pytest.mark.on("jax")  # Only there can every public module be imported.
-def test_the_reference_is_up_to_date(framework, api):
-    assert text_of(api["PAGE"]) == api["reference"](), "Run python scripts/api.py"
-
-
-def test_the_reference_has_every_public_module(api):
+def test_the_api_pages_have_every_public_module():
     def public(package):
         yield package
         for module in pkgutil.iter_modules([str(ROOT.joinpath(*package.split(".")))]):
             if not module.name.startswith("_"):
                 yield from public(f"{package}.{module.name}")
 
-    assert set(public("unistep")) == set(api["MODULES"])
+    documented = {name for page in PAGES for name in re.findall(r"^::: (\S+)", text_of(page), re.MULTILINE)}
+    assert documented == set(public("unistep"))
 
 
-def test_the_reference_refuses_a_name_without_a_summary_or_a_page(api, monkeypatch):
-    monkeypatch.setattr(unistep.clipping.ClipByValue, "__doc__", None)
-    with pytest.raises(api["UndocumentedError"], match="ClipByValue has no docstring"):
-        list(api["section"]("unistep.clipping"))
-    with pytest.raises(api["UndocumentedError"], match="ClipByLuck is on none of these pages"):
-        api["link"](unistep.clipping, "ClipByLuck")
+def test_the_table_of_rules_names_each_rules_state():
+    page = text_of(ROOT / "docs/reference/optimizers.md")
+    # Entries in brackets are those that an option adds.
+    rows = dict(re.findall(r"^\| `(\w+)` \| [^|]+ \| [^|]+ \| ([^|(]*)", page, re.MULTILINE))
+    exported = [getattr(optimizers, name) for name in optimizers.__all__ if name != "Optimizer"]
+    rules = [each for each in exported if isinstance(each, type) and issubclass(each, optimizers.Optimizer)]
+    assert set(rows) == {rule.__name__ for rule in rules}
+    for rule in rules:
+        optimizer = rule(engine="ops")
+        optimizer.apply_gradients([(np.ones((2, 2)), np.ones((2, 2)))])
+        state = optimizer.state_dict()["weights"]["weight_0"]["state"]
+        assert set(re.findall(r"`(\w+)`", rows[rule.__name__])) == set(state), rule.__name__
 
 
 def test_the_chart_shows_the_figures_of_the_benchmarks_page():
