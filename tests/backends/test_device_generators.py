@@ -122,7 +122,7 @@ def paddle_gpus(patch, count, current):
     patch.setattr(functions, "paddle", types.SimpleNamespace(**vars(paddle) | {"CUDAPlace": gpu, "device": places}))
     patch.setattr(core, "get_cuda_device_count", lambda: count, raising=False)
     patch.setattr(core, "default_cuda_generator", generators.__getitem__)
-    module = importlib.import_module("unistep.backends._paddle.generators")
+    module = importlib.import_module("unistep.backends._paddle.models")
     patch.setattr(module, "paddle", types.SimpleNamespace(**vars(paddle) | {"get_device": lambda: f"gpu:{current}"}))
     return generators
 

@@ -149,19 +149,6 @@ def test_gradient_checkpointing(framework, torch, reentrant):
     assert (model.before.grad, model.inside.grad.item(), model.inside.grad is kept) == (None, 7, True)
 
 
-def test_a_graph_is_searched_only_while_some_graph_has_the_node(torch):
-    from unistep.backends._torch.internals import may_have_nodes
-
-    class Doubling(torch.autograd.Function):
-        forward = backward = staticmethod(lambda context, tensor: 2 * tensor)
-
-    assert not may_have_nodes("DoublingBackward")
-    loss = Doubling.apply(torch.ones(1, requires_grad=True)).sum()
-    assert may_have_nodes("DoublingBackward")
-    del loss
-    assert not may_have_nodes("DoublingBackward")
-
-
 @pytest.mark.filterwarnings("ignore:Lazy modules")
 def test_lazy_modules_train_from_the_first_step_and_survive_a_bad_one(torch):
     model = torch.nn.Sequential(torch.nn.LazyLinear(2), torch.nn.LazyBatchNorm1d())

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from unistep._steps.objective import Objective
+from unistep._utils.random_state import RandomSource
 from unistep._utils.signals import DeferSignals
-from unistep.backends._interface.backend import RandomSource
 from unistep.backends._interface.tensors import Array
 
 RandomState: TypeAlias = dict[str, Any]

@@ -5,7 +5,8 @@ can change in any release. The rest of this package is private: one folder a fra
 them. Nothing else in unistep imports a framework.
 """
 
-from unistep.backends._interface.backend import Backend, Problem, RandomSource, WeightInfo
+from unistep._utils.random_state import RandomSource
+from unistep.backends._interface.backend import Backend, Problem, WeightInfo
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import TensorInfo, Tensors
 

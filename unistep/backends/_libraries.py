@@ -22,7 +22,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._interface.backend import Backend, Caster, Module, RandomSource
+from unistep._utils.random_state import RandomSource
+from unistep.backends._interface.backend import Backend, Caster, Module
 from unistep.backends._interface.tensors import Tensor
 
 

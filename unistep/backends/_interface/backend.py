@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, 
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
+from unistep._utils import random_state
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.compilers import ForwardCompiler, GraphCompiler
 from unistep.backends._interface.layout import Layout
@@ -69,18 +70,6 @@ class Problem(NamedTuple):
     inputs: Sequence[Tensor]
     weights: Callable[[], list[Tensor]]
     places: Mapping[int, Tensor] | None = None
-
-
-class RandomSource(NamedTuple):
-    """A random generator whose state can be saved.
-
-    Attributes:
-        read: Returns the state as a NumPy array, or None if the generator has not been created yet.
-        write: Restores such a state.
-    """
-
-    read: Callable[[], Array | None]
-    write: Callable[[Array], None]
 
 
 class BufferSnapshot(NamedTuple):
@@ -363,7 +352,7 @@ class Backend(abc.ABC):
 
     # Checkpoints
 
-    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, random_state.RandomSource]:
         """By name, the random generators that these modules can draw from. `modules` is keyed by name prefix."""
         return {}
 

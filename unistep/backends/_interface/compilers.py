@@ -1,4 +1,9 @@
-"""What a step needs of a framework's compiler. There are two kinds."""
+"""What a step needs of a framework's compiler.
+
+A `ForwardCompiler` (torch, Paddle) compiles the forward pass, and recompiles by itself when Python state changes. A
+`GraphCompiler` (TensorFlow, JAX, MindSpore) compiles the forward and backward passes into one graph in which Python
+state is frozen, so the step has to find that state and watch it.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +21,9 @@ from unistep._utils.trees import TreeDef
 from unistep.backends._interface.tensors import Tensor
 
 Shape: TypeAlias = tuple[int | None, ...]  # None stands for any size.
-Outcome: TypeAlias = tuple[Tensor, Any, list[Tensor | None]]  # The loss, aux and the gradients.
+PassResult: TypeAlias = tuple[Tensor, Any, list[Tensor | None]]  # The loss, aux and the gradients.
 # Takes the tensors among a call's arguments, and the loss scale.
-Program: TypeAlias = Callable[[Sequence[Tensor], float], Outcome]
+CompiledPasses: TypeAlias = Callable[[Sequence[Tensor], float], PassResult]
 
 _NUMBERS = itertools.count()
 
@@ -30,17 +35,18 @@ class ForwardCompiler(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, function: Callable[..., Any], has_aux: bool, modules: Sequence[Any]) -> Callable[..., Any]:
-        """A stand-in for `function`. Dropping it frees what was compiled."""
+        """The compiled function. Dropping it frees its graphs."""
 
     @abc.abstractmethod
     def may_have_raised(self, error: Exception) -> bool:
         """Whether `error` may be the compiler's, rather than the model's."""
 
 
-def entry_point(function: Callable[..., Any], has_aux: bool, tensor_class: type) -> Callable[..., Any]:
-    """`function`, taking `(args, kwargs)`, with code of its own: compilers keep their graphs, and limits, by code.
+def fresh_forward(function: Callable[..., Any], has_aux: bool, tensor_class: type) -> Callable[..., Any]:
+    """Wrap `function` for a `ForwardCompiler`, as a function of `(args, kwargs)`.
 
-    It detaches aux. A graph would give zeros instead of None to a weight that only aux depends on.
+    The wrapper has a new code object, because compilers cache their graphs, and count recompilations, by code object.
+    It also detaches aux: a graph would give zeros, not None, to a weight that only aux depends on.
     """
 
     def forward(args: Any, kwargs: Any) -> Any:
@@ -54,6 +60,7 @@ def entry_point(function: Callable[..., Any], has_aux: bool, tensor_class: type)
 
 
 def _detached(nest: Any, tensor_class: Any) -> Any:
+    """The compiler traces this code, so it keeps to plain Python and does not use `trees`."""
     if isinstance(nest, tensor_class):
         detached = nest.detach()
         if hasattr(nest, "_keras_mask"):
@@ -69,26 +76,30 @@ def _detached(nest: Any, tensor_class: Any) -> Any:
     return nest
 
 
-class Job(NamedTuple):
-    """Both passes, to be compiled for arguments like those of one call."""
+class CompileRequest(NamedTuple):
+    """A forward and a backward pass, to be compiled for arguments like those of one call."""
 
-    # Runs them as an eager step does. The loss scale may be a tensor.
-    run: Callable[[Sequence[Tensor], Any], Outcome]
+    run: Callable[[Sequence[Tensor], Any], PassResult]  # Runs them eagerly. The loss scale may be a tensor.
     inputs: Sequence[Tensor]
-    shapes: Sequence[Shape]
+    shapes: Sequence[Shape]  # Of the inputs.
     weights: Sequence[Tensor]
     objects: Sequence[Any]  # The layers and other objects that the passes can reach.
-    # The rest is for a compiler that reads source code, and so cannot be given `run`.
-    # Sets the mode and the precision, and yields the user's function and what makes it run in that precision.
+    # The other fields are for a compiler that parses source code, and so cannot be given `run`.
+    # A context that sets the mode. It yields the user's function, and the wrapper that applies mixed precision.
     setting: Callable[[], AbstractContextManager[tuple[Callable[..., Any], Callable[..., Any]]]]
     has_aux: bool
     structure: TreeDef | None  # Of `(args, kwargs)`.
     constants: Mapping[int, Any]  # The leaves that are not `inputs`, by position.
     functions: Sequence[types.FunctionType]  # The user's functions that the passes can reach.
-    tensors: Sequence[Tensor]  # Likewise the variables and the constant tensors.
-    names: Set[str]  # The attributes that those functions use.
+    tensors: Sequence[Tensor]  # The variables and constant tensors that they can reach.
+    names: Set[str]  # The attribute names that those functions use.
     is_strict: bool  # Whether to refuse a graph that follows the framework's rules but may differ from an eager pass.
-    watch: Callable[[str, Callable[[], object]], object]  # Takes a label, and what reads a value that was frozen.
+    watch: Callable[[str, Callable[[], object]], object]  # Registers a frozen value, by a label and a getter.
+
+
+Job: TypeAlias = CompileRequest
+Outcome: TypeAlias = PassResult
+Program: TypeAlias = CompiledPasses
 
 
 class CompilerError(Exception):
@@ -96,22 +107,22 @@ class CompilerError(Exception):
 
 
 class NotBuiltError(CompilerError):
-    """A layer has yet to make its weights, and must do so eagerly."""
+    """A layer has yet to create its weights, and must do so eagerly."""
 
 
 class GraphCompiler(abc.ABC):
-    """Turns both passes into a graph, in which Python state is frozen. The step has to watch that state."""
+    """Compiles both passes into one graph. Its other members tell the step's purity analysis about the framework."""
 
     name: ClassVar[str]
-    advice: ClassVar[str]  # On what it cannot compile.
-    packages: ClassVar[tuple[str, ...]]  # The framework's own, whose code is not read.
-    pure_modules: ClassVar[tuple[str, ...]]  # Prefixes of those whose functions and classes only make operations.
-    impure_names: ClassVar[frozenset[str]]  # Functions and methods that do more, wherever they are.
-    static_shape_names: ClassVar[frozenset[str]] = frozenset()  # These would not see a size that can vary.
+    advice: ClassVar[str]  # Added to the error for code that it cannot compile.
+    packages: ClassVar[tuple[str, ...]]  # The framework's own packages, whose code is not analysed.
+    pure_modules: ClassVar[tuple[str, ...]]  # Prefixes of the modules that only build operations.
+    impure_names: ClassVar[frozenset[str]]  # Functions and methods with side effects, in any module.
+    static_shape_names: ClassVar[frozenset[str]] = frozenset()  # Functions that fail on a dynamic size.
     has_penalties: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def compile(self, job: Job) -> Program:
+    def compile(self, request: CompileRequest, /) -> CompiledPasses:
         """Leaves the variables and the generators as they were. Raises `CompilerError`, or the model's own error."""
 
     @abc.abstractmethod
@@ -123,25 +134,25 @@ class GraphCompiler(abc.ABC):
 
     @abc.abstractmethod
     def attributes(self, thing: object) -> Iterable[str] | None:
-        """What the framework's own code reads or calls on one of its layers, losses and so on. Otherwise None."""
+        """The attributes that the framework's code uses on one of its own layers or losses. None for other objects."""
 
     def wrapped(self, thing: object) -> Iterable[object]:
         """The functions that one of the framework's callable objects calls."""
         return ()
 
     def state_reader(self, tensor: Tensor) -> Callable[[], object] | None:
-        """Reads what a graph freezes of a tensor, besides its identity and its attributes."""
+        """A getter of what a graph freezes about a tensor, besides its identity and its attributes."""
         return None
 
     def is_impure(self, name: str) -> bool:
         return name in self.impure_names
 
     def makes_state(self, kind: type) -> bool:
-        """Whether a class from `pure_modules` is one of variables or generators."""
+        """Whether calling this class from `pure_modules` creates a variable or a random generator."""
         return False
 
     def obstacle(self, thing: object) -> str:
-        """Why a graph would not do what this layer or tensor does eagerly."""
+        """Why this layer or tensor would behave differently in a graph. Empty if it would not."""
         return ""
 
     def why_disabled(self) -> str:
@@ -169,7 +180,7 @@ def hides_tensors(leaf: object, is_tensor: Callable[[object], bool], depth: int 
 
 
 def names_behind(kind: type, entries: tuple[str, ...], packages: tuple[str, ...], base: type) -> frozenset[str]:
-    """`entries`, and every name in the methods that they lead to in the framework's classes below `base`."""
+    """The names that the methods `entries` use, directly or not, in the framework's classes from `kind` to `base`."""
     stock = [each for each in kind.__mro__ if each.__module__.partition(".")[0] in packages]
     return _names_behind(tuple(each for each in stock if each not in base.__mro__), entries)
 
@@ -199,6 +210,6 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def summary(error: BaseException) -> str:
-    """The type of a compiler's error, and the first sentence of the pages that it may have."""
+    """The type and the first sentence of a compiler's error, whose message can run to pages."""
     first = next((line.strip() for line in str(error).splitlines() if any(map(str.isalpha, line))), "")
     return f"{type(error).__name__}: {first.partition('. ')[0].rstrip('.:')[:200]}"

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import jax
 
 from unistep._utils.errors import UnsupportedError
+from unistep._utils.random_state import RandomSource
 from unistep.backends._aliases import with_aliases
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._interface.backend import (
@@ -20,7 +21,6 @@ from unistep.backends._interface.backend import (
     LazyMapping,
     Module,
     Problem,
-    RandomSource,
     WeightInfo,
     normalizes,
 )

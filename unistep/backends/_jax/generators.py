@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from unistep.backends._interface.backend import Module, RandomSource
+from unistep._utils.random_state import RandomSource
+from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Array
 from unistep.backends._jax import structure
 from unistep.backends._jax.internals import held, hold, nnx

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import keras
 
+from unistep._utils.random_state import RandomSource
 from unistep.backends import _libraries, _registry
 from unistep.backends._aliases import with_aliases
 from unistep.backends._interface.backend import (
@@ -19,7 +20,6 @@ from unistep.backends._interface.backend import (
     ExtraState,
     LazyMapping,
     Module,
-    RandomSource,
     WeightInfo,
     normalizes,
 )

@@ -13,7 +13,8 @@ from typing import Any
 import keras
 import torch
 
-from unistep.backends._interface.backend import BufferSnapshot, Caster, LazyMapping, Module, RandomSource, WeightInfo
+from unistep._utils.random_state import RandomSource
+from unistep.backends._interface.backend import BufferSnapshot, Caster, LazyMapping, Module, WeightInfo
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
 from unistep.backends._keras import constraints, copies, generators
 from unistep.backends._keras.models import KerasModels

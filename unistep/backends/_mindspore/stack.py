@@ -15,7 +15,7 @@ from mindspore import nn
 from unistep.backends._blocks import TreeBlock
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._mindspore import bridge, generators, usage
+from unistep.backends._mindspore import autodiff, bridge, models
 
 record = bridge.record
 _SPATIAL_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}  # One draw serves all of these.
@@ -59,10 +59,10 @@ class Block(TreeBlock):
         return mindspore.Parameter(constant(weight), weight.name) if weight.hooks() else None
 
     def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
-        leaves = usage.leaves_behind(step())
-        strangers = leaves.keys() - usage.keys_of(self.weights)
+        leaves = autodiff.reachable_leaves(step())
+        strangers = leaves.keys() - autodiff.node_ids(self.weights)
         # A block that takes a derivative itself makes new leaves in each call.
-        return bool(strangers and strangers & usage.leaves_behind(step()).keys())
+        return bool(strangers and strangers & autodiff.reachable_leaves(step()).keys())
 
     def tables(self, layer: Module) -> Sequence[MutableMapping[str, Any]]:
         return layer._params, layer._buffers, layer.__dict__
@@ -70,7 +70,7 @@ class Block(TreeBlock):
     @contextlib.contextmanager
     def seeded(self, number: int) -> Iterator[None]:
         """A dropout's kernel keeps its generator to itself, so for this call the masks come from NumPy."""
-        dropouts = [layer for layer in self.layers if layer.training and generators.draws_unseen(layer)]
+        dropouts = [layer for layer in self.layers if layer.training and models.has_hidden_generator(layer)]
         random, default = np.random.default_rng(number), mindspore.default_generator
 
         def first_draw(step: Tensor) -> Any:
@@ -89,7 +89,7 @@ class Block(TreeBlock):
 
 
 def _drop(layer: Module, random: np.random.Generator, tensor: Tensor) -> Tensor:
-    keep = generators.keep_probability(layer)
+    keep = models.keep_probability(layer)
     shared = next(count for kind, count in _SPATIAL_AXES.items() if isinstance(layer, kind))
     shape = (*tensor.shape[: tensor.ndim - shared], *[1] * shared)
     return tensor * mindspore.Tensor((random.random(shape) < keep) / (keep or 1), tensor.dtype)

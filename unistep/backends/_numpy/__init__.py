@@ -1,8 +1,11 @@
-"""NumPy and CuPy have no autodiff, so the user's function returns its own gradients."""
+"""The backend for NumPy and CuPy. They have no autodiff, so the user's function returns its own gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,9 +13,10 @@ import numpy as np
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._aliases import merged
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
+from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._interface.backend import Backend, Gradients, Module, Problem, WeightInfo
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._numpy.devices import is_cupy
+from unistep.backends._numpy import devices
 from unistep.backends._numpy.tensors import NumpyTensors
 
 
@@ -53,6 +57,10 @@ class NumpyBackend(Backend):
             )
         return loss, aux, list(grads)
 
+    @COPIES.provider
+    def _load_copies(self) -> type[Copier]:
+        return NumpyCopier
+
     @BRIDGE.provider
     def _load_bridge(self) -> BridgeSupport:
         from unistep.backends._numpy import bridge
@@ -60,8 +68,27 @@ class NumpyBackend(Backend):
         return bridge
 
 
+class NumpyCopier(Copier):
+    def device_named(self, device: object) -> str:
+        return devices.named(device)
+
+    def running_on(self, device: str) -> AbstractContextManager[object]:
+        return contextlib.nullcontext() if device in devices.HOST else devices.current(device)
+
+    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+        """Only the weights move to `device`: nothing says what a model's other arrays are for."""
+        backend = self.backend
+        weights = [info.weight for module in modules for info in backend.weights(module)] if device else []
+        moved = {
+            id(weight): backend.tensors.through_host(weight, device, weight.dtype.name)
+            for weight in weights
+            if devices.name_of(weight) != device
+        }
+        return copy.deepcopy(list(modules), moved)
+
+
 def _is_array(thing: object) -> bool:
-    return isinstance(thing, np.ndarray) or is_cupy(thing)
+    return isinstance(thing, np.ndarray) or devices.is_cupy(thing)
 
 
 def _with_array_loss(output: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Paddle's layers and autograd."""
+"""The Paddle backend."""
 
 from __future__ import annotations
 
@@ -10,50 +10,60 @@ from typing import Any
 
 import paddle
 
+from unistep._utils.random_state import RandomSource
 from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._capabilities.attributes import ATTRIBUTES, AttributeReader
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
+from unistep.backends._capabilities.copies import COPIES, Copier
+from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
-from unistep.backends._interface.backend import Caster, Gradients, Module, Problem, RandomSource, normalizes
+from unistep.backends._interface.backend import Caster, Gradients, Module, normalizes
 from unistep.backends._interface.layout import Layout
-from unistep.backends._interface.tensors import Tensor
-from unistep.backends._paddle import autograd, generators, precision
+from unistep.backends._interface.tensors import Array, Tensor
+from unistep.backends._paddle import autodiff, models
 from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
-from unistep.backends._shared import state_dicts
-from unistep.backends._shared.layer_tree import LayerTreeBackend
+from unistep.backends._shared.layer_tree import LayerTreeBackend, overrides, without_wrappers
 
 
 class PaddleBackend(LayerTreeBackend):
     name = "paddle"
-    children, transient = "_sub_layers", "_non_persistable_buffer_names_set"
     tensors = PaddleTensors()
+    layer_class = paddle.nn.Layer
+    children, transient = "_sub_layers", "_non_persistable_buffer_names_set"
 
     def __init__(self) -> None:
         overrule_c_handlers(paddle.__path__)  # Its import takes SIGTERM from a handler that the program has set before.
 
-    def is_module(self, thing: object) -> bool:
-        return isinstance(thing, paddle.nn.Layer)
+    # Weights and buffers
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
-        return self.without_wrappers(list(module.named_sublayers(include_self=True)), paddle.DataParallel, "_layers")
+        return without_wrappers(list(module.named_sublayers(include_self=True)), paddle.DataParallel, "_layers")
+
+    def is_trainable(self, thing: object) -> bool:
+        return isinstance(thing, paddle.Tensor) and not thing.stop_gradient and bool(thing.is_leaf)
 
     def trainable(self, module: Module) -> list[Tensor]:
         layers = self.walk(module)
         found = {id(w): w for layer in layers for w in vars(layer)["_parameters"].values() if w is not None}
         return [weight for weight in found.values() if not weight.stop_gradient and weight.is_leaf]
 
-    def layers_with_buffers(self, module: Module) -> list[Module]:
-        return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _keeps_averages(layer)]
-
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return list(layer.named_parameters(include_sublayers=False, remove_duplicate=False))
 
-    def is_trainable(self, thing: object) -> bool:
-        return isinstance(thing, paddle.Tensor) and not thing.stop_gradient and bool(thing.is_leaf)
+    def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
+        if isinstance(layer, paddle.nn.Linear) and name in ("weight", "weight_v", "weight_orig"):  # See weight_norm.
+            return Layout.of(shape, (1, 0))
+        if isinstance(layer, paddle.nn.Bilinear) and name == "bias":
+            return Layout.of(shape, shape=shape[-1:])
+        return None
+
+    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        transient, buffers = vars(layer)[self.transient], layer.named_buffers(include_sublayers=False)
+        return [(name, b) for name, b in buffers if name not in transient and not self.tensors.describe(b).defect]
 
     def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
         # An RNN has a buffer without memory.
@@ -64,12 +74,52 @@ class PaddleBackend(LayerTreeBackend):
             found.update((name, w) for name, w in layer.named_parameters(include_sublayers=False) if w.stop_gradient)
         return found
 
-    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        transient, buffers = vars(layer)[self.transient], layer.named_buffers(include_sublayers=False)
-        return [(name, b) for name, b in buffers if name not in transient and not self.tensors.describe(b).defect]
+    def layers_with_buffers(self, module: Module) -> list[Module]:
+        return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _has_running_statistics(layer)]
+
+    def dense_layer(self, weight: Array, bias: Array) -> Module:
+        layer = paddle.nn.Linear(*weight.shape[::-1])
+        layer.weight.set_value(weight.T.copy())
+        layer.bias.set_value(bias)
+        return layer
+
+    # Autodiff, modes and precision
+
+    differentiate = staticmethod(autodiff.differentiate)
+
+    def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
+        return autodiff.gradients(loss, weights, are_weights=True)
+
+    def compiler(self) -> PaddleCompiler:
+        return PaddleCompiler()
+
+    def set_mode(self, module: Module, training: bool) -> None:
+        module.train() if training else module.eval()
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = paddle.no_grad()
+        return context
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        return autodiff.autocast(dtype, device)
+
+    # Losses and metrics
+
+    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+        # to_static binds a method that it finds in an attribute to that attribute's owner.
+        return functools.partial(loss_fn.__func__, loss_fn.__self__) if inspect.ismethod(loss_fn) else loss_fn
+
+    def metric_adds_up(self, metric: object) -> bool:
+        metrics = paddle.metric
+        return type(metric) in (metrics.Accuracy, metrics.Precision, metrics.Recall, metrics.Auc)
+
+    # Checkpoints
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        return models.random_sources()
 
     def has_load_code(self, layer: Module, *, is_root: bool) -> bool:
-        return is_root and state_dicts.overrides(layer, "set_state_dict")
+        return is_root and overrides(layer, "set_state_dict")
 
     def load_state_dict(self, layer: Module, state: Mapping[str, Any], *, is_root: bool) -> None:
         layer.set_state_dict(state)
@@ -84,47 +134,15 @@ class PaddleBackend(LayerTreeBackend):
             if self.is_trainable(weight) != flag:
                 weight.trainable = flag
 
-    def no_gradients(self) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = paddle.no_grad()
-        return context
+    # Capabilities
 
-    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
-        return generators.sources()
+    @LAYERS.provider
+    def _load_layers(self) -> LayerInspector:
+        return models.PaddleLayers(self)
 
-    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
-        return precision.mixed(dtype, device)
-
-    def set_mode(self, module: Module, training: bool) -> None:
-        module.train() if training else module.eval()
-
-    def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
-        if isinstance(layer, paddle.nn.Linear) and name in ("weight", "weight_v", "weight_orig"):  # As norms rename it.
-            return Layout.of(shape, (1, 0))
-        if isinstance(layer, paddle.nn.Bilinear) and name == "bias":
-            return Layout.of(shape, shape=shape[-1:])
-        return None
-
-    def adapt_loss(self, loss_fn: Callable[..., Any]) -> Callable[..., Any]:
-        # to_static binds a method that it finds in an attribute to that attribute's owner.
-        return functools.partial(loss_fn.__func__, loss_fn.__self__) if inspect.ismethod(loss_fn) else loss_fn
-
-    def metric_adds_up(self, metric: object) -> bool:
-        metrics = paddle.metric
-        return type(metric) in (metrics.Accuracy, metrics.Precision, metrics.Recall, metrics.Auc)
-
-    def compiler(self) -> PaddleCompiler:
-        return PaddleCompiler()
-
-    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
-        with paddle.enable_grad():
-            inputs = [tensor.detach() for tensor in problem.inputs]
-            for tensor in inputs:
-                tensor.stop_gradient = False
-            loss, aux = problem.split(problem.forward(*inputs))
-            return loss, aux, autograd.gradients(loss, inputs or problem.weights(), are_weights=not inputs)
-
-    def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
-        return autograd.gradients(loss, weights, are_weights=True)
+    @COPIES.provider
+    def _load_copies(self) -> type[Copier]:
+        return models.PaddleCopier
 
     @BRIDGE.provider
     def _load_bridge(self) -> BridgeSupport:
@@ -163,6 +181,6 @@ class PaddleBackend(LayerTreeBackend):
         return attributes
 
 
-def _keeps_averages(layer: Module) -> bool:
+def _has_running_statistics(layer: Module) -> bool:
     weights = vars(layer)["_parameters"]
     return bool(weights) and normalizes(layer) and any(w is not None and w.stop_gradient for w in weights.values())

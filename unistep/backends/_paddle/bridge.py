@@ -13,7 +13,7 @@ from unistep._utils.errors import UnsupportedError
 from unistep.backends._capabilities.bridge import BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._interface.tensors import Array, Tensor
-from unistep.backends._paddle import autograd
+from unistep.backends._paddle import autodiff
 
 
 def view(tensor: Tensor) -> Array:
@@ -120,7 +120,7 @@ def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], w
             return [None] * len(targets)
         used, given = map(list, zip(*pairs, strict=True))
         if weights:
-            return autograd.through_backward(lambda: paddle.autograd.backward(used, given, True), targets)
+            return autodiff.through_backward(lambda: paddle.autograd.backward(used, given, True), targets)
         return list(paddle.grad(used, targets, given, retain_graph=True, allow_unused=True))
 
     return pullback

@@ -10,14 +10,14 @@ from typing import Any
 
 import paddle
 
-from unistep.backends._interface.compilers import ForwardCompiler, entry_point
+from unistep.backends._interface.compilers import ForwardCompiler, fresh_forward
 
 
 class PaddleCompiler(ForwardCompiler):
     name = "paddle.jit.to_static"
 
     def compile(self, function: Callable[..., Any], has_aux: bool, modules: Sequence[Any]) -> Callable[..., Any]:
-        entry = entry_point(function, has_aux, paddle.Tensor)
+        entry = fresh_forward(function, has_aux, paddle.Tensor)
         compiled = paddle.jit.to_static(entry, full_graph=False)
         already_static = _static_layers(modules)
         holder = function.__self__ if isinstance(function, MethodType) else function
@@ -33,7 +33,7 @@ class PaddleCompiler(ForwardCompiler):
                     layer.forward.rollback()
                 raise
 
-        weakref.finalize(forward, _forget, entry.__code__).atexit = False
+        weakref.finalize(forward, _clear_caches, entry.__code__).atexit = False
         return forward
 
     def may_have_raised(self, error: Exception) -> bool:
@@ -54,7 +54,7 @@ def _methods_kept_bound(holder: object, stand_ins: dict[MethodType, MethodType])
 
 
 def _ignoring_self(method: MethodType) -> MethodType:
-    """Still a method of the same object, by which a `WithLoss` finds its model."""
+    """A method that ignores its `self`. It stays bound to the same object, by which a `WithLoss` finds its model."""
 
     def call(_: object, *args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
@@ -67,7 +67,7 @@ def _static_layers(modules: Sequence[Any]) -> set[Any]:
     return {layer for layer in layers if hasattr(layer.forward, "rollback")}
 
 
-def _forget(code: CodeType) -> None:
+def _clear_caches(code: CodeType) -> None:
     """Paddle keeps every translation, and with it the model, in private caches that only grow."""
     from paddle.jit.sot.infer_meta import LayerInferMetaCache
     from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache

@@ -12,7 +12,7 @@ import paddle
 from unistep.backends._blocks import TreeBlock
 from unistep.backends._interface.backend import Gradients, Module
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._paddle import autograd
+from unistep.backends._paddle import autodiff
 
 constant = paddle.Tensor.detach
 initializing = contextlib.nullcontext
@@ -82,7 +82,7 @@ def record(
         outputs = list(function())
 
     def pullback(grads: Gradients, of_weights: bool = True) -> Gradients:
-        found = autograd.through_backward(lambda: paddle.autograd.backward(outputs, grads, True), [*inputs, *weights])
+        found = autodiff.through_backward(lambda: paddle.autograd.backward(outputs, grads, True), [*inputs, *weights])
         return found if of_weights else found[: len(inputs)]
 
     return pullback

@@ -9,8 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from unistep._utils.random_state import RandomSource
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
-from unistep.backends._interface.backend import ExtraState, Gradients, Module, Problem, RandomSource
+from unistep.backends._interface.backend import ExtraState, Gradients, Module, Problem
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.losses import parameter_names
 from unistep.backends._keras.models import KerasModels

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from unistep.backends._interface.backend import Module, RandomSource
+from unistep._utils.random_state import RandomSource
+from unistep.backends._interface.backend import Module
 from unistep.backends._keras import generators
 from unistep.backends._tensorflow.structure import WALKER
 

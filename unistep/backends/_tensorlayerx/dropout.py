@@ -16,7 +16,8 @@ import numpy as np
 import tensorflow as tf
 import tensorlayerx as tlx
 
-from unistep.backends._interface.backend import Module, RandomSource
+from unistep._utils.random_state import RandomSource
+from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._tensorflow.graphs import seeding
 

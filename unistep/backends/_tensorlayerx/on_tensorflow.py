@@ -14,6 +14,7 @@ import tensorflow as tf
 from tensorlayerx import nn
 
 from unistep._utils.errors import UnsupportedError
+from unistep._utils.random_state import RandomSource
 from unistep.backends._aliases import merged, prefixed, with_aliases
 from unistep.backends._interface.backend import (
     BufferSnapshot,
@@ -21,7 +22,6 @@ from unistep.backends._interface.backend import (
     ExtraState,
     LazyMapping,
     Module,
-    RandomSource,
     WeightInfo,
     normalizes,
 )

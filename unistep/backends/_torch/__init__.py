@@ -1,81 +1,138 @@
-"""torch's modules and autograd."""
+"""The torch backend."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from unistep._utils.errors import UnsupportedError
+from unistep._utils.random_state import RandomSource
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.buckets import BUCKETS, BucketFactory
+from unistep.backends._capabilities.copies import COPIES, Copier
+from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
 from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
-from unistep.backends._interface.backend import BufferSnapshot, Caster, Gradients, Module, Problem, RandomSource
-from unistep.backends._interface.tensors import Tensor
-from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._torch import autograd, generators, precision, values
+from unistep.backends._interface.backend import BufferSnapshot, Caster, Gradients, Module
+from unistep.backends._interface.tensors import Array, Tensor
+from unistep.backends._shared.layer_tree import LayerTreeBackend, without_wrappers
+from unistep.backends._torch import autodiff, models
 from unistep.backends._torch.compiling import TorchCompiler
-from unistep.backends._torch.tensors import TorchTensors, is_dtensor
+from unistep.backends._torch.tensors import TorchTensors
+
+_is_lazy, _Parameter = torch.nn.parameter.is_lazy, torch.nn.Parameter
 
 
 class TorchBackend(LayerTreeBackend):
-    name = "torch"
-    children = "_modules"
-    tensors = TorchTensors()
+    """It reads a layer's `_parameters` and `_buffers` directly. The public iterators cost ten times as much."""
 
-    def is_module(self, thing: object) -> bool:
-        return isinstance(thing, torch.nn.Module)
+    name = "torch"
+    tensors = TorchTensors()
+    layer_class = torch.nn.Module
+    children = "_modules"
+
+    # Weights and buffers
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
-        found = [(_without_compile(path), layer) for path, layer in module.named_modules()]
-        return self.without_wrappers(found, torch.nn.parallel.DistributedDataParallel, "module")
-
-    def trainable(self, module: Module) -> list[Tensor]:
-        layers = self.walk(module)
-        found = {id(w): w for layer in layers for w in vars(layer)["_parameters"].values() if w is not None}
-        return [w for w in found.values() if w.requires_grad and w.is_leaf and (type(w) is _Weight or not _is_lazy(w))]
-
-    def layers_with_buffers(self, module: Module) -> list[Module]:
-        found = [layer for layer in self.walk(module) if len(vars(layer)["_buffers"])]
-        return [layer for layer in found if _registered(layer, "_buffers")]  # A loss's `weight` is one, even as None.
-
-    def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        return [(name, w) for name, w in _registered(layer, "_parameters") if not _is_lazy(w)]
+        found = [(_without_compile_wrapper(path), layer) for path, layer in module.named_modules()]
+        return without_wrappers(found, torch.nn.parallel.DistributedDataParallel, "module")
 
     def is_trainable(self, thing: object) -> bool:
         return isinstance(thing, torch.Tensor) and bool(thing.requires_grad and thing.is_leaf)
 
-    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
-        return {
-            name: buffer
-            for name, buffer in _registered(layer, "_buffers")
-            if not _is_lazy(buffer) and _can_move(buffer)
-        }
+    def is_built(self, module: Module) -> bool:
+        return not any(map(_is_lazy, module.parameters()))
+
+    def trainable(self, module: Module) -> list[Tensor]:
+        found = {}
+        for layer in self.walk(module):
+            for w in vars(layer)["_parameters"].values():
+                if w is not None and w.requires_grad and w.is_leaf and (type(w) is _Parameter or not _is_lazy(w)):
+                    found[id(w)] = w
+        return list(found.values())
+
+    def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        return [(name, w) for name, w in vars(layer)["_parameters"].items() if w is not None and not _is_lazy(w)]
 
     def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        return [
-            (name, buffer)
-            for name, buffer in _registered(layer, "_buffers")
-            if name not in vars(layer)["_non_persistent_buffers_set"] and not _is_lazy(buffer) and _can_move(buffer)
+        transient = vars(layer)[self.transient]
+        return [(name, buffer) for name, buffer in _writable_buffers(layer).items() if name not in transient]
+
+    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
+        return _writable_buffers(layer)
+
+    def layers_with_buffers(self, module: Module) -> list[Module]:
+        found = []
+        for layer in self.walk(module):
+            for buffer in vars(layer)["_buffers"].values():
+                if buffer is not None:  # A loss registers its `weight` as a buffer even if that is None.
+                    found.append(layer)
+                    break
+        return found
+
+    def snapshot_layers(self, module: Module, layers: Sequence[Module]) -> BufferSnapshot:
+        snapshot = super().snapshot_layers(module, layers)
+        unbuilt = [
+            layer
+            for layer in layers
+            if "running_mean" in (buffers := vars(layer)["_buffers"]) and _is_lazy(buffers["running_mean"])
         ]
+        if not unbuilt:
+            return snapshot
+
+        def undo() -> None:
+            snapshot.undo()
+            for layer in unbuilt:
+                layer.reset_running_stats()
+
+        return BufferSnapshot(snapshot.values, undo, lambda: None)
+
+    def dense_layer(self, weight: Array, bias: Array) -> Module:
+        layer = torch.nn.Linear(*weight.shape[::-1])
+        layer.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
+        return layer
+
+    # Autodiff, modes and precision
+
+    differentiate = staticmethod(autodiff.differentiate)
+
+    def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
+        return autodiff.gradients(loss, weights)
+
+    def compiler(self) -> TorchCompiler:
+        return TorchCompiler()
+
+    def set_mode(self, module: Module, training: bool) -> None:
+        module.train(training)
+
+    def no_gradients(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = torch.no_grad()
+        return context
+
+    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
+        return autodiff.autocast(dtype, device)
+
+    # Checkpoints
+
+    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
+        return models.random_sources()
 
     def as_data(self, value: object) -> dict[str, Any] | None:
-        return values.as_data(value)
+        return models.as_data(value)
 
     def from_data(self, data: Mapping[str, Any]) -> Any:
-        return values.from_data(data)
+        return models.from_data(data)
 
     def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
         kind, data = type(tensor), tensor.data if _is_lazy(tensor) else tensor.detach().clone()
 
         def undo() -> None:
             tensor.data = data
-            tensor.__class__ = kind  # As `materialize` does, the other way.
+            tensor.__class__ = kind  # Undoes a lazy weight's `materialize`.
 
         return undo
 
@@ -86,56 +143,15 @@ class TorchBackend(LayerTreeBackend):
             if weight.requires_grad != flag and weight.is_leaf:
                 weight.requires_grad_(flag)
 
-    def no_gradients(self) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = torch.no_grad()
-        return context
+    # Capabilities
 
-    def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
-        return generators.sources()
+    @LAYERS.provider
+    def _load_layers(self) -> LayerInspector:
+        return models.TorchLayers(self)
 
-    def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
-        return precision.mixed(dtype, device)
-
-    def snapshot_layers(self, module: Module, layers: Sequence[Module]) -> BufferSnapshot:
-        named, put_back, pairs = super().snapshot_layers(module, layers)
-        unbuilt = [
-            layer
-            for layer in layers
-            if "running_mean" in (buffers := vars(layer)["_buffers"]) and _is_lazy(buffers["running_mean"])
-        ]
-
-        def undo() -> None:
-            put_back()
-            for layer in unbuilt:
-                layer.reset_running_stats()
-
-        return BufferSnapshot(named, undo, (lambda: None) if unbuilt else pairs)
-
-    def is_built(self, module: Module) -> bool:
-        return not any(map(_is_lazy, module.parameters()))
-
-    def set_mode(self, module: Module, training: bool) -> None:
-        module.train(training)
-
-    def compiler(self) -> TorchCompiler:
-        return TorchCompiler()
-
-    def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
-        if torch.is_inference_mode_enabled():
-            raise UnsupportedError("There are no gradients inside torch.inference_mode(). Call the step outside it.")
-        with _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad():
-            inputs = [tensor.detach().requires_grad_() for tensor in problem.inputs]
-            # From its forward pass to its backward pass, FSDP2 has other parameters in its weights' places.
-            before = problem.weights() if autograd.is_distributed() and not (inputs or problem.places) else []
-            loss, aux = problem.split(problem.forward(*inputs))
-            if not any(map(is_dtensor, before)):
-                return loss, aux, autograd.gradients(loss, inputs or problem.weights(), problem.places)
-            grads = autograd.gradients(loss, before)
-            _check_not_gathered(problem, [w for w, grad in zip(before, grads, strict=True) if grad is None])
-            return loss, aux, grads
-
-    def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
-        return autograd.gradients(loss, weights)
+    @COPIES.provider
+    def _load_copies(self) -> type[Copier]:
+        return models.TorchCopier
 
     @BRIDGE.provider
     def _load_bridge(self) -> BridgeSupport:
@@ -174,28 +190,19 @@ class TorchBackend(LayerTreeBackend):
         return loss_ops.TorchLossAnalyzer
 
 
-_AS_IT_IS = nullcontext()
-_is_lazy, _Weight = torch.nn.parameter.is_lazy, torch.nn.Parameter
+def _writable_buffers(layer: Module) -> dict[str, Tensor]:
+    """Without the sparse ones, which are constants such as a graph's edges, and the expanded ones."""
+    return {
+        name: buffer
+        for name, buffer in vars(layer)["_buffers"].items()
+        if buffer is not None
+        and not _is_lazy(buffer)
+        and buffer.layout == torch.strided
+        and not buffer.is_quantized
+        and (0 not in buffer.stride() or buffer.is_contiguous())
+    }
 
 
-def _check_not_gathered(problem: Problem, unused: Sequence[Tensor]) -> None:
-    """FSDP2's whole copies of the weights get no gradients, and leave the model in the backward pass."""
-    whole = {id(weight) for weight in unused if not is_dtensor(weight)}
-    if whole and whole - set(map(id, problem.weights())):
-        raise UnsupportedError("An earlier call has left FSDP2's weights gathered. Call model.reshard() first.")
-
-
-def _registered(layer: Module, table: str) -> list[tuple[str, Tensor]]:
-    """A layer's own "_parameters" or "_buffers". The public iterators cost ten times as much, on every step."""
-    return [entry for entry in vars(layer)[table].items() if entry[1] is not None]
-
-
-def _can_move(buffer: Tensor) -> bool:
-    """A sparse buffer is a constant, such as a graph's edges. An expanded one cannot be written at all."""
-    is_dense = buffer.layout == torch.strided and not buffer.is_quantized
-    return is_dense and (0 not in buffer.stride() or bool(buffer.is_contiguous()))
-
-
-def _without_compile(path: str) -> str:
+def _without_compile_wrapper(path: str) -> str:
     """A layer's name without the level that torch.compile adds."""
     return ".".join(part for part in path.split(".") if part != "_orig_mod") if "_orig_mod" in path else path

@@ -19,8 +19,7 @@ from unistep.backends._capabilities.bridge import (
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._torch import internals
-from unistep.backends._torch.autograd import grads_set_aside
-from unistep.backends._torch.hooks import ACCUMULATION_HOOKS
+from unistep.backends._torch.autodiff import ACCUMULATION_HOOKS, grads_set_aside
 
 
 def view(tensor: Tensor) -> Array:

@@ -9,31 +9,32 @@ from typing import Any
 import torch
 
 from unistep._utils import trees
-from unistep.backends._interface.compilers import ForwardCompiler, entry_point
+from unistep.backends._interface.compilers import ForwardCompiler, fresh_forward
+from unistep.backends._torch import internals
 
 
 class TorchCompiler(ForwardCompiler):
     name = "torch.compile"
 
     def compile(self, function: Callable[..., Any], has_aux: bool, modules: Sequence[Any]) -> Callable[..., Any]:
-        entry = entry_point(function, has_aux, torch.Tensor)
+        entry = fresh_forward(function, has_aux, torch.Tensor)
         compiled = torch.compile(entry)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             leaves, structure = trees.flatten((args, kwargs))
-            return compiled(*trees.unflatten(structure, map(_of_any_batch_size, leaves)))
+            return compiled(*trees.unflatten(structure, map(_with_dynamic_batch_size, leaves)))
 
-        weakref.finalize(forward, torch._dynamo.reset_code, entry.__code__).atexit = False
+        weakref.finalize(forward, internals.dynamo().reset_code, entry.__code__).atexit = False
         return forward
 
     def may_have_raised(self, error: Exception) -> bool:
-        return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+        return isinstance(error, internals.dynamo().exc.TorchDynamoException)
 
 
-def _of_any_batch_size(leaf: Any) -> Any:
-    """Left alone, torch compiles for the first size and then for any, so results would depend on what came before."""
+def _with_dynamic_batch_size(leaf: Any) -> Any:
+    """By default torch compiles for the first size and then again for any, so results would depend on history."""
     if type(leaf) is not torch.Tensor or not leaf.ndim or leaf.requires_grad or leaf.layout != torch.strided:
         return leaf
     alias = leaf.detach()  # The mark is an attribute, which must not stay on the user's tensor.
-    torch._dynamo.maybe_mark_dynamic(alias, 0)
+    internals.dynamo().maybe_mark_dynamic(alias, 0)
     return alias

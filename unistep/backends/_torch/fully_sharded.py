@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._torch import autograd, internals, shards
+from unistep.backends._torch import autodiff, internals, shards
 from unistep.backends._torch.tensors import is_dtensor
 from unistep.backends._torch.wrappers import why_layers_communicate
 from unistep.backends._wrapping import Wrapping, only_group
@@ -51,7 +51,7 @@ class FullySharded(Wrapping):
         token = _IN_PASSES.set(True)
         try:
             # FSDP2 writes gradients to all of its shards, and not only to those that the step trains.
-            with autograd.grads_set_aside(self._weights):
+            with autodiff.grads_set_aside(self._weights):
                 yield
         finally:
             _IN_PASSES.reset(token)

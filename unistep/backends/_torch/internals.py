@@ -1,21 +1,19 @@
-"""torch's private interfaces. Those that only bring speed are done without if they are missing."""
+"""Every use of torch's private API. What only brings speed returns None, or falls back, if a release removes it."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from unistep import _llvm
-from unistep._llvm import thread_pool
+from unistep._llvm.thread_pool import is_forked
 from unistep.backends._interface.tensors import Tensor
 
 _run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
-_FUNCTION_COUNTER = getattr(torch.autograd.function, "AUTOGRAD_FUNCTION_COUNTER", None)
 _has_torch_function = torch.overrides.has_torch_function
 
 
@@ -37,10 +35,10 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
 
 
 def c_interface(tensor: Tensor) -> tuple[int, list[Any]] | None:
-    """Where a tensor's object holds its handle, and the C functions for its address, storage size and offset.
+    """The offset of the C++ handle in a tensor's object, and the C getters of its address, storage size and offset.
 
-    The functions are those of torch's stable ABI. The handle is the object's first field, or in older releases follows
-    a flag, and is known by what it points to.
+    The getters are from torch's stable ABI. The handle is the object's first or second field, depending on the release,
+    and is recognised by what it points to.
     """
     try:
         library = _library()
@@ -80,7 +78,7 @@ def is_functional(tensor: Tensor) -> bool:
 def parts(tensor: Tensor) -> list[Tensor]:
     """The indices and values of a sparse tensor, or the tensors that a subclass says it wraps.
 
-    The public way to a COO tensor's first needs them to be valid.
+    A COO tensor's public `indices` and `values` need it to be coalesced, which changes the rounding of later sums.
     """
     if hasattr(tensor, "__tensor_flatten__"):
         held = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
@@ -112,7 +110,7 @@ def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Tensor | None]:
-    """`autograd.grad` with `allow_unused`, past the Python in which that sorts out its arguments, tensor by tensor."""
+    """`autograd.grad` with `allow_unused`, without its Python code that checks the arguments tensor by tensor."""
     inputs = tuple(targets)
     is_usual = loss.is_floating_point() and loss.numel() == 1 and not _has_torch_function((loss, *inputs))
     if _run_backward is None or not is_usual:
@@ -120,42 +118,28 @@ def gradients(loss: Tensor, targets: Sequence[Tensor]) -> list[Tensor | None]:
     return list(_run_backward((loss,), (torch.ones_like(loss),), False, False, inputs, True, accumulate_grad=False))
 
 
-def may_have_nodes(name: str) -> bool:
-    """False if no graph anywhere has a node of an `autograd.Function`'s backward class with this name.
-
-    Each node refers to its class. A reference from anywhere else only makes the answer True.
-    """
-    unused = _references_of_unused_class()
-    return unused is None or any(count != unused for count in _references(name))
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
-def _references(name: str) -> list[int]:
-    return list(map(sys.getrefcount, _backward_classes(name, repr(_FUNCTION_COUNTER))))
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    """Those from `register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
 
 
-@functools.lru_cache(maxsize=1)
-def _backward_classes(name: str, defined_so_far: str) -> list[type]:
-    return [kind for kind in torch.autograd.function.BackwardCFunction.__subclasses__() if kind.__name__ == name]
-
-
-@functools.cache
-def _references_of_unused_class() -> int | None:
-    """None unless a trial shows that `_references` notices both a new class and a new node."""
-    if sys.gettrace() or sys.getprofile():
-        return None  # A debugger can keep a frame that refers to the class, and nodes would hide in that count.
-    name = "UnistepProbeBackward"
-    before = _references(name)
-    probe: Any = type("UnistepProbe", (torch.autograd.Function,), {})
-    try:
-        unused, _node, used = _references(name), probe._backward_cls(), _references(name)
-    except (AttributeError, TypeError):
-        return None
-    return unused[0] if not before and unused and used == [unused[0] + 1] else None
+def post_accumulate_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    """Those from `register_post_accumulate_grad_hook`."""
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
 def backward_pass_number() -> int:
-    """That of the innermost backward pass that is running. Each has its own."""
+    """The unique number of the innermost backward pass that is running."""
     return int(torch._C._current_graph_task_id())
+
+
+def is_dtensor(thing: object) -> bool:
+    """Without importing the class, which is slow."""
+    return type(thing).__name__ == "DTensor" and type(thing).__module__.startswith("torch.")
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -165,15 +149,18 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 @functools.cache
 def _library() -> Any:
-    """Looking through torch's own library finds the symbols of those that it is linked to, and of no others."""
+    """torch's extension module. A look-up in it finds only its own symbols and those of its dependencies."""
     return ctypes.CDLL(torch._C.__file__)
 
 
 def openmp_launcher() -> int:
-    """torch's threads are still spinning after the backward pass, and would fight any others."""
+    """The address of `GOMP_parallel` in torch's OpenMP runtime, or 0.
+
+    Kernels should run on torch's threads, which still spin after the backward pass and would compete with others.
+    """
     try:
         # OpenMP's threads do not survive a fork, and waiting for them hangs.
-        return 0 if thread_pool.is_forked() else _llvm.address_of(_library().GOMP_parallel)
+        return 0 if is_forked() else _llvm.address_of(_library().GOMP_parallel)
     except (AttributeError, OSError):
         return 0
 
@@ -181,3 +168,20 @@ def openmp_launcher() -> int:
 def group_store(group: Any) -> Any:
     """The key-value store through which a process group's ranks found each other."""
     return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def quantized_from_integers(integers: Tensor, scale: Any, zero_point: Any, axis: int | None) -> Tensor:
+    """The public functions start from floats, and would round them again."""
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(integers, scale, zero_point)
+    return torch._make_per_channel_quantized_tensor(integers, scale, zero_point, axis)
+
+
+def plug_in_device_type() -> str:
+    """The name that a device plug-in such as torch_npu has registered."""
+    return str(torch._C._get_privateuse1_backend_name())
+
+
+def dynamo() -> Any:
+    """The package behind torch.compile. The first call imports it, which is slow."""
+    return torch._dynamo

@@ -1,37 +1,7 @@
-"""torch's layers, for a checkpoint that goes to or comes from another framework."""
+"""torch's layers, for TensorLayerX's."""
 
-from __future__ import annotations
+from unistep.backends._capabilities.layers import LAYERS
+from unistep.backends._torch import TorchBackend
 
-from collections.abc import Iterator
-
-from torch import nn
-
-from unistep.backends import _registry
-from unistep.backends._capabilities import layers as _layers
-from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole
-from unistep.backends._interface.backend import Module
-from unistep.backends._shared.layer_tree import LayerTreeBackend
-
-
-def named(module: Module) -> dict[str, Module]:
-    backend = _registry.load("torch")
-    assert isinstance(backend, LayerTreeBackend)
-    return dict(backend.layers(module))
-
-
-def piece(layer: Module, name: str) -> TensorRole | None:
-    return _layers.piece_as_in_torch(layer, name, "torch")
-
-
-def facts(layer: Module) -> LayerInfo:
-    if _layers.simple_kind(layer, "torch").endswith("convolution"):
-        return LayerInfo("convolves", False, layer.in_channels, layer.out_channels)
-    return _layers.common_facts(layer, "torch")
-
-
-def links(module: Module) -> Iterator[Link]:
-    return _layers.sequence_links(named(module).values(), lambda layer: list(layer) if _is_sequence(layer) else None)
-
-
-def _is_sequence(layer: Module) -> bool:
-    return isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward
+_inspector = TorchBackend().require(LAYERS)
+named, piece, facts, links = _inspector.named, _inspector.piece, _inspector.facts, _inspector.links

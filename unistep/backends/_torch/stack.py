@@ -13,13 +13,13 @@ import torch
 from unistep.backends._blocks import TreeBlock
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._torch import bridge, generators
+from unistep.backends._torch import bridge, models
 
 constant = torch.Tensor.detach
 initializing = contextlib.nullcontext
 record = functools.partial(bridge.record, is_last=False)
 scaled = operator.mul
-seed = generators.seed
+seed = models.seed
 
 
 class Spread(torch.nn.Module):  # type: ignore[misc]
@@ -68,7 +68,7 @@ def _leaves(result: Tensor) -> dict[int, Tensor]:
 
 
 def draw() -> int:
-    generators.start()  # A block may be the first to use one, which must by then be seeded, and be put back later.
+    models.start()  # A block may be the first to use one, which must by then be seeded, and be put back later.
     return int(torch.randint(2**31 - 1, (), device="cpu"))
 
 

@@ -15,7 +15,7 @@ from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._torch import autograd, transport
+from unistep.backends._torch import autodiff, transport
 from unistep.backends._torch.tensors import is_dtensor
 from unistep.backends._wrapping import (
     Processes,
@@ -29,7 +29,7 @@ from unistep.backends._wrapping import (
 
 
 def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor]) -> Wrapping | None:
-    if not autograd.is_distributed():
+    if not autodiff.is_distributed():
         return None
     fsdp1 = _loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
     fsdp2 = _loaded("torch.distributed.fsdp", "FSDPModule")
@@ -92,7 +92,7 @@ class DataParallel(Wrapping):
         self.reset()
         # The first is what no_sync() sets. A static graph would reduce in its first pass even so.
         with (
-            autograd.avoiding_hooks(functools.partial(_spoil, list(filter(_has_graph_to_learn, self._wrappers)))),
+            autodiff.avoiding_hooks(functools.partial(_spoil, list(filter(_has_graph_to_learn, self._wrappers)))),
             attributes_set(self._wrappers, require_backward_grad_sync=False, static_graph=False),
         ):
             yield

@@ -1,13 +1,25 @@
-"""One backward pass that leaves the weights' `.grad` as it was."""
+"""Paddle's autograd and autocast. A backward pass here returns the gradients, and leaves every `.grad` as it was."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import paddle
 
-from unistep.backends._interface.backend import Gradients
+from unistep._utils.errors import UnsupportedError
+from unistep.backends._interface.backend import Caster, Gradients, Problem
 from unistep.backends._interface.tensors import Tensor
+
+
+def differentiate(problem: Problem) -> tuple[Tensor, Any, Gradients]:
+    with paddle.enable_grad():
+        inputs = [tensor.detach() for tensor in problem.inputs]
+        for tensor in inputs:
+            tensor.stop_gradient = False
+        loss, aux = problem.split(problem.forward(*inputs))
+        return loss, aux, gradients(loss, inputs or problem.weights(), are_weights=not inputs)
 
 
 def gradients(loss: Tensor, targets: Sequence[Tensor], *, are_weights: bool) -> Gradients:
@@ -26,7 +38,7 @@ def gradients(loss: Tensor, targets: Sequence[Tensor], *, are_weights: bool) -> 
 
 
 def through_backward(backward: Callable[[], object], weights: Sequence[Tensor]) -> Gradients:
-    """`paddle.grad` would skip the weights' hooks, and would not see the weights inside `recompute`."""
+    """Gradients by way of `.grad`. `paddle.grad` skips the weights' hooks, and cannot see into `recompute`."""
     before = _take_grads(weights)
     try:
         backward()
@@ -39,7 +51,7 @@ def through_backward(backward: Callable[[], object], weights: Sequence[Tensor]) 
 
 
 def _take_grads(weights: Sequence[Tensor]) -> Gradients:
-    """Move the weights' gradients out of them. Clearing empties the very tensor that `.grad` gives."""
+    """Remove and return each `.grad`. Clearing empties the tensor behind `.grad`, so return a view or a copy."""
     taken: Gradients = []
     with paddle.no_grad():
         for weight in weights:
@@ -54,3 +66,20 @@ def _take_grads(weights: Sequence[Tensor]) -> Gradients:
                 weight.clear_gradient(False)
             taken.append(kept)
     return taken
+
+
+@contextlib.contextmanager
+def autocast(dtype: str, device: str) -> Iterator[Caster]:
+    # Where it cannot cast, Paddle warns and goes on in float32.
+    supports = paddle.amp.is_float16_supported if dtype == "float16" else paddle.amp.is_bfloat16_supported
+    if device == "cpu" or not supports(device or None):
+        raise UnsupportedError(f"Paddle cannot autocast to {dtype} on {device or 'this device'}. Leave precision out.")
+
+    def cast(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def casting(*arguments: Any) -> Any:
+            with paddle.amp.auto_cast(dtype=dtype):
+                return forward(*arguments)
+
+        return casting
+
+    yield cast

@@ -1,0 +1,86 @@
+"""MindSpore's models outside of a training step: their layers, copies and random state."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Sequence
+
+import mindspore
+from mindspore import nn
+
+from unistep._utils.errors import InvalidValueError
+from unistep._utils.random_state import RandomSource
+from unistep.backends._capabilities.copies import Copier
+from unistep.backends._capabilities.layers import LayerInfo
+from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Array, Tensor
+from unistep.backends._shared.layer_tree import LayerTreeInspector
+
+_SERIAL = itertools.count(time.time_ns())
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+class MindSporeLayers(LayerTreeInspector):
+    def convolution(self, layer: Module) -> LayerInfo:
+        channels_last = getattr(layer, "data_format", "").endswith("C")
+        return LayerInfo("convolves", channels_last, layer.in_channels, layer.out_channels)
+
+    def is_sequential(self, layer: Module) -> bool:
+        return isinstance(layer, nn.SequentialCell) and type(layer).construct is nn.SequentialCell.construct
+
+
+class MindSporeCopier(Copier):
+    def device_named(self, device: object) -> str:
+        target = mindspore.get_context("device_target")
+        if str(device).lower() != target.lower():
+            raise InvalidValueError(f"MindSpore has one device a process, here {target!r}. Use comm for more.")
+        return "cpu" if target == "CPU" else "accelerator"
+
+    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+        copied = super().of_modules(modules)
+        for _, cell in (each for module in copied for each in module.cells_and_names()):
+            # Compiled graphs are cached by a cell's address and creation time. A copy that reuses the address of a
+            # freed one would otherwise run that cell's graph, with that cell's weights.
+            vars(cell).update(_create_time=next(_SERIAL), _compile_cache=None)
+        return copied
+
+    def set_apart(self, weights: Sequence[Tensor]) -> None:
+        # A compiled graph tells parameters apart by name.
+        for weight in weights:
+            weight.name = f"{weight.name}.copy_{next(_SERIAL)}"
+
+    def share_hooks(self, original: Tensor, weight: Tensor) -> None:
+        for hook in original.hooks():
+            weight.register_hook(hook)
+
+    def trainable(self, tensor: Tensor, device: str) -> Tensor:
+        return mindspore.Parameter(tensor)
+
+    def like(self, original: Tensor, tensor: Tensor) -> Tensor:
+        if not isinstance(original, mindspore.Parameter):
+            return tensor
+        return mindspore.Parameter(tensor, name=original.name, requires_grad=original.requires_grad)
+
+
+def random_sources() -> dict[str, RandomSource]:
+    """Only the default generator can be read. The operations of `nn` and `ops` keep theirs inside their kernels."""
+    return {"mindspore": RandomSource(lambda: mindspore.get_rng_state().asnumpy().copy(), _write)}
+
+
+def _write(state: Array) -> None:
+    if state.shape != mindspore.get_rng_state().shape or state.dtype != "uint8":
+        raise ValueError("it has another size or type")
+    mindspore.set_rng_state(mindspore.Tensor(state))
+
+
+def has_hidden_generator(layer: Module) -> bool:
+    """Whether it is a dropout whose generator cannot be read."""
+    return isinstance(layer, _DROPOUTS) and keep_probability(layer) < 1
+
+
+def keep_probability(dropout: Module) -> float:
+    """Each kind keeps it under another name."""
+    if isinstance(dropout, nn.Dropout1d):
+        return float(1 - dropout.prob)
+    return float((dropout.dropout if isinstance(dropout, nn.Dropout) else dropout).keep_prob)
