@@ -20,7 +20,7 @@ from unistep.backends._keras import constraints, copies, generators
 from unistep.backends._keras.models import KerasModels
 from unistep.backends._keras.structure import Walker, unlisted
 from unistep.backends._torch import TorchBackend
-from unistep.backends._torch.copies import Copier as TorchCopies
+from unistep.backends._torch.models import TorchCopier as TorchCopies
 from unistep.backends._torch.tensors import TorchTensors
 
 _is_lazy = torch.nn.parameter.is_lazy

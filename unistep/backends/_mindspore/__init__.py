@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import mindspore
 from mindspore import nn
