@@ -16,7 +16,7 @@ import numpy as np
 from unistep._checkpoint import file
 from unistep._checkpoint.file import EXTRA_STATES, named_tables, of_rank, owner_of
 from unistep._checkpoint.tensor_io import Source
-from unistep._distributed.layer_partition import Division
+from unistep._distributed.layer_partition import LayerPartition
 from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._utils.errors import CheckpointError, CommunicationError
 from unistep.backends._interface.tensors import Array
@@ -82,7 +82,7 @@ def _on_request(wire: ProcessGroup, name: str, source: Source) -> Source:
 
 def write_divided(
     wire: ProcessGroup,
-    division: Division,
+    division: LayerPartition,
     path: Path,
     manifest: Mapping[str, Any],
     sources: Mapping[str, Source],
@@ -110,7 +110,7 @@ def write_divided(
     write(wire, path, manifest, sources, lambda: rest)
 
 
-def _random_states(division: Division, own: Mapping[str, Source]) -> dict[str, Array]:
+def _random_states(division: LayerPartition, own: Mapping[str, Source]) -> dict[str, Array]:
     """Without those of the blocks' own generators, which are set afresh for each of their steps."""
     wanted = (key for key in own if key.startswith(_RANDOM) and not division.is_in_stack(owner_of(key)))
     return {key: np.concatenate([*own[key].read()], axis=None).reshape(own[key].shape) for key in wanted}
@@ -122,7 +122,7 @@ def _receive(wire: ProcessGroup, holder: int, source: Source | None) -> Iterator
     return iter(wire.receive(holder) if wire.rank == 0 else ())
 
 
-def _name_extra_states(division: Division, manifest: Mapping[str, Any], sources: dict[str, Source]) -> None:
+def _name_extra_states(division: LayerPartition, manifest: Mapping[str, Any], sources: dict[str, Source]) -> None:
     """Every rank numbers the arrays in its layers' extra state from 0, so a block's get its name instead."""
 
     def rename(value: Any, layer: str) -> None:
@@ -138,6 +138,6 @@ def _name_extra_states(division: Division, manifest: Mapping[str, Any], sources:
             rename(state, f"{layer}.")
 
 
-def own_part(division: Division, contents: file.Contents) -> file.Contents:
+def own_part(division: LayerPartition, contents: file.Contents) -> file.Contents:
     """A file without the other ranks' blocks."""
     return contents.without(division.is_elsewhere)

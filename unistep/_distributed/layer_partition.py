@@ -1,6 +1,7 @@
-"""How a model is divided among ranks by its layer-parallel stacks.
+"""How a model's `LayerParallel` stacks partition it among the ranks.
 
-Each rank has some of the stacks' blocks, and a copy of all the rest. Rank 0's copy is the one that counts.
+Each rank holds some blocks of each stack, and a replica of everything else. Rank 0's replica is the authoritative one.
+A *pipeline* is a set of ranks that hold one whole model between them.
 """
 
 from __future__ import annotations
@@ -11,109 +12,139 @@ import re
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar, cast
 
 from unistep._distributed.communicator import Communicator, group_of, single_process
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._blocks import SpreadLayer
+from unistep.backends._capabilities.layers import LAYERS
+from unistep.backends._capabilities.stack import STACK, StackLayer
 from unistep.backends._interface.backend import Backend, Module
-from unistep.backends._interface.tensors import Tensor
+from unistep.backends._interface.tensor_info import Tensor
 
 _Value = TypeVar("_Value")
-# The stacks that have other ranks. An optimizer is given weights alone, and has no other way to find them.
-LIVE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def stacks_in(backend: Backend, modules: Mapping[str, Module]) -> dict[str, Any]:
-    """By the prefix of their blocks' names."""
-    if not (SpreadLayer._any_made and backend.has_part("stack")):
+class Stack(Protocol):
+    """What code below `unistep.parallel` needs of a `LayerParallel`."""
+
+    @property
+    def comm(self) -> Communicator: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def local_layers(self) -> range: ...
+
+
+# The stacks that have other ranks, by id. An optimizer is given only weights, and has no other way to find them.
+_distributed_stacks: weakref.WeakValueDictionary[int, Stack] = weakref.WeakValueDictionary()
+_any_stack_made = False  # Until then, no model needs to be searched for one.
+
+
+def register_stack(stack: Stack) -> None:
+    global _any_stack_made
+    _any_stack_made = True
+    if stack.comm.size > 1:
+        _distributed_stacks[id(stack)] = stack
+
+
+def stacks_in(backend: Backend, modules: Mapping[str, Module]) -> dict[str, Stack]:
+    """The stacks in these modules, by the prefix of their blocks' names."""
+    if not (_any_stack_made and backend.get(STACK)):
         return {}
-    named = backend.part("layers", "describe its layers").named
     return {
-        f"{prefix}{path}{'.' * bool(path)}blocks.": layer
+        f"{prefix}{path}{'.' * bool(path)}blocks.": cast(Stack, layer)
         for prefix, module in modules.items()
-        for path, layer in named(module).items()
-        if isinstance(layer, SpreadLayer)
+        for path, layer in backend.require(LAYERS).named(module).items()
+        if isinstance(layer, StackLayer)
     }
 
 
-def held_by(backend: Backend, stack: Any) -> set[int]:
-    """The identities of this rank's weights in a stack."""
+def stacks_holding(backend: Backend, weights: Iterable[Tensor]) -> list[Stack]:
+    """The stacks with other ranks that hold any of these weights."""
+    stacks = [stack for stack in _distributed_stacks.values() if backend.is_module(stack)]
+    wanted = set(map(backend.tensors.identity, weights)) if stacks else set()
+    return [stack for stack in stacks if wanted & local_weight_ids(backend, stack)]
+
+
+def local_weight_ids(backend: Backend, stack: Stack) -> set[int]:
+    """The identities of the weights in this rank's blocks of a stack."""
     return {backend.tensors.identity(info.weight) for info in backend.weights(stack)}
 
 
-def stacks_holding(backend: Backend, weights: Iterable[Tensor]) -> list[Any]:
-    stacks = [stack for stack in LIVE.values() if backend.is_module(stack)]
-    wanted = set(map(backend.tensors.identity, weights)) if stacks else set()
-    return [stack for stack in stacks if wanted & held_by(backend, stack)]
-
-
-def common_comm(stacks: Iterable[Any]) -> Communicator:
+def common_comm(stacks: Iterable[Stack]) -> Communicator:
     first, *others = (stack.comm for stack in stacks)
     if any(other is not first for other in others):
         raise InvalidValueError("The LayerParallel stacks of one model must all be given the same comm.")
-    comm: Communicator = first
-    return comm
+    return first
 
 
-class Division:
-    def __init__(self, stacks: Mapping[str, Any]) -> None:
+class LayerPartition:
+    """Tells from the name of a tensor or a layer which ranks hold it. `stacks` is as `stacks_in` returns them."""
+
+    def __init__(self, stacks: Mapping[str, Stack]) -> None:
         self.comm, self.stacks = common_comm(stacks.values()), dict(stacks)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, stacks))})([0-9]+)(?:[.]|$)")
 
     @classmethod
-    def of(cls, backend: Backend, modules: Mapping[str, Module]) -> Division | None:
+    def of(cls, backend: Backend, modules: Mapping[str, Module]) -> LayerPartition | None:
+        """None if this rank holds the whole model."""
         stacks = {prefix: each for prefix, each in stacks_in(backend, modules).items() if each.comm.size > 1}
         return cls(stacks) if stacks else None
 
     def is_in_stack(self, name: str) -> bool:
-        """Whether a tensor or a layer of this name is on one rank alone."""
+        """Whether it belongs to a block, and so is on one rank only."""
         return self._pattern.match(name) is not None
 
     def is_elsewhere(self, name: str) -> bool:
+        """Whether it belongs to another rank's block."""
         if (found := self._pattern.match(name)) is None:
             return False
         stack, index = self.stacks[found[1]], int(found[2])
         return index < stack.steps and index not in stack.local_layers
 
     def here(self, by_name: Mapping[str, _Value]) -> dict[str, _Value]:
+        """The entries that this rank holds."""
         return {name: value for name, value in by_name.items() if not self.is_elsewhere(name)}
 
     def merged(self, by_rank: Sequence[Mapping[str, _Value]]) -> dict[str, _Value]:
-        """Rank 0's entries and the others' of their blocks, in the order that one process would have them in."""
+        """Rank 0's entries and those of the other ranks' blocks, in the order that a single process would have."""
         entries = list(by_rank[0].items())
         for prefix in self.stacks:
-            ends = (place + 1 for place, (name, _) in enumerate(entries) if name.startswith(prefix))
+            ends = (index + 1 for index, (name, _) in enumerate(entries) if name.startswith(prefix))
             end = max(ends, default=len(entries))
             entries[end:end] = [entry for each in by_rank[1:] for entry in each.items() if entry[0].startswith(prefix)]
         return dict(entries)
 
 
 @functools.cache
-def joined(layers: Communicator, given: Communicator | None) -> tuple[Communicator, Communicator]:
-    """All the ranks, pipeline by pipeline; and those that hold the same layers as this one.
+def pipeline_mesh(layers: Communicator, given: Communicator | None) -> tuple[Communicator, Communicator]:
+    """Arrange the ranks in a grid, with a row for each pipeline and a column for each set of layers.
 
-    `layers` has the ranks of this pipeline. `given` is either of the two results, or None for a single pipeline.
+    `layers` is this rank's row. `given` is the user's `comm`: the whole grid, this rank's column, or None for a
+    single pipeline. Returns the whole grid, row by row, and this rank's column, which is its data-parallel group.
     """
-    name, label = uuid.uuid4().int, "a check of the communicators"
-    pipeline = group_of(layers).all_gather_object(label, name)
-    if (
-        given is None
-        or given.size == 1
-        or set(group := group_of(given).all_gather_object(label, name)) == set(pipeline)
-    ):
+    token, label = uuid.uuid4().int, "a check of the communicators"  # The token identifies this process.
+    pipeline = group_of(layers).all_gather_object(label, token)
+    members = pipeline if given is None or given.size == 1 else group_of(given).all_gather_object(label, token)
+    if given is None or set(members) == set(pipeline):
         return layers, single_process()
-    is_whole = set(pipeline) < set(group)
-    if (everyone := group_of(given) if is_whole else group_of(given).parent) is not None:
-        firsts = list(dict.fromkeys(everyone.all_gather_object(label, pipeline[0])))
-        row = firsts.index(pipeline[0]) if is_whole else given.rank
-        places = everyone.all_gather_object(label, (row, layers.rank, pipeline[0], 0 if is_whole else group[0]))
-        grid = sorted(place[:2] for place in places) == list(itertools.product(range(len(firsts)), range(layers.size)))
-        rows, columns = {(row, first) for row, _, first, _ in places}, {(column, g) for _, column, _, g in places}
-        if grid and len(rows) == len(firsts) and len(columns) == layers.size:
-            ordered = Communicator(everyone.split(label, 0, row * layers.size + layers.rank))
-            return ordered, Communicator(everyone.split(label, layers.rank, row)) if is_whole else given
+    is_whole = set(pipeline) < set(members)
+    if (world := group_of(given) if is_whole else group_of(given).parent) is not None:
+        # A row or a column is known by the token of its first rank.
+        row_ids = list(dict.fromkeys(world.all_gather_object(label, pipeline[0])))
+        row = row_ids.index(pipeline[0]) if is_whole else given.rank
+        cells = world.all_gather_object(label, (row, layers.rank, pipeline[0], 0 if is_whole else members[0]))
+        is_full = sorted(cell[:2] for cell in cells) == list(itertools.product(range(len(row_ids)), range(layers.size)))
+        rows, columns = {cell[0::2] for cell in cells}, {cell[1::2] for cell in cells}
+        if is_full and len(rows) == len(row_ids) and len(columns) == layers.size:
+            ordered = Communicator(world.split(label, 0, row * layers.size + layers.rank))
+            return ordered, Communicator(world.split(label, layers.rank, row)) if is_whole else given
     raise InvalidValueError(
         "comm does not fit the ranks of the LayerParallel. Split one communicator into pipelines of equal size, and "
         "pass that whole communicator as comm."
     )
+
+
+joined = pipeline_mesh

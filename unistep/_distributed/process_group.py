@@ -232,9 +232,9 @@ class ProcessGroup:
         if (rows[:, :_LABEL_BYTES] != rows[0, :_LABEL_BYTES]).any():
             self._raise_out_of_sync([bytes(row[:_LABEL_BYTES]).rstrip(b"\0").decode(errors="replace") for row in rows])
         failed = np.flatnonzero(rows[:, _LABEL_BYTES]).tolist()
-        kind, arguments = self.broadcast_object(label, error and _remote_error(error, failed), failed[0])
+        kind, arguments, attributes = self.broadcast_object(label, error and _remote_error(error, failed), failed[0])
         if error is None:
-            raise kind(*arguments)
+            raise _rebuilt(kind, arguments, attributes)
         return rows
 
     def _raise_out_of_sync(self, labels: Sequence[str]) -> NoReturn:
@@ -305,8 +305,8 @@ def format_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {shown}"
 
 
-def _remote_error(error: Exception, failed: Sequence[int]) -> tuple[type[Exception], tuple[Any, ...]]:
-    """The class and the arguments of what the other ranks raise.
+def _remote_error(error: Exception, failed: Sequence[int]) -> tuple[type[Exception], tuple[Any, ...], dict[str, Any]]:
+    """The class, the arguments and the attributes of what the other ranks raise.
 
     unistep's errors keep their class, so that one `except` clause catches them on every rank.
     """
@@ -314,10 +314,16 @@ def _remote_error(error: Exception, failed: Sequence[int]) -> tuple[type[Excepti
     if isinstance(error, UnistepError) and error.args and isinstance(error.args[-1], str):
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
             kind = OtherRankError if isinstance(error, CommunicationError) else type(error)
-            remote = kind, (*error.args[:-1], prefix + error.args[-1])
+            remote = kind, (*error.args[:-1], prefix + error.args[-1]), vars(error)
             pickle.dumps(remote)
             return remote
-    return OtherRankError, (f"{prefix}{type(error).__name__}: {error}",)
+    return OtherRankError, (f"{prefix}{type(error).__name__}: {error}",), {}
+
+
+def _rebuilt(kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    error = kind(*arguments)
+    vars(error).update(attributes)
+    return error
 
 
 def _barrier_at_exit(transport: Transport) -> None:

@@ -278,7 +278,7 @@ class LayerSplit:
                 "Only a step can work that out for the ranks of a LayerParallel. Use TrainOneStep."
             )
         if self._process_group.rank:  # Rank 0 counts the copied weights in the reductions.
-            own = set().union(*(layer_partition.held_by(backend, stack) for stack in self._stacks))
+            own = set().union(*(layer_partition.local_weight_ids(backend, stack) for stack in self._stacks))
             tasks = [task._replace(is_counted=backend.tensors.identity(task.slot.weight) in own) for task in tasks]
         return LayerSplitPlan(spec._replace(tasks=tasks), self._process_group, typical)
 

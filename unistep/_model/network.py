@@ -14,7 +14,7 @@ import numpy as np
 from unistep import _networks
 from unistep._batch_weight import BatchWeight, Call
 from unistep._distributed.communicator import check_communicator
-from unistep._distributed.layer_partition import Division, joined
+from unistep._distributed.layer_partition import LayerPartition, joined
 from unistep._model import with_output
 from unistep._model.team import Readers, Team
 from unistep._model.with_output import LABEL_KEYS
@@ -90,7 +90,7 @@ class Network:
     def _ranks_without_step(self, given: object) -> Ranks:
         comm = None if given is None else check_communicator("comm", given)
         modules = _networks.modules_of(self.backend, self.function)
-        if division := Division.of(self.backend, modules):
+        if division := LayerPartition.of(self.backend, modules):
             return Divided().divide(division, *joined(division.comm, comm))
         if comm is None or comm.size == 1:
             return Ranks(comm)

@@ -72,7 +72,7 @@ class Team:
         everyone = self.gather({name: digest(value) for name, value in arguments.items()})
         for name in arguments:
             if odd := [rank for rank, each in enumerate(everyone) if each[name] != everyone[0][name]]:
-                raise InvalidValueError(f"{name} must be the same on every rank, but differs on {ranks_text(odd)}.")
+                raise InvalidValueError(f"{name} must be the same on every rank, but differs on {format_ranks(odd)}.")
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.interrupted:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from unistep._distributed.communicator import Communicator, check_communicator
 from unistep._distributed.connect import communicator_of
-from unistep._distributed.layer_partition import Division, joined, stacks_holding
+from unistep._distributed.layer_partition import LayerPartition, joined, stacks_holding
 from unistep._steps.objective import Objective
 from unistep._steps.parallel.devices import PassesOnDevices
 from unistep._steps.parallel.pipelines import Pipeline, Pipelines
@@ -86,8 +86,8 @@ def _for_wrapping(wrapping: Wrapping, given: Communicator | None, shards: bool) 
     return given
 
 
-def _division(objective: Objective) -> Division | None:
-    division = Division.of(objective.backend, objective.modules())
+def _division(objective: Objective) -> LayerPartition | None:
+    division = LayerPartition.of(objective.backend, objective.modules())
     seen = list(map(id, division.stacks.values())) if division else []
     if any(id(stack) not in seen for stack in stacks_holding(objective.backend, objective.weights())):
         raise InvalidValueError(
@@ -98,7 +98,7 @@ def _division(objective: Objective) -> Division | None:
 
 
 def _divided(
-    objective: Objective, optimizer: Optimizer, division: Division, given: Communicator | None, shards: bool
+    objective: Objective, optimizer: Optimizer, division: LayerPartition, given: Communicator | None, shards: bool
 ) -> Ranks:
     if shards:
         raise UnsupportedError(

@@ -18,7 +18,7 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Source
 from unistep._distributed.buckets import Broadcast
 from unistep._distributed.communicator import Communicator
-from unistep._distributed.layer_partition import Division, held_by
+from unistep._distributed.layer_partition import LayerPartition, local_weight_ids
 from unistep._steps.parallel.gradients import GradientExchange
 from unistep._steps.parallel.likeness import Likeness
 from unistep._steps.parallel.ranks import Ranks
@@ -40,7 +40,7 @@ _LABEL = "a check of the layers"
 class Divided(Ranks):
     """What a divided model needs even without a step."""
 
-    def divide(self, division: Division, comm: Communicator, data_comm: Communicator) -> Divided:
+    def divide(self, division: LayerPartition, comm: Communicator, data_comm: Communicator) -> Divided:
         self.division, self.comm, self.data_comm = division, comm, data_comm
         return self
 
@@ -171,7 +171,7 @@ class Pipeline(Divided):
         self._placed = set(trained)
 
     def _own(self, step: TrainOneStep) -> set[int]:
-        return set().union(*(held_by(_backend(step), stack) for stack in self.division.stacks.values()))
+        return set().union(*(local_weight_ids(_backend(step), stack) for stack in self.division.stacks.values()))
 
     def _places_of_copies(self, step: TrainOneStep, weights: Sequence[Tensor]) -> list[int]:
         own, identity = self._own(step), _backend(step).tensors.identity

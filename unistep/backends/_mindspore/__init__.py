@@ -13,7 +13,7 @@ from mindspore import nn
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
 from unistep._utils.signals import overrule_c_handlers
-from unistep.backends._blocks import SpreadLayer
+from unistep.backends._blocks import StackLayer
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._capabilities.layers import LAYERS, LayerInspector
@@ -116,7 +116,7 @@ class MindSporeBackend(LayerTreeBackend):
 
     def unreadable_random_layers(self, module: Module) -> list[str]:
         layers = self.layers(module)
-        seeded = {id(inner) for _, stack in layers if isinstance(stack, SpreadLayer) for _, inner in self.layers(stack)}
+        seeded = {id(inner) for _, stack in layers if isinstance(stack, StackLayer) for _, inner in self.layers(stack)}
         return [path for path, layer in layers if models.has_hidden_generator(layer) and id(layer) not in seeded]
 
     def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:

@@ -170,7 +170,8 @@ class PaddleTransport(NamedTransport):
         return _core.ProcessGroupGloo.create(store, self.rank, self.size, group_key(name))
 
 
-PaddleGroup, Store = PaddleTransport, PaddleStore
+PaddleGroup = PaddleTransport
+Store = PaddleStore
 
 
 def _free_port() -> int:

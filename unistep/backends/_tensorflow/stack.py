@@ -18,7 +18,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.record import stop_recording
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends import _blocks
+from unistep.backends._capabilities import stack as _blocks
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.generators import keras_global

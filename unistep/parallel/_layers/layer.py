@@ -13,7 +13,7 @@ from unistep._steps.with_loss import WEIGHT_PENALTIES
 from unistep._utils import checks
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._blocks import SpreadLayer
+from unistep.backends._capabilities.stack import StackLayer
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
@@ -28,7 +28,7 @@ _LABEL = "LayerParallel()"
 _Transfer = Callable[[Any, int], Any]
 
 
-class LayerParallel(SpreadLayer):
+class LayerParallel(StackLayer):
     """A stack of residual layers, `u + final_time / steps * block(u)`, spread over ranks and solved by multigrid.
 
     It is a layer of the blocks' framework. All ranks make it and call it together, on the same batch. Further
@@ -144,9 +144,7 @@ class LayerParallel(SpreadLayer):
         return serial
 
     def _announce(self) -> None:
-        SpreadLayer._any_made = True
-        if self.comm.size > 1:
-            layer_partition.LIVE[id(self)] = self
+        layer_partition.register_stack(self)
 
     def _own_blocks(self) -> dict[int, Module]:
         return {index: self.blocks[str(index)] for index in self.local_layers}

@@ -206,7 +206,7 @@ def _require_agreement(intents: Sequence[_Intent]) -> None:
     idle = [rank for rank, intent in enumerate(intents) if not intent.wants_gradients]
     if 0 < len(idle) < len(intents):
         raise UnsupportedError(
-            f"Neither the input of a LayerParallel nor its weights need a gradient on {ranks_text(idle)}, which would "
+            f"Neither the input of a LayerParallel nor its weights need a gradient on {format_ranks(idle)}, which would "
             "miss the backward pass of the others. Record gradients on all ranks, and freeze whole ranks' layers "
             "with Group(..., frozen=True)."
         )
