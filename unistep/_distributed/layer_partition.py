@@ -51,7 +51,7 @@ def register_stack(stack: Stack) -> None:
 
 def stacks_in(backend: Backend, modules: Mapping[str, Module]) -> dict[str, Stack]:
     """The stacks in these modules, by the prefix of their blocks' names."""
-    if not (_any_stack_made and backend.get(STACK)):
+    if not _any_stack_made or backend.get(STACK) is None:
         return {}
     return {
         f"{prefix}{path}{'.' * bool(path)}blocks.": cast(Stack, layer)

@@ -13,13 +13,12 @@ from mindspore import nn
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
 from unistep._utils.signals import overrule_c_handlers
-from unistep.backends._blocks import StackLayer
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
-from unistep.backends._capabilities.stack import STACK, StackOps
+from unistep.backends._capabilities.stack import STACK, StackLayer, StackOps
 from unistep.backends._interface.backend import Caster, Module, normalizes
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Array, Tensor

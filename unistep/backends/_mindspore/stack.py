@@ -12,7 +12,7 @@ import mindspore
 import numpy as np
 from mindspore import nn
 
-from unistep.backends._blocks import TreeBlock
+from unistep.backends._capabilities.stack import TreeBlock
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._mindspore import autodiff, bridge, models

@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from unistep.backends._blocks import TreeBlock
+from unistep.backends._capabilities.stack import TreeBlock
 from unistep.backends._interface.backend import Gradients, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._paddle import autodiff

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from unistep.backends._blocks import TreeBlock
+from unistep.backends._capabilities.stack import TreeBlock
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._torch import bridge, models

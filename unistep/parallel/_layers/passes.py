@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from unistep._tracing.program import HALF_TYPES
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
-from unistep.backends._blocks import Block
+from unistep.backends._capabilities.stack import Block
 from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._interface.tensors import Tensor
 from unistep.parallel._layers import seeds

@@ -13,7 +13,7 @@ from unistep._distributed.process_group import digest, format_ranks
 from unistep._utils import trees
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError
 from unistep.backends import _registry
-from unistep.backends._blocks import Block
+from unistep.backends._capabilities.stack import Block
 from unistep.backends._interface.backend import Backend, Gradients, Module
 from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.parallel._layers import arguments, building, seeds
