@@ -6,30 +6,33 @@ neither runs with the NumPy backend, and one marked `across` runs when all backe
 is named and not installed is an error, never a skip.
 
 TensorFlow and MindSpore take seconds to start or to compile, which would put CI past its time. So on those two, a test
-marked `long` needs `--long`. `long("tensorflow")` names the backends, and `long(unless=test)` keeps the cases for which
-`test(**parameters)` is true. On JAX most shared bodies need `--long`, and a few cannot apply: see
-`frameworks/jax_tiers.py`.
+marked `long` needs `--long`. `long("jax")` names the backends, and `long(unless=test)` keeps the cases for which
+`test(**parameters)` is true. `selection.py` lists the core contract, which always runs, and each run prints what it
+left out.
 """
 
+import collections
 import importlib
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import frameworks
-from tests.frameworks import jax_tiers
+from tests import frameworks, selection
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
+LEFT_OUT = pytest.StashKey()
+
 
 def pytest_addoption(parser):
     parser.addoption("--backends", default=",".join(frameworks.ALL), help="comma-separated; all by default")
     parser.addoption("--no-queue", action="store_true", help="run MindSpore's operations at once, on one thread")
-    parser.addoption("--long", action="store_true", help="also run the long tests on TensorFlow, MindSpore and JAX")
+    parser.addoption("--long", action="store_true", help="also run the tests that are marked long")
+    parser.addoption("--quick", action="store_true", help="run only the few tests that selection.py lists")
 
 
 def chosen(config):
@@ -66,42 +69,29 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    def needs(item):
-        if item.get_closest_marker("across"):
-            return set(frameworks.ALL)
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        return {parameters.get("framework") or parameters.get("autodiff") or "numpy"}
-
-    def is_wanted(item):
-        # TensorFlow has only the ops engine, so "auto" has covered it.
-        repeats = needs(item) == {"tensorflow"} and item.callspec.params.get("engine") == "ops"
-        if needs(item) == {"jax"} and not jax_tiers.applies(item):
-            return False
-        return needs(item) <= selected and not repeats and (config.getoption("--long") or not is_long(item))
-
-    def is_long(item):
-        if needs(item) == {"jax"} and not jax_tiers.is_quick(item):
-            return True
-        marker = item.get_closest_marker("long")
-        if marker is None or needs(item).isdisjoint(marker.args or ("tensorflow", "mindspore")):
-            return False
-        return not ("unless" in marker.kwargs and marker.kwargs["unless"](**item.callspec.params))
-
-    selected = set(chosen(config))
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    selected, left_out = [], collections.defaultdict(collections.Counter)
+    for item in (item for item in items if selection.backends_of(item) <= set(chosen(config))):
+        if reason := selection.why_left_out(item, config.option):
+            left_out[reason][item.nodeid.removeprefix("tests/").partition("::")[0]] += 1
+        else:
+            selected.append(item)
+    config.stash[LEFT_OUT], kept = left_out, set(selected)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     # The jobs of several ranks hold their memory until the end, so the tests that use them come last.
-    items[:] = sorted(
-        filter(is_wanted, items), key=lambda item: "parallel" in item.path.relative_to(config.rootpath).parts
-    )
+    items[:] = sorted(selected, key=lambda item: "parallel" in item.path.relative_to(config.rootpath).parts)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """The other deselected tests are those of other backends."""
+    for reason, files in config.stash.get(LEFT_OUT, {}).items():
+        terminalreporter.line(f"Left out on {config.option.backends}: {files.total()} ({reason})")
+        if reason != selection.NOT_QUICK:
+            terminalreporter.line("    " + ", ".join(f"{name} {count}" for name, count in files.items()))
 
 
 @pytest.fixture(autouse=True)
 def _float64_on_jax(request):
-    """Only for the shared bodies. JAX's own tests check what happens without it."""
-    item = request.node
-    parameters = getattr(getattr(item, "callspec", None), "params", {})
-    is_shared = not item.get_closest_marker("on") and "conformance" not in item.nodeid
-    if is_shared and "jax" in map(parameters.get, ("framework", "autodiff")) and jax_tiers.needs_float64(item):
+    if selection.needs_float64(request.node):
         with importlib.import_module("jax").enable_x64(True):
             yield
     else:
