@@ -16,15 +16,13 @@ def tf(framework):
 
 
 @pytest.fixture(params=["direct", "public"])
-def flat_call(request, tf, monkeypatch):
+def flat_call(request, tf):
     from unistep.backends._tensorflow import internals
-
-    if request.param == "public":
-        monkeypatch.setattr(internals, "_has_direct_call", lambda function: False)
 
     def make(function, *inputs):
         call = internals.FlatCall(tf.function(function, autograph=False).get_concrete_function(*inputs))
-        assert call.is_direct == (request.param == "direct")
+        assert call.is_direct
+        call.is_direct = request.param == "direct"  # As for a graph with a deferred capture.
         return call
 
     return make
@@ -66,16 +64,16 @@ def test_an_error_names_the_code_that_made_the_operation(tf, flat_call):
 
 
 def test_results_of_every_form_come_back(tf, flat_call):
-    from unistep.backends._tensorflow.flat import FlatResults
+    from unistep.backends._tensorflow.compiling import FlatResults
 
     results, weight, x = FlatResults(), tf.Variable(4.0), tf.constant([1.0, 2.0])
 
     def function(x):
         rows = tf.constant([2, 0])
         sparse = [tf.IndexedSlices(x, rows), tf.IndexedSlices(x, rows, tf.constant([3]))]
-        return results.taken_apart([None, *sparse, tf.RaggedTensor.from_row_lengths(x, [0, 2]), weight, x])
+        return results.flatten([None, *sparse, tf.RaggedTensor.from_row_lengths(x, [0, 2]), weight, x])
 
-    nothing, unshaped, shaped, ragged, read, plain = results.put_together(flat_call(function, x)([x]))
+    nothing, unshaped, shaped, ragged, read, plain = results.unflatten(flat_call(function, x)([x]))
     assert nothing is None
     assert (unshaped.dense_shape, unshaped.indices.numpy().tolist()) == (None, [2, 0])
     assert_array_equal(tf.convert_to_tensor(shaped), [2, 0, 1])
@@ -108,7 +106,7 @@ def test_an_upload_does_not_follow_its_array(tf):
 def test_the_quick_walk_finds_the_variables_that_are_not_trained(tf):
     import keras
 
-    from unistep.backends._tensorflow.structure import WALKER
+    from unistep.backends._tensorflow.models import WALKER
 
     class Unnamed(keras.Layer):
         def build(self, shape):

@@ -1,55 +1,82 @@
 """Lets a backend serve the models of a library that runs on top of its framework, such as Keras on torch.
 
-A library has a folder here, with a module `on_<backend>` for each backend that needs one. Its class `Models` is a
-`Backend`, mostly a subclass of that backend's, whose `is_module` is true for the library's models alone. Once the
-program has imported the library, the backend hands every question about such a model to that class. Until then the
-backend's methods are untouched, so other programs pay nothing.
-
-`Models.replaces` can name members that are not about one model, such as `tensors`, and `Models.copies` can be a
-`Copier` class. The backend then uses those for everything, so they must serve its own models too.
+A library has a folder here, with a `LibraryBackend` for each framework that needs one. Once the program has imported
+the library, `attach` makes the framework's backend pass every call about one of the library's models to that class.
+Until then the backend is untouched, so other programs pay nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
-import importlib.util
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
-from unistep.backends._interface.backend import Backend, Caster, Module
-from unistep.backends._interface.tensors import Tensor
+from unistep.backends._capabilities.copies import COPIES
+from unistep.backends._capabilities.layers import LAYERS, LayerInfo, LayerInspector, Link, TensorRole
+from unistep.backends._interface.backend import Backend, BufferSnapshot, Capability, Caster, LazyMapping, Module
+from unistep.backends._interface.tensor_info import Tensor
+
+
+class LibraryBackend(Backend):
+    """A backend whose `is_module` is true for one library's models alone. It usually extends the framework's.
+
+    Its compiler, its copier and the members in `replaces` are used for all models, so they must also serve the
+    framework's own.
+    """
+
+    replaces: ClassVar[tuple[str, ...]] = ()  # Members that are not about one model, such as "tensors".
+
+    def former_ending(self, weight: Tensor, position: int) -> str:
+        """What followed the last dot in the name that unistep 0.1's files have for this weight, if that is known."""
+        return ""
+
+    def former_generators(self, modules: Mapping[str, Module]) -> dict[int, str]:
+        """The names of the random sources whose state unistep 0.1's files have as a weight, by its identity."""
+        return {}
 
 
 class _Library(NamedTuple):
     title: str
-    backends: tuple[str, ...]
     variable: str  # The environment variable that chooses its framework.
     running_on: Callable[[Any], str]  # Takes the imported package, and gives the framework that it has chosen.
+    # Its `LibraryBackend` on each supported framework, named so as not to import either. None if it needs none.
+    backends: Mapping[str, str | None]
 
 
-# By package. The folder has the same name, after an underscore.
-_LIBRARIES = {
-    "keras": _Library("Keras", ("tensorflow", "torch", "jax"), "KERAS_BACKEND", lambda keras: keras.backend.backend()),
-    "tensorlayerx": _Library("TensorLayerX", ("tensorflow", "torch"), "TL_BACKEND", lambda tlx: tlx.BACKEND),
+_LIBRARIES = {  # By package.
+    "keras": _Library(
+        "Keras",
+        "KERAS_BACKEND",
+        lambda keras: keras.backend.backend(),
+        {"tensorflow": None, "torch": "_keras.on_torch:KerasOnTorch", "jax": "_keras.on_jax:KerasOnJax"},
+    ),
+    "tensorlayerx": _Library(
+        "TensorLayerX",
+        "TL_BACKEND",
+        lambda tlx: tlx.BACKEND,
+        {
+            "tensorflow": "_tensorlayerx.on_tensorflow:TensorLayerXOnTensorFlow",
+            "torch": "_tensorlayerx.on_torch:TensorLayerXOnTorch",
+        },
+    ),
 }
 # The methods whose first argument is a model.
-_OF_ONE_MODEL = (
+_PER_MODEL = (
     *("weights", "trainable", "buffers", "is_built", "is_training", "training", "predicting", "computes_in_float16"),
-    *("snapshot_buffers", "running_statistics", "unreadable_random_layers", "layers", "structure"),
+    *("snapshot_buffers", "running_statistics", "unreadable_random_layers", "layers", "structure", "after_load"),
     *("extra_states", "own_loaders", "reshape_buffers", "frozen_layers", "set_trainable"),
 )
-# Those that hold if they do for the backend or for any library.
-_OF_ANYTHING = ("is_module", "is_trainable", "metric_adds_up")
+# The predicates that are true if they are for the plain backend or for any library.
+_TRUE_IF_ANY = ("is_module", "is_trainable", "metric_adds_up")
 
 _LOCK = threading.RLock()
-_attached: dict[str, dict[str, Backend | None]] = {}  # By backend and package. None if it needs no class there.
+_attached: dict[str, dict[str, LibraryBackend | None]] = {}  # By backend and package. None if it needs no class there.
 
 
 def backend_name(packages: Collection[str]) -> str | None:
@@ -74,51 +101,67 @@ def attach(backend: Backend) -> None:
                     _attach(backend, package)
 
 
+def _attach(backend: Backend, package: str) -> None:
+    library, imported = _LIBRARIES[package], sys.modules[package]
+    path = library.backends[backend.name] if imported and library.running_on(imported) == backend.name else None
+    instance = pkgutil.resolve_name(f"unistep.backends.{path}")() if path else None
+    _attached.setdefault(backend.name, {})[package] = instance
+    if instance:
+        _Dispatcher(backend, attached_to(backend)).install()
+
+
+def attached_to(backend: Backend) -> dict[str, LibraryBackend]:
+    """The libraries that `backend` serves through a class of their own, by package."""
+    return {package: library for package, library in _attached.get(backend.name, {}).items() if library}
+
+
 def serving(backend: Backend, module: Module) -> Backend:
-    """The `Models` of the library that `module` belongs to, or else the backend."""
-    return next((models for models in _models_on(backend).values() if models.is_module(module)), backend)
+    """The `LibraryBackend` of the library that `module` belongs to, or else `backend`."""
+    return next((library for library in attached_to(backend).values() if library.is_module(module)), backend)
 
 
 def former_endings(backend: Backend, weight: Tensor, position: int) -> list[str]:
-    """What came after the last dot in unistep 0.1's name for a library's weight, where `Models.former_ending` knows."""
-    knowing: list[Any] = [models for models in _models_on(backend).values() if hasattr(models, "former_ending")]
-    return [ending for models in knowing if (ending := models.former_ending(weight, position))]
+    """Each library's `former_ending`, where it has one."""
+    return [ending for library in attached_to(backend).values() if (ending := library.former_ending(weight, position))]
 
 
-def _models_on(backend: Backend) -> dict[str, Backend]:
-    return {package: models for package, models in _attached.get(backend.name, {}).items() if models}
+def joined_snapshots(parts: Sequence[BufferSnapshot], values: Callable[[], dict[str, Tensor]]) -> BufferSnapshot:
+    """One snapshot for a model that has both a library's layers and the framework's. `values` names all buffers."""
+
+    def undo() -> None:
+        for part in parts:
+            part.undo()
+
+    def pairs() -> list[tuple[Tensor, Tensor]] | None:
+        found = [part.pairs() if part.pairs else [] for part in parts]
+        return None if any(each is None for each in found) else [pair for each in found for pair in each or ()]
+
+    return BufferSnapshot(LazyMapping(values), undo, pairs)
 
 
-def _attach(backend: Backend, package: str) -> None:
-    path, imported = f"unistep.backends._{package}.on_{backend.name}", sys.modules[package]
-    is_needed = imported and _LIBRARIES[package].running_on(imported) == backend.name and importlib.util.find_spec(path)
-    models = importlib.import_module(path).Models() if is_needed else None
-    _attached.setdefault(backend.name, {})[package] = models
-    if models:
-        _Dispatch(backend, _models_on(backend)).install()
+class _Dispatcher:
+    """Replaces methods on a backend instance with ones that route each model to its library, or to the plain class.
 
+    It changes the instance in place, because steps and optimizers may hold it from before the library was imported.
+    """
 
-class _Dispatch:
-    """The backend's methods, for when some models are a library's."""
-
-    def __init__(self, backend: Backend, libraries: Mapping[str, Backend]) -> None:
+    def __init__(self, backend: Backend, libraries: Mapping[str, LibraryBackend]) -> None:
         self._backend, self._libraries = backend, libraries
         self._plain = type(backend)()  # Its methods do not dispatch.
-        self._all = [self._plain, *libraries.values()]
+        self._all: list[Backend] = [self._plain, *libraries.values()]
 
     def install(self) -> None:
         methods: dict[str, Any] = {
-            **{name: self._by_first_argument(name) for name in _OF_ONE_MODEL if hasattr(self._plain, name)},
-            **{name: self._for_any(name) for name in _OF_ANYTHING},
+            **{name: self._by_first_argument(name) for name in _PER_MODEL if hasattr(self._plain, name)},
+            **{name: self._for_any(name) for name in _TRUE_IF_ANY},
             **{name: getattr(self, name) for name in ("random_sources", "mixed_precision", "penalties")},
             "has_penalties": any(each.has_penalties for each in self._all),
             "compiler": self._compiling().compiler,
-            "has_part": self.has_part,
-            "part": self.part,
-            "__reduce__": lambda: (_loaded_with, (self._plain.name, list(self._libraries))),
+            "get": self.get,
+            "part": lambda name, why: self.get(LAYERS) if name == "layers" else Backend.part(self._backend, name, why),
         }
-        for models in self._libraries.values():
-            methods |= {name: getattr(models, name) for name in getattr(models, "replaces", ())}
+        for library in self._libraries.values():
+            methods |= {name: getattr(library, name) for name in library.replaces}
         vars(self._backend).update(methods)
 
     def _compiling(self) -> Backend:
@@ -127,7 +170,7 @@ class _Dispatch:
         return next((each for each in self._libraries.values() if type(each).compiler is not own), self._plain)
 
     def _serving(self, module: Module) -> Backend:
-        claims = [package for package, models in self._libraries.items() if models.is_module(module)]
+        claims = [package for package, library in self._libraries.items() if library.is_module(module)]
         if claims[1:]:
             raise UnsupportedError(
                 f"This model has layers of both {' and '.join(_LIBRARIES[each].title for each in claims)}, which "
@@ -167,65 +210,44 @@ class _Dispatch:
             yield lambda forward: functools.reduce(lambda inner, cast: cast(inner), casters, forward)
 
     @contextlib.contextmanager
-    def penalties(self, modules: Sequence[Module], *args: Any, **kwargs: Any) -> Iterator[list[Tensor]]:
+    def penalties(self, modules: Sequence[Module], of_weights: bool) -> Iterator[list[Tensor]]:
         found: list[Tensor] = []
         with contextlib.ExitStack() as stack:
             groups = self._grouped(modules).items()
-            lists = [stack.enter_context(each.penalties(own, *args, **kwargs)) for each, own in groups]
+            lists = [stack.enter_context(each.penalties(own, of_weights)) for each, own in groups]
             yield found
         found.extend(term for terms in lists for term in terms)
 
-    def has_part(self, name: str) -> bool:
-        return self._plain.has_part(name) or (name == "derived" and bool(self._parts(name)))
-
-    def part(self, name: str, purpose: str) -> Any:
-        """A library's folder can have the parts `layers` and `derived` too, for its own models."""
-        if name == "layers":
-            return _Layers(functools.partial(self._plain.part, name, purpose), self._parts(name))
-        if name == "derived":
-            return _Derived(self._parts(name) | self._own_part(name), self._grouped)
-        kinds = [getattr(each, name) for each in self._libraries.values() if name == "copies" and hasattr(each, name)]
-        return SimpleNamespace(Copier=kinds[0]) if kinds else self._plain.part(name, purpose)
-
-    def _own_part(self, name: str) -> dict[Backend, ModuleType]:
-        return {self._plain: self._plain.part(name, "")} if self._plain.has_part(name) else {}
-
-    def _parts(self, name: str) -> dict[Backend, ModuleType]:
-        paths = {models: f"unistep.backends._{package}.{name}" for package, models in self._libraries.items()}
-        return {each: importlib.import_module(path) for each, path in paths.items() if importlib.util.find_spec(path)}
+    def get(self, capability: Capability[Any]) -> Any:
+        if capability is LAYERS:
+            return _DispatchingInspector(self._plain, list(self._libraries.values()))
+        if capability is COPIES:
+            own = self._plain.get(COPIES)
+            return next((copier for each in self._libraries.values() if (copier := each.get(COPIES)) is not own), own)
+        return Backend.get(self._backend, capability)
 
 
-class _Layers:
-    """Each function of the part `layers` goes to the library of the layer that it is asked about."""
+class _DispatchingInspector:
+    """A `LayerInspector` that asks the library of each layer. It keeps the layers alive, so it serves one job."""
 
-    def __init__(self, own: Callable[[], ModuleType], libraries: Mapping[Backend, ModuleType]) -> None:
-        self._own, self._libraries = own, libraries
-        self._parts: dict[int, tuple[Module, ModuleType | None]] = {}  # Telling takes a walk over the whole layer.
+    def __init__(self, plain: Backend, libraries: Sequence[Backend]) -> None:
+        self._plain, self._libraries = plain, libraries
+        self._found: dict[int, tuple[Module, LayerInspector]] = {}  # `is_module` can take a walk over the whole layer.
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def function(layer: Module, *args: Any) -> Any:
-            if id(layer) not in self._parts:
-                found = (part for models, part in self._libraries.items() if models.is_module(layer))
-                self._parts[id(layer)] = layer, next(found, None)
-            return getattr(self._parts[id(layer)][1] or self._own(), name)(layer, *args)
+    def _inspector(self, layer: Module) -> LayerInspector:
+        if id(layer) not in self._found:
+            backend = next((library for library in self._libraries if library.is_module(layer)), self._plain)
+            self._found[id(layer)] = layer, backend.require(LAYERS)
+        return self._found[id(layer)][1]
 
-        return function
+    def named(self, module: Module) -> dict[str, Module]:
+        return self._inspector(module).named(module)
 
+    def piece(self, layer: Module, name: str) -> TensorRole | None:
+        return self._inspector(layer).piece(layer, name)
 
-class _Derived(NamedTuple):
-    parts: Mapping[Backend, ModuleType]
-    grouped: Callable[[Iterable[Module]], Mapping[Backend, list[Module]]]
+    def facts(self, layer: Module) -> LayerInfo:
+        return self._inspector(layer).facts(layer)
 
-    def refresh(self, modules: Iterable[Module]) -> None:
-        for models, own in self.grouped(modules).items():
-            if models in self.parts:
-                self.parts[models].refresh(own)
-
-
-def _loaded_with(name: str, packages: Sequence[str]) -> Backend:
-    """A process that unpickles a backend may meet the library's models only afterwards."""
-    from unistep.backends._registry import load
-
-    for package in packages:
-        importlib.import_module(package)
-    return load(name)
+    def links(self, module: Module) -> Iterable[Link]:
+        return self._inspector(module).links(module)

@@ -1,4 +1,4 @@
-"""Both passes as one jitted function of the variables' arrays and the batch."""
+"""Compiles the forward and backward passes into one jitted function of the variables' arrays and the batch."""
 
 from __future__ import annotations
 
@@ -21,11 +21,9 @@ from unistep.backends._interface.compilers import (
 )
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import structure
-from unistep.backends._jax.autodiff import refuse_narrowing
+from unistep.backends._jax.autodiff import BoxedTree, find_state, refuse_narrowing, swapped_in
 from unistep.backends._jax.internals import held, is_frozen, is_variable, nnx
-from unistep.backends._jax.lending import Parcel, lent
-from unistep.backends._jax.reach import reach_of
-from unistep.backends._jax.settings import MODE_FLAGS
+from unistep.backends._jax.models import MODE_FLAGS
 from unistep.backends._jax.tensors import is_array
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax")
@@ -39,12 +37,12 @@ class JaxCompiler(GraphCompiler):
     packages: ClassVar[tuple[str, ...]] = _PACKAGES
     pure_modules: ClassVar[tuple[str, ...]] = (
         *("jax", "optax", "flax.nnx", "flax.linen.activation", "flax.linen.pooling", "flax.core.nn"),
-        "collections.abc",  # Where nnx.List and nnx.Dict have methods from.
+        "collections.abc",  # nnx.List and nnx.Dict inherit methods from it.
     )
     impure_names = frozenset(_IMPURE.split())
 
     def compile(self, job: Job) -> Program:
-        return _Program(job)
+        return JittedPasses(job)
 
     def input_type(self, thing: object) -> object | None:
         return thing.dtype if isinstance(thing, jax.Array) else None
@@ -69,7 +67,7 @@ class JaxCompiler(GraphCompiler):
         return [inner, *filter(callable, rules)]
 
     def state_reader(self, tensor: Tensor) -> Callable[[], object] | None:
-        return functools.partial(_state, tensor) if is_variable(tensor) else None
+        return functools.partial(_frozen_traits, tensor) if is_variable(tensor) else None
 
     def makes_state(self, kind: type) -> bool:
         return issubclass(kind, nnx.Variable)
@@ -82,41 +80,41 @@ def _read_by_flax(kind: type) -> frozenset[str]:
     return names_behind(kind, _ENTRIES, _PACKAGES, nnx.Module)
 
 
-def _state(variable: Any) -> tuple[object, bool]:
+def _frozen_traits(variable: Any) -> tuple[object, bool]:
     return getattr(held(variable), "dtype", None), is_frozen(variable)
 
 
-class _Program:
-    """`jit` traces again for another shape, so it serves a job whose sizes can vary."""
+class JittedPasses:
+    """`jit` traces again by itself for another shape, so this also serves a request whose sizes can vary."""
 
     def __init__(self, job: Job) -> None:
-        self._run, self._reach = job.run, reach_of(job.run, job.tensors, job.weights)
-        self._variables = [variable for variable in self._reach.variables if _can_be_traced(held(variable))]
+        self._run, self._state = job.run, find_state(job.run, job.tensors, job.weights)
+        self._variables = [variable for variable in self._state.variables if _can_be_traced(held(variable))]
         refuse_narrowing([*job.inputs, *map(held, self._variables)])
-        for variable in self._reach.variables:
+        for variable in self._state.variables:
             if not _can_be_traced(held(variable)):
                 job.watch(f"the value of a {type(variable).__name__}", functools.partial(held, variable))
-        for module in self._reach.modules:
+        for module in self._state.modules:
             job.watch(f"the attributes of {type(module).__name__}", vars(module).__len__)
         this = weakref.proxy(self)  # JAX's caches must not keep the model.
 
         def passes(*arguments: Any) -> Any:
-            return this._traced(*arguments)
+            return this.run_traced(*arguments)
 
         self._jitted = jax.jit(passes)
         self._jitted.trace(list(map(held, self._variables)), list(job.inputs), 1.0)
 
     def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
-        loss, grads, parcel = self._jitted(list(map(held, self._variables)), list(inputs), float(loss_scale))
-        if parcel is None:
+        loss, grads, boxed = self._jitted(list(map(held, self._variables)), list(inputs), float(loss_scale))
+        if boxed is None:
             return loss, None, grads
-        aux, changes = parcel.opened()
-        changes.apply(self._reach, is_compiled=True)
+        aux, changes = boxed.unbox()
+        changes.apply(self._state, is_compiled=True)
         return loss, aux, grads
 
-    def _traced(self, values: list[Any], inputs: list[Tensor], loss_scale: Tensor) -> Any:
+    def run_traced(self, values: list[Any], inputs: list[Tensor], loss_scale: Tensor) -> Any:
         try:
-            with lent(self._reach, dict(zip(map(id, self._variables), values, strict=True))) as changes:
+            with swapped_in(self._state, dict(zip(map(id, self._variables), values, strict=True))) as changes:
                 loss, aux, grads = self._run(inputs, loss_scale)
         except CompilerError:
             raise
@@ -124,15 +122,18 @@ class _Program:
             raise CompilerError(summary(error)) from error
         for index, name in changes.attributes:
             raise CompilerError(
-                f"the forward pass keeps an array in {type(self._reach.modules[index]).__name__}.{name}"
+                f"the forward pass keeps an array in {type(self._state.modules[index]).__name__}.{name}"
             )
         for index, value in changes.values.items():
-            if jax.tree.structure(value) != jax.tree.structure(held(variable := self._reach.variables[index])):
+            if jax.tree.structure(value) != jax.tree.structure(held(variable := self._state.variables[index])):
                 raise CompilerError(f"the forward pass changes how many arrays a {type(variable).__name__} holds")
         if any(isinstance(leaf, str) and "Tracer" in leaf for leaf in jax.tree.leaves(aux)):
             raise CompilerError("aux has an array formatted as text, and under jit an array has no value")
-        return loss, grads, None if aux is None and not changes.values else Parcel.of((aux, changes))
+        return loss, grads, None if aux is None and not changes.values else BoxedTree.of((aux, changes))
 
 
 def _can_be_traced(value: object) -> bool:
     return all(is_array(leaf) or isinstance(leaf, int | float) for leaf in jax.tree.leaves(value))
+
+
+_Program = JittedPasses

@@ -12,8 +12,29 @@ from typing import Any
 import jax
 import jax.extend
 
-# Keras on JAX needs no Flax.
-nnx: Any = importlib.import_module("flax.nnx" if importlib.util.find_spec("flax") else f"{__package__}.without_flax")
+
+class _WithoutFlax:
+    """Stands in for `flax.nnx` where Flax is not installed, as for Keras on JAX. No model is then one of Flax's."""
+
+    class Pytree:
+        pass
+
+    class Module(Pytree):
+        pass
+
+    class Variable:
+        """All that an optimizer's state needs of one."""
+
+        __slots__ = ("_raw_value", "_var_metadata")
+
+        def __init__(self, value: Any, **metadata: Any) -> None:
+            self._raw_value, self._var_metadata = value, metadata
+
+    class Param(Variable):
+        __slots__ = ()
+
+
+nnx: Any = importlib.import_module("flax.nnx") if importlib.util.find_spec("flax") else _WithoutFlax
 VARIABLES: tuple[type, ...] = (nnx.Variable,)
 BOOKKEEPING = "_pytree__"  # The prefix of the attributes that Flax keeps on a module for itself.
 LAYOUT = "_pjrt_layout"  # The attribute of an array behind its `format`, which takes thirty times as long to read.
@@ -23,13 +44,14 @@ held: Callable[[Any], Any] = operator.attrgetter("_raw_value")
 
 
 def hold(variable: Any, value: Any) -> None:
+    """Set a variable's value without hooks or checks. The inverse of `held`."""
     object.__setattr__(variable, "_raw_value", value)
 
 
 def accept_variables(kind: Any, attribute: str) -> None:
-    """From now on another library's variables count too. They keep their array in `attribute`, and have `trainable`.
+    """Make another library's variables count as variables. They keep their array in `attribute`, and have `trainable`.
 
-    The class gets Flax's name for that attribute, so that `held` stays as quick as it is.
+    The class gets Flax's name for that attribute as an alias, so that `held` stays a single look-up.
     """
     global VARIABLES
     kind._raw_value = property(operator.attrgetter(attribute), lambda self, value: setattr(self, attribute, value))
@@ -41,7 +63,7 @@ def is_variable(thing: object) -> bool:
 
 
 def is_row_major(array: Any) -> bool:
-    """Not so after `device_put` with a `Format`, or `from_dlpack` of a transposed array."""
+    """False after `device_put` with a `Format`, or after `from_dlpack` of a transposed array."""
     layout = array.format.layout if array.ndim > 1 else None
     return layout is None or tuple(layout.major_to_minor) == tuple(range(array.ndim))
 
@@ -57,13 +79,13 @@ def declared_order(node: Any) -> Iterable[str]:
     return map(str, vars(node).get("_pytree__nodes", ()))
 
 
-def present_level() -> Any:
+def current_trace_level() -> Any:
     """The JAX transformation that is running. Flax lets a variable or a module change only at its own level."""
-    return nnx.tracers.TraceState() if hasattr(nnx, "tracers") else None
+    return None if nnx is _WithoutFlax else nnx.tracers.TraceState()
 
 
-def move_to_level(thing: Any, level: Any) -> Any:
-    """Gives the level that it had."""
+def set_trace_level(thing: Any, level: Any) -> Any:
+    """Let a variable or a module be changed at `level`. Returns the level that it had."""
     if level is None or not issubclass(type(thing), (nnx.Variable, nnx.Pytree)):
         return None
     owner = thing if is_variable(thing) else thing._pytree__state
@@ -72,10 +94,10 @@ def move_to_level(thing: Any, level: Any) -> Any:
     return before
 
 
-_present_trace = functools.partial(jax.extend.core.get_opaque_trace_state, convention="nnx")
+_current_trace = functools.partial(jax.extend.core.get_opaque_trace_state, convention="nnx")
 with jax.ensure_compile_time_eval():  # This module may be imported under a transformation.
-    _TOP_LEVEL = _present_trace()
+    _TOP_LEVEL = _current_trace()
 
 
 def is_tracing() -> bool:
-    return bool(_present_trace() != _TOP_LEVEL)
+    return bool(_current_trace() != _TOP_LEVEL)

@@ -1,4 +1,4 @@
-"""Flax's layers, for a checkpoint that goes to or comes from another framework."""
+"""Describes Flax's layers in framework-neutral terms, to convert checkpoints to and from other frameworks."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from unistep.backends._capabilities import layers as _layers
+from unistep.backends._capabilities import layers as neutral
 from unistep.backends._capabilities.layers import GATES, LayerInfo, Link, TensorRole, gate_parts
 from unistep.backends._interface.backend import Module
 from unistep.backends._jax import structure
@@ -27,25 +27,35 @@ _KEEPING = (
 )
 
 
-def named(module: Module) -> dict[str, Module]:
-    return structure.layers(module)
+class FlaxLayers:
+    """The `LayerInspector` for Flax NNX."""
 
+    def named(self, module: Module) -> dict[str, Module]:
+        return structure.layers(module)
 
-def piece(layer: Module, name: str) -> TensorRole | None:
-    first, _, rest = name.partition(".")
-    if isinstance(layer, nnx.Bidirectional) and first in ("forward_rnn", "backward_rnn"):
-        inner = piece(getattr(layer, first), rest)
-        return inner and inner._replace(suffix=".reverse" * (first == "backward_rnn"))
-    if isinstance(layer, nnx.RNN) and first == "cell":
-        return piece(layer.cell, rest)
-    if isinstance(layer, tuple(_CELLS)):
-        return _of_cell(layer, name)
-    if isinstance(layer, nnx.MultiHeadAttention) and re.fullmatch(r"(query|key|value|out)\.(kernel|bias)", name):
-        part = f"{'output' if first == 'out' else first}.{_layers.torch_spelling(rest)}"
-        return TensorRole(_layers.attention_kind(layer.num_heads), (part,))
-    part = _TORCH_NAMES.get(name) or _layers.torch_spelling(name)
-    kind = _kind(layer)
-    return TensorRole(kind, (part,)) if kind and part in ("weight", "bias", "running_mean", "running_var") else None
+    def piece(self, layer: Module, name: str) -> TensorRole | None:
+        first, _, rest = name.partition(".")
+        if isinstance(layer, nnx.Bidirectional) and first in ("forward_rnn", "backward_rnn"):
+            inner = self.piece(getattr(layer, first), rest)
+            return inner and inner._replace(suffix=".reverse" * (first == "backward_rnn"))
+        if isinstance(layer, nnx.RNN) and first == "cell":
+            return self.piece(layer.cell, rest)
+        if isinstance(layer, tuple(_CELLS)):
+            return _of_cell(layer, name)
+        if isinstance(layer, nnx.MultiHeadAttention) and re.fullmatch(r"(query|key|value|out)\.(kernel|bias)", name):
+            part = f"{'output' if first == 'out' else first}.{neutral.torch_spelling(rest)}"
+            return TensorRole(neutral.attention_kind(layer.num_heads), (part,))
+        part = _TORCH_NAMES.get(name) or neutral.torch_spelling(name)
+        kind = _kind(layer)
+        return TensorRole(kind, (part,)) if kind and part in ("weight", "bias", "running_mean", "running_var") else None
+
+    def facts(self, layer: Module) -> LayerInfo:
+        if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
+            return LayerInfo("convolves", True, layer.in_features, layer.out_features)
+        return LayerInfo("vector") if type(layer) is nnx.Embed else neutral.common_facts(layer, "flax")
+
+    def links(self, module: Module) -> Iterator[Link]:
+        return neutral.sequence_links(self.named(module).values(), _members)
 
 
 def _kind(layer: Module) -> str:
@@ -53,7 +63,7 @@ def _kind(layer: Module) -> str:
         # Otherwise its window is the mirror image of torch's, which no transposition undoes.
         return "transposed convolution" + ("" if layer.transpose_kernel else " with transpose_kernel=False")
     found = (kind for base, kind in _KINDS.items() if isinstance(layer, base))
-    return next(found, None) or _layers.simple_kind(layer, "flax")
+    return next(found, None) or neutral.simple_kind(layer, "flax")
 
 
 def _of_cell(cell: Module, name: str) -> TensorRole | None:
@@ -67,16 +77,6 @@ def _of_cell(cell: Module, name: str) -> TensorRole | None:
         bias if role == "bias" else f"{'input' if side == 'i' else 'hidden'}_weight", gate or GATES[kind]
     )
     return TensorRole(kind + " with residual=True" * getattr(cell, "residual", False), parts)
-
-
-def facts(layer: Module) -> LayerInfo:
-    if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
-        return LayerInfo("convolves", True, layer.in_features, layer.out_features)
-    return LayerInfo("vector") if type(layer) is nnx.Embed else _layers.common_facts(layer, "flax")
-
-
-def links(module: Module) -> Iterator[Link]:
-    return _layers.sequence_links(named(module).values(), _members)
 
 
 def _members(layer: Module) -> list[Module] | None:

@@ -1,13 +1,15 @@
-"""The layers and the variables of an NNX module, by name."""
+"""The layers and the variables of a Flax NNX module: their names, and their layouts against torch's."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from unistep.backends._interface.backend import Module
+from unistep.backends._interface.layout import Layout
 from unistep.backends._jax import internals
 from unistep.backends._jax.internals import held, is_variable, nnx
 from unistep.backends._jax.tensors import is_array
@@ -15,7 +17,9 @@ from unistep.backends._jax.tensors import is_array
 _CONTAINERS = (list, tuple, dict)
 
 
-class Found(NamedTuple):
+class Member(NamedTuple):
+    """Something that a module holds, at any depth."""
+
     name: str
     path: tuple[str, ...]  # As Flax has it. The name lacks the `layers` of a Sequential, as on the other backends.
     thing: Any
@@ -40,10 +44,10 @@ def named_members(holder: Any) -> Iterator[tuple[str, Any]]:
             yield "" if key == "layers" and isinstance(holder, nnx.Sequential) else key, member
 
 
-def walk(module: Module) -> list[Found]:
+def walk(module: Module) -> list[Member]:
     """Everything that can hold a variable, each once, parents first; and the variables, wherever they are held."""
     found, seen = [], set()
-    pending = [Found("", (), module, module)]
+    pending = [Member("", (), module, module)]
     while pending:
         name, path, thing, owner = each = pending.pop()
         if is_variable(thing):
@@ -54,7 +58,7 @@ def walk(module: Module) -> list[Found]:
             owner = thing if isinstance(thing, nnx.Pytree) else owner
             for key, member in reversed(list(members(thing))):
                 is_hidden = key == "layers" and isinstance(thing, nnx.Sequential)
-                pending.append(Found(name if is_hidden else f"{name}.{key}".lstrip("."), (*path, key), member, owner))
+                pending.append(Member(name if is_hidden else f"{name}.{key}".lstrip("."), (*path, key), member, owner))
     return found
 
 
@@ -72,27 +76,28 @@ def layers(module: Module) -> dict[str, Module]:
     return found
 
 
-def variables(module: Module, kind: type = nnx.Variable) -> list[Found]:
+def variables(module: Module, kind: type = nnx.Variable) -> list[Member]:
     """Those of this kind that hold an array. A tied one comes once for each place."""
     return [each for each in walk(module) if issubclass(type(each.thing), kind) and is_array(held(each.thing))]
 
 
-def once(found: list[Found]) -> dict[str, Any]:
+def by_first_name(found: list[Member]) -> dict[str, Any]:
+    """Each object once, under the first of its names."""
     first = {id(each.thing): each for each in reversed(found)}
     return {each.name: each.thing for each in found if first[id(each.thing)] is each}
 
 
 def is_buffer(variable: Any) -> bool:
-    """Whether it is neither a weight nor random state, as BatchNorm's averages are not."""
+    """Whether it is state such as BatchNorm's averages: not a weight, a random key or an intermediate."""
     return not issubclass(type(variable), (nnx.Param, nnx.RngState, nnx.Intermediate))
 
 
 def buffers(module: Module) -> dict[str, Any]:
-    return once([each for each in variables(module) if is_buffer(each.thing)])
+    return by_first_name([each for each in variables(module) if is_buffer(each.thing)])
 
 
-class _Remembered:
-    """A module's buffers, with what shows that it is still built as it was. It keeps no module alive."""
+class _CachedBuffers:
+    """A module's buffers, with the identities of its members, to notice an edit. It keeps no module alive."""
 
     def __init__(self, module: Module) -> None:
         holders = [each.thing for each in walk(module)]
@@ -113,15 +118,43 @@ class _Remembered:
             return False
 
 
-_REMEMBERED: dict[int, _Remembered] = {}
+_BUFFER_CACHE: dict[int, _CachedBuffers] = {}
 
 
-def buffers_quickly(module: Module) -> Mapping[str, Any]:
+def cached_buffers(module: Module) -> Mapping[str, Any]:
     """As `buffers`, for every step. Comparing identities is much quicker than a walk."""
     key = id(module)
-    if key not in _REMEMBERED:
-        weakref.finalize(module, _REMEMBERED.pop, key, None)
-    elif _REMEMBERED[key].is_current():
-        return _REMEMBERED[key].buffers
-    _REMEMBERED[key] = remembered = _Remembered(module)
-    return remembered.buffers
+    if key not in _BUFFER_CACHE:
+        weakref.finalize(module, _BUFFER_CACHE.pop, key, None)
+    elif _BUFFER_CACHE[key].is_current():
+        return _BUFFER_CACHE[key].buffers
+    _BUFFER_CACHE[key] = cached = _CachedBuffers(module)
+    return cached.buffers
+
+
+def layout_of(layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
+    """How a weight's axes map onto torch's. Layers that `nnx.vmap` has stacked keep their extra axis in front."""
+    if isinstance(layer, nnx.PReLU):
+        return None if shape else Layout.of(shape, shape=(1,))
+    if isinstance(layer, nnx.Linear) and name == "kernel":
+        return _matrix(shape, inputs=1, outputs=1)
+    if isinstance(layer, nnx.LinearGeneral):
+        inputs, outputs = len(layer.in_features), len(layer.out_features)
+        if name == "kernel":
+            return _matrix(shape, inputs, outputs)
+        return Layout.of(shape, shape=(*shape[:-outputs], math.prod(shape[-outputs:]))) if name == "bias" else None
+    if isinstance(layer, nnx.Conv | nnx.ConvTranspose) and name == "kernel":
+        # (*window, inputs, outputs), but for transpose_kernel=True. torch swaps the pair for a transposed one.
+        pair = (-2, -1) if isinstance(layer, nnx.ConvTranspose) and not layer.transpose_kernel else (-1, -2)
+        stacked = max(len(shape) - len(layer.kernel_shape), 0)
+        return Layout.of(shape, (*range(stacked), *pair, *range(stacked, len(shape) - 2)))
+    return None
+
+
+def _matrix(shape: tuple[int, ...], inputs: int, outputs: int) -> Layout | None:
+    """(..., *inputs, *outputs) as (..., outputs, inputs)."""
+    first, middle = len(shape) - inputs - outputs, len(shape) - outputs
+    if first < 0:
+        return None
+    axes = (*range(first), *range(middle, len(shape)), *range(first, middle))
+    return Layout.of(shape, axes, (*shape[:first], math.prod(shape[middle:]), math.prod(shape[first:middle])))

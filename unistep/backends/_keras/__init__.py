@@ -8,10 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from unistep.backends._capabilities.loss_ops import LossAnalyzer
+from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
+
+if TYPE_CHECKING:
+    from unistep.backends._keras.losses import KerasAdapter
+    from unistep.backends._keras.penalties import PenaltyTracker
 
 
 def is_imported() -> bool:
@@ -34,10 +41,37 @@ def with_mask(tensor: Tensor, mask: Tensor) -> Tensor:
     return tensor
 
 
+def loss_adapter(backend: Backend, network: Any, loss_fn: Any) -> KerasAdapter | None:
+    """What connects `network` and `loss_fn` in a `WithLoss`, if either is Keras's."""
+    if not (is_imported() and backend.name in ("tensorflow", "torch", "jax")):
+        return None
+    from unistep.backends._keras import losses
+
+    return losses.adapter(backend, network, loss_fn)
+
+
+def batch_in_scope(batch: Any) -> AbstractContextManager[None]:
+    """A context for a `WithLoss`'s forward pass, in which a Keras loss can notice a swapped output and label."""
+    if not is_imported():
+        return contextlib.nullcontext()
+    from unistep.backends._keras import losses
+
+    return losses.batch_in_scope(batch)
+
+
+def penalty_tracker(backend: Backend, modules: Iterable[Module], of_weights: bool) -> PenaltyTracker | None:
+    """For one forward pass, if `modules` have Keras layers, whose `losses` the user's code may add by itself."""
+    if not is_imported():
+        return None
+    from unistep.backends._keras import penalties
+
+    return penalties.tracker_for(backend, modules, of_weights)
+
+
 def reporting_losses(analyzer: LossAnalyzer, backend_name: str) -> AbstractContextManager[None]:
     """A context in which each Keras loss tells `analyzer` what it divides by."""
     if not (is_imported() and sys.modules["keras"].backend.backend() == backend_name):
         return contextlib.nullcontext()
-    from unistep.backends._keras import counts
+    from unistep.backends._keras import losses
 
-    return counts.telling(analyzer)
+    return losses.reporting_to(analyzer)

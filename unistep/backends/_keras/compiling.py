@@ -1,4 +1,4 @@
-"""What a graph freezes of Keras's objects."""
+"""What the purity analysis must know of Keras, for the compilers of TensorFlow and JAX."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from typing import Any
 
 import keras
 
-from unistep.backends._interface.backend import Module
-from unistep.backends._interface.compilers import GraphCompiler, NotBuiltError, names_behind
-from unistep.backends._keras import structure
+from unistep.backends._interface.compilers import GraphCompiler, names_behind
+from unistep.backends._keras import internals
 
 PURE_MODULES = (
     *(f"keras.src.{name}" for name in ("ops", "activations", "losses", "metrics", "random", "regularizers")),
@@ -23,7 +22,7 @@ _IMPURE = (
 IMPURE_NAMES = frozenset(_IMPURE.split())
 STATEFUL = (keras.Variable, keras.Metric, keras.random.SeedGenerator)
 
-# What Keras's base classes read. They also keep much that changes without consequence, such as `history`.
+# What Keras's base classes read. Other attributes, such as `history`, change without affecting a graph.
 _OF_A_LAYER = (
     *("_layers", "_trainable_variables", "_non_trainable_variables", "_trainable", "built"),
     *("_dtype_policy", "autocast", "activity_regularizer", "_supports_masking", "_remat_mode"),
@@ -40,8 +39,8 @@ _ENTRIES = {
 }
 
 
-def attributes(compiler: GraphCompiler, thing: object) -> Iterable[str] | None:
-    """As `GraphCompiler.attributes`. What a variable holds is left to the compiler."""
+def attributes_read(compiler: GraphCompiler, thing: object) -> Iterable[str] | None:
+    """`GraphCompiler.attributes` for Keras's objects, or None for any other."""
     if isinstance(thing, keras.Layer):
         return (*_OF_A_LAYER, *sorted(names_behind(type(thing), _LAYER_ENTRIES, compiler.packages, keras.Model)))
     if isinstance(thing, keras.Variable):
@@ -52,15 +51,10 @@ def attributes(compiler: GraphCompiler, thing: object) -> Iterable[str] | None:
     return None
 
 
-def inside_functional(compiler: GraphCompiler, model: Any) -> Iterator[object]:
-    """What its private graph holds besides layers: the user's operations, and the constants that calls get."""
-    for node in structure.nodes(model):
+def graph_members(compiler: GraphCompiler, model: Any) -> Iterator[object]:
+    """What a functional model's graph holds besides layers: the user's operations, and constant arguments."""
+    for node in internals.nodes(model):
         if not compiler.owns_module(type(node.operation).__module__):
             yield node.operation
         leaves = keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
         yield from (leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor))
-
-
-def refuse_to_build(layer: Module, call_spec: object) -> None:
-    """`build` can run any code, and make layers that have not been read."""
-    raise NotBuiltError(f"the layer {layer.name!r} is not built")

@@ -20,14 +20,15 @@ from keras.src.utils import tracking
 
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
+from unistep.backends._keras import internals
 
-# These refer to each other in long chains and in circles. Each is first made empty, so that no copy recurses far.
+# These refer to each other in long chains and cycles. Each copy starts empty, so that deepcopy stays shallow.
 _MADE_EMPTY = (KerasSaveable, keras.Variable, keras.KerasTensor, Node, tracking.Tracker)
 _SHARED = (type, types.ModuleType)
 _CONTAINERS = (list, dict, set)
 
 
-def copied(
+def copy_models(
     modules: Sequence[Module],
     found: Sequence[Any],
     memo: dict[int, Any],
@@ -54,7 +55,7 @@ def copied(
         if _is_tracked(each):
             _fill(memo[id(each)], each, memo)
     for each in empty:
-        _forget_original(memo[id(each)], memo)
+        _fix_identity_keys(memo[id(each)], memo)
     return [memo[id(module)] for module in modules]
 
 
@@ -73,7 +74,7 @@ def _is_tracked(thing: object) -> bool:
 
 
 def _fill(container: Any, original: Any, memo: dict[int, Any]) -> None:
-    """Through the built-in class's methods, since the layer knows the items already."""
+    """Through the built-in class's methods, because the copied layer tracks the items already."""
     plain: Any = next(kind for kind in type(original).__mro__ if kind.__module__ != tracking.__name__)
     if isinstance(original, dict):
         for key, value in original.items():
@@ -82,13 +83,12 @@ def _fill(container: Any, original: Any, memo: dict[int, Any]) -> None:
         plain.__init__(container, [copy.deepcopy(item, memo) for item in original])
 
 
-def _forget_original(twin: Any, memo: dict[int, Any]) -> None:
-    """Mend what Keras files under an object's address."""
-    if isinstance(twin, tracking.Tracker):
-        twin.stored_ids = {name: set(map(id, store)) for name, (_, store) in twin.config.items()}
-    if isinstance(twin, keras.Function):
-        keys = (key.partition("_") for key in twin._nodes)  # Such as "140520582930640_ib-0".
-        vars(twin)["_nodes"] = {f"{id(memo[int(address)])}_{rest}" for address, _, rest in keys}
+def _fix_identity_keys(duplicate: Any, memo: dict[int, Any]) -> None:
+    """Update the tables in which Keras keeps objects by their `id`."""
+    if isinstance(duplicate, tracking.Tracker):
+        duplicate.stored_ids = {name: set(map(id, store)) for name, (_, store) in duplicate.config.items()}
+    if isinstance(duplicate, keras.Function):
+        internals.rekey_nodes(duplicate, memo)
 
 
 def reachable(modules: Sequence[Module], leaves: tuple[type, ...]) -> Iterator[Any]:
@@ -106,7 +106,7 @@ def reachable(modules: Sequence[Module], leaves: tuple[type, ...]) -> Iterator[A
 
 
 def rebound(thing: Any, memo: dict[int, Any]) -> Any:
-    """`thing` for the copy. A function may enclose parts of the model, as every layer's `build` does."""
+    """`thing`, referring to the copies in `memo`. A closure may hold parts of the model, as every `build` does."""
     if isinstance(thing, types.MethodType) and id(thing.__self__) in memo:
         return types.MethodType(thing.__func__, memo[id(thing.__self__)])
     if not isinstance(thing, types.FunctionType):
@@ -121,7 +121,7 @@ def rebound(thing: Any, memo: dict[int, Any]) -> Any:
     cells = tuple(map(swapped, thing.__closure__ or ()))
     if all(new is old for new, old in zip(cells, thing.__closure__ or (), strict=True)):
         return thing
-    twin = types.FunctionType(thing.__code__, thing.__globals__, thing.__name__, thing.__defaults__, cells)
-    twin.__kwdefaults__ = thing.__kwdefaults__
-    vars(twin).update({name: rebound(value, memo) for name, value in vars(thing).items()})
-    return twin
+    duplicate = types.FunctionType(thing.__code__, thing.__globals__, thing.__name__, thing.__defaults__, cells)
+    duplicate.__kwdefaults__ = thing.__kwdefaults__
+    vars(duplicate).update({name: rebound(value, memo) for name, value in vars(thing).items()})
+    return duplicate

@@ -1,4 +1,4 @@
-"""Keras's layers, for a checkpoint that goes to or comes from another framework."""
+"""Describes Keras's layers in framework-neutral terms, to convert checkpoints to and from other frameworks."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import keras
 from keras import layers
 
-from unistep.backends._capabilities import layers as _layers
+from unistep.backends._capabilities import layers as neutral
 from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole, gate_parts
 from unistep.backends._interface.backend import Module
-from unistep.backends._keras import structure
-from unistep.backends._keras.models import walker_for
+from unistep.backends._keras import internals
+from unistep.backends._keras.variables import LayerWalker
 
 _CELLS = {layers.LSTMCell: ("LSTM", "ifgo"), layers.GRUCell: ("GRU", "zrn"), layers.SimpleRNNCell: ("RNN", "h")}
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
@@ -21,51 +21,81 @@ _ELEMENTWISE_MERGES = (layers.Add, layers.Subtract, layers.Average, layers.Maxim
 _OTHER_INPUT = object()  # Of a layer that has several.
 
 
-def named(module: Module) -> dict[str, Module]:
-    found = {prefix.removesuffix("."): layer for prefix, layer in walker_for(module).layers(module)}
-    paths = list(found)
-    for above, model in found.items():
-        if isinstance(model, keras.Function) and (calls := _call_order(model)):
-            prefix = above + "." * bool(above)
-            children = {path: found.get(prefix + path.removeprefix(prefix).partition(".")[0]) for path in paths}
-            places = [i for i, path in enumerate(paths) if path.startswith(prefix) and id(children[path]) in calls]
-            as_called = sorted((paths[place] for place in places), key=lambda path: calls[id(children[path])])
-            for place, path in zip(places, as_called, strict=True):
-                paths[place] = path
-    return {path: found[path] for path in paths}
+class KerasLayers:
+    """The `LayerInspector` for Keras."""
+
+    def __init__(self, walker: LayerWalker) -> None:
+        self._walker = walker
+
+    def named(self, module: Module) -> dict[str, Module]:
+        found = {prefix.removesuffix("."): layer for prefix, layer in self._walker.layers(module)}
+        paths = list(found)
+        for above, model in found.items():
+            if isinstance(model, keras.Function) and (calls := _call_order(model)):
+                prefix = above + "." * bool(above)
+                children = {path: found.get(prefix + path.removeprefix(prefix).partition(".")[0]) for path in paths}
+                places = [i for i, path in enumerate(paths) if path.startswith(prefix) and id(children[path]) in calls]
+                as_called = sorted((paths[place] for place in places), key=lambda path: calls[id(children[path])])
+                for place, path in zip(places, as_called, strict=True):
+                    paths[place] = path
+        return {path: found[path] for path in paths}
+
+    def piece(self, layer: Module, name: str) -> TensorRole | None:
+        first, _, rest = name.partition(".")
+        if isinstance(layer, layers.Bidirectional) and first in ("forward_layer", "backward_layer"):
+            inner = self.piece(getattr(layer, first), rest)
+            return inner and inner._replace(suffix=inner.suffix + ".reverse" * (first == "backward_layer"))
+        if isinstance(layer, layers.RNN) and first == "cell":
+            return self.piece(layer.cell, rest)
+        if isinstance(layer, layers.StackedRNNCells) and (found := re.fullmatch(r"cells\.(\d+)\.(.+)", name)):
+            inner = self.piece(layer.cells[int(found[1])], found[2])
+            return inner and inner._replace(suffix=f".l{found[1]}" * (found[1] != "0"))
+        if isinstance(layer, tuple(_CELLS)):
+            return _of_cell(layer, name)
+        if isinstance(layer, layers.MultiHeadAttention) and first.endswith("_dense") and rest in ("kernel", "bias"):
+            part = f"{first.removesuffix('_dense')}.{neutral.torch_spelling(rest)}"
+            return TensorRole(neutral.attention_kind(layer.num_heads), (part,))
+        if isinstance(layer, _SEPARABLE) and name in ("depthwise_kernel", "pointwise_kernel", "bias"):
+            suffix = ".depthwise" if name == "depthwise_kernel" else ".pointwise"
+            return TensorRole("convolution", ("bias" if name == "bias" else "weight",), suffix)
+        return neutral.simple_piece(layer, name, "keras")
+
+    def facts(self, layer: Module) -> LayerInfo:
+        if isinstance(layer, _SEPARABLE) or neutral.simple_kind(layer, "keras").endswith("convolution"):
+            inputs = next(iter(getattr(layer.input_spec, "axes", {}).values()), 0) or 0
+            outputs = getattr(layer, "filters", None) or inputs * layer.depth_multiplier
+            return LayerInfo("convolves", layer.data_format == "channels_last", inputs, outputs)
+        if type(layer) is layers.Flatten:
+            moves = layer.data_format == "channels_first"
+            return LayerInfo("flattens", moves, _channels(_input_shape(layer), 0 if moves else -1))
+        if type(layer) is layers.Reshape and len(layer.target_shape) == 1:
+            return LayerInfo("flattens", inputs=_channels(_input_shape(layer)))
+        if type(layer) is layers.Reshape:
+            return LayerInfo("unflattens", inputs=_channels(layer.target_shape))
+        is_operation = neutral.is_stock(layer, "keras") and _ELEMENTWISE_OPERATIONS.fullmatch(type(layer).__name__)
+        if is_operation or type(layer) in _ELEMENTWISE_MERGES:
+            return LayerInfo("keeps")
+        return neutral.common_facts(layer, "keras")
+
+    def links(self, module: Module) -> Iterator[Link]:
+        everything = list(self.named(module).values())
+        found = list(neutral.sequence_links(everything, _members))
+        for model in everything:
+            if isinstance(model, keras.Function):
+                found += _graph_links(model, is_root=model is module)
+        return ((_end(first, -1), _end(second, 0)) for first, second in found)
 
 
 def _call_order(model: Module) -> dict[int, int]:
     """A functional model lists its layers by depth, which shuffles its branches. Its tensors are numbered as made."""
     calls: dict[int, int] = {}
-    for node in structure.nodes(model):
+    for node in internals.nodes(model):
         if node.input_tensors and node.output_tensors:
             if not (numbered := re.fullmatch(r"keras_tensor_?(\d*)", node.output_tensors[0].name)):
                 return {}
             number = int(numbered[1] or 0)
             calls[id(node.operation)] = min(number, calls.get(id(node.operation), number))
     return calls
-
-
-def piece(layer: Module, name: str) -> TensorRole | None:
-    first, _, rest = name.partition(".")
-    if isinstance(layer, layers.Bidirectional) and first in ("forward_layer", "backward_layer"):
-        inner = piece(getattr(layer, first), rest)
-        return inner and inner._replace(suffix=inner.suffix + ".reverse" * (first == "backward_layer"))
-    if isinstance(layer, layers.RNN) and first == "cell":
-        return piece(layer.cell, rest)
-    if isinstance(layer, layers.StackedRNNCells) and (found := re.fullmatch(r"cells\.(\d+)\.(.+)", name)):
-        inner = piece(layer.cells[int(found[1])], found[2])
-        return inner and inner._replace(suffix=f".l{found[1]}" * (found[1] != "0"))
-    if isinstance(layer, tuple(_CELLS)):
-        return _of_cell(layer, name)
-    if isinstance(layer, layers.MultiHeadAttention) and first.endswith("_dense") and rest in ("kernel", "bias"):
-        part = f"{first.removesuffix('_dense')}.{_layers.torch_spelling(rest)}"
-        return TensorRole(_layers.attention_kind(layer.num_heads), (part,))
-    if isinstance(layer, _SEPARABLE) and name in ("depthwise_kernel", "pointwise_kernel", "bias"):
-        suffix = ".depthwise" if name == "depthwise_kernel" else ".pointwise"
-        return TensorRole("convolution", ("bias" if name == "bias" else "weight",), suffix)
-    return _layers.simple_piece(layer, name, "keras")
 
 
 def _of_cell(cell: Module, name: str) -> TensorRole | None:
@@ -82,24 +112,6 @@ def _of_cell(cell: Module, name: str) -> TensorRole | None:
     return TensorRole("GRU with reset_after=False" if kind == "GRU" and not has_two_biases else kind, parts)
 
 
-def facts(layer: Module) -> LayerInfo:
-    if isinstance(layer, _SEPARABLE) or _layers.simple_kind(layer, "keras").endswith("convolution"):
-        inputs = next(iter(getattr(layer.input_spec, "axes", {}).values()), 0) or 0
-        outputs = getattr(layer, "filters", None) or inputs * layer.depth_multiplier
-        return LayerInfo("convolves", layer.data_format == "channels_last", inputs, outputs)
-    if type(layer) is layers.Flatten:
-        moves = layer.data_format == "channels_first"
-        return LayerInfo("flattens", moves, _channels(_input_shape(layer), 0 if moves else -1))
-    if type(layer) is layers.Reshape and len(layer.target_shape) == 1:
-        return LayerInfo("flattens", inputs=_channels(_input_shape(layer)))
-    if type(layer) is layers.Reshape:
-        return LayerInfo("unflattens", inputs=_channels(layer.target_shape))
-    is_operation = _layers.is_stock(layer, "keras") and _ELEMENTWISE_OPERATIONS.fullmatch(type(layer).__name__)
-    if is_operation or type(layer) in _ELEMENTWISE_MERGES:
-        return LayerInfo("keeps")
-    return _layers.common_facts(layer, "keras")
-
-
 def _input_shape(layer: Module) -> Sequence[int | None]:
     """Without the batch. Only a layer in a sequential or functional model knows it."""
     return tuple(getattr(getattr(layer, "input", None), "shape", ()))[1:]
@@ -110,23 +122,14 @@ def _channels(shape: Sequence[int | None], axis: int = -1) -> int:
     return max(int(shape[axis] or 0), 0) if len(shape) > 2 else min(len(shape), 1)
 
 
-def links(module: Module) -> Iterator[Link]:
-    everything = list(named(module).values())
-    found = list(_layers.sequence_links(everything, _members))
-    for model in everything:
-        if isinstance(model, keras.Function):
-            found += _graph_links(model, is_root=model is module)
-    return ((_end(first, -1), _end(second, 0)) for first, second in found)
-
-
 def _end(layer: Module, index: int) -> Module:
     """The first (0) or last (-1) layer of a nested model, if it has just one."""
     inner = _members(layer)
     if isinstance(layer, keras.Function) and type(layer).call.__module__.startswith("keras."):
         readers = [
-            node.operation for node in structure.nodes(layer) if any(x is layer.inputs[0] for x in node.input_tensors)
+            node.operation for node in internals.nodes(layer) if any(x is layer.inputs[0] for x in node.input_tensors)
         ]
-        inner = [tensor._keras_history.operation for tensor in layer.outputs] if index else readers
+        inner = [internals.producer(tensor) for tensor in layer.outputs] if index else readers
         inner = inner if len(inner) == 1 == len(layer.outputs if index else layer.inputs) else None
     return _end(inner[index], index) if inner else layer
 
@@ -138,12 +141,12 @@ def _members(layer: Module) -> list[Module] | None:
 
 def _graph_links(model: Module, is_root: bool) -> Iterator[Link]:
     """A merge is followed along its first input."""
-    for node in structure.nodes(model):
+    for node in internals.nodes(model):
         for index, tensor in enumerate(node.input_tensors):
-            source = tensor._keras_history.operation
+            source = internals.producer(tensor)
             if not isinstance(source, layers.InputLayer):
                 yield source, node.operation if index == 0 else _OTHER_INPUT
             elif is_root and index == 0:
                 yield None, node.operation
     if is_root:
-        yield from ((tensor._keras_history.operation, None) for tensor in model.outputs)
+        yield from ((internals.producer(tensor), None) for tensor in model.outputs)

@@ -1,4 +1,4 @@
-"""Keras's losses as `fit` calls them: the label first, with sample weights and masks, and one for each output."""
+"""Calls Keras's losses as `fit` does: the label first, with sample weights and masks, and one for each output."""
 
 from __future__ import annotations
 
@@ -6,36 +6,43 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import keras
+from keras.src.losses import loss as loss_module
 from keras.src.losses.loss import squeeze_or_expand_to_same_rank
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
+from unistep.backends._capabilities.loss_ops import MEAN, SUM, LossAnalyzer
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._keras.penalties import dependence
+from unistep.backends._keras.models import DependenceProbe, keras_backend
+from unistep.backends._shared.patching import CallInterceptor
 
 _NESTS = (Mapping, list, tuple)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _BATCH: ContextVar[Any] = ContextVar("batch", default=())  # The arguments of the `WithLoss` that is running.
+_REDUCTION = CallInterceptor([(loss_module, "reduce_weighted_values")])  # A private function that every loss ends in.
+_REDUCTION_PARAMETERS = ("values", "sample_weight", "mask", "reduction")
 
 
-def adapter(backend: Backend, network: Any, loss_fn: Any) -> Adapter | None:
-    """What connects `network` and `loss_fn`, if one of them is Keras's."""
+def adapter(backend: Backend, network: Any, loss_fn: Any) -> KerasAdapter | None:
+    """What connects `network` and `loss_fn` in a `WithLoss`, if either is Keras's."""
     is_layer = isinstance(network, keras.Layer)
-    # A model of torch's or Flax's own keeps its losses' order, whatever their arguments are called.
-    is_at_home = backend.name == "tensorflow" or (
+    # With a plain torch or Flax model, a loss takes (output, label), whatever its arguments are called.
+    follows_keras = backend.name == "tensorflow" or (
         backend.name == keras.backend.backend() and (is_layer or not backend.is_module(network))
     )
-    if _is_stock(loss_fn) or isinstance(loss_fn, keras.Loss) or (is_at_home and _takes_label_first(loss_fn)):
-        return Adapter(KerasLoss(loss_fn, getattr(network, "output_names", None) if is_layer else None), True)
-    return Adapter(None, loss_fn is None or "sample_weight" in parameter_names(loss_fn)) if is_layer else None
+    if _is_built_in(loss_fn) or isinstance(loss_fn, keras.Loss) or (follows_keras and _takes_label_first(loss_fn)):
+        names, serving = getattr(network, "output_names", None) if is_layer else None, keras_backend(backend)
+        return KerasAdapter(KerasLoss(loss_fn, names, serving.dependence_probe if serving else None), True)
+    return KerasAdapter(None, loss_fn is None or "sample_weight" in parameter_names(loss_fn)) if is_layer else None
 
 
-class Adapter:
-    """Shares a batch out between the network and the loss. `loss` is None if that is not Keras's."""
+class KerasAdapter:
+    """Splits a batch into the network's inputs and the sample weights. `loss` is None if the loss is not Keras's."""
 
     def __init__(self, loss: KerasLoss | None, takes_weights: bool) -> None:
         self.loss, self._takes_weights = loss, takes_weights
@@ -59,8 +66,8 @@ class Adapter:
 
 
 @contextlib.contextmanager
-def running(batch: Any) -> Iterator[None]:
-    """A context in which a loss knows a label that comes straight from `batch`."""
+def batch_in_scope(batch: Any) -> Iterator[None]:
+    """A context in which a `KerasLoss` can recognise a label, because it is one of the tensors of `batch`."""
     token = _BATCH.set(batch)
     try:
         yield
@@ -71,7 +78,8 @@ def running(batch: Any) -> Iterator[None]:
 class KerasLoss:
     """A Keras loss, a dict or a list of them, or a model's `compute_loss`, as a function of `(output, label)`."""
 
-    def __init__(self, given: Any, output_names: Sequence[str] | None) -> None:
+    def __init__(self, given: Any, output_names: Sequence[str] | None, probe: type[DependenceProbe] | None) -> None:
+        self._probe = probe
         self._losses, self._names = _resolved(given) if isinstance(given, _NESTS) else given, list(output_names or ())
         if all(loss is None for loss in keras.tree.flatten(self._losses)):
             raise InvalidValueError("loss_fn has no loss for any output. Give at least one.")
@@ -92,7 +100,7 @@ class KerasLoss:
                 "A WithLoss's loss_fn takes (output, label, sample_weight=None), even if it was given as a Keras "
                 "loss. Pass them in that order, or name both: loss_fn(y_true=..., y_pred=...)."
             )
-        if args and _are_swapped(given["output"], given["label"]):
+        if args and self._probe and _are_swapped(given["output"], given["label"], self._probe.is_differentiated):
             raise InvalidValueError(
                 "A WithLoss's loss_fn takes (output, label), even if it was given as a Keras loss, and this call has "
                 "the label first. Swap the two, or name them: loss_fn(y_true=..., y_pred=...)."
@@ -103,9 +111,9 @@ class KerasLoss:
         losses = self._losses
         if _is_compute_loss(losses):
             return losses(data, label, output, sample_weight)
-        if not (isinstance(losses, _NESTS) or _is_stock(losses)):  # The user's own may want several outputs at once.
+        if not (isinstance(losses, _NESTS) or _is_built_in(losses)):  # A custom loss may take several outputs at once.
             return _reduced(losses, output, label, sample_weight)
-        first, *rest = _terms(losses, output, label, sample_weight, self._names)
+        first, *rest = _output_losses(losses, output, label, sample_weight, self._names)
         return sum((keras.ops.cast(term, first.dtype) for term in rest), first)
 
 
@@ -120,7 +128,7 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _is_stock(loss: Any) -> bool:
+def _is_built_in(loss: Any) -> bool:
     loss = loss.func if isinstance(loss, functools.partial) else loss
     is_loss = isinstance(loss, keras.Loss) or inspect.isfunction(loss)
     return is_loss and str(loss.__module__).startswith(("keras.src.losses.", "keras.src.metrics."))
@@ -135,7 +143,7 @@ def _takes_label_first(loss: Any) -> bool:
 
 
 def _resolved(loss: Any) -> Any:
-    """With a function for each name, such as "mse"."""
+    """`loss` with each name, such as "mse", replaced by its function."""
     if isinstance(loss, Mapping):
         return {key: _resolved(each) for key, each in loss.items()}
     if isinstance(loss, list | tuple):
@@ -155,10 +163,10 @@ def _resolved(loss: Any) -> Any:
     return loss
 
 
-def _terms(losses: Any, output: Any, label: Any, weights: Any, names: Sequence[str]) -> Iterator[Tensor]:
+def _output_losses(losses: Any, output: Any, label: Any, weights: Any, names: Sequence[str]) -> Iterator[Tensor]:
     """Each output's loss. `names` are those of the outputs, if these are not a dict."""
     if not any(isinstance(each, _NESTS) for each in (losses, output)) and not isinstance(label, Mapping):
-        yield _reduced(losses, output, label, _parts("sample weights", weights, list(names) or [0])[0])
+        yield _reduced(losses, output, label, _per_output("sample weights", weights, list(names) or [0])[0])
         return
     if isinstance(output, Mapping):
         keys = sorted(output)  # As Keras pairs a dict with a list.
@@ -168,22 +176,25 @@ def _terms(losses: Any, output: Any, label: Any, weights: Any, names: Sequence[s
         keys = list(names if len(names) == len(outputs) else range(len(outputs)))
     if isinstance(losses, Mapping) and not losses.keys() <= set(keys):
         raise InvalidValueError(f"loss_fn has the keys {list(losses)}, and the model's outputs are {keys}.")
-    each_loss = _parts("losses", losses, keys)
+    each_loss = _per_output("losses", losses, keys)
     scored = [index for index, loss in enumerate(each_loss) if loss is not None]
     if not isinstance(label, _NESTS) and len(scored) > 1:
         raise InvalidValueError(f"The model's outputs are {keys}, and there is one label. Give a list or a dict.")
-    labels, each_weight = _parts("labels", label, keys, scored), _parts("sample weights", weights, keys, scored)
+    labels, each_weight = (
+        _per_output("labels", label, keys, scored),
+        _per_output("sample weights", weights, keys, scored),
+    )
     for index in scored:
         if labels[index] is None:
             raise InvalidValueError(f"The output {keys[index]!r} has a loss and no label. Give both, or neither.")
-        if isinstance(each_loss[index], _NESTS) or _is_stock(each_loss[index]):
-            yield from _terms(each_loss[index], outputs[index], labels[index], each_weight[index], ())
+        if isinstance(each_loss[index], _NESTS) or _is_built_in(each_loss[index]):
+            yield from _output_losses(each_loss[index], outputs[index], labels[index], each_weight[index], ())
         else:
             yield _reduced(each_loss[index], outputs[index], labels[index], each_weight[index])
 
 
-def _parts(what: str, given: Any, keys: Sequence[Any], scored: Sequence[int] | None = None) -> list[Any]:
-    """An item of `given` for each output. What is not a dict or a list serves them all."""
+def _per_output(what: str, given: Any, keys: Sequence[Any], scored: Sequence[int] | None = None) -> list[Any]:
+    """An item of `given` for each output. Anything but a dict or a list applies to all. `scored` have a loss."""
     if isinstance(given, Mapping):
         if what != "labels" and not given.keys() <= set(keys):
             raise InvalidValueError(f"The {what} have the keys {list(given)}, and the model's outputs are {keys}.")
@@ -220,7 +231,7 @@ class _FunctionLoss(keras.Loss):  # type: ignore[misc]
 def _without_sample_weight(
     network: Any, args: Sequence[Any], kwargs: Mapping[str, Any], takes_weights: bool
 ) -> tuple[Sequence[Any], Mapping[str, Any], Any]:
-    """The network's arguments, and the sample weights: the one last item for which it has no argument of its own."""
+    """The network's arguments, and the sample weights: a last argument for which the network has no parameter."""
     if len(args) < 2 and "sample_weight" not in kwargs:
         return args, kwargs, None
     is_layer = isinstance(network, keras.Layer)
@@ -259,9 +270,9 @@ def _is_boolean(nest: Any) -> bool:
     return _types(nest) == {"bool"}
 
 
-def _are_swapped(output: Any, label: Any) -> bool:
-    """An output comes from the weights, and is made of floats. A label comes from the batch."""
-    batch, is_differentiated = set(map(id, keras.tree.flatten(_BATCH.get()))), dependence().is_differentiated
+def _are_swapped(output: Any, label: Any, is_differentiated: Callable[[Tensor], bool]) -> bool:
+    """Whether `label` looks more like a model's output: floats that are not from the batch, and have a gradient."""
+    batch = set(map(id, keras.tree.flatten(_BATCH.get())))
 
     def signs(nest: Any) -> tuple[bool, bool]:
         leaves = [leaf for leaf in keras.tree.flatten(nest) if keras.ops.is_tensor(leaf) and id(leaf) not in batch]
@@ -269,3 +280,31 @@ def _are_swapped(output: Any, label: Any) -> bool:
         return any(map(is_differentiated, floats)), bool(floats)
 
     return signs(label) > signs(output)
+
+
+running = batch_in_scope
+
+
+def reporting_to(analyzer: LossAnalyzer) -> AbstractContextManager[None]:
+    """Under a mask, a Keras loss rescales each item before its mean, so its operations would show the wrong count."""
+    return _REDUCTION.reporting_to(functools.partial(_report_reduction, analyzer))
+
+
+def _report_reduction(
+    analyzer: LossAnalyzer, _: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+) -> None:
+    given = dict(zip(_REDUCTION_PARAMETERS, args, strict=False)) | dict(kwargs)
+    values, weights, mask, reduction = given["values"], *map(given.get, _REDUCTION_PARAMETERS[1:])
+    # A loss whose `call` has reduced its values already is known by its operations.
+    if not (analyzer.is_tensor(result) and analyzer.is_tensor(values)) or len(result.shape) or not len(values.shape):
+        return
+    items = None if mask is None else keras.ops.sum(mask := keras.ops.cast(mask, "float32"))
+    count = items
+    if reduction == "mean_with_sample_weight" and weights is not None:
+        weights = keras.ops.stop_gradient(keras.ops.cast(keras.ops.convert_to_tensor(weights), "float32"))
+        count = keras.ops.sum(
+            weights if mask is None else keras.ops.multiply(*squeeze_or_expand_to_same_rank(mask, weights))
+        )
+        items = keras.ops.size(values) if items is None else items
+    is_sum = reduction == "sum"
+    analyzer.record_loss(result, SUM if is_sum else MEAN, analyzer.shape_of(values), None if is_sum else count, items)

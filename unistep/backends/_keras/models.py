@@ -1,18 +1,21 @@
-"""A backend's answers about Keras models, which are the same on every framework."""
+"""The part of a `Backend` that serves Keras models, which is the same on every framework."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import keras
+from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 
+from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
-from unistep.backends import _libraries, _registry
+from unistep.backends import _libraries
 from unistep.backends._aliases import with_aliases
+from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._interface.backend import (
     Backend,
     BufferSnapshot,
@@ -24,25 +27,55 @@ from unistep.backends._interface.backend import (
     normalizes,
 )
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._keras import calls, generators, precision, states
-from unistep.backends._keras.layouts import layout_of
-from unistep.backends._keras.structure import Walker
+from unistep.backends._keras import internals, states
+from unistep.backends._keras.variables import LayerWalker, layout_of
 from unistep.backends._shared import unsupported
 
 
-class KerasModels(Backend):
-    """Every variable of a layer counts as a weight, as in Keras. BatchNorm's averages are weights that do not train."""
+class DependenceProbe(abc.ABC):
+    """Asks a framework's autodiff whether a result depends on some tensors."""
 
-    has_penalties = True
-    walker: ClassVar[Walker] = Walker()
+    @staticmethod
+    @abc.abstractmethod
+    def is_differentiated(tensor: Tensor) -> bool:
+        """Whether it has been computed from something that is being differentiated."""
+
+    @staticmethod
+    def current_graph() -> object:
+        """The graph that is being traced, on a framework where a probe cannot see into a nested one."""
+        return None
+
+    def recording(self) -> AbstractContextManager[object]:
+        """A context that records what is computed from the tensors given to `watch`, even in an evaluation."""
+        return contextlib.nullcontext()
+
+    def watch(self, tensors: Sequence[Tensor]) -> None:
+        return
 
     @abc.abstractmethod
-    def movable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
-        """The variables that a forward pass can change, each with its present value."""
+    def used(
+        self, result: Tensor, tensors: Sequence[Tensor], recompute: Callable[[Sequence[Tensor]], Tensor]
+    ) -> list[Tensor]:
+        """Those of the watched `tensors` that `result` has a gradient for.
+
+        `recompute` gives `result` again with an offset added to each of them, for a framework that keeps no graph.
+        """
+
+
+class KerasBackend(Backend):
+    """Every variable of a layer counts as a weight, as in Keras. BatchNorm's averages are frozen weights."""
+
+    has_penalties = True
+    walker: ClassVar[LayerWalker] = LayerWalker()
+    dependence_probe: ClassVar[type[DependenceProbe]]
+
+    @abc.abstractmethod
+    def mutable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
+        """The variables that a forward pass can change, each with its current value."""
 
     def weights(self, module: Module) -> list[WeightInfo]:
         walker, as_weight = self.walker, self.tensors.as_weight
-        self._refuse_strangers(module)
+        self._refuse_foreign_layers(module)
         infos = [
             WeightInfo(path, variable, layout_of(owner, variable), normalizes(owner), trainable, from_layer=True)
             for path, variable, owner, trainable in walker.variables(module)
@@ -58,7 +91,12 @@ class KerasModels(Backend):
         return [found.path for found in self.walker.variables(module)]
 
     def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
-        return super().extra_states(module, saved) | states.of_layers(self.walker, module)
+        return super().extra_states(module, saved) | states.extra_states(self.walker, module)
+
+    def after_load(self, module: Module) -> None:
+        for layer in self.walker.keras_layers([module]):
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()  # As its own `load_own_variables` does.
 
     def frozen_layers(self, module: Module) -> list[str]:
         return [path for path, layer in self._keras_layers(module) if not layer.trainable]
@@ -72,11 +110,11 @@ class KerasModels(Backend):
         for path, layer in self._keras_layers(module):
             if frozen_layers is not None:
                 flag = path not in frozen_layers
-            else:  # It follows its weights.
+            else:  # The file has no flags for layers, so the layer follows its weights.
                 changes = any(wanted.get(walker.identity(w), w.trainable) != w.trainable for w in layer.weights)
                 flag = any(wanted.get(walker.identity(w)) for w in layer.weights) if changes else layer.trainable
             if layer.trainable != flag:
-                layer.trainable = flag  # It sets all below it too, which then have their turn.
+                layer.trainable = flag  # This also sets its sublayers, which come later in the loop.
         for found in walker.variables(module):
             if (flag := wanted.get(walker.identity(found.variable), found.trainable)) != found.trainable:
                 walker.set_trainable(found.variable, flag)
@@ -86,12 +124,12 @@ class KerasModels(Backend):
             (p.removesuffix("."), layer) for p, layer in self.walker.layers(module) if isinstance(layer, keras.Layer)
         ]
 
-    def _refuse_strangers(self, module: Module) -> None:
+    def _refuse_foreign_layers(self, module: Module) -> None:
         for prefix, layer in self.walker.layers(module):
             unsupported.refuse_members("keras", ((prefix + name, each) for name, each in self.walker.callables(layer)))
 
     def is_built(self, module: Module) -> bool:
-        self._refuse_strangers(module)  # Whatever differentiates a model asks this first.
+        self._refuse_foreign_layers(module)  # Every caller asks this before it differentiates a model.
         return all(layer.built for layer in self.walker.keras_layers([module]))
 
     def is_trainable(self, thing: object) -> bool:
@@ -108,20 +146,21 @@ class KerasModels(Backend):
 
     @contextlib.contextmanager
     def in_mode(self, module: Module, training: bool) -> Iterator[Module]:
-        with calls.mode_by_default(self.walker.keras_layers([module]), training):
+        """A context in which `module`'s layers default to this mode. It yields what to call."""
+        with internals.mode_by_default(self.walker.keras_layers([module]), training):
             yield module
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
-        return generators.sources(self.walker, modules) if modules else {}
+        return states.random_sources(self.walker, modules) if modules else {}
 
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
-        return precision.mixed(self.walker, dtype, modules)
+        return _mixed_policy(self.walker, dtype, modules)
 
     def computes_in_float16(self, module: Module) -> bool:
         return any(layer.compute_dtype == "float16" for layer in self.walker.keras_layers([module]))
 
     def snapshot_buffers(self, module: Module) -> BufferSnapshot:
-        walker, saved = self.walker, self.movable_values(module)
+        walker, saved = self.walker, self.mutable_values(module)
         known = {id(variable): value for variable, value in saved}
 
         def made_since() -> list[tuple[Tensor, Any]]:
@@ -159,7 +198,7 @@ class KerasModels(Backend):
     @contextlib.contextmanager
     def penalties(self, modules: Sequence[Module], of_weights: bool) -> Iterator[list[Tensor]]:
         found: list[Tensor] = []
-        with calls.keeping_losses(self.walker.keras_layers(modules)):
+        with internals.keeping_losses(self.walker.keras_layers(modules)):
             yield found
         # A layer's losses include those of the layers inside it.
         for layer in self.walker.outermost(self.walker.keras_layers(modules)):
@@ -171,9 +210,67 @@ class KerasModels(Backend):
         # A subclass of the user's can put anything into its variables, such as a maximum.
         return isinstance(metric, keras.metrics.Metric) and type(metric).__module__.startswith("keras.")
 
+    @LAYERS.provider
+    def _load_layers(self) -> LayerInspector:
+        from unistep.backends._keras.layers import KerasLayers
 
-def walker_for(module: Module) -> Walker:
-    """The walker that knows the framework beneath a model."""
-    models = _libraries.serving(_registry.load(str(_registry.name_of(module))), module)
-    assert isinstance(models, KerasModels)
-    return models.walker
+        return KerasLayers(self.walker)
+
+
+def keras_backend(backend: Backend) -> KerasBackend | None:
+    """What serves Keras's models on `backend`, if Keras runs on its framework."""
+    _libraries.attach(backend)
+    candidates = (backend, *_libraries.attached_to(backend).values())
+    return next((each for each in candidates if isinstance(each, KerasBackend)), None)
+
+
+@contextlib.contextmanager
+def _mixed_policy(walker: LayerWalker, dtype: str, modules: Sequence[Module]) -> Iterator[Caster]:
+    """Layers with the policy "float32" get the mixed one, and the outermost give float32 for the loss."""
+    layers = walker.keras_layers(modules)
+    if not any(layer.compute_dtype == dtype or layer.dtype_policy.name == "float32" for layer in layers):
+        raise UnsupportedError(
+            f"Here precision={dtype!r} is a policy of Keras layers, and this step sees none that could "
+            "take it. Pass a Keras model whose layers are float32, or cast inside your own function."
+        )
+    policies = _TemporaryPolicy(walker, modules, keras.DTypePolicy(f"mixed_{dtype}"))
+    with policies.undo:
+        policies.apply(layers)
+        with internals.overriding(walker.outermost(layers), "call", _call_and_widen):
+            yield lambda forward: forward
+
+
+class _TemporaryPolicy:
+    """Gives float32 layers another dtype policy until `undo` closes, except while a layer builds.
+
+    A build would pass the policy on permanently: to the layers that it creates, and to a Sequential's input.
+    """
+
+    def __init__(self, walker: LayerWalker, modules: Sequence[Module], policy: keras.DTypePolicy) -> None:
+        self._walker, self._modules, self._policy = walker, modules, policy
+        self.undo = contextlib.ExitStack()
+
+    def apply(self, layers: Sequence[Module]) -> None:
+        for layer in layers:
+            if layer.dtype_policy.name == "float32":
+                self.undo.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
+                layer.dtype_policy = self._policy
+        self.undo.enter_context(internals.around_builds(layers, self.undo.close, self._apply_again))
+
+    def _apply_again(self) -> None:
+        self.apply(self._walker.keras_layers(self._modules))
+
+
+def _call_and_widen(layer: Module, /, *args: Any, **kwargs: Any) -> Any:
+    return keras.tree.map_structure(_widened, type(layer).call(layer, *args, **kwargs))
+
+
+def _widened(output: Any) -> Any:
+    if not (keras.ops.is_tensor(output) and keras.ops.dtype(output) in ("float16", "bfloat16")):
+        return output
+    wide = keras.ops.cast(output, "float32")
+    # Keras's losses look on the tensor for its mask, and for the logits behind a softmax.
+    for name in ("_keras_mask", "_keras_logits"):
+        if (value := get_tensor_attr(output, name)) is not None:
+            set_tensor_attr(wide, name, _widened(value))
+    return wide

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,28 +11,31 @@ import keras
 from keras.src.backend.common.masking import get_keras_mask
 
 from unistep._utils.errors import UnsupportedError
+from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._interface.backend import Gradients, Module, Problem
 from unistep.backends._interface.compilers import NotBuiltError
 from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.backends._jax import JaxBackend, devices, internals, ownership
+from unistep.backends._jax.autodiff import find_state, recording_use, swapped_in
 from unistep.backends._jax.compiling import JaxCompiler
-from unistep.backends._jax.copies import Copier as JaxCopies
 from unistep.backends._jax.internals import held
-from unistep.backends._jax.lending import lent
-from unistep.backends._jax.reach import reach_of
+from unistep.backends._jax.models import JaxCopier
 from unistep.backends._jax.tensors import JaxTensors
-from unistep.backends._keras import calls, compiling, constraints, copies
-from unistep.backends._keras.models import KerasModels
+from unistep.backends._keras import compiling, copies
+from unistep.backends._keras.internals import clear_losses, refusing_to_build
+from unistep.backends._keras.models import DependenceProbe, KerasBackend
+from unistep.backends._keras.variables import constrained_value, why_not_trainable
+from unistep.backends._libraries import LibraryBackend
 
 _WITH_NNX = issubclass(keras.Variable, internals.nnx.Variable)
 if not _WITH_NNX:
     internals.accept_variables(keras.Variable, "_value")
 
 
-class _Tensors(JaxTensors):
+class KerasJaxTensors(JaxTensors):
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
         is_keras = isinstance(weight, keras.Variable)
-        return (constraints.why_not_trainable(weight) if is_keras else "") or super().why_not_trainable(weight, info)
+        return (why_not_trainable(weight) if is_keras else "") or super().why_not_trainable(weight, info)
 
     def after_update(self, weights: Sequence[Tensor]) -> None:
         _constrain(weights, None)
@@ -43,11 +46,11 @@ class _Tensors(JaxTensors):
 
 def _constrain(weights: Sequence[Tensor], norm: Tensor | None) -> None:
     if found := [weight for weight in weights if isinstance(weight, keras.Variable) and weight.constraint is not None]:
-        # In place, since a plan has their addresses. A constraint can give back the very array that is consumed.
-        ownership.overwrite(found, [ownership.copied(constraints.constrained(variable, norm)) for variable in found])
+        # In place, since a plan has their addresses. The copy is for a constraint that returns the donated array.
+        ownership.overwrite(found, [ownership.copied(constrained_value(variable, norm)) for variable in found])
 
 
-class _Compiler(JaxCompiler):
+class _KerasJaxCompiler(JaxCompiler):
     packages = (*JaxCompiler.packages, "keras")
     pure_modules = (*JaxCompiler.pure_modules, *compiling.PURE_MODULES)
     impure_names = JaxCompiler.impure_names | compiling.IMPURE_NAMES
@@ -58,25 +61,25 @@ class _Compiler(JaxCompiler):
         return None if dtype is None or get_keras_mask(thing) is not None else dtype
 
     def attributes(self, thing: object) -> Iterable[str] | None:
-        found = compiling.attributes(self, thing)
+        found = compiling.attributes_read(self, thing)
         return super().attributes(thing) if found is None else found
 
     def wrapped(self, thing: Any) -> Iterable[object]:
         if isinstance(thing, keras.Function):
-            return compiling.inside_functional(self, thing)
+            return compiling.graph_members(self, thing)
         return super().wrapped(thing)
 
     def makes_state(self, kind: type) -> bool:
         return issubclass(kind, compiling.STATEFUL) or super().makes_state(kind)
 
 
-class _Copies(JaxCopies):
+class _KerasJaxCopier(JaxCopier):
     def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         ours = [module for module in modules if isinstance(module, keras.Layer)]
         found = list(copies.reachable(ours, (jax.Array,)))
         place = devices.named(device) if device else None
         memo = {id(each): jax.device_put(each, place, may_alias=False) for each in found if isinstance(each, jax.Array)}
-        of_keras = iter(copies.copied(ours, found, memo))
+        of_keras = iter(copies.copy_models(ours, found, memo))
         others = [module for module in modules if not isinstance(module, keras.Layer)]
         of_flax = iter(super().of_modules(others, device) if others else ())
         return [next(of_keras if isinstance(module, keras.Layer) else of_flax) for module in modules]
@@ -87,11 +90,26 @@ class _Copies(JaxCopies):
         return super().like(original, tensor)
 
 
-class Models(KerasModels):
+class _RetracingProbe(DependenceProbe):
+    """JAX keeps no graph, so this differentiates another forward pass."""
+
+    @staticmethod
+    def is_differentiated(tensor: Tensor) -> bool:
+        return isinstance(tensor, jax.core.Tracer) and hasattr(tensor, "primal")  # Those of `jit` alone have none.
+
+    def used(
+        self, result: Tensor, tensors: Sequence[Tensor], recompute: Callable[[Sequence[Tensor]], Tensor]
+    ) -> list[Tensor]:
+        found: set[int] = set()
+        jax.grad(lambda offsets: jax.numpy.sum(recompute(recording_use(found)(offsets))))([0.0] * len(tensors))
+        return [tensors[index] for index in sorted(found)]
+
+
+class KerasOnJax(KerasBackend, LibraryBackend):
     name = "jax"
-    tensors = _Tensors()
+    tensors = KerasJaxTensors()
+    dependence_probe = _RetracingProbe
     replaces = ("tensors", "differentiate")
-    copies = _Copies
 
     def is_module(self, thing: object) -> bool:
         if _WITH_NNX and isinstance(thing, keras.Layer):
@@ -101,23 +119,21 @@ class Models(KerasModels):
             )
         return isinstance(thing, keras.Layer)
 
-    def movable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
+    def mutable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
         return [(variable, held(variable)) for variable in self.walker.frozen_variables(module)]  # Arrays never change.
 
     @contextlib.contextmanager
-    def penalties(self, modules: Sequence[Module], *args: Any, **kwargs: Any) -> Iterator[list[Tensor]]:
+    def penalties(self, modules: Sequence[Module], of_weights: bool) -> Iterator[list[Tensor]]:
         """Under a transformation, no layer may make a variable, or keep a traced loss."""
         layers = self.walker.keras_layers(modules) if internals.is_tracing() else []
-        unbuilt = [layer for layer in layers if not layer.built]
         try:
             with (
-                calls.replacing("_maybe_build", unbuilt, compiling.refuse_to_build),
-                super().penalties(modules, *args, **kwargs) as found,
+                refusing_to_build(layers),
+                super().penalties(modules, of_weights) as found,
             ):
                 yield found
         finally:
-            for layer in layers:
-                layer._clear_losses()
+            clear_losses(layers)
 
     def differentiate(self, problem: Problem) -> tuple[Tensor, Any, Gradients]:
         try:
@@ -126,9 +142,13 @@ class Models(KerasModels):
             if internals.is_tracing():
                 raise
         # As in Keras's own training on JAX, a pass that changes no variable builds the layers.
-        with lent(reach_of(problem.forward), {}), keras.StatelessScope(), keras.SymbolicScope():
+        with swapped_in(find_state(problem.forward), {}), keras.StatelessScope(), keras.SymbolicScope():
             problem.forward(*problem.inputs)
         return JaxBackend().differentiate(problem)
 
     def compiler(self) -> JaxCompiler:
-        return _Compiler()
+        return _KerasJaxCompiler()
+
+    @COPIES.provider
+    def _load_copier(self) -> type[Copier]:
+        return _KerasJaxCopier

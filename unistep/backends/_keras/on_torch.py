@@ -14,23 +14,25 @@ import keras
 import torch
 
 from unistep._utils.random_state import RandomSource
-from unistep.backends._interface.backend import BufferSnapshot, Caster, LazyMapping, Module, WeightInfo
+from unistep.backends._capabilities.copies import COPIES, Copier
+from unistep.backends._capabilities.copies import Copier as TorchCopies
+from unistep.backends._interface.backend import BufferSnapshot, Caster, Module, WeightInfo
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
-from unistep.backends._keras import constraints, copies, generators
-from unistep.backends._keras.models import KerasModels
-from unistep.backends._keras.structure import Walker, unlisted
+from unistep.backends._keras import copies, internals, states
+from unistep.backends._keras.models import DependenceProbe, KerasBackend
+from unistep.backends._keras.variables import LayerWalker, constrained_value, user_attributes, why_not_trainable
+from unistep.backends._libraries import LibraryBackend, joined_snapshots
 from unistep.backends._torch import TorchBackend
-from unistep.backends._torch.models import TorchCopier as TorchCopies
 from unistep.backends._torch.tensors import TorchTensors
 
 _is_lazy = torch.nn.parameter.is_lazy
-# The variables whose parameters have been handed out as weights, by the identity of those.
+# The Keras variable around each parameter that has been handed out as a weight, by the parameter's identity.
 _VARIABLES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _parameter(thing: Any) -> Tensor:
     """`Variable.value` is slow, and gives a copy in another type while a layer of mixed precision runs."""
-    return thing._value if isinstance(thing, keras.Variable) else thing
+    return thing._value if isinstance(thing, keras.Variable) else thing  # noqa: SLF001
 
 
 def _variable(weight: Tensor) -> Any:
@@ -38,7 +40,7 @@ def _variable(weight: Tensor) -> Any:
     return variable if variable is not None and _parameter(variable) is weight else None
 
 
-class _Tensors(TorchTensors):
+class KerasTorchTensors(TorchTensors):
     def as_weight(self, thing: Tensor) -> Tensor:
         if isinstance(thing, keras.Variable):
             _VARIABLES[id(_parameter(thing))] = thing
@@ -60,7 +62,7 @@ class _Tensors(TorchTensors):
         return super().to_numpy(_parameter(tensor))
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
-        return constraints.why_not_trainable(_variable(weight)) or super().why_not_trainable(weight, info)
+        return why_not_trainable(_variable(weight)) or super().why_not_trainable(weight, info)
 
     def after_update(self, weights: Sequence[Tensor]) -> None:
         self._constrain(weights, None)
@@ -73,10 +75,10 @@ class _Tensors(TorchTensors):
         for weight in weights:
             if (variable := _variable(weight)) is not None and variable.constraint is not None:
                 with self.evaluating(str(weight.device)):
-                    variable.assign(constraints.constrained(variable, norm))
+                    variable.assign(constrained_value(variable, norm))
 
 
-class _Walker(Walker):
+class _TorchLayerWalker(LayerWalker):
     variable_types = (keras.Variable, torch.nn.Parameter)
     layer_types = (torch.nn.Module,)
 
@@ -92,7 +94,7 @@ class _Walker(Walker):
             _parameter(variable).requires_grad_(flag)
 
     def attributes(self, layer: Module) -> dict[str, Any]:
-        """torch keeps the layers and the parameters among them in tables of its own."""
+        """torch keeps a module's submodules and parameters in tables of its own."""
         own = vars(layer)
         tables = {**own["_parameters"], **own["_modules"]}
         if not isinstance(layer, keras.Layer):
@@ -100,12 +102,12 @@ class _Walker(Walker):
             inner = "module" if isinstance(layer, torch.nn.parallel.DistributedDataParallel) else "_orig_mod"
             return {"" if name == inner else name: value for name, value in tables.items() if not _is_lazy(value)}
         tables.pop("_torch_params", None)  # It holds the layer's variables a second time, and so does `ddp_model`.
-        found = unlisted(layer, {**own, **tables} if tables else own)
+        found = user_attributes(layer, {**own, **tables} if tables else own)
         found.pop("ddp_model", None)
         if not tables:
             return found
-        # Elsewhere attributes come in the order in which they were set, as Keras's own list of layers does.
-        places = {id(child): place for place, child in enumerate(layer._layers)}
+        # Restore the order in which the attributes were set, which is their order on the other frameworks.
+        places = {id(child): place for place, child in enumerate(internals.sublayers(layer))}
         return dict(sorted(found.items(), key=lambda item: _first_place(item[1], places)))
 
 
@@ -116,7 +118,7 @@ def _first_place(value: Any, places: Mapping[int, int]) -> int:
     return places.get(id(value), -1)
 
 
-class _Copies(TorchCopies):
+class _KerasTorchCopier(TorchCopies):
     def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         found = list(copies.reachable(modules, (torch.Tensor,)))
         memo = {
@@ -124,7 +126,7 @@ class _Copies(TorchCopies):
             for each in found
             if isinstance(each, torch.Tensor)
         }
-        return copies.copied(modules, found, memo, (torch.nn.Module,))
+        return copies.copy_models(modules, found, memo, (torch.nn.Module,))
 
     def like(self, original: Tensor, tensor: Tensor) -> Tensor:
         if isinstance(original, keras.Variable):
@@ -132,11 +134,37 @@ class _Copies(TorchCopies):
         return super().like(original, tensor)
 
 
-class Models(KerasModels, TorchBackend):
-    tensors = _Tensors()
-    walker = _Walker()
+class _AutogradProbe(DependenceProbe):
+    def __init__(self) -> None:
+        self._was_enabled = torch.is_grad_enabled()
+
+    @staticmethod
+    def is_differentiated(tensor: Tensor) -> bool:
+        return bool(tensor.requires_grad)
+
+    def recording(self) -> contextlib.AbstractContextManager[object]:
+        context: contextlib.AbstractContextManager[object] = torch.enable_grad()
+        return context
+
+    def watch(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if not tensor.requires_grad and tensor.is_floating_point():
+                tensor.requires_grad_()
+
+    def used(self, result: Tensor, tensors: Sequence[Tensor], recompute: object) -> list[Tensor]:
+        torch.set_grad_enabled(self._was_enabled)
+        watched = [tensor for tensor in tensors if tensor.requires_grad]
+        if not (watched and result.requires_grad):
+            return []
+        grads = torch.autograd.grad(result, watched, torch.ones_like(result), retain_graph=True, allow_unused=True)
+        return [tensor for tensor, grad in zip(watched, grads, strict=True) if grad is not None]
+
+
+class KerasOnTorch(KerasBackend, TorchBackend, LibraryBackend):
+    tensors = KerasTorchTensors()
+    walker = _TorchLayerWalker()
+    dependence_probe = _AutogradProbe
     replaces = ("tensors",)
-    copies = _Copies
 
     def is_module(self, thing: object) -> bool:
         if not isinstance(thing, torch.nn.Module):
@@ -154,12 +182,12 @@ class Models(KerasModels, TorchBackend):
         return super().weights(module)
 
     def former_ending(self, weight: Tensor, position: int) -> str:
-        """unistep 0.1 named a weight as torch does, to which Keras gives it under its path."""
+        """unistep 0.1 used torch's name for the parameter, which Keras registers under the variable's path."""
         return "" if (variable := _variable(weight)) is None else str(variable.path)
 
     def former_generators(self, modules: Mapping[str, Module]) -> dict[int, str]:
-        """The names of the random sources whose state unistep 0.1 took for a weight, by its identity."""
-        found = generators.of_layers(self.walker, modules, (keras.random.SeedGenerator,))
+        """unistep 0.1 saved each layer's seed as a weight."""
+        found = states.layer_generators(self.walker, modules, (keras.random.SeedGenerator,))
         return {self.tensors.identity(generator.state): name for name, generator in found.items()}
 
     def _torch_layers(self, modules: Sequence[Module]) -> list[Module]:
@@ -193,28 +221,23 @@ class Models(KerasModels, TorchBackend):
             with TorchBackend.mixed_precision(self, dtype, modules, device) as autocast:
                 yield autocast
 
-    def movable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
-        """Each value is a copy, so a weight that is merely frozen is left out."""
+    def mutable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
+        """Each value is a copy here, so a weight that is merely frozen is left out."""
         layers = self.walker.keras_layers([module])
         layers = [layer for layer in layers if not isinstance(layer, keras.layers.TorchModuleWrapper)]
-        found = {id(each): each for layer in layers for each in layer._non_trainable_variables if not each.trainable}
+        found = {id(each): each for layer in layers for each in internals.state_variables(layer) if not each.trainable}
         return [(variable, self.tensors.snapshot(variable)) for variable in found.values()]
 
     def layers_with_buffers(self, module: Module) -> list[Module]:
         return [layer for _, layer in self.walker.layers(module) if len(vars(layer)["_buffers"])]
 
     def snapshot_buffers(self, module: Module) -> BufferSnapshot:
-        ours, theirs = super().snapshot_buffers(module), TorchBackend.snapshot_buffers(self, module)
-
-        def undo() -> None:
-            ours.undo()
-            theirs.undo()
-
-        def pairs() -> list[tuple[Tensor, Tensor]] | None:
-            first, second = (each.pairs() if each.pairs else [] for each in (ours, theirs))
-            return None if first is None or second is None else first + second
-
-        return BufferSnapshot(LazyMapping(lambda: dict([*ours.values.items(), *theirs.values.items()])), undo, pairs)
+        parts = super().snapshot_buffers(module), TorchBackend.snapshot_buffers(self, module)
+        return joined_snapshots(parts, lambda: {name: value for part in parts for name, value in part.values.items()})
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         return super().running_statistics(module) + TorchBackend.running_statistics(self, module)
+
+    @COPIES.provider
+    def _load_copier(self) -> type[Copier]:
+        return _KerasTorchCopier

@@ -1,4 +1,4 @@
-"""What Keras saves of a layer besides its variables: vocabularies, bins, and whatever a user's layer adds."""
+"""What a checkpoint needs of Keras besides weights: random generators, vocabularies, bins and custom layer state."""
 
 from __future__ import annotations
 
@@ -6,18 +6,50 @@ import contextlib
 import functools
 import itertools
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from unistep._utils.random_state import RandomSource
 from unistep.backends._interface.backend import ExtraState, Module
-from unistep.backends._keras.structure import Walker
+from unistep.backends._interface.tensors import Array
+from unistep.backends._keras import internals
+from unistep.backends._keras.variables import LayerWalker
 
 
-def of_layers(walker: Walker, module: Module) -> dict[str, ExtraState]:
+def random_sources(
+    walker: LayerWalker, modules: Mapping[str, Module], kinds: tuple[type, ...] = (keras.random.SeedGenerator,)
+) -> dict[str, RandomSource]:
+    """Keras's global generator, and the layers' own of these `kinds`."""
+    found = {"keras": generator_source(internals.keras_global_generator)}
+    for name, generator in layer_generators(walker, modules, kinds).items():
+        found[name] = generator_source(lambda make, generator=generator: generator)
+    return found
+
+
+def layer_generators(walker: LayerWalker, modules: Mapping[str, Module], kinds: tuple[type, ...]) -> dict[str, Any]:
+    return {
+        f"layers.{prefix}{path}{name}": generator
+        for prefix, module in modules.items()
+        for path, layer in walker.layers(module)
+        for name, generator in walker.members(layer, kinds)
+    }
+
+
+def generator_source(generator: Callable[..., Any]) -> RandomSource:
+    """For a generator that keeps its state in a variable. `generator(make)` returns it, creating it if told to."""
+
+    def read() -> Array | None:
+        found = generator(make=False)
+        return None if found is None else np.array(found.state.numpy())
+
+    return RandomSource(read, lambda state: generator(make=True).state.assign(np.array(state)))
+
+
+def extra_states(walker: LayerWalker, module: Module) -> dict[str, ExtraState]:
     found = {}
     for prefix, layer in walker.layers(module):
         path = prefix.removesuffix(".")
@@ -25,8 +57,10 @@ def of_layers(walker: Walker, module: Module) -> dict[str, ExtraState]:
             found[path] = _state(layer, _vocabulary, _set_vocabulary)
         elif isinstance(layer, keras.layers.Discretization):
             found[path] = _state(layer, _bins, _set_bins)
-        if isinstance(layer, keras.Layer) and any(map(_is_users, (layer.load_own_variables, _load_assets_of(layer)))):
-            read, write = functools.partial(_own_files, layer), functools.partial(_set_own_files, layer)
+        if isinstance(layer, keras.Layer) and any(
+            map(_is_overridden, (layer.load_own_variables, _load_assets_of(layer)))
+        ):
+            read, write = functools.partial(_custom_state, layer), functools.partial(_set_custom_state, layer)
             found[f"{prefix}save_own_variables()"] = ExtraState(layer, read, write, is_portable=True)
     return found
 
@@ -53,7 +87,7 @@ def _set_bins(layer: Module, state: Mapping[str, Any]) -> None:
 
 
 def _vocabulary(layer: Module) -> dict[str, Any]:
-    """In arrays, for a large vocabulary would not fit in a header. `get_vocabulary` would decode it, and lose bytes."""
+    """As arrays, since a large one would not fit in a file's header. `get_vocabulary` decodes, which loses bytes."""
     tokens = np.empty(0, object if layer.vocabulary_dtype == "string" else np.int64)
     if layer.lookup_table.size():
         keys, values = (each.numpy() for each in layer.lookup_table.export())
@@ -78,7 +112,7 @@ def _set_vocabulary(layer: Module, state: Mapping[str, Any]) -> None:
     if state["lengths"] is not None:
         ends = [0, *itertools.accumulate(state["lengths"].tolist())]
         tokens = [tokens[start:end] for start, end in itertools.pairwise(ends)]
-    _set_tokens(layer, tf.constant(tokens, layer.vocabulary_dtype))
+    internals.set_tokens(layer, tf.constant(tokens, layer.vocabulary_dtype))
     if state["idf"] is not None:
         layer.idf_weights = tf.Variable(state["idf"], trainable=False)
         layer.idf_weights_const = layer.idf_weights.value()
@@ -86,28 +120,20 @@ def _set_vocabulary(layer: Module, state: Mapping[str, Any]) -> None:
         del layer.idf_weights, layer.idf_weights_const
 
 
-def _set_tokens(layer: Module, tokens: Any) -> None:
-    """The private part of `set_vocabulary`, which itself takes no bytes, no empty vocabulary and no new width."""
-    size = len(tokens) + layer._token_start_index()
-    if layer.max_tokens is not None and size > layer.max_tokens:
-        raise ValueError(f"it has {size} tokens, and max_tokens is {layer.max_tokens}")
-    layer.lookup_table = layer._lookup_table_from_tokens(tokens) if len(tokens) else layer._uninitialized_lookup_table()
-    layer._frozen_vocab_size = size if len(tokens) else None
-
-
 def _load_assets_of(layer: Module) -> Any:
     return getattr(layer, "load_assets", None)
 
 
-def _is_users(method: Any) -> bool:
+def _is_overridden(method: Any) -> bool:
     return method is not None and not method.__module__.startswith("keras.")
 
 
-def _own_files(layer: Module) -> dict[str, Any]:
+def _custom_state(layer: Module) -> dict[str, Any]:
+    """What a user's layer saves through `save_own_variables` and `save_assets`."""
     store: dict[str, Any] = {}
     layer.save_own_variables(store)
     assets = {}
-    if _is_users(_load_assets_of(layer)):
+    if _is_overridden(_load_assets_of(layer)):
         with tempfile.TemporaryDirectory() as folder:
             layer.save_assets(folder)
             files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
@@ -116,23 +142,23 @@ def _own_files(layer: Module) -> dict[str, Any]:
 
 
 def _on_host(value: Any) -> Any:
-    """As it comes back from Keras's own file."""
+    """The value in the form in which Keras's own file format would hand it back."""
     if isinstance(value, keras.Variable) or keras.ops.is_tensor(value):
         value = keras.ops.convert_to_numpy(value)
         return value.astype(np.float32) if value.dtype.name == "bfloat16" else np.array(value)
     return value if isinstance(value, str | bytes) else np.array(value)
 
 
-def _set_own_files(layer: Module, state: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
+def _set_custom_state(layer: Module, state: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
     for variable in layer.weights:  # What the layer stores of them need not be exact.
         undo.callback(variable.assign, keras.ops.copy(variable))
-    undo.callback(_load_own_files, layer, _own_files(layer))
-    _load_own_files(layer, state)
+    undo.callback(_load_custom_state, layer, _custom_state(layer))
+    _load_custom_state(layer, state)
 
 
-def _load_own_files(layer: Module, state: Mapping[str, Any]) -> None:
+def _load_custom_state(layer: Module, state: Mapping[str, Any]) -> None:
     layer.load_own_variables(dict(state["store"]))
-    if _is_users(_load_assets_of(layer)):
+    if _is_overridden(_load_assets_of(layer)):
         with tempfile.TemporaryDirectory() as folder:
             for name, content in state["assets"].items():
                 if not (file := Path(folder, name).resolve()).is_relative_to(Path(folder).resolve()):

@@ -1,30 +1,64 @@
-"""Keras models and `tf.Module`s, differentiated with a tape."""
+"""The backend for TensorFlow: Keras models and `tf.Module`s, differentiated with a tape."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import record
 
 from unistep._utils.random_state import RandomSource
+from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
+from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
+from unistep.backends._capabilities.native import NATIVE, NativeReader
+from unistep.backends._capabilities.stack import STACK, StackOps
+from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
 from unistep.backends._interface.backend import ExtraState, Gradients, Module, Problem
+from unistep.backends._interface.tensor_info import Array
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.losses import parameter_names
-from unistep.backends._keras.models import KerasModels
-from unistep.backends._tensorflow import generators, mirrors, states
+from unistep.backends._keras.models import DependenceProbe, KerasBackend
+from unistep.backends._tensorflow import mirrors, models
 from unistep.backends._tensorflow.compiling import TensorFlowCompiler
-from unistep.backends._tensorflow.structure import WALKER
+from unistep.backends._tensorflow.models import WALKER
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
 
 
-class TensorFlowBackend(KerasModels):
+class _TapeProbe(DependenceProbe):
+    def __init__(self) -> None:
+        self._tape = tf.GradientTape(watch_accessed_variables=False)
+
+    @staticmethod
+    def is_differentiated(tensor: Tensor) -> bool:
+        return isinstance(tensor, tf.Tensor) and bool(record.should_record_backprop([tensor]))
+
+    @staticmethod
+    def current_graph() -> object:
+        return tf.compat.v1.get_default_graph() if tf.inside_function() else None
+
+    def recording(self) -> AbstractContextManager[object]:
+        tape: AbstractContextManager[object] = self._tape
+        return tape
+
+    def watch(self, tensors: Sequence[Tensor]) -> None:
+        self._tape.watch(list(tensors))
+
+    def used(self, result: Tensor, tensors: Sequence[Tensor], recompute: object) -> list[Tensor]:
+        with record.stop_recording():
+            grads = self._tape.gradient(result, list(tensors))
+        return [tensor for tensor, grad in zip(tensors, grads, strict=True) if grad is not None]
+
+
+class TensorFlowBackend(KerasBackend):
     name = "tensorflow"
     tensors = TensorFlowTensors()
     walker = WALKER
+    dependence_probe = _TapeProbe
 
     def is_module(self, thing: object) -> bool:
         return isinstance(thing, tf.Module) or (isinstance(thing, keras.Layer) and keras.backend.backend() == self.name)
@@ -39,10 +73,10 @@ class TensorFlowBackend(KerasModels):
     def in_mode(self, module: Module, training: bool) -> Iterator[Module]:
         takes_mode = not isinstance(module, keras.Layer) and "training" in parameter_names(module)
         with super().in_mode(module, training):
-            yield _InMode(module, training) if takes_mode else module
+            yield _ModuleInMode(module, training) if takes_mode else module
 
     def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
-        return super().extra_states(module, saved) | states.of_layers(module)
+        return super().extra_states(module, saved) | models.extra_states(module)
 
     def reshape_buffers(
         self, module: Module, saved: Mapping[str, Callable[[], Tensor]], undo: contextlib.ExitStack
@@ -56,18 +90,18 @@ class TensorFlowBackend(KerasModels):
                     variable.assign(value)
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
-        return generators.sources(modules)
+        return models.random_sources(modules)
 
-    def movable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
+    def mutable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
         # A read shares the variable's buffer until the next write, so this copies nothing.
         frozen = ((variable, unwrap(variable)) for variable in WALKER.frozen_variables(module))
         return [(variable, inner.read_value()) for variable, inner in frozen if inner.dtype != tf.string]
 
-    @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossAnalyzer]:
-        from unistep.backends._tensorflow import loss_ops
-
-        return loss_ops.TensorFlowLossAnalyzer
+    def dense_layer(self, weight: Array, bias: Array) -> Module:
+        layer = keras.layers.Dense(len(bias), dtype="float32")
+        layer.build((None, weight.shape[1]))
+        layer.set_weights([weight.T, bias])
+        return layer
 
     def compiler(self) -> TensorFlowCompiler:
         return TensorFlowCompiler()
@@ -81,19 +115,53 @@ class TensorFlowBackend(KerasModels):
                 loss, aux = problem.split(problem.forward(*inputs))
             if inputs:
                 return loss, aux, list(tape.gradient(loss, inputs))
-            return loss, aux, list(map(_added, tape.gradient(loss, self._variables(problem.weights()))))
+            return loss, aux, list(map(_summed, tape.gradient(loss, self._variables(problem.weights()))))
 
     def _variables(self, weights: Sequence[Tensor]) -> list[list[Tensor]]:
-        """Those that a pass can read for each weight. A `tf.device` in the model picks among a mirrored one's."""
+        """For each weight, the variables that a pass can read. A mirrored one has a copy on each device."""
         return [list(mirrors.copies(weight)) if self.is_trainable(weight) else [] for weight in weights]
 
+    @COPIES.provider
+    def _load_copier(self) -> type[Copier]:
+        return models.TensorFlowCopier
 
-def _added(grads: Sequence[Tensor | None]) -> Tensor | None:
+    @BRIDGE.provider
+    def _load_bridge(self) -> BridgeSupport:
+        from unistep.backends._tensorflow import bridge
+
+        return bridge
+
+    @NATIVE.provider
+    def _load_native(self) -> NativeReader:
+        from unistep.backends._tensorflow import native
+
+        return native
+
+    @STACK.provider
+    def _load_stack(self) -> StackOps:
+        from unistep.backends._tensorflow import stack
+
+        return stack
+
+    @WRAPPERS.provider
+    def _load_wrappers(self) -> WrapperFinder:
+        from unistep.backends._tensorflow import wrappers
+
+        return wrappers
+
+    @LOSS_OPS.provider
+    def _load_loss_ops(self) -> type[LossAnalyzer]:
+        from unistep.backends._tensorflow import loss_ops
+
+        return loss_ops.TensorFlowLossAnalyzer
+
+
+def _summed(grads: Sequence[Tensor | None]) -> Tensor | None:
     given = [grad for grad in grads if grad is not None]
     return tf.add_n(given) if given[1:] else next(iter(given), None)
 
 
-class _InMode:
+class _ModuleInMode:
     """A `tf.Module` that is called with `training=` unless the caller says otherwise."""
 
     def __init__(self, module: Module, training: bool) -> None:

@@ -1,14 +1,17 @@
-"""Both passes as one `tf.function`.
+"""Compiles the forward and backward passes into one `tf.function`.
 
 It uses neither XLA nor the graph optimizer. XLA compiles again for each shape, makes sparse gradients dense and
-does not check indices. The optimizer rewrites by what it knows of the shapes, so the numbers for a batch would
-depend on which batches came before it.
+does not check indices. The graph optimizer rewrites by what it knows of the shapes, so the numbers for a batch
+would depend on which batches came before it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -26,19 +29,22 @@ from unistep.backends._interface.compilers import (
     summary,
 )
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._keras import calls, compiling
-from unistep.backends._tensorflow import graphs
-from unistep.backends._tensorflow.flat import FlatResults
-from unistep.backends._tensorflow.internals import FlatCall
+from unistep.backends._keras import compiling
+from unistep.backends._keras.internals import clear_losses, keras_global_generator, refusing_to_build
+from unistep.backends._tensorflow.internals import FlatCall, seeding, tensorflow_global_generator
+from unistep.backends._tensorflow.tensors import unwrap
 
-_PACKAGES = ("tensorflow", "keras")
 _IMPURE = "get_static_value constant_value executing_eagerly inside_function init_scope set_seed set_global_generator"
+_BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+_SEEDS = ("seed", "seed2")
+_TRACES: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # How many, since each `set_seed`.
+_PLAIN = object()
 
 
 class TensorFlowCompiler(GraphCompiler):
     name = "tf.function"
     advice = "A graph cannot branch or loop on a tensor in Python, or call .numpy(): use tf.cond or tf.while_loop."
-    packages = _PACKAGES
+    packages: ClassVar[tuple[str, ...]] = ("tensorflow", "keras")
     pure_modules = (
         *(f"tensorflow.python.{name}" for name in ("ops", "framework", "util.nest", "eager.backprop")),
         "tensorflow.python.eager.polymorphic_function",
@@ -56,7 +62,7 @@ class TensorFlowCompiler(GraphCompiler):
         runs = [job.run]
 
         def passes(scale: Tensor, *inputs: Tensor) -> Any:
-            graphs.seed_apart()
+            _give_graph_its_own_seed()
             loss, aux, grads = runs[0](inputs, scale)
             leaves, nesting = trees.flatten(aux)
             constants = {index: leaf for index, leaf in enumerate(leaves) if not _is_tensor(leaf)}
@@ -66,13 +72,11 @@ class TensorFlowCompiler(GraphCompiler):
                 if isinstance(leaf, str) and 'Tensor("' in leaf:
                     raise CompilerError("aux has a tensor formatted as text, and in a graph a tensor has no value")
             aux_layout[:] = nesting, constants, len(leaves)
-            return results.taken_apart([loss, *filter(_is_tensor, leaves), *grads])
+            return results.flatten([loss, *filter(_is_tensor, leaves), *grads])
 
         specs = [tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(job.shapes, job.inputs, strict=True)]
         try:
-            with calls.overriding(
-                [layer for layer in layers if not layer.built], "_maybe_build", compiling.refuse_to_build
-            ):
+            with refusing_to_build(layers):
                 graph = tf.function(passes, autograph=False).get_concrete_function(
                     tf.TensorSpec((), tf.float64), *specs
                 )
@@ -82,13 +86,12 @@ class TensorFlowCompiler(GraphCompiler):
             raise CompilerError(summary(error)) from error
         finally:
             runs.clear()
-            for layer in layers:
-                layer._clear_losses()  # They are symbolic, and `model.losses` would hand them out.
-        if job.is_strict and (difference := graphs.difference(graph, bool(job.names & {"shape", "get_shape"}))):
+            clear_losses(layers)  # They are symbolic, and `model.losses` would hand them out.
+        if job.is_strict and (difference := _difference_from_eager(graph, bool(job.names & {"shape", "get_shape"}))):
             raise CompilerError(difference)
-        for label, read in graphs.frozen_generators(graph).items():
+        for label, read in _frozen_generators(graph).items():
             job.watch(label, read)
-        return _Program(FlatCall(graph, optimizes=False), results, *aux_layout)
+        return _GraphPasses(FlatCall(graph, optimizes=False), results, *aux_layout)
 
     def input_type(self, thing: object) -> object | None:
         is_plain = isinstance(thing, tf.Tensor) and getattr(thing, "_keras_mask", None) is None
@@ -98,7 +101,7 @@ class TensorFlowCompiler(GraphCompiler):
         return isinstance(thing, keras.Variable | tf.Variable)
 
     def attributes(self, thing: object) -> Iterable[str] | None:
-        found = compiling.attributes(self, thing)
+        found = compiling.attributes_read(self, thing)
         if found is None:
             return ("trainable",) if isinstance(thing, tf.Module) else None
         return (*found, "_value") if isinstance(thing, keras.Variable) else found
@@ -107,7 +110,7 @@ class TensorFlowCompiler(GraphCompiler):
         if isinstance(thing, tf.types.experimental.PolymorphicFunction):
             return [thing.python_function]
         if isinstance(thing, keras.Function):
-            return compiling.inside_functional(self, thing)
+            return compiling.graph_members(self, thing)
         return [vars(thing)["__wrapped__"]] if "__wrapped__" in getattr(thing, "__dict__", ()) else []
 
     def makes_state(self, kind: type) -> bool:
@@ -117,7 +120,49 @@ class TensorFlowCompiler(GraphCompiler):
         return "tf.config.run_functions_eagerly(True) is set" if tf.config.functions_run_eagerly() else ""
 
 
-class _Program:
+def _give_graph_its_own_seed() -> None:
+    """Under a global seed every graph would draw the same numbers, so a new trace would replay the old noise."""
+    graph, seeded = tf.compat.v1.get_default_graph(), seeding()
+    if graph.seed is not None and seeded is not None:
+        count = _TRACES.get(seeded, 0)
+        graph.seed, _TRACES[seeded] = graph.seed + count * 1_000_003, count + 1
+
+
+def _frozen_generators(function: Any) -> dict[str, Callable[[], object]]:
+    """Readers of the global sources of random numbers that a graph draws from. Seeding again replaces them."""
+    found: dict[str, Callable[[], object]] = {}
+    definition = function.graph.as_graph_def()
+    bodies = (definition.node, *(inner.node_def for inner in definition.library.function))
+    if any("seed2" in node.attr for body in bodies for node in body):
+        found["the global seed"] = seeding
+    for get in (keras_global_generator, tensorflow_global_generator):
+        generator = get(make=False)
+        if generator is not None and any(each is unwrap(generator.state).handle for each in function.captured_inputs):
+            found[f"the global {type(generator).__name__}"] = functools.partial(get, make=False)
+    return found
+
+
+def _difference_from_eager(function: Any, reads_shapes: bool) -> str:
+    """Why the graph may not give what eager passes give."""
+    operations = function.graph.get_operations()
+    # The loss scale, the first input, is first used between the two passes.
+    middle = min(map(operations.index, function.inputs[0].consumers()))
+    if any(operation.type in _BRANCHES for operation in operations[middle:]):
+        return "the gradient passes through a cond, so a weight in the other branch would get zeros instead of None"
+    seeds = [(each.type, *map(each.get_attr, _SEEDS)) for each in operations if "seed2" in each.node_def.attr]
+    if len(given := [each for each in seeds if any(each[1:])]) > len(set(given)):
+        return "two random operations have one seed, and in a graph they would draw the same numbers"
+    for operation in operations[:middle] if reads_shapes else ():
+        if any(_has_values(tensor) and not tensor.shape.is_fully_defined() for tensor in operation.outputs):
+            return f"the code reads .shape, which would hold None after the operation {operation.type}"
+    return ""
+
+
+def _has_values(tensor: Any) -> bool:
+    return tensor.dtype not in (tf.resource, tf.variant)
+
+
+class _GraphPasses:
     def __init__(
         self,
         call: FlatCall,
@@ -133,10 +178,50 @@ class _Program:
     def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
         if loss_scale != self._scale[0]:
             self._scale = loss_scale, _scalar(loss_scale)
-        rest, constants = iter(self._results.put_together(self._call([self._scale[1], *inputs]))), self._constants
+        rest, constants = iter(self._results.unflatten(self._call([self._scale[1], *inputs]))), self._constants
         loss = next(rest)
         leaves = [constants[index] if index in constants else next(rest) for index in range(self._count)]
         return loss, trees.unflatten(self._structure, leaves), list(rest)
+
+
+class FlatResults:
+    """Turns a graph's results into the list of plain tensors that a `FlatCall` returns, and back.
+
+    Each result is None, a tensor, a variable or a composite such as `IndexedSlices`. It keeps only their forms.
+    """
+
+    def __init__(self) -> None:
+        self._forms: list[Any] = []
+        self._are_plain = True
+
+    def flatten(self, results: Sequence[Any]) -> list[Tensor]:
+        results = [
+            tf.convert_to_tensor(each) if isinstance(each, keras.Variable | tf.Variable) else each for each in results
+        ]
+        self._forms = list(map(_form, results))
+        self._are_plain = all(form is _PLAIN for form in self._forms)
+        return [part for part in tf.nest.flatten(results, expand_composites=True) if part is not None]
+
+    def unflatten(self, parts: list[Tensor]) -> list[Any]:
+        if self._are_plain:
+            return parts
+        rest = iter(parts)
+        return [next(rest) if form is _PLAIN else form and _composite(rest, *form) for form in self._forms]
+
+
+def _form(result: Any) -> Any:
+    if result is None:
+        return None
+    if isinstance(result, tf.Tensor):
+        return _PLAIN
+    return tf.type_spec_from_value(result), len(tf.nest.flatten(result, expand_composites=True))
+
+
+def _composite(parts: Iterator[Tensor], spec: Any, count: int) -> Any:
+    own = list(itertools.islice(parts, count))
+    if isinstance(spec, tf.IndexedSlicesSpec):  # Every embedding's gradient, so it gets a fast path.
+        return tf.IndexedSlices(*own)
+    return tf.nest.pack_sequence_as(spec, own, expand_composites=True)
 
 
 def _is_tensor(thing: object) -> bool:

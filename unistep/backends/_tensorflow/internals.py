@@ -1,4 +1,4 @@
-"""The private calls that spare a step most of TensorFlow's Python. Each has a public way to fall back on."""
+"""All that the backend uses of TensorFlow's private parts, mostly to spare a step the cost of its Python layer."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context, execute, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.ops import stateful_random_ops
 
 from unistep.backends._interface.tensors import Array, Tensor
 
-EAGER_TENSOR: type = getattr(tf.__internal__, "EagerTensor", tf.Tensor)
+EAGER_TENSOR: type = tf.__internal__.EagerTensor
 _PLAIN_VARIABLE = "ResourceVariable"
 _HANDLE = attrgetter("handle")
-# Of an eager tensor. The public properties make their objects in Python, and compare them there too.
-read_shape: Callable[[Tensor], object] = getattr(EAGER_TENSOR, "_shape_tuple", attrgetter("shape"))
-read_type: Callable[[Tensor], object] = getattr(EAGER_TENSOR, "_datatype_enum", attrgetter("dtype"))
+# For an eager tensor. The public properties build, and compare, their objects in Python.
+read_shape: Callable[[Tensor], object] = tf.__internal__.EagerTensor._shape_tuple
+read_type: Callable[[Tensor], object] = tf.__internal__.EagerTensor._datatype_enum
 
 
 def are_eager(tensors: Sequence[object]) -> bool:
@@ -32,14 +33,42 @@ def inner_variables(weights: Sequence[Tensor]) -> Iterator[Tensor]:
 
 
 def are_plain_variables(weights: Sequence[Tensor]) -> bool:
-    """That each is one `tf.Variable`, or a Keras variable round one. False says nothing."""
+    """A fast test that each is a single `tf.Variable`, or a Keras variable around one. False is inconclusive."""
     return all(kind.__name__ == _PLAIN_VARIABLE for kind in set(map(type, inner_variables(weights))))
 
 
 def eager_tensor(array: Array, device: str) -> Tensor | None:
-    """What `convert_to_tensor` ends in, for a device's full name. It may share the array's memory."""
-    can = EAGER_TENSOR is not tf.Tensor and device.startswith("/job:") and context.executing_eagerly()
-    return EAGER_TENSOR(array, device) if can else None
+    """What `convert_to_tensor` ends in, or None unless `device` is a full name. It may share the array's memory."""
+    return EAGER_TENSOR(array, device) if device.startswith("/job:") and context.executing_eagerly() else None
+
+
+def seeding() -> Any:
+    """An object that each `tf.random.set_seed` replaces, or None before the first."""
+    return getattr(context.context(), "_rng", None)
+
+
+def tensorflow_global_generator(make: bool) -> Any:
+    """TensorFlow's global `Generator`, or None if it has not been created. Creating it would change the run."""
+    if make and stateful_random_ops.global_generator is None:
+        tf.random.set_global_generator(tf.random.Generator.from_seed(0))
+    return stateful_random_ops.global_generator
+
+
+def clone_function(function: Any, python_function: Callable[..., Any]) -> Any:
+    """A `tf.function` with the same options, another body and no traces."""
+    return function._clone(python_function)
+
+
+def table_contents(table: Any) -> list[Tensor]:
+    """The keys and the values of a mutable hash table."""
+    keys, values = table.export()
+    if isinstance(table, tf.lookup.experimental.DenseHashTable):
+        # It exports its vacant buckets too, with an axis more. Special keys mark those.
+        marks = [tf.reshape(mark, [-1]) for mark in (table._empty_key, table._deleted_key)]
+        used = ~tf.reduce_any([tf.reduce_all(keys == mark, -1) for mark in marks], 0)
+        keys = tf.reshape(keys[used], [-1, *tf.shape(table._empty_key)])
+        values = tf.reshape(values[used], [-1, *table._default_value.shape])
+    return [keys, values]
 
 
 class FlatCall:
@@ -52,7 +81,7 @@ class FlatCall:
         self._function, self._optimizes = function, optimizes
         self._name, self._count = function.name.decode(), len(function.graph.outputs)
         # A deferred capture, such as a mirrored variable's handle, is looked up afresh for each call.
-        self.is_direct = _has_direct_call(function) and not function.graph.deferred_external_captures
+        self.is_direct = not function.graph.deferred_external_captures
         self._captured: list[Tensor] = function.captured_inputs if self.is_direct else []
 
     def __call__(self, inputs: Sequence[Tensor], variables: Sequence[Tensor] = ()) -> list[Tensor]:
@@ -70,17 +99,6 @@ class FlatCall:
             return list(self._function(*inputs, *variables) or ())
         finally:
             eager.function_call_options = before
-
-
-def _has_direct_call(function: Any) -> bool:
-    needs = {
-        "execute": execute,
-        "could_possibly_record": record,
-        "InterpolateRuntimeError": atomic_function,
-        "_inference_function": function,
-        "deferred_external_captures": function.graph,
-    }
-    return all(map(hasattr, needs.values(), needs))
 
 
 @functools.lru_cache(maxsize=8)

@@ -21,10 +21,10 @@ from unistep._utils.errors import UnsupportedError
 from unistep.backends._capabilities import stack as _blocks
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._keras.generators import keras_global
+from unistep.backends._keras.internals import keras_global_generator
 from unistep.backends._keras.losses import parameter_names
-from unistep.backends._tensorflow import bridge, generators
-from unistep.backends._tensorflow.structure import WALKER
+from unistep.backends._tensorflow import bridge, models
+from unistep.backends._tensorflow.models import WALKER
 from unistep.backends._tensorflow.tensors import unwrap
 
 scaled = operator.mul
@@ -85,7 +85,7 @@ class Block(_blocks.Block):
         self.layers = [layer for _, layer in WALKER.layers(module)]
         self.tensors = [unwrap(each.variable) for each in found]
         self.moving = [place for place, each in enumerate(found) if not each.trainable]
-        self._generators = [each for layer in self.layers for _, each in generators.own(layer)]
+        self._generators = [each for layer in self.layers for _, each in models.own(layer)]
         self._takes_mode = _takes_mode(module)
 
     @contextlib.contextmanager
@@ -134,12 +134,12 @@ def _takes_mode(module: Module) -> bool:
 
 
 def draw() -> int:
-    keras_global(make=True)  # Its state can be put back only if it is there before `seed`.
+    keras_global_generator(make=True)  # Its state can be put back only if it is there before `seed`.
     return random.getrandbits(31)  # As Keras does for its seeds.
 
 
 def seed(number: int) -> None:
-    for generator in (keras_global(make=False), generators.tensorflow_global(make=False)):
+    for generator in (keras_global_generator(make=False), models.tensorflow_global_generator(make=False)):
         if generator is not None:
             _seed(generator, number)
 

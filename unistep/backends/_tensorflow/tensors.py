@@ -24,7 +24,7 @@ from unistep.backends._interface.tensor_parts import (
     same_traits,
 )
 from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._keras import constraints
+from unistep.backends._keras import variables as constraints
 from unistep.backends._tensorflow import internals
 from unistep.backends._tensorflow.mirrors import copies
 

@@ -13,7 +13,7 @@ from unistep._utils.errors import InvalidValueError, UnsupportedError, type_name
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._tensorflow import mirrors, transport
-from unistep.backends._tensorflow.structure import WALKER
+from unistep.backends._tensorflow.models import WALKER
 from unistep.backends._wrapping import Processes, Wrapping
 
 _MIRRORING = ("MirroredStrategy", "CollectiveAllReduceStrategy")  # The second is MultiWorkerMirroredStrategy.

@@ -1,20 +1,16 @@
-"""TensorLayerX's layers, for a checkpoint that goes to or comes from another framework."""
+"""Describes TensorLayerX's layers in framework-neutral terms, to convert checkpoints to and from other frameworks."""
 
 from __future__ import annotations
 
-import importlib
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import tensorlayerx as tlx
 from tensorlayerx import nn
 
-from unistep.backends import _libraries, _registry
-from unistep.backends._capabilities import layers as _layers
-from unistep.backends._capabilities.layers import GATES, LayerInfo, Link, TensorRole
+from unistep.backends._capabilities import layers as neutral
+from unistep.backends._capabilities.layers import GATES, LayerInfo, LayerInspector, Link, TensorRole
 from unistep.backends._interface.backend import Module, normalizes
-from unistep.backends._tensorlayerx import stock
+from unistep.backends._tensorlayerx import models
 
 _KINDS = {
     r"Linear": "dense",
@@ -39,65 +35,54 @@ _ROLES = {"q": "query", "k": "key", "v": "value", "out": "output"}
 _RECURRENT = re.compile(r"(weight|bias)_(ih|hh)(?:\.(\d+))?")
 _KEEPS = re.compile(r"PRelu|Hardswish|HardSigmoid|HardTanh|ZeroPad\dd|(Up|Down)Sampling2d")
 # On TensorFlow, a bidirectional layer reverses the batch instead of time, and attention has another scale.
-_AS_ON_TENSORFLOW = " as TensorLayerX computes it on TensorFlow" * stock.ON_TENSORFLOW
+_AS_ON_TENSORFLOW = " as TensorLayerX computes it on TensorFlow" * models.ON_TENSORFLOW
 
 
-def named(module: Module) -> dict[str, Module]:
-    if not stock.ON_TENSORFLOW:
-        models: Any = _libraries.serving(_registry.load("torch"), module)
-        return dict(models.layers(module))
-    found: dict[str, Module] = {}
-    for prefix, part in importlib.import_module("unistep.backends._tensorlayerx.tree").parts(module):
-        inner = {"": part} if stock.is_layer(part) else _native().named(part)
-        found |= {(prefix + path).removesuffix("."): layer for path, layer in inner.items()}
-    return found
+class TensorLayerXLayers:
+    """The `LayerInspector` for TensorLayerX. `native` describes the framework's own layers among its."""
 
+    def __init__(self, native: LayerInspector, named: Callable[[Module], dict[str, Module]]) -> None:
+        self._native, self._named = native, named
 
-def piece(layer: Module, name: str) -> TensorRole | None:
-    if not stock.is_layer(layer):
-        found: TensorRole | None = _native().piece(layer, name)
-        return found
-    kind = _layers.stock_name(layer, stock.PACKAGE)
-    if (cell := kind.removesuffix("Cell")) in GATES and (match := _RECURRENT.fullmatch(name)):
-        return _of_recurrent(layer, cell, *match.groups())
-    if kind == "MultiheadAttention" and (match := re.fullmatch(r"(q|k|v|out)_(weight|bias)", name)):
-        return TensorRole(
-            _layers.attention_kind(layer.num_heads) + _AS_ON_TENSORFLOW, (f"{_ROLES[match[1]]}.{match[2]}",)
-        )
-    if _is_separable(layer) and name in _SEPARABLE:
-        return TensorRole("convolution", _SEPARABLE[name][:1], _SEPARABLE[name][1])
-    return TensorRole(_kind(layer), (_PARTS[name],)) if _kind(layer) and name in _PARTS else None
+    def named(self, module: Module) -> dict[str, Module]:
+        return self._named(module)
 
+    def piece(self, layer: Module, name: str) -> TensorRole | None:
+        if not models.is_layer(layer):
+            return self._native.piece(layer, name)
+        kind = neutral.stock_name(layer, models.PACKAGE)
+        if (cell := kind.removesuffix("Cell")) in GATES and (match := _RECURRENT.fullmatch(name)):
+            return _of_recurrent(layer, cell, *match.groups())
+        if kind == "MultiheadAttention" and (match := re.fullmatch(r"(q|k|v|out)_(weight|bias)", name)):
+            return TensorRole(
+                neutral.attention_kind(layer.num_heads) + _AS_ON_TENSORFLOW, (f"{_ROLES[match[1]]}.{match[2]}",)
+            )
+        if _is_separable(layer) and name in _SEPARABLE:
+            return TensorRole("convolution", _SEPARABLE[name][:1], _SEPARABLE[name][1])
+        return TensorRole(_kind(layer), (_PARTS[name],)) if _kind(layer) and name in _PARTS else None
 
-def facts(layer: Module) -> LayerInfo:
-    if not stock.is_layer(layer):
-        found: LayerInfo = _native().facts(layer)
-        return found
-    if _is_separable(layer) or _kind(layer).endswith("convolution"):
-        inputs = layer.in_channels or 0
-        outputs = getattr(layer, "out_channels", None) or inputs * layer.depth_multiplier
-        return LayerInfo("convolves", layer.data_format == "channels_last", inputs, outputs)
-    name = type(layer).__name__ if _layers.is_stock(layer, stock.PACKAGE) else ""
-    if name == "Reshape":
-        return LayerInfo("flattens" if len(layer.shape) == 2 else "unflattens")
-    return LayerInfo("keeps") if _KEEPS.fullmatch(name) else _layers.common_facts(layer, stock.PACKAGE)
+    def facts(self, layer: Module) -> LayerInfo:
+        if not models.is_layer(layer):
+            return self._native.facts(layer)
+        if _is_separable(layer) or _kind(layer).endswith("convolution"):
+            inputs = layer.in_channels or 0
+            outputs = getattr(layer, "out_channels", None) or inputs * layer.depth_multiplier
+            return LayerInfo("convolves", layer.data_format == "channels_last", inputs, outputs)
+        name = type(layer).__name__ if neutral.is_stock(layer, models.PACKAGE) else ""
+        if name == "Reshape":
+            return LayerInfo("flattens" if len(layer.shape) == 2 else "unflattens")
+        return LayerInfo("keeps") if _KEEPS.fullmatch(name) else neutral.common_facts(layer, models.PACKAGE)
 
+    def links(self, module: Module) -> Iterator[Link]:
+        def members(layer: Module) -> list[Module] | None:
+            is_sequence = isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward
+            return list(layer.layer_list) if is_sequence else None
 
-def links(module: Module) -> Iterator[Link]:
-    def members(layer: Module) -> list[Module] | None:
-        is_sequence = isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward
-        return list(layer.layer_list) if is_sequence else None
-
-    return _layers.sequence_links(named(module).values(), members)
-
-
-def _native() -> Any:
-    """The framework's own part, for its layers among TensorLayerX's."""
-    return importlib.import_module(f"unistep.backends._{tlx.BACKEND}.layers")
+        return neutral.sequence_links(self.named(module).values(), members)
 
 
 def _kind(layer: Module) -> str:
-    name = _layers.stock_name(layer, stock.PACKAGE)
+    name = neutral.stock_name(layer, models.PACKAGE)
     found = (kind for pattern, kind in _KINDS.items() if re.fullmatch(pattern, name))
     return "normalisation" if normalizes(layer) else next(found, "")
 
@@ -110,7 +95,7 @@ def _of_recurrent(layer: Module, cell: str, role: str, side: str, index: str | N
     """A list holds one tensor for each direction of each layer."""
     is_bidirectional = getattr(layer, "bidirectional", False)
     depth, is_reverse = divmod(int(index or 0), 1 + is_bidirectional)
-    parts = _layers.gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{role}", GATES[cell])
+    parts = neutral.gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{role}", GATES[cell])
     return TensorRole(
         cell + _AS_ON_TENSORFLOW * is_bidirectional, parts, f".l{depth}" * bool(depth) + ".reverse" * is_reverse
     )

@@ -1,58 +1,67 @@
 """TensorLayerX's modules on TensorFlow, where they are plain Python objects that hold variables.
 
-A Keras model or a `tf.Module` can hold them, or be held by one. The backend itself answers for that part.
+A Keras model or a `tf.Module` can hold them, or be held by one. Such a *native* part is left to the plain backend.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import keras
 import tensorflow as tf
 from tensorlayerx import nn
 
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
 from unistep.backends._aliases import merged, prefixed, with_aliases
-from unistep.backends._interface.backend import (
-    BufferSnapshot,
-    Caster,
-    ExtraState,
-    LazyMapping,
-    Module,
-    WeightInfo,
-    normalizes,
-)
+from unistep.backends._capabilities.copies import COPIES, Copier
+from unistep.backends._capabilities.layers import LAYERS, LayerInspector
+from unistep.backends._interface.backend import BufferSnapshot, Caster, ExtraState, Module, WeightInfo, normalizes
 from unistep.backends._interface.tensors import Tensor
+from unistep.backends._libraries import LibraryBackend, joined_snapshots
 from unistep.backends._tensorflow import TensorFlowBackend
-from unistep.backends._tensorflow.copies import Copier
+from unistep.backends._tensorflow.models import WALKER, TensorFlowCopier
 from unistep.backends._tensorflow.tensors import unwrap
-from unistep.backends._tensorlayerx import dropout, modes, stock, tree
-from unistep.backends._tensorlayerx.compiling import Compiler
+from unistep.backends._tensorlayerx import models
+from unistep.backends._tensorlayerx.compiling import TensorLayerXCompiler, dropout_from_generators, dropout_sources
 
 _BACKEND = TensorFlowBackend()
+_NATIVE = (keras.Layer, tf.Module)
+_CONTAINERS = (list, tuple, Mapping)
+# The attributes in which TensorLayerX tracks a layer's members.
+_BOOKKEEPING = frozenset(
+    {
+        "_params",
+        "_params_status",
+        "_layers",
+        "layer_list",
+        "_all_weights",
+        "_trainable_weights",
+        "_nontrainable_weights",
+    }
+)
 
 
-class _Copies(Copier):
+class _TensorLayerXCopier(TensorFlowCopier):
     holders = (tf.Module, nn.Module)
 
 
-class Models(TensorFlowBackend):
-    copies = _Copies
-
+class TensorLayerXOnTensorFlow(TensorFlowBackend, LibraryBackend):
     def is_module(self, thing: object) -> bool:
-        return stock.is_layer(thing) or (isinstance(thing, tree.NATIVE) and any(tree.children(thing)))
+        return models.is_layer(thing) or (isinstance(thing, _NATIVE) and any(_children(thing)))
 
     def weights(self, module: Module) -> list[WeightInfo]:
-        parts = [(prefix, part, _own_infos(part)) for prefix, part in tree.parts(module)]
+        parts = [(prefix, part, _own_infos(part)) for prefix, part in _parts(module)]
         own = {id(part): infos for _, part, infos in parts}
         infos = [prefixed(prefix, info) for prefix, _, infos in parts for info in infos]
 
         def members(part: Module) -> Iterator[tuple[str, Any]]:
             yield from ((info.name, info.weight) for info in own[id(part)])
-            yield from tree.children(part)
+            yield from _children(part)
 
         # A Lambda lists the weights of its function. If that is a model, it knows more of them.
         infos.sort(key=lambda info: not info.from_layer)
@@ -67,6 +76,10 @@ class Models(TensorFlowBackend):
     def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
         found = ((prefix, _BACKEND.extra_states(part, ())) for prefix, part in _native_parts(module))
         return {(prefix + name).rstrip("."): each for prefix, states in found for name, each in states.items()}
+
+    def after_load(self, module: Module) -> None:
+        for _, part in _native_parts(module):
+            _BACKEND.after_load(part)
 
     def frozen_layers(self, module: Module) -> list[str]:
         return [(p + name).rstrip(".") for p, part in _native_parts(module) for name in _BACKEND.frozen_layers(part)]
@@ -87,7 +100,7 @@ class Models(TensorFlowBackend):
 
     def is_built(self, module: Module) -> bool:
         own, native = _split([module])
-        return not any(map(stock.will_build, own)) and all(map(_BACKEND.is_built, native))
+        return not any(map(models.will_build, own)) and all(map(_BACKEND.is_built, native))
 
     def training(self, module: Module) -> AbstractContextManager[Module]:
         return _in_mode(module, True)
@@ -96,7 +109,7 @@ class Models(TensorFlowBackend):
         return _in_mode(module, False)
 
     @contextlib.contextmanager
-    def penalties(self, modules: Sequence[Module], *args: Any, **kwargs: Any) -> Iterator[list[Tensor]]:
+    def penalties(self, modules: Sequence[Module], of_weights: bool) -> Iterator[list[Tensor]]:
         """It has none of its own. But this context surrounds every forward pass, even if the modes stay the user's."""
         own, native = _split(modules)
         if any(map(_has_mirrored_averages, own)):
@@ -104,17 +117,17 @@ class Models(TensorFlowBackend):
                 "TensorLayerX's BatchNorm cannot update its averages under a tf.distribute strategy. "
                 "Build the model outside the strategy's scope, and train on several processes with comm= instead."
             )
-        of_native = _BACKEND.penalties(native, *args, **kwargs)
-        with modes.in_mode(own, None), dropout.from_generators(own), of_native as found:
+        of_native = _BACKEND.penalties(native, of_weights)
+        with models.in_mode(own, None), dropout_from_generators(own), of_native as found:
             yield found
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
-        parts = {above + prefix: part for above, module in modules.items() for prefix, part in tree.parts(module)}
-        native = {prefix: part for prefix, part in parts.items() if not stock.is_layer(part)}
-        return _BACKEND.random_sources(native) | dropout.sources(filter(stock.is_layer, parts.values()))
+        parts = {above + prefix: part for above, module in modules.items() for prefix, part in _parts(module)}
+        native = {prefix: part for prefix, part in parts.items() if not models.is_layer(part)}
+        return _BACKEND.random_sources(native) | dropout_sources(filter(models.is_layer, parts.values()))
 
     def unreadable_random_layers(self, module: Module) -> list[str]:
-        return [prefix.removesuffix(".") for prefix, part in tree.parts(module) if _draws_by_itself(part)]
+        return [prefix.removesuffix(".") for prefix, part in _parts(module) if _draws_by_itself(part)]
 
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
         raise UnsupportedError(
@@ -126,74 +139,129 @@ class Models(TensorFlowBackend):
         return any(map(_BACKEND.computes_in_float16, _split([module])[1]))
 
     def snapshot_buffers(self, module: Module) -> BufferSnapshot:
-        parts = tree.parts(module)
-        own = {prefix: part for prefix, part in parts if stock.is_layer(part)}
-        native = {prefix: _BACKEND.snapshot_buffers(part) for prefix, part in parts if prefix not in own}
+        own, native = _split([module])
+        of_native = {id(part): (part, _BACKEND.snapshot_buffers(part)) for part in native}
         # A read shares the variable's buffer until the next write, so this copies nothing.
-        saved = {
-            prefix + name: (weight, unwrap(weight).read_value())
-            for prefix, layer in own.items()
-            for name, weight, trainable in tree.own_weights(layer)
+        saved = [
+            (weight, unwrap(weight).read_value())
+            for layer in own
+            for _, weight, trainable in _own_weights(layer)
             if not (trainable or weight.dtype == tf.string)
-        }
+        ]
 
         def undo() -> None:
-            for weight, value in saved.values():
+            for weight, value in saved:
                 weight.assign(value)
-            for each in native.values():
-                each.undo()
-
-        def pairs() -> list[tuple[Tensor, Tensor]] | None:
-            found = [each.pairs and each.pairs() for each in native.values()]
-            return None if None in found else [*saved.values(), *(pair for each in found for pair in each or ())]
 
         def values() -> dict[str, Tensor]:
-            now, known = (
-                {id(part): prefix for prefix, part in tree.parts(module)},
-                {id(w): v for w, v in saved.values()},
-            )
-            moved = ((now.get(id(part)), native[prefix]) for prefix, part in parts if prefix in native)
-            found = {p + name: value for p, each in moved if p is not None for name, value in each.values.items()}
+            known = {id(weight): value for weight, value in saved}
+            named = ((prefix, of_native[id(part)][1]) for prefix, part in _parts(module) if id(part) in of_native)
+            found = {prefix + name: value for prefix, each in named for name, value in each.values.items()}
             return found | {
-                info.name: known[id(info.weight)] for info in self.weights(module) if id(info.weight) in known
+                each.name: known[id(each.weight)] for each in self.weights(module) if id(each.weight) in known
             }
 
-        return stock.with_first_averages(BufferSnapshot(LazyMapping(values), undo, pairs), self.tensors, own.values())
+        snapshots = [BufferSnapshot({}, undo, lambda: saved), *(snapshot for _, snapshot in of_native.values())]
+        return models.with_initial_averages(joined_snapshots(snapshots, values), self.tensors, own)
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = (info for info in self.weights(module) if not info.trainable and info.normalizes)
         return [info.weight for info in found if unwrap(info.weight).dtype.is_floating]
 
-    def compiler(self) -> Compiler:
-        return Compiler()
+    def compiler(self) -> TensorLayerXCompiler:
+        return TensorLayerXCompiler()
+
+    @LAYERS.provider
+    def _load_layers(self) -> LayerInspector:
+        from unistep.backends._tensorlayerx.layers import TensorLayerXLayers
+
+        return TensorLayerXLayers(_BACKEND.require(LAYERS), _named_layers)
+
+    @COPIES.provider
+    def _load_copier(self) -> type[Copier]:
+        return _TensorLayerXCopier
+
+
+def _named_layers(module: Module) -> dict[str, Module]:
+    found: dict[str, Module] = {}
+    for prefix, part in _parts(module):
+        inner = {"": part} if models.is_layer(part) else _BACKEND.require(LAYERS).named(part)
+        found |= {(prefix + path).removesuffix("."): layer for path, layer in inner.items()}
+    return found
+
+
+def _parts(module: Module) -> list[tuple[str, Module]]:
+    """A model's layers, parents first, with the prefix of their members' names. A native model counts as one part."""
+    found: dict[int, tuple[str, Module]] = {}
+    pending = [("", module)]
+    while pending:
+        prefix, part = pending.pop()
+        if id(part) not in found:
+            found[id(part)] = prefix, part
+            pending.extend(reversed([(f"{prefix}{name}.", child) for name, child in _children(part)]))
+    return list(found.values())
+
+
+def _children(part: Module) -> Iterator[tuple[str, Module]]:
+    if not models.is_layer(part):
+        for prefix, layer in WALKER.layers(part):
+            yield from ((prefix + name, child) for name, child in WALKER.members(layer, (nn.Module,)))
+        return
+    own = vars(part)
+    yield from ((name, child) for name, child in own["_layers"].items() if child is not None)
+    for name, value in own.items():
+        if _may_be_native(value.__class__) and name not in _BOOKKEEPING:
+            yield from _nested_native(name, value)
+
+
+def _own_weights(layer: Module) -> list[tuple[str, Tensor, bool]]:
+    """Name, variable and whether it trains. The layer's own `trainable_weights` is computed once, and goes stale."""
+    status = vars(layer)["_params_status"]
+    named = [*vars(layer)["_params"].items(), *models.function_weights(layer)]
+    return [(name, each, bool(each.trainable and status.get(name, True))) for name, each in named if each is not None]
+
+
+@functools.lru_cache(maxsize=256)
+def _may_be_native(kind: type) -> bool:
+    return issubclass(kind, (*_NATIVE, *_CONTAINERS))
+
+
+def _nested_native(name: str, value: Any) -> Iterator[tuple[str, Module]]:
+    if isinstance(value, _NATIVE):
+        yield name, value
+    elif isinstance(value, _CONTAINERS):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if not _may_be_native(item.__class__):
+                return  # This runs on every step, so a container of plain data is judged by its first.
+            yield from _nested_native(f"{name}.{key}", item)
 
 
 def _own_infos(part: Module) -> list[WeightInfo]:
-    if not stock.is_layer(part):
+    if not models.is_layer(part):
         return _BACKEND.weights(part)
     held = vars(part)["_params"]
     return [
-        WeightInfo(name, each, stock.layout(part, name, tuple(each.shape)), normalizes(part), trainable, name in held)
-        for name, each, trainable in tree.own_weights(part)
+        WeightInfo(name, each, models.layout(part, name, tuple(each.shape)), normalizes(part), trainable, name in held)
+        for name, each, trainable in _own_weights(part)
     ]
 
 
 def _native_parts(module: Module) -> list[tuple[str, Module]]:
-    return [(prefix, part) for prefix, part in tree.parts(module) if not stock.is_layer(part)]
+    return [(prefix, part) for prefix, part in _parts(module) if not models.is_layer(part)]
 
 
 def _split(modules: Iterable[Module]) -> tuple[list[Module], list[Module]]:
     """The layers of TensorLayerX in these models, and their native parts."""
-    parts = {id(part): part for module in modules for _, part in tree.parts(module)}.values()
-    return list(filter(stock.is_layer, parts)), [part for part in parts if not stock.is_layer(part)]
+    parts = {id(part): part for module in modules for _, part in _parts(module)}.values()
+    return list(filter(models.is_layer, parts)), [part for part in parts if not models.is_layer(part)]
 
 
 @contextlib.contextmanager
 def _in_mode(module: Module, training: bool) -> Iterator[Module]:
     """In a model that is training already, a layer that the user has set to evaluate stays so."""
     own, native = _split([module])
-    keeps = training and not modes.is_evaluating(module)
-    with modes.in_mode(own, None if keeps else training), contextlib.ExitStack() as stack:
+    keeps = training and not models.is_evaluating(module)
+    with models.in_mode(own, None if keeps else training), contextlib.ExitStack() as stack:
         enter = _BACKEND.training if training else _BACKEND.predicting
         called = {id(part): stack.enter_context(enter(part)) for part in native}
         yield called.get(id(module), module)

@@ -11,39 +11,43 @@ from typing import Any
 
 import torch
 
+from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._interface.backend import BufferSnapshot, Module
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._tensorlayerx import modes, stock
+from unistep.backends._libraries import LibraryBackend
+from unistep.backends._tensorlayerx import models
 from unistep.backends._torch import TorchBackend
 
 
-class Models(TorchBackend):
+class TensorLayerXOnTorch(TorchBackend, LibraryBackend):
     has_penalties = True
 
     def is_module(self, thing: object) -> bool:
-        if stock.is_layer(thing):
+        if models.is_layer(thing):
             return True
-        return isinstance(thing, torch.nn.Module) and any(map(stock.is_layer, self.walk(thing)))
+        return isinstance(thing, torch.nn.Module) and any(map(models.is_layer, self.walk(thing)))
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
         # An operation registers its layer's weights a second time, under names that TensorFlow's would not have.
-        return [(path, layer) for path, layer in super().layers(module) if not stock.is_operation(layer)]
+        return [(path, layer) for path, layer in super().layers(module) if not models.is_operation(layer)]
 
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         # If a Lambda's function is a module, its weights are found there.
-        return [*super().own_weights(layer), *([] if vars(layer)["_modules"] else stock.function_weights(layer))]
+        return [*super().own_weights(layer), *([] if vars(layer)["_modules"] else models.function_weights(layer))]
 
     def trainable(self, module: Module) -> list[Tensor]:
         found = {id(weight): weight for layer in self.walk(module) for _, weight in self.own_weights(layer)}
         return list(filter(self.is_trainable, found.values()))
 
     def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
-        return stock.layout(layer, name, shape) if stock.is_layer(layer) else None
+        return models.layout(layer, name, shape) if models.is_layer(layer) else None
 
     def is_built(self, module: Module) -> bool:
         weights = (weight for layer in self.walk(module) for weight in vars(layer)["_parameters"].values())
-        return not (any(map(stock.will_build, self._own(module))) or any(map(torch.nn.parameter.is_lazy, weights)))
+        return not (
+            any(map(models.will_build, self._own_layers(module))) or any(map(torch.nn.parameter.is_lazy, weights))
+        )
 
     def layers_with_buffers(self, module: Module) -> list[Module]:
         return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _frozen_state(layer)]
@@ -52,32 +56,32 @@ class Models(TorchBackend):
         return super().own_mutable_buffers(layer) | _frozen_state(layer)
 
     def snapshot_buffers(self, module: Module) -> BufferSnapshot:
-        statistics = super().snapshot_buffers(module)
-        return stock.with_first_averages(statistics, self.tensors, self._own(module))
+        snapshot = super().snapshot_buffers(module)
+        return models.with_initial_averages(snapshot, self.tensors, self._own_layers(module))
 
     def is_training(self, thing: Any) -> bool:
         return False  # A layer's operation may be in another mode than the layer.
 
     @contextlib.contextmanager
     def training(self, module: Module) -> Iterator[Module]:
-        is_off = modes.is_evaluating(module) or not module.training
-        with modes.in_mode(self._own(module), True if is_off else None), super().training(module) as called:
+        is_off = models.is_evaluating(module) or not module.training
+        with models.in_mode(self._own_layers(module), True if is_off else None), super().training(module) as called:
             yield called
 
     @contextlib.contextmanager
     def predicting(self, module: Module) -> Iterator[Module]:
-        with modes.in_mode(self._own(module), False), super().predicting(module) as called:
+        with models.in_mode(self._own_layers(module), False), super().predicting(module) as called:
             yield called
 
     @contextlib.contextmanager
-    def penalties(self, modules: Sequence[Module], *args: Any, **kwargs: Any) -> Iterator[list[Tensor]]:
+    def penalties(self, modules: Sequence[Module], of_weights: bool) -> Iterator[list[Tensor]]:
         """It has none. But this context surrounds every forward pass, even if the modes stay the user's."""
-        with modes.in_mode([layer for module in modules for layer in self._own(module)], None):
+        with models.in_mode([layer for module in modules for layer in self._own_layers(module)], None):
             yield []
 
     def set_mode(self, module: Module, training: bool) -> None:
         # The operations hide torch's method `train` behind a flag of that name.
-        operations: list[Any] = [vars(layer) for layer in self.walk(module) if stock.is_operation(layer)]
+        operations: list[Any] = [vars(layer) for layer in self.walk(module) if models.is_operation(layer)]
         flags = [(own, own.pop("train")) for own in operations if "train" in own]
         try:
             module.train(training)
@@ -85,15 +89,21 @@ class Models(TorchBackend):
             for own, flag in flags:
                 own["train"] = flag
 
-    def _own(self, module: Module) -> list[Module]:
-        return list(filter(stock.is_layer, self.walk(module)))
+    @LAYERS.provider
+    def _load_layers(self) -> LayerInspector:
+        from unistep.backends._tensorlayerx.layers import TensorLayerXLayers
+
+        return TensorLayerXLayers(TorchBackend().require(LAYERS), lambda module: dict(self.layers(module)))
+
+    def _own_layers(self, module: Module) -> list[Module]:
+        return list(filter(models.is_layer, self.walk(module)))
 
 
 def _frozen_state(layer: Module) -> dict[str, Tensor]:
     """The parameters that a forward pass can move. In a layer of the user's own, any frozen one may be such."""
-    if not (stock.is_layer(layer) and (parameters := vars(layer)["_parameters"])):
+    if not (models.is_layer(layer) and (parameters := vars(layer)["_parameters"])):
         return {}
     frozen = {name: each for name, each in parameters.items() if each is not None and not each.requires_grad}
     if frozen and type(layer).forward.__module__.startswith("tensorlayerx.nn.layers."):
-        return {name: each for name, each in frozen.items() if name in stock.AVERAGES}
+        return {name: each for name, each in frozen.items() if name in models.AVERAGES}
     return frozen
