@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 import jax
 
 from unistep.backends._interface.compilers import (
+    CompiledPasses,
+    CompileRequest,
     CompilerError,
     GraphCompiler,
-    Job,
-    Outcome,
-    Program,
+    PassResult,
     names_behind,
     summary,
 )
@@ -41,8 +41,8 @@ class JaxCompiler(GraphCompiler):
     )
     impure_names = frozenset(_IMPURE.split())
 
-    def compile(self, job: Job) -> Program:
-        return JittedPasses(job)
+    def compile(self, request: CompileRequest) -> CompiledPasses:
+        return JittedPasses(request)
 
     def input_type(self, thing: object) -> object | None:
         return thing.dtype if isinstance(thing, jax.Array) else None
@@ -87,24 +87,24 @@ def _frozen_traits(variable: Any) -> tuple[object, bool]:
 class JittedPasses:
     """`jit` traces again by itself for another shape, so this also serves a request whose sizes can vary."""
 
-    def __init__(self, job: Job) -> None:
-        self._run, self._state = job.run, find_state(job.run, job.tensors, job.weights)
+    def __init__(self, request: CompileRequest) -> None:
+        self._run, self._state = request.run, find_state(request.run, request.tensors, request.weights)
         self._variables = [variable for variable in self._state.variables if _can_be_traced(held(variable))]
-        refuse_narrowing([*job.inputs, *map(held, self._variables)])
+        refuse_narrowing([*request.inputs, *map(held, self._variables)])
         for variable in self._state.variables:
             if not _can_be_traced(held(variable)):
-                job.watch(f"the value of a {type(variable).__name__}", functools.partial(held, variable))
+                request.watch(f"the value of a {type(variable).__name__}", functools.partial(held, variable))
         for module in self._state.modules:
-            job.watch(f"the attributes of {type(module).__name__}", vars(module).__len__)
+            request.watch(f"the attributes of {type(module).__name__}", vars(module).__len__)
         this = weakref.proxy(self)  # JAX's caches must not keep the model.
 
         def passes(*arguments: Any) -> Any:
             return this.run_traced(*arguments)
 
         self._jitted = jax.jit(passes)
-        self._jitted.trace(list(map(held, self._variables)), list(job.inputs), 1.0)
+        self._jitted.trace(list(map(held, self._variables)), list(request.inputs), 1.0)
 
-    def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
+    def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> PassResult:
         loss, grads, boxed = self._jitted(list(map(held, self._variables)), list(inputs), float(loss_scale))
         if boxed is None:
             return loss, None, grads

@@ -15,7 +15,6 @@ import torch
 
 from unistep._utils.random_state import RandomSource
 from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.copies import Copier as TorchCopies
 from unistep.backends._interface.backend import BufferSnapshot, Caster, Module, WeightInfo
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
 from unistep.backends._keras import copies, internals, states
@@ -23,6 +22,7 @@ from unistep.backends._keras.models import DependenceProbe, KerasBackend
 from unistep.backends._keras.variables import LayerWalker, constrained_value, user_attributes, why_not_trainable
 from unistep.backends._libraries import LibraryBackend, joined_snapshots
 from unistep.backends._torch import TorchBackend
+from unistep.backends._torch.models import TorchCopier
 from unistep.backends._torch.tensors import TorchTensors
 
 _is_lazy = torch.nn.parameter.is_lazy
@@ -118,7 +118,7 @@ def _first_place(value: Any, places: Mapping[int, int]) -> int:
     return places.get(id(value), -1)
 
 
-class _KerasTorchCopier(TorchCopies):
+class _KerasTorchCopier(TorchCopier):
     def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         found = list(copies.reachable(modules, (torch.Tensor,)))
         memo = {

@@ -20,11 +20,11 @@ import tensorflow as tf
 from unistep._utils import trees
 from unistep._utils.errors import type_name
 from unistep.backends._interface.compilers import (
+    CompiledPasses,
+    CompileRequest,
     CompilerError,
     GraphCompiler,
-    Job,
-    Outcome,
-    Program,
+    PassResult,
     hides_tensors,
     summary,
 )
@@ -54,12 +54,12 @@ class TensorFlowCompiler(GraphCompiler):
     static_shape_names = frozenset({"shape", "get_shape", "len"})
     has_penalties = True
 
-    def compile(self, job: Job) -> Program:
-        layers = [thing for thing in job.objects if isinstance(thing, keras.Layer)]
+    def compile(self, request: CompileRequest) -> CompiledPasses:
+        layers = [thing for thing in request.objects if isinstance(thing, keras.Layer)]
         aux_layout: list[Any] = []
         results = FlatResults()
         # The graph is freed only by the cycle collector, so it must not hold the model.
-        runs = [job.run]
+        runs = [request.run]
 
         def passes(scale: Tensor, *inputs: Tensor) -> Any:
             _give_graph_its_own_seed()
@@ -74,7 +74,9 @@ class TensorFlowCompiler(GraphCompiler):
             aux_layout[:] = nesting, constants, len(leaves)
             return results.flatten([loss, *filter(_is_tensor, leaves), *grads])
 
-        specs = [tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(job.shapes, job.inputs, strict=True)]
+        specs = [
+            tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(request.shapes, request.inputs, strict=True)
+        ]
         try:
             with refusing_to_build(layers):
                 graph = tf.function(passes, autograph=False).get_concrete_function(
@@ -87,10 +89,12 @@ class TensorFlowCompiler(GraphCompiler):
         finally:
             runs.clear()
             clear_losses(layers)  # They are symbolic, and `model.losses` would hand them out.
-        if job.is_strict and (difference := _difference_from_eager(graph, bool(job.names & {"shape", "get_shape"}))):
+        if request.is_strict and (
+            difference := _difference_from_eager(graph, bool(request.names & {"shape", "get_shape"}))
+        ):
             raise CompilerError(difference)
         for label, read in _frozen_generators(graph).items():
-            job.watch(label, read)
+            request.watch(label, read)
         return _GraphPasses(FlatCall(graph, optimizes=False), results, *aux_layout)
 
     def input_type(self, thing: object) -> object | None:
@@ -175,7 +179,7 @@ class _GraphPasses:
         self._structure, self._constants, self._count = structure, constants, count
         self._scale = 1.0, _scalar(1.0)
 
-    def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> Outcome:
+    def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> PassResult:
         if loss_scale != self._scale[0]:
             self._scale = loss_scale, _scalar(loss_scale)
         rest, constants = iter(self._results.unflatten(self._call([self._scale[1], *inputs]))), self._constants

@@ -18,7 +18,14 @@ import tensorlayerx as tlx
 
 from unistep._utils.random_state import RandomSource
 from unistep.backends._interface.backend import Module
-from unistep.backends._interface.compilers import CompilerError, Job, NotBuiltError, Program, names_behind, nested_code
+from unistep.backends._interface.compilers import (
+    CompiledPasses,
+    CompileRequest,
+    CompilerError,
+    NotBuiltError,
+    names_behind,
+    nested_code,
+)
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._keras.internals import overriding
 from unistep.backends._shared.patching import patched
@@ -41,17 +48,17 @@ class TensorLayerXCompiler(TensorFlowCompiler):
     pure_modules = (*TensorFlowCompiler.pure_modules, "tensorlayerx.backend.ops", "tensorlayerx.losses")
     impure_names = TensorFlowCompiler.impure_names.union(_IMPURE.split())
 
-    def compile(self, job: Job) -> Program:
-        layers = list(filter(models.is_layer, job.objects))
-        names = {name for each in job.functions for code in nested_code(each.__code__) for name in code.co_names}
+    def compile(self, request: CompileRequest) -> CompiledPasses:
+        layers = list(filter(models.is_layer, request.objects))
+        names = {name for each in request.functions for code in nested_code(each.__code__) for name in code.co_names}
         if layers or "get_tensor_shape" in names:
-            if any(None in shape for shape in job.shapes):
+            if any(None in shape for shape in request.shapes):
                 raise CompilerError("TensorLayerX reads shapes as numbers")
-            job = job._replace(names={*job.names, "shape"})
+            request = request._replace(names={*request.names, "shape"})
         if any(map(has_dropout, layers)):
-            job.watch("the global seed", seeding)
+            request.watch("the global seed", seeding)
         with models.in_mode(layers, None), overriding(layers, "build", _refuse_to_build):
-            return super().compile(job)
+            return super().compile(request)
 
     def attributes(self, thing: object) -> Iterable[str] | None:
         if models.is_layer(thing):
