@@ -188,7 +188,8 @@ class Configurable:
         for name in values.keys() - {name for name in vars(self) if not name.startswith("_")}:
             raise InvalidAttributeError(self._unknown("hyperparameter", name))
         values = {name: checked_value(self, name, v) if name in declared else v for name, v in values.items()}
-        type(self)._check_whole(replaced(self, values))
+        edited: Configurable = replaced(self, values)
+        edited._check_whole()
         for name, value in values.items():
             self._edit_history.originals.setdefault(name, getattr(self, name))
             self._edit(name, value)

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from unistep._distributed import layer_partition
+from unistep._distributed.communicator import group_of
 from unistep._distributed.connect import communicator_of
 from unistep._distributed.process_group import ProcessGroup
 from unistep._engines.plan import LocalPlan, PlanSpec, UpdatePlan
@@ -112,7 +113,7 @@ class Sharding(abc.ABC):
             }
             for parameter in parameters
         ]
-        by_rank, found = self.process_group.gather(READING_STATE, own), []
+        by_rank, found = self.process_group.all_gather_object(READING_STATE, own), []
         for place, parameter in enumerate(parameters):
             partition = self.partition_of(tensors, parameter)
             first, block = next(iter(partition.blocks.items()))
@@ -131,7 +132,7 @@ class Sharding(abc.ABC):
     def _assemble(self, partition: Shares, shape: tuple[int, ...], read_own: Callable[[], Array]) -> Array:
         whole: Any = None
         for rank, block in partition.blocks.items():
-            part: Array = self.process_group.broadcast(
+            part: Array = self.process_group.broadcast_object(
                 READING_STATE, read_own() if rank == self.process_group.rank else None, rank
             )
             if not block:
@@ -152,7 +153,7 @@ class FsdpSharding(Sharding):
         """The sharding for an optimizer that has `present`, once it has these weights."""
         if not (groups := [shard.processes for shard in map(tensors.sharding.shard, weights) if shard]):
             return present
-        process_group = communicator_of(only_group("FSDP2", groups))._wire
+        process_group = group_of(communicator_of(only_group("FSDP2", groups)))
         if present is not None and not (isinstance(present, cls) and present.process_group is process_group):
             raise UnsupportedError("This optimizer's state is sharded in another way. Give the FSDP2 model its own.")
         return present or cls(process_group)
@@ -255,7 +256,7 @@ class LayerSplit:
 
     def __init__(self, stacks: Sequence[Any], *, has_step: bool) -> None:
         self._stacks, self._has_step = stacks, has_step
-        self._process_group = layer_partition.common_comm(stacks)._wire
+        self._process_group = group_of(layer_partition.common_comm(stacks))
 
     @classmethod
     def holding(cls, backend: Backend, weights: Sequence[Tensor]) -> LayerSplit | None:

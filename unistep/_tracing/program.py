@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import itertools
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -74,12 +74,12 @@ class Entry(NamedTuple):
 class Program:
     """What one update does to one weight. Weights with equal programs share a kernel."""
 
-    storage: str
-    nodes: Nodes
-    result: int
-    initial: Nodes
-    tensors: tuple[Entry, ...]
-    scalars: tuple[Entry, ...]
+    storage: str  # The weight's type.
+    nodes: Nodes  # The update.
+    result: int  # The node of the new weight.
+    initial: Nodes  # The state's first values.
+    tensors: tuple[Entry, ...]  # The state that the engines keep.
+    scalars: tuple[Entry, ...]  # The state that the host keeps, in float64.
     sites: tuple[tuple[Site, int], ...]  # The global reductions, each with the node of this weight's partial result.
     origins: tuple[tuple[Site, object], ...] = ()  # The source lines from which each is called.
     rounded: tuple[str, ...] = ()  # The entries that are kept in bfloat16, in the order of `tensors`.
@@ -114,7 +114,7 @@ class Program:
 
     @functools.cached_property
     def not_elementwise(self) -> str:
-        """What keeps it from being elementwise steps between whole-tensor reductions, or an empty string."""
+        """Why it is more than elementwise operations and whole-tensor reductions, which kernels can fuse; or ""."""
         for node in self.nodes:
             if node.operation == "matmul":
                 return "multiplies matrices"
@@ -207,7 +207,7 @@ def trace(
 def with_bfloat16_state(program: Program, seed: int) -> Program:
     """The same arithmetic, with the state that is shaped like the weight rounded stochastically after each update.
 
-    An entry that starts from the weight, as a master does, is left alone: it moves by less than bfloat16 can tell.
+    An entry that starts from the weight, such as a float32 master, is left alone: bfloat16 would lose its updates.
     """
 
     def starts_from_weight(entry: Entry) -> bool:
@@ -291,6 +291,8 @@ def _evaluate(nodes: Nodes, hyperparameters: Mapping[str, float]) -> float:
 
 
 class _Recording:
+    """The `Recorder` of one trace. It collects the global reductions, and the branches on hyperparameters."""
+
     def __init__(self, hyperparameters: Mapping[str, float], dtype: str) -> None:
         self.hyperparameters = hyperparameters
         self.dtype = dtype
@@ -308,7 +310,7 @@ class _Recording:
     def total(self, reduction: Value) -> Value:
         site = (self.part, sum(part == self.part for part, _ in self.sites))
         self.sites[site] = reduction
-        stack = traceback.walk_stack(sys._getframe())
+        stack = traceback.walk_stack(inspect.currentframe())
         calls = itertools.takewhile(lambda call: call[0].f_code is not trace.__code__, stack)
         self.origins.append(
             (site, (lift(reduction).operation, *((frame.f_code.co_filename, line) for frame, line in calls)))

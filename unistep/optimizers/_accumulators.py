@@ -62,16 +62,14 @@ class Accumulators:
     def __setstate__(self, state: tuple[Backend, Optimizer | None, bool, list[tuple[Accumulator, str]]]) -> None:
         self.backend, self.leader, self._are_sums, named = state
         identity = self.backend.tensors.identity
-        self.by_identity = {identity(accumulator.weight): accumulator for accumulator, _ in named}
-        self._known = {
-            identity(accumulator.weight): WeightInfo(name, accumulator.weight) for accumulator, name in named
-        }
+        self.by_identity = {identity(each.weight): each for each, _ in named}
+        self._known = {identity(each.weight): WeightInfo(name, each.weight) for each, name in named}
         self._clear_rules()
 
     def track(
         self, infos: Sequence[WeightInfo], *, replaced: bool = False, others: Set[int] = frozenset()
     ) -> dict[int, int]:
-        """Take the names of all of a step's weights, and let go of those that it no longer has.
+        """Take the names of all of a step's weights, and drop the accumulators of those that it no longer has.
 
         Moving or resizing a model can replace its weights, and the new ones then get the old ones' accumulators.
         Returns the new identities by the old, for those weights and for `others`. With `replaced`, any tensor that
@@ -112,32 +110,31 @@ class Accumulators:
         infos = [tensors.describe(w).require_readable(f"Weight {self.name(w)!r}") for w in weights]
         for weight, info in zip(weights, infos, strict=True):
             old, kind = self.by_identity.get(tensors.identity(weight)), TensorInfo(info.shape, info.dtype, info.device)
-            is_spread = tensors.sharding.is_spread(weight)
-            if (
-                old is not None
-                and old.info == kind
-                and (not is_spread or tensors.sharding.lies_like(weight, old.tensor))
-            ):
+            if old is not None and old.info == kind and self._is_sharded_like(weight, old.tensor):
                 continue
             with tensors.evaluating(info.device):
-                if old is not None:
-                    array = tensors.to_numpy(old.tensor)
-                    if old.info.shape != info.shape:
-                        start = np.zeros(info.shape) if self._are_sums else tensors.to_numpy(weight)
-                        array = overlaid(start.astype(widened(info).dtype), array)
-                    value = (
-                        tensors.sharding.spread_like(weight, array)
-                        if is_spread
-                        else tensors.from_numpy(array, info.device)
-                    )
-                else:
-                    value = tensors.detach(weight)
+                value = tensors.detach(weight) if old is None else self._carried_over(old, weight, info)
                 tensor = tensors.new_weight(tensors.cast(value, widened(info).dtype), info.device)
             self.by_identity[tensors.identity(weight)] = Accumulator(weight, tensor, kind)
             self._bound.clear()
-            if old is not None:  # Otherwise the rules keep their counts, which tell that the set of weights changes.
+            if old is not None:  # Otherwise the rules keep their counts, which show that the set of weights changes.
                 self._clear_rules()
         self._last = list(weights), tensors.validators.for_weights(weights, infos)
+
+    def _is_sharded_like(self, weight: Tensor, tensor: Tensor) -> bool:
+        sharding = self.backend.tensors.sharding
+        return not sharding.is_spread(weight) or sharding.lies_like(weight, tensor)
+
+    def _carried_over(self, old: Accumulator, weight: Tensor, info: TensorInfo) -> Tensor:
+        """The old values, in the weight's present shape and place."""
+        tensors = self.backend.tensors
+        array = tensors.to_numpy(old.tensor)
+        if old.info.shape != info.shape:
+            start = np.zeros(info.shape) if self._are_sums else tensors.to_numpy(weight)
+            array = overlaid(start.astype(widened(info).dtype), array)
+        if tensors.sharding.is_spread(weight):
+            return tensors.sharding.spread_like(weight, array)
+        return tensors.from_numpy(array, info.device)
 
     def __getitem__(self, weight: Tensor) -> Tensor:
         return self.by_identity[self.backend.tensors.identity(weight)].tensor
@@ -177,7 +174,7 @@ class Accumulators:
 
 class _BufferStep(Optimizer):
     def update(self, weight: Value, grad: Value, state: State) -> Value:
-        # A mask holds infinities, and so does an observer of a range until its first batch.
+        # An attention mask holds infinities, and so does a quantization observer until its first batch.
         gap = grad - weight
         result: Value = where(abs(gap) < _LARGEST, weight + self.lr * gap, grad)
         return result
@@ -187,7 +184,7 @@ class _BufferStep(Optimizer):
 class _WatchedModel:
     module: weakref.ref[Module]
     prefix: str
-    signature: list[Any] | None = None
+    signature: list[Any] | None = None  # Objects whose identities change if a buffer is replaced.
     buffers: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
 
@@ -224,7 +221,7 @@ class BufferAverages:
         for name, buffer in found.values():
             self._named[free_name(name, self._named)] = buffer
         self.accumulators.track([WeightInfo(*each) for each in self._named.items()], replaced=True)
-        self._deliver()
+        self._claim_loaded()
 
     def modules(self) -> list[Module]:
         return [module for model in self._models.values() if (module := model.module()) is not None]
@@ -248,9 +245,7 @@ class BufferAverages:
     def averages(self, other_than: Container[int] = ()) -> tuple[list[Tensor], list[Tensor]]:
         """The buffers that have an average, and those averages."""
         self.watch({})
-        buffers = [
-            accumulator.weight for key, accumulator in self.accumulators.by_identity.items() if key not in other_than
-        ]
+        buffers = [each.weight for key, each in self.accumulators.by_identity.items() if key not in other_than]
         self.accumulators.follow(buffers)
         return buffers, [self.accumulators[buffer] for buffer in buffers]
 
@@ -265,22 +260,24 @@ class BufferAverages:
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
         self._unclaimed = state
         self.accumulators.keep_only(set())
-        self._deliver()
+        self._claim_loaded()
 
-    def _deliver(self) -> None:
+    def _claim_loaded(self) -> None:
+        """Give the buffers that are known by now their loaded averages."""
         tensors, unclaimed = self.accumulators.backend.tensors, self._unclaimed
         for name, buffer in self._named.items():
             if name in unclaimed and unclaimed[name].shape == tuple(buffer.shape):
                 self.accumulators.follow([buffer])
-                info = tensors.describe(self.accumulators[buffer])
+                info = tensors.describe(average := self.accumulators[buffer])
                 with tensors.evaluating(info.device):
-                    tensors.assign(
-                        self.accumulators[buffer], tensors.restored(unclaimed[name], info.device, info.dtype)
-                    )
+                    tensors.assign(average, tensors.restored(unclaimed[name], info.device, info.dtype))
         self._unclaimed = {name: array for name, array in unclaimed.items() if name not in self._named}
 
     def _look_up(self, model: _WatchedModel, quickly: bool) -> bool:
-        """Whether its buffers have changed. Naming them is slow, and only in a tree of layers can they be replaced."""
+        """Read a model's buffers again if they may have changed, and tell whether it did.
+
+        Naming them is slow. Of unistep's own backends, only those with a tree of layers can replace one.
+        """
         backend, module = self.accumulators.backend, model.module()
         signature: list[Any] | None = None
         if quickly and isinstance(backend, LayerTreeBackend):

@@ -89,7 +89,7 @@ class AveragingOptimizer(Optimizer):
 
     def _start(self) -> None:
         super()._start()
-        self._averaging = Averaging(self._optimizer_core, type(self)._averaging_rate)
+        self._averaging = Averaging(self._optimizer_core, type(self)._averaging_rate)  # noqa: SLF001
 
 
 class Averaging:

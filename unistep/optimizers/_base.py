@@ -141,7 +141,7 @@ def _describe_network(net: object) -> tuple[Backend, Sequence[WeightInfo], objec
 def _unzip(pairs: Any) -> tuple[list[Tensor], list[Tensor]]:
     sides: Any = pairs.__reduce__()[1] if type(pairs) is zip else ()
     if len(sides) == 2 and sides[0] is not sides[1]:
-        # Taking a zip apart is quicker than running it, and shows what it would silently cut off.
+        # Reading a zip's two iterators is quicker than running it, and shows if it would drop the end of one.
         grads, weights = list(sides[0]), list(sides[1])
         if len(grads) != len(weights):
             used_up = "" if grads and weights else " If one was a generator, it has been used up."

@@ -36,11 +36,11 @@ class CapturedValues:
     """
 
     def __init__(self, optimizer: Configurable, roots: Iterable[object]) -> None:
-        self._names: set[str] = set()  # Those that the code mentions: it can read no other attribute by name.
+        self._names: set[str] = set()  # The names in the code, which can read no other attribute.
         self._readers: list[Callable[[], Iterable[object]]] = []
         self._values: list[object] = []
         self._arrays: list[tuple[np.ndarray[Any, Any], bytes]] = []
-        self._own: list[str] = []
+        self._own: list[str] = []  # The optimizer's attributes that the code reads.
         self._own_values: list[object] = []
         try:
             self._walk(optimizer, roots)
@@ -53,10 +53,10 @@ class CapturedValues:
         cls, optimizer: Configurable, transforms: Sequence[Configurable], given: Iterable[object]
     ) -> CapturedValues | None:
         """None if all the code is unistep's own. `given` are the mutable values among the groups' overrides."""
-        theirs = [each for each in transforms if not _is_library(type(each).__module__)]
-        if not theirs and _is_library(type(optimizer).__module__):
+        custom = [each for each in transforms if not _is_library(type(each).__module__)]
+        if not custom and _is_library(type(optimizer).__module__):
             return None
-        return cls(optimizer, [*theirs, type(optimizer), *given])
+        return cls(optimizer, [*custom, type(optimizer), *given])
 
     def is_unchanged(self, optimizer: Configurable) -> bool:
         values = [value for read in self._readers for value in read()]
@@ -70,7 +70,7 @@ class CapturedValues:
 
     def _walk(self, optimizer: Configurable, roots: Iterable[object]) -> None:
         pending, seen = list(roots), {id(optimizer): optimizer}
-        # Of these, only the attributes that the code mentions count. Each comes with those that have been taken.
+        # Objects of which only the attributes that the code mentions count, each with the names visited so far.
         by_name: list[tuple[Mapping[str, Any], set[str]]] = [(vars(optimizer), set(_unread(optimizer)))]
         while pending:
             while pending:
@@ -90,7 +90,7 @@ class CapturedValues:
                     pending += map(attributes.get, names)
                 elif names:
                     pending += self._watch(functools.partial(map, attributes.get, names))
-        # It may yet be given an attribute that now comes from its class, or from a default.
+        # The optimizer may later be given a private attribute that comes from its class, or from a default, for now.
         self._own += sorted(name for name in self._names - vars(optimizer).keys() if name.startswith("_"))
         self._own_values = list(map(vars(optimizer).get, self._own))
 
@@ -152,7 +152,7 @@ def _unread(optimizer: Configurable) -> Iterable[str]:
 
 
 def _traced(attributes: Mapping[str, Any]) -> list[str]:
-    """The attributes of a class that tracing can use: not what Python and `Configurable` note there."""
+    """The attributes of a class that tracing can use, without the bookkeeping of Python and `Configurable`."""
     return [
         name
         for name, value in attributes.items()

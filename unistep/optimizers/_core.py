@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
-import numbers
 import threading
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
@@ -21,7 +19,7 @@ from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.sharding import LayerSplit, require_shardable
 from unistep._distributed.zero import ZeroSharding
 from unistep._engines.placement import EngineChoice, choose_engines
-from unistep._engines.plan import FoundInf, QueuedUpdate, UpdatePlan, evaluate
+from unistep._engines.plan import FoundInf, QueuedUpdate, UpdatePlan
 from unistep._engines.slots import Settings, Task
 from unistep._tracing.program import Program
 from unistep._transform import Clip
@@ -325,29 +323,7 @@ class OptimizerCore:
 
     def averages(self) -> tuple[list[Tensor], list[Tensor]]:
         """For a rule with `average`: the weights that have been updated, and their averages as new tensors."""
-        programs, store = self._programs, self._store
-        store.follow_edits()
-        if absent := [name for name, saved in store.unclaimed.items() if saved.step]:
-            raise InvalidValueError(
-                f"The loaded state of {absent[0]!r} is still waiting for its weight, which therefore cannot be "
-                "averaged. Call optimizer.bind(net) first."
-            )
-        groups = {each: group for each, group in store.param_groups(store.registry).items() if each.clock.step}
-        if not groups:
-            return [], []
-        backend, tensors, settings = self.backend, self.backend.tensors, programs.settings_without_rates()
-        tensors.require_eager()
-        tasks, average_program = [], functools.cache(programs.average_program)
-        for parameter, group in groups.items():
-            task = programs.task(backend, parameter, group)
-            tasks.append(task._replace(program=average_program(group, task.layout.shape, task.info.dtype), lazy=False))
-
-        def results(tasks: list[Task]) -> list[Tensor]:
-            unread_grads = [tensors.detach(task.slot.weight) for task in tasks]
-            return evaluate(backend, tasks, unread_grads, settings)
-
-        averages = store.sharding.gather_results(tensors, tasks, results) if store.sharding else results(tasks)
-        return [parameter.weight for parameter in groups], averages
+        return self._store.averages()
 
     # Saving and loading.
 
@@ -467,20 +443,8 @@ class OptimizerCore:
         return {(index, glob) for index, glob in unmatched if not groups[index].optional}
 
     def plain_settings(self, step_clip: Clip | None) -> dict[str, Any]:
-        """The settings that ranks must agree on, by path, without the optimizer's rate.
-
-        It has numbers, flags and text alone: the repr of anything else may differ harmlessly, as in a device.
-        """
-        found: dict[str, Any] = {}
-        for path, owner in (_rule.configurables(self.rule) | {"gradient_clipping": step_clip}).items():
-            found[path] = type(owner).__name__
-            found |= {
-                f"{path}.{name}": float(value) if isinstance(value, np.floating) else value
-                for name, value in sorted(getattr(owner, "__dict__", {}).items())
-                if isinstance(value, numbers.Real | str) and not name.startswith("_")
-            }
-        found.pop("optimizer.lr", None)
-        return found
+        """The settings that ranks must agree on, by path, without the optimizer's rate."""
+        return _rule.plain_settings(self.rule, step_clip)
 
     def scheduled_rates(self) -> dict[str, float]:
         """The next rates of the groups that have a schedule of their own, which can move without an edit."""

@@ -86,7 +86,7 @@ class ParameterRegistry:
         given = {backend.tensors.identity(info.weight): info for info in merged(own, backend.tensors.identity)}
         owner, parameters = None if model is None else id(model), dict(self._by_identity)
         _drop_replaced(backend, parameters, given, owner, former)
-        # Another model keeps the weights that it has named, unless this one contains all of it.
+        # A weight keeps the name that another model gave it, unless this model contains all of that one.
         other_models = {parameter.model for key, parameter in parameters.items() if key not in given} - {None, owner}
         renamed = {
             key
@@ -99,14 +99,11 @@ class ParameterRegistry:
             parameter = parameters.get(key) or _new_parameter(backend, info.weight)
             position = next(positions) if info.trainable and parameter.position == NO_POSITION else parameter.position
             changes: dict[str, Any] = {"trainable": info.trainable, "position": position}
-            name = info.name or f"weight_{position}"
             if key in renamed:
                 kept = parameter.given_name == info.name and parameter.name and parameter.name not in taken
-                changes.update(
-                    name=parameter.name if kept else free_name(name, taken), given_name=info.name, model=owner
-                )
-                taken.add(changes["name"])
-                changes["aliases"] = info.aliases
+                name = parameter.name if kept else free_name(info.name or f"weight_{position}", taken)
+                changes.update(name=name, given_name=info.name, aliases=info.aliases, model=owner)
+                taken.add(name)
             else:
                 lasting = (each for each in parameter.aliases if each not in former.get(key, ()))
                 names = dict.fromkeys((*lasting, info.name, *info.aliases))
@@ -164,7 +161,7 @@ def match_replacements(
             is_moved = key in gone and tensors.describe(weight).is_moved(tensors.describe(old.weight))
             if is_moved or _kept_values(tensors, old.weight, weight) is not None:
                 matches[key] = match
-    # The layer may have been renamed as well. Then the values must prove more, for many weights start as all zeros.
+    # The layer may have been renamed as well. Then only varied values count as proof, since many weights start as 0.
     taken = set(matches.values())
     if gone.keys() - matches.keys() and len(new) > len(matches):
         by_first = {_first_element(tensors, info.weight): key for key, info in new.items() if key not in taken}

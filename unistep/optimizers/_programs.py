@@ -57,8 +57,21 @@ class ProgramCache:
         self._measure, self._scaled = True, False
         self.generation = 0
         self._edits = -1  # `Edits.count` when the hyperparameters were last read.
-        self._structure: list[object] | None = None  # What the traces are valid for. None if there are none.
-        self._retraces = 0
+        self._retraces = 0  # In a row, for a change in a value that the user's code reads.
+        self._clear()
+
+    def _clear(self) -> None:
+        self.param_groups: list[ParamGroup] = []
+        self._indices = {GroupKey(): 0}
+        self._programs: dict[tuple[int, tuple[int, ...], str], Program] = {}
+        self._interned: dict[Program, Program] = {}  # Equal programs are one object, so comparing them is quick.
+        self._of_transforms: dict[str, float] = {}
+        # What the programs are valid for: the edits that can change a formula, the branches on hyperparameters, and
+        # the values that the user's own code reads.
+        self._structure: list[object] | None = None
+        self._assumptions: set[tuple[int, Assumption]] = set()
+        self._captured: CapturedValues | None = None
+        self._mutable_overrides: dict[int, object] = {}  # By identity.
 
     @property
     def rule(self) -> UpdateRule:
@@ -89,12 +102,7 @@ class ProgramCache:
             return
         if not self._survives_edits():
             self.generation += 1
-            self._structure = None
-            self._programs: dict[tuple[int, tuple[int, ...], str], Program] = {}
-            self._interned: dict[Program, Program] = {}
-            self._assumptions: set[tuple[int, Assumption]] = set()
-            self._indices = {GroupKey(): 0}
-            self._captured: CapturedValues | None = None  # None if only unistep's own code is traced.
+            self._clear()
             self._read_hyperparameters()
             self._structure = self._read_structure()
         self._edits = edits
@@ -157,7 +165,7 @@ class ProgramCache:
         if program.rounded and tensors.compiler and tensors.bitwise(info.device) is None:
             raise UnsupportedError(
                 f"state_dtype='bfloat16' cannot take effect on {backend.name}: it compiles its updates with "
-                f"{tensors.compiler}, and has no operations on bits. Use state_dtype=None."
+                f"{tensors.compiler.name}, and has no operations on bits. Use state_dtype=None."
             )
         return Task(parameter, info, layout, program, group, self.param_groups[group].lazy)
 
@@ -242,12 +250,11 @@ class ProgramCache:
         return [history_of(self.rule).revision, *((part, history_of(part).revision) for part in parts)]
 
     def _read_hyperparameters(self) -> None:
-        self._of_transforms: dict[str, float] = {}
-        self._mutable_overrides: dict[int, object] = {}  # By identity.
+        self._of_transforms, self._mutable_overrides = {}, {}
         for prefix, each in self._transforms().items():
             self._of_transforms |= float_hyperparameters(each, prefix)
         group_variants(self.rule)  # So that a bad edit raises even in a group that has no weight yet.
-        self.param_groups: list[ParamGroup] = [self._resolve(key) for key in self._indices]
+        self.param_groups = [self._resolve(key) for key in self._indices]
 
     def _resolve(self, key: GroupKey) -> ParamGroup:
         rule, attributes = self.rule, key.attributes

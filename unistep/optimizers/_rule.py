@@ -11,10 +11,13 @@ import copy
 import dataclasses
 import itertools
 import math
+import numbers
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from unistep._configurable import (
     Configurable,
@@ -183,6 +186,20 @@ def configurables(rule: UpdateRule) -> dict[str, Any]:
     found.update({f"transforms.{index}": each for index, each in enumerate(rule.transforms)})
     found.update({f"groups.{index}": each for index, each in enumerate(rule.groups)})
     return {path: owner for path, owner in found.items() if owner is not None}
+
+
+def plain_settings(rule: UpdateRule, step_clip: Clip | None) -> dict[str, Any]:
+    """All numbers, flags and text by path, but `lr`. The repr of anything else may differ harmlessly between ranks."""
+    found: dict[str, Any] = {}
+    for path, owner in (configurables(rule) | {"gradient_clipping": step_clip}).items():
+        found[path] = type(owner).__name__
+        found |= {
+            f"{path}.{name}": float(value) if isinstance(value, np.floating) else value
+            for name, value in sorted(getattr(owner, "__dict__", {}).items())
+            if isinstance(value, numbers.Real | str) and not name.startswith("_")
+        }
+    found.pop("optimizer.lr", None)
+    return found
 
 
 def saved_edits(rule: UpdateRule) -> dict[str, dict[str, Any]]:

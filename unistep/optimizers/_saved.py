@@ -115,18 +115,16 @@ def check_names(registry: ParameterRegistry, loaded: Mapping[str, SavedState]) -
     """Raise if some state has no weight and some weight has no state: then it is for another model."""
     names, loaded = {parameter.name for parameter in registry.parameters}, with_current_names(registry, loaded)
     left = [name for name, saved in loaded.items() if saved.step and name not in names]
-    stateless = [
-        parameter.name for parameter in registry.parameters if parameter.trainable and parameter.name not in loaded
-    ]
+    stateless = [each.name for each in registry.parameters if each.trainable and each.name not in loaded]
     if left and stateless:
         raise InvalidValueError(
             f"The loaded state is for other weights: it has {some(left)}, which this optimizer lacks, and "
             f"nothing for {some(stateless)}. Bind the same model, or the same names, as when it was saved."
         )
-    if twins := [name for name in left if name.rpartition("#")[0] in names]:
+    if duplicates := [name for name in left if name.rpartition("#")[0] in names]:
         warn(
             f"The loaded state was saved from several models with equal names. This model gets the first one's, and "
-            f"{some(twins)} will wait for the next. Bind the models in the order in which they were bound then."
+            f"{some(duplicates)} will wait for the next. Bind the models in the order in which they were bound then."
         )
 
 
@@ -139,6 +137,7 @@ def has_entries(saved: SavedState, program: Program) -> bool:
 
 
 def check_fit(name: str, saved: SavedState, program: Program, layout: Layout, backend: str) -> None:
+    """Raise unless the saved entries, their axes and their shapes are those that the program needs."""
     arrays, wanted = saved.arrays, _entries(program)
     if not has_entries(saved, program):
         raise InvalidValueError(
@@ -176,18 +175,16 @@ def with_current_names(registry: ParameterRegistry, loaded: Mapping[str, SavedSt
     if not names or not (left := [name for name in loaded if name not in names]):
         return found
     by_ending: dict[str, list[RegisteredParameter]] = {}
-    for parameter in (
-        parameter for parameter in registry.parameters if parameter.from_layer and parameter.name not in loaded
-    ):
+    for parameter in (each for each in registry.parameters if each.from_layer and each.name not in loaded):
         for ending in _libraries.former_endings(registry.backend, parameter.weight, parameter.position):
             by_ending.setdefault(ending, []).append(parameter)
     for name in left:
-        stem, _, twin = name.partition("#")
+        stem, _, suffix = name.partition("#")
         candidates = by_ending.get(stem.rpartition(".")[2], ())
         if matches := [
-            each.name for each in candidates if each.name not in found and each.name.partition("#")[2] == twin
+            each.name for each in candidates if each.name not in found and each.name.partition("#")[2] == suffix
         ]:
-            # Layers that the user has named can have one path in two parts of a model.
+            # Two parts of a model can have layers that the user named alike. The closer name wins.
             found[max(matches, key=lambda match: len(os.path.commonprefix([match, name])))] = found.pop(name)  # noqa: RUF071
     return found
 

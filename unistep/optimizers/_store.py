@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from unistep._distributed.sharding import FsdpSharding, LayerSplit, Sharding
 from unistep._engines import bfloat16, placement
+from unistep._engines.plan import evaluate
 from unistep._engines.slots import NOWHERE, Clock, Home, Slot, Task
 from unistep._engines.state import refill, settle_state
 from unistep._tracing.program import Program
-from unistep._utils.errors import UnistepError, some, warn
+from unistep._utils.errors import InvalidValueError, UnistepError, some, warn
 from unistep._utils.lazy_array import LazyArray, fetched
 from unistep.backends._capabilities import attributes
 from unistep.backends._interface.backend import Backend, WeightInfo
@@ -90,6 +91,32 @@ class StateStore:
         info = placement.describe(backend, f"Weight {parameter.name!r}", parameter.weight)
         layout = parameter.real_layout(info)
         return self._programs.program(group, layout.shape, info.dtype), layout
+
+    def averages(self) -> tuple[list[Tensor], list[Tensor]]:
+        """For a rule with `average`: the weights that have been updated, and their averages as new tensors."""
+        self.follow_edits()
+        if absent := [name for name, saved in self.unclaimed.items() if saved.step]:
+            raise InvalidValueError(
+                f"The loaded state of {absent[0]!r} is still waiting for its weight, which therefore cannot be "
+                "averaged. Call optimizer.bind(net) first."
+            )
+        groups = {each: group for each, group in self.param_groups(self.registry).items() if each.clock.step}
+        if not groups:
+            return [], []
+        backend, settings = self.registry.backend, self._programs.settings_without_rates()
+        tensors = backend.tensors
+        tensors.require_eager()
+        tasks, average_program = [], functools.cache(self._programs.average_program)
+        for parameter, group in groups.items():
+            task = self._programs.task(backend, parameter, group)
+            tasks.append(task._replace(program=average_program(group, task.layout.shape, task.info.dtype), lazy=False))
+
+        def results(tasks: list[Task]) -> list[Tensor]:
+            unread_grads = [tensors.detach(task.slot.weight) for task in tasks]
+            return evaluate(backend, tasks, unread_grads, settings)
+
+        averages = self.sharding.gather_results(tensors, tasks, results) if self.sharding else results(tasks)
+        return [parameter.weight for parameter in groups], averages
 
     # Binding, and models that are edited during a run.
 

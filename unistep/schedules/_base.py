@@ -113,7 +113,7 @@ class Schedule(Configurable, abc.ABC):
         return {}
 
     def _stateful_parts(self) -> dict[str, Any]:
-        # The optimizer's own test, so that a function with state is saved here exactly if it would be there.
+        # The same test as the optimizer's, so that a function with state is saved inside a schedule too.
         return {key: p for key, p in self._parts().items() if hasattr(p, "load_state_dict") and p.state_dict()}
 
     def _own_state(self) -> dict[str, Any]:
