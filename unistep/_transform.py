@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from unistep._configurable import Configurable, float_hyperparameters
-from unistep._engines import placement
+from unistep._engines import dispatch
 from unistep._engines.plan import evaluate
-from unistep._engines.slots import Clock, Slot, Task
+from unistep._engines.tasks import Clock, ParameterState, Task
 from unistep._tracing.program import Program, part_of, trace
 from unistep._tracing.value import State, Value
 from unistep._unbound import UnboundWeights
@@ -66,9 +66,9 @@ class Transform(Configurable, abc.ABC):
         tasks = []
         for index in present:
             weight = backend.tensors.as_weight(weights[index]) if weights else grads[index]
-            info = placement.describe(backend, f"{'Weight' if weights else 'Gradient'} {index}", weight)
-            slot = Slot(weight, f"weight_{index}", index, clock=clock)
-            layout = slot.real_layout(info)
+            info = dispatch.describe(backend, f"{'Weight' if weights else 'Gradient'} {index}", weight)
+            parameter = ParameterState(weight, f"weight_{index}", index, clock=clock)
+            layout = parameter.real_layout(info)
             if (layout.shape, info.dtype) not in programs:
                 program = traced(layout.shape, info.dtype)
                 if program.tensors or program.scalars:
@@ -76,7 +76,7 @@ class Transform(Configurable, abc.ABC):
                 if weights is None and any(node.operation == "weight" for node in program.nodes):
                     raise InvalidValueError(f"{name} depends on the weights. Call it as transform(grads, weights).")
                 programs[layout.shape, info.dtype] = program
-            tasks.append(Task(slot, info, layout, programs[layout.shape, info.dtype], 0))
+            tasks.append(Task(parameter, info, layout, programs[layout.shape, info.dtype], 0))
         if weights is not None:
             advice = f"Give {name} to an optimizer instead, and call optimizer.bind(net)."
             unbound = vars(self).setdefault("_unbound", UnboundWeights())

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from unistep._engines.slots import Task
+from unistep._engines.tasks import Task
 from unistep._tracing.program import Program
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._interface.backend import Backend, Module
@@ -57,8 +57,9 @@ class UnboundWeights:
         for task, (layer, layout, _) in self._with_layers(backend, suspects):
             if layout is not None:
                 raise InvalidValueError(
-                    f"The update of {task.slot.name!r} depends on which axes are its inputs and outputs. Its layer, "
-                    f"a {layer}, stores it in a layout of its own, and unistep has not been given that layer. {advice}"
+                    f"The update of {task.parameter.name!r} depends on which axes are its inputs and outputs. Its "
+                    f"layer, a {layer}, stores it in a layout of its own, and unistep has not been given that layer. "
+                    f"{advice}"
                 )
 
     def check_no_decay(self, backend: Backend, tasks: Sequence[Task], advice: str) -> None:
@@ -66,8 +67,8 @@ class UnboundWeights:
         for task, (layer, layout, normalizes) in self._with_layers(backend, self._candidates(backend, tasks)):
             if normalizes or (layout is not None and len(layout.shape) < 2):
                 raise InvalidValueError(
-                    f"Group.no_decay() would miss {task.slot.name!r}. It has several axes, but is a bias or a norm's "
-                    f"weight of a {layer}, and unistep has not been given that layer. {advice}"
+                    f"Group.no_decay() would miss {task.parameter.name!r}. It has several axes, but is a bias or a "
+                    f"norm's weight of a {layer}, and unistep has not been given that layer. {advice}"
                 )
 
     def _candidates(self, backend: Backend, tasks: Sequence[Task]) -> list[Task]:
@@ -75,18 +76,18 @@ class UnboundWeights:
         tasks = [task for task in tasks if len(task.info.shape) > 1]
         if not (tasks and backend.has_part("layers")):
             return []
-        return [task for task in tasks if self._found.get(backend.tensors.identity(task.slot.weight)) != _Layer()]
+        return [task for task in tasks if self._found.get(backend.tensors.identity(task.parameter.weight)) != _Layer()]
 
     def _with_layers(self, backend: Backend, tasks: Sequence[Task]) -> list[tuple[Task, _Layer]]:
         identity = backend.tensors.identity
-        if new := {identity(task.slot.weight) for task in tasks} - self._found.keys():
+        if new := {identity(task.parameter.weight) for task in tasks} - self._found.keys():
             found = dict.fromkeys(new, _Layer())
             for layer in _holders(backend, new):
                 for info in with_layouts(backend, layer, backend.weights(layer)):
                     if identity(info.weight) in new and (info.layout is not None or info.normalizes):
                         found[identity(info.weight)] = _Layer(type(layer).__name__, info.layout, info.normalizes)
             self._found |= found
-        return [(task, self._found[identity(task.slot.weight)]) for task in tasks]
+        return [(task, self._found[identity(task.parameter.weight)]) for task in tasks]
 
 
 def depends_on_layout(program: Program, shape: tuple[int, ...], traced: Tracer) -> bool:

@@ -151,15 +151,15 @@ def test_weights_on_two_devices_share_one_norm(tf):
 
 
 def test_the_update_is_compiled_by_xla_once(tf, monkeypatch):
-    from unistep._engines.ops import Work
+    from unistep._engines.ops.runner import OpsUpdate
 
-    under_xla, whole = [], Work.whole
+    under_xla, whole = [], OpsUpdate.whole
 
     def spy(self, *arguments):
         under_xla.append(tf.__internal__.get_enclosing_xla_context() is not None)
         return whole(self, *arguments)
 
-    monkeypatch.setattr(Work, "whole", spy)
+    monkeypatch.setattr(OpsUpdate, "whole", spy)
     a, b, optimizer = tf.Variable([1.0]), tf.Variable([1.0]), AdamW(lr=lambda count: 0.1 / (1 + count))
     for weight in (a, a, b, a, b):
         optimizer.apply_gradients([(tf.ones(1), weight)])

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests import reference
 from unistep import InvalidValueError, UnsupportedError
-from unistep._engines.fused.runner import CHUNK
+from unistep._engines.kernels.cpu import CHUNK
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue
 from unistep.optimizers import SGD, AdamW, Momentum
 

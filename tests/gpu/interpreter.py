@@ -11,8 +11,9 @@ import types
 import numpy as np
 import pytest
 
-from unistep._engines.gpu import check, codegen, jit
-from unistep._engines.gpu.codegen import Geometry, Tiling
+from unistep._engines.kernels import gpu as gpu_kernels
+from unistep._engines.kernels import gpu_codegen, gpu_self_test
+from unistep._engines.kernels.gpu_codegen import Geometry, Tiling
 from unistep.backends import _registry
 from unistep.backends._interface.tensor_parts import Accelerator
 
@@ -59,9 +60,9 @@ def interpreting():
         # Outside Triton's debug mode, it works out whether each sum of integers overflows and then drops the answer.
         patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         patch.setattr(_registry.load("torch").tensors.kernels, "accelerator", lambda device: host)
-        patch.setattr(jit, "launcher", _launcher)
-        patch.setattr(codegen, "GEOMETRY", SMALL)
-        patch.setattr(check, "_VERDICTS", _VERDICTS)
+        patch.setattr(gpu_kernels, "launcher", _launcher)
+        patch.setattr(gpu_codegen, "GEOMETRY", SMALL)
+        patch.setattr(gpu_self_test, "_VERDICTS", _VERDICTS)
         forget_kernels()
         try:
             yield
@@ -70,7 +71,7 @@ def interpreting():
 
 
 def forget_kernels():
-    for cached in (codegen.generate, codegen.combiner, check.fault):
+    for cached in (gpu_codegen.generate, gpu_codegen.combiner, gpu_self_test.failure):
         cached.cache_clear()
 
 
@@ -105,4 +106,4 @@ def _interpreted(source):
     # The interpreter has none of NVIDIA's library.
     functions = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "pow": np.power}
     libdevice = types.SimpleNamespace(**{name: on_tensors(function) for name, function in functions.items()})
-    return InterpretedFunction(jit.function(source, tl=tl, libdevice=libdevice))
+    return InterpretedFunction(gpu_kernels.function(source, tl=tl, libdevice=libdevice))

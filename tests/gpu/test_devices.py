@@ -13,7 +13,8 @@ from tests.gpu import interpreter
 from tests.gpu.rules import states
 from tests.gpu.test_kernel_code import ptx, sources
 from unistep import UnsupportedError, maths
-from unistep._engines.gpu import arithmetic, jit
+from unistep._engines.kernels import gpu as gpu_kernels
+from unistep._engines.kernels import gpu_codegen
 from unistep.backends import _registry
 from unistep.optimizers import AdamW, Optimizer
 
@@ -35,8 +36,8 @@ class ByLibrary(Optimizer):
 @pytest.fixture
 def old_triton(monkeypatch):
     """One that ignores the option, as those before 3.6 do."""
-    monkeypatch.setattr(arithmetic, "flushes_subnormals", lambda: True)
-    monkeypatch.delitem(jit._OPTIONS, "enable_reflect_ftz")
+    monkeypatch.setattr(gpu_codegen, "flushes_subnormals", lambda: True)
+    monkeypatch.delitem(gpu_kernels._OPTIONS, "enable_reflect_ftz")
     interpreter.forget_kernels()
     yield
     interpreter.forget_kernels()
@@ -45,7 +46,7 @@ def old_triton(monkeypatch):
 def test_the_installed_triton_is_judged_by_its_version(framework):
     import triton
 
-    assert arithmetic.flushes_subnormals() == (tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6))
+    assert gpu_codegen.flushes_subnormals() == (tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6))
 
 
 def test_an_old_triton_flushes_no_float32(framework, old_triton):

@@ -10,39 +10,40 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.gpu import interpreter
 from tests.steps import small
 from unistep import UnistepWarning, UnsupportedError
-from unistep._engines.gpu import arithmetic, check, codegen, jit
+from unistep._engines.kernels import gpu as gpu_kernels
+from unistep._engines.kernels import gpu_codegen, gpu_self_test
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, Adafactor, Adam
 
 pytestmark = pytest.mark.on("torch")
-_REAL_LAUNCHER = jit.launcher
+_REAL_LAUNCHER = gpu_kernels.launcher
 
 
 @pytest.fixture
 def afresh(gpu, monkeypatch):
     """`monkeypatch`, with no kernel checked before the test and none remembered after it."""
     with monkeypatch.context() as patch:
-        patch.setattr(check, "_VERDICTS", {})
+        patch.setattr(gpu_self_test, "_VERDICTS", {})
         interpreter.forget_kernels()
         yield patch
     interpreter.forget_kernels()
 
 
 def miscompile(patch, right, wrong):
-    text = arithmetic.Writer.__str__
-    patch.setattr(arithmetic.Writer, "__str__", lambda writer: text(writer).replace(right, wrong))
+    text = gpu_codegen.TritonWriter.__str__
+    patch.setattr(gpu_codegen.TritonWriter, "__str__", lambda writer: text(writer).replace(right, wrong))
 
 
 def remove_triton(patch):
-    patch.setattr(jit, "launcher", _REAL_LAUNCHER)
-    patch.setattr(jit, "_for_device", jit._for_device.__wrapped__)
+    patch.setattr(gpu_kernels, "launcher", _REAL_LAUNCHER)
+    patch.setattr(gpu_kernels, "_for_device", gpu_kernels._for_device.__wrapped__)
     patch.setitem(sys.modules, "triton", None)
 
 
 FAULTS = {
     "arithmetic": (lambda patch: miscompile(patch, "tl.sqrt_rn(", "1.001 * tl.sqrt_rn("), "values for the weight"),
     "reduction": (lambda patch: miscompile(patch, "tl.sum(", "tl.max("), "values for a global reduction"),
-    "gate": (lambda patch: miscompile(patch, ", length, 0)", ", length, length)"), "values for the weight"),
+    "found_inf": (lambda patch: miscompile(patch, ", length, 0)", ", length, length)"), "values for the weight"),
     "compiler": (lambda patch: miscompile(patch, "tl.div_rn(", "tl.missing("), "could not build its kernel.*missing"),
     "no triton": (remove_triton, "Triton is not installed"),
 }
@@ -83,20 +84,20 @@ def test_the_check_draws_none_of_the_users_random_numbers(gpu, afresh):
 
     before = generators()
     SGD(engine="fused").apply_gradients([(gpu.tensor([1]), gpu.weight([0]))])
-    assert len(check._VERDICTS) == 1
+    assert len(gpu_self_test._VERDICTS) == 1
     np.testing.assert_equal(generators(), before)
 
 
 def test_new_numbers_and_new_weights_need_no_new_kernel(gpu, afresh):
-    sources, launcher = set(), jit.launcher
-    afresh.setattr(jit, "launcher", lambda source, *rest: sources.add(source) or launcher(source, *rest))
-    for size in (1, codegen.GEOMETRY.chunk + 1):
+    sources, launcher = set(), gpu_kernels.launcher
+    afresh.setattr(gpu_kernels, "launcher", lambda source, *rest: sources.add(source) or launcher(source, *rest))
+    for size in (1, gpu_codegen.GEOMETRY.chunk + 1):
         weight, optimizer = gpu.weight(np.zeros(size)), SGD(grad_clip=ClipByGlobalNorm(size**0.5))
         for optimizer.lr in (1.0, 0.25):
             optimizer.apply_gradients([(gpu.tensor(np.full(size, 2)), weight)])
         assert_allclose(gpu.numpy(weight), -1.25, rtol=1e-6)
     assert sorted(source.name for source in sources) == ["unistep_combine_norm", "unistep_reduce", "unistep_write"]
-    assert len(check._VERDICTS) == 1
+    assert len(gpu_self_test._VERDICTS) == 1
 
 
 def test_engines_says_why(gpu):

@@ -5,7 +5,8 @@ import re
 import pytest
 
 from tests.gpu.rules import EveryFunction, EveryReduction
-from unistep._engines.gpu import codegen, jit
+from unistep._engines.kernels import gpu as gpu_kernels
+from unistep._engines.kernels import gpu_codegen
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import AdamW
 
@@ -14,11 +15,11 @@ pytestmark = pytest.mark.on("torch")
 
 def sources(framework, optimizer, dtype):
     (task,) = optimizer.bind({"w": framework.weight([0], dtype)})._planner.active_tasks(optimizer)
-    return [kernel.source for kernel in codegen.generate(task.program, dtype)]
+    return [kernel.source for kernel in gpu_codegen.generate(task.program, dtype)]
 
 
 def ptx(source, capability):
-    kernel = jit.compiled(source, capability)
+    kernel = gpu_kernels.compiled(source, capability)
     assert kernel.asm["cubin"].startswith(b"\x7fELF")
     assert f".target sm_{capability}" in kernel.asm["ptx"]
     return kernel.asm["ptx"]
@@ -31,7 +32,7 @@ def test_adamw_moves_16_bytes_at_a_time_and_rounds_exactly(framework, capability
     assert "ld.global.v4" in norm
     assert write.count("ld.global.v4") * 3 == write.count("st.global.v4") * 4 > 0
     assert set(re.findall(r"\b(?:div|sqrt|rcp|fma)\.\S*f32", write)) == {"div.rn.f32", "sqrt.rn.f32"}
-    assert not re.search(r"\.ftz|\batom\.|\.local", norm + write + ptx(codegen.combiner("norm"), capability))
+    assert not re.search(r"\.ftz|\batom\.|\.local", norm + write + ptx(gpu_codegen.combiner("norm"), capability))
 
 
 @pytest.mark.parametrize(
@@ -51,4 +52,4 @@ def test_bfloat16_state_is_moved_in_vectors_and_rounded_without_a_division(frame
 
 @pytest.mark.parametrize(("operation", "capability"), [("sum", 80), ("max", 90)])
 def test_the_other_combiners_compile(framework, operation, capability):
-    assert f".entry unistep_combine_{operation}" in ptx(codegen.combiner(operation), capability)
+    assert f".entry unistep_combine_{operation}" in ptx(gpu_codegen.combiner(operation), capability)

@@ -13,7 +13,7 @@ from tests.optimizers.rules import runs
 from tests.optimizers.rules.table import CASES
 from tests.test_maths import FUNCTIONS, REDUCTIONS, TOTALS, A, B, expected_of, rule
 from unistep import NonFiniteWarning, maths
-from unistep._engines.gpu import codegen
+from unistep._engines.kernels import gpu_codegen
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue
 from unistep.optimizers import LARS, SGD, AdamW, Group, Lamb
 from unistep.transforms import GradientLARS, Lasso, Maximize, WeightDecay
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.on("torch")
 
 def awkward_sizes():
     """Nothing, less than a tile, whole tiles, and several chunks with a ragged end."""
-    return [0, 3, codegen.GEOMETRY.reducing.tile, 2 * codegen.GEOMETRY.chunk + 7]
+    return [0, 3, gpu_codegen.GEOMETRY.reducing.tile, 2 * gpu_codegen.GEOMETRY.chunk + 7]
 
 
 def draw(sizes, seed):
@@ -119,7 +119,7 @@ def test_arithmetic_rounds_as_ieee_754_says(gpu, dtype):
             setattr(state, name, function(maths, weight, grad))
         return weight
 
-    size = 4 * codegen.GEOMETRY.chunk + 1
+    size = 4 * gpu_codegen.GEOMETRY.chunk + 1
     a, b = np.frombuffer(np.random.default_rng(0).bytes(2 * size * np.dtype(dtype).itemsize), dtype).reshape(2, -1)
     optimizer = rule(compute, init, on_nonfinite="ignore", engine="fused")
     update(gpu, optimizer, [b], [gpu.weight(a, dtype)], dtype)
@@ -131,7 +131,7 @@ def test_arithmetic_rounds_as_ieee_754_says(gpu, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_types_are_rounded_as_torch_rounds_them(gpu, dtype):
-    bits = np.random.default_rng(0).integers(0, 2**32, 2 * codegen.GEOMETRY.chunk, np.uint32)
+    bits = np.random.default_rng(0).integers(0, 2**32, 2 * gpu_codegen.GEOMETRY.chunk, np.uint32)
     ties = [bits & 0xFFFF0000 | 0x8000, bits & 0x87FFE000 | 0x40001000]
     values = np.concatenate([bits, *ties, np.float32([np.inf, np.nan, 65520]).view("u4")]).view("f4")
     weight = gpu.weight(np.zeros(len(values)), dtype)
@@ -142,7 +142,7 @@ def test_half_types_are_rounded_as_torch_rounds_them(gpu, dtype):
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_every_reduction_follows_numpy(gpu, spoiled):
     # All are negative, so that a maximum would notice the padding of a tile.
-    grads = [-1 - np.abs(each) for each in draw([3, 5 * codegen.GEOMETRY.chunk + 1], 0)]
+    grads = [-1 - np.abs(each) for each in draw([3, 5 * gpu_codegen.GEOMETRY.chunk + 1], 0)]
     grads[1][-2] = np.nan if spoiled else -1
     optimizer = EveryReduction(on_nonfinite="ignore", engine="fused")
     update(gpu, optimizer, grads, [gpu.weight(grad) for grad in grads])
@@ -166,7 +166,7 @@ def test_the_norm_survives_squares_that_overflow_or_underflow(gpu, dtype, unit):
 
 
 def test_the_norm_has_the_same_bits_at_any_address(gpu):
-    (values,), norms = draw([3 * codegen.GEOMETRY.chunk + 5], 0), set()
+    (values,), norms = draw([3 * gpu_codegen.GEOMETRY.chunk + 5], 0), set()
     weight, optimizer = gpu.weight(values), SGD(engine="fused")
     for offset in range(5):
         grad = gpu.tensor(np.concatenate([np.full(offset, np.nan), values]))[offset:]

@@ -13,8 +13,8 @@ from tests import reference
 from tests.gpu.rules import states
 from tests.steps import small
 from unistep._distributed.sharding import ReductionsAcrossRanks
-from unistep._engines.gpu import codegen
-from unistep._engines.ops import Compilations
+from unistep._engines.kernels import gpu_codegen
+from unistep._engines.ops.runner import CompileCache
 from unistep._engines.plan import LocalPlan, PlanSpec
 from unistep._tracing.program import with_global_reductions
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
@@ -52,7 +52,7 @@ class Run:
 
 @pytest.mark.parametrize("offset", [0, 1])
 def test_views_of_one_buffer_leave_the_gaps_between_them_alone(gpu, offset):
-    sizes = [1, 0, codegen.GEOMETRY.chunk + 1, codegen.GEOMETRY.writing.tile]
+    sizes = [1, 0, gpu_codegen.GEOMETRY.chunk + 1, gpu_codegen.GEOMETRY.writing.tile]
     run, buffer = Run(gpu, sizes), gpu.tensor(np.full(sum(sizes) + 15, 7.0))
     starts = offset + np.cumsum([0, *(size + 3 for size in sizes[:-1])])
     weights = [buffer[at : at + len(x)].copy_(gpu.tensor(x)) for at, x in zip(starts, run.expected, strict=True)]
@@ -84,7 +84,7 @@ def test_sparse_and_negated_gradients_are_made_plain(gpu):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("complex64", 1e-6), ("complex128", 1e-13)])
 def test_a_complex_weight_is_a_pair_of_reals(gpu, dtype, tolerance):
-    run = Run(gpu, [(3, codegen.GEOMETRY.chunk // 4, 2)])
+    run = Run(gpu, [(3, gpu_codegen.GEOMETRY.chunk // 4, 2)])
     weight = gpu.tensor((run.expected[0] @ [1, 1j]).T.copy(), dtype).T
     for _ in range(2):
         run.update([weight], lambda x: gpu.tensor(x @ [1, 1j], dtype))
@@ -93,7 +93,7 @@ def test_a_complex_weight_is_a_pair_of_reals(gpu, dtype, tolerance):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_half_weight_is_the_rounding_of_its_master(gpu, dtype):
-    run = Run(gpu, [codegen.GEOMETRY.chunk + 3])
+    run = Run(gpu, [gpu_codegen.GEOMETRY.chunk + 3])
     weight = gpu.weight(run.expected[0], dtype)
     for grad_type in (dtype, "float32", dtype):
         run.update([weight], lambda x, grad_type=grad_type: gpu.tensor(x, grad_type))
@@ -133,15 +133,16 @@ def run_as_a_rank_would(optimizer, grads, weights, change):
     programs = ProgramCache(optimizer)
     programs.refresh()
     settings = programs.settings(optimizer.lr, 0)
-    sites = ReductionsAcrossRanks((task.program for task in tasks), connect()._wire)
+    global_reductions = ReductionsAcrossRanks((task.program for task in tasks), connect()._wire)
     plan = LocalPlan(
-        PlanSpec(tensors, tasks, grads, list(map(tensors.describe, grads)), settings, "fused", Compilations()), sites
+        PlanSpec(tensors, tasks, grads, list(map(tensors.describe, grads)), settings, "fused", CompileCache()),
+        global_reductions,
     )
     return plan.run(grads, settings, True)
 
 
 def test_a_block_of_a_weight_has_state_of_its_own_size(gpu):
-    shape, rows = (7, codegen.GEOMETRY.chunk // 2 + 1), slice(3, 6)
+    shape, rows = (7, gpu_codegen.GEOMETRY.chunk // 2 + 1), slice(3, 6)
     run = Run(gpu, [(3, shape[1])])
     start, grad = np.ones(shape), np.full(shape, np.nan)
     start[rows], grad[rows] = run.expected[0], run.next_grads()[0]
@@ -154,9 +155,9 @@ def test_a_block_of_a_weight_has_state_of_its_own_size(gpu):
 
 def test_scattered_weights_take_their_own_norms_from_the_totals(gpu):
     def scatter(task):
-        if task.slot.position == 2:  # One that is whole on every rank, and counted by another.
+        if task.parameter.position == 2:  # One that is whole on every rank, and counted by another.
             return task._replace(is_counted=False)
-        return task._replace(program=with_global_reductions(task.program, task.slot.position))
+        return task._replace(program=with_global_reductions(task.program, task.parameter.position))
 
     weights, grads = [gpu.weight([0, 0]) for _ in range(3)], list(map(gpu.tensor, [[3, 4], [0, 12], [8, 6]]))
     assert run_as_a_rank_would(SGD(1.0, grad_clip=ClipByNorm(1.0)), grads, weights, scatter) == (True, 13)

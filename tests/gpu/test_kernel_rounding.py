@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.optimizers.bfloat16.definition import assert_same, awkward, draw, expected, held_bytes, keep, states
-from unistep._engines.gpu import check, codegen, rounder
+from unistep._engines.kernels import gpu_codegen, gpu_self_test
 from unistep.optimizers import AdamW
 
 pytestmark = pytest.mark.on("torch")
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.on("torch")
 def assert_rounds_as_defined(gpu, engine):
     import torch
 
-    chunk = codegen.GEOMETRY.chunk
+    chunk = gpu_codegen.GEOMETRY.chunk
     grads = [awkward(2 * chunk + 7), draw((2, 3, 5, chunk // 8 + 1)), draw((2, chunk + 3)), draw(()), draw(0), draw(9)]
     weights = [gpu.weight(np.zeros(grad.shape)) for grad in grads]
     weights[1].data = weights[1].data.to(memory_format=torch.channels_last)
@@ -36,7 +36,7 @@ def test_the_ops_engine_rounds_as_defined(cuda):
 
 
 def test_adamw_gives_the_bits_of_the_cpu(gpu):
-    size = codegen.GEOMETRY.chunk + 9
+    size = gpu_codegen.GEOMETRY.chunk + 9
     on_host, weight = draw(size), gpu.weight(draw(size))
     theirs, ours = (AdamW(state_dtype="bfloat16", engine="fused", on_nonfinite="ignore") for _ in range(2))
     for seed in range(1, 4):
@@ -47,7 +47,7 @@ def test_adamw_gives_the_bits_of_the_cpu(gpu):
 
 
 def test_the_trial_notices_other_noise(gpu, monkeypatch):
-    monkeypatch.setitem(rounder._OPERATORS, "xor", "|")
-    monkeypatch.setattr(check, "_VERDICTS", {})
+    monkeypatch.setitem(gpu_codegen._INTEGER_OPERATORS, "xor", "|")
+    monkeypatch.setattr(gpu_self_test, "_VERDICTS", {})
     optimizer = keep(rounding_seed=77).bind({"w": gpu.weight([0])})
     assert "different values for the state 'first'" in optimizer.engines()["w"].reason

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import unistep
 from unistep import InvalidTypeError, InvalidValueError, NonFiniteError, NonFiniteWarning
-from unistep._engines.fused import jit
+from unistep._engines.kernels import cpu
 from unistep.clipping import ClipByGlobalNorm, ClipByValue
 from unistep.optimizers import SGD, Adam, AdamW, Momentum
 from unistep.optimizers._base import core_of
@@ -173,11 +173,11 @@ def test_new_numbers_trace_and_compile_nothing(framework, engine):
 
     weight, optimizer = framework.weight([1]), Counted(grad_clip=ClipByGlobalNorm(1), engine=engine)
     optimizer.apply_gradients([(framework.tensor([1]), weight)])
-    compiled, plan = jit._compile.cache_info().misses, core_of(optimizer).plan
+    compiled, plan = cpu._compile.cache_info().misses, core_of(optimizer).plan
     for number in (0.1, 0.2, 0.3):
         optimizer.lr = optimizer.beta_1 = optimizer.weight_decay = optimizer.grad_clip.clip_norm = number
         optimizer.apply_gradients([(framework.tensor([1]), weight)])
-    assert (len(traces), jit._compile.cache_info().misses) == (1, compiled)
+    assert (len(traces), cpu._compile.cache_info().misses) == (1, compiled)
     assert core_of(optimizer).plan is plan
 
 

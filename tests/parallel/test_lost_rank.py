@@ -11,7 +11,7 @@ PROGRAM = """if True:
     from tests import frameworks
     from tests.parallel import jobs, problems
     from tests.steps import small
-    from unistep._engines.slots import Slot
+    from unistep._engines.tasks import Slot
 
     comm, fault = unistep.parallel.connect(), sys.argv[2]
     step, _ = small.mlp(frameworks.load(sys.argv[1]), problems.clipped_adamw(), comm=comm, shard_state=True)

@@ -234,8 +234,8 @@ def test_every_element_has_one_rank_and_the_ranks_are_even(shapes, ranks):
     tasks, held = optimizer._planner.active_tasks(optimizer), np.zeros(ranks)
     zero.balance(tasks, [0.0] * ranks)
     for task in tasks:
-        for rank, block in task.slot.shares.blocks.items():
-            task.slot.weight[(*block, ...)] += 1
-            held[rank] += task.slot.weight[block].size
+        for rank, block in task.parameter.partition.blocks.items():
+            task.parameter.weight[(*block, ...)] += 1
+            held[rank] += task.parameter.weight[block].size
     assert all((weight == 1).all() for weight in weights)
     assert held.max() <= 1.1 * held.mean()

@@ -20,10 +20,10 @@ from unistep._distributed.communicator import group_of
 from unistep._distributed.connect import communicator_of
 from unistep._distributed.process_group import ProcessGroup
 from unistep._engines.plan import LocalPlan, PlanSpec, UpdatePlan
-from unistep._engines.sites import Sites, combine
-from unistep._engines.slots import NOWHERE, Settings, Shares, Slot, Task
+from unistep._engines.runner import GlobalReductions, combine
+from unistep._engines.tasks import UNPLACED, ParameterState, Settings, Task, ZeroPartition
 from unistep._tracing.graph import REDUCTIONS
-from unistep._tracing.program import GRADIENT_NORM, Program, Site, with_global_reductions
+from unistep._tracing.program import GRADIENT_NORM, Program, ReductionId, with_global_reductions
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep._utils.lazy_array import LazyArray
 from unistep.backends._interface.backend import Backend
@@ -31,12 +31,12 @@ from unistep.backends._interface.tensors import Array, Tensor, Tensors
 from unistep.backends._wrapping import only_group
 
 READING_STATE = "a read of the sharded state"
-ON_FIRST_RANK = Shares((), 0, {0: ()})  # Where to read state that every rank has.
+ON_FIRST_RANK = ZeroPartition((), 0, {0: ()})  # Where to read state that every rank has.
 _UPDATING = "an update across ranks"
-_ENGINE_FIELDS = ("clock", "state", "own_shaped", "home", "by_rows")  # What building a plan sets in a parameter.
+_ENGINE_FIELDS = ("clock", "state", "own_shaped", "placement", "by_rows")  # What building a plan sets in a parameter.
 
 
-class ReductionsAcrossRanks(Sites):
+class ReductionsAcrossRanks(GlobalReductions):
     """Global reductions over all ranks. Every rank must make the same ones in order, even if it has no weights."""
 
     spans_ranks = True
@@ -45,10 +45,10 @@ class ReductionsAcrossRanks(Sites):
         super().__init__(programs)
         self._process_group = process_group
 
-    def combined(self, site: Site, shares: Sequence[float], limit: float) -> tuple[float, float]:
-        own = super().combined(site, shares, limit)[0] if shares else 0.0
-        rows = self._process_group.all_gather_numbers(_UPDATING, bool(shares), own, limit).tolist()
-        total = combine(self.operations[site], [partial for counts, partial, _ in rows if counts])
+    def combined(self, reduction_id: ReductionId, partials: Sequence[float], limit: float) -> tuple[float, float]:
+        own = super().combined(reduction_id, partials, limit)[0] if partials else 0.0
+        rows = self._process_group.all_gather_numbers(_UPDATING, bool(partials), own, limit).tolist()
+        total = combine(self.operations[reduction_id], [partial for counts, partial, _ in rows if counts])
         return total, min(limit for _, _, limit in rows)
 
     def everywhere(self, holds: bool) -> bool:
@@ -75,15 +75,15 @@ class Sharding(abc.ABC):
         raise UnsupportedError("An optimizer with sharded state cannot be copied. Use state_dict() on every rank.")
 
     @abc.abstractmethod
-    def plan(self, spec: PlanSpec, parameters: Sequence[Slot]) -> UpdatePlan:
+    def plan(self, spec: PlanSpec, parameters: Sequence[ParameterState]) -> UpdatePlan:
         """`spec` is for the whole weights. `parameters` are all of the optimizer's."""
 
     @abc.abstractmethod
-    def partition(self, parameters: Sequence[Slot], tasks: Sequence[Task]) -> None:
+    def partition(self, parameters: Sequence[ParameterState], tasks: Sequence[Task]) -> None:
         """Choose ranks for the state of the tasks that have none. That of the other `parameters` does not move."""
 
     @abc.abstractmethod
-    def partition_of(self, tensors: Tensors, parameter: Slot) -> Shares:
+    def partition_of(self, tensors: Tensors, parameter: ParameterState) -> ZeroPartition:
         """The ranks from which a parameter's state can be read."""
 
     @abc.abstractmethod
@@ -91,7 +91,7 @@ class Sharding(abc.ABC):
         """The task as this rank's engines see it."""
 
     @abc.abstractmethod
-    def keep_local_part(self, tensors: Tensors, parameter: Slot) -> None:
+    def keep_local_part(self, tensors: Tensors, parameter: ParameterState) -> None:
         """Cut a parameter's whole state down to this rank's part."""
 
     @abc.abstractmethod
@@ -100,11 +100,11 @@ class Sharding(abc.ABC):
     ) -> list[Tensor]:
         """A tensor like each task's weight, from what `evaluate` gives each rank for its own parts."""
 
-    def keeps_any(self, parameter: Slot) -> bool:
+    def keeps_any(self, parameter: ParameterState) -> bool:
         """Whether this rank keeps any of a parameter's state."""
-        return parameter.shares is None or self.process_group.rank in parameter.shares.blocks
+        return parameter.partition is None or self.process_group.rank in parameter.partition.blocks
 
-    def gather_states(self, tensors: Tensors, parameters: Sequence[Slot]) -> list[dict[str, LazyArray]]:
+    def gather_states(self, tensors: Tensors, parameters: Sequence[ParameterState]) -> list[dict[str, LazyArray]]:
         """Each parameter's whole state, in its weight's layout. All ranks call this, and read the same entries."""
         own = [
             {
@@ -129,7 +129,7 @@ class Sharding(abc.ABC):
             found.append(states)
         return found
 
-    def _assemble(self, partition: Shares, shape: tuple[int, ...], read_own: Callable[[], Array]) -> Array:
+    def _assemble(self, partition: ZeroPartition, shape: tuple[int, ...], read_own: Callable[[], Array]) -> Array:
         whole: Any = None
         for rank, block in partition.blocks.items():
             part: Array = self.process_group.broadcast_object(
@@ -158,31 +158,33 @@ class FsdpSharding(Sharding):
             raise UnsupportedError("This optimizer's state is sharded in another way. Give the FSDP2 model its own.")
         return present or cls(process_group)
 
-    def plan(self, spec: PlanSpec, parameters: Sequence[Slot]) -> UpdatePlan:
+    def plan(self, spec: PlanSpec, parameters: Sequence[ParameterState]) -> UpdatePlan:
         return FsdpPlan(spec, self.process_group)
 
-    def partition(self, parameters: Sequence[Slot], tasks: Sequence[Task]) -> None:
+    def partition(self, parameters: Sequence[ParameterState], tasks: Sequence[Task]) -> None:
         """The framework has chosen."""
 
-    def partition_of(self, tensors: Tensors, parameter: Slot) -> Shares:
+    def partition_of(self, tensors: Tensors, parameter: ParameterState) -> ZeroPartition:
         shard = tensors.sharding.shard(parameter.weight)
-        return Shares(tuple(parameter.weight.shape), 0, shard.owners) if shard else ON_FIRST_RANK
+        return ZeroPartition(tuple(parameter.weight.shape), 0, shard.owners) if shard else ON_FIRST_RANK
 
     def local_task(self, tensors: Tensors, task: Task) -> Task:
         return _task_of_shard(tensors, task, self.process_group.rank)
 
-    def keep_local_part(self, tensors: Tensors, parameter: Slot) -> None:
+    def keep_local_part(self, tensors: Tensors, parameter: ParameterState) -> None:
         if shard := tensors.sharding.shard(parameter.weight):
             parameter.state = {name: np.array(parameter.held(tensors, name)[shard.block]) for name in parameter.state}
-            parameter.home = NOWHERE
+            parameter.placement = UNPLACED
 
     def gather_results(
         self, tensors: Tensors, tasks: Sequence[Task], evaluate: Callable[[list[Task]], list[Tensor]]
     ) -> list[Tensor]:
-        if any(task.program.sites or with_global_reductions(task.program, 0) != task.program for task in tasks):
+        if any(
+            task.program.global_reductions or with_global_reductions(task.program, 0) != task.program for task in tasks
+        ):
             raise UnsupportedError("With FSDP2, an optimizer's average() must be elementwise.")
         results = evaluate([self.local_task(tensors, task) for task in tasks])
-        shards = (tensors.sharding.shard(task.slot.weight) for task in tasks)
+        shards = (tensors.sharding.shard(task.parameter.weight) for task in tasks)
         return [shard.like(result) if shard else result for shard, result in zip(shards, results, strict=True)]
 
 
@@ -191,19 +193,19 @@ class FsdpPlan(UpdatePlan):
 
     def __init__(self, spec: PlanSpec, process_group: ProcessGroup) -> None:
         self._tensors, self.tasks = tensors, tasks = spec.tensors, spec.tasks
-        self._weights = [task.slot.weight for task in tasks]
+        self._weights = [task.parameter.weight for task in tasks]
         parts = []
         for task, grad in zip(tasks, spec.grads, strict=True):
             of_weight, of_grad = (
-                shard and shard.owners for shard in map(tensors.sharding.shard, (task.slot.weight, grad))
+                shard and shard.owners for shard in map(tensors.sharding.shard, (task.parameter.weight, grad))
             )
             if of_weight != of_grad:
                 raise InvalidValueError(
-                    f"The gradient of {task.slot.name!r} is not spread over the ranks as the weight is."
+                    f"The gradient of {task.parameter.name!r} is not spread over the ranks as the weight is."
                 )
             part = _task_of_shard(tensors, task, process_group.rank)
-            if part.slot is not task.slot:
-                part = part._replace(program=with_global_reductions(task.program, task.slot.position))
+            if part.parameter is not task.parameter:
+                part = part._replace(program=with_global_reductions(task.program, task.parameter.position))
             parts.append(part)
         grads = list(map(tensors.sharding.local, spec.grads))
         self._plan = LocalPlan(
@@ -212,8 +214,8 @@ class FsdpPlan(UpdatePlan):
         )
         for task, part in zip(tasks, parts, strict=True):
             for name in _ENGINE_FIELDS:
-                setattr(task.slot, name, getattr(part.slot, name))
-        self._locals = [part.slot.weight for part in parts]
+                setattr(task.parameter, name, getattr(part.parameter, name))
+        self._locals = [part.parameter.weight for part in parts]
 
     def fits(self, grads: list[Tensor]) -> bool:
         local = self._tensors.local
@@ -233,21 +235,23 @@ def require_shardable(task: Task) -> None:
     starts_from_whole = any(node.operation in REDUCTIONS for node in program.initial)
     if problem := program.not_elementwise or (starts_from_whole and "starts from a reduction of the whole weight"):
         raise UnsupportedError(
-            f"Each rank has only a part of {task.slot.name!r}, and its update {problem}. Use a rule, a clip and "
+            f"Each rank has only a part of {task.parameter.name!r}, and its update {problem}. Use a rule, a clip and "
             "transforms that need no more than norms, or DDP with shard_state=True in place of FSDP2."
         )
 
 
 def _task_of_shard(tensors: Tensors, task: Task, rank: int) -> Task:
     """The task for the elements that this rank has. Its program is still the one for the whole weight."""
-    shard = tensors.sharding.shard(task.slot.weight)
+    shard = tensors.sharding.shard(task.parameter.weight)
     if shard is None:
         return task._replace(is_counted=not rank)
     require_shardable(task)
     info = tensors.describe(shard.local)
     address = None if info.strides is None else tensors.addresses([shard.local])[0]
-    slot = dataclasses.replace(task.slot, weight=shard.local, layout=None, address=address)
-    part = task._replace(slot=slot, info=info, layout=slot.real_layout(info), part_of=(task.layout, shard.block))
+    parameter = dataclasses.replace(task.parameter, weight=shard.local, layout=None, address=address)
+    part = task._replace(
+        parameter=parameter, info=info, layout=parameter.real_layout(info), part_of=(task.layout, shard.block)
+    )
     return part._replace(is_counted=rank in shard.owners)
 
 
@@ -267,9 +271,11 @@ class LayerSplit:
     def plan(self, backend: Backend, spec: PlanSpec, typical: Program, unclipped: Sequence[Task]) -> UpdatePlan:
         """`typical` is the program of a weight without overrides. `unclipped` are the tasks with need_clip=False."""
         # Each rank derives the sequence of global reductions from its own weights, and these would not agree.
-        for task in (task for task in unclipped if len(task.program.sites) < len(typical.sites)):
+        for task in (
+            task for task in unclipped if len(task.program.global_reductions) < len(typical.global_reductions)
+        ):
             raise UnsupportedError(
-                f"{task.slot.name!r} has need_clip=False, which a clip by the norm of all ranks' layers cannot "
+                f"{task.parameter.name!r} has need_clip=False, which a clip by the norm of all ranks' layers cannot "
                 "honour. Set it to True, or use a clip that takes each weight by itself."
             )
         tasks = spec.tasks
@@ -280,7 +286,7 @@ class LayerSplit:
             )
         if self._process_group.rank:  # Rank 0 counts the copied weights in the reductions.
             own = set().union(*(layer_partition.local_weight_ids(backend, stack) for stack in self._stacks))
-            tasks = [task._replace(is_counted=backend.tensors.identity(task.slot.weight) in own) for task in tasks]
+            tasks = [task._replace(is_counted=backend.tensors.identity(task.parameter.weight) in own) for task in tasks]
         return LayerSplitPlan(spec._replace(tasks=tasks), self._process_group, typical)
 
 

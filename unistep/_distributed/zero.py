@@ -14,12 +14,12 @@ import numpy as np
 from unistep._distributed.buckets import Broadcast
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.sharding import ON_FIRST_RANK, READING_STATE, ReductionsAcrossRanks, Sharding
-from unistep._engines import memory
 from unistep._engines.plan import LocalPlan, PlanSpec, UpdatePlan, cohorts_of
-from unistep._engines.slots import NOWHERE, Settings, Shares, Slot, Task
-from unistep._engines.state import settle_clock, stored_shape
+from unistep._engines.state import init_scalar_state, stored_shape
+from unistep._engines.tasks import UNPLACED, ParameterState, Settings, Task, ZeroPartition
 from unistep._tracing.program import with_global_reductions
 from unistep._utils.errors import UnsupportedError
+from unistep.backends._interface.tensor_info import axis_order
 from unistep.backends._interface.tensors import ITEM_SIZE, Block, Tensor, Tensors
 
 # A weight is cut only if it would take a rank this far past an even load: a cut can cost calls in every update.
@@ -30,42 +30,46 @@ _SLICES_PER_RANK = 16
 class ZeroSharding(Sharding):
     """A weight's state is partitioned at its first update, and stays where it is until state is loaded."""
 
-    def plan(self, spec: PlanSpec, parameters: Sequence[Slot]) -> UpdatePlan:
-        whole = [task.slot for task in spec.tasks if task.slot.shares is None]
+    def plan(self, spec: PlanSpec, parameters: Sequence[ParameterState]) -> UpdatePlan:
+        whole = [task.parameter for task in spec.tasks if task.parameter.partition is None]
         self.partition(parameters, spec.tasks)
         for parameter in whole:
             self.keep_local_part(spec.tensors, parameter)
         return ZeroPlan(spec._replace(tasks=list(map(_for_partition, spec.tasks))), self.process_group)
 
-    def partition(self, parameters: Sequence[Slot], tasks: Sequence[Task]) -> None:
+    def partition(self, parameters: Sequence[ParameterState], tasks: Sequence[Task]) -> None:
         for task in tasks:
-            if task.slot.shares and task.slot.shares.shape != task.info.shape and not task.slot.clock.step:
-                task.slot.shares = None
+            if (
+                task.parameter.partition
+                and task.parameter.partition.shape != task.info.shape
+                and not task.parameter.clock.step
+            ):
+                task.parameter.partition = None
         loads = [0.0] * self.process_group.size
         for parameter in parameters:
-            if parameter.shares:
-                _add_load(parameter.shares, loads)
-        balance([task for task in tasks if task.slot.shares is None], loads)
+            if parameter.partition:
+                _add_load(parameter.partition, loads)
+        balance([task for task in tasks if task.parameter.partition is None], loads)
 
-    def partition_of(self, tensors: Tensors, parameter: Slot) -> Shares:
-        return parameter.shares or ON_FIRST_RANK
+    def partition_of(self, tensors: Tensors, parameter: ParameterState) -> ZeroPartition:
+        return parameter.partition or ON_FIRST_RANK
 
     def local_task(self, tensors: Tensors, task: Task) -> Task:
         return task
 
-    def keep_local_part(self, tensors: Tensors, parameter: Slot) -> None:
-        assert parameter.shares is not None
-        block = parameter.shares.blocks.get(self.process_group.rank)
+    def keep_local_part(self, tensors: Tensors, parameter: ParameterState) -> None:
+        assert parameter.partition is not None
+        block = parameter.partition.blocks.get(self.process_group.rank)
         if block != ():  # Which stands for all of it.
             names = list(parameter.state) if block else []
             parameter.state = {name: np.array(parameter.held(tensors, name)[block]) for name in names}
-            parameter.home = NOWHERE
+            parameter.placement = UNPLACED
 
     def gather_results(
         self, tensors: Tensors, tasks: Sequence[Task], evaluate: Callable[[list[Task]], list[Tensor]]
     ) -> list[Tensor]:
         rank, found = self.process_group.rank, []
-        partitions = [self.partition_of(tensors, task.slot) for task in tasks]
+        partitions = [self.partition_of(tensors, task.parameter) for task in tasks]
         own = [t._replace(block=s.blocks[rank]) for t, s in zip(tasks, partitions, strict=True) if rank in s.blocks]
         with self.process_group.together(READING_STATE):
             for task in own:
@@ -86,7 +90,7 @@ class ZeroPlan(UpdatePlan):
     def __init__(self, spec: PlanSpec, process_group: ProcessGroup) -> None:
         tensors, tasks, grads, infos, settings, *_ = spec
         self._tensors, self.tasks = tensors, tasks
-        blocks = [task.slot.shares.blocks if task.slot.shares else {} for task in tasks]
+        blocks = [task.parameter.partition.blocks if task.parameter.partition else {} for task in tasks]
         self._own = own = [index for index, by_rank in enumerate(blocks) if process_group.rank in by_rank]
         self._sites = ReductionsAcrossRanks((task.program for task in tasks), process_group)
         self._plan = None
@@ -97,10 +101,10 @@ class ZeroPlan(UpdatePlan):
         # Counts and scalar state are kept for every weight, so that all ranks know them.
         others = [task for task, by_rank in zip(tasks, blocks, strict=True) if process_group.rank not in by_rank]
         for task in others:
-            settle_clock(task, settings[task.group][0])
+            init_scalar_state(task, settings[task.group][0])
         self._cohorts = list(dict.fromkeys(cohorts_of(others)))
 
-        self._weights = weights = [task.slot.weight for task in tasks]
+        self._weights = weights = [task.parameter.weight for task in tasks]
         self._broadcasts = []
         for root in range(process_group.size):
             theirs = [index for index, by_rank in enumerate(blocks) if root in by_rank]
@@ -131,23 +135,23 @@ class ZeroPlan(UpdatePlan):
 
 def _for_partition(task: Task) -> Task:
     """The task with a program that suits its blocks. Raises if they no longer suit the weight or its update."""
-    slot = task.slot
-    assert slot.shares is not None
-    block, problem = next(iter(slot.shares.blocks.values())), ""
-    if slot.shares.shape != task.info.shape:
-        problem = f"has changed its shape from {slot.shares.shape} to {task.info.shape}"
+    parameter = task.parameter
+    assert parameter.partition is not None
+    block, problem = next(iter(parameter.partition.blocks.values())), ""
+    if parameter.partition.shape != task.info.shape:
+        problem = f"has changed its shape from {parameter.partition.shape} to {task.info.shape}"
     elif block and (task.program.not_elementwise or (task.lazy and len(block) > 1)):
         problem = f"is cut across ranks, and its update now {task.program.not_elementwise or 'goes by rows'}"
     if problem:
         raise UnsupportedError(
-            f"With shard_state=True, {slot.name!r} {problem}. "
+            f"With shard_state=True, {parameter.name!r} {problem}. "
             "To share the state out anew, call optimizer.load_state_dict(optimizer.state_dict()) on every rank."
         )
-    return task._replace(program=with_global_reductions(task.program, slot.position)) if block else task
+    return task._replace(program=with_global_reductions(task.program, parameter.position)) if block else task
 
 
 class _Item(NamedTuple):
-    slot: Slot
+    parameter: ParameterState
     shape: tuple[int, ...]
     cost: float
     axis: int | None  # Along which it can be cut.
@@ -155,22 +159,22 @@ class _Item(NamedTuple):
 
 def balance(tasks: Sequence[Task], loads: list[float]) -> None:
     """Partition these tasks' state so as to even out the ranks' `loads`. Every rank gets the same result."""
-    items = [_Item(task.slot, task.info.shape, _cost(task), _axis(task, len(loads))) for task in tasks]
+    items = [_Item(task.parameter, task.info.shape, _cost(task), _axis(task, len(loads))) for task in tasks]
     level = (sum(loads) + sum(item.cost for item in items)) / len(loads)
     # What cannot be cut goes first, so that the rest can fill the gaps that it leaves.
-    for slot, shape, cost, axis in sorted(items, key=lambda c: (c.axis is not None, -c.cost, c.slot.name)):
+    for parameter, shape, cost, axis in sorted(items, key=lambda c: (c.axis is not None, -c.cost, c.parameter.name)):
         ranks = sorted(range(len(loads)), key=loads.__getitem__)
         blocks: dict[int, Block] = {ranks[0]: ()}
         if axis is not None and loads[ranks[0]] + cost > _SLACK * level:
             blocks = _cut(shape, axis, {rank: max(level - loads[rank], 0) / cost for rank in ranks})
-        slot.shares = Shares(shape, cost, blocks)
-        _add_load(slot.shares, loads)
+        parameter.partition = ZeroPartition(shape, cost, blocks)
+        _add_load(parameter.partition, loads)
 
 
-def _add_load(shares: Shares, loads: list[float]) -> None:
-    for rank, block in shares.blocks.items():
-        fraction = (block[-1].stop - block[-1].start) / shares.shape[len(block) - 1] if block else 1
-        loads[rank] += shares.cost * fraction
+def _add_load(partition: ZeroPartition, loads: list[float]) -> None:
+    for rank, block in partition.blocks.items():
+        fraction = (block[-1].stop - block[-1].start) / partition.shape[len(block) - 1] if block else 1
+        loads[rank] += partition.cost * fraction
 
 
 def _cut(shape: tuple[int, ...], axis: int, room: dict[int, float]) -> dict[int, Block]:
@@ -199,6 +203,6 @@ def _axis(task: Task, ranks: int) -> int | None:
         return None
     if task.lazy:
         return 0
-    axes = [axis for axis in memory.axis_order(task.info) or range(len(shape)) if shape[axis] > 1]
+    axes = [axis for axis in axis_order(task.info) or range(len(shape)) if shape[axis] > 1]
     fine = (axis for axis in axes if shape[axis] >= _SLICES_PER_RANK * ranks)
     return next(fine, max(axes, key=shape.__getitem__))

@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 
-from unistep._engines.ops import Compilations
-from unistep._engines.runners import Order, make_runners
-from unistep._engines.sites import Sites
-from unistep._engines.slots import Cohort, Task
+from unistep._engines.dispatch import make_runners
+from unistep._engines.ops.runner import CompileCache
+from unistep._engines.runner import GlobalReductions
+from unistep._engines.tasks import Cohort, Order, Task
 from unistep._tracing.graph import Node, ancestors
-from unistep._tracing.program import GRADIENT_NORM, Program, Site
+from unistep._tracing.program import GRADIENT_NORM, Program, ReductionId
 from unistep._tracing.value import Level
 from unistep.backends._interface.tensors import Array, TensorInfo, Tensors
 
@@ -107,9 +107,11 @@ def largest_outputs(program: Program) -> list[float]:
 
 def _fullness(program: Program, inputs: Array, sizes: Array) -> Array:
     """The largest output over some updates, as a fraction of what can be stored: by set of inputs, start and size."""
-    nodes, sites = program.nodes, dict(program.sites)
+    nodes, reductions = program.nodes, dict(program.global_reductions)
     given: dict[int, Any] = {index: inputs[:, place, None, None] for place, index in enumerate(program.host_inputs)}
-    given[nodes[sites[GRADIENT_NORM]].arguments[0]] = (_SIGNS * sizes).astype(program.dtype)  # After any loss scale.
+    given[nodes[reductions[GRADIENT_NORM]].arguments[0]] = (_SIGNS * sizes).astype(
+        program.dtype
+    )  # After any loss scale.
     order = ancestors(nodes, program.outputs, known=given)
     names = [("weight", None), *(("state", entry.name) for entry in program.tensors)]
     present: dict[tuple[str, object], Any] = dict.fromkeys(names, _STARTS) | {("weight", None): 0.5}
@@ -131,7 +133,7 @@ def _evaluate(program: Program, index: int, values: dict[int, Any], present: Map
         dtype = program.dtype if level is Level.TENSOR else "float64"
         operands = [np.asarray(_evaluate(program, argument, values, present), dtype) for argument in arguments]
         if operation == "total":
-            values[index] = _evaluate(program, dict(program.sites)[attribute], values, present)
+            values[index] = _evaluate(program, dict(program.global_reductions)[attribute], values, present)
         elif operands:
             values[index] = (_OPERATIONS.get(operation) or getattr(np, operation))(*operands)
         else:
@@ -149,21 +151,23 @@ class DryRun:
         infos: Sequence[TensorInfo],
         orders: Sequence[Order],
         cohorts: Sequence[Cohort],
-        compilations: Compilations,
+        compilations: CompileCache,
     ) -> None:
         tasks = [task._replace(program=_measuring(task.program)) for task in tasks]
-        sites = Sites(task.program for task in tasks)
-        self._peaks = [site for site in sites.operations if site[0] == _AFTER_ALL]
-        self._runners = make_runners(tensors, tasks, infos, orders, cohorts, sites, compilations)
+        reductions = GlobalReductions(task.program for task in tasks)
+        self._peaks = [reduction for reduction in reductions.operations if reduction[0] == _AFTER_ALL]
+        self._runners = make_runners(tensors, tasks, infos, orders, cohorts, reductions, compilations)
 
-    def passes(self, sites: Sites, grads: Sequence[Any], addresses: Array) -> bool:
+    def passes(self, reductions: GlobalReductions, grads: Sequence[Any], addresses: Array) -> bool:
         """Whether all results can be stored. The arguments are the plan's reductions and its runners' inputs."""
         try:
             for runner in self._runners:
                 runner.start(grads, addresses)
-            totals, _ = sites.totals([runner for runner, task in self._runners.items() if task.is_counted])
-            peaks = ((site, runner.share(site, totals)) for site in self._peaks for runner in self._runners)
-            return sites.everywhere(all(peak is None or peak <= site[1] for site, peak in peaks))
+            totals, _ = reductions.totals([runner for runner, task in self._runners.items() if task.is_counted])
+            peaks = (
+                (reduction, runner.partial(reduction, totals)) for reduction in self._peaks for runner in self._runners
+            )
+            return reductions.everywhere(all(peak is None or peak <= reduction[1] for reduction, peak in peaks))
         finally:
             for runner in self._runners:
                 runner.finish()
@@ -181,9 +185,11 @@ def _measuring(program: Program) -> Program:
         return nodes.setdefault(Node(operation, arguments, level, attribute), len(nodes))
 
     olds = [add("weight"), *(add("state", attribute=entry.name) for entry in program.tensors)]
-    sites: list[tuple[Site, int]] = []
+    reductions: list[tuple[ReductionId, int]] = []
     for old, new, largest in zip(olds, program.outputs, largest_outputs(program), strict=True):
         zero = add("less", new, new)  # A constant would be one more input from the host.
         peak = add("max", add("where", add("equal", new, old), zero, add("abs", new)), level=Level.REDUCED)
-        sites.append(((_AFTER_ALL, int(largest), len(sites)), peak))
-    return dataclasses.replace(program, nodes=tuple(nodes), sites=(*program.sites, *sorted(sites)))
+        reductions.append(((_AFTER_ALL, int(largest), len(reductions)), peak))
+    return dataclasses.replace(
+        program, nodes=tuple(nodes), global_reductions=(*program.global_reductions, *sorted(reductions))
+    )

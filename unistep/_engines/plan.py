@@ -12,21 +12,19 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from unistep._engines import memory, placement
-from unistep._engines.device import DeviceRunner
-from unistep._engines.fused.runner import FusedRunner
-from unistep._engines.gradients import GradientReader
-from unistep._engines.interpreter import reduce
-from unistep._engines.ops import Compilations, OpsRunner
+from unistep._engines import dispatch
+from unistep._engines.inputs import GradientReader, PlanValidator
+from unistep._engines.kernels.cpu import CpuRunner
+from unistep._engines.ops.interpreter import reduce
+from unistep._engines.ops.runner import CompileCache, OpsRunner
 from unistep._engines.overflow import DryRun, NormLimit
-from unistep._engines.runners import Runner, home_of, make_runners
-from unistep._engines.sites import Sites
-from unistep._engines.slots import Cohort, Settings, Task
-from unistep._engines.state import check_state, settle_state
-from unistep._engines.watch import GradientWatch, WeightWatch
-from unistep._tracing.program import GRADIENT_NORM, Site
+from unistep._engines.runner import DeviceRunner, GlobalReductions, Runner
+from unistep._engines.state import check_state, place_state, placement_for
+from unistep._engines.tasks import Cohort, Settings, Task
+from unistep._tracing.program import GRADIENT_NORM, ReductionId
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Backend
+from unistep.backends._interface.tensor_info import axis_order
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo, Tensors
 
 _ORDINARY_NORM = 256  # Gradients up to this norm must never be skipped just because nobody did a dry run.
@@ -38,10 +36,10 @@ class PlanSpec(NamedTuple):
     tensors: Tensors
     tasks: Sequence[Task]
     grads: Sequence[Tensor]  # Of the first update, one for each task. Later ones must be like them.
-    infos: Sequence[TensorInfo]  # Theirs, from `placement.describe_gradient`.
+    infos: Sequence[TensorInfo]  # Theirs, from `dispatch.describe_gradient`.
     settings: list[Settings]  # For the hyperparameters that new state starts from.
     engine: str
-    compilations: Compilations
+    compilations: CompileCache
 
 
 class FoundInf(NamedTuple):
@@ -94,42 +92,42 @@ class UpdatePlan(Protocol):
 
 
 class LocalPlan(UpdatePlan):
-    """Divides the tasks among the engines, and runs those. `sites` can extend the global reductions to other ranks."""
+    """Divides the tasks among the engines, and runs those. `reductions` can span other ranks too."""
 
-    def __init__(self, spec: PlanSpec, sites: Sites | None = None) -> None:
+    def __init__(self, spec: PlanSpec, reductions: GlobalReductions | None = None) -> None:
         tensors, tasks, grads, infos, settings, engine, compilations = spec
         self.tensors, self.tasks = tensors, tasks
         for task, info in zip(tasks, infos, strict=True):
             check_state(task)
-            task.slot.by_rows = _goes_by_rows(task, info)
-        choices = placement.choose_engines(tensors, tasks, engine, infos)
+            task.parameter.by_rows = _goes_by_rows(task, info)
+        choices = dispatch.choose_engines(tensors, tasks, engine, infos)
         orders = [
-            memory.axis_order(task.info) if choice.engine == "fused" else None
+            axis_order(task.info) if choice.engine == "fused" else None
             for task, choice in zip(tasks, choices, strict=True)
         ]
 
         for task, order in zip(tasks, orders, strict=True):
-            settle_state(tensors, task, home_of(tensors, task, order), settings[task.group][0])
+            place_state(tensors, task, placement_for(tensors, task, order), settings[task.group][0])
         cohorts = cohorts_of(tasks)
         self._cohorts = list(dict.fromkeys(cohorts))
         self._limit, self._dry_run_arguments = NormLimit(self._cohorts), (infos, orders, cohorts, compilations)
-        self._sites = sites or Sites(task.program for task in tasks)
-        runners = make_runners(tensors, tasks, infos, orders, cohorts, self._sites, compilations)
+        self._reductions = reductions or GlobalReductions(task.program for task in tasks)
+        runners = dispatch.make_runners(tensors, tasks, infos, orders, cohorts, self._reductions, compilations)
         self._runners, self._counted = list(runners), [each for each, task in runners.items() if task.is_counted]
-        self._queue, self.why_it_waits = _queue_for(tensors, self._runners, self._sites, infos)
+        self._queue, self.why_it_waits = _queue_for(tensors, self._runners, self._reductions, infos)
         self.can_enqueue = self._queue is not None
         first, *others = self._runners
-        is_alone = not (others or self._sites.spans_ranks)
-        self._whole = first.whole if is_alone and isinstance(first, FusedRunner) else None
+        is_alone = not (others or self._reductions.spans_ranks)
+        self._one_call = first.update_in_one_call if is_alone and isinstance(first, CpuRunner) else None
         self._reader = GradientReader(tensors, tasks, infos, orders)
 
-        lists = [[task.slot.weight for task in tasks], grads] if compilations.is_steady else []
+        self._weights = [task.parameter.weight for task in tasks]
+        lists = [self._weights, grads] if compilations.is_steady else []
         self._preparations = list(map(tensors.kernels.prepare_addresses, lists))
-        self._watch, self._same_grads = WeightWatch(tensors, tasks), GradientWatch(tensors, grads, infos)
-        self._weights = self._watch.weights
+        self._validator = PlanValidator(tensors, tasks, grads, infos)
 
     def fits(self, grads: list[Tensor]) -> bool:
-        return self._watch.holds() and self._same_grads(grads)
+        return self._validator.matches(grads)
 
     def run(
         self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, *, notify: bool = True
@@ -139,7 +137,12 @@ class LocalPlan(UpdatePlan):
         try:
             inputs = self._start(grads, settings)
             applied, norm = self._write(self._limit.read() if guard else None)
-            if not applied and norm is not None and math.isfinite(norm) and self._dry_run.passes(self._sites, *inputs):
+            if (
+                not applied
+                and norm is not None
+                and math.isfinite(norm)
+                and self._dry_run.passes(self._reductions, *inputs)
+            ):
                 self._limit.note_applied(norm)
                 for runner in self._runners:
                     runner.start(*inputs)
@@ -152,8 +155,6 @@ class LocalPlan(UpdatePlan):
             for cohort in self._cohorts:
                 cohort.advance()
             if notify:
-                if self._watch.fetch:  # The write has pushed the weights' records out of the CPU's cache.
-                    self._watch.fetch(self._weights)
                 self.tensors.after_update(self._weights)
         return applied, norm
 
@@ -184,7 +185,7 @@ class LocalPlan(UpdatePlan):
     def results(self, grads: Sequence[Tensor], settings: list[Settings]) -> list[Tensor]:
         """What `run` would give the weights, as new tensors. The plan must be for the ops engine."""
         self._start(grads, settings)
-        totals, _ = self._sites.totals(self._runners)
+        totals, _ = self._reductions.totals(self._runners)
         found: dict[int, Tensor] = {}
         for runner in self._runners:
             assert isinstance(runner, OpsRunner)
@@ -195,19 +196,19 @@ class LocalPlan(UpdatePlan):
         """Pass the runners their inputs. Keep the result until they finish: it owns the memory that they read."""
         for cohort in self._cohorts:
             cohort.evaluate(settings)
-        ready, addresses = self._reader.read(grads, self._same_grads.take_addresses(grads))
+        ready, addresses = self._reader.read(grads, self._validator.take_addresses(grads))
         for runner in self._runners:
             runner.start(ready, addresses)
         return ready, addresses
 
     def _write(self, limit: float | None) -> tuple[bool, float | None]:
         """Reduce and write, unless there is a limit and the gradients' norm is not below it."""
-        if self._whole is not None:
-            norm = self._whole(limit is not None, limit or 0.0)
+        if self._one_call is not None:
+            norm = self._one_call(limit is not None, limit or 0.0)
             return limit is None or norm < limit, norm
         if self._queue is not None:
             return self._queue.queue(limit, None, may_wait=True).outcome()
-        totals, passes = self._sites.totals(self._counted, limit)
+        totals, passes = self._reductions.totals(self._counted, limit)
         if passes:
             for runner in self._runners:
                 runner.write(totals)
@@ -223,11 +224,12 @@ def evaluate(
 ) -> list[Tensor]:
     """The results of the tasks' programs as new tensors. Weights and state stay as they are."""
     # A plan moves state to its engine, so it gets copies of the objects that hold it.
-    copies = [task._replace(slot=dataclasses.replace(task.slot, address=None)) for task in tasks]
+    copies = [task._replace(parameter=dataclasses.replace(task.parameter, address=None)) for task in tasks]
     infos = [
-        placement.describe_gradient(backend, t.slot.name, t.info, grad) for t, grad in zip(tasks, grads, strict=True)
+        dispatch.describe_gradient(backend, t.parameter.name, t.info, grad)
+        for t, grad in zip(tasks, grads, strict=True)
     ]
-    spec = PlanSpec(backend.tensors, copies, grads, infos, settings, "ops", Compilations())
+    spec = PlanSpec(backend.tensors, copies, grads, infos, settings, "ops", CompileCache())
     return LocalPlan(spec).results(grads, settings)
 
 
@@ -238,7 +240,7 @@ def cohorts_of(tasks: Sequence[Task]) -> list[Cohort]:
     for task in tasks:
         key = Cohort.key(task)
         cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
-        task.slot.clock = cohorts[-1].clock
+        task.parameter.clock = cohorts[-1].clock
     return cohorts
 
 
@@ -248,45 +250,45 @@ def _goes_by_rows(task: Task, grad: TensorInfo) -> bool:
     program = task.program
     if problem := program.not_elementwise or (program.reduces_more_than_gradients and "reduces the whole weight"):
         raise UnsupportedError(
-            f"lazy=True cannot update {task.slot.name!r} by rows, because its update {problem}. "
+            f"lazy=True cannot update {task.parameter.name!r} by rows, because its update {problem}. "
             "Remove that clip or transform, or use lazy=False."
         )
     return True
 
 
 def _queue_for(
-    tensors: Tensors, runners: Sequence[Runner], sites: Sites, grads: Sequence[TensorInfo]
+    tensors: Tensors, runners: Sequence[Runner], reductions: GlobalReductions, grads: Sequence[TensorInfo]
 ) -> tuple[_DeviceQueue | None, str]:
     """A queue, or None if the global reductions must pass through the host; and `why_it_waits`."""
     queueing = [runner for runner in runners if isinstance(runner, DeviceRunner)]
     on_devices = [runner for runner in queueing if not tensors.is_host(runner.device)]
     if on_devices and len(on_devices) < len(runners):
         return None, f"some weights are on {on_devices[0].device} and others on the CPU"
-    if sites.spans_ranks or len(queueing) < len(runners):
+    if reductions.spans_ranks or len(queueing) < len(runners):
         return None, "the weights lie on several ranks" if on_devices else ""
     is_sparse = on_devices and any(info.sparse for info in grads)
-    return _DeviceQueue(queueing, sites), "the host checks the rows of a sparse gradient" if is_sparse else ""
+    return _DeviceQueue(queueing, reductions), "the host checks the rows of a sparse gradient" if is_sparse else ""
 
 
 class _DeviceQueue:
     """Runs an update with no value passing through the host. Reductions are combined on the first runner's device."""
 
-    def __init__(self, runners: Sequence[DeviceRunner], sites: Sites) -> None:
-        self._runners, self._sites = runners, sites
+    def __init__(self, runners: Sequence[DeviceRunner], reductions: GlobalReductions) -> None:
+        self._runners, self._reductions = runners, reductions
         self._tensors, self._device = runners[0].tensors, runners[0].device
         self._is_one_call = len(runners) == 1 and runners[0].is_compiled
-        self._gates_for_free = all(runner.gates_for_free for runner in runners)
+        self._skips_without_waiting = all(runner.skips_without_waiting for runner in runners)
         self._limit: tuple[float, Tensor, Tensor] | None = None  # The last limit, and it and infinity on the device.
 
     def queue(self, limit: float | None, found_inf: FoundInf | None, may_wait: bool) -> QueuedUpdate:
         """Call it once the runners have started. If `found_inf`, from another update, says so, this is skipped too."""
         if self._is_one_call and found_inf is None:
-            norm = self._runners[0].whole(limit)
+            norm = self._runners[0].update_in_one_call(limit)
             return self._queued(norm, limit)._replace(found_inf=None if may_wait else self._found_inf(norm, limit))
         totals = self._totals()
         # The norm's copy to the host is queued before the write, so that reading it need not wait for the write.
         queued = self._queued(norm := totals.get(GRADIENT_NORM), limit)
-        if may_wait and not self._gates_for_free:
+        if may_wait and not self._skips_without_waiting:
             if limit is not None and not queued.outcome()[0]:
                 return queued
         else:
@@ -314,18 +316,18 @@ class _DeviceQueue:
                 self._limit = limit, tensors.scalar(limit, device), tensors.scalar(math.inf, device)
             return FoundInf(tensors.library.where(norm < self._limit[1], norm, self._limit[2]), device)
 
-    def _totals(self) -> dict[Site, Tensor]:
-        totals: dict[Site, Tensor] = {}
-        for site, operation in self._sites.operations.items():
-            if (twin := self._sites.same_as.get(site)) is not None:
-                totals[site] = totals[twin]
+    def _totals(self) -> dict[ReductionId, Tensor]:
+        totals: dict[ReductionId, Tensor] = {}
+        for reduction, operation in self._reductions.operations.items():
+            if (earlier := self._reductions.same_as.get(reduction)) is not None:
+                totals[reduction] = totals[earlier]
                 continue
             partials = [
                 self._moved(partial, runner.device, self._device)
                 for runner in self._runners
-                if (partial := runner.share_on_device(site, self._on_device_of(runner, totals))) is not None
+                if (partial := runner.partial_on_device(reduction, self._on_device_of(runner, totals))) is not None
             ]
-            totals[site] = partials[0] if len(partials) == 1 else self._combined(operation, partials)
+            totals[reduction] = partials[0] if len(partials) == 1 else self._combined(operation, partials)
         return totals
 
     def _combined(self, operation: str, partials: Sequence[Tensor]) -> Tensor:
@@ -337,10 +339,10 @@ class _DeviceQueue:
                 tensors, device, operation, tensors.library.stack(partials), tensors.widest_type(device), None
             )
 
-    def _on_device_of(self, runner: DeviceRunner, totals: Mapping[Site, Tensor]) -> Mapping[Site, Tensor]:
+    def _on_device_of(self, runner: DeviceRunner, totals: Mapping[ReductionId, Tensor]) -> Mapping[ReductionId, Tensor]:
         if runner.device == self._device:
             return totals
-        return {site: self._tensors.moved(total, runner.device) for site, total in totals.items()}
+        return {reduction: self._tensors.moved(total, runner.device) for reduction, total in totals.items()}
 
     def _moved(self, scalar: Tensor, source: str, target: str) -> Tensor:
         return scalar if source == target else self._tensors.moved(scalar, target)

@@ -1,4 +1,4 @@
-"""Makes a weight's state, and moves it to where its engine needs it."""
+"""Creates a weight's optimizer state, and moves it to where its engine needs it."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from unistep._engines import bfloat16
-from unistep._engines.interpreter import Interpreter, script
-from unistep._engines.slots import Clock, Home, Slot, Task
+from unistep._engines.ops.interpreter import Interpreter, as_reals, script
+from unistep._engines.tasks import Clock, Order, ParameterState, Placement, Task
 from unistep._tracing.graph import REDUCTIONS, ancestors, host_function, host_inputs
 from unistep._tracing.program import Entry, Program
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.lazy_array import LazyArray
 from unistep.backends._interface.layout import Layout, inverse
-from unistep.backends._interface.tensors import PART_TYPE, Array, Tensor, Tensors, block_shape
+from unistep.backends._interface.tensor_info import PART_TYPE, Array, Tensor, block_shape
+from unistep.backends._interface.tensors import Tensors
 
 _CACHE_LINE = 64
-_ASTRAY = "?"  # The device of state that is not where its home said.
+_UNKNOWN_DEVICE = "?"  # Marks state that is not where its placement says, so that it is moved.
 _NEED_A_SHAPE = frozenset({"weight", "reshape", "transpose", "matmul", *REDUCTIONS})
 
 
@@ -25,103 +26,111 @@ def stored_shape(entry: Entry, layout: Layout) -> tuple[int, ...]:
     return layout.native if entry.shape is None else entry.shape
 
 
-def as_reals(tensors: Tensors, tensor: Tensor, storage: str, dtype: str) -> Tensor:
-    """A weight or gradient stored as `storage`, as real numbers of the arithmetic type `dtype`."""
-    tensor = tensors.detach(tensor)
-    if storage in PART_TYPE:
-        return tensors.as_pairs(tensor)
-    return tensor if storage == dtype else tensors.cast(tensor, dtype)
+def placement_for(tensors: Tensors, task: Task, order: Order) -> Placement:
+    """Where the weight's engine needs its state. A kernel needs it laid out in memory like the weight."""
+    if order is None:
+        return Placement(task.program.dtype, task.info.device, None, task.program.rounded)
+    device = task.info.device if tensors.kernels.accelerator(task.info.device) else None
+    order = (*order, len(order)) if task.info.dtype in PART_TYPE else order
+    return Placement(task.program.dtype, device, order, task.program.rounded)
 
 
 def check_state(task: Task) -> None:
-    slot = task.slot
+    """Raises if the weight's shape has changed since its state was made."""
+    parameter = task.parameter
     for entry in task.program.tensors:
-        if slot.clock.step and entry.name in slot.state:
-            found, wanted = (
-                tuple(slot.state[entry.name].shape),
-                block_shape(stored_shape(entry, task.layout), task.block),
-            )
+        if parameter.clock.step and entry.name in parameter.state:
+            found = tuple(parameter.state[entry.name].shape)
+            wanted = block_shape(stored_shape(entry, task.layout), task.block)
             if found != wanted:
                 raise InvalidValueError(
-                    f"Weight {slot.name!r} has changed shape: its state {entry.name!r} is {found}, and {wanted} "
+                    f"Weight {parameter.name!r} has changed shape: its state {entry.name!r} is {found}, and {wanted} "
                     "is needed. If it was bound only after its first update, bind it first; else make a new optimizer."
                 )
 
 
-def settle_state(tensors: Tensors, task: Task, home: Home, hyperparameters: Mapping[str, float]) -> None:
-    """Leave the slot with exactly the state that its program declares, at `home`."""
-    slot, program = task.slot, task.program
-    tensors.refuse_capture(task.info.device)  # The state would count as filled, and never be.
+def place_state(tensors: Tensors, task: Task, placement: Placement, hyperparameters: Mapping[str, float]) -> None:
+    """Leaves the parameter with exactly the state that its program declares, stored as `placement` says."""
+    parameter, program = task.parameter, task.program
+    tensors.refuse_capture(task.info.device)  # Initialising the state would be recorded, and never run.
     # Until an update has been applied, the state has nothing worth keeping, and the weight may have changed.
-    started = slot.clock.step > 0
-    if _has_strayed(tensors, slot):
-        slot.home = slot.home._replace(device=_ASTRAY, order=None)
-    if slot.home == home and started and slot.state.keys() == {entry.name for entry in program.tensors}:
-        state = slot.state
+    started = parameter.clock.step > 0
+    if _is_misplaced(tensors, parameter):
+        parameter.placement = parameter.placement._replace(device=_UNKNOWN_DEVICE, order=None)
+    if (
+        parameter.placement == placement
+        and started
+        and parameter.state.keys() == {entry.name for entry in program.tensors}
+    ):
+        state = parameter.state
     else:
-        missing = [entry for entry in program.tensors if not (started and entry.name in slot.state)]
+        missing = [entry for entry in program.tensors if not (started and entry.name in parameter.state)]
         with tensors.evaluating(task.info.device):
-            first = _first_values(tensors, task, missing, hyperparameters)
-            state = {entry.name: _store(tensors, task, entry, first.get(entry.name), home) for entry in program.tensors}
-    slot.state, slot.home, slot.own_shaped = state, home, program.own_shaped
-    settle_clock(task, hyperparameters)
+            first = _initial_values(tensors, task, missing, hyperparameters)
+            state = {
+                entry.name: _store(tensors, task, entry, first.get(entry.name), placement) for entry in program.tensors
+            }
+    parameter.state, parameter.placement, parameter.own_shaped = state, placement, program.own_shaped
+    init_scalar_state(task, hyperparameters)
 
 
-def _has_strayed(tensors: Tensors, slot: Slot) -> bool:
-    """Whether a weight has been spread over devices in another way than its state. Or whether a GPU kernel's state is
-    not at its home, as after unpickling with torch's `map_location`."""
-    if slot.home.device is None:
+def _is_misplaced(tensors: Tensors, parameter: ParameterState) -> bool:
+    """Whether the state is not where its placement says.
+
+    That happens if a weight is spread over its devices in a new way, or after unpickling with torch's `map_location`.
+    """
+    if parameter.placement.device is None:
         return False
-    if tensors.sharding.is_spread(slot.weight):
-        return not all(tensors.sharding.lies_like(slot.weight, entry) for entry in slot.state.values())
-    return slot.home.order is not None and any(
-        tensors.describe(entry).device != slot.home.device for entry in slot.state.values()
+    if tensors.sharding.is_spread(parameter.weight):
+        return not all(tensors.sharding.lies_like(parameter.weight, entry) for entry in parameter.state.values())
+    return parameter.placement.order is not None and any(
+        tensors.describe(entry).device != parameter.placement.device for entry in parameter.state.values()
     )
 
 
-def settle_clock(task: Task, hyperparameters: Mapping[str, float]) -> None:
-    """Leave the slot with exactly the scalar state that its program declares."""
-    slot, program, scalars = task.slot, task.program, {}
+def init_scalar_state(task: Task, hyperparameters: Mapping[str, float]) -> None:
+    """Leaves the parameter with exactly the scalar state that its program declares."""
+    parameter, program, scalars = task.parameter, task.program, {}
     if program.scalars:
         firsts = host_function(program.initial, tuple(e.first for e in program.scalars))(hyperparameters, 0, 0, {})
-        kept = slot.clock.scalars if slot.clock.step else {}
+        kept = parameter.clock.scalars if parameter.clock.step else {}
         scalars = {e.name: kept.get(e.name, value) for e, value in zip(program.scalars, firsts, strict=True)}
-    slot.clock = Clock(slot.clock.step, scalars)
+    parameter.clock = Clock(parameter.clock.step, scalars)
 
 
-def refill(tensors: Tensors, slot: Slot, arrays: Mapping[str, Array | LazyArray], layout: Layout) -> bool:
-    """Overwrite large state on a device from blocks in torch's layout. False, with nothing done, if that cannot be.
+def refill(
+    tensors: Tensors, parameter: ParameterState, arrays: Mapping[str, Array | LazyArray], layout: Layout
+) -> bool:
+    """Loads large state into its present tensors on a device, block by block, from arrays in torch's layout.
 
-    Replacing it instead would take the memory twice, for a framework's allocator keeps what it is given back.
+    Returns False, having done nothing, if that is not possible. Replacing the tensors instead would double the memory
+    in use, because a framework's allocator keeps what is freed.
     """
-    device, readers = slot.home.device, {}
-    if device is None or not arrays or arrays.keys() != slot.state.keys():
+    device, readers = parameter.placement.device, {}
+    if device is None or not arrays or arrays.keys() != parameter.state.keys():
         return False
     for name, array in arrays.items():
-        fits = (array.shape, array.dtype, tuple(slot.state[name].shape)) == (
-            layout.shape,
-            slot.dtype_of(name),
-            layout.native,
-        )
-        if not (fits and isinstance(array, LazyArray) and array.blocks and name not in slot.own_shaped):
+        fits = (array.shape, array.dtype) == (layout.shape, parameter.dtype_of(name))
+        fits = fits and tuple(parameter.state[name].shape) == layout.native
+        if not (fits and isinstance(array, LazyArray) and array.blocks and name not in parameter.own_shaped):
             return False
         readers[name] = array.blocks
-    if layout.transposed[0] != layout.shape[0]:  # Then a range of torch's first axis is none of the weight's.
+    if layout.transposed[0] != layout.shape[0]:  # Then a slice of torch's first axis is not a slice of the weight.
         return False
     for name, blocks in readers.items():
         for rows, values in blocks():
             ranges = tuple(rows if axis == layout.axes[0] else slice(0, n) for axis, n in enumerate(layout.native))
-            held = bfloat16.converted(values, slot.dtype_of(name))
+            held = bfloat16.converted(values, parameter.dtype_of(name))
             native = held.reshape(-1, *layout.transposed[1:]).transpose(inverse(layout.axes))
             with tensors.evaluating(device):
-                tensors.assign_block(slot.state[name], ranges, tensors.from_numpy(native, device))
+                tensors.assign_block(parameter.state[name], ranges, tensors.from_numpy(native, device))
     return True
 
 
-def _first_values(
+def _initial_values(
     tensors: Tensors, task: Task, entries: Sequence[Entry], hyperparameters: Mapping[str, float]
 ) -> dict[str, Tensor]:
-    """As they are held."""
+    """Evaluates the rule's `init` for some entries. bfloat16 ones are returned as bits."""
     if not entries:
         return {}
     program, device, inputs = task.program, task.info.device, host_inputs(task.program.initial)
@@ -129,7 +138,7 @@ def _first_values(
     scalars = {index: tensors.scalar(number, device) for index, number in zip(inputs, numbers, strict=True)}
 
     def weight(_: object) -> Tensor:
-        reals = as_reals(tensors, task.slot.weight, task.info.dtype, program.dtype)
+        reals = as_reals(tensors, task.parameter.weight, task.info.dtype, program.dtype)
         return tensors.to_torch_layout(reals, task.layout)
 
     def run(entries: Sequence[Entry], shape: tuple[int, ...]) -> list[Tensor]:
@@ -137,7 +146,7 @@ def _first_values(
         return Interpreter(tensors, device, program.dtype, scalars).run(outputs, weight, shape)
 
     filled: dict[str, Array] = {}
-    if tensors.sharding.is_spread(task.slot.weight):  # No one device need have room for all of an entry.
+    if tensors.sharding.is_spread(task.parameter.weight):  # A whole entry may not fit on one device.
         uniform = [entry for entry in entries if _is_uniform(program, entry)]
         for entry, value in zip(uniform, run(uniform, ()), strict=True):
             number = bfloat16.converted(tensors.to_numpy(value), program.type_of(entry.name))
@@ -149,20 +158,20 @@ def _first_values(
         for entry, value in zip(entries, values, strict=True)
     }
     found = {name: tensors.read_block(whole, task.block) for name, whole in wholes.items()} if task.block else wholes
-    found |= {name: _nearest(tensors, found[name], device) for name in program.rounded if name in found}
+    found |= {name: _as_bfloat16(tensors, found[name], device) for name in program.rounded if name in found}
     return found | filled
 
 
 def _is_uniform(program: Program, entry: Entry) -> bool:
-    """Whether it is shaped like the weight, and starts as one number that can be worked out without that shape."""
+    """Whether it has the weight's shape, and is filled with a number that can be computed without that shape."""
     nodes = [program.initial[index] for index in ancestors(program.initial, (entry.first,))]
     return entry.shape is None and not any(
         node.operation in _NEED_A_SHAPE or (node.operation == "broadcast" and node.attribute) for node in nodes
     )
 
 
-def _nearest(tensors: Tensors, first: Tensor, device: str) -> Tensor:
-    """A rounded entry does not start from the weight, so it starts as one number throughout."""
+def _as_bfloat16(tensors: Tensors, first: Tensor, device: str) -> Tensor:
+    """A bfloat16 entry never starts from the weight, so all its elements are equal and one is enough to convert."""
     shape = tuple(first.shape)
     if 0 in shape:
         return tensors.from_numpy(np.zeros(shape, bfloat16.HELD_AS), device)
@@ -170,34 +179,36 @@ def _nearest(tensors: Tensors, first: Tensor, device: str) -> Tensor:
     return tensors.from_numpy(np.full(shape, bfloat16.nearest(number)), device)
 
 
-def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, home: Home) -> Tensor:
-    """Storage at `home` that holds `first`, or else the entry's present value."""
-    slot, dtype = task.slot, task.program.type_of(entry.name)
-    present = slot.state.get(entry.name) if slot.home == home else None
+def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, placement: Placement) -> Tensor:
+    """Storage with that placement, holding the initial value `first`, or else the entry's present value."""
+    parameter, dtype = task.parameter, task.program.type_of(entry.name)
+    present = parameter.state.get(entry.name) if parameter.placement == placement else None
     if first is None and present is not None:
         return present
-    if home.device is None:
-        values = slot.held(tensors, entry.name) if first is None else tensors.to_numpy(first)
-        return _host_array(bfloat16.converted(values, dtype), home)
-    is_spread = tensors.sharding.is_spread(slot.weight)
-    if first is None and (slot.dtype_of(entry.name), slot.home.device) == (dtype, home.device):
-        first = slot.state[entry.name]  # It only changes engines, or its order in memory.
+    if placement.device is None:
+        values = parameter.held(tensors, entry.name) if first is None else tensors.to_numpy(first)
+        return _host_array(bfloat16.converted(values, dtype), placement)
+    is_spread = tensors.sharding.is_spread(parameter.weight)
+    if first is None and (parameter.dtype_of(entry.name), parameter.placement.device) == (dtype, placement.device):
+        first = parameter.state[entry.name]  # Only its engine or its order in memory changes.
     elif first is None:
-        values = bfloat16.converted(slot.held(tensors, entry.name), dtype)
-        first = values if is_spread else tensors.from_numpy(values, home.device)
+        values = bfloat16.converted(parameter.held(tensors, entry.name), dtype)
+        first = values if is_spread else tensors.from_numpy(values, placement.device)
     if is_spread:
-        first = tensors.sharding.spread_like(slot.weight, first)
+        first = tensors.sharding.spread_like(parameter.weight, first)
     if present is not None and tuple(present.shape) == tuple(first.shape):
         tensors.assign(present, first)  # Keeps compiled updates, which hold the variable, valid.
         return present
-    if home.order is None or home.order == tuple(sorted(home.order)):
-        return tensors.variable(first, home.device)
-    return tensors.transpose(tensors.variable(tensors.transpose(first, home.order), home.device), inverse(home.order))
+    if placement.order is None or placement.order == tuple(sorted(placement.order)):
+        return tensors.variable(first, placement.device)
+    return tensors.transpose(
+        tensors.variable(tensors.transpose(first, placement.order), placement.device), inverse(placement.order)
+    )
 
 
-def _host_array(values: Array, home: Home) -> Array:
-    """A copy of `values` that starts on a cache line, with its axes in memory in `home.order`."""
-    order = home.order or tuple(range(values.ndim))
+def _host_array(values: Array, placement: Placement) -> Array:
+    """A copy of `values` that starts on a cache line, with its axes in memory in `placement.order`."""
+    order = placement.order or tuple(range(values.ndim))
     size = values.nbytes
     block = np.empty(size + _CACHE_LINE, np.uint8)
     start = -block.ctypes.data % _CACHE_LINE

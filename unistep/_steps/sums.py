@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unistep._engines.placement import describe_gradient
+from unistep._engines.dispatch import describe_gradient
 from unistep._tracing.value import State, Value
 from unistep.backends._interface.backend import Backend, Gradients, WeightInfo
 from unistep.backends._interface.tensors import Tensor, TensorInfo

@@ -28,9 +28,9 @@ from unistep._tracing.value import (
 from unistep._utils.errors import TracingError, UnistepError, type_name
 
 # Identifies a global reduction, one across all weights, by where it is called: (index of the part, ordinal within it).
-Site: TypeAlias = tuple[int, ...]
-NO_SITE: Site = (-2, 0)  # Before any other.
-GRADIENT_NORM: Site = (-1, 0)
+ReductionId: TypeAlias = tuple[int, ...]
+NO_REDUCTION: ReductionId = (-2, 0)  # Before any other.
+GRADIENT_NORM: ReductionId = (-1, 0)
 MASTER = "master.weight"
 GRADIENT_FACTOR = "step.factor"
 HALF_TYPES = ("float16", "bfloat16")
@@ -80,8 +80,8 @@ class Program:
     initial: Nodes  # The state's first values.
     tensors: tuple[Entry, ...]  # The state that the engines keep.
     scalars: tuple[Entry, ...]  # The state that the host keeps, in float64.
-    sites: tuple[tuple[Site, int], ...]  # The global reductions, each with the node of this weight's partial result.
-    origins: tuple[tuple[Site, object], ...] = ()  # The source lines from which each is called.
+    global_reductions: tuple[tuple[ReductionId, int], ...]  # Each with the node of this weight's partial result.
+    origins: tuple[tuple[ReductionId, object], ...] = ()  # The source lines from which each is called.
     rounded: tuple[str, ...] = ()  # The entries that are kept in bfloat16, in the order of `tensors`.
     rounding_seed: int = 0
 
@@ -181,7 +181,7 @@ def trace(
     first: dict[str, TracedValue] = {}
     following: dict[str, Value] = {}
     if measure:
-        recording.sites[GRADIENT_NORM] = reduce("norm", value, None)
+        recording.global_reductions[GRADIENT_NORM] = reduce("norm", value, None)
     keeps_master = updates_weight and storage in HALF_TYPES
     if keeps_master:
         # A stored value that is no longer its master's rounding was overwritten by the user, and wins.
@@ -200,7 +200,7 @@ def trace(
         following.update({part.prefix + name: entry for name, entry in entries.items()})
     if keeps_master:
         first[MASTER], following[MASTER] = stored, value
-    program = _assemble(storage, shape, value, first, following, recording.sites)
+    program = _assemble(storage, shape, value, first, following, recording.global_reductions)
     return dataclasses.replace(program, origins=tuple(recording.origins)), recording.assumptions
 
 
@@ -228,10 +228,10 @@ def with_global_reductions(program: Program, tag: int) -> Program:
     nodes: list[Node] = []
     itself: list[int] = []  # Each old node's new index,
     reading: list[int] = []  # and that of what its users must read.
-    after: list[Site] = []  # The last global reduction that each node depends on.
-    own: list[tuple[Site, int]] = []
+    after: list[ReductionId] = []  # The last global reduction that each node depends on.
+    own: list[tuple[ReductionId, int]] = []
     for index, node in enumerate(program.nodes):
-        needed = max((after[argument] for argument in node.arguments), default=NO_SITE)
+        needed = max((after[argument] for argument in node.arguments), default=NO_REDUCTION)
         after.append(node.attribute if node.operation == "total" else needed)
         itself.append(len(nodes))
         nodes.append(node._replace(arguments=tuple(reading[argument] for argument in node.arguments)))
@@ -248,7 +248,9 @@ def with_global_reductions(program: Program, tag: int) -> Program:
         result=reading[program.result],
         tensors=tuple(entry._replace(next=reading[entry.next]) for entry in program.tensors),
         scalars=tuple(entry._replace(next=reading[entry.next]) for entry in program.scalars),
-        sites=tuple(sorted([*((site, itself[index]) for site, index in program.sites), *own])),
+        global_reductions=tuple(
+            sorted([*((reduction_id, itself[index]) for reduction_id, index in program.global_reductions), *own])
+        ),
     )
 
 
@@ -258,9 +260,9 @@ def _assemble(
     result: Value,
     first: dict[str, TracedValue],
     following: dict[str, Value],
-    sites: dict[Site, Value],
+    global_reductions: dict[ReductionId, Value],
 ) -> Program:
-    nodes, indices = flatten([result, *(following[name] for name in first), *sites.values()], shape)
+    nodes, indices = flatten([result, *(following[name] for name in first), *global_reductions.values()], shape)
     initial, starts = flatten(list(first.values()), shape)
     if any(node.operation in ("lr", "step", "total", "noise") for node in initial):
         raise TracingError("init() can use the weight and the hyperparameters only. Do the rest in the update.")
@@ -270,7 +272,7 @@ def _assemble(
             tensors.append(Entry(name, start, index, None if value.shape == shape else value.shape))
         else:
             scalars.append(Entry(name, start, index))
-    partials = tuple(zip(sites, indices[1 + len(first) :], strict=True))
+    partials = tuple(zip(global_reductions, indices[1 + len(first) :], strict=True))
     return Program(storage, nodes, indices[0], initial, tuple(tensors), tuple(scalars), partials)
 
 
@@ -297,8 +299,8 @@ class _Recording:
         self.hyperparameters = hyperparameters
         self.dtype = dtype
         self.part = 0
-        self.sites: dict[Site, Value] = {}
-        self.origins: list[tuple[Site, object]] = []
+        self.global_reductions: dict[ReductionId, Value] = {}
+        self.origins: list[tuple[ReductionId, object]] = []
         self.assumptions: set[Assumption] = set()
 
     def decide(self, value: Value) -> float:
@@ -308,14 +310,14 @@ class _Recording:
         return result
 
     def total(self, reduction: Value) -> Value:
-        site = (self.part, sum(part == self.part for part, _ in self.sites))
-        self.sites[site] = reduction
+        reduction_id = (self.part, sum(part == self.part for part, _ in self.global_reductions))
+        self.global_reductions[reduction_id] = reduction
         stack = traceback.walk_stack(inspect.currentframe())
         calls = itertools.takewhile(lambda call: call[0].f_code is not trace.__code__, stack)
         self.origins.append(
-            (site, (lift(reduction).operation, *((frame.f_code.co_filename, line) for frame, line in calls)))
+            (reduction_id, (lift(reduction).operation, *((frame.f_code.co_filename, line) for frame, line in calls)))
         )
-        return TracedValue("total", (), Level.REDUCED, attribute=site)
+        return TracedValue("total", (), Level.REDUCED, attribute=reduction_id)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Optimizers. Each is written once, and gives the same weights on every backend."""
 
 from unistep._configurable import hyperparameter
-from unistep._engines.placement import EngineChoice
+from unistep._engines.dispatch import EngineChoice
 from unistep.optimizers._base import Optimizer
 from unistep.optimizers._core import UpdateReport
 from unistep.optimizers._groups import Group

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from unistep import _networks
 from unistep._configurable import TRACED
-from unistep._engines.placement import EngineChoice
+from unistep._engines.dispatch import EngineChoice
 from unistep._transform import Clip, check_clip
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, TracingError, type_name
 from unistep._utils.signals import DeferSignals

@@ -18,9 +18,9 @@ import numpy as np
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.sharding import LayerSplit, require_shardable
 from unistep._distributed.zero import ZeroSharding
-from unistep._engines.placement import EngineChoice, choose_engines
+from unistep._engines.dispatch import EngineChoice, choose_engines
 from unistep._engines.plan import FoundInf, QueuedUpdate, UpdatePlan
-from unistep._engines.slots import Settings, Task
+from unistep._engines.tasks import Settings, Task
 from unistep._tracing.program import Program
 from unistep._transform import Clip
 from unistep._utils import checks
@@ -238,7 +238,7 @@ class OptimizerCore:
             values = self.backend.tensors.to_numpy(grad)
             if not np.isfinite(values).all():
                 found = "a NaN" if np.isnan(values).any() else "an infinity"
-                return f"The gradient of {task.slot.name!r} holds {found}"
+                return f"The gradient of {task.parameter.name!r} holds {found}"
         if self._store.layer_split is not None:
             return "A gradient on another rank is not finite"
         return "The norm of the gradients is beyond the range of float64"
@@ -314,7 +314,7 @@ class OptimizerCore:
             if sharding is not None:
                 tasks = [sharding.local_task(tensors, task) for task in tasks]
             choices = choose_engines(tensors, tasks, self.rule.engine)
-        return {task.slot.name: choice for task, choice in zip(tasks, choices, strict=True)}
+        return {task.parameter.name: choice for task, choice in zip(tasks, choices, strict=True)}
 
     def describe(self) -> Description:
         with self.lock:
@@ -429,7 +429,7 @@ class OptimizerCore:
     def check_fsdp(self) -> None:
         """Raise if the update of a weight that FSDP has sharded needs all of that weight."""
         for task in self.tasks():
-            if self.backend.tensors.sharding.shard(task.slot.weight):
+            if self.backend.tensors.sharding.shard(task.parameter.weight):
                 require_shardable(task)
 
     def group_assignments(self) -> dict[RegisteredParameter, GroupKey]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from unistep._engines.slots import NOWHERE, Slot
+from unistep._engines.tasks import UNPLACED, ParameterState
 from unistep._networks import free_name
 from unistep._utils.errors import InvalidTypeError
 from unistep.backends import _registry
@@ -21,7 +21,7 @@ NO_POSITION = -1  # The position of a weight that has never been trainable.
 
 
 @dataclasses.dataclass(eq=False)
-class RegisteredParameter(Slot):
+class RegisteredParameter(ParameterState):
     """A weight, its state and its names. Frozen weights are registered too, so that groups and files can name them."""
 
     given_name: str = ""  # From a model or from the user. `name` adds a suffix if another weight has the same.
@@ -44,7 +44,9 @@ class ParameterRegistry:
     def __reduce__(self) -> tuple[Any, ...]:
         # Copied weights have new identities, and copied arrays a new order in memory.
         parameters = [
-            dataclasses.replace(each, address=None, home=NOWHERE if each.home.device is None else each.home)
+            dataclasses.replace(
+                each, address=None, placement=UNPLACED if each.placement.device is None else each.placement
+            )
             for each in self.parameters
         ]
         return ParameterRegistry, (self._backend, parameters)

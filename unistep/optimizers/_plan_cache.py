@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unistep._engines.ops import Compilations
+from unistep._engines.ops.runner import CompileCache
 from unistep._engines.plan import UpdatePlan
 from unistep._utils.errors import InvalidValueError
 from unistep.backends import _registry
@@ -81,7 +81,7 @@ class PlanCache:
     def clear(self) -> None:
         """Drop the plan and the compiled updates. Call it before replacing state, so that the old state is freed."""
         self.current: CachedPlan | None = None
-        self.compilations = Compilations()
+        self.compilations = CompileCache()
 
     def invalidate(self) -> None:
         """Drop the plan. The next can reuse its compiled updates."""
@@ -108,7 +108,7 @@ class PlanCache:
     def after_skip(self) -> None:
         """State made for a first update may be a copy of its weight, which can change before the next attempt."""
         plan = self.current and self.current.plan
-        if plan and any(task.slot.clock.step == 0 for task in plan.tasks):
+        if plan and any(task.parameter.clock.step == 0 for task in plan.tasks):
             self.invalidate()
 
 

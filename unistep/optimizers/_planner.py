@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from unistep._engines import placement
+from unistep._engines import dispatch
 from unistep._engines.plan import LocalPlan, PlanSpec, UpdatePlan
-from unistep._engines.slots import Task
+from unistep._engines.tasks import Task
 from unistep._unbound import UnboundWeights
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
 from unistep.backends._capabilities import attributes
@@ -50,7 +50,7 @@ class Planner:
         assert picked is not None
         tasks = [programs.task(backend, parameter, groups[parameter]) for parameter in pairs.parameters]
         infos = [
-            placement.describe_gradient(backend, task.slot.name, task.gradient_info, grad)
+            dispatch.describe_gradient(backend, task.parameter.name, task.gradient_info, grad)
             for task, grad in zip(tasks, picked, strict=True)
         ]
         self._check_unbound(backend, [t for t, p in zip(tasks, pairs.parameters, strict=True) if not p.from_layer])

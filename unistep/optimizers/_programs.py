@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from unistep._configurable import Edits, float_hyperparameters, history_of, replaced
-from unistep._engines import placement
-from unistep._engines.slots import Settings, Task
+from unistep._engines import dispatch
+from unistep._engines.tasks import Settings, Task
 from unistep._tracing.program import GRADIENT_FACTOR, Assumption, Part, Program, part_of, trace, with_bfloat16_state
 from unistep._transform import Clip, Transform
 from unistep._utils.errors import UnsupportedError, warn
@@ -159,7 +159,7 @@ class ProgramCache:
 
     def task(self, backend: Backend, parameter: RegisteredParameter, group: int) -> Task:
         """What an engine needs to update a weight. Raises if the weight cannot be written."""
-        tensors, info = backend.tensors, placement.describe_weight(backend, parameter)
+        tensors, info = backend.tensors, dispatch.describe_weight(backend, parameter)
         layout = parameter.real_layout(info)
         program = self.program(group, layout.shape, info.dtype)
         if program.rounded and tensors.compiler and tensors.bitwise(info.device) is None:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from unistep._distributed.sharding import FsdpSharding, LayerSplit, Sharding
-from unistep._engines import bfloat16, placement
+from unistep._engines import bfloat16, dispatch
 from unistep._engines.plan import evaluate
-from unistep._engines.slots import NOWHERE, Clock, Home, Slot, Task
-from unistep._engines.state import refill, settle_state
+from unistep._engines.state import place_state, refill
+from unistep._engines.tasks import UNPLACED, Clock, ParameterState, Placement, Task
 from unistep._tracing.program import Program
 from unistep._utils.errors import InvalidValueError, UnistepError, some, warn
 from unistep._utils.lazy_array import LazyArray, fetched
@@ -88,7 +88,7 @@ class StateStore:
         return [self._program(self.registry.backend, each, groups[each]) for each in parameters]
 
     def _program(self, backend: Backend, parameter: RegisteredParameter, group: int) -> tuple[Program, Layout]:
-        info = placement.describe(backend, f"Weight {parameter.name!r}", parameter.weight)
+        info = dispatch.describe(backend, f"Weight {parameter.name!r}", parameter.weight)
         layout = parameter.real_layout(info)
         return self._programs.program(group, layout.shape, info.dtype), layout
 
@@ -112,7 +112,7 @@ class StateStore:
             tasks.append(task._replace(program=average_program(group, task.layout.shape, task.info.dtype), lazy=False))
 
         def results(tasks: list[Task]) -> list[Tensor]:
-            unread_grads = [tensors.detach(task.slot.weight) for task in tasks]
+            unread_grads = [tensors.detach(task.parameter.weight) for task in tasks]
             return evaluate(backend, tasks, unread_grads, settings)
 
         averages = self.sharding.gather_results(tensors, tasks, results) if self.sharding else results(tasks)
@@ -193,7 +193,7 @@ class StateStore:
                 parameter.state = _resized(tensors, task, old, self._programs.param_groups[task.group].numbers)
             else:
                 parameter.state, parameter.clock = {}, Clock()
-            parameter.home, parameter.shares, parameter.shape = NOWHERE, None, info.shape
+            parameter.placement, parameter.partition, parameter.shape = UNPLACED, None, info.shape
 
     def _outdated(self) -> list[RegisteredParameter]:
         """The parameters whose weight has another shape, or a type that cannot train any more."""
@@ -246,7 +246,7 @@ class StateStore:
         if self.sharding is not None and states:
             tasks = [self._programs.task(registry.backend, p, groups[p]) for p, saved, _ in states if saved.step]
             for each in states:
-                each.parameter.shares = None
+                each.parameter.partition = None
             self.sharding.partition(registry.parameters, tasks)
         for each in states:
             self._install(registry.backend.tensors, *each)
@@ -298,7 +298,7 @@ class StateStore:
         parameter.shape, sharding = tensors.describe(parameter.weight).shape, self.sharding
         if target and sharding is None and refill(tensors, parameter, saved.arrays, target[1]):
             return
-        parameter.state, parameter.own_shaped, parameter.home = {}, frozenset(), NOWHERE
+        parameter.state, parameter.own_shaped, parameter.placement = {}, frozenset(), UNPLACED
         if target and (sharding is None or sharding.keeps_any(parameter)):
             parameter.state = _saved.to_native_arrays(saved.in_memory(), *target)
             parameter.own_shaped = target[0].own_shaped
@@ -310,8 +310,10 @@ def _resized(
     tensors: Tensors, task: Task, old: dict[str, Array], hyperparameters: Mapping[str, float]
 ) -> dict[str, Array]:
     """The state for a resized weight. New elements start as in a first update, and the others keep their state."""
-    slot, program = task.slot, task.program
-    fresh = Slot(slot.weight, slot.name, slot.position, slot.layout)
-    settle_state(tensors, task._replace(slot=fresh), Home(program.dtype, None, None, program.rounded), hyperparameters)
+    parameter, program = task.parameter, task.program
+    fresh = ParameterState(parameter.weight, parameter.name, parameter.position, parameter.layout)
+    place_state(
+        tensors, task._replace(parameter=fresh), Placement(program.dtype, None, None, program.rounded), hyperparameters
+    )
     arrays = {name: overlaid(fresh.array(tensors, name), old[name]) for name in fresh.state if name in old}
     return {name: bfloat16.converted(array, program.type_of(name)) for name, array in arrays.items()}

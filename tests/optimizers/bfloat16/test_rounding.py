@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from tests import devices
 from tests.optimizers.bfloat16.definition import NAMES, assert_same, awkward, draw, expected, is_bfloat16, keep, states
 from unistep import NonFiniteWarning, TrainOneStep, UnsupportedError
-from unistep._engines.fused.runner import CHUNK
+from unistep._engines.kernels.cpu import CHUNK
 from unistep.backends import _registry
 from unistep.optimizers import Adam
 from unistep.optimizers._base import core_of

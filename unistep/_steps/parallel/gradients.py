@@ -9,7 +9,7 @@ import numpy as np
 
 from unistep._distributed.buckets import Sum
 from unistep._distributed.process_group import ProcessGroup, digest
-from unistep._engines.placement import describe_gradient
+from unistep._engines.dispatch import describe_gradient
 from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.optimizers._accumulators import widened

@@ -36,7 +36,7 @@ class Scattered(Wrapped):
         step._objective.places = None  # With places the backward pass would go round FSDP2's own sum.
         optimizer, tensors = step.optimizer, step._objective.backend.tensors
         for task in optimizer._planner.active_tasks(optimizer):
-            if tensors.sharding.shard(task.slot.weight):
+            if tensors.sharding.shard(task.parameter.weight):
                 require_shardable(task)
 
     def differentiate(self, step: TrainOneStep, call: Call, told: BatchWeight | None) -> Passed:

@@ -67,7 +67,7 @@ class VariableBatch:
 
     def __init__(self, variables: Sequence[Any]) -> None:
         key = tuple(dict.fromkeys(map(id, variables)))
-        self._registered = _batches.get(key)  # Keeps an equal batch's entry alive for as long as this one.
+        self._registered = _batches.get(key)  # Keeps an equal batch's entry alive too.
         _batches.setdefault(key, self)
 
 

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from unistep._engines.interpreter import Interpreter, reduce, script
+from unistep._engines.bfloat16 import Counters
+from unistep._engines.ops.interpreter import Interpreter, as_reals, reduce, script
 from unistep._engines.overflow import largest_outputs
-from unistep._engines.rounding import Counters
-from unistep._engines.sites import Sites
-from unistep._engines.state import as_reals
+from unistep._engines.runner import GlobalReductions
 from unistep._tracing.graph import Node, Nodes, host_function, host_inputs
-from unistep._tracing.program import Program, Site
+from unistep._tracing.program import Program, ReductionId
 from unistep._tracing.value import Level
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import PART_TYPE, Array, Tensor
@@ -95,14 +94,19 @@ class PureUpdate:
         for leaf in leaves:
             if (leaf.program, leaf.group) not in self._cohorts:
                 self._cohorts[leaf.program, leaf.group] = self._cohort(leaf, rates[leaf.group])
-        self.totals: dict[Site, Tensor] = {}
-        sites = Sites(leaf.program for leaf in leaves)
-        for site, operation in sites.operations.items():
-            if site in sites.same_as:
-                self.totals[site] = self.totals[sites.same_as[site]]
+        self.totals: dict[ReductionId, Tensor] = {}
+        global_reductions = GlobalReductions(leaf.program for leaf in leaves)
+        for reduction_id, operation in global_reductions.operations.items():
+            if reduction_id in global_reductions.same_as:
+                self.totals[reduction_id] = self.totals[global_reductions.same_as[reduction_id]]
                 continue
-            partials = [self._run(leaf, (n,))[0] for leaf in leaves for each, n in leaf.program.sites if each == site]
-            self.totals[site] = reduce(TENSORS, "", operation, jnp.stack(partials), widest_type(), None)
+            partials = [
+                self._run(leaf, (n,))[0]
+                for leaf in leaves
+                for each, n in leaf.program.global_reductions
+                if each == reduction_id
+            ]
+            self.totals[reduction_id] = reduce(TENSORS, "", operation, jnp.stack(partials), widest_type(), None)
 
     def result(self, leaf: Leaf) -> tuple[Tensor, Entries]:
         """A leaf's new weight and state."""

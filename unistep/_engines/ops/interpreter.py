@@ -1,4 +1,4 @@
-"""Evaluates a graph with a framework's operations."""
+"""Evaluates a traced graph, node by node, with a framework's operations."""
 
 from __future__ import annotations
 
@@ -8,12 +8,16 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from unistep._engines.rounder import Rounder
+import numpy as np
+
+from unistep._engines import bfloat16
 from unistep._tracing.graph import REDUCTIONS, Node, Nodes, ancestors, host_inputs
 from unistep._tracing.program import Program
 from unistep._tracing.value import Level, Shape
+from unistep.backends import _registry
+from unistep.backends._interface.tensor_info import PART_TYPE, Axes, Tensor
 from unistep.backends._interface.tensor_parts import Segments
-from unistep.backends._interface.tensors import Axes, Tensor, Tensors
+from unistep.backends._interface.tensors import Tensors
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -34,7 +38,7 @@ class _Instruction(NamedTuple):
 
 
 class Script:
-    """The order in which to evaluate some outputs of a graph, and when each temporary can go."""
+    """The order in which to evaluate some outputs of a graph, and when each temporary can be freed."""
 
     def __init__(self, nodes: Nodes, outputs: tuple[int, ...]) -> None:
         self.nodes, self.outputs = nodes, outputs
@@ -61,23 +65,23 @@ script = functools.lru_cache(maxsize=1024)(Script)
 
 
 class Interpreter:
-    """Evaluates a graph for the weights of one cohort. Scalars are wide; tensors have the type `dtype`."""
+    """Evaluates a graph for the weights of one cohort. Tensors have the type `dtype`, and scalars the widest type."""
 
     def __init__(self, tensors: Tensors, device: str, dtype: str, scalars: dict[int, Tensor]) -> None:
         self._tensors, self._device, self._dtype = tensors, device, dtype
         self._wide = tensors.widest_type(device)
         self._shared = scalars
         self._narrowed: dict[int, Tensor] = {}
-        self._rounder: Rounder | None = None
+        self._rounder: OpsRounder | None = None
 
     def fork(self) -> Interpreter:
-        """One that starts with these scalars, and keeps those that it works out to itself."""
+        """A copy that starts with the same scalars, and does not share those that it goes on to compute."""
         return Interpreter(self._tensors, self._device, self._dtype, dict(self._shared))
 
-    def rounder(self, program: Program) -> Rounder:
-        """For the cohort's program, which has rounded entries."""
+    def rounder(self, program: Program) -> OpsRounder:
+        """The rounder of the cohort's program, which must have bfloat16 entries."""
         if self._rounder is None:
-            self._rounder = Rounder(self._tensors, self._device, program, self._shared[program.count])
+            self._rounder = OpsRounder(self._tensors, self._device, program, self._shared[program.count])
         return self._rounder
 
     def run(
@@ -85,7 +89,7 @@ class Interpreter:
     ) -> list[Tensor]:
         """`read` gives the value of a node that has no arguments; `shape` is the weight's.
 
-        With `segments` it is that of a pack, where the weights' own scalars make a vector.
+        With `segments` the tensors are a flat bucket, and each per-weight scalar becomes a vector.
         """
         values: dict[int, Tensor] = {}
 
@@ -119,9 +123,9 @@ class Interpreter:
             return segments.reduce(operation, wide)
         if self._dtype != self._wide:
             return library.sqrt(segments.reduce("sum", wide * wide))
-        unit = _unit(tensors, self._device, segments.reduce("max", library.abs(wide)))
-        scaled = wide / segments.expand(unit)
-        return unit * library.sqrt(segments.reduce("sum", scaled * scaled))
+        scale = _norm_scale(tensors, self._device, segments.reduce("max", library.abs(wide)))
+        scaled = wide / segments.expand(scale)
+        return scale * library.sqrt(segments.reduce("sum", scaled * scaled))
 
     def _apply(self, node: Node, operands: Sequence[Tensor], shape: Shape) -> Tensor:
         result = self._compute(node, operands, shape)
@@ -156,6 +160,14 @@ class Interpreter:
         return getattr(library, operation)(*operands)
 
 
+def as_reals(tensors: Tensors, tensor: Tensor, storage: str, dtype: str) -> Tensor:
+    """A weight or gradient stored as `storage`, as real numbers of the arithmetic type `dtype`."""
+    tensor = tensors.detach(tensor)
+    if storage in PART_TYPE:
+        return tensors.as_pairs(tensor)
+    return tensor if storage == dtype else tensors.cast(tensor, dtype)
+
+
 def reduce(tensors: Tensors, device: str, operation: str, tensor: Tensor, dtype: str, axes: Axes | None) -> Tensor:
     """A reduction of a tensor of type `dtype`, in the device's widest type. No `axes` gives a scalar."""
     library, wide, shape = tensors.library, tensors.widest_type(device), tuple(tensor.shape)
@@ -177,16 +189,93 @@ def reduce(tensors: Tensors, device: str, operation: str, tensor: Tensor, dtype:
         widened = tensors.cast(tensor, wide)
         result = library.sqrt(tensors.sum(widened * widened, over))
     else:
-        unit = _unit(tensors, device, tensors.max(library.abs(tensor), over))
-        scaled = tensor / unit
-        result = unit * library.sqrt(tensors.sum(scaled * scaled, over))
+        scale = _norm_scale(tensors, device, tensors.max(library.abs(tensor), over))
+        scaled = tensor / scale
+        result = scale * library.sqrt(tensors.sum(scaled * scaled, over))
     return library.reshape(result, ()) if axes is None else result
 
 
-def _unit(tensors: Tensors, device: str, largest: Tensor) -> Tensor:
+def _norm_scale(tensors: Tensors, device: str, largest: Tensor) -> Tensor:
     """What to divide by before squaring, where there is no wider type to square in.
 
-    It stays clear of the ends of the range, where a compiler's reciprocal of it would be flushed to zero.
+    It is clamped away from the ends of the range, where a compiler would flush its reciprocal to zero.
     """
     library, limit = tensors.library, 2.0 ** (1000 if tensors.widest_type(device) == "float64" else 100)
     return library.minimum(library.maximum(largest, tensors.scalar(1 / limit, device)), tensors.scalar(limit, device))
+
+
+_INTEGER_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "and": operator.and_,
+    "xor": operator.xor,
+}
+
+
+class OpsRounder:
+    """Reads and rounds bfloat16 state, for one update of a cohort. It implements `bfloat16.Integers`.
+
+    If a backend has no bitwise operations, NumPy does the work on the host, with the same result.
+    """
+
+    def __init__(self, tensors: Tensors, device: str, program: Program, count: Tensor) -> None:
+        self._framework, self._device, self._program, self._count = tensors, device, program, count
+        bitwise = tensors.bitwise(device)
+        self._on_host = bitwise is None
+        self._tensors: Tensors = _registry.load("numpy").tensors if self._on_host else tensors
+        bitwise = bitwise or self._tensors.bitwise("cpu")
+        assert bitwise is not None
+        self._bitwise, self._constant = bitwise, functools.cache(bitwise.constant)
+
+    def widened(self, held: Tensor) -> Tensor:
+        """An entry in float32."""
+        bits = self.apply("multiply", self._integers(held), 1 << 16)
+        return self._to_framework(self._bitwise.view(bits, "float32"))
+
+    def rounded(self, values: Sequence[Tensor], counters: Tensor) -> list[Tensor]:
+        """The bits in bfloat16 of the program's rounded entries, from their float32 values."""
+        bits = [self._bitwise.view(self._from_framework(value), "int32") for value in values]
+        with np.errstate(over="ignore"):  # NumPy's scalars warn when they wrap around.
+            words = bfloat16.rounded(self, bits, counters, self._keys)
+        uppers = (self._bitwise.shift(word, self._constant(16)) for word in words)
+        return [self._to_framework(self._tensors.cast(upper, bfloat16.HELD_AS)) for upper in uppers]
+
+    def counters(self, counters: bfloat16.Counters, rows: Tensor | None = None, first: Tensor | None = None) -> Tensor:
+        """The counters of a block, or of some of its rows. They are not cached: they are twice an entry's size."""
+        found = self._constant(counters.first) if first is None else first
+        for axis, (size, step) in enumerate(zip(counters.shape, counters.steps, strict=True)):
+            indices = self._bitwise.arange(size) if axis or rows is None else self._integers(rows)
+            along = self._tensors.library.reshape(
+                indices, tuple(indices.shape) + (1,) * (len(counters.shape) - axis - 1)
+            )
+            found = self.apply("add", self.apply("multiply", along, step), found)
+        return found
+
+    def counters_of_bucket(self, segments: Segments, offsets: Tensor, size: int) -> Tensor:
+        """`offsets` has, for each weight, the difference between its counters and the bucket's flat ones."""
+        flat = self.counters(bfloat16.Counters(0, (size,), (bfloat16.signed(bfloat16.SPACING),)))
+        return self.apply("add", flat, segments.expand(offsets))
+
+    def apply(self, operation: str, a: Tensor, b: Any, /) -> Tensor:
+        if operation == "shift":
+            return self.apply("and", self._bitwise.shift(a, self._constant(b)), (1 << 32 - b) - 1)
+        return _INTEGER_OPERATORS[operation](a, self._operand(b))
+
+    def where_below(self, value: Tensor, limit: int, a: Tensor, b: Any, /) -> Tensor:
+        return self._tensors.library.where(value < self._constant(limit), a, self._operand(b))
+
+    @functools.cached_property
+    def _keys(self) -> list[Tensor]:
+        return bfloat16.keys(self, self._program, self._integers(self._count))
+
+    def _operand(self, value: Any) -> Tensor:
+        return self._constant(value) if type(value) is int else value
+
+    def _integers(self, tensor: Tensor) -> Tensor:
+        return self._tensors.cast(self._from_framework(self._framework.detach(tensor)), "int32")
+
+    def _from_framework(self, tensor: Tensor) -> Tensor:
+        return self._framework.to_numpy(tensor) if self._on_host else tensor
+
+    def _to_framework(self, tensor: Tensor) -> Tensor:
+        return self._framework.from_numpy(tensor, self._device) if self._on_host else tensor

@@ -1,1 +1,0 @@
-"""The fused engine: one generated, vectorised loop over all tensors, in place on their CPU memory."""
