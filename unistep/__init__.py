@@ -38,11 +38,11 @@ _MODULES = (
     "transforms",
 )
 _HOMES = {
-    "CompileChoice": "_steps.passes",
+    "CompileChoice": "_steps.forward_backward",
     "History": "_model.history",
-    "LoadReport": "_steps.saving",
+    "LoadReport": "_steps.checkpoint",
     "Model": "_model.model",
-    "StepReport": "_steps.updating",
+    "StepReport": "_steps.state",
     "TrainOneStep": "_steps.train_one_step",
     "TrainOneStepWithGradientClipping": "_steps.train_one_step",
     "WithGrad": "_steps.with_grad",
@@ -69,10 +69,10 @@ if _typing.TYPE_CHECKING:
     from unistep._checkpoint.extra_states import skip_extra_state
     from unistep._model.history import History
     from unistep._model.model import Model
-    from unistep._steps.passes import CompileChoice
-    from unistep._steps.saving import LoadReport
+    from unistep._steps.checkpoint import LoadReport
+    from unistep._steps.forward_backward import CompileChoice
+    from unistep._steps.state import StepReport
     from unistep._steps.train_one_step import TrainOneStep, TrainOneStepWithGradientClipping
-    from unistep._steps.updating import StepReport
     from unistep._steps.weights import named_weights, to_numpy, trainable_weights
     from unistep._steps.with_grad import WithGrad
     from unistep._steps.with_loss import WithLoss

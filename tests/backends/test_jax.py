@@ -15,6 +15,7 @@ import unistep
 from tests import processes, reference
 from tests.steps import small
 from unistep import Model, NonFiniteWarning, TrainOneStep, UnsupportedError, WithGrad, WithLoss, to_numpy
+from unistep._steps.train_one_step import state_of
 from unistep.clipping import ClipByGlobalNorm
 from unistep.inverse import minimize
 from unistep.optimizers import SGD, Adam, AdamW, Group
@@ -303,7 +304,7 @@ def test_the_graph_follows_the_model_and_outlasts_flaxs_transforms(framework, jx
     predict, names = jx.nnx.jit(lambda model: model(ones)), list(unistep.named_weights(model))
     for _ in range(3):
         assert step(ones, None) == predict(model) == 1
-    assert (len(step._passes._traces._traces), list(unistep.named_weights(model))) == (1, names)
+    assert (len(state_of(step).passes._graphs._traces), list(unistep.named_weights(model))) == (1, names)
     dense.kernel[...] = framework.tensor([[2.0]])
     assert step(ones, None) == 2
     dense.bias = framework.weight([3.0])

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 from tests import processes
 from unistep import InvalidTypeError, InvalidValueError, Model, TrainOneStep, UnistepError, _llvm
-from unistep._steps.sums import GradientSums
+from unistep._steps.accumulation import GradientSums
 from unistep.backends import _registry
 from unistep.callbacks import Callback, EarlyStop
 from unistep.clipping import ClipByGlobalNorm

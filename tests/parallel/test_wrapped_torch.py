@@ -13,6 +13,7 @@ from tests.parallel.jobs import results, scenario, shared_folder
 from tests.parallel.problems import agreed, assert_close, batches, by_hand, error_of
 from tests.parallel.test_wrapped_ranks import ddp, fsdp2, in_torch_layout, mlp, start_torch
 from unistep import TrainOneStep, WithGrad, WithLoss, named_weights, to_numpy
+from unistep._steps.train_one_step import state_of
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
 from unistep.optimizers import SGD, AdamW, Group, Lamb, Muon, ScheduleFreeAdamW
 
@@ -348,7 +349,7 @@ def test_fsdp2_leaves_no_gradient_on_weights_that_the_step_does_not_train(framew
 
 @scenario
 def patience(comm, framework):
-    return mlp(framework, ddp)[0]._ranks.comm._wire.transport.timeout
+    return state_of(mlp(framework, ddp)[0]).strategy.group.transport.timeout
 
 
 def test_the_wrappers_ranks_wait_as_long_as_connect_was_told(framework):

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from unistep import TrainOneStep, WithLoss, named_weights, to_numpy
+from unistep._batch_weight import Call
+from unistep._steps.train_one_step import state_of
 from unistep.optimizers import SGD
 
 pytestmark = pytest.mark.on("tensorflow")
@@ -105,7 +107,7 @@ def test_auto_compiles_and_equals_an_eager_run(autodiff, keras, make):
 def test_an_embedding_keeps_its_sparse_gradient(autodiff):
     table = autodiff.embedding(np.ones((6, 2)))
     step = TrainOneStep(WithLoss(table, lambda output, label: autodiff.sum(output)), SGD())
-    (grad,) = step._passes.differentiate((np.array([1, 4]), None), {}, 1.0, True)[0].grads
+    (grad,) = state_of(step).passes.run(Call((np.array([1, 4]), None), {}), None, 1.0, True).grads
     assert step.compilation.compiled
     assert grad.indices.numpy().tolist() == [1, 4]
 
@@ -164,7 +166,7 @@ def test_the_switch_for_debugging_is_respected(autodiff):
     step = TrainOneStep(WithLoss(autodiff.dense([[1.0]], [0.0]), autodiff.mse), SGD())
     autodiff.library.config.run_functions_eagerly(True)
     try:
-        step._passes.differentiate((np.ones((1, 1)),) * 2, {}, 1.0, True)
+        state_of(step).passes.run(Call((np.ones((1, 1)),) * 2, {}), None, 1.0, True)
     finally:
         autodiff.library.config.run_functions_eagerly(False)
     assert step.compilation == (False, "tf.config.run_functions_eagerly(True) is set")

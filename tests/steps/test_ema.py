@@ -11,6 +11,7 @@ from tests import frameworks, reference
 from tests.steps import small
 from tests.steps.small import assert_identical, rows
 from unistep import NonFiniteWarning, TrainOneStep, WithLoss
+from unistep._steps.train_one_step import state_of
 from unistep.optimizers import SGD, Adam
 
 
@@ -138,7 +139,7 @@ def test_dropping_a_step_frees_its_averages_and_sums_at_once(framework):
     step, _ = small.mlp(framework, Adam(), ema=0.5, accumulate=2)
     for number in range(3):
         step(*reference.batch(number))
-    held = [weakref.ref(accumulators) for accumulators in (step._ema.accumulators, step._window.sums.accumulators)]
+    held = [weakref.ref(part) for part in (state_of(step).averages, state_of(step).window.sums)]
     gc.disable()
     try:
         del step

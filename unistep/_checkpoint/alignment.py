@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from unistep._checkpoint import tensor_io
 from unistep._checkpoint.file import MODELS, Contents
 from unistep._checkpoint.model import OTHER, ModelTensors
+from unistep.backends._capabilities.wrappers import all_objects
 from unistep.backends._interface.backend import Backend, Module
-from unistep.backends._wrapping import _all_objects
 
 _BASES = frozenset({"Module", "Layer", "Cell", "Model"})  # What frameworks call the base class of their layers.
 
@@ -83,7 +83,7 @@ def _saved_view(
 
 def _live_modules(backend: Backend) -> list[Module]:
     """Only instances of a framework's classes are inspected, since touching a proxy or a lazy module runs its code."""
-    objects = _all_objects()
+    objects = all_objects()
     kinds = {id(kind): kind for kind in map(type, objects)}.values()
     wanted = {id(kind) for kind in kinds if any(base.__name__ in _BASES for base in kind.__mro__)}
     return [thing for thing in objects if id(type(thing)) in wanted and backend.is_module(thing)]

@@ -26,9 +26,9 @@ from unistep._tracing.graph import REDUCTIONS
 from unistep._tracing.program import GRADIENT_NORM, Program, ReductionId, with_global_reductions
 from unistep._utils.errors import InvalidValueError, UnsupportedError
 from unistep._utils.lazy_array import LazyArray
+from unistep.backends._capabilities.wrappers import only_group
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Array, Tensor, Tensors
-from unistep.backends._wrapping import only_group
 
 READING_STATE = "a read of the sharded state"
 ON_FIRST_RANK = ZeroPartition((), 0, {0: ()})  # Where to read state that every rank has.

@@ -23,7 +23,7 @@ from unistep._model.report import Report
 from unistep._model.resuming import take_up
 from unistep._model.run import Callback, Run, by_key
 from unistep._model.tally import Tally
-from unistep._steps.saving import LoadReport
+from unistep._steps.checkpoint import LoadReport
 from unistep._steps.state_lock import at_rest
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._utils import checks

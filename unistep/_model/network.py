@@ -13,13 +13,13 @@ import numpy as np
 
 from unistep import _networks
 from unistep._batch_weight import BatchWeight, Call
+from unistep._batches import as_tensors
 from unistep._distributed.communicator import check_communicator
 from unistep._distributed.layer_partition import LayerPartition, joined
 from unistep._model import with_output
 from unistep._model.team import Readers, Team
 from unistep._model.with_output import LABEL_KEYS
 from unistep._scores import on_host
-from unistep._steps.inputs import as_tensors
 from unistep._steps.parallel.pipelines import Divided
 from unistep._steps.parallel.ranks import Ranks
 from unistep._steps.state_lock import StateLock

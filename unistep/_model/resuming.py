@@ -12,7 +12,7 @@ from unistep._model.generators import Generators
 from unistep._model.progress import Saved
 from unistep._model.replay import replay
 from unistep._model.run import Callback
-from unistep._steps.updating import StepReport
+from unistep._steps.state import StepReport
 from unistep._utils.errors import warn
 from unistep._utils.signals import DeferSignals
 

@@ -16,8 +16,8 @@ from unistep._checkpoint.tensor_io import Stored
 from unistep._distributed.buckets import Broadcast
 from unistep._distributed.process_group import ProcessGroup
 from unistep._model.network import Network
+from unistep._steps.checkpoint import LoadReport
 from unistep._steps.parallel.likeness import _can_be_written
-from unistep._steps.saving import LoadReport
 from unistep._steps.used_models import UsedModels
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._utils.signals import DeferSignals

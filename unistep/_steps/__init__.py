@@ -1,1 +1,1 @@
-"""WithLoss, WithGrad and TrainOneStep. They are written once, over the interface of a backend."""
+"""The training step and its parts. Start at `train_one_step.TrainOneStep.__call__`."""

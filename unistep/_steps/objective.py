@@ -1,23 +1,27 @@
-"""A loss to differentiate: the part that `WithGrad` and `TrainOneStep` share."""
+"""A loss to differentiate, with its models and weights. `TrainOneStep` and `WithGrad` are both built on it."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from operator import is_
+from typing import Any, NamedTuple, TypeAlias
 
 from unistep import _networks
-from unistep._steps import masks, pretrained, weighing
-from unistep._steps.inputs import as_tensors, may_hold_arrays
+from unistep._batches import as_tensors, may_hold_arrays, pack_masks, unpack_masks
+from unistep._checkpoint.model import ModelTensors
+from unistep._steps import pretrained, with_loss
 from unistep._steps.used_models import UsedModels
+from unistep._steps.weighing import LossProbe, analyzer_class
 from unistep._steps.with_loss import WEIGHT_PENALTIES, WithLoss, with_penalties
 from unistep._tracing.program import HALF_TYPES
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.random_state import RandomGenerators
 from unistep._utils.trees import map_leaves
 from unistep.backends import _registry
-from unistep.backends._capabilities.loss_ops import Reading
+from unistep.backends._capabilities.loss_ops import LossStructure
 from unistep.backends._folding import unfolded
 from unistep.backends._interface.backend import (
     EMPTY_SNAPSHOT,
@@ -30,25 +34,29 @@ from unistep.backends._interface.backend import (
     Problem,
     WeightInfo,
 )
-from unistep.backends._interface.tensors import ITEM_SIZE, Tensor
+from unistep.backends._interface.tensor_info import ITEM_SIZE, Tensor
 
-_NO_CAST: AbstractContextManager[Caster] = contextlib.nullcontext(lambda forward: forward)
-
-
-class Differentiated(NamedTuple):
-    loss: Tensor
-    aux: Any
-    grads: Gradients
-    weights: list[Tensor]
-    reading: Reading | None = None
+# A loss scale, or a function that is asked for one between the passes. In a graph, a tensor stands for the number.
+ScaleOrCallback: TypeAlias = float | Callable[[LossStructure | None], float]
+# The loss, the aux, the gradients, their weights, and how the loss reduces its batch if that was asked for.
+Differentiated: TypeAlias = tuple[Tensor, Any, Gradients, list[Tensor], LossStructure | None]
+_NO_CHANGE: AbstractContextManager[None] = contextlib.nullcontext()
 
 
-class _Read(Exception):  # noqa: N818
-    """Ends a pass that was made only for its reading."""
+class _Held(NamedTuple):
+    """The networks that a function holds."""
+
+    root: Any  # The main one, whose mode a step sets.
+    modules: dict[str, Module]  # By the prefix of their weights' names.
+    is_fixed: bool  # Whether these are all that it trains, for as long as its attributes are the same objects.
+
+
+class _Analyzed(Exception):  # noqa: N818
+    """Ends a forward pass that was run only to learn its loss's structure."""
 
 
 class Objective:
-    """A function that gives a loss, with the weights or the positional inputs `wrt` to differentiate it by."""
+    """`function` gives the loss. It is differentiated by its weights, or by its arguments at the positions `wrt`."""
 
     def __init__(
         self,
@@ -63,45 +71,58 @@ class Objective:
         if not callable(function) or isinstance(function, type):
             raise InvalidTypeError(f"{label} must be a WithLoss, a model or a function, not {type_name(function)}.")
         self.function, self._wrt = function, wrt
-        self._is_pretrained = not wrt and pretrained.model_in(function) is not None
-        self.places: Mapping[int, Tensor] | None = None  # As in `Problem`.
         self.has_aux, self._training = checks.flag("has_aux", has_aux), checks.flag("training", training)
-        self._precision = checks.one_of("precision", precision, (None, "bfloat16", "float16"))
+        self.precision = checks.one_of("precision", precision, (None, "bfloat16", "float16"))
+        self.gradient_buffers: Mapping[int, Tensor] | None = None  # See `Strategy`.
+        self.has_fixed_weights = train_weights is not None
+        self._is_pretrained = not wrt and pretrained.model_in(function) is not None
+        self._is_with_loss = type(function).__call__ is WithLoss.__call__
+        self._cached: tuple[tuple[Any, ...], _Held] | None = None  # With the function's attributes at the time.
+        self._given: dict[int, WeightInfo] = {}
         hints = _networks.backend_hints(label, function)
-        self._given: dict[int, WeightInfo] | None = None
         if train_weights is None:
-            self._use(_registry.resolve(hints))
+            backend = _registry.resolve(hints)
         else:
             infos = _networks.listed_infos("train_weights", train_weights)
             backend = _networks.backend_of_weights([info.weight for info in infos], hints)
-            self._given = {}
             for info in infos:
                 self._given.setdefault(backend.tensors.identity(info.weight), info)
+        self._has_backend = False  # A plain function with `wrt` has none until its first call.
+        if backend is not None:
             self._use(backend)
         if wrt:
             return
-        if self._given is None and not (self.modules() or self.weights()):
+        if backend is None or not (self._given or self.modules() or self.weights()):
             raise InvalidValueError(
                 f"{label} holds no model that unistep can see, so there are no trainable weights. Pass train_weights."
             )
         if self.is_built() and not self.weights():
             raise InvalidValueError(_networks.NO_WEIGHTS)
         with self._mixed_precision():
-            pass  # A precision that cannot be had raises now, rather than at the first batch.
+            pass  # An unavailable precision raises now, rather than at the first batch.
+
+    # Models and weights. All of these look at the model as it is at the time.
 
     def is_built(self) -> bool:
         """Whether the first forward pass will add no weights."""
-        return self._given is not None or all(map(self.backend.is_built, self.modules().values()))
+        return self.has_fixed_weights or all(map(self.backend.is_built, self.modules().values()))
 
     def weights(self) -> list[Tensor]:
-        """As they are now: by default a weight counts from when it is made or thawed until it is frozen."""
-        if self._given is not None:
+        """The weights to train. By default, a weight counts from when it is made or unfrozen until it is frozen."""
+        if self.has_fixed_weights:
             return [info.weight for info in self._given.values()]
-        return _networks.trainable(self.backend, self.function) if self._backend else []
+        if not self._has_backend:
+            return []
+        if not (held := self._held()).is_fixed:
+            return _networks.trainable(self.backend, self.function)
+        lists = [*filter(None, map(self.backend.trainable, held.modules.values()))]
+        identity = self.backend.tensors.identity
+        return lists[0] if len(lists) == 1 else list({identity(w): w for each in lists for w in each}.values())
 
     def describe_weights(self) -> list[WeightInfo]:
+        """Those of `train_weights`, or else all of the model's, frozen or not."""
         infos = _networks.all_weights(self.backend, self.function)
-        if self._given is None:
+        if not self.has_fixed_weights:
             return infos
         known = {self.backend.tensors.identity(info.weight): info for info in infos}
         return self.used.with_layers(
@@ -110,91 +131,72 @@ class Objective:
         )
 
     def modules(self) -> dict[str, Module]:
-        """The networks that the function holds, and those that it only reaches but whose weights train."""
-        return _networks.modules_of(self._backend, self.function) | self.used.trained if self._backend else {}
+        """The networks that the function holds, and those that it only uses but whose weights train."""
+        return self._held().modules | self.used.trained
 
     def used_modules(self) -> dict[str, Module]:
         """`modules`, and the models that the function only runs, such as a teacher."""
         return self.modules() | self.used.others
 
-    def unfolded(self) -> AbstractContextManager[None]:
-        """A context for the passes and their update, for a model that rewrites its weights when its mode changes."""
-        return unfolded(self.backend, [_networks.root(self.function)] if self._training else ())
+    def model_tensors(self) -> ModelTensors:
+        return self.used.model_tensors()
+
+    @property
+    def models_digest(self) -> float:
+        return self.used.signature
+
+    def running_statistics(self) -> list[Tensor]:
+        """The buffers that a forward pass moves, such as BatchNorm's averages, each once."""
+        backend = self.backend
+        found = (tensor for module in self.used_modules().values() for tensor in backend.running_statistics(module))
+        return list({backend.tensors.identity(tensor): tensor for tensor in found}.values())
 
     def uses_float16(self) -> bool:
         backend = self.backend
         return (
-            self._precision == "float16"
+            self.precision == "float16"
             or any(map(backend.computes_in_float16, self.modules().values()))
             or any(backend.tensors.describe(weight).dtype == "float16" for weight in self.weights())
         )
 
+    def unfolded(self) -> AbstractContextManager[None]:
+        """A context for the passes and the update, for a model that folds adapters into its weights in eval mode."""
+        root = self._held().root
+        return unfolded(self.backend, [root]) if self._training and not self.backend.is_training(root) else _NO_CHANGE
+
     def snapshot_buffers(self) -> BufferSnapshot:
-        parts = {prefix: self.backend.snapshot_buffers(module) for prefix, module in self.used_modules().items()}
-        parts = {prefix: part for prefix, part in parts.items() if part is not EMPTY_SNAPSHOT}
-        if parts.keys() <= {""}:
-            return parts.get("", EMPTY_SNAPSHOT)
+        """The way back from what a forward pass does to the buffers of all the models that it uses."""
+        parts = {}
+        for prefix, module in (self._held().modules | self.used.trained | self.used.others).items():
+            if (part := self.backend.snapshot_buffers(module)) is not EMPTY_SNAPSHOT:
+                parts[prefix] = part
+        return parts.get("", EMPTY_SNAPSHOT) if parts.keys() <= {""} else _combined(parts)
 
-        def undo() -> None:
-            for part in parts.values():
-                part.undo()
-
-        def pairs() -> list[tuple[Tensor, Tensor]] | None:
-            found = [part.pairs() if part.pairs else None if part.values else [] for part in parts.values()]
-            return None if any(each is None for each in found) else [pair for each in found for pair in each or ()]
-
-        def values() -> dict[str, Tensor]:
-            return {prefix + name: value for prefix, part in parts.items() for name, value in part.values.items()}
-
-        return BufferSnapshot(LazyMapping(values), undo, pairs)
+    # The passes.
 
     def differentiate(
         self,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        loss_scale: float | Callable[[Reading | None], float] = 1.0,
+        loss_scale: ScaleOrCallback = 1.0,
         weight_penalties: bool = True,
         compiled: Callable[..., Any] | None = None,
-        reads: bool = False,
+        analyzes: bool = False,
     ) -> Differentiated:
         """One forward pass and one backward pass. The gradients carry `loss_scale`, and the loss does not.
 
-        `compiled` is called in place of `bare_function`. With `reads`, the result says how the loss reduces the batch.
-        A function for `loss_scale` is given that, between the passes.
+        `compiled` is called in place of `bare_function`. With `analyzes`, the result has the loss's structure.
         """
         if self._wrt and any(not -len(args) <= index < len(args) for index in self._wrt):
             raise InvalidValueError(f"wrt={tuple(self._wrt)}, but the call has {len(args)} positional arguments.")
-        if self._backend is None:
+        if not self._has_backend:
             self._use(_registry.backend_of(f"Argument {self._wrt[0]}", args[self._wrt[0]]))
         self.backend.tensors.require_eager()
         if self._is_pretrained and len(args) == 1 and isinstance(args[0], Mapping):
             kwargs, args = {**args[0], **kwargs}, []
         if may_hold_arrays(args, kwargs):
             args, kwargs = as_tensors(self.backend.tensors, (args, kwargs), self.weights)
-        return self.finished(self.run(args, kwargs, loss_scale, weight_penalties, compiled, reads))
-
-    def read_eagerly(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, after: contextlib.ExitStack
-    ) -> Reading | None:
-        """The reading of a forward pass in which nothing is compiled. Once `after` has closed, it has left no trace."""
-        if (reader := weighing.analyzer_class(self.backend)) is None:
-            return None
-
-        def stop(reading: Reading | None) -> float:
-            raise _Read(reading)
-
-        after.callback(self.snapshot_buffers().undo)
-        random = [(source, source.read()) for source in self.backend.random_sources(self.modules()).values()]
-        try:
-            with reader.uncompiled():
-                return self.differentiate(args, kwargs, stop, weight_penalties, reads=True).reading
-        except _Read as read:
-            found: Reading = read.args[0]
-            return found
-        finally:
-            for source, state in random:
-                if state is not None:
-                    source.write(state)
+        return self.finished(self.run(args, kwargs, loss_scale, weight_penalties, compiled, analyzes))
 
     def run(
         self,
@@ -203,110 +205,171 @@ class Objective:
         loss_scale: Any,
         weight_penalties: bool,
         compiled: Callable[..., Any] | None = None,
-        reads: bool = False,
+        analyzes: bool = False,
     ) -> Differentiated:
-        """The part of `differentiate` that a graph can hold. There `loss_scale` is a tensor."""
-        backend, tensors = self.backend, self.backend.tensors
-        inputs = [self._input(index, args[index]) for index in self._wrt] if self._wrt else []
-        if inputs and len({index % len(args) for index in self._wrt}) != len(inputs):
-            raise InvalidValueError(f"wrt={tuple(self._wrt)} names an argument twice.")
+        """The part of `differentiate` that a graph can hold. `finished` must follow it."""
+        backend, inputs = self.backend, self._inputs(args) if self._wrt else []
+        probe = LossProbe(backend) if analyzes and compiled is None else None
         weights: list[Tensor] = []
-        watch = weighing.Watch(backend) if reads and compiled is None else None
+
+        def forward(*stand_ins: Tensor) -> Any:
+            given = list(args)
+            for index, stand_in in zip(self._wrt, stand_ins, strict=True):
+                given[index] = stand_in
+            adds_its_own = isinstance(function, WithLoss) and compiled is None
+            if not backend.has_penalties or (adds_its_own and not self.used.trained):
+                return (compiled or function)(*given, **kwargs)
+            modules = self.used.trained if adds_its_own else self.modules()
+            return with_penalties(backend, modules, lambda: (compiled or function)(*given, **kwargs))
+
+        def split(output: Any) -> tuple[Tensor, Any]:
+            loss, aux = self._split(output)
+            structure = probe.structure(loss) if probe else None
+            scale = loss_scale(structure) if callable(loss_scale) else loss_scale
+            is_unscaled = isinstance(scale, int | float) and scale == 1
+            return loss if is_unscaled else self._scaled(loss, scale), (loss, aux, structure)
 
         def current_weights() -> list[Tensor]:
             weights[:] = self.weights()
             return weights
 
-        def split(output: Any) -> tuple[Tensor, Any]:
-            loss, aux = self._split(output)
-            aux = None if aux is None else masks.packed(aux)
-            reading = watch.reading(loss) if watch else None
-            scale = loss_scale(reading) if callable(loss_scale) else loss_scale
-            is_number = isinstance(scale, int | float)
-            if is_number and scale == 1:
-                return loss, (loss, aux, reading)
-            dtype = tensors.describe(loss).dtype
-            wide, dtype = (tensors.cast(loss, "float32"), "float32") if dtype in HALF_TYPES else (loss, dtype)
-            return wide * (scale if is_number else tensors.cast(scale, dtype)), (loss, aux, reading)
-
-        with self._mode() as function, self._mixed_precision() as cast:
-
-            def forward(*stand_ins: Tensor) -> Any:
-                given = list(args)
-                for index, stand_in in zip(self._wrt, stand_ins, strict=True):
-                    given[index] = stand_in
-                adds_its_own = isinstance(function, WithLoss) and compiled is None
-                if not backend.has_penalties or (adds_its_own and not self.used.trained):
-                    return (compiled or function)(*given, **kwargs)
-                modules = self.used.trained if adds_its_own else self.modules()
-                return with_penalties(backend, modules, lambda: (compiled or function)(*given, **kwargs))
-
-            watched = watch.around(forward, (args, kwargs), self.weights) if watch else forward
-            problem = Problem(cast(watched), split, inputs, current_weights, self.places)
-            token = WEIGHT_PENALTIES.set(weight_penalties)
-            try:
-                _, (loss, aux, reading), grads = backend.differentiate(problem)
-            finally:
-                WEIGHT_PENALTIES.reset(token)
+        function = self.function
+        probed = probe.wrap(forward, (args, kwargs), self.weights) if probe else forward
+        token = WEIGHT_PENALTIES.set(weight_penalties)
+        try:
+            if self.precision is None and (not self._training or backend.is_training(self._held().root)):
+                if self._is_with_loss and not backend.has_penalties:
+                    function = function.forward  # `WithLoss.__call__` would have nothing to add.
+                found = backend.differentiate(Problem(probed, split, inputs, current_weights, self.gradient_buffers))
+            else:
+                with self._training_mode() as function, self._mixed_precision() as cast:
+                    problem = Problem(cast(probed), split, inputs, current_weights, self.gradient_buffers)
+                    found = backend.differentiate(problem)
+        finally:
+            WEIGHT_PENALTIES.reset(token)
+        _, (loss, aux, structure), grads = found
         if not grads:
             raise InvalidValueError(_networks.NO_WEIGHTS)
-        _networks.check_dependence(grads, "input" if inputs else "weight")
-        return Differentiated(loss, aux, grads, weights, reading)
+        if grads[0] is None:
+            _networks.check_dependence(grads, "input" if inputs else "weight")
+        return loss, aux, grads, weights, structure
 
     def finished(self, result: Differentiated) -> Differentiated:
-        loss, aux, grads, weights, reading = result
-        loss, aux = self._detached(loss), None if aux is None else masks.unpacked(map_leaves(self._detached, aux))
+        """With the loss as a detached scalar, and the aux detached."""
+        loss, aux, grads, weights, structure = result
+        loss, aux = self._detached(loss), None if aux is None else unpack_masks(map_leaves(self._detached, aux))
         loss = self.backend.tensors.library.reshape(loss, ()) if len(loss.shape) else loss
-        return Differentiated(loss, aux, grads, weights, reading)
+        return loss, aux, grads, weights, structure
+
+    def build(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Make the model's weights by a training pass, which also reaches the layers that an evaluation skips."""
+        buffers = self.snapshot_buffers()
+        try:
+            self.differentiate(args, kwargs)
+        finally:
+            buffers.undo()
+
+    def analyze_eagerly(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, undo: contextlib.ExitStack
+    ) -> LossStructure | None:
+        """The loss's structure, from an uncompiled forward pass. That has left no trace once `undo` has closed."""
+        if (analyzer := analyzer_class(self.backend)) is None:
+            return None
+
+        def stop(structure: LossStructure | None) -> float:
+            raise _Analyzed(structure)
+
+        undo.callback(self.snapshot_buffers().undo)
+        try:
+            with RandomGenerators(self.backend.random_sources(self.modules())).fork(), analyzer.uncompiled():
+                return self.differentiate(args, kwargs, stop, weight_penalties, analyzes=True)[-1]
+        except _Analyzed as analyzed:
+            structure: LossStructure | None = analyzed.args[0]
+            return structure
 
     @property
     def bare_function(self) -> Any:
         """The user's code alone, for a compiler that would stumble over what `WithLoss` does around it."""
-        function = self.function
-        return function.forward if type(function).__call__ is WithLoss.__call__ else function
+        return self.function.forward if self._is_with_loss else self.function
 
     @contextlib.contextmanager
     def bare_forward(self) -> Iterator[tuple[Callable[..., Any], Caster]]:
-        """`bare_function` in its mode, with what makes it run in its precision."""
-        with self._mode(), self._mixed_precision() as cast:
+        """`bare_function` in its mode, and the wrapper that makes it run in its precision."""
+        with self._training_mode(), self._mixed_precision() as cast:
             yield self.bare_function, cast
 
-    def _use(self, backend: Backend | None) -> None:
-        self._backend = backend
-        if backend is not None:  # Only a function that is differentiated by its inputs waits for a call to find one.
-            self.backend: Backend = backend
-        if isinstance(self.function, WithLoss) and self.function._backend is None:
-            self.function._use(backend)
-        if backend is not None:
-            self.used = UsedModels(backend, self.function, (self._given or {}).values())
+    def _use(self, backend: Backend) -> None:
+        self.backend, self._has_backend = backend, True
+        if isinstance(self.function, WithLoss):
+            with_loss.adopt_backend(self.function, backend)
+        self.used = UsedModels(backend, self.function, self._given.values())
+
+    def _held(self) -> _Held:
+        """Every call of a step asks for this several times, so it is kept for as long as it cannot have changed."""
+        function = self.function
+        attributes = tuple(vars(function).values()) if isinstance(function, WithLoss) else ()
+        if self._cached is not None:
+            seen, held = self._cached
+            if len(seen) == len(attributes) and all(map(is_, seen, attributes)):
+                return held
+        is_fixed = with_loss.has_fixed_networks(self.backend, function)
+        held = _Held(_networks.root(function), _networks.modules_of(self.backend, function), is_fixed)
+        self._cached = (attributes, held) if is_fixed else None
+        return held
 
     def _mixed_precision(self) -> AbstractContextManager[Caster]:
-        if self._precision is None:
-            return _NO_CAST
+        if self.precision is None:
+            return contextlib.nullcontext(lambda forward: forward)
         first = next(map(self.backend.tensors.describe, self.weights()), None)
         if first is not None and first.dtype in ("float64", "complex128"):
             raise InvalidValueError(f"No autocast narrows {first.dtype} weights, so precision cannot take effect.")
         networks = [module for prefix, module in self.modules().items() if prefix != "loss_fn."]
-        return self.backend.mixed_precision(self._precision, networks, first.device if first else "")
-
-    def _mode(self) -> AbstractContextManager[Callable[..., Any]]:
-        """Yields what to call. It lasts through the backward pass, in which checkpointed layers run again."""
-        model = _networks.root(self.function)
-        if not self._training or self.backend.is_training(model):
-            return contextlib.nullcontext(self.function)
-        return self._set_to_train(model)
+        return self.backend.mixed_precision(self.precision, networks, first.device if first else "")
 
     @contextlib.contextmanager
-    def _set_to_train(self, model: Any) -> Iterator[Callable[..., Any]]:
-        function = self.function
-        if isinstance(function, WithLoss):
-            with function._training(self.backend):
-                yield function
-        elif self.backend.is_module(model):
-            with self.backend.training(model) as stand_in:
-                yield stand_in if function is model else function
-        else:
+    def _training_mode(self) -> Iterator[Callable[..., Any]]:
+        """Yields what to call. It must last through the backward pass, in which checkpointed layers run again."""
+        function, backend, root = self.function, self.backend, self._held().root
+        if not self._training or backend.is_training(root) or not backend.is_module(root):
             yield function
+            return
+        with backend.training(root) as called:
+            if isinstance(function, WithLoss):
+                with with_loss.calling_instead(function, called):
+                    yield function
+            else:
+                yield called if function is root else function
+
+    def _inputs(self, args: Sequence[Any]) -> list[Tensor]:
+        """The arguments that `wrt` names."""
+        for index in self._wrt:
+            label = f"Argument {index}, which wrt names,"
+            _registry.require_tensor(self.backend, label, args[index])
+            if (dtype := self.backend.tensors.describe(args[index]).dtype) not in ITEM_SIZE:
+                raise InvalidTypeError(f"{label} has type {dtype}. Only floating-point inputs have gradients.")
+        if len({index % len(args) for index in self._wrt}) != len(self._wrt):
+            raise InvalidValueError(f"wrt={tuple(self._wrt)} names an argument twice.")
+        return [args[index] for index in self._wrt]
+
+    def _split(self, output: Any) -> tuple[Tensor, Any]:
+        """The function's output as a loss that has been checked, and its aux."""
+        if self._is_pretrained or isinstance(output, Mapping):
+            output = pretrained.loss_of(output, self.has_aux)
+        if self.has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+            length = f" of length {len(output)}" if isinstance(output, tuple | list) else ""
+            raise InvalidTypeError(
+                f"With has_aux=True the result must be (loss, aux), not a {type_name(output)}{length}."
+            )
+        loss, aux = output if self.has_aux else (output, None)
+        _networks.check_loss(self.backend, loss)
+        return loss, None if aux is None else pack_masks(aux)
+
+    def _scaled(self, loss: Tensor, scale: Any) -> Tensor:
+        """In float32 at least, since a float16 loss times its scale could overflow."""
+        tensors = self.backend.tensors
+        if (dtype := tensors.describe(loss).dtype) in HALF_TYPES:
+            loss, dtype = tensors.cast(loss, "float32"), "float32"
+        return loss * (scale if isinstance(scale, int | float) else tensors.cast(scale, dtype))
 
     def _detached(self, leaf: Any) -> Any:
         tensors = self.backend.tensors
@@ -315,33 +378,19 @@ class Objective:
         # A weight would go on changing after it has been returned.
         return tensors.snapshot(leaf) if self.backend.is_trainable(leaf) else tensors.detach(leaf)
 
-    def _input(self, index: int, value: object) -> Tensor:
-        label = f"Argument {index}, which wrt names,"
-        _registry.require_tensor(self.backend, label, value)
-        if (dtype := self.backend.tensors.describe(value).dtype) not in ITEM_SIZE:
-            raise InvalidTypeError(f"{label} has type {dtype}. Only floating-point inputs have gradients.")
-        return value
 
-    def _split(self, output: Any) -> tuple[Tensor, Any]:
-        if self._is_pretrained or isinstance(output, Mapping):
-            output = _loss_of(output, self.has_aux)
-        if self.has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
-            length = f" of length {len(output)}" if isinstance(output, tuple | list) else ""
-            raise InvalidTypeError(
-                f"With has_aux=True the result must be (loss, aux), not a {type_name(output)}{length}."
-            )
-        loss, aux = output if self.has_aux else (output, None)
-        _networks.check_loss(self.backend, loss)
-        return loss, aux
+def _combined(parts: Mapping[str, BufferSnapshot]) -> BufferSnapshot:
+    """One snapshot of several models, from theirs by prefix."""
 
+    def undo() -> None:
+        for part in parts.values():
+            part.undo()
 
-def _loss_of(output: Any, with_aux: bool) -> Any:
-    """From what a transformers model returns: a mapping with "loss", or a tuple that starts with it."""
-    if not isinstance(output, Mapping):
-        return (output[:2] if with_aux else output[0]) if isinstance(output, tuple) else output
-    if "loss" not in output:
-        raise InvalidTypeError(
-            f"The result has the keys {list(output)}, and no 'loss'. A transformers model gives one only if the "
-            "batch has labels."
-        )
-    return (output["loss"], pretrained.logits_of(output)) if with_aux else output["loss"]
+    def pairs() -> list[tuple[Tensor, Tensor]] | None:
+        found = [part.pairs() if part.pairs else None if part.values else [] for part in parts.values()]
+        return None if any(each is None for each in found) else [pair for each in found for pair in each or ()]
+
+    def values() -> dict[str, Tensor]:
+        return {prefix + name: value for prefix, part in parts.items() for name, value in part.values.items()}
+
+    return BufferSnapshot(LazyMapping(values), undo, pairs)

@@ -1,4 +1,4 @@
-"""What transformers' models need of a batch and of a loss. They are known by their base class, without an import."""
+"""Support for Hugging Face transformers' models, which are recognized by their base class, without an import."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unistep._utils.errors import InvalidValueError
+from unistep._utils.errors import InvalidTypeError, InvalidValueError
 
 IGNORED = -100  # The label that their losses leave out, as torch's and Paddle's do by default.
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+# torch's losses that take the classes on axis 1.
 _CLASSES_SECOND = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 
 
@@ -37,12 +38,24 @@ def is_causal(model: Any) -> bool:
     return bool(model.can_generate()) and not is_encoder_decoder(model)
 
 
+def loss_of(output: Any, with_aux: bool) -> Any:
+    """The loss, or `(loss, logits)`, from a mapping with "loss" or from a tuple that starts with the loss."""
+    if not isinstance(output, Mapping):
+        return (output[:2] if with_aux else output[0]) if isinstance(output, tuple) else output
+    if "loss" not in output:
+        raise InvalidTypeError(
+            f"The result has the keys {list(output)}, and no 'loss'. A transformers model gives one only if the "
+            "batch has labels."
+        )
+    return (output["loss"], logits_of(output)) if with_aux else output["loss"]
+
+
 def logits_of(output: Any) -> Any:
     return output["logits"] if isinstance(output, Mapping) and "logits" in output else output
 
 
-class Adapter:
-    """Shares a batch out between a transformers model and a loss that is given beside it."""
+class TransformersAdapter:
+    """Splits a batch between a transformers model and a loss that is given beside it."""
 
     def __init__(self, model: Any) -> None:
         self._is_causal = is_causal(model)
@@ -92,3 +105,6 @@ def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
 
 def _is_pretrained(kind: type) -> bool:
     return any(base.__module__ == "transformers.modeling_utils" for base in kind.__mro__)
+
+
+Adapter = TransformersAdapter

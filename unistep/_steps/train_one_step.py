@@ -1,51 +1,59 @@
-"""One forward pass, one backward pass, one update."""
+"""The training step: forward, backward and update.
+
+`TrainOneStep.__call__` and `_update` are the whole algorithm. The parts that they call are listed in `StepState`.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Literal, SupportsIndex
 
-from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call
+from unistep._batch_weight import BatchWeight, Call
 from unistep._checkpoint.convert.converter import Converter
 from unistep._checkpoint.distributed import LOADING, SAVING
-from unistep._checkpoint.model import ModelTensors
 from unistep._distributed.communicator import Communicator
-from unistep._steps import recording, saving, updating
-from unistep._steps.binding import Binding
-from unistep._steps.ema import MovingAverage
-from unistep._steps.lookahead import Lookahead
+from unistep._distributed.process_group import ProcessGroup
+from unistep._distributed.strategies.base import MicroBatch, Replica, Rerun
+from unistep._distributed.strategies.select import find_wrapping, training_strategy
+from unistep._steps import checkpoint
+from unistep._steps.accumulation import AccumulationWindow
+from unistep._steps.averages import WeightAverages
+from unistep._steps.forward_backward import CompileChoice, ForwardBackward
 from unistep._steps.loss_scale import LossScale
 from unistep._steps.objective import Objective
-from unistep._steps.observer import Observer
-from unistep._steps.parallel import choice
-from unistep._steps.parallel.ranks import Ranks
-from unistep._steps.passes import CompileChoice
-from unistep._steps.state_lock import StateLock, at_rest
-from unistep._steps.updating import StepReport
+from unistep._steps.pending_update import AsyncUpdates
+from unistep._steps.state import StepReport, StepState
 from unistep._steps.weighing import Weigher
-from unistep._steps.window import MicroBatch, Window
 from unistep._transform import check_clip
 from unistep._utils import checks
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
+from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._utils.files import as_path
-from unistep._utils.signals import DeferSignals, is_in_a_handler
+from unistep._utils.signals import DeferSignals
+from unistep.backends._interface.backend import BufferSnapshot, Gradients
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import unsupported
 from unistep.clipping import Clip, ClipByGlobalNorm
 from unistep.optimizers._base import Optimizer
+from unistep.optimizers._core import UpdateReport, UpdateRequest, UpdateResult
 
 _DEFAULT_CLIP = ClipByGlobalNorm(0.1)
-_ALONE = BatchWeight(1.0, 1.0, 1.0), BatchWeight(1.0, 1.0, 1.0, is_sum=True)  # Of a batch that meets no other.
-_STEPS: weakref.WeakValueDictionary[int, TrainOneStep] = weakref.WeakValueDictionary()
+_NO_SIGNALS = DeferSignals()
+# The weight of a batch that is combined with no other, for a mean and for a sum.
+_ONLY_BATCH = BatchWeight(1.0, 1.0, 1.0), BatchWeight(1.0, 1.0, 1.0, is_sum=True)
+# The data-parallel steps, by group and `Strategy.number`. A rank that flushes one must answer for any of them.
+_JOINABLE: weakref.WeakValueDictionary[tuple[ProcessGroup, int], TrainOneStep] = weakref.WeakValueDictionary()
 
 
 class TrainOneStep:
-    """A call trains on one batch, and returns the loss as a NumPy scalar, or `(loss, aux)`.
+    """Trains on one batch for each call, and returns the loss as a NumPy scalar, or `(loss, aux)`.
+
+    A call has all of its effects or none: if it raises, or a gradient is not finite, buffers such as BatchNorm's
+    running statistics are restored too. A signal handler, or another thread's `save`, waits for the end of a call.
 
     Args:
         net_with_loss: A `WithLoss`, or any model or function that returns a scalar loss. It gets all of the
@@ -53,48 +61,26 @@ class TrainOneStep:
         optimizer: An optimizer from `unistep.optimizers`.
         train_weights: A list, a generator or a dict by name. By default, the model's trainable weights at the
             time of each call.
-        has_aux: The loss comes as `(loss, aux)`.
+        has_aux: Whether `net_with_loss` returns `(loss, aux)`.
         training: Run the model in training mode. False leaves its mode alone.
-        accumulate: The number of calls, or micro-batches, that make one update.
-        loss_reduction: What the loss is over its batch: a "mean" or a "sum". Micro-batches and ranks are combined
-            likewise. By default the loss's own operations tell.
-        batch_weight: A function of the call's arguments that gives the number of items in the mean, such as
-            tokens. By default the loss's own operations tell, and where they cannot and it matters, the step raises.
-        precision: "bfloat16" or "float16", through the framework's autocast.
+        accumulate: The number of calls, or micro-batches, whose gradients make one update.
+        loss_reduction: Whether the loss is a "mean" or a "sum" over its batch. Micro-batches and ranks are combined
+            in the same way. By default it is inferred from the loss's operations.
+        batch_weight: A function of the call's arguments that returns the number of items in the mean, such as
+            tokens. By default it is inferred from the loss's operations. If it cannot be, and matters, the step raises.
+        precision: "bfloat16" or "float16", for mixed precision through the framework's autocast.
         loss_scale: A number, or "dynamic". By default it is dynamic for float16, and otherwise 1.
-        ema: The decay of a moving average of the weights. See `averaged_weights`.
-        compile: Whether to compile the forward and backward passes. "auto" does where that pays and is safe.
+        ema: The decay of an exponential moving average of the weights. See `averaged_weights`.
+        compile: Whether to compile the forward and backward passes. "auto" does so where that is faster and safe.
             `compilation` says what was chosen.
-        sync: False returns the loss as the framework's own scalar, without waiting for the device. A skip is then
-            reported one call late, or when `last` or `optimizer.step_count` is read.
-        comm: From `unistep.parallel.connect()`. Its ranks then train one model, each on batches of its own. All of
-            them must make the step, and call `flush`, `save` and `load`.
-        shard_state: Each rank keeps and updates only its share of the optimizer's state.
-
-    If a gradient is not finite or the call raises, the model's normalisation statistics are put back too.
-    A signal's handler, or another thread's `save`, waits for the end of a call.
+        sync: False returns the loss as the framework's own scalar, without waiting for the device. A skipped update
+            is then reported by the next call, or when `last` or `optimizer.step_count` is read.
+        comm: A communicator from `unistep.parallel.connect()`, for data parallelism. Every rank must make the step,
+            and call `flush`, `save` and `load`.
+        shard_state: Partition the optimizer's state among the ranks, as ZeRO stage 1 does.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_at_fork",
-        "_averaged",
-        "_binding",
-        "_clip",
-        "_ema",
-        "_last",
-        "_lock",
-        "_lookahead",
-        "_loss_scale",
-        "_objective",
-        "_observer",
-        "_optimizer",
-        "_own",
-        "_passes",
-        "_ranks",
-        "_weigher",
-        "_window",
-    )
+    __slots__ = ("__weakref__", "_clip", "_state")
 
     def __init__(
         self,
@@ -118,158 +104,154 @@ class TrainOneStep:
         if not isinstance(optimizer, Optimizer):
             found = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else type_name(optimizer)
             raise InvalidTypeError(f"optimizer must be one from unistep.optimizers, such as AdamW(), not {found}.")
+        self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass may have set one.
         objective = Objective("net_with_loss", net_with_loss, train_weights, has_aux, training, precision=precision)
-        self._objective, self._optimizer, backend = objective, optimizer, objective.backend
-        wrapping = choice.wrapping_of(objective)
-        self._ranks = choice.chosen(objective, optimizer, comm, shard_state, wrapping)
-        self._weigher = weigher = Weigher(backend.tensors, net_with_loss, loss_reduction, batch_weight)
-        self._window = Window(backend, accumulate, weigher.reduction)
-        weigher.is_needed |= self._window.size > 1 or self._ranks.data_comm.size > 1
-        self._passes = choice.passes(objective, compile, weigher, wrapping)
-        self._loss_scale = LossScale.chosen(loss_scale, objective)
-        is_spread = wrapping is not None or self._ranks.comm.size > 1
-        self._lookahead = Lookahead.chosen(sync, backend, self._loss_scale, is_spread)
-        weigher.note_wait = self._lookahead.note_wait if self._lookahead else None
-        self._ema = None if ema is None else MovingAverage(backend, ema)
-        self._window.sums.accumulators.leader = optimizer
-        if self._ema is not None:
-            self._ema.accumulators.leader = optimizer
-        self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass can have set one.
-        self._last: StepReport | None = None
-        self._own: tuple[BatchWeight, Any] = NO_WEIGHT, None  # This rank's last batch alone, and its loss.
-        self._binding = Binding(objective, optimizer, self._window, self._ema)
-        self._averaged = False
-        self._at_fork: tuple[int, int] | None = None  # How far it had come, if this process is a fork.
-        self._observer, self._lock = Observer(), StateLock()
+        backend = objective.backend
+        wrapping = find_wrapping(backend, objective.modules(), objective.weights())
+        strategy = training_strategy(objective, wrapping, optimizer, comm, shard_state)
+        weigher = Weigher(backend.tensors, net_with_loss, loss_reduction, batch_weight)
+        window = AccumulationWindow(objective, optimizer, accumulate, weigher.reduction)
+        weigher.is_needed |= window.size > 1 or strategy.data_group.size > 1 or strategy.splits_batches
+        passes = ForwardBackward(objective, compile, weigher)
+        scale = LossScale(loss_scale, backend, objective.uses_float16)
+        queue = None if checks.flag("sync", sync) else AsyncUpdates(backend)
+        if queue is not None:
+            if wrapping is not None or strategy.group.size > 1:
+                raise UnsupportedError(
+                    "sync=False cannot take effect on several ranks or under a framework's parallel wrapper, where the "
+                    "host must see each loss before the update. Leave it out."
+                )
+            weigher.note_wait = queue.note_wait
+        averages = WeightAverages(objective, ema, optimizer)
+        self._state = StepState(objective, optimizer, weigher, passes, window, scale, averages, strategy, queue)
         self._check_ready()
         if objective.is_built():
-            self._bind(objective.weights())
-        self._ranks.begin(self)
-
-    @property
-    def net_with_loss(self) -> Any:
-        return self._objective.function
-
-    @property
-    def optimizer(self) -> Optimizer:
-        return self._optimizer
-
-    @property
-    def train_weights(self) -> list[Tensor]:
-        return self._objective.weights()
-
-    @property
-    def last(self) -> StepReport | None:
-        """The report of the last call or flush that returned, or None before the first and after a load."""
-        updating.settle(self)
-        return self._last
-
-    @property
-    def pending(self) -> int:
-        """The number of micro-batches that are waiting for their update."""
-        return self._window.count
-
-    @property
-    def loss_scale(self) -> float:
-        """The factor that the next loss will get."""
-        updating.settle(self)
-        return self._loss_scale.value
-
-    @property
-    def compilation(self) -> CompileChoice:
-        """Whether the forward and backward passes are compiled, and why."""
-        return self._passes.choice
+            self._state.bind(objective.weights())
+        options = {
+            "loss_reduction": window.reduction,
+            "shard_state": shard_state,
+            "batch_weight": "given" if weigher.has_batch_weight else "left out",
+            "ema": averages.decay,
+            "A dynamic loss scale": scale.is_dynamic,
+        }
+        strategy.setup(Replica(objective, passes, optimizer, self._clip, window.size, options))
+        objective.gradient_buffers = strategy.gradient_buffers
+        if strategy.data_group.size > 1:
+            _JOINABLE[strategy.data_group, strategy.number] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with DeferSignals(allow_second_ctrl_c=True), (lock := self._lock):
-            outer = lock.activity
-            try:
-                lock.activity = "a call of the step"
-                self._check_ready()
-                self._objective.used.refresh((*args, *kwargs.values()))
-                with self._objective.unfolded():
-                    return self._call(args, kwargs)
-            finally:
-                lock.activity = outer
+        state = self._state
+        objective, strategy, window = state.objective, state.strategy, state.window
+        with state.in_a_call, objective.unfolded():
+            call, weight = self._begin(args, kwargs)
+            while True:  # It repeats only if the ranks ask for it, as when the passes have made new weights.
+                status = window.status(state.loss_scale.value, weighs_by_loss=weight is None)
+                buffers = objective.snapshot_buffers()
+                to_restore: BufferSnapshot | None = buffers
+                try:
+                    # Forward and backward.
+                    loss, aux, grads, weights, scale, own = strategy.forward_backward(
+                        state.passes, call, weight, status
+                    )
+                    value = self._read_loss(loss)
+                    with _NO_SIGNALS:
+                        # Accumulate.
+                        state.bind(weights)
+                        local = MicroBatch(value, grads, weights, scale, own, own.share, own.share, buffers)
+                        batch = strategy.gather_batch(local, status)
+                        window.add(batch)
+                        to_restore = None
+                        if isinstance(batch, Rerun):
+                            continue
+                        state.last_local = own, None if callable(value) else value
+                        # Update, if the window is full.
+                        self._end(batch)
+                finally:
+                    if to_restore is not None:
+                        with _NO_SIGNALS:
+                            to_restore.undo()
+                if state.last is not None and state.queue is None:
+                    loss = state.last.loss
+                return (loss, aux) if objective.has_aux else loss
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        objective, window, ranks, ahead = self._objective, self._window, self._ranks, self._lookahead
-        if ahead and ahead.settles_first:
-            updating.settle(self)
-        args, kwargs = self._passes.whole_batch(args, kwargs)
-        self._observer.before_batch(args, kwargs)
-        told = self._told_weight(args, kwargs)
-        while True:  # It goes round again only if the pass has made weights, which then get rank 0's values.
-            statistics, owes_undo = objective.snapshot_buffers(), True
-            try:
-                (loss, aux, grads, weights, _), scale, own = ranks.differentiate(self, Call(args, kwargs), told)
-                value = self._read_loss(loss)
-                updating.settle(self)
-                with DeferSignals():
-                    self._bind(weights)
-                    batch = ranks.pooled(self, MicroBatch(value, grads, weights, scale, own.share, statistics, own))
-                    if batch is None:
-                        owes_undo = False
-                        continue
-                    window.add(batch)
-                    losses, self._own = window.losses, (own, None if callable(value) else value)
-                    owes_undo = False
-                    self._after_batch(batch)
-            finally:
-                if owes_undo:
-                    with DeferSignals():
-                        statistics.undo()
-            loss = loss if ahead else losses.last
-            return (loss, aux) if objective.has_aux else loss
+    def _update(self) -> None:
+        """Update the weights from the window's gradients. The window is emptied, whatever comes of it."""
+        state = self._state
+        window, averages, recorder, core = state.window, state.averages, state.recorder, state.core
+        count, losses = core.step_count, window.losses
+        averaged: frozenset[int] | None = None
+        try:
+            # All-reduce.
+            grads, weights, scale = window.gradients()
+            grads, scale = state.strategy.all_reduce(grads, weights, scale)
+            if averages.decay is not None:
+                averaged = averages.start(grads, weights)
+            if recorder:
+                recorder.before_update(grads, weights, scale, window.count, window.divisor, state.loss_scale.value)
+            # Unscale, check finite, clip, transforms, rule and constraints: one request to the optimizer.
+            result = self._apply(grads, weights, scale)
+            if state.strategy.group.size > 1 and core.step_count > count:
+                state.strategy.sync_buffers(window.local_share / window.weight.share)
+        finally:
+            is_applied = core.step_count > count or core.pending is not None
+            window.clear(restore_buffers=not is_applied)
+            if averaged is not None and not is_applied:
+                averages.roll_back(averaged)
+            if recorder:
+                recorder.after_update()
+        # Averages.
+        if is_applied and averages.are_kept:
+            averages.update(result.found_inf)
+        # Advance the loss scale, and report.
+        state.finish(losses, result, averaged)
 
     def flush(self) -> StepReport | None:
-        """Update from the micro-batches so far, as at the end of the data. With none, do nothing and give None.
+        """Update from the micro-batches accumulated so far, as at the end of the data.
 
-        With `comm`, this rank first takes part in the others' updates until they have all called it too.
+        With `comm`, this rank first takes part in the other ranks' updates, until they have all called it too.
+
+        Returns:
+            The update's report, or None if no micro-batch was waiting.
         """
-        with self._lock.changing("flush()"):
+        state = self._state
+        with state.lock.changing("flush()"):
             self._check_ready()
-            updating.settle(self)
-            self._ranks.stand_by(self)
-            if not self._window.count:
+            state.synchronize()
+            while self._join_once():
+                pass
+            if not state.window.count:
                 return None
-            with DeferSignals(), self._objective.unfolded():
-                updating.update(self)
+            with _NO_SIGNALS, state.objective.unfolded():
+                self._update()
             return self.last
 
-    @contextlib.contextmanager
-    def averaged_weights(self) -> Iterator[None]:
-        """Inside this block weights and buffers hold their moving averages. Leaving it restores them bit for bit."""
-        if self._ema is None:
-            raise UnsupportedError("This step keeps no average of the weights. Make it with ema=, such as 0.999.")
-        block = contextlib.ExitStack()
-        try:
-            with self._lock.changing("averaged_weights()"):
-                self._refuse_while_averaged("averaged_weights() cannot be entered again")
-                updating.settle(self)
-                self._binding.review()
-                self._averaged = True
-                block.callback(setattr, self, "_averaged", False)
-                block.enter_context(self._ema.swapped_in(self._objective.modules()))
-            yield
-        finally:
-            with self._lock.changing("averaged_weights()"):
-                block.close()
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """A context in which the weights and buffers hold their moving averages. They are restored bit for bit."""
+        return self._state.ema_weights()
 
-    def record(
-        self, path: str | os.PathLike[str], *, max_bytes: int = 100_000_000
-    ) -> contextlib.AbstractContextManager[None]:
-        """Inside this block each update is logged for `unistep compare`. At `max_bytes` the log ends, and warns."""
-        return recording.recording(self, as_path(path), max_bytes)
+    def record(self, path: str | os.PathLike[str], *, max_bytes: int = 100_000_000) -> AbstractContextManager[None]:
+        """A context in which each update is logged for `unistep compare`.
+
+        Args:
+            path: The log to write.
+            max_bytes: At this size the log ends with a warning, and the run goes on.
+        """
+        return self._state.recording(as_path(path), max_bytes, self._clip)
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
-        """Write all that the run needs to go on to one file, whole or not at all. `extra` is any JSON data."""
-        if self._is_a_workers_copy():
+        """Write all that is needed to resume the run to one file, atomically.
+
+        Args:
+            path: The safetensors file to write.
+            extra: Any JSON data, which `load` returns.
+        """
+        state = self._state
+        if state.is_stale_fork():
             return
-        with self._between_calls("be saved"):
-            with self._ranks.together(SAVING):
+        with state.between_calls("be saved"):
+            with state.strategy.group.together(SAVING):
                 target = as_path(path)
-            saving.save(self, target, extra)
+            checkpoint.save(state, target, extra)
 
     def load(
         self,
@@ -278,8 +260,8 @@ class TrainOneStep:
         match: Literal["name", "order"] = "name",
         mapping: Mapping[str, Any] | None = None,
         random_state: bool = True,
-    ) -> saving.LoadReport:
-        """Go on from a checkpoint of a step like this one, on any backend. One that does not fit changes nothing.
+    ) -> checkpoint.LoadReport:
+        """Resume from a checkpoint of a step like this one, from any backend. One that does not fit changes nothing.
 
         Args:
             path: A file from `save`.
@@ -288,107 +270,169 @@ class TrainOneStep:
                 to leave it out, a `unistep.porting.FeatureMap`, or a list of those.
             random_state: False leaves the random generators as they are.
         """
-        with self._between_calls("be loaded"):
-            with self._ranks.together(LOADING):
+        state = self._state
+        with state.between_calls("be loaded"):
+            with state.strategy.group.together(LOADING):
                 checked = as_path(path), Converter(match, mapping), checks.flag("random_state", random_state)
-            return saving.load(self, *checked)
+            return checkpoint.load(state, *checked)
 
-    def _told_weight(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BatchWeight | None:
-        """A batch's weight, or None if only its loss can tell."""
-        weigher, window = self._weigher, self._window
-        if not weigher.is_needed:
-            return _ALONE[window.is_sum]
-        if not weigher.asks_the_loss:
-            return weigher.told(Call(args, kwargs))
-        return weigher.by_rows(Call(args, kwargs), window.is_sum) if window.counts_rows else None
+    @property
+    def net_with_loss(self) -> Any:
+        """The function that gives the loss."""
+        return self._state.objective.function
 
-    def _read_loss(self, loss: Tensor) -> Any:
-        """The loss of a `MicroBatch`. Reading it shows whether passes that were only queued have failed."""
-        tensors = self._objective.backend.tensors
-        if self._lookahead:
-            return tensors.read_later(loss)
-        if tensors.dispatches_asynchronously and not self._weigher.is_needed and type(self._ranks) is Ranks:
-            return functools.partial(tensors.item, loss)  # The update reads it between its checks and its write.
-        return tensors.item(loss)
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimizer that the step was given."""
+        return self._state.optimizer
 
-    def _after_batch(self, batch: MicroBatch) -> None:
-        self._observer.after_batch(batch.weight.share)
-        if self._window.is_full:
-            updating.update(self)
-        else:
-            updating.wait_for_more(self)
+    @property
+    def train_weights(self) -> list[Tensor]:
+        """The weights that the next call will train."""
+        return self._state.objective.weights()
+
+    @property
+    def last(self) -> StepReport | None:
+        """The report of the last call or flush that returned, or None before the first and after a load."""
+        self._state.synchronize()
+        return self._state.last
+
+    @property
+    def pending(self) -> int:
+        """The number of micro-batches that are waiting for their update."""
+        return self._state.window.count
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor by which the next loss will be scaled."""
+        self._state.synchronize()
+        return self._state.loss_scale.value
+
+    @property
+    def compilation(self) -> CompileChoice:
+        """Whether the forward and backward passes are compiled, and why."""
+        return self._state.passes.choice
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        updating.settle(self)
-        if self._optimizer.step_count or self.pending:
-            unsupported.refuse_to_copy(self._objective.backend, self._objective.modules().values())
+        objective = self._state.objective
+        self._state.synchronize()
+        if self.optimizer.step_count or self.pending:
+            unsupported.refuse_to_copy(objective.backend, objective.modules().values())
         return super().__reduce_ex__(protocol)
 
     def _check_ready(self) -> None:
+        state = self._state
         if self._clip is not None:
-            _refuse_two_clips(self._clip, self._optimizer)
-        self._refuse_while_averaged("the weights cannot be updated")
-        if self._loss_scale.is_dynamic and self._optimizer.on_nonfinite == "ignore":
+            _refuse_two_clips(self._clip, state.optimizer)
+        if state.is_averaged or state.core.is_averaged:
+            state.refuse_while_averaged("the weights cannot be updated")
+        if state.loss_scale.is_dynamic and state.optimizer.on_nonfinite == "ignore":
             raise InvalidValueError(
                 "A dynamic loss scale, the default for float16, finds its size by skipping updates that overflow, "
                 "and on_nonfinite='ignore' would apply them. Drop that, or give loss_scale a number."
             )
 
-    def _refuse_while_averaged(self, what: str) -> None:
-        self._optimizer._refuse_while_averaged(what)
-        if self._averaged:
-            raise UnsupportedError(
-                f"TrainOneStep: {what} inside `with step.averaged_weights():`. Leave the block first."
-            )
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, BatchWeight | None]:
+        """Start a call. Returns its batch, and the batch's weight unless only the loss can tell that."""
+        state, call = self._state, Call(args, kwargs)
+        weigher, window = state.weigher, state.window
+        self._check_ready()
+        state.objective.used.refresh((*args, *kwargs.values()))
+        # A dynamic scale depends on the last update. And most backends could not read its outcome past new work.
+        if state.queue and (state.loss_scale.is_dynamic or not state.objective.backend.tensors.reads_out_of_order):
+            state.synchronize()
+        if state.strategy.splits_batches:
+            call = state.strategy.whole_batch(call)
+        if state.recorder:
+            state.recorder.before_batch(call, window.count)
+        if not weigher.is_needed:
+            return call, _ONLY_BATCH[window.is_sum]
+        if not weigher.analyzes_loss:
+            return call, weigher.from_arguments(call)
+        return call, weigher.by_rows(call, window.is_sum) if window.weighs_by_rows else None
 
-    def _partners(self) -> list[TrainOneStep]:
-        """The other steps that change what this one saves, as in a GAN."""
-        steps = [step for ref in _STEPS.valuerefs() if (step := ref()) is not None and step is not self]
-        modules = self._objective.used_modules().values() if steps else ()
-        infos = (info for module in modules for info in self._objective.backend.weights(module))
-        weights = {*map(id, self._binding.weights), *(id(info.weight) for info in infos)}
-        return [s for s in steps if s._optimizer is self._optimizer or weights & {*map(id, s._binding.weights)}]
+    def _read_loss(self, loss: Tensor) -> Any:
+        """The loss on the host, or a function that waits for it. Reading it raises any error of queued passes."""
+        state = self._state
+        tensors = state.objective.backend.tensors
+        value: Any
+        if state.queue:
+            value = tensors.read_later(loss)
+        elif tensors.dispatches_asynchronously and not state.weigher.is_needed and state.strategy.group.size == 1:
+            value = functools.partial(tensors.item, loss)  # `_apply` checks the update while the passes run.
+        else:
+            value = tensors.item(loss)
+        if state.queue or state.core.pending is not None:
+            state.synchronize()
+        return value
 
-    def _is_a_workers_copy(self) -> bool:
-        """A loader's forked workers get the job's signals too, and their handlers would save the run as it once was."""
-        if self._at_fork == (self._optimizer._count, self.pending) and is_in_a_handler():
-            warn("A forked process, such as a loader's worker, ran a handler that saves. Its old copy was not saved.")
-            return True
+    def _end(self, batch: MicroBatch) -> None:
+        """End a call whose batch is in the window."""
+        state, window = self._state, self._state.window
+        if state.recorder:
+            state.recorder.after_batch(batch.weight.share, window.losses)
+        if window.count >= window.size:
+            self._update()
+        else:
+            state.finish(window.losses, UpdateResult(UpdateReport(None, state.optimizer.current_lr, False, False)))
+
+    def _apply(self, grads: Gradients, weights: list[Tensor], scale: float | None) -> UpdateResult:
+        state = self._state
+        core, queue, losses = state.core, state.queue, state.window.losses
+        # An update can stay queued on the device only if the device can also restore the buffers after a skip.
+        rollback = queue.plan_rollback(state.window.buffers, weights) if queue and not state.recorder else None
+        is_expected = functools.partial(state.loss_scale.explains_overflow, losses)
+        request = UpdateRequest(
+            grads, weights, self._clip, scale, measure_norm=True, sync=rollback is None, overflow_expected=is_expected
+        )
+        if queue is None and losses.unread:
+            with core.lock:
+                prepared = core.prepare(request)
+                losses.read()  # If the passes have failed, nothing has been written yet.
+                return core.commit(prepared)
+        result = core.update(request)
+        if queue and rollback is not None:
+            queue.after_launch(result, rollback)
+        return result
+
+    def _join_once(self) -> bool:
+        """Take part, without a batch, in the other ranks' next call of this step. False if they have none left.
+
+        They may call other steps first, as in a GAN, and then this rank takes part in those too.
+        """
+        group, flushing = self._state.strategy.data_group, self._state.strategy.number
+        step: TrainOneStep = self
+        while group.size > 1:
+            state = step._state
+            window, weights = state.window, state.objective.weights()
+            weighs_by_loss = state.weigher.needs_structure and not window.weighs_by_rows
+            with _NO_SIGNALS:
+                if weights:
+                    state.bind(weights)
+                status = window.status(state.loss_scale.value, weighs_by_loss=weighs_by_loss)
+                if (joined := state.strategy.join(flushing, weights, status)) is None:
+                    break
+                if joined.batch is not None:
+                    window.add(joined.batch)
+                if isinstance(joined.batch, MicroBatch):
+                    with state.objective.unfolded():
+                        step._end(joined.batch)
+                    if step is self:
+                        return True
+            step = _joinable_step(group, joined.number)
         return False
-
-    def _between_calls(self, what: str) -> contextlib.AbstractContextManager[None]:
-        return at_rest(what, self._lock, lambda: [step._lock for step in self._partners()])
-
-    @contextlib.contextmanager
-    def _held_still(self, what: str) -> Iterator[None]:
-        """For a save or a load: the optimizer knows all of the present weights, and no other thread updates."""
-        with self._optimizer._planner.lock:
-            for step in (self, *self._partners()):
-                step._refuse_while_averaged(what)
-            updating.settle(self)
-            if weights := self._objective.weights():
-                self._bind(weights)
-            yield
-
-    def _model_tensors(self) -> ModelTensors:
-        return self._objective.used.model_tensors()
-
-    def _bind(self, weights: Sequence[Tensor]) -> None:
-        if self._binding.notice(weights):
-            _STEPS[id(self)] = self
-
-
-def _note_fork() -> None:
-    for step in _STEPS.values():
-        step._at_fork = step._optimizer._count, step.pending
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 class TrainOneStepWithGradientClipping(TrainOneStep):
-    """`TrainOneStep` with a clip of its own, as TensorLayerX spells it. The optimizer must have none."""
+    """`TrainOneStep` with a clip of its own, as TensorLayerX spells it. The optimizer must have none.
+
+    Args:
+        net_with_loss: As in `TrainOneStep`.
+        optimizer: As in `TrainOneStep`.
+        train_weights: As in `TrainOneStep`.
+        gradient_clipping: A clip from `unistep.clipping`.
+        **options: The other arguments of `TrainOneStep`.
+    """
 
     __slots__ = ()
 
@@ -409,10 +453,29 @@ class TrainOneStepWithGradientClipping(TrainOneStep):
 
     @property
     def gradient_clipping(self) -> Clip:
+        """The step's clip."""
         assert self._clip is not None
         return self._clip
 
 
-def _refuse_two_clips(clip: Clip | None, optimizer: object) -> None:
-    if clip is not None and (other := getattr(optimizer, "grad_clip", None)) is not None:
+# `Model` is built on these two. They are functions so that they are no part of the public class.
+
+
+def state_of(step: TrainOneStep) -> StepState:
+    return step._state  # noqa: SLF001
+
+
+def join_once(step: TrainOneStep) -> bool:
+    """Take part, without a batch, in the other ranks' next call. False if they have none left either."""
+    return step._join_once()  # noqa: SLF001
+
+
+def _joinable_step(group: ProcessGroup, number: int) -> TrainOneStep:
+    if (step := _JOINABLE.get((group, number))) is None:
+        raise CommunicationError("Other ranks are calling a step that this one no longer has. Keep it until flush().")
+    return step
+
+
+def _refuse_two_clips(clip: Clip, optimizer: object) -> None:
+    if (other := getattr(optimizer, "grad_clip", None)) is not None:
         raise InvalidValueError(f"The step clips with {clip!r} and the optimizer with {other!r}. Keep one of the two.")

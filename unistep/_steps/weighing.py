@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep._batch_weight import BatchWeight, Call, Obstacle, TermValue, proportions_of
+from unistep._batches import arrays_in
 from unistep._scores import on_host
-from unistep._steps.inputs import arrays_in
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _keras

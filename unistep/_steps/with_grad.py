@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from unistep._steps.objective import Differentiated, Objective
+from unistep._steps.objective import Objective
 from unistep._steps.with_loss import WithLoss
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError
@@ -15,7 +15,9 @@ from unistep.backends._interface.tensors import Tensor
 
 
 class WithGrad:
-    """A call gives the gradients of the loss, in the order of `train_weights`, and changes no weight.
+    """Computes the gradients of a loss, in the order of `train_weights`, and changes no weight.
+
+    The gradient of an unused or frozen weight is None.
 
     Args:
         network: With `loss_fn`, the backbone of a `WithLoss`. Without, anything that returns a scalar loss.
@@ -23,10 +25,8 @@ class WithGrad:
         optimizer: Unused. TensorLayerX's signature has it.
         train_weights: A list, a generator or a dict by name. By default, the network's trainable weights.
         wrt: Positions of the call's arguments to differentiate by, instead of the weights.
-        has_aux: The loss comes as `(loss, aux)`.
+        has_aux: Whether the loss function returns `(loss, aux)`.
         training: Run the network in training mode. False leaves its mode alone.
-
-    An unused or frozen weight's gradient is None.
     """
 
     def __init__(
@@ -53,17 +53,16 @@ class WithGrad:
 
     @property
     def train_weights(self) -> list[Tensor]:
+        """The weights that the gradients belong to."""
         return self._objective.weights()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Gradients:
-        return self._differentiate(args, kwargs).grads
+        return self.value_and_grad(*args, **kwargs)[1]
 
     def value_and_grad(self, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
-        """`(loss, grads)`, or `((loss, aux), grads)`. The loss is the framework's scalar, detached."""
-        loss, aux, grads, *_ = self._differentiate(args, kwargs)
-        return ((loss, aux) if self._objective.has_aux else loss), grads
-
-    def _differentiate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Differentiated:
-        if self._objective._given is not None:
-            self._objective.used.refresh((*args, *kwargs.values()))
-        return self._objective.differentiate(args, kwargs)
+        """Return `(loss, grads)`, or `((loss, aux), grads)`. The loss is the framework's scalar, detached."""
+        objective = self._objective
+        if objective.has_fixed_weights:
+            objective.used.refresh((*args, *kwargs.values()))
+        loss, aux, grads, _, _ = objective.differentiate(args, kwargs)
+        return ((loss, aux) if objective.has_aux else loss), grads

@@ -7,11 +7,12 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any, Protocol
 
 from unistep import _networks
+from unistep._batches import as_tensors, may_hold_arrays
 from unistep._steps import pretrained
-from unistep._steps.inputs import as_tensors, may_hold_arrays
 from unistep._utils.errors import InvalidTypeError, type_name
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend, Module
@@ -21,8 +22,8 @@ from unistep.backends._interface.tensors import Tensor
 WEIGHT_PENALTIES: ContextVar[bool] = ContextVar("weight_penalties", default=True)
 
 
-class Adapter(Protocol):
-    """A library's own way to share a batch out between its model and a loss."""
+class LossAdapter(Protocol):
+    """A library's own way to split a batch between its model and a loss."""
 
     def inputs(self, network: Any, args: Sequence[Any], kwargs: Mapping[str, Any], label: Any) -> Any:
         """`(args, kwargs)` for the network, from a batch without its label."""
@@ -34,7 +35,9 @@ class Adapter(Protocol):
 
 
 class WithLoss(_networks.Composite):
-    """`with_loss(data, label, *args, **kwargs)` gives `loss_fn(backbone(data, *args, **kwargs), label)`.
+    """A network and its loss as one function.
+
+    `with_loss(data, label, *args, **kwargs)` returns `loss_fn(backbone(data, *args, **kwargs), label)`.
 
     A Keras loss, or a dict or a list of them, is used as in `fit`: it gets `(label, output)` and the sample weights of
     `(x, y, sample_weight)`. Keras's `model.losses` count once. torch's losses get a transformers model's logits.
@@ -42,6 +45,10 @@ class WithLoss(_networks.Composite):
     For anything else, subclass it and override `forward`. A step trains the backbone, and also the weights of
     `loss_fn` and any other network or variable that the subclass holds as an attribute. It sets only the
     backbone's mode.
+
+    Args:
+        backbone: A model of any backend, or a function.
+        loss_fn: A function of `(output, label)`, or a Keras loss. A subclass that overrides `forward` may pass None.
     """
 
     def __init__(self, backbone: Any, loss_fn: Any) -> None:
@@ -102,12 +109,12 @@ class WithLoss(_networks.Composite):
             return with_penalties(backend, modules, lambda: self.forward(*args, **kwargs))
 
     def _use(self, backend: Backend | None) -> None:
-        """Plain functions have no backend until a step finds one from its weights."""
         self._backend, loss_fn = backend, self._given_loss
         keras = _keras("losses") if backend and backend.name in _UNDER_KERAS else None
         of_keras = keras.adapter(backend, _networks.root(self._backbone), loss_fn) if keras else None
         model = pretrained.model_in(self._backbone) if "transformers" in sys.modules else None
-        self._adapter: Adapter | None = of_keras or (None if model is None else pretrained.Adapter(model))
+        of_transformers = None if model is None else pretrained.TransformersAdapter(model)
+        self._adapter: LossAdapter | None = of_keras or of_transformers
         if of_keras and of_keras.loss:
             self._loss_fn = of_keras.loss
         elif backend and isinstance(loss_fn, _SEVERAL):
@@ -130,18 +137,8 @@ class WithLoss(_networks.Composite):
         return parts
 
     @contextlib.contextmanager
-    def _training(self, backend: Backend) -> Iterator[None]:
-        model, before = _networks.root(self), self._stand_in
-        with backend.training(model) if backend.is_module(model) else contextlib.nullcontext(model) as called:
-            self._stand_in = None if called is model else called
-            try:
-                yield
-            finally:
-                self._stand_in = before
-
-    @contextlib.contextmanager
     def _standing_in(self) -> Iterator[None]:
-        """A `tf.Module` takes its mode as an argument, and `forward` may reach it by any attribute."""
+        """Put the stand-in of `calling_instead` in every attribute by which `forward` could reach the model."""
         model = _networks.root(self)
         names = [] if self._stand_in is None else [name for name, value in vars(self).items() if value is model]
         vars(self).update(dict.fromkeys(names, self._stand_in))
@@ -154,6 +151,61 @@ class WithLoss(_networks.Composite):
 _OWN_ATTRIBUTES = frozenset({"_backbone", "_given_loss", "_loss_fn", "_adapter", "_stand_in", "_backend"})
 _SEVERAL = (Mapping, list, tuple)
 _UNDER_KERAS = ("tensorflow", "torch", "jax")
+
+
+# The step and `Model` use these. They are functions so that they are no part of the public class.
+
+
+def given_loss(function: WithLoss) -> Any:
+    """The loss as the user gave it, where `loss_fn` may be an adapted one."""
+    return function._given_loss  # noqa: SLF001
+
+
+def adapter_of(function: WithLoss) -> LossAdapter | None:
+    return function._adapter  # noqa: SLF001
+
+
+def adopt_backend(function: WithLoss, backend: Backend) -> None:
+    """A `WithLoss` of plain functions has no backend until a step finds one from its weights."""
+    if function._backend is None:  # noqa: SLF001
+        function._use(backend)  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def calling_instead(function: WithLoss, stand_in: Any) -> Iterator[None]:
+    """Have `forward` call `stand_in` for its model. A `tf.Module` takes its mode as an argument, and needs one."""
+    members, before = vars(function), vars(function)["_stand_in"]
+    try:
+        members["_stand_in"] = None if stand_in is _networks.root(function) else stand_in
+        yield
+    finally:
+        members["_stand_in"] = before
+
+
+@contextlib.contextmanager
+def evaluation_mode(backend: Backend, function: WithLoss) -> Iterator[Callable[..., Any]]:
+    """Put all of its networks in evaluation mode. Yields what to call in the backbone's place."""
+    root = called = _networks.root(function)
+    with contextlib.ExitStack() as modes:
+        for module in _networks.modules_of(backend, function).values():
+            stand_in = modes.enter_context(backend.predicting(module))
+            called = stand_in if module is root else called
+        modes.enter_context(calling_instead(function, called))
+        yield called if function.backbone_network is root else function.backbone_network  # type: ignore[misc]
+
+
+def has_fixed_networks(backend: Backend, function: object) -> bool:
+    """Whether a function trains only whole networks, which stay the same unless one of its attributes is assigned."""
+    if not backend.has_autodiff:  # On NumPy any object can come to be a model.
+        return False
+    if not isinstance(function, WithLoss):
+        return not (type(function) is MethodType and isinstance(function.__self__, WithLoss))
+    others = (value for name, value in vars(function).items() if name not in _OWN_ATTRIBUTES)
+    return (
+        type(function).backbone_network is WithLoss.backbone_network
+        and backend.is_module(function.backbone_network)
+        and all(isinstance(value, bool | int | float | str | None) or backend.is_module(value) for value in others)
+    )
 
 
 def _keras(module: str) -> Any:
@@ -177,7 +229,7 @@ def _not_a_loss(loss_fn: object) -> InvalidTypeError:
 
 
 def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str, Any]:
-    """`value`, or its items. This runs on every step, so a container of plain data is judged by its first."""
+    """`value`, or its items. This can run on every step, so a container is judged by its first item."""
     if not isinstance(value, dict | list | tuple):
         return {prefix: value}
     first = next(iter(value.values() if isinstance(value, dict) else value), None)
@@ -187,7 +239,7 @@ def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str
 
 
 def with_penalties(backend: Backend, modules: Mapping[str, Module], forward: Callable[[], Any]) -> Any:
-    """The result of `forward`, a loss or `(loss, aux)`, with what the modules ask to add to the loss and it lacks."""
+    """Run `forward`, and add to its loss the modules' penalties, such as Keras's `losses`, that it does not include."""
     of_weights, tensors, keras = WEIGHT_PENALTIES.get(), backend.tensors, _keras("penalties")
     reads = keras.reads_of(backend, modules.values(), of_weights) if keras else None
     with (

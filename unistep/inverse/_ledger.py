@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from unistep._batch_weight import NO_WEIGHT, BatchWeight, why_not_combinable
+from unistep._batches import arrays_in, batch_size
 from unistep._networks import free_name
-from unistep._steps.inputs import arrays_in, batch_size
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._interface.tensors import Tensors

@@ -10,8 +10,8 @@ import numpy as np
 
 from unistep import _networks
 from unistep._batch_weight import BatchWeight, Call
+from unistep._batches import as_tensors
 from unistep._steps import weighing
-from unistep._steps.inputs import as_tensors
 from unistep._steps.weighing import Weigher
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
 from unistep._utils.trees import map_leaves

@@ -7,6 +7,7 @@ import numpy as np
 import unistep
 from tests.checkpoint.edits.editable import batch, editable
 from unistep import NonFiniteWarning
+from unistep._steps.train_one_step import state_of
 from unistep.optimizers import Adafactor, AdamW, Group, Momentum, ScheduleFreeAdamW
 from unistep.transforms import GradientNoise
 
@@ -29,9 +30,11 @@ def future(step, start, spoiled):
     step.flush()
     for name, saved in step.optimizer.state_dict()["weights"].items():
         found |= {f"{name}/{entry}": value for entry, value in saved["state"].items()} if saved["step"] else {}
-    found |= {name: unistep.to_numpy(each) for name, each in step._model_tensors().named().items()}
+    found |= {name: unistep.to_numpy(each) for name, each in state_of(step).objective.model_tensors().named().items()}
     with step.averaged_weights():
-        return found | {f"ema/{n}": unistep.to_numpy(each) for n, each in step._model_tensors().named().items()}
+        return found | {
+            f"ema/{n}": unistep.to_numpy(each) for n, each in state_of(step).objective.model_tensors().named().items()
+        }
 
 
 def check(framework, seed, path):

@@ -20,6 +20,7 @@ from unistep import (
     WithGrad,
     WithLoss,
 )
+from unistep._steps.train_one_step import state_of
 from unistep.callbacks import Callback, EarlyStop
 from unistep.clipping import ClipByGlobalNorm
 from unistep.metrics import MeanAbsoluteError
@@ -273,14 +274,15 @@ def skipping(comm, framework):
     """Only the last rank has the gradient that is not finite."""
     net = network(framework, comm, noisy=True)
     step, before = step_of(framework, net), state(framework, net)
-    differentiate = step._passes.differentiate
+    passes = state_of(step).passes
+    run = passes.run
 
     def spoiled(*arguments):
-        found, weight = differentiate(*arguments)
+        found = run(*arguments)
         found.grads[-3] = found.grads[-3] * (np.nan if comm.rank == comm.size - 1 else 1.0)
-        return found, weight
+        return found
 
-    step._passes.differentiate = spoiled
+    passes.run = spoiled
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", NonFiniteWarning)
         step(*BATCHES[0])

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from unistep._batches import as_tensors
 from unistep._steps.compile.frozen import SCALARS, FrozenValues
 from unistep._steps.compile.purity import PurityAnalysis
-from unistep._steps.inputs import as_tensors
 from unistep._steps.objective import Differentiated, Objective
 from unistep._steps.weighing import analyzer_class
 from unistep._utils import trees
@@ -113,7 +113,7 @@ class GraphCache:
         trace.calls += 1
         loss, aux, grads = trace.program(call.inputs, loss_scale)
         aux, structure = aux if call.reads else (aux, None)
-        return self._objective.finished(Differentiated(loss, aux, grads, trace.weights, structure))
+        return self._objective.finished((loss, aux, grads, trace.weights, structure))
 
     def prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, reads: bool
@@ -183,7 +183,9 @@ class GraphCache:
 
         def run(inputs: Sequence[Tensor], loss_scale: Any) -> Outcome:
             args, kwargs = call.arguments(inputs)
-            loss, aux, grads, _, read = objective.run(args, kwargs, loss_scale, call.weight_penalties, reads=call.reads)
+            loss, aux, grads, _, read = objective.run(
+                args, kwargs, loss_scale, call.weight_penalties, analyzes=call.reads
+            )
             if needs_proof and trees.flatten((args, kwargs))[1] != call.structure:
                 raise CompilerError("the forward pass changes one of its arguments")
             return loss, (aux, read) if call.reads else aux, grads

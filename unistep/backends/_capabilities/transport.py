@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
+from unistep.backends._interface.tensor_info import Array, Tensor, TensorInfo
 
 # A flat, contiguous, writable NumPy array that is not empty, or a flat tensor that the transport `accepts`.
 Buffer: TypeAlias = Any

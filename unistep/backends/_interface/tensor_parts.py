@@ -18,15 +18,13 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from unistep._llvm.thread_pool import default_thread_count
 from unistep._llvm.validator import NativeValidator
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._interface.tensor_info import Array, Tensor, TensorInfo
-
-if TYPE_CHECKING:
-    from unistep.backends._wrapping import Shard
+from unistep.backends._capabilities.transport import Processes
+from unistep.backends._interface.tensor_info import Array, Block, Tensor, TensorInfo
 
 _Item = TypeVar("_Item")
 # Tells whether a list of objects, of any type, are tensors like those that it was made from.
@@ -99,6 +97,16 @@ class SparseGradients:
 
     def assign_rows(self, target: Tensor, rows: Tensor, values: Tensor) -> None:
         target[rows] = values
+
+
+class Shard(NamedTuple):
+    """This rank's part of a tensor that is sharded over several."""
+
+    local: Tensor
+    block: Block  # Its place in the whole tensor. It can be empty.
+    owners: dict[int, Block]  # For each block that has elements, the first rank that has it.
+    processes: Processes
+    like: Callable[[Tensor], Tensor]  # Makes a tensor that is sharded in the same way, from a local part.
 
 
 class TensorSharding:

@@ -11,20 +11,18 @@ import paddle
 from paddle import distributed
 
 from unistep._utils.errors import UnsupportedError, type_name
-from unistep.backends._capabilities.transport import DEFAULT_TIMEOUT
-from unistep.backends._interface.backend import Module
-from unistep.backends._interface.tensors import Tensor
-from unistep.backends._paddle import transport
-from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._wrapping import (
-    Processes,
-    Synchronized,
+from unistep.backends._capabilities.transport import DEFAULT_TIMEOUT, Processes
+from unistep.backends._capabilities.wrappers import (
+    SyncBatchNormWrapping,
     Wrapping,
     attributes_set,
     layers_around,
     only_group,
-    why_synchronized,
 )
+from unistep.backends._interface.backend import Module
+from unistep.backends._interface.tensors import Tensor
+from unistep.backends._paddle import transport
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 
 
 def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor]) -> Wrapping | None:
@@ -42,7 +40,10 @@ def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence
     wrappers = [layer for layer in layers if isinstance(layer, paddle.DataParallel) and hasattr(layer, "_reducer")]
     if wrappers and any(getattr(weight, "no_sync", False) or weight.is_distributed for weight in _parameters(wrappers)):
         raise UnsupportedError("This DataParallel has weights that differ by rank, and a step keeps them all equal.")
-    return DataParallel(layers, wrappers) if wrappers else Synchronized.among(layers, paddle.nn.SyncBatchNorm)
+    if wrappers:
+        return PaddleDataParallel(layers, wrappers)
+    bare = SyncBatchNormWrapping(layers, paddle.nn.SyncBatchNorm)
+    return bare if bare.synced_layers else None
 
 
 def _parameters(wrappers: Sequence[Module]) -> Iterator[Tensor]:
@@ -59,18 +60,18 @@ def _processes(group: Any) -> Processes:
     return Processes(("paddle", group.id), group.nranks, connect, lambda: (group.rank, group.ranks))
 
 
-class DataParallel(Wrapping):
+class PaddleDataParallel(SyncBatchNormWrapping):
     """A call with gradients on, outside a step, leaves the wrapper waiting to reduce in the next backward pass.
 
-    Nothing calls that off. It does no harm if it has happened on all ranks, for the step's losses have their weights.
+    That cannot be cancelled. It is harmless if it has happened on all ranks, since each loss is weighted beforehand.
     """
 
     name = "paddle.DataParallel"
-    reduces_gradients = True
 
     def __init__(self, layers: Sequence[Module], wrappers: Sequence[Module]) -> None:
-        self._layers, self._wrappers = layers, wrappers
-        self._waiting: set[int] = set()
+        super().__init__(layers, paddle.nn.SyncBatchNorm)
+        self._wrappers = wrappers
+        self._waiting: set[int] = set()  # The ids of the wrappers that are waiting so.
         self.processes = only_group(self.name, (_processes(wrapper.group) for wrapper in wrappers))
 
     @contextlib.contextmanager
@@ -82,7 +83,7 @@ class DataParallel(Wrapping):
     def why_passes_communicate(self) -> str:
         if self._waiting:
             return "It has called the model outside the step with gradients on. Evaluate under paddle.no_grad()"
-        return why_synchronized(self._layers, paddle.nn.SyncBatchNorm)
+        return super().why_passes_communicate()
 
     def attach(self, on_detach: contextlib.ExitStack) -> None:
         for wrapper in self._wrappers:

@@ -10,11 +10,12 @@ import keras
 import tensorflow as tf
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError, type_name
+from unistep.backends._capabilities.transport import Processes
+from unistep.backends._capabilities.wrappers import Wrapping
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._tensorflow import mirrors, transport
 from unistep.backends._tensorflow.models import WALKER
-from unistep.backends._wrapping import Processes, Wrapping
 
 _MIRRORING = ("MirroredStrategy", "CollectiveAllReduceStrategy")  # The second is MultiWorkerMirroredStrategy.
 
@@ -66,6 +67,8 @@ def _is_summed(variable: Tensor) -> bool:
 
 
 class Mirrored(Wrapping):
+    """MirroredStrategy, or MultiWorkerMirroredStrategy."""
+
     def __init__(self, name: str, strategy: Any, devices: Sequence[str]) -> None:
         self.name, self.devices = name, devices
         if (workers := strategy.num_replicas_in_sync // len(devices)) > 1:
@@ -81,6 +84,6 @@ class Mirrored(Wrapping):
     def on_device(self, index: int) -> AbstractContextManager[object]:
         return mirrors.using(index, self.devices[index])
 
-    def parts_of(self, leaf: object) -> Sequence[Tensor] | None:
+    def per_device_values(self, leaf: object) -> Sequence[Tensor] | None:
         is_spread = isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable)
         return leaf.values if is_spread else None  # type: ignore[attr-defined]

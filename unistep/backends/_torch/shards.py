@@ -1,21 +1,23 @@
-"""Where a DTensor's elements lie."""
+"""Which part of a DTensor each rank holds."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch import distributed
-from torch.distributed import tensor as dtensor
 
 from unistep._utils.errors import UnsupportedError
+from unistep.backends._capabilities.transport import Processes
+from unistep.backends._interface.tensor_parts import Shard
 from unistep.backends._interface.tensors import Block, Tensor, block_shape
-from unistep.backends._torch import internals
-from unistep.backends._torch.wrappers import processes_of
-from unistep.backends._wrapping import Shard
+from unistep.backends._torch import internals, transport
 
 
 def shard_of(tensor: Tensor) -> Shard:
     """For FSDP2's placements: cut along the mesh's last axis, or not at all."""
+    from torch.distributed import tensor as dtensor  # Slow to import, and loaded already if there is a DTensor.
+
     mesh, placements, shape = tensor.device_mesh, tensor.placements, tuple(tensor.shape)
     *outer, last = placements
     is_cut = type(last) is dtensor.Shard
@@ -39,6 +41,15 @@ def shard_of(tensor: Tensor) -> Shard:
         return dtensor.DTensor.from_local(values, mesh, placements, shape=tensor.shape, stride=tensor.stride())
 
     return Shard(local, block, owners, processes_of(group), like)
+
+
+def processes_of(group: Any) -> Processes:
+    """For one of torch's process groups."""
+
+    def place() -> tuple[int, list[int]]:
+        return group.rank(), distributed.get_process_group_ranks(group)
+
+    return Processes(group, group.size(), functools.partial(transport.from_group, group), place)
 
 
 def _group(mesh: Any) -> Any:

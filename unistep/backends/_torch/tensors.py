@@ -21,6 +21,7 @@ from unistep.backends._interface.tensor_parts import (
     KernelSupport,
     MultiTensorOps,
     Segments,
+    Shard,
     SparseGradients,
     TensorSharding,
     Validator,
@@ -35,7 +36,6 @@ from unistep.backends._shared.storage import (
 )
 from unistep.backends._torch import cuda, internals
 from unistep.backends._torch.buckets import TorchBucket
-from unistep.backends._wrapping import Shard
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SCALARS = {torch.float32: np.float32, torch.float64: np.float64}

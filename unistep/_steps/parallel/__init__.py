@@ -1,1 +1,0 @@
-"""What a step does when other processes make it too."""
