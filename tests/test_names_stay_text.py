@@ -71,7 +71,7 @@ def test_what_minimize_prints_and_plots(tmp_path, capsys):
 @pytest.mark.parametrize("has_bar", [False, True])
 def test_what_a_run_prints(monkeypatch, has_bar):
     out = io.TextIOWrapper(io.BytesIO(), "ascii")
-    monkeypatch.setattr("unistep._model.report.watched_console", lambda: Console(file=out) if has_bar else None)
+    monkeypatch.setattr("unistep._model.progress_bar.watched_console", lambda: Console(file=out) if has_bar else None)
     with contextlib.redirect_stdout(out):
         history = train([CONTROLS, "[bold]损"], print_train_batch=True)
     out.seek(0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,15 @@ __all__ = [
 
 
 class Metric(abc.ABC):
-    """The base of the metrics. Attributes that hold numbers, arrays or lists of them go into checkpoints."""
+    """The base of the metrics. Attributes that hold numbers, arrays or lists of them go into checkpoints.
 
-    name: str = ""  # Its column in the history. By default, the class's name in snake case.
-    higher_is_better: ClassVar[bool | None] = None  # With None, a callback that monitors it needs `mode`.
+    Attributes:
+        name: Its column in the history. By default, the class's name in snake case.
+        higher_is_better: With None, a callback that monitors it needs `mode`.
+    """
+
+    name: str = ""
+    higher_is_better: ClassVar[bool | None] = None
 
     @abc.abstractmethod
     def update(self, output: Any, label: Any) -> None:
@@ -38,26 +43,41 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def result(self) -> float:
-        """The figure for all the batches so far. The built-in metrics give NaN if there are none."""
+        """The value for all the batches so far. The built-in metrics give NaN if there are none."""
 
     @abc.abstractmethod
     def reset(self) -> None:
         """Forget all the batches so far."""
 
     def merge(self, other: Any) -> None:
-        """Take in what `other`, this metric on another rank, has seen.
+        """Add the state of `other`, which is this metric on another rank.
 
         It is optional. Without it, `Model` sends every rank's outputs and labels to all the others.
         """
         raise UnsupportedError(f"{type(self).__name__} does not define merge().")
 
 
+class MaskedOutput(NamedTuple):
+    """How a `Model` tells a built-in metric which items its loss has ignored."""
+
+    output: Any
+    mask: Array | None
+
+
+def takes_masked_output(metric: object) -> bool:
+    """Whether `metric` is a built-in one, or a subclass that has not replaced `update`."""
+    return isinstance(metric, _BuiltIn) and type(metric).update is _BuiltIn.update
+
+
 class _BuiltIn(Metric):
-    """It leaves out what a Keras mask hides. A `Model` tells it what the loss leaves out, too."""
+    """A metric that leaves out masked items: by a `MaskedOutput`, or by the mask that Keras attaches to a tensor."""
 
     def update(self, output: Any, label: Any) -> None:
-        mask = mask_of(output)
-        self._update(output, label, None if mask is None else as_array("The output's mask", mask).astype(bool))
+        if isinstance(output, MaskedOutput):
+            output, mask = output
+        elif (mask := mask_of(output)) is not None:
+            mask = as_array("The output's mask", mask).astype(bool)
+        self._update(output, label, mask)
 
     @abc.abstractmethod
     def _update(self, output: Any, label: Any, mask: Array | None) -> None: ...
@@ -79,10 +99,10 @@ class _Classification(_BuiltIn):
 
 
 class Accuracy(_Classification):
-    """The share of items whose label is among the `topk` highest scores. Of equal scores, the first is the higher.
+    """The fraction of items whose label is among the `topk` highest scores. Of equal scores, the first is the higher.
 
     Args:
-        topk: How many guesses count.
+        topk: How many of the highest scores count as a prediction.
         axis: The output's axis of classes. A label is a class's index, or one-hot along this axis.
         threshold: For an output of one score an item: above it, the class is 1. By default it is 0.5, and the
             scores must be probabilities. Pass 0 for logits.
@@ -123,7 +143,7 @@ class Accuracy(_Classification):
 
 
 class _FromCounts(_Classification):
-    _counts: Array  # For each class: the right guesses, all guesses, and the items.
+    _counts: Array  # Rows of true positives, predicted positives and actual positives, with a column a class.
 
     def __init__(
         self,
@@ -137,15 +157,17 @@ class _FromCounts(_Classification):
         super().__init__(axis, threshold, ignore_label)
 
     @abc.abstractmethod
-    def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]: ...
+    def _fraction(self, true_positives: Array, predicted: Array, actual: Array) -> tuple[Array, Array]: ...
 
     def _update(self, output: Any, label: Any, mask: Array | None) -> None:
         scores, truth = self._classified(output, label, mask)
-        classes, guess = scores.shape[1], scores.argmax(axis=1)
+        classes, prediction = scores.shape[1], scores.argmax(axis=1)
         if self._average == "binary" and classes != 2:
             raise InvalidValueError(f"{type(self).__name__}: average='binary' needs two classes, not {classes}.")
-        guess[np.isnan(scores).any(axis=1)] = -1  # argmax would take the NaN for a guess, which can be right.
-        kinds = truth[guess == truth], guess[guess >= 0], truth
+        prediction[
+            np.isnan(scores).any(axis=1)
+        ] = -1  # argmax would take the NaN for a prediction, which could be right.
+        kinds = truth[prediction == truth], prediction[prediction >= 0], truth
         self._add(np.stack([np.bincount(items, minlength=classes) for items in kinds]))
 
     def merge(self, other: _FromCounts) -> None:
@@ -170,15 +192,17 @@ class _FromCounts(_Classification):
             counts = counts.sum(axis=1, keepdims=True)
         else:
             counts = counts[:, counts.any(axis=0)]
-        above, below = self._fraction(*counts)
-        return float(np.average(above / np.maximum(below, 1), weights=counts[2] if average == "weighted" else None))
+        numerator, denominator = self._fraction(*counts)
+        return float(
+            np.average(numerator / np.maximum(denominator, 1), weights=counts[2] if average == "weighted" else None)
+        )
 
     def reset(self) -> None:
         self._counts = np.zeros((3, 0), np.int64)
 
 
 class Precision(_FromCounts):
-    """The share of the guesses of a class that are right, as in scikit-learn, with 0 where there are none.
+    """True positives over predicted positives, as in scikit-learn, with 0 for a class that is never predicted.
 
     `average` is "binary" (class 1 alone) by default for two classes, and "macro" for more. The other arguments are
     those of `Accuracy`.
@@ -186,17 +210,17 @@ class Precision(_FromCounts):
 
     name = "precision"
 
-    def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]:
-        return hits, guessed
+    def _fraction(self, true_positives: Array, predicted: Array, actual: Array) -> tuple[Array, Array]:
+        return true_positives, predicted
 
 
 class Recall(_FromCounts):
-    """The share of a class's items that are found. The arguments are those of `Precision`."""
+    """True positives over actual positives. The arguments are those of `Precision`."""
 
     name = "recall"
 
-    def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]:
-        return hits, present
+    def _fraction(self, true_positives: Array, predicted: Array, actual: Array) -> tuple[Array, Array]:
+        return true_positives, actual
 
 
 class F1(_FromCounts):
@@ -204,8 +228,8 @@ class F1(_FromCounts):
 
     name = "f1"
 
-    def _fraction(self, hits: Array, guessed: Array, present: Array) -> tuple[Array, Array]:
-        return 2 * hits, guessed + present
+    def _fraction(self, true_positives: Array, predicted: Array, actual: Array) -> tuple[Array, Array]:
+        return 2 * true_positives, predicted + actual
 
 
 class _MeanError(_BuiltIn):

@@ -86,7 +86,7 @@ def test_at_random_moments(framework, tmp_path, request):
 @pytest.mark.parametrize("way", ["handler saves", "handler raises"])
 def test_at_each_line_of_the_loop(tmp_path, way, request):
     trials, done = Trials(frameworks.load("numpy"), tmp_path), []
-    files = ("_model/loop.py", "_model/evaluation.py", "_model/evaluation_mode.py")
+    files = ("_model/loop.py", "_model/evaluation.py")
     for line in range(30, 10**6, 1 if request.config.getoption("--long") else 61):
         trials.stop(way, lambda train, strike, line=line: done.append(not signalled_at(line, train, strike, files)))
         if any(done):
@@ -150,7 +150,8 @@ def test_later_callbacks_see_the_event_in_which_one_saves_or_raises(tmp_path, ev
 
 def test_a_handler_that_a_callback_sets_waits_too_and_stays(tmp_path):
     trials, previous = Trials(frameworks.load("numpy"), tmp_path), []
-    loss, counts = trials.run.model._network.function._loss_fn, iter(range(99))
+    with_loss = trials.run.model.step.net_with_loss
+    loss, counts = with_loss.loss_fn, iter(range(99))
 
     def loss_with_signal(*arguments):
         if next(counts) == 2:
@@ -160,7 +161,7 @@ def test_a_handler_that_a_callback_sets_waits_too_and_stays(tmp_path):
     def handler(*_):
         trials.save()
 
-    trials.run.model._network.function._loss_fn = loss_with_signal
+    with_loss.loss_fn = loss_with_signal
     setter = On(train_begin=lambda run: previous.append(signal.signal(signal.SIGTERM, handler)))
     with handling(signal.SIGTERM, signal.SIG_DFL):
         trials.run.train(setter, Checkpoint(tmp_path / "other"), resume=trials.start)

@@ -122,16 +122,12 @@ def test_ctrl_c_at_every_turn(tmp_path, place, presses):
 
 @pytest.mark.long
 def test_ctrl_c_at_random_moments(framework, tmp_path):
-    timers, stopped = [], threading.Event()
+    timers = []
 
     def press():
-        # Python drops a KeyboardInterrupt that it raises in a finalizer, and this run would then never end.
         os.kill(os.getpid(), signal.SIGINT)
-        if not stopped.wait(60):
-            os.kill(os.getpid(), signal.SIGINT)
 
     def arm(run):
-        stopped.clear()
         timers.append(threading.Timer(delay, press))
         timers[-1].start()
 
@@ -141,7 +137,6 @@ def test_ctrl_c_at_random_moments(framework, tmp_path):
     for delay in np.random.default_rng(0).uniform(0, 0.03, 20):  # noqa: B007
         with pytest.raises(KeyboardInterrupt):
             model.train(10**6, *loaders, callbacks=models.On(train_begin=arm), resume=True)
-        stopped.set()
         timers[-1].join()
     epochs = len(model.history.rows) + 1
     model.train(epochs, *loaders, resume=True)

@@ -28,7 +28,7 @@ from tests.parallel.teams import (
 )
 from tests.parallel.test_wrapped_ranks import ddp, fsdp2
 from unistep import Model, metrics
-from unistep._model import tally
+from unistep._model import aggregation
 from unistep.callbacks import Checkpoint, CSVLog, EarlyStop, Plateau
 from unistep.optimizers import SGD, AdamW, ScheduleFreeAdamW
 from unistep.schedules import ReduceOnPlateau
@@ -100,9 +100,9 @@ def classifier(**options):
 
 @scenario
 def random_shards(comm, framework):
-    found, usual = [], tally._BYTES_AN_EXCHANGE
+    found, usual = [], aggregation._BYTES_PER_GATHER
     for seed in range(12):
-        tally._BYTES_AN_EXCHANGE = (1, 1000, usual)[seed // 4]
+        aggregation._BYTES_PER_GATHER = (1, 1000, usual)[seed // 4]
         data = classified(seed)[comm.rank]
         found.append(fit(classifier(comm=comm), 1, data, data).rows[0])
     return found

@@ -115,7 +115,7 @@ def asked_on_one_rank(comm, framework):
         saver = [Checkpoint(job.path, every_epochs=5)] if name != "save" and not comm.rank else []
         tested = (lambda: pressing(own(comm))) if name == "evaluation" else None
         raised = is_interrupted(job.train, *callbacks, *saver, tested=tested)
-        batches, again = job.model._progress.batches, job.train(resume=True)
+        batches, again = job.model._checkpointer.latest.state.total_batches, job.train(resume=True)
         from_file = Job(comm, framework, name, seed=1).train(resume=job.path)
         found[name] = raised, batches, again == unbroken, from_file == unbroken
     pressed.clear()

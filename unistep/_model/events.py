@@ -1,119 +1,142 @@
-"""Tells the callbacks of an event, and has all ranks do what any of them asked for."""
+"""Sends the loop's events to the callbacks, and has all ranks act on what any of them requests."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from types import MappingProxyType
 
-from unistep._model.folders import with_folder
-from unistep._model.run import Callback, Run
-from unistep._model.team import Word, is_a_breakdown
+from unistep._distributed.process_group import is_out_of_sync
+from unistep._model.aggregation import MetricAggregator
+from unistep._model.checkpointing import RunState
+from unistep._model.network import Network
+from unistep._model.output_paths import prepare_folder
+from unistep._model.signals import Flags
 
-_BETWEEN_BATCHES = ("on_epoch_begin", "on_batch_end", "on_epoch_end")
+ON_STOP = "on_stop"  # An internal event: the ranks have agreed to stop, which this one may not have known earlier.
+_MID_RUN = ("on_epoch_begin", "on_batch_end", "on_epoch_end")
+_SAVE = "run.save()"
 
 
-class Events:
-    """The caller holds the step's lock, and signals back."""
+@dataclasses.dataclass
+class RunContext:
+    """One call of `Model.train`: what the loop and the callbacks share. `Run` is its public view."""
 
-    def __init__(self, run: Run, callbacks: Mapping[str, Callback]) -> None:
-        self._run, self._callbacks, self._team = run, callbacks, run.model._network.team
-        self._progress, self._lock = run._progress, run.model._network.lock
-        self.has_stopped = False  # On all ranks.
+    network: Network
+    metrics: MetricAggregator
+    state: RunState
+    n_epoch: int
+    names: tuple[str, ...]  # The history's columns.
+    averaged: bool
+    resumed: bool
+    # Requests from callbacks, signal handlers and threads:
+    stopping: bool = False
+    save_requests: list[Path] = dataclasses.field(default_factory=list)
 
-    def announce(self, event: str) -> None:
-        """The run has reached an event. Until `deliver` is through, a checkpoint says who has yet to see it."""
-        self._progress.event, self._progress.untold = event, list(self._callbacks)
+
+class EventDispatcher:
+    """Its methods are collective, and are called inside the lock's critical section.
+
+    Args:
+        listeners: By each callback's key, in calling order, a function that gives it an event.
+        save: Writes a checkpoint.
+    """
+
+    def __init__(
+        self, run: RunContext, listeners: Mapping[str, Callable[[str], None]], save: Callable[[Path], None]
+    ) -> None:
+        self._run, self._state, self._listeners, self._save = run, run.state, listeners, save
+        self._group, self._signals, self._lock = run.network.group, run.network.signals, run.network.lock
+        self.has_stopped = False  # Whether all ranks have agreed to stop.
+
+    def post(self, event: str) -> None:
+        """Record an event for `deliver`. A checkpoint saved in between lists the callbacks that still need it."""
+        self._state.event, self._state.pending_callbacks = event, list(self._listeners)
 
     def deliver(self) -> None:
-        event, untold = self._progress.event, self._progress.untold
-        untold[:] = [key for key in self._callbacks if key in untold]
-        self.tell(event, (untold.pop(0) for _ in range(len(untold))))
+        pending = self._state.pending_callbacks
+        pending[:] = [key for key in self._listeners if key in pending]
+        self.emit(self._state.event, (pending.pop(0) for _ in range(len(pending))))
 
     def resume(self) -> None:
-        """Begin again, and finish the event in which the run was saved."""
-        run, progress = self._run, self._progress
+        """Emit `on_train_begin`, and finish the event during which the run was saved."""
+        run, state = self._run, self._state
 
-        def begun() -> Iterator[str]:
-            for key in self._callbacks:
-                run.resumed = not (progress.event == "on_train_begin" and key in progress.untold)
+        def keys() -> Iterator[str]:
+            for key in self._listeners:
+                # If the run was saved before this callback had seen it begin, the run is new to the callback.
+                run.resumed = not (state.event == "on_train_begin" and key in state.pending_callbacks)
                 if not run.resumed:
-                    progress.untold.remove(key)
+                    state.pending_callbacks.remove(key)
                 yield key
             run.resumed = True
 
-        self.tell("on_train_begin", begun())
-        if any(self._team.gather("a resume", progress.event in _BETWEEN_BATCHES and bool(progress.untold))):
+        self.emit("on_train_begin", keys())
+        if any(self._group.all_gather_object("a resume", state.event in _MID_RUN and bool(state.pending_callbacks))):
             self.deliver()
 
-    def tell(self, event: str, keys: Iterable[str] | None = None) -> None:
-        """It costs one roll call, unless something has been asked for."""
-        asked: dict[str, list[Path]] = {}
-        try:
-            self._call(event, self._callbacks if keys is None else keys, asked)
-        except Exception as error:
-            self._team.call_off(event, error)
-            raise
-        self._agree(event, asked)
-        if event != "on_interrupt" and self._team.has_signals:
-            self._team.handle_signals()
-            self._agree(event, {})
+    def emit(self, event: str, keys: Iterable[str] | None = None) -> None:
+        """Call the callbacks, or those of `keys`, and act on their requests. Without any, it costs one message."""
+        saves: dict[str, list[Path]] = {}
+        with self._group.sharing_errors(event):
+            self._notify(event, self._listeners if keys is None else keys, saves)
+        self._act_on_requests(event, saves)
+        if event != "on_interrupt" and self._signals.are_due:
+            self._signals.run_handlers()
+            self._act_on_requests(event, {})
 
     @property
-    def has_requests(self) -> bool:
-        """Whether a handler or a thread has asked for something since the last event. Ranks wait for the next."""
+    def has_late_requests(self) -> bool:
+        """Whether a handler or a thread has made a request since the last event. Several ranks wait for the next."""
         run = self._run
-        return self._team.is_alone and bool(run._saves or (run.stopping and not self.has_stopped))
+        return self._group.size == 1 and bool(run.save_requests or (run.stopping and not self.has_stopped))
 
-    def grant_requests(self) -> None:
-        self._agree(self._progress.event, {})
+    def act_on_late_requests(self) -> None:
+        self._act_on_requests(self._state.event, {})
 
-    def _agree(self, event: str, asked: dict[str, list[Path]]) -> None:
-        run, tally = self._run, self._run.model._tally
-        self._collect("", asked)
-        words = self._team.roll_call(event, Word(run.stopping, any(asked.values()), tally.is_full))
-        if any(word.is_full for word in words):
-            tally.exchange()
-        if is_news := any(word.stops for word in words) and not self.has_stopped:
-            self.has_stopped = True
-            run.stop()
-            if event in _BETWEEN_BATCHES:
-                self._call("_on_stop", self._callbacks, asked)
-        if is_news or any(word.saves for word in words):
-            self._save(asked)
-
-    def _call(self, event: str, keys: Iterable[str], asked: dict[str, list[Path]]) -> None:
-        more = [MappingProxyType(self._progress.history._rows[-1])] if event == "on_epoch_end" else []
+    def _notify(self, event: str, keys: Iterable[str], saves: dict[str, list[Path]]) -> None:
         errors: list[Exception] = []
         for key in keys:
             try:
                 with self._lock.running(f"{key}.{event}"):
-                    getattr(self._callbacks[key], event)(self._run, *more)
+                    self._listeners[key](event)
             except KeyboardInterrupt:
-                if not self._team.takes_interrupt():
+                if not self._signals.defer_interrupt():
                     raise
             except Exception as error:
-                if self._team.is_alone or is_a_breakdown(error):
+                if self._group.size == 1 or is_out_of_sync(error):
                     raise
-                errors.append(error)  # The other ranks go on to the later callbacks, which may move a schedule.
+                errors.append(error)  # The other ranks run the later callbacks, which may step a schedule.
             finally:
-                self._collect(key, asked)
+                self._take_save_requests(key, saves)
         if errors:
             del errors[1:]
-            raise errors.pop()
+            raise errors.pop()  # Left in the list, it would form a reference cycle with this frame.
 
-    def _collect(self, key: str, asked: dict[str, list[Path]]) -> None:
-        while self._run._saves:
-            asked.setdefault(key, []).append(self._run._saves.pop(0))
+    def _take_save_requests(self, key: str, saves: dict[str, list[Path]]) -> None:
+        while self._run.save_requests:
+            saves.setdefault(key, []).append(self._run.save_requests.pop(0))
 
-    def _save(self, asked: dict[str, list[Path]]) -> None:
-        """A callback that asks on several ranks gets the first one's files, though a path may hold a rank's clock."""
-        team = self._team
-        first: dict[str, list[Path]] = {}
-        for of_rank in team.gather("run.save()", asked):
-            first |= {key: paths for key, paths in of_rank.items() if key not in first}
-        for path in dict.fromkeys(path for paths in first.values() for path in paths):
-            with team.together("run.save()"):
-                if team.leads:
-                    with_folder(path)
-            self._run.model.save_checkpoint(path)
+    def _act_on_requests(self, event: str, saves: dict[str, list[Path]]) -> None:
+        run = self._run
+        self._take_save_requests("", saves)
+        wanted = self._signals.any_rank(event, Flags(run.stopping, bool(saves), run.metrics.is_buffer_full))
+        if wanted.gather_outputs:
+            run.metrics.gather_outputs()
+        if stops_now := wanted.stop and not self.has_stopped:
+            self.has_stopped = run.stopping = True
+            if event in _MID_RUN:
+                self._notify(ON_STOP, self._listeners, saves)
+        if stops_now or wanted.save:
+            self._save_all(saves)
+
+    def _save_all(self, saves: dict[str, list[Path]]) -> None:
+        """If a callback asks on several ranks, the lowest rank's paths count: they can differ, as by a timestamp."""
+        agreed: dict[str, list[Path]] = {}
+        for of_rank in self._group.all_gather_object(_SAVE, saves):
+            agreed |= {key: paths for key, paths in of_rank.items() if key not in agreed}
+        for path in dict.fromkeys(path for paths in agreed.values() for path in paths):
+            with self._group.together(_SAVE):
+                if self._group.rank == 0:
+                    prepare_folder(path)
+            self._save(path)

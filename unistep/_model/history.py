@@ -1,4 +1,4 @@
-"""What each epoch of a run came to."""
+"""The loss and the metrics of each finished epoch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _NOT_PLOTTED = ("epoch", "nonfinite", "seconds")
 
 
 class History(Mapping[str, list[float]]):
-    """A list of figures for each name, with one for each finished epoch. `pandas.DataFrame(dict(history))` works.
+    """Maps each name to a list with a value for each finished epoch. `pandas.DataFrame(dict(history))` works.
+
+    The names are "epoch", "loss", each metric's, those with "val_" before them if there is a test dataset, "lr" at the
+    epoch's last batch, "nonfinite" for the number of batches whose loss was not finite, and "seconds".
 
     >>> History([{"epoch": 1, "loss": 0.5}, {"epoch": 2, "loss": 0.25}])["loss"]
     [0.5, 0.25]
@@ -25,7 +28,6 @@ class History(Mapping[str, list[float]]):
 
     def __init__(self, rows: Iterable[Mapping[str, float]] = ()) -> None:
         self._rows = [dict(row) for row in rows]
-        self._lines: list[bytes] = []  # The first rows, as a checkpoint holds them.
 
     @property
     def rows(self) -> list[dict[str, float]]:
@@ -47,9 +49,11 @@ class History(Mapping[str, list[float]]):
         return printable(f"<History of {len(self._rows)} epochs: {', '.join(self)}>")
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, names: Iterable[str] | None = None) -> Any:
-        """A matplotlib figure, with a panel for each of `names`, in which training and validation lie together.
+        """Returns a matplotlib figure with a panel for each name, which shows training and validation together.
 
-        With `path` it is saved there. Without, it belongs to pyplot, so a notebook or `pyplot.show()` shows it.
+        Args:
+            path: Save it there. Without a path it belongs to pyplot, so a notebook or `pyplot.show()` shows it.
+            names: By default, the loss, the metrics and the learning rate.
         """
         if not self._rows:
             raise InvalidValueError("No epoch has finished, so there is nothing to plot.")
@@ -77,13 +81,27 @@ class History(Mapping[str, list[float]]):
     def _names(self) -> dict[str, None]:
         return dict.fromkeys(name for row in self._rows for name in row)
 
-    def _to_bytes(self) -> bytes:
-        """JSON Lines. A run that saves after every epoch encodes each row once."""
+
+class EpochLog:
+    """The rows of a run's history, to which the loop appends. `history` is a read-only view that grows with them."""
+
+    def __init__(self, rows: Iterable[Mapping[str, float]] = ()) -> None:
+        self.rows = [dict(row) for row in rows]
+        self.history: History = _HistoryView(self.rows)
+        self._lines: list[bytes] = []
+
+    def to_bytes(self) -> bytes:
+        """As JSON Lines. These are cached, so a run that saves after every epoch encodes each row once."""
         done = len(self._lines)
-        rows = codec.encode(self._rows[done:], "The history")
+        rows = codec.encode(self.rows[done:], "The history")
         self._lines[done:] = [json.dumps(row, separators=(",", ":")).encode() + b"\n" for row in rows]
         return b"".join(self._lines)
 
     @classmethod
-    def _from_bytes(cls, data: bytes) -> History:
+    def from_bytes(cls, data: bytes) -> EpochLog:
         return cls(codec.decode(json.loads(line)) for line in data.splitlines())
+
+
+class _HistoryView(History):
+    def __init__(self, rows: list[dict[str, float]]) -> None:
+        self._rows = rows

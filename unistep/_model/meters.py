@@ -1,4 +1,4 @@
-"""One face for every kind of metric: ours, the frameworks' own, and plain functions."""
+"""Adapts every kind of metric to one interface: unistep's, the frameworks' own, and plain functions."""
 
 from __future__ import annotations
 
@@ -8,21 +8,22 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unistep._checkpoint import codec
-from unistep._model.scoring import Scored
 from unistep._scores import as_array, unmasked
+from unistep._steps import pretrained
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._interface.backend import Backend
-from unistep.backends._interface.tensors import Tensors
+from unistep.backends._interface.tensors import Array, Tensors
 from unistep.backends._keras import mask_of, with_mask
-from unistep.metrics import Metric, _BuiltIn
+from unistep.metrics import MaskedOutput, Metric, takes_masked_output
 
-RESERVED = ("epoch", "loss", "lr", "nonfinite", "seconds")
-# The methods that update, read and reset: ours and TensorLayerX's, Keras's, Paddle's, MindSpore's, torchmetrics'.
+_RESERVED = ("epoch", "loss", "lr", "nonfinite", "seconds")
+# The names of the methods that update, read and reset a metric:
+# ours and TensorLayerX's, Keras's, Paddle's, MindSpore's, torchmetrics'.
 _PROTOCOLS = (
     ("update", "result", "reset"),
     ("update_state", "result", "reset_state"),
@@ -31,10 +32,51 @@ _PROTOCOLS = (
     ("update", "compute", "reset"),
 )
 _FRAMEWORKS = ("keras", "paddle", "mindspore")
-_IN_A_JOB = "distributed_available_fn"
+_IS_DISTRIBUTED = "distributed_available_fn"
+
+
+class MetricInput(NamedTuple):
+    """One batch, as the metrics get it."""
+
+    output: Any
+    label: Any
+    weight: float  # The batch's weight in a mean over batches.
+    is_weight_given: bool = False  # Whether that comes from the user's `batch_weight`.
+    padding_mask: Array | None = None  # Keras's, which a copy of the output would lose.
+    target: Any = None  # The label that the loss has used, if that is not `label`.
+    is_shifted: bool = False  # Whether the output at a position is for the label at the next.
+    mask: Array | None = None  # True at the items of `aligned()` that count.
+
+    def aligned(self) -> tuple[Any, Any]:
+        """The scores, and the label of each."""
+        scores, label = pretrained.logits_of(self.output), self.label if self.target is None else self.target
+        return (scores[:, :-1], label[:, 1:]) if self.is_shifted else (scores, label)
+
+
+def make_meters(metrics: Any) -> list[Meter]:
+    if isinstance(metrics, Mapping):
+        named = list(metrics.items())
+    else:
+        listed = [] if metrics is None else metrics if isinstance(metrics, list | tuple | set) else [metrics]
+        named = [(_name_of(metric), metric) for metric in listed]
+        if isinstance(metrics, set):
+            named.sort(key=lambda pair: pair[0])
+    meters = [Meter(name, metric) for name, metric in named]
+    for index, (name, metric) in enumerate(named):
+        is_usable = isinstance(name, str) and name not in ("", "<lambda>", *_RESERVED) and not name.startswith("val_")
+        if not is_usable or name in [other for other, _ in named[:index]]:
+            raise InvalidValueError(
+                f"A metric cannot be named {name!r}: it needs a name of its own, other than {', '.join(_RESERVED)} "
+                "and val_*. Name the metrics in a dict, such as metrics={'error': ...}."
+            )
+        if _protocol(metric) and any(metric is other for _, other in named[:index]):
+            raise InvalidValueError(f"The metric {name!r} is listed twice, and would count each batch twice.")
+    return meters
 
 
 class Meter:
+    """One interface to any metric, with its name in the history."""
+
     def __init__(self, name: str, metric: Any) -> None:
         if isinstance(metric, type):
             raise InvalidTypeError(f"A metric is the class {metric.__name__}. Call it to make an instance.")
@@ -45,27 +87,29 @@ class Meter:
                     "A metric must be one from unistep.metrics, a function of (output, label), or an object with "
                     f"update, result and reset; not {type_name(metric)} ({metric!r})."
                 )
-            metric, protocol = _Mean(name, metric), _PROTOCOLS[0]
+            metric, protocol = _FunctionMean(name, metric), _PROTOCOLS[0]
         self._metric, self._protocol = metric, protocol
-        self._fresh: dict[str, Any] = {}
-        self.has_measured = self.is_across_ranks = False
+        self._initial_state: dict[str, Any] = {}
+        self.has_data = False  # Whether it has seen a batch since the last reset.
+        self.is_distributed = False  # Whether it runs on several ranks.
 
-    def update(self, scored: Scored, as_tensors: Callable[[Any], Any]) -> None:
-        """A stock metric gets what the loss has scored. The user's own code gets the output and the label whole."""
+    def update(self, given: MetricInput, as_tensors: Callable[[Any], Any]) -> None:
+        """A library's metric gets what the loss has scored. The user's own code gets the whole output and label."""
         metric = self._metric
-        if isinstance(metric, _BuiltIn) and type(metric).update is _BuiltIn.update:
-            metric._update(*scored.aligned(), scored.mask)
-        elif isinstance(metric, _Mean):
-            metric.update(*_given_to(metric.function, scored, as_tensors), scored)
+        if takes_masked_output(metric):
+            output, label = given.aligned()
+            metric.update(MaskedOutput(output, given.mask), label)
+        elif isinstance(metric, _FunctionMean):
+            metric.update(*_arguments_for(metric.function, given, as_tensors), given)
         else:
-            output, label = _given_to(type(metric), scored, as_tensors)
+            output, label = _arguments_for(type(metric), given, as_tensors)
             if _package(type(metric)) in _FRAMEWORKS and not _wraps_users_code(metric):
-                output, label = self._items_that_count(output, label, scored.mask, as_tensors)
+                output, label = self._masked(output, label, given.mask, as_tensors)
             self._call(output, label)
-        self.has_measured = True
+        self.has_data = True
 
-    def _items_that_count(self, output: Any, label: Any, mask: Any, as_tensors: Callable[[Any], Any]) -> Any:
-        """Only some of Keras's metrics look at a mask, and those weigh a token by the width of its batch."""
+    def _masked(self, output: Any, label: Any, mask: Any, as_tensors: Callable[[Any], Any]) -> Any:
+        """Drop the masked items. Few of Keras's metrics use a mask, and those weigh a token by its batch's width."""
         if mask is None or (mask_of(output) is None and mask.all()):
             return output, label
         who = f"The metric {self.name!r}"
@@ -82,36 +126,36 @@ class Meter:
             metric.update(output, label)
 
     def result(self) -> float:
-        with _unsynced(self._metric) if self.is_across_ranks else contextlib.nullcontext():
+        with _unsynced(self._metric) if self.is_distributed else contextlib.nullcontext():
             return self._number(getattr(self._metric, self._protocol[1])())
 
-    def can_combine(self, backend: Backend) -> bool:
-        """Whether the figure for all ranks follows from each one's `part`."""
+    def can_merge(self, backend: Backend) -> bool:
+        """Whether the result for all ranks follows from each one's `partial_state`."""
         metric = self._metric
-        return isinstance(metric, _Mean) or _merges(metric) or backend.metric_adds_up(metric)
+        return isinstance(metric, _FunctionMean) or _has_merge(metric) or backend.metric_adds_up(metric)
 
-    def part(self, tensors: Tensors) -> dict[str, Any]:
-        if _merges(self._metric):  # A function among the attributes is a setting, and may have no pickle.
+    def partial_state(self, tensors: Tensors) -> dict[str, Any]:
+        if _has_merge(self._metric):  # A function among its attributes is a setting, and may not be picklable.
             return {name: value for name, value in vars(self._metric).items() if not inspect.isroutine(value)}
-        return self.state(tensors)
+        return self.state_dict(tensors)
 
-    def combined(self, parts: Sequence[dict[str, Any]], tensors: Tensors) -> float:
-        """The metric itself keeps this rank's counts. The parts may be written to."""
-        if _merges(self._metric):
-            twins = [copy.copy(self._metric) for _ in parts]
-            for twin, part in zip(twins, parts, strict=True):
-                vars(twin).update(part)
-            for twin in twins[1:]:
-                twins[0].merge(twin)
-            return self._number(twins[0].result())
-        own, paths = self.state(tensors), {path for part in parts for path in part}
+    def merged_result(self, parts: Sequence[dict[str, Any]], tensors: Tensors) -> float:
+        """The result for the ranks' partial states, which it may modify. The metric keeps its own state."""
+        if _has_merge(self._metric):
+            copies = [copy.copy(self._metric) for _ in parts]
+            for each, part in zip(copies, parts, strict=True):
+                vars(each).update(part)
+            for each in copies[1:]:
+                copies[0].merge(each)
+            return self._number(copies[0].result())
+        own, paths = self.state_dict(tensors), {path for part in parts for path in part}
         sums = {path: _sum([codec.decode(part[path]) for part in parts if path in part]) for path in paths}
         try:
-            self.load_state({path: codec.encode(total, path) for path, total in sums.items()}, tensors)
+            self.load_state_dict({path: codec.encode(total, path) for path, total in sums.items()}, tensors)
             return self.result()
         finally:
             self.reset(tensors)
-            self.load_state(own, tensors)
+            self.load_state_dict(own, tensors)
 
     def _number(self, result: Any) -> float:
         value = as_array(f"The result of the metric {self.name!r}", result)
@@ -124,15 +168,19 @@ class Meter:
     def reset(self, tensors: Tensors) -> None:
         for metric in _to_reset(self._metric):
             getattr(metric, (_protocol(metric) or self._protocol)[2])()
-        self._fresh, self.has_measured = _state(self._metric, tensors), False
+        self._initial_state, self.has_data = _read_state(self._metric, tensors), False
 
-    def state(self, tensors: Tensors) -> dict[str, Any]:
-        """What has changed since the reset, which leaves the metric's settings out."""
-        now = _state(self._metric, tensors)
-        return {path: value for path, value in now.items() if path not in self._fresh or value != self._fresh[path]}
+    def state_dict(self, tensors: Tensors) -> dict[str, Any]:
+        """The attributes that have changed since the reset, which leaves out the metric's settings."""
+        now = _read_state(self._metric, tensors)
+        return {
+            path: value
+            for path, value in now.items()
+            if path not in self._initial_state or value != self._initial_state[path]
+        }
 
-    def load_state(self, state: Mapping[str, Any], tensors: Tensors) -> None:
-        self.has_measured = True
+    def load_state_dict(self, state: Mapping[str, Any], tensors: Tensors) -> None:
+        self.has_data = True
         for path, value in state.items():
             *owners, name = path.split("/")
             holder = self._metric
@@ -141,9 +189,9 @@ class Meter:
             if name == "state_dict()":
                 holder.load_state_dict(codec.decode(value, tensors))
             elif name == "variables()":
-                # Some make their variables at their first batch. The caller finds that the result is not back.
+                # Some make their variables at their first batch. The caller notices that the result differs.
                 if len(arrays := codec.decode(value)) != len(holder.variables):
-                    self.has_measured = False
+                    self.has_data = False
                     continue
                 for variable, array in zip(holder.variables, arrays, strict=True):
                     variable.assign(array)
@@ -151,8 +199,8 @@ class Meter:
                 setattr(holder, name, codec.decode(value, tensors))
 
 
-class _Mean:
-    """The mean of a function's values: over the items that count if it gives one an item, and else over the batches."""
+class _FunctionMean:
+    """A function as a metric. The mean is over the unmasked items if it returns a value for each, else over batches."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name, self.function, self._label_first = name, function, False
@@ -160,13 +208,13 @@ class _Mean:
             self._label_first = list(inspect.signature(function).parameters)[:2] == ["y_true", "y_pred"]
         self.reset()
 
-    def update(self, output: Any, label: Any, scored: Scored) -> None:
+    def update(self, output: Any, label: Any, given: MetricInput) -> None:
         result = self.function(label, output) if self._label_first else self.function(output, label)
-        values, mask, weight = as_array(f"The result of the metric {self._name!r}", result), scored.mask, scored.weight
+        values, mask, weight = as_array(f"The result of the metric {self._name!r}", result), given.mask, given.weight
         is_per_item = values.ndim > 0 and values.shape[:1] == tuple(getattr(label, "shape", ())[:1])
         if mask is not None and values.shape[: mask.ndim] == mask.shape:
             values = values[mask]
-        if is_per_item and not scored.is_weight_given:
+        if is_per_item and not given.is_weight_given:
             weight = values.size
         if values.size:
             self._total += weight * float(values.mean(dtype=float))
@@ -179,13 +227,13 @@ class _Mean:
         self._total = self._weight = 0.0
 
 
-def _given_to(code: Any, scored: Scored, as_tensors: Callable[[Any], Any]) -> tuple[Any, Any]:
+def _arguments_for(code: Any, given: MetricInput, as_tensors: Callable[[Any], Any]) -> tuple[Any, Any]:
     if _package(code) in (*_FRAMEWORKS, "torch", "torchmetrics"):
-        output, label = scored.aligned()
+        output, label = given.aligned()
     else:
-        output, label = scored.output, scored.label
-    if scored.padding_mask is not None and hasattr(output, "shape") and mask_of(output) is None:
-        with_mask(output, as_tensors(np.array(scored.padding_mask)))
+        output, label = given.output, given.label
+    if given.padding_mask is not None and hasattr(output, "shape") and mask_of(output) is None:
+        with_mask(output, as_tensors(np.array(given.padding_mask)))
     return output, as_tensors(label)
 
 
@@ -194,29 +242,8 @@ def _package(code: Any) -> str:
 
 
 def _wraps_users_code(metric: Any) -> bool:
-    """Keras's wrapper of a function, which may need whole sequences."""
+    """Whether it is Keras's wrapper of a function, which may need whole sequences."""
     return type(metric).__name__ == "MeanMetricWrapper"
-
-
-def meters_of(metrics: Any) -> list[Meter]:
-    if isinstance(metrics, Mapping):
-        named = list(metrics.items())
-    else:
-        listed = [] if metrics is None else metrics if isinstance(metrics, list | tuple | set) else [metrics]
-        named = [(_name_of(metric), metric) for metric in listed]
-        if isinstance(metrics, set):
-            named.sort(key=lambda pair: pair[0])
-    meters = [Meter(name, metric) for name, metric in named]
-    for index, (name, metric) in enumerate(named):
-        is_usable = isinstance(name, str) and name not in ("", "<lambda>", *RESERVED) and not name.startswith("val_")
-        if not is_usable or name in [other for other, _ in named[:index]]:
-            raise InvalidValueError(
-                f"A metric cannot be named {name!r}: it needs a name of its own, other than {', '.join(RESERVED)} "
-                "and val_*. Name the metrics in a dict, such as metrics={'error': ...}."
-            )
-        if _protocol(metric) and any(metric is other for _, other in named[:index]):
-            raise InvalidValueError(f"The metric {name!r} is listed twice, and would count each batch twice.")
-    return meters
 
 
 def _to_reset(metric: Any) -> list[Any]:
@@ -225,8 +252,8 @@ def _to_reset(metric: Any) -> list[Any]:
     return (home == "tensorlayerx.metrics.tensorflow_metric" and _metrics_in(metric)[1:]) or [metric]
 
 
-def _merges(metric: object) -> bool:
-    """An inherited `merge` would leave out whatever a subclass counts for itself."""
+def _has_merge(metric: object) -> bool:
+    """Whether it defines `merge` itself. An inherited one would miss whatever a subclass adds to the state."""
     if not isinstance(metric, Metric) or getattr(metric, "__slots__", None):
         return False
     owner = next(kind for kind in type(metric).__mro__ if vars(kind).keys() & {"merge", "update", "reset"})
@@ -239,17 +266,17 @@ def _sum(values: Sequence[Any]) -> Any:
 
 @contextlib.contextmanager
 def _unsynced(metric: Any) -> Iterator[None]:
-    """In a torch.distributed job, torchmetrics would wait for all ranks and add what they have all seen."""
+    """Turn off torchmetrics' own all-reduce, which would wait for the other ranks and count each batch again."""
     with contextlib.ExitStack() as stack:
         for part in _metrics_in(metric):
-            if hasattr(part, _IN_A_JOB):
-                stack.callback(setattr, part, _IN_A_JOB, getattr(part, _IN_A_JOB))
-                setattr(part, _IN_A_JOB, bool)
+            if hasattr(part, _IS_DISTRIBUTED):
+                stack.callback(setattr, part, _IS_DISTRIBUTED, getattr(part, _IS_DISTRIBUTED))
+                setattr(part, _IS_DISTRIBUTED, bool)
         yield
 
 
 def _metrics_in(metric: Any) -> list[Any]:
-    """Itself, its attributes, and the submodules of those that are torch modules."""
+    """The metric, the metrics among its attributes, and the submodules of those that are torch modules."""
     found = [metric, *filter(_protocol, getattr(metric, "__dict__", {}).values())]
     return [part for each in found for part in (each.modules() if hasattr(each, "named_modules") else [each])]
 
@@ -266,8 +293,8 @@ def _name_of(metric: Any) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
 
 
-def _state(metric: Any, tensors: Tensors, depth: int = 0) -> dict[str, Any]:
-    """Only Keras gives its metrics a public state. The others keep their counts in plain attributes."""
+def _read_state(metric: Any, tensors: Tensors, depth: int = 0) -> dict[str, Any]:
+    """A metric's state by path. Only Keras has a public one: the others keep their counts in plain attributes."""
     if hasattr(metric, "update_state") and hasattr(metric, "variables"):
         return {"variables()": codec.encode([variable.numpy() for variable in metric.variables], "A variable")}
     if hasattr(metric, "state_dict") and hasattr(metric, "load_state_dict") and (own := metric.state_dict()):
@@ -275,8 +302,8 @@ def _state(metric: Any, tensors: Tensors, depth: int = 0) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in getattr(metric, "__dict__", {}).items():
         if depth < 2 and _protocol(value):
-            found |= {f"{name}/{path}": part for path, part in _state(value, tensors, depth + 1).items()}
+            found |= {f"{name}/{path}": part for path, part in _read_state(value, tensors, depth + 1).items()}
         else:
-            with contextlib.suppress(InvalidTypeError):  # A load checks that nothing that counts was left out.
+            with contextlib.suppress(InvalidTypeError):  # A load checks that the result comes back the same.
                 found[name] = codec.encode(value, name, tensors)
     return found

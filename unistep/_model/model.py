@@ -1,43 +1,44 @@
-"""The training loop's public face."""
+"""`Model`, and the `Callback` and `Run` through which a user's code takes part in its training.
+
+This module checks arguments and puts the parts together. `loop.py` has the loop itself.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
+from unistep import _networks
 from unistep._checkpoint.convert.converter import Converter
-from unistep._model import evaluation, prediction, progress, weights
-from unistep._model.destinations import Destination, require_apart
-from unistep._model.feed import Feed
-from unistep._model.generators import Generators, of_loader
+from unistep._distributed.communicator import Communicator
+from unistep._model import evaluation, weights
+from unistep._model.aggregation import MetricAggregator
+from unistep._model.checkpointing import SAVING, RunCheckpointer, RunState, SavedRun
+from unistep._model.data import DataSource
+from unistep._model.events import ON_STOP, EventDispatcher, RunContext
 from unistep._model.history import History
-from unistep._model.loop import Loop
-from unistep._model.meters import meters_of
+from unistep._model.loop import TrainingLoop
+from unistep._model.meters import make_meters
 from unistep._model.network import Network
-from unistep._model.progress import Progress, Saved
-from unistep._model.report import Report
-from unistep._model.resuming import take_up
-from unistep._model.run import Callback, Run, by_key
-from unistep._model.tally import Tally
-from unistep._steps.checkpoint import LoadReport
-from unistep._steps.state_lock import at_rest
+from unistep._model.output_paths import OutputPath, require_distinct
+from unistep._model.progress_bar import ProgressPrinter
+from unistep._steps.saving import LoadReport
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._utils import checks
-from unistep._utils.errors import (
-    CheckpointError,
-    InvalidTypeError,
-    InvalidValueError,
-    UnsupportedError,
-    type_name,
-    warn,
-)
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn
 from unistep._utils.files import as_path
-from unistep._utils.signals import DeferSignals, DeferUserHandlers, GracefulStop
+from unistep._utils.signals import DeferUserHandlers, GracefulStop
 from unistep.optimizers._base import Optimizer
+from unistep.schedules import Schedule
+from unistep.schedules._base import stepped_parts, takes_metric
+
+_TRAIN, _EVAL = "train()", "eval()"
 
 
 class Model:
@@ -60,41 +61,39 @@ class Model:
         metrics: Any = None,
         **step_options: Any,
     ) -> None:
-        meters = meters_of(metrics)
+        meters = make_meters(metrics)
         self._given = network, loss_fn, optimizer
         self._network = Network(network, loss_fn, optimizer, bool(meters), step_options)
-        self._tally = Tally(self._network, meters)
-        if optimizer is None and not self._network.team.is_alone:
-            weights.share(self._network)
-        self._progress = Progress()
-        self._trainer: int | None = None  # The thread that is in `train`.
-        self._not_loaded: Path | None = None  # The checkpoint of a resume that has failed.
-        self._callbacks: dict[str, Callback] = {}
-        self._generators: Generators | None = None
+        self._metrics = MetricAggregator(self._network, meters)
+        self._checkpointer = RunCheckpointer(self._network, self._metrics)
+        self._training_thread: int | None = None
+        if optimizer is None and self._network.group.size > 1:
+            weights.broadcast(self._network)
 
     @property
     def network(self) -> Any:
+        """The network, as it was given."""
         return self._given[0]
 
     @property
     def loss_fn(self) -> Any:
+        """The loss function, as it was given."""
         return self._given[1]
 
     @property
     def optimizer(self) -> Optimizer | None:
+        """The optimizer, or None for a model that only evaluates."""
         return self._given[2]
 
     @property
     def step(self) -> TrainOneStep:
         """The step that `train` calls on each batch. With metrics, it returns `(loss, output)`."""
-        if self._network.step is None:
-            raise UnsupportedError("This Model has no optimizer, so it cannot train. Pass one, such as AdamW().")
-        return self._network.step
+        return self._network.require_step()
 
     @property
     def history(self) -> History:
-        """That of the latest run, even one that was interrupted."""
-        return self._progress.history
+        """The history of the latest run, even if that was interrupted."""
+        return self._checkpointer.latest.state.epochs.history
 
     def train(
         self,
@@ -109,104 +108,112 @@ class Model:
         averaged: bool = True,
         verbose: bool = True,
     ) -> History:
-        """Train until `n_epoch` epochs are finished, and evaluate on `test_dataset` after each.
+        """Train for `n_epoch` epochs, and return the loss and the metrics of each.
 
         Args:
+            n_epoch: The number of epochs in the whole run, including those before a resume.
             train_dataset: An iterable of batches, or a function that returns one for each epoch.
-            print_train_batch: Print the epoch's figures so far after every batch.
+            test_dataset: Likewise. It is evaluated after every epoch.
+            print_train_batch: Print the epoch's running loss and metrics after every batch.
             print_freq: Print every so many epochs, and the first and the last.
-            resume: A checkpoint to go on from, or True for this model's own latest run. Its epochs count
-                towards `n_epoch`. By default a new run starts, from the present weights and optimizer.
+            callbacks: One callback, or a list.
+            resume: A checkpoint to resume from, or True for this model's own latest run. By default a new run
+                starts, from the present weights and optimizer.
             averaged: Evaluate the averaged weights, if the step or the optimizer keeps any.
             verbose: False prints nothing.
         """
-        step, team, lock = self.step, self._network.team, self._network.lock
-        if self._trainer is not None:
+        network, group = self._network, self._network.group
+        network.require_step()
+        if self._training_thread is not None:
             raise UnsupportedError("This Model is training already. A callback cannot call train().")
-        with team.deferring_signals("train()"), contextlib.ExitStack() as ending:
-            ending.callback(setattr, self, "_trainer", None)
-            with DeferUserHandlers(), lock:  # Until a resumed run is in place, there is nothing to save.
-                self._trainer = threading.get_ident()
-                with team.together("train()"):
-                    if not isinstance(resume, str | os.PathLike | bool | None):
-                        raise InvalidTypeError(f"resume must be a checkpoint's path or True, not {type_name(resume)}.")
-                    path = self._not_loaded = None if isinstance(resume, bool | None) else as_path(resume)
+        with network.signals.deferred(_TRAIN), contextlib.ExitStack() as cleanup:
+            cleanup.callback(setattr, self, "_training_thread", None)
+            with DeferUserHandlers(), network.lock:  # Until a resumed run is in place, there is nothing to save.
+                self._training_thread = threading.get_ident()
+                with group.together(_TRAIN):
+                    path = network.step_state.resuming_from = _resume_path(resume)
                     n_epoch, averaged = checks.integer("n_epoch", n_epoch), checks.flag("averaged", averaged)
-                    report, keyed = Report(team, n_epoch, verbose, print_train_batch, print_freq), by_key(callbacks)
-                    feed = self._feed("train_dataset", train_dataset)
-                    is_tested = test_dataset is not None and test_dataset is not False
-                    test_feed = self._feed("test_dataset", test_dataset) if is_tested else None
-                    saved = progress.read(step, team, path) if path is not None else self._saved() if resume else None
-                    begun = saved.progress if saved else Progress()
-                    run = Run(self, begun, n_epoch, self._names(is_tested), saved is not None, averaged)
-                    may_test = _check_run(run, feed, test_feed, list(keyed.values()))
-                facts = {"n_epoch": n_epoch, "resume": "a path" if path else bool(resume), "test_dataset": is_tested}
-                team.require_alike("train()", facts | {"averaged": averaged} | self._tally.facts())
-                saves = any(callback._saves_on_interrupt for callback in keyed.values())
-                own = feed.length(), test_feed.length() if test_feed else None, may_test, saves
-                lengths, test_lengths, may_tests, savers = zip(*team.gather("train()", own), strict=True)
-                (test_feed or feed).require_any(may_tests)
-                of_loaders = of_loader("train", train_dataset) | of_loader("test", test_dataset)
-                generators, rest = Generators(step._objective, of_loaders), None
-                ending.enter_context(report)
+                    printer = ProgressPrinter(group, n_epoch, verbose, print_train_batch, print_freq)
+                    listed = _check_callbacks(callbacks)
+                    train_data = self._data("train_dataset", train_dataset)
+                    has_test = test_dataset is not None and test_dataset is not False
+                    test_data = self._data("test_dataset", test_dataset) if has_test else None
+                    saved = self._saved_run(path or bool(resume))
+                    state, names = saved.state if saved else RunState(), self._column_names(has_test)
+                    run = RunContext(network, self._metrics, state, n_epoch, names, averaged, resumed=bool(saved))
+                    _check_epochs(run, train_data, test_data)
+                    bound = _CallbackList(listed, Run(self, run))
+                    may_test = test_data is None or state.epoch == n_epoch or test_data.may_have_batches()
+
+                settings = {"n_epoch": n_epoch, "resume": "a path" if path else bool(resume), "test_dataset": has_test}
+                group.require_same(_TRAIN, settings | {"averaged": averaged} | self._metrics.settings())
+                own = train_data.length(), test_data and test_data.length(), may_test, bound.saves_on_interrupt
+                lengths, test_lengths, may_tests, savers = zip(*group.all_gather_object(_TRAIN, own), strict=True)
+                (test_data or train_data).require_batches(may_tests)
+
+                events = EventDispatcher(run, bound.listeners, self.save_checkpoint)
+                loop = TrainingLoop(run, train_data, test_data, bound.by_key, events, self._checkpointer, printer)
+                cleanup.enter_context(printer.showing(lengths, test_lengths))
                 if saved is not None:
-                    with team.together("a resume"):
-                        rest = take_up(self, saved, path, feed, keyed, generators, report.say)
-                        if test_feed is not None and run.epoch:
-                            with generators.set_to({}):
-                                test_feed.start_workers()
-                    report.say(f"Resuming after {run.epoch} epochs and {run.batch} batches")
-            loop = Loop(run, keyed, feed, test_feed, generators, report)
-            with GracefulStop() if any(savers) else contextlib.nullcontext(), ending.pop_all():
+                    loop.load(saved)
+            # After SIGTERM, leaving GracefulStop ends the process, so the cleanup goes inside it.
+            with GracefulStop(trap_sigterm=any(savers)), cleanup.pop_all():
                 if saved is None:
-                    self._start(loop, begun, keyed, generators)
-                loop.finish(rest, _longest(lengths), _longest(test_lengths))
+                    loop.begin()
+                loop.run()
         return History(self.history.rows)
 
     def eval(self, test_dataset: Any, *, averaged: bool = True) -> dict[str, float]:
-        """The loss and the metrics over all the batches, of all ranks, in evaluation mode."""
-        team = self._network.team
-        with team.deferring_signals("eval()"):
-            with team.together("eval()"):
-                feed, averaged = self._feed("test_dataset", test_dataset), checks.flag("averaged", averaged)
-            team.require_alike("eval()", {"averaged": averaged} | self._tally.facts())
-            return evaluation.evaluate(self._network, self._tally, feed, averaged)
+        """The loss and the metrics over all the batches of all ranks, in evaluation mode.
+
+        Args:
+            test_dataset: An iterable of batches, or a function that returns one.
+            averaged: Use the averaged weights, if the step or the optimizer keeps any.
+        """
+        network = self._network
+        with network.signals.deferred(_EVAL):
+            with network.group.together(_EVAL):
+                data, averaged = self._data("test_dataset", test_dataset), checks.flag("averaged", averaged)
+            network.group.require_same(_EVAL, {"averaged": averaged} | self._metrics.settings())
+            return evaluation.evaluate(network, self._metrics, data, averaged)
 
     def predict(self, data: Any, *, batch_size: int | None = None, averaged: bool = True) -> Any:
-        """The network's outputs in evaluation mode, as NumPy arrays joined along their first axis.
+        """The network's outputs in evaluation mode, as NumPy arrays concatenated along their first axis.
 
-        `data` is an iterable of batches, whose labels are left out; or an array or a dict of arrays, which
-        `batch_size` splits. A rank gets the outputs for its own data alone.
+        Args:
+            data: An iterable of batches, with or without labels; or an array, or a dict or a dataclass of arrays. A
+                rank gets the outputs for its own data alone.
+            batch_size: Split the arrays into batches of this size.
+            averaged: Use the averaged weights, if the step or the optimizer keeps any.
         """
-        return prediction.predict(self._network, data, batch_size, checks.flag("averaged", averaged))
+        return evaluation.predict(self._network, data, batch_size, checks.flag("averaged", averaged))
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write the latest run, as far as it has come, for `train(..., resume=path)`.
 
-        A callback, a signal's handler or another thread can call it. A thread waits for the batch that is under way.
+        A callback, a signal handler or another thread can call it. A thread waits for the current batch to end.
         """
-        step, team = self.step, self._network.team
-        if step._is_a_workers_copy():
+        if self._network.step_state.is_stale_fork():
             return
-        with self._between_calls("save_checkpoint()", "be saved"):
-            with team.together("save_checkpoint()"):
+        with self._between_calls(SAVING, "be saved"):
+            with self._network.group.together(SAVING):
                 target = as_path(path)
-                if self._not_loaded and target.exists() and target.resolve() == self._not_loaded.resolve():
-                    raise CheckpointError(
-                        f"train() did not get as far as loading {target}, and this save would put another run in its "
-                        "place. Save to another path."
-                    )
-            self._tally.exchange()
-            progress.save(step, team, target, self._saved, self._generators or Generators(step._objective))
+            self._checkpointer.save(target)
 
     def save_weights(
         self, file_path: str | os.PathLike[str], format: str | None = None, *, averaged: bool = True
     ) -> None:
-        """Write the weights and buffers that `eval` would use to a safetensors file, whole or not at all."""
+        """Write the weights and buffers that `eval` would use to a safetensors file, atomically.
+
+        Args:
+            file_path: The file to write.
+            format: None or "safetensors". TensorLayerX's other formats raise.
+            averaged: Write the averaged weights, if the step or the optimizer keeps any.
+        """
         weights.check_format(format, as_path(file_path))
-        if self._network.step is not None and self.step._is_a_workers_copy():
+        if self._network.step is not None and self._network.step_state.is_stale_fork():
             return
-        with self._between_calls("save_weights()", "be saved"):
+        with self._between_calls(weights.SAVING, "be saved"):
             weights.save(self._network, as_path(file_path), checks.flag("averaged", averaged))
 
     def load_weights(
@@ -219,78 +226,240 @@ class Model:
         match: Literal["name", "order"] | None = None,
         mapping: Mapping[str, Any] | None = None,
     ) -> LoadReport:
-        """Take the weights and buffers from a file of `save_weights`, or from any checkpoint, of any backend.
+        """Load the weights and buffers. A file that does not fit raises and changes nothing.
 
-        A file that does not fit raises and changes nothing. With `skip`, what only one side has is left out, and
-        listed in the report's `not_carried`. `match` and `mapping` are as in `TrainOneStep.load`; `in_order=True` is
-        TensorLayerX's spelling of `match="order"`.
+        Args:
+            file_path: A file of `save_weights`, or any checkpoint, from any backend.
+            format: None or "safetensors".
+            in_order: TensorLayerX's spelling of `match="order"`.
+            skip: Leave out what only the file or only the model has, and list it in the report's `not_carried`.
+            match: As in `TrainOneStep.load`. The default is "name".
+            mapping: As in `TrainOneStep.load`.
         """
         weights.check_format(format)
         if checks.flag("in_order", in_order) and match not in (None, "order"):
             raise InvalidValueError(f"in_order=True means match='order', and match is {match!r}. Pass one of them.")
-        usual = "order" if in_order else "name"
-        fit = Converter(usual if match is None else match, mapping, skip=checks.flag("skip", skip))
-        with self._between_calls("load_weights()", "be loaded"):
-            return weights.load(self._network, as_path(file_path), fit)
+        default = "order" if in_order else "name"
+        converter = Converter(default if match is None else match, mapping, skip=checks.flag("skip", skip))
+        with self._between_calls(weights.LOADING, "be loaded"):
+            return weights.load(self._network, as_path(file_path), converter)
 
-    def _feed(self, label: str, source: Any) -> Feed:
-        return Feed(label, source, is_shard=not self._network.team.is_alone)
+    def _data(self, name: str, dataset: Any) -> DataSource:
+        return DataSource(name, dataset, is_shard=self._network.group.size > 1)
 
-    def _names(self, is_tested: bool) -> list[str]:
-        names = ["loss", *(meter.name for meter in self._tally.meters)]
-        return ["epoch", *names, *(f"val_{name}" for name in names if is_tested), "lr", "nonfinite", "seconds"]
+    def _saved_run(self, resume: Path | bool) -> SavedRun | None:
+        if isinstance(resume, Path):
+            return self._checkpointer.read(resume)
+        return self._checkpointer.snapshot() if resume else None
+
+    def _column_names(self, has_test: bool) -> tuple[str, ...]:
+        names = ["loss", *(meter.name for meter in self._metrics.meters)]
+        return "epoch", *names, *(f"val_{name}" for name in names if has_test), "lr", "nonfinite", "seconds"
 
     @contextlib.contextmanager
     def _between_calls(self, label: str, what: str) -> Iterator[None]:
-        step, team = self._network.step, self._network.team
-        if not team.is_alone and self._trainer not in (None, threading.get_ident()):
+        network = self._network
+        if network.group.size > 1 and self._training_thread not in (None, threading.get_ident()):
             raise UnsupportedError(
                 f"Another thread cannot call {label} while several ranks train. Use a callback, or run.save(path)."
             )
-        resting = at_rest(what, self._network.lock) if step is None else step._between_calls(what)
-        with team.deferring_signals(label), resting:
+        with network.signals.deferred(label), network.between_calls(what):
             yield
 
-    def _saved(self) -> Saved:
-        states = progress.states_of(self._callbacks)
-        return Saved(self._progress, self._tally.state_of_training(), states)
 
-    def _start(self, loop: Loop, begun: Progress, callbacks: dict[str, Callback], generators: Generators) -> None:
-        """If a callback refuses the new run, the last one is still there to be saved or resumed."""
-        before = self._progress, self._callbacks, self._generators
-        with DeferSignals(allow_second_ctrl_c=True), self._network.lock:
-            try:
-                self._progress, self._callbacks, self._generators = begun, callbacks, generators
-                loop.begin()
-            except BaseException:
-                self._progress, self._callbacks, self._generators = before
-                raise
-            self.step.flush()  # An abandoned run's open window would put every later window out of line.
+class Run:
+    """One call of `Model.train`, as its callbacks see it."""
+
+    __slots__ = ("_context", "_model")
+
+    def __init__(self, model: Model, context: RunContext) -> None:
+        self._model, self._context = model, context
+
+    @property
+    def model(self) -> Model:
+        """The model that is training."""
+        return self._model
+
+    @property
+    def n_epoch(self) -> int:
+        """The number of epochs in the whole run."""
+        return self._context.n_epoch
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The keys of each epoch's `logs`."""
+        return self._context.names
+
+    @property
+    def resumed(self) -> bool:
+        """Whether this call continues an earlier run."""
+        return self._context.resumed
+
+    @property
+    def comm(self) -> Communicator:
+        """The processes that take part in the run. Without `comm=`, it is this one alone."""
+        return self._context.network.strategy.comm
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in `comm`."""
+        return self.comm.rank
+
+    @property
+    def epoch(self) -> int:
+        """The number of finished epochs."""
+        return self._context.state.epoch
+
+    @property
+    def batch(self) -> int:
+        """The number of finished batches in the current epoch."""
+        return self._context.state.batch
+
+    @property
+    def batches(self) -> int:
+        """The number of finished batches in all epochs."""
+        return self._context.state.total_batches
+
+    @property
+    def history(self) -> History:
+        """The logs of the finished epochs."""
+        return self._context.state.epochs.history
+
+    @property
+    def stopping(self) -> bool:
+        """Whether `stop` has been called."""
+        return self._context.stopping
+
+    def stop(self) -> None:
+        """Make `train` return before the next batch, on all ranks."""
+        self._context.stopping = True
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint once every callback has handled the current event, so that it holds all their state.
+
+        One rank may ask alone. Rank 0 writes the file, and makes its folder if need be.
+        """
+        self._context.save_requests.append(as_path(path))
 
 
-def _check_run(run: Run, feed: Feed, test_feed: Feed | None, callbacks: list[Callback]) -> bool:
-    """False if this rank is known to lack the test batches that the run needs."""
-    left = run.n_epoch - run.epoch
-    if left < 0 or (left == 0 and run.batch):
+class Callback:
+    """The base of all callbacks. Override the events that you need.
+
+    Signals wait until an event has been handled, except for a second Ctrl-C.
+    """
+
+    def on_train_begin(self, run: Run) -> None:
+        """Called first. If `run.resumed`, `load_state_dict` has been called before it."""
+
+    def on_epoch_begin(self, run: Run) -> None:
+        """Called once for each epoch, so not again for one that is resumed in its middle."""
+
+    def on_batch_end(self, run: Run) -> None:
+        """Called after each batch. `run.model.step.last` has its loss and its gradient norm."""
+
+    def on_epoch_end(self, run: Run, logs: Mapping[str, float]) -> None:
+        """Called after each epoch and its evaluation. `logs` is the history's new row."""
+
+    def on_train_end(self, run: Run) -> None:
+        """Called after the last epoch, or after `run.stop()`."""
+
+    def on_interrupt(self, run: Run) -> None:
+        """Called instead of `on_train_end` after Ctrl-C, or after SIGTERM if the run has a `Checkpoint`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state to keep in checkpoints: numbers, text and NumPy arrays, in lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
+
+    def __callback_spec__(self, run: Run) -> CallbackSpec:
+        """Called before anything is loaded or written. A built-in callback raises here if it does not fit the run."""
+        return CallbackSpec(type(self).__name__, may_step=lambda schedule: True)
+
+
+class CallbackSpec(NamedTuple):
+    """What the loop needs to know of a callback."""
+
+    key: str  # Matches it with its saved state. Callbacks with equal keys are matched in order.
+    order: int = 0  # Higher ones are called later, wherever they are in the user's list.
+    output: OutputPath | None = None
+    saves_on_interrupt: bool = False  # If any does, the loop traps SIGTERM.
+    may_step: Callable[[Schedule], bool] = lambda schedule: False
+    on_stop: Callable[[Run], None] = lambda run: None
+
+
+def context_of(run: Run) -> RunContext:
+    """A run's inside, for the built-in callbacks."""
+    return run._context  # noqa: SLF001
+
+
+def manual_schedules(run: Run) -> list[Schedule]:
+    """The distinct schedules of the optimizer and its groups that move only when they are stepped."""
+    optimizer = run.model.step.optimizer
+    rates = [getattr(owner, "lr", None) for owner in (optimizer, *optimizer.groups)]
+    return list({id(rate): rate for rate in rates if isinstance(rate, Schedule) and stepped_parts(rate)}.values())
+
+
+class _CallbackList:
+    """The callbacks of one run, checked against it and each other, and keyed in calling order."""
+
+    def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+        specs = [callback.__callback_spec__(run) for callback in callbacks]
+        self.saves_on_interrupt = any(spec.saves_on_interrupt for spec in specs)
+        self.by_key: dict[str, Callback] = {}
+        self.listeners: dict[str, Callable[[str], None]] = {}
+        outputs = []
+        for callback, spec in sorted(zip(callbacks, specs, strict=True), key=lambda pair: pair[1].order):
+            key = _networks.free_name(spec.key, self.by_key)
+            self.by_key[key], self.listeners[key] = callback, functools.partial(_notify, callback, spec, run)
+            outputs += [spec.output] if spec.output else []
+
+        log = context_of(run).network.step_state.log_path
+        require_distinct([OutputPath(f"step.record({str(log)!r})", str(log)), *outputs] if log else outputs)
+        for output in outputs if run.rank == 0 else ():
+            output.make_folders()
+        for schedule in manual_schedules(run) if run.n_epoch - run.epoch > 1 else ():
+            if not any(spec.may_step(schedule) for spec in specs):
+                advice = "Plateau()" if takes_metric(schedule) else "StepSchedule()"
+                warn(f"Nothing steps {schedule!r}, so the rate will not change. Add unistep.callbacks.{advice}.")
+
+
+def _notify(callback: Callback, spec: CallbackSpec, run: Run, event: str) -> None:
+    if event == ON_STOP:
+        spec.on_stop(run)
+    elif event == "on_epoch_end":
+        callback.on_epoch_end(run, MappingProxyType(context_of(run).state.epochs.rows[-1]))
+    else:
+        getattr(callback, event)(run)
+
+
+def _resume_path(resume: object) -> Path | None:
+    if not isinstance(resume, str | os.PathLike | bool | None):
+        raise InvalidTypeError(f"resume must be a checkpoint's path or True, not {type_name(resume)}.")
+    return None if isinstance(resume, bool | None) else as_path(resume)
+
+
+def _check_callbacks(callbacks: Any) -> Sequence[Callback]:
+    listed = [] if callbacks is None else callbacks if isinstance(callbacks, list | tuple) else [callbacks]
+    for index, callback in enumerate(listed):
+        if not isinstance(callback, Callback):
+            found = f"the class {callback.__name__}" if isinstance(callback, type) else type_name(callback)
+            raise InvalidTypeError(f"A callback must be an instance of unistep.callbacks.Callback, not {found}.")
+        if any(callback is other for other in listed[:index]):
+            raise InvalidTypeError(f"One {type(callback).__name__} is listed twice among the callbacks.")
+    return listed
+
+
+def _check_epochs(run: RunContext, train_data: DataSource, test_data: DataSource | None) -> None:
+    """Raise unless the run has yet to pass `n_epoch`, and the data can last until then."""
+    state, left = run.state, run.n_epoch - run.state.epoch
+    if left < 0 or (left == 0 and state.batch):
         raise InvalidValueError(
-            f"The run is past epoch {run.n_epoch} already, with {run.epoch} finished. n_epoch counts from its start."
+            f"The run is past epoch {run.n_epoch} already, with {state.epoch} finished. n_epoch counts from its start."
         )
-    feed.require_passes(left - (run._progress.trained is not None))
-    if test_feed is not None and left:
-        test_feed.require_passes(left)
-        if test_feed.is_one_shot and test_feed.source is feed.source:
+    train_data.require_passes(left - (state.train_logs is not None))
+    if test_data is not None and left:
+        test_data.require_passes(left)
+        if test_data.is_one_shot and test_data.dataset is train_data.dataset:
             raise InvalidValueError("train_dataset and test_dataset are one iterator, which training would use up.")
-    log = run.model.step._observer.path
-    recording = Destination(f"step.record({str(log)!r})", str(log)) if log else None
-    require_apart(filter(None, [recording, *(callback._destination() for callback in callbacks)]))
-    for callback in callbacks:
-        callback._check(run)
-    for schedule in run._waiting_schedules() if left > 1 else ():
-        if not any(callback._may_step(schedule) for callback in callbacks):
-            advice = "Plateau()" if schedule._takes_metric() else "StepSchedule()"
-            warn(f"Nothing steps {schedule!r}, so the rate will not change. Add unistep.callbacks.{advice}.")
-    return test_feed is None or not left or test_feed.may_have_batches()
-
-
-def _longest(lengths: Sequence[Any]) -> int | None:
-    return None if None in lengths else int(max(lengths))

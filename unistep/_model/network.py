@@ -1,217 +1,202 @@
-"""A `Model`'s network: how a batch reaches it, and how it runs outside training."""
+"""The network and loss of a `Model`, with its step if it has one.
+
+`Network` gives the other parts one interface whether or not there is an optimizer: the lock, the process groups, the
+weights, and a forward pass outside training.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from unistep import _networks
 from unistep._batch_weight import BatchWeight, Call
-from unistep._batches import as_tensors
-from unistep._distributed.communicator import check_communicator
-from unistep._distributed.layer_partition import LayerPartition, joined
-from unistep._model import with_output
-from unistep._model.team import Readers, Team
-from unistep._model.with_output import LABEL_KEYS
+from unistep._distributed.process_group import ProcessGroup
+from unistep._distributed.strategies.select import evaluation_strategy
+from unistep._model.batches import Batch, BatchConverter, ReturnsOwnLoss, host_copy, wrap_with_loss
+from unistep._model.data import NO_BATCH, RawBatch
+from unistep._model.signals import RankSignals
 from unistep._scores import on_host
-from unistep._steps.parallel.pipelines import Divided
-from unistep._steps.parallel.ranks import Ranks
-from unistep._steps.state_lock import StateLock
-from unistep._steps.train_one_step import TrainOneStep
-from unistep._steps.weighing import Watch, Weigher, analyzer_class
-from unistep._steps.with_loss import WithLoss, with_penalties
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep._utils.trees import map_leaves
+from unistep._steps.inputs import as_tensors
+from unistep._steps.state import StepState
+from unistep._steps.state_lock import StateLock, at_rest
+from unistep._steps.train_one_step import TrainOneStep, state_of
+from unistep._steps.weighing import LossProbe, Weigher, analyzer_class
+from unistep._steps.with_loss import WithLoss, evaluation_mode, given_loss, with_penalties
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._utils.random_state import RandomGenerators, RandomSource
 from unistep.backends import _registry
-from unistep.backends._capabilities.loss_ops import Reading
+from unistep.backends._capabilities.loss_ops import LossStructure
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Tensor
 
-_FORWARD_NAMES = ("construct", "forward", "call")
-_FOR_EVALUATION = ("batch_weight", "loss_reduction", "has_aux", "comm")
-
-
-class Batch(NamedTuple):
-    """A batch as the arguments of a step."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def label(self) -> Any:
-        if len(self.args) > 1:
-            return self.args[1]
-        return next((self.kwargs[key] for key in LABEL_KEYS if key in self.kwargs), None)
+_OPTIONS_WITHOUT_STEP = ("batch_weight", "loss_reduction", "has_aux", "comm")
+_DUMMY = "the exchange of a dummy batch"
 
 
 class Network:
     def __init__(self, network: Any, loss_fn: Any, optimizer: Any, has_metrics: bool, options: dict[str, Any]) -> None:
-        if optimizer is None and (unused := [name for name in options if name not in _FOR_EVALUATION]):
-            raise InvalidTypeError(f"Model got {unused[0]}=, but with no optimizer it has no step to pass that to.")
         if isinstance(network, WithLoss) and loss_fn is not None:
             raise InvalidValueError("The network is a WithLoss, which has its loss already. Leave loss_fn out.")
         if type(network) is WithLoss:
-            network, loss_fn = network.backbone_network, network._given_loss
-        if unknown := [name for name in options if name not in inspect.signature(TrainOneStep).parameters]:
-            known = ", ".join(list(inspect.signature(TrainOneStep).parameters)[2:])
-            raise InvalidTypeError(f"Model has no option {unknown[0]!r}. Those of its step are: {known}.")
-        if options.get("sync") is False:
-            raise InvalidValueError(
-                "sync=False cannot take effect in a Model, whose history and callbacks read every batch's loss. "
-                "Leave it out, or call a TrainOneStep in a loop of your own."
-            )
+            network, loss_fn = network.backbone_network, given_loss(network)
         is_custom = isinstance(network, WithLoss)
-        if "has_aux" in options and not (is_custom and (options["has_aux"] or not has_metrics)):
-            raise InvalidValueError("Model sets has_aux itself: with metrics, the network's output is the aux.")
+        _check_options(options, optimizer is not None, is_custom, has_metrics)
         self._has_aux: bool = options.pop("has_aux", has_metrics)
         self._needs_label = loss_fn is not None
-        self.backend = _backend_of(network, loss_fn, options)
-        self.function: WithLoss = network if is_custom else _with_loss(self.backend, network, loss_fn, has_metrics)
+        self.backend = backend = _backend_of(network, loss_fn, options)
+        self.with_loss: WithLoss = network if is_custom else wrap_with_loss(backend, network, loss_fn, has_metrics)
         self.step: TrainOneStep | None = None
         if optimizer is None:
-            told = options.get("loss_reduction", "auto"), options.get("batch_weight")
-            self.weigher = Weigher(self.backend.tensors, self.function, *told)
-            self.team = Team(self._ranks_without_step(options.get("comm")))
+            reduction, batch_weight = options.get("loss_reduction", "auto"), options.get("batch_weight")
+            self.lock, self.weigher = StateLock(), Weigher(backend.tensors, self.with_loss, reduction, batch_weight)
+            modules = _networks.modules_of(backend, self.with_loss)
+            self.strategy = evaluation_strategy(backend, modules, self.weights(), options.get("comm"))
         else:
-            self.step = TrainOneStep(self.function, optimizer, has_aux=self._has_aux, **options)
-            self.weigher, self.team = self.step._weigher, Team(self.step._ranks)
-        self.lock = StateLock() if self.step is None else self.step._lock
-        self.weigher.is_needed = True
-        # Evaluation mode can give another loss, so what is remembered of compiled code is kept apart.
-        self._evaluation_weigher = copy.copy(self.weigher)
-        self._evaluation_weigher.forget()
+            self.step = TrainOneStep(self.with_loss, optimizer, has_aux=self._has_aux, **options)
+            state = self.step_state
+            self.lock, self.weigher, self.strategy = state.lock, state.weigher, state.strategy
+        self.signals = RankSignals(self.group)
+        self.weigher.is_needed = True  # An epoch's loss combines batches, even where the step does not.
+        self._eval_weigher = self.weigher.copy()  # Evaluation mode can give another loss, so it has its own cache.
 
-    def _ranks_without_step(self, given: object) -> Ranks:
-        comm = None if given is None else check_communicator("comm", given)
-        modules = _networks.modules_of(self.backend, self.function)
-        if division := LayerPartition.of(self.backend, modules):
-            return Divided().divide(division, *joined(division.comm, comm))
-        if comm is None or comm.size == 1:
-            return Ranks(comm)
-        readers = Readers(comm)
-        readers.prepare(self.backend, list(modules.values()), self.weights())
-        return readers
+    @property
+    def group(self) -> ProcessGroup:
+        """All the ranks that run this model."""
+        return self.strategy.group
+
+    @property
+    def data_group(self) -> ProcessGroup:
+        """One rank for each shard of the data. It is smaller than `group` if ranks split the layers."""
+        return self.strategy.data_group
+
+    @property
+    def step_state(self) -> StepState:
+        return state_of(self.require_step())
+
+    def require_step(self) -> TrainOneStep:
+        if self.step is None:
+            raise UnsupportedError("This Model has no optimizer, so it cannot train. Pass one, such as AdamW().")
+        return self.step
+
+    @property
+    def returns_own_loss(self) -> bool:
+        return isinstance(self.with_loss, ReturnsOwnLoss)
 
     def is_built(self) -> bool:
         if self.step is not None:
-            return self.step._objective.is_built()
-        return all(map(self.backend.is_built, _networks.modules_of(self.backend, self.function).values()))
+            return self.step_state.objective.is_built()
+        return all(map(self.backend.is_built, _networks.modules_of(self.backend, self.with_loss).values()))
 
     def weights(self) -> list[Tensor]:
         if self.step is not None:
             return self.step.train_weights
-        return [info.weight for info in _networks.all_weights(self.backend, self.function)]
+        return [info.weight for info in _networks.all_weights(self.backend, self.with_loss)]
 
-    def reader(self, label: str, *, labelled: bool = True) -> Callable[[Any], Batch]:
-        """A function that checks a batch, and brings tensors of other frameworks or devices within reach."""
+    def random_generators(self, others: Mapping[str, RandomSource]) -> RandomGenerators:
+        """Every generator that training can draw from, given the `others` outside the model."""
+        return RandomGenerators({**others, **self.backend.random_sources(self.step_state.objective.used_modules())})
+
+    def between_calls(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """The context for a save or a load, which waits until no call is under way."""
+        return at_rest(what, self.lock) if self.step is None else self.step_state.between_calls(what)
+
+    # Batches
+
+    def next_batch(self, batches: Iterator[RawBatch]) -> RawBatch:
+        with self.signals.around_loader():
+            return next(batches, NO_BATCH)
+
+    def converter(self, name: str, *, labelled: bool = True) -> BatchConverter:
+        """For the batches of the dataset called `name`."""
         tensors = self.backend.tensors
-        home = next((tensors.describe(weight).device for weight in self.weights()), "")
+        device = next((tensors.describe(weight).device for weight in self.weights()), "")
+        receiver = self.with_loss.backbone_network if labelled and self.returns_own_loss else None
+        return BatchConverter(name, tensors, device, needs_label=labelled and self._needs_label, receiver=receiver)
 
-        def reachable(leaf: Any) -> Any:
-            if isinstance(leaf, np.ndarray):
-                return leaf
-            if not tensors.owns(leaf):
-                return on_host(leaf)
-            if home in ("", "cpu") or (info := tensors.describe(leaf)).device != "cpu" or info.sparse:
-                return leaf
-            return tensors.through_host(leaf, home, info.dtype)
+    def as_tensors(self, tree: Any) -> Any:
+        return as_tensors(self.backend.tensors, tree, self.weights)
 
-        checked: list[bool] = []
+    def own_or_dummy(self, own: RawBatch) -> RawBatch:
+        """This rank's batch or, if it has none, a copy of the lowest rank's that has one. All ranks call it."""
+        has_batch = self.group.all_gather_object(_DUMMY, own is not NO_BATCH)
+        if all(has_batch) or not any(has_batch):
+            return own
+        root = has_batch.index(True)
+        sent = host_copy(dict(own) if isinstance(own, Mapping) else own) if self.group.rank == root else None
+        dummy = self.group.broadcast_object(_DUMMY, sent, root)
+        return dummy if own is NO_BATCH else own
 
-        def read(batch: Any) -> Batch:
-            if isinstance(batch, Mapping):
-                result = Batch((), map_leaves(reachable, dict(batch)))
-            else:
-                result = Batch(map_leaves(reachable, tuple(batch) if isinstance(batch, tuple | list) else (batch,)), {})
-            if labelled and self._needs_label:
-                _require_label(label, batch, result)
-            elif labelled and self.is_its_own_loss and not checked:
-                _require_fit(label, self.function.backbone_network, result)
-                checked.append(True)
-            return result
+    def build(self, name: str, batch: RawBatch) -> None:
+        """Make a lazy network's weights. It takes a training pass, since an evaluation can skip layers."""
+        self.step_state.objective.build(*self.converter(name)(batch))
 
-        return read
+    # Evaluation
 
-    @property
-    def is_its_own_loss(self) -> bool:
-        return isinstance(self.function, with_output.OwnLoss)
+    def averaged(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
+        """A context in which the weights hold the step's EMA, or else the optimizer's average, if there is one."""
+        return contextlib.nullcontext() if self.step is None else self.step_state.evaluation_weights(wanted)
 
-    def as_tensors(self, nest: Any) -> Any:
-        return as_tensors(self.backend.tensors, nest, self.weights)
+    @contextlib.contextmanager
+    def evaluating(self, averaged: bool) -> Iterator[Callable[..., Any]]:
+        """Evaluation mode. It yields what to call in place of the backbone."""
+        with self.averaged(averaged), evaluation_mode(self.backend, self.with_loss) as backbone:
+            yield backbone
 
-    def evaluated(self, batch: Batch) -> tuple[float, Any, BatchWeight]:
-        """A batch's loss, its output for the metrics, and its weight. It is called inside `evaluating`."""
-        weigher, call = self._evaluation_weigher, Call(*batch)
-        told = None if weigher.reads else weigher.told(call)
-        loss, output, reading = self._forward(batch)
-        # On several ranks a forward pass may need them all.
-        again = functools.partial(self._read_eagerly, batch) if not self._passes_communicate else None
-        return float(np.asarray(on_host(loss)).item()), output, told or weigher.weigh(call, reading, again)
+    def eval_batch(self, batch: Batch) -> tuple[float, Any, BatchWeight]:
+        """Inside `evaluating`: a batch's loss, its output for the metrics, and its weight in the mean."""
+        weigher, call = self._eval_weigher, Call(*batch)
+        weight = None if weigher.needs_structure else weigher.from_arguments(call)
+        loss, output, structure = self._forward(batch)
+        # One rank cannot repeat a forward pass that needs them all.
+        retry = None if self._forward_communicates else functools.partial(self._analyze_eagerly, batch)
+        return float(np.asarray(on_host(loss)).item()), output, weight or weigher.weigh(call, structure, retry)
 
     @functools.cached_property
-    def _passes_communicate(self) -> bool:
-        return isinstance(self.team.ranks, Divided) or any(map(self.backend.tensors.sharding.shard, self.weights()))
+    def _forward_communicates(self) -> bool:
+        return self.strategy.splits_layers or any(map(self.backend.tensors.sharding.shard, self.weights()))
 
-    def _read_eagerly(self, batch: Batch) -> Reading | None:
-        if (reader := analyzer_class(self.backend)) is None:
+    def _analyze_eagerly(self, batch: Batch) -> LossStructure | None:
+        if (analyzer := analyzer_class(self.backend)) is None:
             return None
-        with reader.uncompiled():
+        with analyzer.uncompiled():
             return self._forward(batch)[2]
 
-    def _forward(self, batch: Batch) -> tuple[Any, Any, Reading | None]:
-        args, kwargs = self.as_tensors(tuple(batch))
-        forward, watch = functools.partial(self.function, *args, **kwargs), Watch(self.backend)
-        if self.step is not None and self.backend.has_penalties and (reached := self.step._objective.used.trained):
-            forward = functools.partial(with_penalties, self.backend, reached, forward)  # As in training.
-        result = (watch.around(forward, (args, kwargs), self.weights) if self.weigher.reads else forward)()
-        if not self.backend.has_autodiff and isinstance(result, tuple):
+    def _forward(self, batch: Batch) -> tuple[Any, Any, LossStructure | None]:
+        backend, (args, kwargs) = self.backend, self.as_tensors(tuple(batch))
+        forward, probe = functools.partial(self.with_loss, *args, **kwargs), LossProbe(backend)
+        if self.step is not None and backend.has_penalties and (modules := self.step_state.objective.used.trained):
+            forward = functools.partial(with_penalties, backend, modules, forward)  # As in training.
+        result = (probe.wrap(forward, (args, kwargs), self.weights) if self.weigher.needs_structure else forward)()
+        if not backend.has_autodiff and isinstance(result, tuple):
             result = result[0]
         if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise InvalidTypeError(f"For the metrics, the result must be (loss, output), not {type_name(result)}.")
         loss, output = result if self._has_aux else (result, None)
         if isinstance(loss, float):
             return loss, output, None
-        _networks.check_loss(self.backend, loss)
-        return loss, output, watch.reading(loss)
-
-    def averaged(self, wanted: bool = True) -> contextlib.AbstractContextManager[None]:
-        """A context in which the weights hold the step's average, or else the optimizer's, if there is one."""
-        step = self.step
-        if step is not None and not wanted:
-            step._refuse_while_averaged("averaged=False cannot take effect")
-        if step is None or not wanted or not step.optimizer.step_count:
-            return contextlib.nullcontext()
-        if step._averaged or getattr(step.optimizer, "_averaged", False):
-            return contextlib.nullcontext()
-        if step._ema is not None:
-            return step.averaged_weights()
-        context: contextlib.AbstractContextManager[None]
-        context = getattr(step.optimizer, "averaged_weights", contextlib.nullcontext)()
-        return context
-
-    @contextlib.contextmanager
-    def evaluating(self, averaged: bool) -> Iterator[Callable[..., Any]]:
-        """Yields what to call in the backbone's place."""
-        function, backend = self.function, self.backend
-        with self.averaged(averaged), contextlib.ExitStack() as stack:
-            root = called = _networks.root(function)
-            for module in _networks.modules_of(backend, function).values():
-                stand_in = stack.enter_context(backend.predicting(module))
-                called = stand_in if module is root else called
-            stack.callback(setattr, function, "_stand_in", function._stand_in)
-            function._stand_in = None if called is root else called
-            yield called if function.backbone_network is root else function.backbone_network  # type: ignore[misc]
+        _networks.check_loss(backend, loss)
+        return loss, output, probe.structure(loss)
 
 
-def host_copy(nest: Any) -> Any:
-    """With NumPy arrays for its tensors, which nothing else can write to."""
-    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else on_host(leaf), nest)
+def _check_options(options: Mapping[str, Any], has_optimizer: bool, is_custom: bool, has_metrics: bool) -> None:
+    if not has_optimizer and (unused := [name for name in options if name not in _OPTIONS_WITHOUT_STEP]):
+        raise InvalidTypeError(f"Model got {unused[0]}=, but with no optimizer it has no step to pass that to.")
+    known = list(inspect.signature(TrainOneStep).parameters)
+    if unknown := [name for name in options if name not in known]:
+        raise InvalidTypeError(f"Model has no option {unknown[0]!r}. Those of its step are: {', '.join(known[2:])}.")
+    if options.get("sync") is False:
+        raise InvalidValueError(
+            "sync=False cannot take effect in a Model, whose history and callbacks read every batch's loss. "
+            "Leave it out, or call a TrainOneStep in a loop of your own."
+        )
+    if "has_aux" in options and not (is_custom and (options["has_aux"] or not has_metrics)):
+        raise InvalidValueError("Model sets has_aux itself: with metrics, the network's output is the aux.")
 
 
 def _backend_of(network: Any, loss_fn: Any, options: dict[str, Any]) -> Backend:
@@ -226,43 +211,3 @@ def _backend_of(network: Any, loss_fn: Any, options: dict[str, Any]) -> Backend:
     if isinstance(options["train_weights"], Iterator):
         options["train_weights"] = list(options["train_weights"])
     return _networks.backend_of_weights(_networks.listed_weights("train_weights", options["train_weights"])[1])
-
-
-def _with_loss(backend: Backend, network: Any, loss_fn: Any, gives_output: bool) -> WithLoss:
-    if loss_fn is None:
-        own = with_output.OwnLoss if backend.has_autodiff else with_output.OwnLossAndGradients
-        return own(network, gives_output)
-    kind = with_output.WithOutput if backend.has_autodiff else with_output.WithOutputAndGradients
-    return kind(network, loss_fn, gives_output)
-
-
-def forward_of(network: Any) -> Any:
-    return next((found for name in _FORWARD_NAMES if callable(found := getattr(network, name, None))), network)
-
-
-def _require_fit(label: str, network: Any, batch: Batch) -> None:
-    """A forgotten loss_fn would otherwise show as the framework's complaint about a spare argument."""
-    try:
-        inspect.signature(forward_of(network)).bind_partial(*batch.args, **batch.kwargs)
-    except ValueError:
-        return  # It has no signature.
-    except TypeError as error:
-        raise InvalidTypeError(
-            f"This Model has no loss_fn, so its network must take a whole batch of {label} and return the loss. "
-            f"It cannot take this one ({error}). Pass loss_fn."
-        ) from None
-
-
-def _require_label(label: str, given: Any, batch: Batch) -> None:
-    if isinstance(given, Mapping):
-        if sum(key in given for key in LABEL_KEYS) != 1 or len(given) < 2:
-            raise InvalidValueError(
-                f"A batch of {label} has the keys {list(given)}. For loss_fn it needs either 'label' or 'labels', "
-                "beside the network's inputs. Rename that entry, or give batches of (data, label)."
-            )
-    elif len(batch.args) < 2:
-        length = f" of length {len(given)}" if isinstance(given, tuple | list) else ""
-        raise InvalidTypeError(
-            f"A batch of {label} must be (data, label) or a dict, not a {type_name(given)}{length}. "
-            "To use all of the data as one batch, pass [(data, label)]."
-        )

@@ -1,4 +1,4 @@
-"""Reading and overwriting all of a network's weights and buffers."""
+"""Saves, loads, snapshots and broadcasts all of a network's weights and buffers, without the optimizer's state."""
 
 from __future__ import annotations
 
@@ -15,36 +15,18 @@ from unistep._checkpoint.model import ModelTensors
 from unistep._checkpoint.tensor_io import Stored
 from unistep._distributed.buckets import Broadcast
 from unistep._distributed.process_group import ProcessGroup
+from unistep._distributed.strategies.replica_check import can_broadcast
 from unistep._model.network import Network
-from unistep._steps.checkpoint import LoadReport
-from unistep._steps.parallel.likeness import _can_be_written
+from unistep._steps.saving import LoadReport
 from unistep._steps.used_models import UsedModels
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._utils.signals import DeferSignals
 from unistep.backends._folding import unfolded
-from unistep.optimizers._averaging import AveragingOptimizer
-from unistep.optimizers._saved import Saved
 
 # TensorLayerX chooses its format by these.
 _OTHER_SUFFIXES = (".h5", ".hdf5", ".npz", ".ckpt")
-_EXTRA_STATES = ""  # In a copy, under the one name that no tensor has.
-_SAVING, _LOADING = "save_weights()", "load_weights()"
-
-
-def _tensors_of(network: Network) -> ModelTensors:
-    return _used_by(network).model_tensors(with_others=_is_function(network))
-
-
-def _used_by(network: Network) -> UsedModels:
-    if network.step is None:
-        return UsedModels(network.backend, network.function, ())
-    network.step._objective.used.review()
-    return network.step._objective.used
-
-
-def _is_function(network: Network) -> bool:
-    """Then it is made of the models that it uses. Otherwise those, such as a teacher, are no part of it."""
-    return not network.backend.is_module(_networks.root(network.function))
+_EXTRA_STATES = ""  # Their key in a snapshot: the one name that no tensor has.
+SAVING, LOADING = "save_weights()", "load_weights()"
 
 
 def check_format(format: object, path_to_write: Path | None = None) -> None:
@@ -58,28 +40,32 @@ def check_format(format: object, path_to_write: Path | None = None) -> None:
 
 
 def save(network: Network, path: Path, averaged: bool) -> None:
-    with network.team.together(_SAVING):
+    with network.group.together(SAVING):
         model = _tensors_of(network)
         states, of_states = extra_states.gathered(model)
         manifest = model.manifest() | states | {"step": None, "extra": None}
     with network.averaged(averaged), _unfolded(model):
-        network.team.ranks.write(path, manifest, model.sources() | of_states, dict)
+        network.strategy.write_checkpoint(path, manifest, model.sources() | of_states, dict)
 
 
-def load(network: Network, path: Path, fit: Converter) -> LoadReport:
-    team = network.team
+def load(network: Network, path: Path, converter: Converter) -> LoadReport:
+    group, strategy = network.group, network.strategy
     with contextlib.ExitStack() as held:
-        with team.together(_LOADING):
-            _refuse_while_averaged(network)
+        with group.together(LOADING):
+            if network.step is not None:
+                network.step_state.refuse_while_averaged("weights cannot be loaded")
             saved = held.enter_context(file.reading(path))
-        team.ranks.check_same_file(saved)
+        strategy.check_same_file(saved)
         with DeferSignals(), _unfolded(_tensors_of(network)):
             with contextlib.ExitStack() as undo:
-                with team.together(_LOADING), file.well_formed():
-                    aligned, lost = _used_by(network).shaped(
-                        team.ranks.own_part(saved), undo, by_name=fit.goes_by_name, with_others=_is_function(network)
+                with group.together(LOADING), file.well_formed():
+                    aligned, lost = _used_models(network).shaped(
+                        strategy.local_part(saved),
+                        undo,
+                        by_name=converter.goes_by_name,
+                        with_others=_is_function(network),
                     )
-                    contents, model, not_carried, differences = fit(aligned.contents, aligned.model)
+                    contents, model, not_carried, differences = converter(aligned.contents, aligned.model)
                     model.check(contents)
                     lost, extra = aligned.lacking + lost, contents.manifest["extra"]
                 undo.pop_all()
@@ -93,58 +79,82 @@ def load(network: Network, path: Path, fit: Converter) -> LoadReport:
     return LoadReport(extra, (*not_carried, *lost, *differences))
 
 
-def outline(network: Network) -> dict[str, str]:
-    """The type and shape of each weight and buffer that has been made."""
-    return _outline(_tensors_of(network))
-
-
-def _outline(model: ModelTensors) -> dict[str, str]:
-    infos = {name: model.backend.tensors.describe(each) for name, each in model.named().items()}
-    return {repr(name): f"{info.dtype} of shape {info.shape}" for name, info in infos.items()}
-
-
-def share(network: Network) -> None:
-    """Give every rank the values of rank 0, as a step does."""
-    team, model = network.team, _tensors_of(network)
-    team.require_alike("The network", _outline(copied := team.ranks.copied(model)))
-    _broadcast(team.comm._wire, copied)
-    if copied is not model:  # The rest is only on one rank of each pipeline.
-        _broadcast(team.data_comm._wire, model)
-    model.after_write()
-
-
-def _broadcast(wire: ProcessGroup, model: ModelTensors) -> None:
-    tensors, named = model.backend.tensors, sorted(model.named().items(), key=lambda item: item[0])
-    Broadcast(wire, tensors, 0, [t for _, t in named if _can_be_written(model, t, tensors.describe(t))])()
-
-
-def copy(network: Network, averaged: bool) -> dict[str, Any]:
-    """On the host, where a copy takes none of a device's memory. Rank 0's is whole, so it suits any rank count."""
-    model, collected = _tensors_of(network), network.team.ranks.collected
+def snapshot(network: Network, averaged: bool) -> dict[str, Any]:
+    """A copy on the host, which takes no device memory. Rank 0's is complete, so any number of ranks can restore it."""
+    model, gather = _tensors_of(network), network.strategy.gather_to_first
     with network.averaged(averaged), _unfolded(model):
         arrays = {name: tensor_io.to_host(network.backend.tensors, each) for name, each in model.named().items()}
-    return collected(arrays) | {_EXTRA_STATES: collected(extra_states.encoded(model))}
+    return gather(arrays) | {_EXTRA_STATES: gather(extra_states.encoded(model))}
 
 
 def restore(network: Network, arrays: Mapping[str, Any]) -> None:
+    """Load a `snapshot`. One that does not fit raises and changes nothing."""
     model = _tensors_of(network)
-    former: Collection[str] = ()
-    if model.named().keys() - arrays.keys():  # The copy may have come in a checkpoint of an earlier release.
-        names = _used_by(network).present_names(arrays.keys() - {_EXTRA_STATES})
-        former = arrays.keys() if any(old != new for old, new in names.items()) else ()
+    old_names: Collection[str] = ()
+    if model.named().keys() - arrays.keys():  # A snapshot from an earlier release's checkpoint may use other names.
+        names = _used_models(network).present_names(arrays.keys() - {_EXTRA_STATES})
+        old_names = arrays.keys() if any(old != new for old, new in names.items()) else ()
         arrays = {**arrays, **{new: arrays[old] for old, new in names.items() if new not in arrays}}
     with DeferSignals(), _unfolded(model):
         with contextlib.ExitStack() as undo:
-            extra_states.restore_form(model, functools.partial(_tensors_of, network), _misshapen(model, arrays), undo)
-            _check_copy(model := _tensors_of(network), arrays, former)
+            extra_states.restore_form(
+                model, functools.partial(_tensors_of, network), _reshaped_state(model, arrays), undo
+            )
+            _check_snapshot(model := _tensors_of(network), arrays, old_names)
             undo.pop_all()
         _fill(model, arrays, model.named())
         _forget_old_weights(network, model)
         extra_states.run_load_hooks(model, functools.partial(_fill, model, arrays))
 
 
-def _misshapen(model: ModelTensors, arrays: Mapping[str, Any]) -> extra_states.SavedModel:
-    """A copy's extra states, and its buffers that have had another shape since."""
+def broadcast(network: Network) -> None:
+    """Give every rank the values of rank 0, as a step does."""
+    model = _tensors_of(network)
+    replicated = network.strategy.replicated(model)
+    network.group.require_same("The network", _signature(replicated))
+    _broadcast(network.group, replicated)
+    if replicated is not model:  # The other layers are on only one rank of each pipeline.
+        _broadcast(network.data_group, model)
+    model.after_write()
+
+
+def signature(network: Network) -> dict[str, str]:
+    """The dtype and shape of each weight and buffer that exists so far."""
+    return _signature(_tensors_of(network))
+
+
+def _tensors_of(network: Network) -> ModelTensors:
+    return _used_models(network).model_tensors(with_others=_is_function(network))
+
+
+def _used_models(network: Network) -> UsedModels:
+    if network.step is None:
+        return UsedModels(network.backend, network.with_loss, ())
+    used = network.step_state.objective.used
+    used.review()
+    return used
+
+
+def _is_function(network: Network) -> bool:
+    """Whether the network is a plain function, and so consists of the models that it calls.
+
+    A module's weights leave out such models, like a teacher that only its loss uses.
+    """
+    return not network.backend.is_module(_networks.root(network.with_loss))
+
+
+def _signature(model: ModelTensors) -> dict[str, str]:
+    infos = {name: model.backend.tensors.describe(each) for name, each in model.named().items()}
+    return {repr(name): f"{info.dtype} of shape {info.shape}" for name, info in infos.items()}
+
+
+def _broadcast(group: ProcessGroup, model: ModelTensors) -> None:
+    tensors, named = model.backend.tensors, sorted(model.named().items(), key=lambda item: item[0])
+    Broadcast(group, tensors, 0, [t for _, t in named if can_broadcast(model, t, tensors.describe(t))])()
+
+
+def _reshaped_state(model: ModelTensors, arrays: Mapping[str, Any]) -> extra_states.SavedModel:
+    """A snapshot's extra states, and those of its buffers whose shape has changed since."""
     infos = {name: model.backend.tensors.describe(each.weight) for name, each in model.buffers.items()}
     stored = {
         name: (info.dtype, Stored(info.dtype, array.shape, lambda _, array=array: array))  # type: ignore[misc]
@@ -154,12 +164,12 @@ def _misshapen(model: ModelTensors, arrays: Mapping[str, Any]) -> extra_states.S
     return extra_states.SavedModel(stored, arrays.get(_EXTRA_STATES, {}), {})
 
 
-def _check_copy(model: ModelTensors, arrays: Mapping[str, Any], former: Collection[str]) -> None:
+def _check_snapshot(model: ModelTensors, arrays: Mapping[str, Any], old_names: Collection[str]) -> None:
     refusal, named = "The best weights cannot be restored, and nothing was changed", model.named()
-    gone = [name for name in arrays if name not in named and name != _EXTRA_STATES and name not in former]
+    gone = [name for name in arrays if name not in named and name != _EXTRA_STATES and name not in old_names]
     if gone and (new := [name for name in named if name not in arrays]):
         raise InvalidValueError(f"{refusal}: the model had {some(gone)} then, and has {some(new)} instead.")
-    if added := [name for name, info in model.weights.items() if info.trainable and not (former or name in arrays)]:
+    if added := [name for name, info in model.weights.items() if info.trainable and not (old_names or name in arrays)]:
         raise InvalidValueError(f"{refusal}: the model has gained {some(added)} since.")
     for name, target in named.items():
         if name not in arrays:
@@ -185,28 +195,7 @@ def _unfolded(model: ModelTensors) -> contextlib.AbstractContextManager[None]:
     return unfolded(model.backend, model.modules.values())
 
 
-def _refuse_while_averaged(network: Network) -> None:
-    if network.step is not None:
-        network.step._refuse_while_averaged("weights cannot be loaded")
-
-
 def _forget_old_weights(network: Network, model: ModelTensors) -> None:
-    """Drop what was made from the weights that have been overwritten, and would bring them back.
-
-    An evaluation would swap their averages in, an averaging optimizer would pull towards its own copy of them, and
-    an open window would apply their gradients, or put back their statistics.
-    """
-    if (step := network.step) is None:
-        return
-    step._binding.review()
-    identity, optimizer = network.backend.tensors.identity, step.optimizer
-    overwritten = set(map(identity, model.named().values()))
-    step._window.clear()
-    if step._ema is not None:
-        step._ema.accumulators.keep_only(step._ema.accumulators.by_identity.keys() - overwritten)
-        step._ema.buffers.forget(overwritten)
-    if isinstance(optimizer, AveragingOptimizer):
-        optimizer._buffer_averages().forget(overwritten)
-        with (planner := optimizer._planner).lock:
-            fresh = {m.name: Saved(m.position) for m in planner.roster.members if identity(m.weight) in overwritten}
-            planner.deliver(optimizer, planner.roster, planner.waiting | fresh, replace=False)
+    """Drop the averages and the accumulated gradients of the overwritten weights, which would bring them back."""
+    if network.step is not None:
+        network.step_state.forget_weights(set(map(network.backend.tensors.identity, model.named().values())))

@@ -25,7 +25,8 @@ import numpy as np
 from unistep._checkpoint.codec import depth_of
 from unistep._checkpoint.file import is_checkpoint
 from unistep._recording.sketch import LENGTH, TensorSummary
-from unistep._utils.errors import FileError, InvalidValueError, MissingFileError
+from unistep._utils.errors import InvalidValueError
+from unistep._utils.files import named_os_errors
 from unistep.backends._interface.tensors import Array
 
 VERSION = 1
@@ -196,16 +197,6 @@ def _sealed(body: bytes, before: int) -> tuple[bytes, int]:
     """Finish a line with its checksum, which continues from the checksum `before`."""
     checksum = zlib.crc32(body, before)
     return b'%b,"crc":"%08x"}' % (body, checksum), checksum
-
-
-@contextlib.contextmanager
-def named_os_errors(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        message = f"{what}: {error.strerror or error}."
-        raise (kind(error.errno, message) if error.errno else kind(message)) from error
 
 
 def _refuse_special_file(path: Path) -> None:

@@ -34,9 +34,9 @@ from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Array
 from unistep.optimizers import Group, Optimizer
-from unistep.optimizers._groups import is_bias_or_norm
-from unistep.optimizers._legacy import _globs
-from unistep.optimizers._saved import Saved
+from unistep.optimizers._base import core_of
+from unistep.optimizers._groups import escape_glob, is_bias_or_norm
+from unistep.optimizers._saved import SavedState
 
 _FEATURES = ("schedule", "cycle_momentum", "loss_scale", "ema", "accumulate", "hooks", "differentiable")
 # What the frameworks call one weight, in a normalisation layer and elsewhere.
@@ -97,7 +97,7 @@ def from_native(
     except (InvalidValueError, InvalidTypeError) as error:
         refuse(f"this {type_name(optimizer)}", str(error))
     _transfer_state(result, backend, native.weights, infos, model)
-    result._count = rates.count
+    core_of(result).step_count = rates.count
     return result
 
 
@@ -261,11 +261,11 @@ def _select(chosen: Sequence[WeightInfo], sizes: Mapping[str, int]) -> list[str]
     for info in chosen:
         prefixes = _prefixes(info.name)
         if (whole := next((prefix for prefix in prefixes if own[prefix] == sizes[prefix]), None)) is not None:
-            globs.append(f"{_globs.escape(whole)}*")
+            globs.append(f"{escape_glob(whole)}*")
         elif spellings := _spellings(info):
-            globs.append(f"{_globs.escape(prefixes[-1])}{{{','.join(spellings)}}}")
+            globs.append(f"{escape_glob(prefixes[-1])}{{{','.join(spellings)}}}")
         else:
-            globs.append(_globs.escape(info.name))
+            globs.append(escape_glob(info.name))
     return list(dict.fromkeys(globs))
 
 
@@ -397,23 +397,20 @@ def _transfer_state(
     """Bind the new optimizer to its weights, and give it the native one's state for them."""
     if weights[0].weight is None:
         return
-    identity, planner = backend.tensors.identity, optimizer._planner
+    identity, core = backend.tensors.identity, core_of(optimizer)
     if infos is None:
-        optimizer._bind(backend, [WeightInfo("", each.weight) for each in weights], None)
-        planner.native_weights = len(planner.roster.members)
+        core.bind_weights(backend, [WeightInfo("", each.weight) for each in weights], exclusive=True)
     else:
         # State is saved only for weights that have been bound as trainable, and some may have been frozen since.
         started = {identity(each.weight) for each in weights if each.step}
         trained = [info._replace(trainable=info.trainable or identity(info.weight) in started) for info in infos]
-        optimizer._bind(backend, trained, _networks.root(model))
+        core.bind_weights(backend, trained, _networks.root(model))
         optimizer.bind(model)
-    program_of, saved = planner.program_of(optimizer, planner.roster), {}
-    for native in (each for each in weights if each.step):
-        member = planner.roster.member(native.weight)
-        program, layout = program_of(member)
-        state = _converted_state(backend, native, program, layout)
-        saved[member.name] = Saved(member.position, native.step, state, backend.name, layout.axes)
-    planner.deliver(optimizer, planner.roster, saved, replace=False)
+    updated, saved = [each for each in weights if each.step], {}
+    for native, (program, layout) in zip(updated, core.programs_of([each.weight for each in updated]), strict=True):
+        parameter, state = core.parameter(native.weight), _converted_state(backend, native, program, layout)
+        saved[parameter.name] = SavedState(parameter.position, native.step, state, backend.name, layout.axes)
+    core.import_state(saved)
 
 
 def _converted_state(backend: Backend, native: NativeWeight, program: Program, layout: Layout) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests import processes
 from tests.model import models
 from unistep import FileError, InvalidValueError
-from unistep._model.destinations import Destination
+from unistep._model.output_paths import OutputPath
 from unistep.callbacks import Checkpoint, CSVLog
 
 
@@ -88,7 +88,7 @@ TEMPLATES = st.lists(st.sampled_from(["a", "1", "0", "_", "{epoch}", "{batches:0
 def test_every_clash_that_trying_numbers_finds_is_foreseen(first, second):
     numbers = list(itertools.product([0, 1, 10, 11, 101], repeat=2))
     a, b = ({each.format(epoch=e, batches=n) for e, n in numbers} for each in (first, second))
-    is_foreseen = Destination.of_template("", first).overlaps(Destination.of_template("", second))
+    is_foreseen = OutputPath.from_template("", first).overlaps(OutputPath.from_template("", second))
     assert is_foreseen or not a & b
     assert not is_foreseen or [c for c in min(a) if c in "a_"] == [c for c in min(b) if c in "a_"]
 
