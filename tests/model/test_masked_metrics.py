@@ -23,7 +23,7 @@ def hits(output, label):
 
 @pytest.mark.on("torch", "paddle", "mindspore")
 @pytest.mark.parametrize("ignored", [-100, 0])
-def test_any_split_gives_the_figures_of_the_labels_that_count(framework, ignored):
+def test_any_split_gives_the_metrics_of_the_labels_that_count(framework, ignored):
     random = np.random.default_rng(ignored + 100)
     data, label = random.normal(size=(24, 3)).astype("float32"), random.integers(1, 3, 24).astype("int32")
     label[random.random(24) < 0.4] = ignored

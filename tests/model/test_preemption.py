@@ -293,7 +293,7 @@ def test_a_thread_and_the_run_both_save_beside_another_step_of_the_model(tmp_pat
     assert all(saver.result() for saver in savers)
 
 
-def test_a_threads_evaluation_and_the_training_keep_their_figures_apart(tmp_path):
+def test_a_threads_evaluation_and_the_training_keep_their_metrics_apart(tmp_path):
     model, other, done = models.mlp(), models.batches([1] * 11, seed=1), threading.Event()
     expected = [model.eval(data)["loss"] for data in (models.batches(), other)]
 
@@ -304,7 +304,7 @@ def test_a_threads_evaluation_and_the_training_keep_their_figures_apart(tmp_path
         return found
 
     with ThreadPoolExecutor(2) as pool:
-        figures = pool.submit(repeat, lambda: model.eval(other)["loss"])
+        logged = pool.submit(repeat, lambda: model.eval(other)["loss"])
         saves = pool.submit(repeat, lambda: model.save_checkpoint(tmp_path / "run"))
         try:
             history = model.train(3, models.batches(), verbose=False)
@@ -312,7 +312,7 @@ def test_a_threads_evaluation_and_the_training_keep_their_figures_apart(tmp_path
             done.set()
     assert saves.result()
     assert history["loss"] == pytest.approx([expected[0]] * 3)
-    assert set(figures.result()) == {expected[1]}
+    assert set(logged.result()) == {expected[1]}
 
 
 def test_a_handler_runs_and_saves_while_a_prediction_waits_for_its_loader(tmp_path):

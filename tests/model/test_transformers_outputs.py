@@ -66,7 +66,7 @@ def accuracy(logits, labels, shifted):
     return (logits.argmax(-1) == labels)[labels != -100].mean()
 
 
-def figures(net, data, loss_fn=None, metric=None):
+def logged(net, data, loss_fn=None, metric=None):
     (row,) = Model(net, loss_fn, SGD(0.0), {"m": metric or Accuracy()}).train(1, data, data, verbose=False).rows
     return [row["m"], row["val_m"]]
 
@@ -91,7 +91,7 @@ def test_accuracy_scores_what_the_models_loss_does(torch, make, name, settings, 
     logits = own_logits(torch, net, batches(labels, ())[0])
     expected = accuracy(logits, labels, shifted)
     assert shifted is None or expected != accuracy(logits, labels, not shifted)
-    assert figures(net, batches(labels, (1, 3))) == pytest.approx([expected] * 2)
+    assert logged(net, batches(labels, (1, 3))) == pytest.approx([expected] * 2)
 
 
 @pytest.mark.parametrize(("name", "shifted"), [("GPT2LMHeadModel", True), ("BertForMaskedLM", False)])
@@ -121,7 +121,7 @@ def test_a_wrapper_does_not_hide_a_causal_model(torch, make, name):
     expected = accuracy(own_logits(torch, net, batches(PADDED, ())[0]), PADDED, shifted=True)
     with torch.compiler.set_stance("force_eager"):
         for wrapper in wrappers(torch, net):
-            assert figures(wrapper, batches(PADDED)) == pytest.approx([expected] * 2)
+            assert logged(wrapper, batches(PADDED)) == pytest.approx([expected] * 2)
 
 
 def test_each_kind_of_metric_on_a_causal_model(torch, make):
@@ -135,12 +135,12 @@ def test_each_kind_of_metric_on_a_causal_model(torch, make):
     logits = own_logits(torch, net, whole)
     with torch.no_grad():
         loss = net(**{name: torch.tensor(array) for name, array in whole.items()}).loss.item()
-    assert figures(net, data, metric=Perplexity(ignore_index=-100)) == pytest.approx([np.exp(loss)] * 2, rel=1e-5)
-    assert figures(net, data, metric=shifting) == pytest.approx([accuracy(logits, PADDED, True)] * 2)
+    assert logged(net, data, metric=Perplexity(ignore_index=-100)) == pytest.approx([np.exp(loss)] * 2, rel=1e-5)
+    assert logged(net, data, metric=shifting) == pytest.approx([accuracy(logits, PADDED, True)] * 2)
     among_three = (np.argsort(-logits[:, :-1])[..., :3] == PADDED[:, 1:, None]).any(-1)[REAL[:, 1:]].mean()
-    assert figures(net, data, metric=Accuracy(3)) == pytest.approx([among_three] * 2)
+    assert logged(net, data, metric=Accuracy(3)) == pytest.approx([among_three] * 2)
     given = [whole | {"shift_labels": np.roll(PADDED, 2, 1)}]
-    assert figures(net, given) == pytest.approx([accuracy(logits, np.roll(PADDED, 2, 1), False)] * 2)
+    assert logged(net, given) == pytest.approx([accuracy(logits, np.roll(PADDED, 2, 1), False)] * 2)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -153,7 +153,7 @@ def test_a_loss_fn_can_shift_the_labels_or_get_them_shifted(torch, make, shifts,
     net = make("GPT2LMHeadModel")
     labels = PADDED if shifts else np.pad(PADDED[:, 1:], [(0, 0), (0, 1)], constant_values=-100)
     expected = accuracy(own_logits(torch, net, batches(PADDED, ())[0]), PADDED, shifted=True)
-    assert figures(net, batches(labels), loss_fn) == pytest.approx([expected] * 2)
+    assert logged(net, batches(labels), loss_fn) == pytest.approx([expected] * 2)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,6 @@ def found_and_expected(comm, framework):
     return pairs
 
 
-def test_the_figures_are_those_of_the_whole_batch(framework):
+def test_the_metrics_are_those_of_the_whole_batch(framework):
     for found, expected in agreed(results(found_and_expected, framework, 2, engine="torch")):
         assert found == pytest.approx(expected, rel=1e-5)

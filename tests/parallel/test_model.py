@@ -1,4 +1,4 @@
-"""`Model` on several processes: its figures, its files, its callbacks and its networks."""
+"""`Model` on several processes: its metrics, its files, its callbacks and its networks."""
 
 import contextlib
 import csv
@@ -38,7 +38,7 @@ def measured(framework, optimizer, **options):
     return models.mlp(framework, optimizer, {name: pair[0] for name, pair in every_kind(framework).items()}, **options)
 
 
-def expected_figures(framework, output, label):
+def expected_logs(framework, output, label):
     formulas = {name: formula(output, label) for name, (_, formula) in every_kind(framework).items()}
     return {"loss": ((output - label) ** 2).mean()} | formulas
 
@@ -50,7 +50,7 @@ def trained(comm, framework):
     return history.rows, model.predict(models.data()[0]), model.eval(own(comm, 10))
 
 
-def test_every_figure_is_that_of_one_process_on_all_the_data(framework):
+def test_every_metric_is_that_of_one_process_on_all_the_data(framework):
     size = ranks_for(framework)
     rows, predicted, evaluated = agreed(results(trained, framework))
     batches, (data, label) = calls(size), joined(*calls(size, 10))
@@ -58,8 +58,8 @@ def test_every_figure_is_that_of_one_process_on_all_the_data(framework):
     assert_close(predicted, models.forward(stages[-1], models.data()[0]))
     for row, start in zip(rows, (0, len(batches)), strict=True):
         output = np.concatenate([models.forward(stages[start + at], batch[0]) for at, batch in enumerate(batches)])
-        tested = expected_figures(framework, models.forward(stages[start + len(batches)], data), label)
-        expected = expected_figures(framework, output, joined(*batches)[1])
+        tested = expected_logs(framework, models.forward(stages[start + len(batches)], data), label)
+        expected = expected_logs(framework, output, joined(*batches)[1])
         expected |= {f"val_{name}": value for name, value in tested.items()}
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-5, abs=1e-6)
     assert evaluated == pytest.approx(tested, rel=1e-5, abs=1e-6)
@@ -109,7 +109,7 @@ def random_shards(comm, framework):
 
 
 @on_numpy
-def test_any_shards_give_the_figures_of_their_batches_taken_in_turn(framework):
+def test_any_shards_give_the_metrics_of_their_batches_taken_in_turn(framework):
     for seed, row in enumerate(agreed(results(random_shards, framework))):
         in_turn = [each[at] for at in range(3) for each in classified(seed) if each[at:]]
         for name, value in classifier().eval(in_turn).items():
@@ -151,10 +151,10 @@ def without_optimizer(comm, framework):
 
 def test_a_model_without_an_optimizer_evaluates_rank_0s_weights_and_predicts_for_itself(framework):
     size, arrays = ranks_for(framework), reference.mlp_arrays()
-    figures, outputs = zip(*results(without_optimizer, framework), strict=True)
+    logged, outputs = zip(*results(without_optimizer, framework), strict=True)
     data, label = joined(*calls(size))
     error = models.forward(arrays, data) - label
-    assert agreed(figures) == [pytest.approx({"loss": (error**2).mean(), "bias": error.mean()}, rel=1e-5)] * 2
+    assert agreed(logged) == [pytest.approx({"loss": (error**2).mean(), "bias": error.mean()}, rel=1e-5)] * 2
     assert_close(outputs, [models.forward(arrays, models.data(rank + 1)[0]) for rank in range(size)])
 
 
@@ -328,19 +328,19 @@ def unbuilt(framework, comm, optimizer):
 def built_late(comm, framework):
     data, path = models.batches() if comm.rank else [], shared_folder() / "late-{epoch}"
     reader, first, second = (unbuilt(framework, comm, optimizer) for optimizer in (None, SGD(0.1), SGD(0.1)))
-    figures = reader.eval(data)
+    logged = reader.eval(data)
     fit(first, 2, data, callbacks=Checkpoint(path))
     fit(second, 2, data, resume=str(path).format(epoch=1))
-    return figures, reader.predict(models.data()[0]), outcome(first), outcome(second)
+    return logged, reader.predict(models.data()[0]), outcome(first), outcome(second)
 
 
 @pytest.mark.on("torch", "tensorflow")
 def test_a_rank_without_data_can_have_a_network_that_is_built_by_its_first_call(framework):
-    figures, output, unbroken, again = agreed(results(built_late, framework))
+    logged, output, unbroken, again = agreed(results(built_late, framework))
     label = models.data()[1]
     squares = (output - label) ** 2
     expected = {"loss": squares.mean(), "r2": (1 - squares.mean(0) / label.var(0)).mean()}
-    assert figures == pytest.approx({name: expected[name] for name in figures}, rel=1e-5)
+    assert logged == pytest.approx({name: expected[name] for name in logged}, rel=1e-5)
     assert math.isfinite(float(unbroken[0][0]["loss"]))
     assert again == unbroken
 
@@ -385,7 +385,7 @@ def test_the_ranks_of_ddp_and_fsdp2_are_the_models(framework):
     errors = [models.forward(by_hand(calls(2) * epochs)[0], data) - label for epochs in (1, 2)]
     expected = [{"loss": (each**2).mean(), "bias": each.mean(), "largest": abs(each).max()} for each in errors]
     for rows, again, best in agreed(results(wrapped, framework)):
-        for row, figures in zip(rows, expected, strict=True):
-            assert {name: row[f"val_{name}"] for name in figures} == pytest.approx(figures, abs=1e-5)
+        for row, logged in zip(rows, expected, strict=True):
+            assert {name: row[f"val_{name}"] for name in logged} == pytest.approx(logged, abs=1e-5)
         assert [row | {"seconds": 0} for row in again] == [row | {"seconds": 0} for row in rows]
         assert best == pytest.approx(expected[0], abs=1e-5)

@@ -5,6 +5,7 @@ import functools
 import gc
 import weakref
 from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,6 +76,12 @@ def test_one_backward_call_for_all_outputs(autodiff):
     (grad,) = seen
     assert grad.order is None
     assert_array_equal(grad.unused, np.zeros((2, 4), "float32"), strict=True)
+
+
+def test_a_backward_reaches_into_a_namespace(autodiff):
+    bridged = bridge(lambda box: box.x**2, "numpy", backward=lambda grad, _, box: SimpleNamespace(x=2 * box.x * grad))
+    (found,) = gradients(autodiff, lambda x: autodiff.sum(bridged(SimpleNamespace(x=x)) + x), autodiff.tensor(X))
+    close(found, 2 * X + 1)
 
 
 def test_two_calls_with_one_work_buffer(autodiff):

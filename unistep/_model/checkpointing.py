@@ -24,7 +24,7 @@ from unistep._model.data import LOADER_PREFIX
 from unistep._model.history import EpochLog
 from unistep._model.network import Network
 from unistep._steps import checkpoint
-from unistep._steps.updating import StepReport
+from unistep._steps.state import StepReport
 from unistep._utils import checks
 from unistep._utils.errors import CheckpointError
 from unistep._utils.random_state import RandomSource, RandomState

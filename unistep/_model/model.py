@@ -28,7 +28,7 @@ from unistep._model.meters import make_meters
 from unistep._model.network import Network
 from unistep._model.output_paths import OutputPath, require_distinct
 from unistep._model.progress_bar import ProgressPrinter
-from unistep._steps.saving import LoadReport
+from unistep._steps.checkpoint import LoadReport
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name, warn

@@ -16,13 +16,13 @@ import numpy as np
 
 from unistep import _networks
 from unistep._batch_weight import BatchWeight, Call
+from unistep._batches import as_tensors
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.strategies.select import evaluation_strategy
 from unistep._model.batches import Batch, BatchConverter, ReturnsOwnLoss, host_copy, wrap_with_loss
 from unistep._model.data import NO_BATCH, RawBatch
 from unistep._model.signals import RankSignals
 from unistep._scores import on_host
-from unistep._steps.inputs import as_tensors
 from unistep._steps.state import StepState
 from unistep._steps.state_lock import StateLock, at_rest
 from unistep._steps.train_one_step import TrainOneStep, state_of

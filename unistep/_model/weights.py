@@ -17,7 +17,7 @@ from unistep._distributed.buckets import Broadcast
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.strategies.replica_check import can_broadcast
 from unistep._model.network import Network
-from unistep._steps.saving import LoadReport
+from unistep._steps.checkpoint import LoadReport
 from unistep._steps.used_models import UsedModels
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._utils.signals import DeferSignals

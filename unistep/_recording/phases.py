@@ -31,9 +31,8 @@ class StepChecker:
     def __init__(self, tolerance: float, match: str) -> None:
         self._tolerance, self._match, self._limits = tolerance, match, tolerances.Tolerances()
         self._permuted: list[str] = []  # The matrices that take their inputs in another order in B.
-        self._expected_gaps: dict[
-            str, tuple[Array, float]
-        ] = {}  # By weight: B - A after the last update, and their size.
+        # By weight: the sketch of B - A after the last update, and the size of the two.
+        self._expected_gaps: dict[str, tuple[Array, float]] = {}
         self._flatten_hint: str | None = None  # In case this step's losses differ.
         self._number = 0
         self.notes: dict[str, str] = {}  # By subject, as it first came up.

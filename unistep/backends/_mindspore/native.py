@@ -1,7 +1,5 @@
 """Reads an optimizer of `mindspore.nn` or `mindspore.experimental.optim`, for `from_native`."""
 
-# ruff: noqa: SLF001 (MindSpore has no public way to read a cell's hooks.)
-
 from __future__ import annotations
 
 import math
@@ -71,7 +69,7 @@ _SCHEDULES = [
 
 
 def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
-    if isinstance(optimizer, nn.Cell) and (optimizer._forward_pre_hook or optimizer._forward_hook):
+    if isinstance(optimizer, nn.Cell) and _has_hooks(optimizer):
         options.require_omitted("hooks", "the hooks on this optimizer", "Call them round the update yourself.")
     if isinstance(optimizer, optim.Optimizer):
         return _read_experimental(optimizer, options)
@@ -90,6 +88,10 @@ def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
         state = {name: tensors[index] for name, tensors in held.items()}
         weights.append(NativeWeight(weight, rule, arguments | {"weight_decay": decay}, rate, current, step, state))
     return NativeOptimizer(weights, count)
+
+
+def _has_hooks(cell: Any) -> bool:
+    return bool(cell._forward_pre_hook or cell._forward_hook)  # noqa: SLF001
 
 
 def _check_shared(optimizer: Any, options: NativeOptions) -> None:

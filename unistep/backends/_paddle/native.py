@@ -1,6 +1,7 @@
 """Reads a `paddle.optimizer` optimizer, its state and its scheduler, for `from_native`."""
 
-# ruff: noqa: SLF001 (Paddle has no public way to read an optimizer's settings.)
+# Paddle has no public way to read an optimizer's settings.
+# ruff: noqa: SLF001
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Reads a `keras.optimizers` optimizer and its schedule, for `from_native`."""
 
-# ruff: noqa: SLF001 (Keras has no public way to read an optimizer's schedule or its decay mask.)
+# Keras has no public way to read an optimizer's schedule or its decay mask.
+# ruff: noqa: SLF001
 
 from __future__ import annotations
 

@@ -1,7 +1,5 @@
 """Reads a `torch.optim` optimizer and its scheduler, for `from_native`."""
 
-# ruff: noqa: SLF001 (torch has no public way to read step hooks or the phases of a scheduler.)
-
 from __future__ import annotations
 
 import functools
@@ -125,8 +123,8 @@ def _state_of(kind: str, native: Mapping[str, Any]) -> tuple[int, dict[str, Any]
 
 def _has_hooks(optimizer: Any) -> bool:
     module = sys.modules[torch.optim.Optimizer.__module__]
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks  # noqa: SLF001
+    return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)  # noqa: SLF001
 
 
 def _rates(optimizer: Any, options: NativeOptions) -> tuple[list[LearningRate], int | None]:
@@ -160,13 +158,7 @@ def _schedules(scheduler: Any, optimizer: Any, options: NativeOptions) -> list[L
 def _schedule(native: Any, index: int, options: NativeOptions) -> LearningRate:
     kind, group = known_class(native, lr_scheduler, _SCHEDULERS, SCHEDULE_ADVICE), native.optimizer.param_groups[index]
     if kind == "SequentialLR":
-        pieces = [_schedule(piece, index, options) for piece in native._schedulers]
-        starts = [0, *native._milestones]
-        # A warm-up of no length is common, and is never in use.
-        used = [n for n, (start, end) in enumerate(itertools.pairwise([*starts, math.inf])) if start < end]
-        if len(used) == 1:
-            return pieces[used[0]]
-        return spec("Join", schedules=[pieces[n] for n in used], boundaries=[starts[n] for n in used[1:]])
+        return _sequential(native, index, options)
     if kind == "ReduceLROnPlateau":
         return _plateau(native, float(group["lr"]), index)
     if index >= len(native.base_lrs):
@@ -207,14 +199,24 @@ def _schedule(native: Any, index: int, options: NativeOptions) -> LearningRate:
     return _from_transformers(function, lr) or spec("LambdaDecay", learning_rate=lr, lr_lambda=function)
 
 
+def _sequential(native: Any, index: int, options: NativeOptions) -> LearningRate:
+    schedulers, starts = native._schedulers, [0, *native._milestones]  # noqa: SLF001
+    pieces = [_schedule(piece, index, options) for piece in schedulers]
+    # A warm-up of no length is common, and is never in use.
+    used = [n for n, (start, end) in enumerate(itertools.pairwise([*starts, math.inf])) if start < end]
+    if len(used) == 1:
+        return pieces[used[0]]
+    return spec("Join", schedules=[pieces[n] for n in used], boundaries=[starts[n] for n in used[1:]])
+
+
 def _one_cycle(native: Any, group: Any, options: NativeOptions) -> Spec:
     if native.cycle_momentum:
         options.require_omitted(
             "cycle_momentum", "OneCycleLR(cycle_momentum=True)", "The momentum then stays as it is now."
         )
     first, peak, last = (float(group[key]) for key in ("initial_lr", "max_lr", "min_lr"))
-    phases = native._schedule_phases
-    shape = {"anneal_strategy": native._anneal_func_type, "three_phase": len(phases) == 3}
+    phases, strategy = native._schedule_phases, native._anneal_func_type  # noqa: SLF001
+    shape = {"anneal_strategy": strategy, "three_phase": len(phases) == 3}
     return one_cycle(first, peak, last, phases[0]["end_step"] + 1, native.total_steps, **shape)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -255,14 +254,9 @@ def _is_wrapped(argument: Any, returned: Any) -> bool:
     return not isinstance(argument, tuple | list) or isinstance(returned[0], tuple | list)
 
 
-def _members(nest: Any) -> Mapping[Any, Any] | None:
-    if isinstance(nest, tuple | list):
-        return dict(enumerate(nest))
-    if isinstance(nest, Mapping):
-        return nest
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
-        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
-    return None
+def _members(tree: Any) -> Mapping[Any, Any] | None:
+    """A container's items. Those of a named tuple go by position, so that a plain tuple can hold its gradients."""
+    return dict(enumerate(tree)) if isinstance(tree, tuple) else trees.children(tree)
 
 
 def _pairs(label: str, argument: Any, grad: Any) -> Iterator[tuple[str, Any, Any]]:
