@@ -74,9 +74,9 @@ class Optimizer(UpdateRule, LegacyOptimizer):
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
         """Update the weights in place from `(gradient, weight)` pairs. A None gradient leaves its weight alone."""
-        request, core = UpdateRequest(*_unzip(grads_and_vars)), self._optimizer_core
+        grads, weights = _unzip(grads_and_vars)
         with DeferSignals(allow_second_ctrl_c=True):
-            report = core.update(request).report
+            report = self._optimizer_core.update(UpdateRequest(grads, weights)).report
         assert report is not None
         return report
 

@@ -11,7 +11,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -61,7 +61,8 @@ class UpdateReport(NamedTuple):
     skipped: bool
 
 
-class UpdateRequest(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class UpdateRequest:
     """One update, as `apply_gradients`, a step or any other caller asks for it."""
 
     grads: list[Tensor]  # None leaves a weight alone.
@@ -87,15 +88,9 @@ class UpdateResult:
     waited: str = ""  # Why the host had to wait for a device in spite of sync=False, if it did.
 
 
-class PreparedUpdate(NamedTuple):
-    """A request that has passed all checks. Nothing has been written."""
-
-    request: UpdateRequest
-    plan: UpdatePlan | None
-    grads: list[Tensor]
-    settings: list[Settings]
-    lr: float
-    on_nonfinite: str
+# A request that has passed all checks, with its plan, gradients, settings, rate and `on_nonfinite`. Only `commit`
+# reads it. It is a plain tuple because a named one costs a Python call in every update.
+PreparedUpdate: TypeAlias = tuple[UpdateRequest, UpdatePlan | None, list[Tensor], list[Settings], float, str]
 
 
 class PendingUpdate(NamedTuple):
@@ -156,7 +151,7 @@ class OptimizerCore:
         if type(lr) is not float:
             lr = rate_at(lr, self.step_count)
         settings = [] if plan is None else programs.settings(lr, self.step_count, request.grad_scale)
-        return PreparedUpdate(request, plan, grads, settings, lr, rule.on_nonfinite)
+        return request, plan, grads, settings, lr, rule.on_nonfinite
 
     def commit(self, prepared: PreparedUpdate) -> UpdateResult:
         """The second half of `update`: write the weights and the state, or skip, and count."""

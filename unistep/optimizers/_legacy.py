@@ -100,7 +100,7 @@ class LegacyOptimizer:
             note_wait(result.waited)
         from unistep.optimizers._core import UpdateReport
 
-        return result.report or UpdateReport(None, prepared.lr, False, False)
+        return result.report or UpdateReport(None, prepared[4], False, False)
 
 
 Group._overrides = property(overrides_of)
