@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,37 +28,22 @@ from unistep.optimizers._parameters import overlaid
 
 Loss: TypeAlias = "np.floating[Any]"
 _SUMS, _ROWS, _VALUES, _BUFFERS = (f"window/{section}" for section in ("sums", "rows", "values", "statistics"))
-_NO_LOSS = np.float32(0)
 
 
-class Losses:
-    """The losses of a window's micro-batches, some of which may still be on their way from a device."""
-
-    def __init__(self, last: Loss = _NO_LOSS, are_finite: bool = True) -> None:
-        self._last, self._are_finite = last, are_finite
-        self.unread: list[tuple[Callable[[], Loss], bool]] = []
-
-    def add(self, loss: Loss | Callable[[], Loss], counts: bool) -> None:
-        """Take a loss, or a function that waits for one. The NaN of a mean over no items does not count."""
-        if callable(loss):
-            self.unread.append((loss, counts))
-            return
-        if self.unread:
-            self.read()
-        self._last = loss
-        self._are_finite &= math.isfinite(loss) or not counts
+class Losses(list[tuple[Any, bool]]):
+    """Each micro-batch's loss, or a function that waits for it, and whether it counts. A mean over nothing does not."""
 
     def read(self) -> Loss:
-        """Wait for all of them, and return the last."""
-        for read, counts in self.unread:
-            self._last = read()
-            self._are_finite &= math.isfinite(self._last) or not counts
-        self.unread.clear()
-        return self._last
+        """Wait for any that are still on their way from a device, and return the last."""
+        for index, (loss, counts) in enumerate(self):
+            if callable(loss):
+                self[index] = loss(), counts
+        last: Loss = self[-1][0]
+        return last
 
     def are_finite(self) -> bool:
         self.read()
-        return self._are_finite
+        return all(math.isfinite(loss) for loss, counts in self if counts)
 
 
 class AccumulationWindow:
@@ -124,7 +109,7 @@ class AccumulationWindow:
                 self.buffers = batch.buffers
             elif self._is_edited:
                 self.buffers, self._is_edited = _merged(self.buffers, batch.buffers), False
-        self.losses.add(batch.loss, bool(batch.weight.share))
+        self.losses.append((batch.loss, bool(batch.weight.share)))
         self.count, self.local_share = self.count + 1, self.local_share + batch.local_share
         self.weight, self.last_weight = weight, batch.weight
         self.is_sum = weight.is_sum if weight.share else self.is_sum
@@ -185,7 +170,8 @@ class AccumulationWindow:
             return
         self.count, self.is_sum = saved["count"], saved["reduction"] == "sum"
         self.weight, self.weighs_by_rows = _saved_weight(saved), saved.get("weight") is None
-        self.local_share, self.losses = self.weight.share, Losses(np.float64(saved["loss"]), saved["losses_are_finite"])
+        self.local_share = self.weight.share
+        self.losses = Losses([(math.nan, not saved["losses_are_finite"]), (np.float64(saved["loss"]), False)])
         self.sums.load(model, contents)
         if not self.weight.share:
             return

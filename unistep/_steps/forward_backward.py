@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from unistep._batch_weight import BatchWeight, Call
@@ -71,7 +71,10 @@ class ForwardBackward:
         """`weight` is the batch's, or None to find it out. `penalties` adds the weight penalties to the loss."""
         if weight is None and not self._weigher.needs_structure:
             weight = self._weigher.from_arguments(call)
-        loss, aux, grads, weights, structure = self._differentiate(call, loss_scale, penalties)
+        is_eager = self._graphs is None and self._compiled_forward is None
+        differentiate = self._objective.differentiate if is_eager else self._differentiate
+        analyzes = self._weigher.is_needed and self._weigher.analyzes_loss
+        loss, aux, grads, weights, structure = differentiate(*call, loss_scale, penalties, analyzes=analyzes)
         if weight is None:
             with contextlib.ExitStack() as undo:
                 again = functools.partial(self._objective.analyze_eagerly, *call, penalties, undo)
@@ -92,7 +95,7 @@ class ForwardBackward:
                     found.append((scale_for(weight), weight))
                 return found[0][0]
 
-            loss, aux, grads, weights, _ = self._differentiate(call, loss_scale, penalties)
+            loss, aux, grads, weights, _ = self._differentiate(*call, loss_scale, penalties, analyzes=True)
         return LocalResult(loss, aux, grads, weights, *found[0])
 
     def copy(self) -> ForwardBackward:
@@ -103,8 +106,16 @@ class ForwardBackward:
         """A copied step compiles for itself. These graphs would go on using the original's weights."""
         return ForwardBackward, (self._objective, self._setting, self._weigher)
 
-    def _differentiate(self, call: Call, loss_scale: ScaleOrCallback, penalties: bool) -> Differentiated:
-        analyzes = self._weigher.is_needed and self._weigher.analyzes_loss
+    def _differentiate(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        loss_scale: ScaleOrCallback,
+        penalties: bool,
+        analyzes: bool,
+    ) -> Differentiated:
+        """`Objective.differentiate`, through the compiler if there is one."""
+        call = args, kwargs
         eagerly = functools.partial(self._objective.differentiate, *call, loss_scale, penalties, analyzes=analyzes)
         if self._compiled_forward is not None:
             return self._with_compiled_forward(eagerly)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import is_
@@ -48,7 +49,8 @@ class _Held(NamedTuple):
 
     root: Any  # The main one, whose mode a step sets.
     modules: dict[str, Module]  # By the prefix of their weights' names.
-    is_fixed: bool  # Whether these are all that it trains, for as long as its attributes are the same objects.
+    # The function's attributes, if these modules are all that it trains for as long as those stay the same objects.
+    attributes: tuple[Any, ...] | None
 
 
 class _Analyzed(Exception):  # noqa: N818
@@ -77,7 +79,7 @@ class Objective:
         self.has_fixed_weights = train_weights is not None
         self._is_pretrained = not wrt and pretrained.model_in(function) is not None
         self._is_with_loss = type(function).__call__ is WithLoss.__call__
-        self._cached: tuple[tuple[Any, ...], _Held] | None = None  # With the function's attributes at the time.
+        self._held = _Held(_networks.root(function), {}, None)  # As of the last `_look_up`.
         self._given: dict[int, WeightInfo] = {}
         hints = _networks.backend_hints(label, function)
         if train_weights is None:
@@ -101,7 +103,7 @@ class Objective:
         with self._mixed_precision():
             pass  # An unavailable precision raises now, rather than at the first batch.
 
-    # Models and weights. All of these look at the model as it is at the time.
+    # Models and weights.
 
     def is_built(self) -> bool:
         """Whether the first forward pass will add no weights."""
@@ -113,7 +115,7 @@ class Objective:
             return [info.weight for info in self._given.values()]
         if not self._has_backend:
             return []
-        if not (held := self._held()).is_fixed:
+        if (held := self._look_up()).attributes is None:
             return _networks.trainable(self.backend, self.function)
         lists = [*filter(None, map(self.backend.trainable, held.modules.values()))]
         identity = self.backend.tensors.identity
@@ -132,7 +134,7 @@ class Objective:
 
     def modules(self) -> dict[str, Module]:
         """The networks that the function holds, and those that it only uses but whose weights train."""
-        return self._held().modules | self.used.trained
+        return self._look_up().modules | self.used.trained
 
     def used_modules(self) -> dict[str, Module]:
         """`modules`, and the models that the function only runs, such as a teacher."""
@@ -159,15 +161,20 @@ class Objective:
             or any(backend.tensors.describe(weight).dtype == "float16" for weight in self.weights())
         )
 
-    def unfolded(self) -> AbstractContextManager[None]:
-        """A context for the passes and the update, for a model that folds adapters into its weights in eval mode."""
-        root = self._held().root
+    def prepared(self, arguments: Sequence[Any] | None = None) -> AbstractContextManager[None]:
+        """Look for the models that a call with these arguments uses. Returns a context for its passes and its update.
+
+        In that, a model that folds adapters into its weights in evaluation mode has them unfolded.
+        """
+        root = self._look_up().root
+        if arguments is not None:
+            self.used.refresh(arguments)
         return unfolded(self.backend, [root]) if self._training and not self.backend.is_training(root) else _NO_CHANGE
 
     def snapshot_buffers(self) -> BufferSnapshot:
-        """The way back from what a forward pass does to the buffers of all the models that it uses."""
+        """The way back from what a forward pass does to the buffers of the models, as they were last looked up."""
         parts = {}
-        for prefix, module in (self._held().modules | self.used.trained | self.used.others).items():
+        for prefix, module in (self._held.modules | self.used.trained | self.used.others).items():
             if (part := self.backend.snapshot_buffers(module)) is not EMPTY_SNAPSHOT:
                 parts[prefix] = part
         return parts.get("", EMPTY_SNAPSHOT) if parts.keys() <= {""} else _combined(parts)
@@ -212,18 +219,9 @@ class Objective:
         probe = LossProbe(backend) if analyzes and compiled is None else None
         weights: list[Tensor] = []
 
-        def forward(*stand_ins: Tensor) -> Any:
-            given = list(args)
-            for index, stand_in in zip(self._wrt, stand_ins, strict=True):
-                given[index] = stand_in
-            adds_its_own = isinstance(function, WithLoss) and compiled is None
-            if not backend.has_penalties or (adds_its_own and not self.used.trained):
-                return (compiled or function)(*given, **kwargs)
-            modules = self.used.trained if adds_its_own else self.modules()
-            return with_penalties(backend, modules, lambda: (compiled or function)(*given, **kwargs))
-
         def split(output: Any) -> tuple[Tensor, Any]:
-            loss, aux = self._split(output)
+            is_bare = not self.has_aux and backend.tensors.is_plain_scalar(output)
+            loss, aux = (output, None) if is_bare else self._split(output)
             structure = probe.structure(loss) if probe else None
             scale = loss_scale(structure) if callable(loss_scale) else loss_scale
             is_unscaled = isinstance(scale, int | float) and scale == 1
@@ -233,18 +231,20 @@ class Objective:
             weights[:] = self.weights()
             return weights
 
-        function = self.function
-        probed = probe.wrap(forward, (args, kwargs), self.weights) if probe else forward
         token = WEIGHT_PENALTIES.set(weight_penalties)
         try:
-            if self.precision is None and (not self._training or backend.is_training(self._held().root)):
-                if self._is_with_loss and not backend.has_penalties:
-                    function = function.forward  # `WithLoss.__call__` would have nothing to add.
-                found = backend.differentiate(Problem(probed, split, inputs, current_weights, self.gradient_buffers))
+            is_in_mode = not self._training or backend.is_training(self._held.root)
+            if is_in_mode and not (self.precision or backend.has_penalties or inputs or probe):  # Nothing to set up.
+                function = compiled or (self.function.forward if self._is_with_loss else self.function)
+                forward: Callable[..., Any] = functools.partial(function, *args, **kwargs)
+                found = backend.differentiate(Problem(forward, split, (), current_weights, self.gradient_buffers))
             else:
                 with self._training_mode() as function, self._mixed_precision() as cast:
-                    problem = Problem(cast(probed), split, inputs, current_weights, self.gradient_buffers)
-                    found = backend.differentiate(problem)
+                    forward = functools.partial(self._forward, compiled or function, args, kwargs)
+                    forward = cast(probe.wrap(forward, (args, kwargs), self.weights) if probe else forward)
+                    found = backend.differentiate(
+                        Problem(forward, split, inputs, current_weights, self.gradient_buffers)
+                    )
         finally:
             WEIGHT_PENALTIES.reset(token)
         _, (loss, aux, structure), grads = found
@@ -257,12 +257,15 @@ class Objective:
     def finished(self, result: Differentiated) -> Differentiated:
         """With the loss as a detached scalar, and the aux detached."""
         loss, aux, grads, weights, structure = result
-        loss, aux = self._detached(loss), None if aux is None else unpack_masks(map_leaves(self._detached, aux))
-        loss = self.backend.tensors.library.reshape(loss, ()) if len(loss.shape) else loss
+        tensors = self.backend.tensors
+        loss = tensors.snapshot(loss) if self.backend.is_trainable(loss) else tensors.detach(loss)
+        loss = tensors.library.reshape(loss, ()) if len(loss.shape) else loss
+        aux = None if aux is None else unpack_masks(map_leaves(self._detached, aux))
         return loss, aux, grads, weights, structure
 
     def build(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Make the model's weights by a training pass, which also reaches the layers that an evaluation skips."""
+        self._look_up()
         buffers = self.snapshot_buffers()
         try:
             self.differentiate(args, kwargs)
@@ -303,19 +306,17 @@ class Objective:
         if isinstance(self.function, WithLoss):
             with_loss.adopt_backend(self.function, backend)
         self.used = UsedModels(backend, self.function, self._given.values())
+        self._look_up()
 
-    def _held(self) -> _Held:
-        """Every call of a step asks for this several times, so it is kept for as long as it cannot have changed."""
-        function = self.function
+    def _look_up(self) -> _Held:
+        """Bring `_held` up to date. Most functions hold a fixed set of networks, and then this only compares."""
+        function, seen = self.function, self._held.attributes
         attributes = tuple(vars(function).values()) if isinstance(function, WithLoss) else ()
-        if self._cached is not None:
-            seen, held = self._cached
-            if len(seen) == len(attributes) and all(map(is_, seen, attributes)):
-                return held
-        is_fixed = with_loss.has_fixed_networks(self.backend, function)
-        held = _Held(_networks.root(function), _networks.modules_of(self.backend, function), is_fixed)
-        self._cached = (attributes, held) if is_fixed else None
-        return held
+        if seen is None or len(seen) != len(attributes) or not all(map(is_, seen, attributes)):
+            is_fixed = with_loss.has_fixed_networks(self.backend, function)
+            modules = _networks.modules_of(self.backend, function)
+            self._held = _Held(_networks.root(function), modules, attributes if is_fixed else None)
+        return self._held
 
     def _mixed_precision(self) -> AbstractContextManager[Caster]:
         if self.precision is None:
@@ -329,7 +330,7 @@ class Objective:
     @contextlib.contextmanager
     def _training_mode(self) -> Iterator[Callable[..., Any]]:
         """Yields what to call. It must last through the backward pass, in which checkpointed layers run again."""
-        function, backend, root = self.function, self.backend, self._held().root
+        function, backend, root = self.function, self.backend, self._held.root
         if not self._training or backend.is_training(root) or not backend.is_module(root):
             yield function
             return
@@ -339,6 +340,17 @@ class Objective:
                     yield function
             else:
                 yield called if function is root else function
+
+    def _forward(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *stand_ins: Tensor) -> Any:
+        """Call `function` with stand-ins for the arguments at `wrt`, and add the penalties that it does not add."""
+        given = list(args)
+        for index, stand_in in zip(self._wrt, stand_ins, strict=True):
+            given[index] = stand_in
+        adds_its_own = isinstance(function, WithLoss)
+        if not self.backend.has_penalties or (adds_its_own and not self.used.trained):
+            return function(*given, **kwargs)
+        modules = self.used.trained if adds_its_own else self.modules()
+        return with_penalties(self.backend, modules, lambda: function(*given, **kwargs))
 
     def _inputs(self, args: Sequence[Any]) -> list[Tensor]:
         """The arguments that `wrt` names."""

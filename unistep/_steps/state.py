@@ -92,15 +92,27 @@ class StepState:
 
     # The end of a call.
 
-    def finish(self, losses: Losses, result: UpdateResult, averaged: Set[int] | None = None) -> None:
-        """Report a call and advance the loss scale, or with `sync=False` leave that to `synchronize`.
+    def finish(
+        self, losses: Losses, result: UpdateResult, averaged: Set[int] | None = None, *, is_synchronized: bool = False
+    ) -> None:
+        """Report a call and advance the loss scale. With `sync=False`, that is left to the next `synchronize`.
 
         `averaged` is what `WeightAverages.start` returned, if it was called.
         """
-        if self.queue is not None:
+        if self.queue is not None and not is_synchronized:
             self.queue.pending = PendingCall(losses, result, averaged)
-        else:
-            self._report(losses, result, averaged)
+            return
+        report, scale = result.report, self.loss_scale
+        assert report is not None
+        self.last = StepReport(losses.read(), *report)
+        if report.skipped:
+            if averaged is not None:
+                self.averages.roll_back(averaged)
+            # A finite norm is that of the true gradients, so a lower scale would not help.
+            if not np.isfinite(report.grad_norm or 0.0) and scale.explains_overflow(losses):
+                scale.back_off()
+        elif report.updated and scale.is_dynamic:
+            scale.count_update()
 
     def synchronize(self) -> None:
         """Wait for any update that is still queued on a device, and finish this step's last call."""
@@ -113,20 +125,7 @@ class StepState:
             finally:  # That raises for a skip under on_nonfinite="raise".
                 if pending.result.report is not None:
                     self.queue.pending = None
-                    self._report(*pending)
-
-    def _report(self, losses: Losses, result: UpdateResult, averaged: Set[int] | None) -> None:
-        report, scale = result.report, self.loss_scale
-        assert report is not None
-        self.last = StepReport(losses.read(), *report)
-        if report.skipped:
-            if averaged is not None:
-                self.averages.roll_back(averaged)
-            # A finite norm is that of the true gradients, so a lower scale would not help.
-            if not np.isfinite(report.grad_norm or 0.0) and scale.explains_overflow(losses):
-                scale.back_off()
-        elif report.updated and scale.is_dynamic:
-            scale.count_update()
+                    self.finish(*pending, is_synchronized=True)
 
     # Following edits of the model.
 

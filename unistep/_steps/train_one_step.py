@@ -142,7 +142,7 @@ class TrainOneStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = self._state
         objective, strategy, window = state.objective, state.strategy, state.window
-        with state.in_a_call, objective.unfolded():
+        with state.in_a_call, objective.prepared((*args, *kwargs.values())):
             call, weight = self._begin(args, kwargs)
             while True:  # It repeats only if the ranks ask for it, as when the passes have made new weights.
                 status = window.status(state.loss_scale.value, weighs_by_loss=weight is None)
@@ -221,7 +221,7 @@ class TrainOneStep:
                 pass
             if not state.window.count:
                 return None
-            with _NO_SIGNALS, state.objective.unfolded():
+            with _NO_SIGNALS, state.objective.prepared():
                 self._update()
             return self.last
 
@@ -337,7 +337,6 @@ class TrainOneStep:
         state, call = self._state, Call(args, kwargs)
         weigher, window = state.weigher, state.window
         self._check_ready()
-        state.objective.used.refresh((*args, *kwargs.values()))
         # A dynamic scale depends on the last update. And most backends could not read its outcome past new work.
         if state.queue and (state.loss_scale.is_dynamic or not state.objective.backend.tensors.reads_out_of_order):
             state.synchronize()
@@ -385,7 +384,7 @@ class TrainOneStep:
         request = UpdateRequest(
             grads, weights, self._clip, scale, measure_norm=True, sync=rollback is None, overflow_expected=is_expected
         )
-        if queue is None and losses.unread:
+        if queue is None and callable(losses[-1][0]):
             with core.lock:
                 prepared = core.prepare(request)
                 losses.read()  # If the passes have failed, nothing has been written yet.
@@ -415,7 +414,7 @@ class TrainOneStep:
                 if joined.batch is not None:
                     window.add(joined.batch)
                 if isinstance(joined.batch, MicroBatch):
-                    with state.objective.unfolded():
+                    with state.objective.prepared():
                         step._end(joined.batch)
                     if step is self:
                         return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -14,7 +13,7 @@ from unistep import _networks
 from unistep._batches import as_tensors, may_hold_arrays
 from unistep._steps import pretrained
 from unistep._utils.errors import InvalidTypeError, type_name
-from unistep.backends import _registry
+from unistep.backends import _keras, _registry
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
 
@@ -104,14 +103,13 @@ class WithLoss(_networks.Composite):
             args, kwargs = as_tensors(backend.tensors, (args, kwargs), lambda: self.trainable_weights)
         if self._stand_in is None and not backend.has_penalties:
             return self.forward(*args, **kwargs)
-        modules, keras = _networks.modules_of(backend, self), _keras("losses")
-        with self._standing_in(), keras.running((args, kwargs)) if keras else contextlib.nullcontext():
+        modules = _networks.modules_of(backend, self)
+        with self._standing_in(), _keras.batch_in_scope((args, kwargs)):
             return with_penalties(backend, modules, lambda: self.forward(*args, **kwargs))
 
     def _use(self, backend: Backend | None) -> None:
         self._backend, loss_fn = backend, self._given_loss
-        keras = _keras("losses") if backend and backend.name in _UNDER_KERAS else None
-        of_keras = keras.adapter(backend, _networks.root(self._backbone), loss_fn) if keras else None
+        of_keras = _keras.loss_adapter(backend, _networks.root(self._backbone), loss_fn) if backend else None
         model = pretrained.model_in(self._backbone) if "transformers" in sys.modules else None
         of_transformers = None if model is None else pretrained.TransformersAdapter(model)
         self._adapter: LossAdapter | None = of_keras or of_transformers
@@ -150,7 +148,6 @@ class WithLoss(_networks.Composite):
 
 _OWN_ATTRIBUTES = frozenset({"_backbone", "_given_loss", "_loss_fn", "_adapter", "_stand_in", "_backend"})
 _SEVERAL = (Mapping, list, tuple)
-_UNDER_KERAS = ("tensorflow", "torch", "jax")
 
 
 # The step and `Model` use these. They are functions so that they are no part of the public class.
@@ -208,12 +205,6 @@ def has_fixed_networks(backend: Backend, function: object) -> bool:
     )
 
 
-def _keras(module: str) -> Any:
-    """One of the modules that serve Keras, if the program uses it."""
-    keras = sys.modules.get("keras")
-    return importlib.import_module(f"unistep.backends._keras.{module}") if hasattr(keras, "ops") else None
-
-
 def _hints(loss_fn: Any) -> list[tuple[str, object]]:
     losses = (
         loss_fn.values() if isinstance(loss_fn, Mapping) else loss_fn if isinstance(loss_fn, _SEVERAL) else [loss_fn]
@@ -240,21 +231,21 @@ def _members(prefix: str, value: Any, wanted: Callable[[Any], bool]) -> dict[str
 
 def with_penalties(backend: Backend, modules: Mapping[str, Module], forward: Callable[[], Any]) -> Any:
     """Run `forward`, and add to its loss the modules' penalties, such as Keras's `losses`, that it does not include."""
-    of_weights, tensors, keras = WEIGHT_PENALTIES.get(), backend.tensors, _keras("penalties")
-    reads = keras.reads_of(backend, modules.values(), of_weights) if keras else None
+    of_weights, tensors = WEIGHT_PENALTIES.get(), backend.tensors
+    tracker = _keras.penalty_tracker(backend, modules.values(), of_weights)  # Sees those that `forward` adds itself.
     with (
-        reads.noting() if reads else contextlib.nullcontext(),
+        tracker.tracking() if tracker else contextlib.nullcontext(),
         backend.penalties(list(modules.values()), of_weights) as penalties,
     ):
         output = forward()
         paired = isinstance(output, tuple | list) and len(output) > 0
         loss = output[0] if paired else output
-        if reads and tensors.owns(loss):
-            reads.close(loss, lambda: forward()[0] if paired else forward())
+        if tracker and tensors.owns(loss):
+            tracker.close(loss, lambda: forward()[0] if paired else forward())
     if not (penalties and tensors.owns(loss)):
         return output
     dtype = tensors.describe(loss).dtype
-    for penalty in reads.missing(penalties) if reads else penalties:
+    for penalty in tracker.missing(penalties) if tracker else penalties:
         axes = tuple(range(len(penalty.shape)))
         total = tensors.library.reshape(tensors.sum(penalty, axes), ()) if axes else penalty
         loss = loss + tensors.cast(total, dtype)

@@ -104,7 +104,7 @@ class DeferSignals:
             for number in compress(_DEFERRABLE, map(callable, map(_get_handler, _DEFERRABLE))):
                 if type(handler := _get_handler(number)) is not _Proxy:
                     _proxied.add(number)
-                    _swap_handler(number, _Proxy(handler))
+                    _swap_handler(number, _USUAL_CTRL_C if handler is _USUAL_CTRL_C.handler else _Proxy(handler))
                 elif _overruled_folders:
                     _swap_handler(number, handler)
         _blocks.append(self)
@@ -325,6 +325,9 @@ class _Proxy:
         pending.at = time.monotonic()
         if not _is_in_atomic_code(frame):
             _run_admitted(frame)
+
+
+_USUAL_CTRL_C = _Proxy(signal.default_int_handler)
 
 
 def _is_in_atomic_code(frame: FrameType | None) -> bool:
