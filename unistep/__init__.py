@@ -47,10 +47,10 @@ _HOMES = {
     "TrainOneStepWithGradientClipping": "_steps.train_one_step",
     "WithGrad": "_steps.with_grad",
     "WithLoss": "_steps.with_loss",
-    "named_weights": "_steps.weights",
+    "named_weights": "_networks",
     "skip_extra_state": "_checkpoint.extra_states",
-    "to_numpy": "_steps.weights",
-    "trainable_weights": "_steps.weights",
+    "to_numpy": "_networks",
+    "trainable_weights": "_networks",
 }
 
 if _typing.TYPE_CHECKING:
@@ -69,11 +69,11 @@ if _typing.TYPE_CHECKING:
     from unistep._checkpoint.extra_states import skip_extra_state
     from unistep._model.history import History
     from unistep._model.model import Model
+    from unistep._networks import named_weights, to_numpy, trainable_weights
     from unistep._steps.checkpoint import LoadReport
     from unistep._steps.forward_backward import CompileChoice
     from unistep._steps.state import StepReport
     from unistep._steps.train_one_step import TrainOneStep, TrainOneStepWithGradientClipping
-    from unistep._steps.weights import named_weights, to_numpy, trainable_weights
     from unistep._steps.with_grad import WithGrad
     from unistep._steps.with_loss import WithLoss
 else:

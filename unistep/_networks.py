@@ -1,37 +1,46 @@
-"""Finds the backend and the weights of what the user passes, and checks a loss."""
+"""Finds the backend, the modules and the weights of what a user passes as a network, and checks its loss.
+
+A network is a framework's module, a bound method of one, a `WithLoss` that holds several, or a plain function.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any
 
+import numpy as np
+
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends import _registry
-from unistep.backends._aliases import merged, prefixed
 from unistep.backends._interface.backend import Backend, Gradients, Module, WeightInfo
-from unistep.backends._interface.tensors import ITEM_SIZE, PART_TYPE, Tensor
-from unistep.backends._registered import with_layouts
+from unistep.backends._interface.tensors import ITEM_SIZE, PART_TYPE, Array, Tensor
+from unistep.backends._shared.layer_tree import LayerTreeBackend
+from unistep.backends._shared.reach import FRAMEWORKS
+from unistep.backends._shared.weights import merged, prefixed, with_layouts
 
 NO_WEIGHTS = "There are no trainable weights. Unfreeze some, build the model by calling it once, or pass train_weights."
 
 
 class Composite:
-    """Something of ours that holds networks. Steps ask for it often, and an abstract class is slow to recognise."""
+    """The base of `WithLoss`, which holds networks. It is not an ABC, because those are slow in `isinstance`."""
 
     @property
     def backbone_network(self) -> Any:
         raise NotImplementedError
 
-    def _parts(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
-        """Those of its members that are `wanted`, by the prefix of their weights' names. The main one has ""."""
+    def __unistep_members__(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+        """Its members that are `wanted`, by the prefix of their weights' names. The backbone's prefix is empty."""
         raise NotImplementedError
 
 
-def _parts(net: object, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+def _members(net: object, wanted: Callable[[Any], bool]) -> dict[str, Any]:
     net = net.__self__ if type(net) is MethodType else net
-    return net._parts(wanted) if isinstance(net, Composite) else {"": net} if wanted(net) else {}
+    return net.__unistep_members__(wanted) if isinstance(net, Composite) else {"": net} if wanted(net) else {}
 
 
 def root(net: object) -> object:
@@ -47,21 +56,25 @@ def backend_hints(label: str, net: object) -> list[tuple[str, object]]:
     """What `_registry.resolve` needs to find the backend of `net`."""
     if not isinstance(net, Composite):
         return [(label, root(net))]
-    return [(prefix.rstrip(".") or "The backbone", part) for prefix, part in net._parts(callable).items()]
+    return [(prefix.rstrip(".") or "The backbone", part) for prefix, part in net.__unistep_members__(callable).items()]
 
 
 def modules_of(backend: Backend, net: object) -> dict[str, Module]:
-    return _parts(net, backend.is_module)
+    """By the prefix of their weights' names."""
+    return _members(net, backend.is_module)
+
+
+# Weights
 
 
 def _loose_weights(backend: Backend, net: object) -> dict[str, Tensor]:
     """The variables that a `WithLoss` holds itself, such as a learnt temperature."""
-    found = _parts(net, backend.is_trainable).items()
+    found = _members(net, backend.is_trainable).items()
     return {prefix.rstrip("."): backend.tensors.as_weight(weight) for prefix, weight in found}
 
 
 def all_weights(backend: Backend, net: object, reached: Mapping[str, Module] | None = None) -> list[WeightInfo]:
-    """`reached` are further models, by prefix."""
+    """Frozen ones too, each once. `reached` has further models that the network calls, by prefix."""
     modules = {**modules_of(backend, net), **(reached or {})}.items()
     infos = [
         prefixed(prefix, info)
@@ -79,9 +92,30 @@ class NamedWeights(dict[str, Tensor]):
         self._infos = list(infos)
         super().__init__((info.name, info.weight) for info in self._infos)
 
+    def __unistep_infos__(self) -> dict[int, WeightInfo]:
+        return {id(info.weight): info for info in self._infos}
+
+
+def named_weights(net: Any) -> dict[str, Tensor]:
+    """A model's trainable weights, by names that follow from its structure. A tied weight is listed once."""
+    return NamedWeights(info for info in weights_of(net)[1] if info.trainable)
+
+
+def trainable_weights(net: Any) -> list[Tensor]:
+    """A model's trainable weights, in the order of `named_weights`."""
+    return list(named_weights(net).values())
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    """A dense copy of a tensor on the host. bfloat16, which NumPy lacks, becomes float32."""
+    if isinstance(tensor, np.ndarray | np.generic | int | float):
+        return np.array(tensor)
+    return _registry.backend_of("The argument of to_numpy", tensor).tensors.to_numpy(tensor)
+
 
 def listed_infos(label: str, weights: object) -> list[WeightInfo]:
-    known = {id(info.weight): info for info in weights._infos} if isinstance(weights, NamedWeights) else {}
+    """Like `listed_weights`, as `WeightInfo`s."""
+    known = weights.__unistep_infos__() if isinstance(weights, NamedWeights) else {}
     return [
         known.get(id(weight), WeightInfo(name, weight))._replace(name=name)
         for name, weight in zip(*listed_weights(label, weights), strict=True)
@@ -90,8 +124,8 @@ def listed_infos(label: str, weights: object) -> list[WeightInfo]:
 
 def trainable(backend: Backend, net: object) -> list[Tensor]:
     """The trainable ones among `all_weights`, found more quickly."""
-    lists = [*filter(None, map(backend.trainable, _parts(net, backend.is_module).values()))]
-    if loose := _parts(net, backend.is_trainable):
+    lists = [*filter(None, map(backend.trainable, _members(net, backend.is_module).values()))]
+    if loose := _members(net, backend.is_trainable):
         lists.append(list(map(backend.tensors.as_weight, loose.values())))
     elif len(lists) == 1:
         return lists[0]
@@ -139,6 +173,59 @@ def free_name(name: str, taken: Container[str]) -> str:
     """`name`, or `name#2` and so on where two models use it."""
     candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(2)))
     return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def has_constraint(backend: Backend, module: Module) -> bool:
+    """Whether a trainable weight has a Keras constraint. On torch that is on the variable, not on its parameter."""
+    layers = [layer for _, layer in backend.layers(module)] if isinstance(backend, LayerTreeBackend) else []
+    variables = (variable for layer in layers for variable in getattr(layer, "trainable_variables", ()))
+    return any(getattr(each, "constraint", None) is not None for each in (*backend.trainable(module), *variables))
+
+
+# Layers that rewrite their weights when their mode changes
+
+_MODE_SWITCHES = frozenset({"train", "eval", "set_train", "set_eval"})
+
+
+def adapters_unmerged(backend: Backend, modules: Iterable[Module]) -> AbstractContextManager[None]:
+    """A context in which the modules that may merge adapters into their weights are in training mode.
+
+    A LoRA layer adds its adapter to its weight on `eval()`, and subtracts it on `train()`. That is right only if the
+    adapter has not changed in between. So weights are written, and read for a checkpoint, in training mode.
+    """
+    merging = [module for module in modules if not backend.is_training(module) and _may_merge(backend, module)]
+    return _in_training_mode(backend, merging) if merging else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _in_training_mode(backend: Backend, modules: Iterable[Module]) -> Iterator[None]:
+    with contextlib.ExitStack() as modes:
+        for module in modules:
+            modes.enter_context(backend.training(module))
+        yield
+
+
+def _may_merge(backend: Backend, module: Module) -> bool:
+    """Whether a change of mode runs any code but the framework's own. On a plug-in, assume that it does."""
+    if not type(backend).__module__.startswith("unistep."):
+        return backend.is_module(module)
+    if not isinstance(backend, LayerTreeBackend):  # Such a backend never calls `train` or `eval`.
+        return not _overridden_switches(module.__class__).isdisjoint(("set_train", "set_eval")) and backend.is_module(
+            module
+        )
+    layers = backend.walk(module) if backend.is_module(module) else ()
+    return any(
+        _overridden_switches(layer.__class__) or not vars(layer).keys().isdisjoint(_MODE_SWITCHES) for layer in layers
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _overridden_switches(kind: Any) -> frozenset[str]:
+    bases = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in FRAMEWORKS)
+    return _MODE_SWITCHES.intersection(name for base in bases for name in vars(base))
+
+
+# Losses
 
 
 def check_loss(backend: Backend, loss: object) -> None:

@@ -18,7 +18,7 @@ from unistep._tracing.program import Program
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.layout import Layout
-from unistep.backends._registered import with_layouts
+from unistep.backends._shared.weights import with_layouts
 
 Tracer = Callable[[tuple[int, ...]], Program]
 

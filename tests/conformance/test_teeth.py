@@ -11,7 +11,7 @@ import pytest
 import unistep
 from tests.conformance import toy_package
 from tests.optimizers.bfloat16 import definition
-from unistep.backends import Layout, _entry_points
+from unistep.backends import Layout, _registry
 from unistep.testing import CHECKS
 
 BY_NAME = {check.__name__: check for check in CHECKS}
@@ -23,7 +23,7 @@ def package(tmp_path_factory):
     toy_package.declare(folder, "toy", toy="toy.backend:ToyBackend")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        _entry_points.declared.cache_clear()
+        _registry.plug_ins.cache_clear()
         backend = importlib.import_module("toy.backend")
         yield types.SimpleNamespace(
             adapter=importlib.import_module("test_conformance").ToyAdapter,
@@ -32,7 +32,7 @@ def package(tmp_path_factory):
             library=backend.ToyTensors.library,
             toy=backend.toy,
         )
-    _entry_points.declared.cache_clear()
+    _registry.plug_ins.cache_clear()
     del sys.modules["test_conformance"]
 
 

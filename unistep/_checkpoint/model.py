@@ -14,7 +14,7 @@ from unistep._checkpoint.tensor_io import Source
 from unistep._utils.errors import CheckpointError, InvalidValueError, some
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._registered import with_layouts
+from unistep.backends._shared.weights import with_layouts
 
 # With a number, the prefixes of the models that only the loss function refers to: trained ones, and the others.
 TRAINED, OTHER = "model#", "other#"

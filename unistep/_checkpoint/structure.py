@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole, stock_name, torch_spelling
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._interface.layout import Layout
-from unistep.backends._registered import BridgedModule, bridged, registration
+from unistep.backends._shared.weights import BridgedModule, bridged, registration
 
 
 class FeatureOrder(NamedTuple):

@@ -16,7 +16,7 @@ from typing import Any
 from unistep import __version__
 from unistep._cli.output import CommandResult, table
 from unistep._utils import checks
-from unistep.backends import _installed
+from unistep.backends import _registry
 
 # The child must find what this process finds, though it runs in an empty folder.
 _CHILD = (
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> CommandResult:
     timeout = checks.number("--timeout", options.timeout, above=0, at_most=1e6)
-    names = list(dict.fromkeys(map(_installed.resolved, options.backends))) or _installed.names()
+    names = list(dict.fromkeys(map(_registry.canonical_name, options.backends))) or _registry.names()
     results = [_examine(name, timeout) for name in names]
     accepted = ("ok",) if options.backends else ("ok", "not installed")
     ok = all(result["status"] in accepted for result in results)
@@ -53,9 +53,9 @@ def run(options: argparse.Namespace) -> CommandResult:
 def _examine(name: str, timeout: float) -> dict[str, Any]:
     result: dict[str, Any] = {"backend": name, "status": "broken", "versions": {}, "engine": None}
     result |= {"engine_reason": None, "device": None, "problem": None, "output": []}
-    if not _installed.is_installed(name):
+    if not _registry.is_installed(name):
         return result | {"status": "not installed", "problem": f"Install it with: pip install 'unistep[{name}]'"}
-    result["versions"] = _installed.versions(name)
+    result["versions"] = _registry.versions(name)
     with tempfile.TemporaryDirectory(prefix="unistep-doctor-", ignore_cleanup_errors=True) as folder:
         report, output = Path(folder, "report.json"), Path(folder, "output.txt")
         problem = _run_child(name, report, output, timeout)

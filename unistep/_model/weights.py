@@ -17,11 +17,11 @@ from unistep._distributed.buckets import Broadcast
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.strategies.replica_check import can_broadcast
 from unistep._model.network import Network
+from unistep._networks import adapters_unmerged
 from unistep._steps.checkpoint import LoadReport
 from unistep._steps.used_models import UsedModels
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
 from unistep._utils.signals import DeferSignals
-from unistep.backends._folding import unfolded
 
 # TensorLayerX chooses its format by these.
 _OTHER_SUFFIXES = (".h5", ".hdf5", ".npz", ".ckpt")
@@ -192,7 +192,7 @@ def _fill(model: ModelTensors, arrays: Mapping[str, Any], names: Collection[str]
 
 
 def _unfolded(model: ModelTensors) -> contextlib.AbstractContextManager[None]:
-    return unfolded(model.backend, model.modules.values())
+    return adapters_unmerged(model.backend, model.modules.values())
 
 
 def _forget_old_weights(network: Network, model: ModelTensors) -> None:

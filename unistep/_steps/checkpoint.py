@@ -21,11 +21,11 @@ from unistep._checkpoint.distributed import LOADING, SAVING
 from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import ModelTensors, frozen_otherwise, restore_frozen
 from unistep._checkpoint.tensor_io import Source
+from unistep._networks import adapters_unmerged
 from unistep._steps.state import StepState
 from unistep._utils.errors import CheckpointError, FileError, InvalidValueError, warn
 from unistep._utils.lazy_array import LazyArray
 from unistep._utils.signals import DeferSignals
-from unistep.backends._folding import unfolded
 from unistep.backends._interface.tensors import Array
 
 
@@ -76,7 +76,7 @@ def save(
         with strategy.group.together(SAVING):
             objective.used.review()
             held.enter_context(_frozen(state, "a run cannot be saved"))
-            held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
+            held.enter_context(adapters_unmerged(objective.backend, objective.used_modules().values()))
             state.rebind()
             model = objective.model_tensors()
             of_layers, layer_sources = extra_states.gathered(model)
@@ -107,7 +107,7 @@ def load(state: StepState, path: Path, convert: Converter, restores_random_state
                 if contents.manifest["step"] is None:
                     raise CheckpointError("It holds a model's weights, but no run to resume. Use Model.load_weights.")
                 held.enter_context(DeferSignals())
-                held.enter_context(unfolded(objective.backend, objective.used_modules().values()))
+                held.enter_context(adapters_unmerged(objective.backend, objective.used_modules().values()))
                 state.rebind()
                 undo.callback(state.core.binding_undo())
                 model, contents, optimizer, dropped = _fit(state, strategy.local_part(contents), convert, undo)

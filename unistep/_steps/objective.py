@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from unistep import _networks
 from unistep._batches import as_tensors, may_hold_arrays, pack_masks, unpack_masks
 from unistep._checkpoint.model import ModelTensors
+from unistep._networks import adapters_unmerged
 from unistep._steps import pretrained, with_loss
 from unistep._steps.used_models import UsedModels
 from unistep._steps.weighing import LossProbe, analyzer_class
@@ -23,7 +24,6 @@ from unistep._utils.random_state import RandomGenerators
 from unistep._utils.trees import map_leaves
 from unistep.backends import _registry
 from unistep.backends._capabilities.loss_ops import LossStructure
-from unistep.backends._folding import unfolded
 from unistep.backends._interface.backend import (
     EMPTY_SNAPSHOT,
     Backend,
@@ -169,7 +169,11 @@ class Objective:
         root = self._look_up().root
         if arguments is not None:
             self.used.refresh(arguments)
-        return unfolded(self.backend, [root]) if self._training and not self.backend.is_training(root) else _NO_CHANGE
+        return (
+            adapters_unmerged(self.backend, [root])
+            if self._training and not self.backend.is_training(root)
+            else _NO_CHANGE
+        )
 
     def snapshot_buffers(self) -> BufferSnapshot:
         """The way back from what a forward pass does to the buffers of the models, as they were last looked up."""

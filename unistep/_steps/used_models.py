@@ -19,9 +19,9 @@ from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
 from unistep._distributed.process_group import digest
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._aliases import also_named
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._shared.reach import ReferenceSearch, is_ours
+from unistep.backends._shared.weights import add_aliases
 
 
 class _Outline(NamedTuple):
@@ -54,7 +54,7 @@ class UsedModels:
         """Search again if a variable on the way has been rebound, or a call has other models among its arguments."""
         search = self._search
         if arguments is not None:
-            given = (search or self._new_search()).beyond_data(arguments)
+            given = (search or self._new_search()).not_plain_data(arguments)
             if (given or self._arguments) and not _same(given, self._arguments):
                 search = None
         else:
@@ -76,7 +76,7 @@ class UsedModels:
         def described(given: WeightInfo) -> WeightInfo:
             if given.from_layer or (info := known.get(identity(given.weight))) is None:
                 return given
-            named = given if given.name else also_named(given, (info.name, *info.aliases))
+            named = given if given.name else add_aliases(given, (info.name, *info.aliases))
             return named._replace(layout=info.layout, normalizes=info.normalizes, from_layer=True)
 
         return list(map(described, infos))
@@ -166,7 +166,7 @@ class UsedModels:
             except UnsupportedError as error:
                 refusals.append(str(error))
             else:
-                search.follow_code_of(outline.layers.values())
+                search.follow_layers(outline.layers.values())
         if refusals and self._strays(outlines.values()):  # Otherwise none of that model's weights is to train.
             raise UnsupportedError(refusals[0])
         is_new = self._search is None or outlines.keys() - self._outlines.keys()
@@ -178,7 +178,7 @@ class UsedModels:
             outlines |= {id(each.module): each for each in hidden if each.tensors & strays}
         self._name(held, outlines)
         self._search, self._outlines = search, outlines
-        self._arguments = search.beyond_data(arguments)  # The search may have shown that some are only data.
+        self._arguments = search.not_plain_data(arguments)  # The search may have shown that some are only data.
 
     def _outline(self, module: Module) -> _Outline:
         if id(module) in self._outlines:

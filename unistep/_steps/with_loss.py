@@ -120,7 +120,7 @@ class WithLoss(_networks.Composite):
         else:
             self._loss_fn = backend.adapt_loss(loss_fn) if backend and loss_fn is not None else loss_fn
 
-    def _parts(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    def __unistep_members__(self, wanted: Callable[[Any], bool]) -> dict[str, Any]:
         members = vars(self)
         if "_backbone" not in members:
             raise InvalidTypeError(f"{type(self).__name__}.__init__ must call super().__init__(backbone, loss_fn).")

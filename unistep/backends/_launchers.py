@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from unistep._utils.errors import InvalidValueError, MissingFrameworkError
-from unistep.backends import _installed
+from unistep.backends import _registry
 from unistep.backends._capabilities.transport import Connector, Launch
 
 # By engine, the module that a program has imported if it has started that engine itself.
@@ -64,7 +64,7 @@ def started_engines() -> list[str]:
 
 def load(engine: str) -> Connector:
     """A framework's `transport` module. Its backend is not loaded: that runs operations, which must come later."""
-    if not _installed.is_installed(engine):
+    if not _registry.is_installed(engine):
         raise MissingFrameworkError(
             f"The {engine} engine needs a framework that is not installed. "
             f"Install it with: pip install 'unistep[{engine}]'"

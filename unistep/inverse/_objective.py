@@ -211,7 +211,7 @@ def _dealt(unknowns: Unknowns, terms: Sequence[LossTerm], devices: Any) -> list[
 
     def named(label: str, device: object) -> str:
         try:
-            return unknowns.copies.device_named(device)
+            return unknowns.copies.parse_device(device)
         except Exception as error:  # Each framework has its own kinds.
             raise InvalidValueError(f"{label} {device!r} cannot be used. {error}") from error
 

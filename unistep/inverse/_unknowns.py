@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep import _networks
+from unistep._networks import has_constraint
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
 from unistep.backends import _registry
-from unistep.backends._aliases import prefixed
 from unistep.backends._capabilities import attributes
-from unistep.backends._capabilities.copies import copies_for
-from unistep.backends._constraints import has_constraint
+from unistep.backends._capabilities.copies import copier_for
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._interface.tensors import PART_TYPE, Array, Tensor
+from unistep.backends._shared.weights import prefixed
 
 _TYPES = ("float32", "float64", "complex64", "complex128")
 _CONSTRAINED = "{} carries a constraint, which minimize cannot apply. Use bounds instead."
@@ -62,7 +62,7 @@ class Unknowns:
         self._things, self._structure = trees.flatten(x0)
         self._paths = [".".join(map(str, path)) for path in trees.paths(self._structure)]
         self.backend = backend = _backend_of(self._things, self._paths)
-        self.copies = copies_for(backend)
+        self.copies = copier_for(backend)
         self._networks = [index for index, thing in enumerate(self._things) if backend.is_module(thing)]
         self.leaves: list[Leaf] = []
         # For each thing, the number of its leaf, or for a network those of its leaves by name.
@@ -146,7 +146,7 @@ class Unknowns:
         for index, number, leaf in self._bare():
             weight = self.copies.trainable(self.tensor(leaf, self.start, device), device or leaf.device)
             copy.things[index] = copy.tensors[number] = weight
-        self.copies.set_apart(copy.tensors)
+        self.copies.make_distinct(copy.tensors)
         return copy
 
     def write(self, copy: Copy, vector: Array) -> None:
@@ -207,7 +207,7 @@ class Unknowns:
 
     def _copied_networks(self, device: str) -> list[Module]:
         try:
-            return self.copies.of_modules(self._originals(), device) if self._networks else []
+            return self.copies.copy_modules(self._originals(), device) if self._networks else []
         except Exception as error:
             raise UnsupportedError(
                 f"minimize works on a copy of x0, whose network cannot be copied ({type(error).__name__}: {error}). "

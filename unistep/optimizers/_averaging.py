@@ -11,10 +11,10 @@ import numpy as np
 
 from unistep import _networks
 from unistep._engines.plan import FoundInf
+from unistep._networks import adapters_unmerged
 from unistep._tracing.value import State, Value
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.signals import DeferSignals
-from unistep.backends._folding import unfolded
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.optimizers._accumulators import BufferAverages
@@ -170,11 +170,11 @@ def swapped(
         @on_exit.callback
         def restore() -> None:
             if len(originals) == len(targets):
-                with DeferSignals(), unfolded(backend, modules):
+                with DeferSignals(), adapters_unmerged(backend, modules):
                     write(originals)
                     tensors.after_write(targets)  # A constraint applied to them a second time could move them.
 
-        with unfolded(backend, modules):
+        with adapters_unmerged(backend, modules):
             for target, info in zip(targets, infos, strict=True):
                 with tensors.evaluating(info.device):
                     originals.append(tensors.snapshot(target))

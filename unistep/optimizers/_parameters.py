@@ -13,9 +13,9 @@ from unistep._engines.tasks import UNPLACED, ParameterState
 from unistep._networks import free_name
 from unistep._utils.errors import InvalidTypeError
 from unistep.backends import _registry
-from unistep.backends._aliases import merged
 from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._interface.tensors import ITEM_SIZE, Array, Block, Tensor, Tensors
+from unistep.backends._shared.weights import merged
 
 NO_POSITION = -1  # The position of a weight that has never been trainable.
 

@@ -2,7 +2,7 @@
 
 from unistep._checkpoint.convert.feature_maps import FeatureMap
 from unistep._recording.compare import Comparison, Difference, StepComparison, compare
-from unistep.backends._registered import register_layout
+from unistep.backends._shared.weights import register_layout
 from unistep.porting._bridge import Bridge, bridge
 from unistep.porting._native import from_native
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from unistep._steps.train_one_step import TrainOneStep
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
-from unistep.backends import _entry_points, _installed, _registry
+from unistep.backends import _registry
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.optimizers import Optimizer
@@ -32,10 +32,10 @@ class Subject:
         if isinstance(lacks, str) or not set(lacks) <= set(CAPABILITIES):
             raise InvalidValueError(f"{label}.lacks is {lacks!r}. It must be a set of: {', '.join(CAPABILITIES)}.")
         name = getattr(adapter, "backend", None)
-        if name not in (names := _installed.names()):
+        if name not in (names := _registry.names()):
             raise InvalidValueError(
                 f"{label}.backend is {name!r}, and the backends are: {', '.join(names)}. "
-                f"Install the package that has its entry point in the group {_entry_points.GROUP!r}."
+                f"Install the package that has its entry point in the group {_registry.GROUP!r}."
             )
         self.adapter, self.backend = adapter, _registry.load(adapter.backend)
         self.tensors = self.backend.tensors

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unistep._model.model import Model
-from unistep._steps.weights import named_weights, trainable_weights
+from unistep._networks import named_weights, trainable_weights
 from unistep._steps.with_grad import WithGrad
 from unistep._utils.errors import NonFiniteWarning
 from unistep.backends import _registry

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep import maths
-from unistep._steps.weights import to_numpy
+from unistep._networks import to_numpy
 from unistep.backends import _registry
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Array

@@ -1,9 +1,6 @@
-"""What a backend's `layers` module says of a model, so that its weights can go to another framework.
+"""Describes a model's layers in terms that all frameworks share, so that its weights can be loaded into another.
 
-That module has `named(module)`, the layers by path and in order; `piece(layer, name)`, the place of the tensor that
-has this name below a layer; `facts(layer)`; and `links(module)`, the pairs of layers of which the model shows that the
-first feeds the second, with None for its input and its output. The functions here serve the frameworks whose layers
-follow torch's.
+The functions here serve the implementations of `LayerInspector`. They recognise layers by their classes' names.
 """
 
 from __future__ import annotations
@@ -19,22 +16,39 @@ Link: TypeAlias = tuple[Module | None, Module | None]
 
 
 class TensorRole(NamedTuple):
-    """A tensor's place in a neutral layer, which may be part of a framework's: one direction of an LSTM, say."""
+    """What a tensor is to its layer, such as the bias of a dense layer.
 
-    kind: str  # Layers of one kind compute the same from the same parts.
-    parts: tuple[str, ...]  # The names of the equal blocks that make up its first axis, in torch's layout.
-    suffix: str = ""  # On the path of the framework's layer.
+    Attributes:
+        kind: The kind of layer: `"dense"`, `"convolution"`, `"embedding"`, `"normalisation"` and so on. Layers of one
+            kind compute the same function from the same parts.
+        parts: torch's name for the tensor, such as `("weight",)`. If it stacks equal blocks along its first axis in
+            torch's layout, as an LSTM's gates are stacked, one name for each block.
+        suffix: Added to the layer's path if the layer holds several of that kind, as a bidirectional LSTM does.
+    """
+
+    kind: str
+    parts: tuple[str, ...]
+    suffix: str = ""
 
 
 class LayerInfo(NamedTuple):
-    """What a layer does to the order of its features."""
+    """What a layer does to the order of its features.
 
-    # "keeps" leaves the channels where they are, and "vector" gives features that are not a map.
+    A dense layer after a flattened feature map needs its inputs permuted between channels-first and channels-last.
+
+    Attributes:
+        action: `"keeps"` leaves the channels where they are, and `"vector"` returns features that are not a map.
+        channels_last: Of a convolution, or of a flatten that moves the channels last wherever they were.
+        inputs: A convolution's input channels. For a reshape, the channels that its map would have as an image.
+        outputs: A convolution's output channels.
+        epsilon: A normalisation's epsilon.
+    """
+
     action: Literal["convolves", "flattens", "unflattens", "keeps", "vector", "unknown"] = "unknown"
-    channels_last: bool = False  # Of a convolution; or of a flatten that moves them there, wherever they were.
-    inputs: int = 0  # A convolution's channels. For a reshaping, those of an image in its map's place, if known.
+    channels_last: bool = False
+    inputs: int = 0
     outputs: int = 0
-    epsilon: float | None = None  # A normalisation's.
+    epsilon: float | None = None
 
 
 class LayerInspector(Protocol):
@@ -92,17 +106,19 @@ def stock_name(layer: Module, package: str) -> str:
 
 
 def is_stock(layer: Module, package: str) -> bool:
+    """Whether the layer's own class is the framework's."""
     return type(layer).__module__.partition(".")[0] == package
 
 
 def simple_kind(layer: Module, package: str) -> str:
+    """The kind of a layer whose tensors are not stacks of blocks, or "" if it is not known."""
     stock = stock_name(layer, package)
     if normalizes(layer):
         return "normalisation"
     return next((kind for pattern, kind in _KINDS.items() if re.fullmatch(pattern, stock)), "")
 
 
-def simple_piece(layer: Module, name: str, package: str) -> TensorRole | None:
+def simple_role(layer: Module, name: str, package: str) -> TensorRole | None:
     kind, part = simple_kind(layer, package), torch_spelling(name)
     if kind == "PReLU" and name in ("_weight", "w", "alpha"):
         part = "weight"
@@ -117,7 +133,7 @@ def attention_kind(heads: int) -> str:
     return f"attention with {heads} heads"
 
 
-def piece_as_in_torch(layer: Module, name: str, package: str) -> TensorRole | None:
+def torch_like_role(layer: Module, name: str, package: str) -> TensorRole | None:
     stock = stock_name(layer, package)
     cell = stock.removeprefix("Simple").removesuffix("Cell")
     if cell in GATES and (found := _RECURRENT.fullmatch(name)):
@@ -127,11 +143,11 @@ def piece_as_in_torch(layer: Module, name: str, package: str) -> TensorRole | No
     if stock.lower() == "multiheadattention" and (found := re.fullmatch(r"(in|q|k|v|out)_proj[._](weight|bias)", name)):
         roles = ("query", "key", "value") if found[1] == "in" else (_ATTENTION[found[1]],)
         return TensorRole(attention_kind(layer.num_heads), tuple(f"{role}.{found[2]}" for role in roles))
-    return simple_piece(layer, name, package)
+    return simple_role(layer, name, package)
 
 
-def common_facts(layer: Module, package: str) -> LayerInfo:
-    """For all but convolutions. A subclass may have a forward pass of its own, so it is not known."""
+def common_layer_info(layer: Module, package: str) -> LayerInfo:
+    """For any layer but a convolution. A user's subclass is unknown, since it may override the forward pass."""
     if normalizes(layer):
         values = (getattr(layer, name, None) for name in ("eps", "epsilon", "_epsilon"))
         epsilon = next((value for value in values if isinstance(value, float)), None)
@@ -145,7 +161,10 @@ def common_facts(layer: Module, package: str) -> LayerInfo:
 
 
 def sequence_links(layers: Iterable[Module], members: Callable[[Module], list[Module] | None]) -> Iterator[Link]:
-    """The links inside the sequences among a model's layers, of which the first is the model."""
+    """The links inside sequential containers.
+
+    `layers` starts with the model itself. `members` returns a container's layers, and None for any other layer.
+    """
     inner: set[int] = set()
 
     def unrolled(layer: Module) -> list[Module]:

@@ -397,11 +397,6 @@ class Backend(abc.ABC):
         """The inverse of `as_data`."""
         raise UnsupportedError(f"{self.name} has no such object.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from unistep.backends._registry import load
-
-        return load, (self.name,)
-
 
 def normalizes(layer: object) -> bool:
     """Whether a layer is a normalisation. No framework gives these a common base class, but all name them alike."""

@@ -10,7 +10,13 @@ from unistep._utils.errors import InvalidValueError
 
 
 class Layout(NamedTuple):
-    """Transposing a weight of shape `native` by `axes`, then reshaping it to `shape`, gives torch's."""
+    """How a weight maps onto the same layer's weight in torch. Make one with `Layout.of`.
+
+    Attributes:
+        native: The weight's own shape.
+        axes: The transposition to apply first.
+        shape: What to reshape the result to, which is the shape in torch.
+    """
 
     native: tuple[int, ...]
     axes: tuple[int, ...]
@@ -18,7 +24,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, native: Sequence[int], axes: Sequence[int] | None = None, shape: Sequence[int] | None = None) -> Layout:
-        """Without `axes` nothing is transposed, and without `shape` nothing is reshaped."""
+        """A checked layout. Without `axes` nothing is transposed, and without `shape` nothing is reshaped."""
         rank = len(native)
         if axes is not None and sorted(axis + rank * (axis < 0) for axis in axes) != list(range(rank)):
             raise InvalidValueError(f"Layout: axes={tuple(axes)} must name each axis of {tuple(native)} once.")
@@ -31,11 +37,11 @@ class Layout(NamedTuple):
 
     @property
     def transposed(self) -> tuple[int, ...]:
-        """The shape between the two steps."""
+        """The shape after the transposition, and before the reshape."""
         return tuple(self.native[axis] for axis in self.axes)
 
     def as_pairs(self) -> Layout:
-        """The layout of a complex weight's parts. They double the last axis, so a matrix stays a matrix."""
+        """The layout of a complex weight viewed as real pairs. They double the last axis, so a matrix stays one."""
         doubled = (*self.shape[:-1], 2 * (self.shape[-1] if self.shape else 1))
         return Layout((*self.native, 2), (*self.axes, len(self.axes)), doubled)
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
-from unistep.backends._aliases import with_aliases
 from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
@@ -32,6 +31,7 @@ from unistep.backends._jax.compiling import JaxCompiler
 from unistep.backends._jax.internals import held, is_frozen, nnx
 from unistep.backends._jax.tensors import JaxTensors
 from unistep.backends._shared import unsupported
+from unistep.backends._shared.weights import with_aliases
 
 
 class JaxBackend(Backend):

@@ -52,7 +52,7 @@ class FlaxLayers:
     def facts(self, layer: Module) -> LayerInfo:
         if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
             return LayerInfo("convolves", True, layer.in_features, layer.out_features)
-        return LayerInfo("vector") if type(layer) is nnx.Embed else neutral.common_facts(layer, "flax")
+        return LayerInfo("vector") if type(layer) is nnx.Embed else neutral.common_layer_info(layer, "flax")
 
     def links(self, module: Module) -> Iterator[Link]:
         return neutral.sequence_links(self.named(module).values(), _members)

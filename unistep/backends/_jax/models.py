@@ -177,7 +177,7 @@ def _set_member(holder: Any, key: str, value: Any, undo: contextlib.ExitStack) -
 
 
 class JaxCopier(Copier):
-    def device_named(self, device: object) -> str:
+    def parse_device(self, device: object) -> str:
         known = [devices.name_of(each) for each in (*jax.local_devices(), *jax.local_devices(backend="cpu"))]
         given: Any = devices.name_of(device) if isinstance(device, jax.Device) else str(device).lower()
         name = {"cpu:0": "cpu", "gpu": "gpu:0", "cuda": "gpu:0"}.get(given) or str(given).replace("cuda", "gpu")
@@ -191,7 +191,7 @@ class JaxCopier(Copier):
         context: AbstractContextManager[object] = jax.default_device(devices.named(device))
         return context
 
-    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+    def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         # In one call, since `deepcopy` takes each module alone and would untie what they share.
         copied: list[Module] = nnx.clone(list(modules), graph=True)
         for module in copied if device else ():

@@ -58,7 +58,7 @@ class KerasLayers:
         if isinstance(layer, _SEPARABLE) and name in ("depthwise_kernel", "pointwise_kernel", "bias"):
             suffix = ".depthwise" if name == "depthwise_kernel" else ".pointwise"
             return TensorRole("convolution", ("bias" if name == "bias" else "weight",), suffix)
-        return neutral.simple_piece(layer, name, "keras")
+        return neutral.simple_role(layer, name, "keras")
 
     def facts(self, layer: Module) -> LayerInfo:
         if isinstance(layer, _SEPARABLE) or neutral.simple_kind(layer, "keras").endswith("convolution"):
@@ -75,7 +75,7 @@ class KerasLayers:
         is_operation = neutral.is_stock(layer, "keras") and _ELEMENTWISE_OPERATIONS.fullmatch(type(layer).__name__)
         if is_operation or type(layer) in _ELEMENTWISE_MERGES:
             return LayerInfo("keeps")
-        return neutral.common_facts(layer, "keras")
+        return neutral.common_layer_info(layer, "keras")
 
     def links(self, module: Module) -> Iterator[Link]:
         everything = list(self.named(module).values())

@@ -14,7 +14,6 @@ from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tens
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
 from unistep.backends import _libraries
-from unistep.backends._aliases import with_aliases
 from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._interface.backend import (
     Backend,
@@ -30,6 +29,7 @@ from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras import internals, states
 from unistep.backends._keras.variables import LayerWalker, layout_of
 from unistep.backends._shared import unsupported
+from unistep.backends._shared.weights import with_aliases
 
 
 class DependenceProbe(abc.ABC):

@@ -74,14 +74,14 @@ class _KerasJaxCompiler(JaxCompiler):
 
 
 class _KerasJaxCopier(JaxCopier):
-    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+    def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         ours = [module for module in modules if isinstance(module, keras.Layer)]
         found = list(copies.reachable(ours, (jax.Array,)))
         place = devices.named(device) if device else None
         memo = {id(each): jax.device_put(each, place, may_alias=False) for each in found if isinstance(each, jax.Array)}
         of_keras = iter(copies.copy_models(ours, found, memo))
         others = [module for module in modules if not isinstance(module, keras.Layer)]
-        of_flax = iter(super().of_modules(others, device) if others else ())
+        of_flax = iter(super().copy_modules(others, device) if others else ())
         return [next(of_keras if isinstance(module, keras.Layer) else of_flax) for module in modules]
 
     def like(self, original: Tensor, tensor: Tensor) -> Tensor:

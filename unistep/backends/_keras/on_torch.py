@@ -119,7 +119,7 @@ def _first_place(value: Any, places: Mapping[int, int]) -> int:
 
 
 class _KerasTorchCopier(TorchCopier):
-    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+    def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         found = list(copies.reachable(modules, (torch.Tensor,)))
         memo = {
             id(each): self.like(each, each.detach().to(device or each.device, copy=True))

@@ -31,21 +31,21 @@ class MindSporeLayers(LayerTreeInspector):
 
 
 class MindSporeCopier(Copier):
-    def device_named(self, device: object) -> str:
+    def parse_device(self, device: object) -> str:
         target = mindspore.get_context("device_target")
         if str(device).lower() != target.lower():
             raise InvalidValueError(f"MindSpore has one device a process, here {target!r}. Use comm for more.")
         return "cpu" if target == "CPU" else "accelerator"
 
-    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
-        copied = super().of_modules(modules)
+    def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+        copied = super().copy_modules(modules)
         for _, cell in (each for module in copied for each in module.cells_and_names()):
             # Compiled graphs are cached by a cell's address and creation time. A copy that reuses the address of a
             # freed one would otherwise run that cell's graph, with that cell's weights.
             vars(cell).update(_create_time=next(_SERIAL), _compile_cache=None)
         return copied
 
-    def set_apart(self, weights: Sequence[Tensor]) -> None:
+    def make_distinct(self, weights: Sequence[Tensor]) -> None:
         # A compiled graph tells parameters apart by name.
         for weight in weights:
             weight.name = f"{weight.name}.copy_{next(_SERIAL)}"

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends._aliases import merged
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._interface.backend import Backend, Gradients, Module, Problem, WeightInfo
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._numpy import devices
 from unistep.backends._numpy.tensors import NumpyTensors
+from unistep.backends._shared.weights import merged
 
 
 class NumpyBackend(Backend):
@@ -69,13 +69,13 @@ class NumpyBackend(Backend):
 
 
 class NumpyCopier(Copier):
-    def device_named(self, device: object) -> str:
+    def parse_device(self, device: object) -> str:
         return devices.named(device)
 
     def running_on(self, device: str) -> AbstractContextManager[object]:
         return contextlib.nullcontext() if device in devices.HOST else devices.current(device)
 
-    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+    def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         """Only the weights move to `device`: nothing says what a model's other arrays are for."""
         backend = self.backend
         weights = [info.weight for module in modules for info in backend.weights(module)] if device else []

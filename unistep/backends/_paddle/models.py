@@ -30,10 +30,10 @@ class PaddleLayers(LayerTreeInspector):
 
 
 class PaddleCopier(Copier):
-    def device_named(self, device: object) -> str:
+    def parse_device(self, device: object) -> str:
         return self.device_of(paddle.to_tensor(0.0, place=device))
 
-    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+    def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         # deepcopy refuses a tensor that is not a leaf, such as the weight that weight_norm computes.
         memo = {
             id(value): value.detach().clone()

@@ -15,7 +15,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from unistep.backends._aliases import with_aliases
 from unistep.backends._capabilities import layers as described
 from unistep.backends._capabilities.layers import LayerInfo, LayerInspector, Link, TensorRole
 from unistep.backends._interface.backend import (
@@ -31,6 +30,7 @@ from unistep.backends._interface.backend import (
 )
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Tensor
+from unistep.backends._shared.weights import with_aliases
 
 _EXTRA_STATE = "_extra_state"
 # The load code of these modules only reads old releases' files, or moves shards. A checkpoint needs neither.
@@ -322,11 +322,11 @@ class LayerTreeInspector(LayerInspector, abc.ABC):
         return dict(self._layers(module))
 
     def piece(self, layer: Module, name: str) -> TensorRole | None:
-        return described.piece_as_in_torch(layer, name, self._package)
+        return described.torch_like_role(layer, name, self._package)
 
     def facts(self, layer: Module) -> LayerInfo:
         is_convolution = described.simple_kind(layer, self._package).endswith("convolution")
-        return self.convolution(layer) if is_convolution else described.common_facts(layer, self._package)
+        return self.convolution(layer) if is_convolution else described.common_layer_info(layer, self._package)
 
     def links(self, module: Module) -> Iterator[Link]:
         layers = self.named(module).values()

@@ -1,4 +1,4 @@
-"""The kinds of model that unistep does not understand. They are refused, so that none is trained in part."""
+"""The kinds of model that unistep does not understand. They are refused, so that none is half trained."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _REFUSED = {
     ("haiku.", "TransformedWithState"): _Kind("Haiku", f"{_AS_OPTAX}.", False),
     ("flax.linen.", "Module"): _Kind("Flax Linen", f"{_AS_OPTAX}, or wrap it in nnx.bridge.ToNNX.", False),
 }
-# JAX serves both, but neither can see into the other.
+# Keras and Flax NNX both run on JAX, but neither can find the weights inside the other's layers.
 _KERAS = {("keras.src.layers.", "Layer"): _Kind("Keras", "Keep the two apart, as members of a WithLoss.")}
 _NNX = {("flax.nnx.", "Module"): _Kind("Flax NNX", "Keep the two apart, as members of a WithLoss.")}
 _TABLES = {"": _REFUSED, "keras": _REFUSED | _NNX, "nnx": _REFUSED | _KERAS}
@@ -58,7 +58,7 @@ def refuse(thing: object) -> None:
 
 
 def refuse_members(holder: str, members: Iterable[tuple[str, object]]) -> None:
-    """`members` are all that a "keras" or an "nnx" model holds, by name."""
+    """Raise if a model holds an unsupported one. `holder` is "keras" or "nnx", and `members` are by name."""
     for name, member in members:
         if (kind := _kind_of(type(member), holder)) and kind.holds_weights:  # type: ignore[arg-type]
             raise UnsupportedError(
@@ -68,7 +68,7 @@ def refuse_members(holder: str, members: Iterable[tuple[str, object]]) -> None:
 
 
 def refuse_to_copy(backend: Backend, modules: Iterable[Module]) -> None:
-    """For a step that has state. Keras copies a model by saving and loading it, which makes other variables."""
+    """Raise if copying a step would lose its state. Keras copies a model by saving and loading it."""
     if "keras" in sys.modules and (layers := backend.get(LAYERS)):
         named = layers.named
         if any(stock_name(layer, "keras") for module in modules for layer in named(module).values()):

@@ -107,7 +107,7 @@ class TensorFlowCopier(Copier):
     def device_of(self, tensor: Tensor) -> str:
         return _short(unwrap(tensor).device)
 
-    def device_named(self, device: object) -> str:
+    def parse_device(self, device: object) -> str:
         # TensorFlow would fall back on another device silently.
         known = [_short(each.name) for each in tf.config.list_logical_devices()]
         if (name := _short(str(getattr(device, "name", device)))) not in known:
@@ -117,7 +117,7 @@ class TensorFlowCopier(Copier):
     def running_on(self, device: str) -> AbstractContextManager[object]:
         return self.backend.tensors.evaluating(device)
 
-    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+    def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         found = list(copies.reachable(modules, (*_SHARED, tf.Variable)))
         memo: dict[int, Any] = {id(each): each for each in found if isinstance(each, _SHARED)}
         for each in found:

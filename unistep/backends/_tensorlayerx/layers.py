@@ -71,7 +71,7 @@ class TensorLayerXLayers:
         name = type(layer).__name__ if neutral.is_stock(layer, models.PACKAGE) else ""
         if name == "Reshape":
             return LayerInfo("flattens" if len(layer.shape) == 2 else "unflattens")
-        return LayerInfo("keeps") if _KEEPS.fullmatch(name) else neutral.common_facts(layer, models.PACKAGE)
+        return LayerInfo("keeps") if _KEEPS.fullmatch(name) else neutral.common_layer_info(layer, models.PACKAGE)
 
     def links(self, module: Module) -> Iterator[Link]:
         def members(layer: Module) -> list[Module] | None:

@@ -17,12 +17,12 @@ from tensorlayerx import nn
 
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
-from unistep.backends._aliases import merged, prefixed, with_aliases
 from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._interface.backend import BufferSnapshot, Caster, ExtraState, Module, WeightInfo, normalizes
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._libraries import LibraryBackend, joined_snapshots
+from unistep.backends._shared.weights import merged, prefixed, with_aliases
 from unistep.backends._tensorflow import TensorFlowBackend
 from unistep.backends._tensorflow.models import WALKER, TensorFlowCopier
 from unistep.backends._tensorflow.tensors import unwrap

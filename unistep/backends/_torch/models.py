@@ -29,10 +29,10 @@ class TorchLayers(LayerTreeInspector):
 
 
 class TorchCopier(Copier):
-    def device_named(self, device: object) -> str:
+    def parse_device(self, device: object) -> str:
         return self.device_of(torch.empty(0, device=device))
 
-    def of_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
+    def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         memo: dict[int, Tensor] = {}
         for layer in (layer for module in modules for layer in module.modules()):
             # deepcopy refuses a tensor that is not a leaf, such as the weight that spectral_norm computes.

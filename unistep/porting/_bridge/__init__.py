@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unistep import _networks
+from unistep._networks import has_constraint
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
 from unistep.backends import _registry
 from unistep.backends._capabilities import attributes as _attributes
-from unistep.backends._constraints import has_constraint
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._registered import TWIN_PREFIX, BridgedModule, with_layouts
+from unistep.backends._shared.weights import BRIDGED_PREFIX, BridgedModule, with_layouts
 from unistep.porting._bridge import transfer
 from unistep.porting._bridge.call import Callee, call_across
 
@@ -126,7 +126,7 @@ class _Mirror:
         self.names: list[str] = []
         for info in self._state():
             # The frameworks give a meaning to dots and slashes. The prefix keeps clear of a layer's attributes.
-            name = TWIN_PREFIX + re.sub(r"\W", "_", info.name)
+            name = BRIDGED_PREFIX + re.sub(r"\W", "_", info.name)
             while name in self.names:
                 name += "_"
             self.names.append(name)
