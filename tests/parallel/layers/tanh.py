@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from unistep._distributed.process_group import ProcessGroup, Single
-from unistep.parallel._layers.grid import Grid
-from unistep.parallel._layers.means import Means
-from unistep.parallel._layers.solver import Equation, Method, Solver
-from unistep.parallel._layers.team import Team
+from unistep._distributed.process_group import ProcessGroup
+from unistep.parallel._grid import Grid
+from unistep.parallel._mgrit import CoarseWeights, Dynamics, Solver, SolverOptions, Worker
 
 
 def draw(steps, width=4, seed=0, *, smooth=False, batch=5):
@@ -43,18 +41,18 @@ def exact(layers, data, target, final_time):
 
 
 def method(levels, iterations, **options):
-    return Method(iterations, **{"relaxations": (0, *[1] * levels)[: levels - 1]} | options)
+    return SolverOptions(iterations, **{"relaxations": (0, *[1] * levels)[: levels - 1]} | options)
 
 
 def squares(states):
     return [float(np.sum(np.square(state, dtype=float))) for state in states]
 
 
-def solved(layers, data, target, final_time, levels, method, coarsening=4, mean=True, wire=None, log=None):
+def solved(layers, data, target, final_time, levels, method, coarsening=4, mean=True, group=None, log=None):
     """As `exact`, with this rank's layers, and then the two solutions."""
-    wire = wire or ProcessGroup(Single())
-    grid, team = Grid(len(layers), levels, coarsening, wire.size, wire.rank), Team(wire, "test")
-    means = Means(grid).of({index: layers[index] for index in grid.layers}, team) if mean else {}
+    group = group or ProcessGroup()
+    grid, worker = Grid(len(layers), levels, coarsening, group.size, group.rank), Worker(group, "test")
+    means = CoarseWeights(grid).average({index: layers[index] for index in grid.layers}, worker) if mean else {}
     dt, inputs, grads = final_time / len(layers), {}, {}
 
     def setting(step):
@@ -79,9 +77,9 @@ def solved(layers, data, target, final_time, levels, method, coarsening=4, mean=
             grads[step.first] = of_layer
         return grad
 
-    there = Solver(grid, method, Equation(forward, close_forward, squares), team, backward=False).solve(data)
-    equation = Equation(backward, lambda step, grad: backward(step, grad, closing=True), squares)
-    back = Solver(grid, method, equation, team, backward=True).solve(there.end - target)
+    there = Solver(grid, method, Dynamics(forward, close_forward, squares), worker, backward=False).solve(data)
+    dynamics = Dynamics(backward, lambda step, grad: backward(step, grad, closing=True), squares)
+    back = Solver(grid, method, dynamics, worker, backward=True).solve(there.end - target)
     return there.end, back.end, grads, there, back
 
 

@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 from tests.parallel.jobs import results, scenario
 from tests.parallel.layers import tanh
 from tests.parallel.layers.tanh import error, flat
-from unistep.parallel._layers.grid import Grid
-from unistep.parallel._layers.means import Means
-from unistep.parallel._layers.solver import critical_path
-from unistep.parallel._layers.team import Team
+from unistep.parallel._grid import Grid
+from unistep.parallel._mgrit import CoarseWeights, Worker, critical_path
 
 # The gradient's relative error after 1 to 4 iterations, from a prototype that matches TorchBraid: 256 layers of width
 # 16, 4 levels, the worst of 3 seeds. By (whether the weights are smooth in depth, final time, mean coarse weights).
@@ -143,7 +141,7 @@ SPREAD = [
 ]
 
 
-def spread(wire):
+def spread(group):
     found = []
     for steps, levels, coarsening, options in SPREAD:
         for dtype, mean in (("float32", True), ("float64", True), ("float64", False)):
@@ -152,7 +150,7 @@ def spread(wire):
             # States this large are past what MPI buffers, so each send waits for its receiver.
             batch = [np.tile(each, (64, 1)).astype(dtype) for each in batch]
             method, log = tanh.method(levels, 4 if "tolerance" in options else 2, **options), []
-            *values, there, back = tanh.solved(layers, *batch, 3, levels, method, coarsening, mean, wire, log)
+            *values, there, back = tanh.solved(layers, *batch, 3, levels, method, coarsening, mean, group, log)
             found.append(
                 (*values, there.residuals + back.residuals, there.critical_path + back.critical_path, len(log))
             )
@@ -182,7 +180,9 @@ def test_the_rank_count_changes_no_bit(framework, count):
 @scenario
 def means(comm, framework):
     grid = Grid(23, 4, 3, comm.size, comm.rank)
-    return Means(grid).of({index: [np.array(float(index**2))] for index in grid.layers}, Team(comm._group, "means"))
+    return CoarseWeights(grid).average(
+        {index: [np.array(float(index**2))] for index in grid.layers}, Worker(comm._group, "means")
+    )
 
 
 @pytest.mark.on("numpy")

@@ -1,12 +1,12 @@
-"""What `LayerParallel` needs of a framework."""
+"""What `LayerParallel` needs of a framework: its layer classes, a handle on a block, and some autodiff."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 from unistep.backends._interface.backend import Backend, Capability, Gradients, Module
 from unistep.backends._interface.tensors import Tensor
@@ -17,79 +17,79 @@ class StackLayer:
     """The base class of `LayerParallel`, by which the code below it recognizes one."""
 
 
-class Block(abc.ABC):
-    """A module of a stack, as it is during one forward pass."""
+class StackBlock(abc.ABC):
+    """One block of a stack, for the length of a forward pass and its backward pass."""
 
-    layers: list[Module]  # The module and all below it.
-    tensors: list[Tensor]  # Its weights and statistics, each once, in an order that follows from its structure.
-    moving: list[int]  # The places among them of those that a forward pass can change.
+    layers: list[Module]  # The module and all of its submodules.
+    tensors: list[Tensor]  # Its weights and mutable buffers, each once, in an order that follows from its structure.
+    mutable: list[int]  # The indices in `tensors` of those that a forward pass can change.
 
     def __init__(self, backend: Backend, module: Module) -> None:
         self.module, self.weights = module, backend.trainable(module)
 
     @abc.abstractmethod
-    def replaced(self, values: Mapping[int, Tensor]) -> AbstractContextManager[None]:
-        """A context in which the module has these in place of some of its `tensors`. It may write to them."""
+    def substituting(self, values: Mapping[int, Tensor]) -> AbstractContextManager[None]:
+        """A context in which the module uses `values`, by index, in place of its `tensors`. It may write to them."""
 
-    def seeded(self, number: int) -> AbstractContextManager[None]:
-        """A context that fixes what the module draws from generators of its own."""
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """A context that seeds the generators which the module's layers keep for themselves."""
         return contextlib.nullcontext()
 
     def call(self, state: Tensor, training: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self.module(state, *args, **kwargs)
 
-    def hookless(self) -> dict[int, Tensor]:
-        """New leaves, by place, for weights that may have gradient hooks. Those must see only the final gradient."""
+    def hook_free_weights(self) -> dict[int, Tensor]:
+        """By index, substitutes for the weights that may have gradient hooks, which must see only the last gradient."""
         return {}
 
-    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
-        """Whether the result of a step is known to owe a gradient to something besides its `weights`."""
-        return False
+    @abc.abstractmethod
+    def uses_outside_weights(self, forward: Callable[[], Tensor]) -> bool:
+        """Whether the result of `forward` is known to depend on a trainable tensor that is not among its `weights`."""
 
     def weight_penalty(self) -> float:
-        """What the regularizers that its weights carry add to the loss."""
+        """What the regularizers of its weights add to the loss."""
         return 0.0
 
     def adds_to_loss(self) -> bool:
-        """Whether its last call left other terms for the loss."""
+        """Whether its last call added other terms to the loss."""
         return False
 
 
-class TreeBlock(Block):
-    """For frameworks whose layers look their tensors up in tables."""
+class TreeBlock(StackBlock):
+    """For frameworks whose layers keep their tensors in dicts, by name."""
 
     def __init__(self, backend: Backend, module: Module) -> None:
         super().__init__(backend, module)
         assert isinstance(backend, LayerTreeBackend)
         self.layers = [layer for _, layer in backend.layers(module)]
-        statistics = {id(each): each for layer in self.layers for each in backend.own_mutable_buffers(layer).values()}
-        found = {id(weight): weight for layer in self.layers for _, weight in backend.own_weights(layer)} | statistics
-        places = {key: place for place, key in enumerate(found)}
-        self.tensors, self.moving = list(found.values()), [places[key] for key in statistics]
+        buffers = {id(each): each for layer in self.layers for each in backend.own_mutable_buffers(layer).values()}
+        by_id = {id(weight): weight for layer in self.layers for _, weight in backend.own_weights(layer)} | buffers
+        indices = {key: index for index, key in enumerate(by_id)}
+        self.tensors, self.mutable = list(by_id.values()), [indices[key] for key in buffers]
         self._entries = [
-            (table, name, places[id(tensor)])
+            (table, name, indices[id(tensor)])
             for layer in self.layers
             for table in self.tables(layer)
             for name, tensor in table.items()
-            if id(tensor) in places
+            if id(tensor) in indices
         ]
 
     def tables(self, layer: Module) -> Sequence[MutableMapping[str, Any]]:
-        """Private in every framework. Setting the attribute would check and register the value."""
-        return layer._parameters, layer._buffers
-
-    def hookless(self) -> dict[int, Tensor]:
-        trained = set(map(id, self.weights))
-        leaves = ((place, self.twin(each)) for place, each in enumerate(self.tensors) if id(each) in trained)
-        return {place: leaf for place, leaf in leaves if leaf is not None}
+        """Those dicts. They are private in every framework, but `setattr` would check and register a substitute."""
+        return layer._parameters, layer._buffers  # noqa: SLF001
 
     @abc.abstractmethod
-    def twin(self, weight: Tensor) -> Tensor | None:
-        """A trainable leaf with a weight's value. None if the weight is known to have no hook."""
+    def hook_free(self, weight: Tensor) -> Tensor | None:
+        """A new trainable leaf with a weight's value. None if the weight is known to have no hook."""
+
+    def hook_free_weights(self) -> dict[int, Tensor]:
+        trained = set(map(id, self.weights))
+        leaves = ((index, self.hook_free(each)) for index, each in enumerate(self.tensors) if id(each) in trained)
+        return {index: leaf for index, leaf in leaves if leaf is not None}
 
     @contextlib.contextmanager
-    def replaced(self, values: Mapping[int, Tensor]) -> Iterator[None]:
-        changes = [(table, name, table[name], values[place]) for table, name, place in self._entries if place in values]
+    def substituting(self, values: Mapping[int, Tensor]) -> Iterator[None]:
+        changes = [(table, name, table[name], values[index]) for table, name, index in self._entries if index in values]
         try:
             for table, name, _, value in changes:
                 table[name] = value
@@ -99,48 +99,68 @@ class TreeBlock(Block):
                 table[name] = before
 
 
-class StackOps(Protocol):
-    @property
-    def Block(self) -> Callable[[Backend, Module], Block]:  # noqa: N802
-        """Wraps one block for the length of a forward pass."""
+def has_outside_leaves(trace: Callable[[], Mapping[Any, object]], own: Iterable[Hashable]) -> bool:
+    """Whether a graph has leaves besides `own`. `trace` runs the block and returns the leaves of its graph, by key."""
+    leaves = trace()  # Kept alive, so that the next run cannot reuse a key.
+    outside = leaves.keys() - own
+    # A block that takes a derivative itself makes new leaves in each call, so only those that recur count.
+    return bool(outside and outside & trace().keys())
 
-    @property
-    def Spread(self) -> Callable[[Mapping[int, Module]], Module]:  # noqa: N802
-        """A layer that holds some blocks, by index, and hands each call to its `_run`."""
 
-    @property
-    def Serial(self) -> Callable[[Sequence[Module], float], Module]:  # noqa: N802
-        """A layer that runs all the blocks itself, with a step size."""
+class StackOps(abc.ABC):
+    """One framework's support for `LayerParallel`. Both layer classes name block i "blocks.i"."""
 
-    def draw(self) -> int:
+    block: ClassVar[type[StackBlock]]
+    # A layer made from this rank's blocks by index. `LayerParallel` derives from it, and supplies the method
+    # `_run(state, training, args, kwargs)` to which it hands each call.
+    holder: ClassVar[type[Any]]
+    # A layer made from all blocks and the step size, which runs them in turn. It sums half types in float32.
+    serial: ClassVar[type[Any]]
+
+    @abc.abstractmethod
+    def draw_seed(self) -> int:
         """A number from the framework's random generators."""
 
-    def seed(self, number: int, /) -> object:
-        """Seed the framework's random generators."""
+    @abc.abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed the framework's global generators."""
 
-    def initializing(self, number: int, /) -> AbstractContextManager[object]:
-        """A context for making weights, which seeds what `seed` cannot."""
+    def initializing(self, seed: int) -> AbstractContextManager[object]:
+        """A context for making weights, which seeds the initializers that `seed` does not reach."""
+        return contextlib.nullcontext()
 
-    def unrecorded(self) -> AbstractContextManager[object]:
+    @abc.abstractmethod
+    def no_grad(self) -> AbstractContextManager[object]:
         """A context without autodiff, in which autocast stays as it is."""
 
+    @abc.abstractmethod
     def record(
-        self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor], /
+        self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> Callable[..., Gradients]:
-        """Run the function, and return `pullback(grads, of_weights=True)`."""
+        """Run `function`, and return its reusable vector-Jacobian product, `pullback(grads, of_weights=True)`."""
 
-    def constant(self, tensor: Tensor, /) -> Tensor:
-        """Another handle on a tensor's value, which no graph knows."""
+    def detach(self, tensor: Tensor) -> Tensor:
+        """A new tensor object with the same value, outside any graph."""
+        return tensor.detach()
 
-    def scaled(self, tensor: Tensor, factor: float, /) -> Tensor:
+    def scale(self, tensor: Tensor, factor: float) -> Tensor:
         """The product with a Python number, in the tensor's own precision."""
+        return tensor * factor
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> None:
-        """Give a weight or a buffer the value and the type of a tensor."""
+        """Give a weight or a buffer the value and the type of another tensor."""
+        tensor.data = value
 
+    @abc.abstractmethod
     def set_trainable(self, weight: Tensor, trainable: bool) -> None: ...
 
-    def move(self, module: Module, device: str) -> None: ...
+    def move(self, module: Module, device: str) -> None:
+        """Move a module to a device, if the framework can."""
+        return
+
+    def add_loss(self, layer: Module, value: float) -> None:
+        """Add a constant to the loss. It is needed only where `StackBlock.weight_penalty` is."""
+        raise NotImplementedError
 
 
-STACK = Capability[StackOps]("hold the blocks of a LayerParallel", "stack")
+STACK = Capability[StackOps]("hold the blocks of a LayerParallel")

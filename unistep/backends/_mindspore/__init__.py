@@ -154,7 +154,7 @@ class MindSporeBackend(LayerTreeBackend):
     def _load_stack(self) -> StackOps:
         from unistep.backends._mindspore import stack
 
-        return stack
+        return stack.MindSporeStackOps()
 
     @LOSS_OPS.provider
     def _load_loss_ops(self) -> type[LossAnalyzer]:

@@ -1,4 +1,4 @@
-"""MindSpore's side of a layer-parallel stack. `unistep.backends._blocks` describes these names."""
+"""MindSpore's support for `LayerParallel`."""
 
 from __future__ import annotations
 
@@ -12,24 +12,23 @@ import mindspore
 import numpy as np
 from mindspore import nn
 
-from unistep.backends._capabilities.stack import TreeBlock
+from unistep.backends._capabilities.stack import StackOps, TreeBlock, has_outside_leaves
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._mindspore import autodiff, bridge, models
 
-record = bridge.record
 _SPATIAL_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}  # One draw serves all of these.
 
 
-class _Blocks(nn.CellDict):  # type: ignore[misc]
+class _CellDict(nn.CellDict):  # type: ignore[misc]
     def _validate_cell_type(self, cell: Module) -> None:
-        """A CellDict refuses a SequentialCell, for the sake of a compiler that never sees this one."""
+        """A CellDict refuses a SequentialCell, for the sake of the compiler, which never sees this dict."""
 
 
-class Spread(nn.Cell):  # type: ignore[misc]
+class MindSporeBlockHolder(nn.Cell):  # type: ignore[misc]
     def __init__(self, blocks: Mapping[int, Module]) -> None:
         super().__init__()
-        self.blocks = _Blocks({str(index): block for index, block in blocks.items()})
+        self.blocks = _CellDict({str(index): block for index, block in blocks.items()})
 
     def construct(self, state: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # The compiler stops in this call and quotes its line, so the comment there is for the user.
@@ -45,40 +44,39 @@ class Serial(nn.Cell):  # type: ignore[misc]
         total = state if state.dtype == mindspore.float64 else state.astype(mindspore.float32)
         for block in self.blocks:
             change = block(total.astype(state.dtype), *args, **kwargs)
-            total = total + scaled(change.astype(total.dtype), self.step_size)
+            total = total + _scale(change.astype(total.dtype), self.step_size)
         return total.astype(state.dtype)
 
 
-class Block(TreeBlock):
+class MindSporeBlock(TreeBlock):
     def __init__(self, backend: Backend, module: Module) -> None:
         super().__init__(backend, module)
         for layer in self.layers:
-            layer._self_check()  # A cell's first call does this, and would fail on what stands in for a parameter.
+            # A cell's first call runs this check, which would fail on the substitute for a parameter.
+            layer._self_check()  # noqa: SLF001
 
-    def twin(self, weight: Tensor) -> Tensor | None:
-        return mindspore.Parameter(constant(weight), weight.name) if weight.hooks() else None
+    def hook_free(self, weight: Tensor) -> Tensor | None:
+        return mindspore.Parameter(_detach(weight), weight.name) if weight.hooks() else None
 
-    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
-        leaves = autodiff.reachable_leaves(step())
-        strangers = leaves.keys() - autodiff.node_ids(self.weights)
-        # A block that takes a derivative itself makes new leaves in each call.
-        return bool(strangers and strangers & autodiff.reachable_leaves(step()).keys())
+    def uses_outside_weights(self, forward: Callable[[], Tensor]) -> bool:
+        return has_outside_leaves(lambda: autodiff.reachable_leaves(forward()), autodiff.node_ids(self.weights))
 
     def tables(self, layer: Module) -> Sequence[MutableMapping[str, Any]]:
-        return layer._params, layer._buffers, layer.__dict__
+        return layer._params, layer._buffers, layer.__dict__  # noqa: SLF001
 
     @contextlib.contextmanager
-    def seeded(self, number: int) -> Iterator[None]:
-        """A dropout's kernel keeps its generator to itself, so for this call the masks come from NumPy."""
+    def seeded(self, seed: int) -> Iterator[None]:
+        """A dropout kernel's generator cannot be seeded, so for this call the masks come from NumPy."""
         dropouts = [layer for layer in self.layers if layer.training and models.has_hidden_generator(layer)]
-        random, default = np.random.default_rng(number), mindspore.default_generator
+        random, default = np.random.default_rng(seed), mindspore.default_generator
 
         def first_draw(step: Tensor) -> Any:
-            del default._step
-            return default.manual_seed(number)._step(step)
+            del vars(default)["_step"]
+            return default.manual_seed(seed)._step(step)  # noqa: SLF001
 
         try:
-            default._step = first_draw  # Seeding waits for all queued work, and few blocks use that generator.
+            # Seeding waits for all queued work, so it is put off until a block uses that generator, as few do.
+            vars(default)["_step"] = first_draw
             for layer in dropouts:
                 vars(layer)["construct"] = functools.partial(_drop, layer, random)
             yield
@@ -95,41 +93,36 @@ def _drop(layer: Module, random: np.random.Generator, tensor: Tensor) -> Tensor:
     return tensor * mindspore.Tensor((random.random(shape) < keep) / (keep or 1), tensor.dtype)
 
 
-def draw() -> int:
-    return int(np.random.randint(2**31 - 1))  # mindspore.set_seed sets NumPy's generator, and not its own.
-
-
-def seed(number: int) -> None:
-    """`Block.seeded` and `initializing` do it."""
-
-
-def initializing(number: int) -> AbstractContextManager[None]:
-    mindspore.manual_seed(number)
-    return contextlib.nullcontext()
-
-
-def unrecorded() -> AbstractContextManager[None]:
-    return bridge.recording(False)
-
-
-def constant(tensor: Tensor) -> Tensor:
-    with unrecorded():  # stop_gradient would wait for all queued work.
+def _detach(tensor: Tensor) -> Tensor:
+    with bridge.recording(False):  # stop_gradient would wait for all queued work.
         return tensor if tensor.dtype == mindspore.bool_ else tensor * 1
 
 
-def scaled(tensor: Tensor, factor: float) -> Tensor:
+def _scale(tensor: Tensor, factor: float) -> Tensor:
     return tensor * mindspore.Tensor(factor, tensor.dtype)  # A Python number would be rounded to float32.
 
 
-def overwrite(tensor: Tensor, value: Tensor) -> None:
-    if tensor.dtype != value.dtype:
-        tensor.set_dtype(value.dtype)
-    tensor.copy_(value)
+class MindSporeStackOps(StackOps):
+    block, holder, serial = MindSporeBlock, MindSporeBlockHolder, Serial
+    detach, scale, record = staticmethod(_detach), staticmethod(_scale), staticmethod(bridge.record)
 
+    def draw_seed(self) -> int:
+        return int(np.random.randint(2**31 - 1))  # mindspore.set_seed seeds NumPy's generator, and not its own.
 
-def set_trainable(weight: Tensor, trainable: bool) -> None:
-    weight.requires_grad = trainable
+    def seed(self, seed: int) -> None:
+        """`MindSporeBlock.seeded` and `initializing` do it."""
 
+    def initializing(self, seed: int) -> AbstractContextManager[None]:
+        mindspore.manual_seed(seed)
+        return contextlib.nullcontext()
 
-def move(module: Module, device: str) -> None:
-    """A weight stays where it was made."""
+    def no_grad(self) -> AbstractContextManager[None]:
+        return bridge.recording(False)
+
+    def overwrite(self, tensor: Tensor, value: Tensor) -> None:
+        if tensor.dtype != value.dtype:
+            tensor.set_dtype(value.dtype)
+        tensor.copy_(value)
+
+    def set_trainable(self, weight: Tensor, trainable: bool) -> None:
+        weight.requires_grad = trainable

@@ -160,7 +160,7 @@ class PaddleBackend(LayerTreeBackend):
     def _load_stack(self) -> StackOps:
         from unistep.backends._paddle import stack
 
-        return stack
+        return stack.PaddleStackOps()
 
     @WRAPPERS.provider
     def _load_wrappers(self) -> WrapperFinder:

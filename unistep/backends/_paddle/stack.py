@@ -1,27 +1,20 @@
-"""Paddle's side of a layer-parallel stack. `unistep.backends._blocks` describes these names."""
+"""Paddle's support for `LayerParallel`."""
 
 from __future__ import annotations
 
-import contextlib
-import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
 
-from unistep.backends._capabilities.stack import TreeBlock
+from unistep.backends._capabilities.stack import StackOps, TreeBlock, has_outside_leaves
 from unistep.backends._interface.backend import Gradients, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._paddle import autodiff
 
-constant = paddle.Tensor.detach
-initializing = contextlib.nullcontext
-scaled = operator.mul
-seed = paddle.seed
-unrecorded = paddle.no_grad
 
-
-class Spread(paddle.nn.Layer):  # type: ignore[misc]
+class PaddleBlockHolder(paddle.nn.Layer):  # type: ignore[misc]
     def __init__(self, blocks: Mapping[int, Module]) -> None:
         super().__init__()
         self.blocks = paddle.nn.LayerDict({str(index): block for index, block in blocks.items()})
@@ -42,23 +35,20 @@ class Serial(paddle.nn.Layer):  # type: ignore[misc]
         return total.astype(state.dtype)
 
 
-class Block(TreeBlock):
-    def twin(self, weight: Tensor) -> Tensor | None:
-        leaf = weight.detach()  # Nothing shows whether it has a hook.
+class PaddleBlock(TreeBlock):
+    def hook_free(self, weight: Tensor) -> Tensor | None:
+        leaf = weight.detach()  # Paddle does not show whether a weight has a hook.
         leaf.stop_gradient = False
         return leaf
 
-    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
+    def uses_outside_weights(self, forward: Callable[[], Tensor]) -> bool:
         if not paddle.is_grad_enabled():
             return False
-        own = [_leaves(weight.clone()) for weight in self.weights]
-        leaves = _leaves(step())
-        strangers = set(leaves).difference(*own)
-        # A block that takes a derivative itself makes new leaves in each call.
-        return bool(strangers and strangers & _leaves(step()).keys())
+        own = {address: node for weight in self.weights for address, node in _graph_leaves(weight.clone()).items()}
+        return has_outside_leaves(lambda: _graph_leaves(forward()), own)
 
 
-def _leaves(result: Tensor) -> dict[int, Any]:
+def _graph_leaves(result: Tensor) -> dict[int, Any]:
     """By address, the nodes at which a backward pass from here would end."""
     seen, waiting = {}, [result.grad_fn]
     while waiting:
@@ -68,33 +58,38 @@ def _leaves(result: Tensor) -> dict[int, Any]:
     return {address: node for address, node in seen.items() if node.name() == "GradNodeAccumulation"}
 
 
-def draw() -> int:
-    return int(paddle.randint(0, 2**31 - 1, []))
+class PaddleStackOps(StackOps):
+    block, holder, serial = PaddleBlock, PaddleBlockHolder, Serial
 
+    def draw_seed(self) -> int:
+        return int(paddle.randint(0, 2**31 - 1, []))
 
-def record(
-    function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
-) -> Callable[..., Gradients]:
-    """Unlike a bridge's, this avoids `paddle.grad`, which ends the process if it runs inside another."""
-    for tensor in inputs:
-        tensor.stop_gradient = False
-    with paddle.enable_grad():
-        outputs = list(function())
+    def seed(self, seed: int) -> None:
+        paddle.seed(seed)
 
-    def pullback(grads: Gradients, of_weights: bool = True) -> Gradients:
-        found = autodiff.through_backward(lambda: paddle.autograd.backward(outputs, grads, True), [*inputs, *weights])
-        return found if of_weights else found[: len(inputs)]
+    def no_grad(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = paddle.no_grad()
+        return context
 
-    return pullback
+    def record(
+        self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> Callable[..., Gradients]:
+        """Unlike a bridge's, this avoids `paddle.grad`, which ends the process if it runs inside another."""
+        for tensor in inputs:
+            tensor.stop_gradient = False
+        with paddle.enable_grad():
+            outputs = list(function())
 
+        def pullback(grads: Gradients, of_weights: bool = True) -> Gradients:
+            found = autodiff.through_backward(
+                lambda: paddle.autograd.backward(outputs, grads, True), [*inputs, *weights]
+            )
+            return found if of_weights else found[: len(inputs)]
 
-def overwrite(tensor: Tensor, value: Tensor) -> None:
-    tensor.data = value
+        return pullback
 
+    def set_trainable(self, weight: Tensor, trainable: bool) -> None:
+        weight.stop_gradient = not trainable
 
-def set_trainable(weight: Tensor, trainable: bool) -> None:
-    weight.stop_gradient = not trainable
-
-
-def move(module: Module, device: str) -> None:
-    module.to(device)
+    def move(self, module: Module, device: str) -> None:
+        module.to(device)

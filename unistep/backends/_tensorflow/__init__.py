@@ -141,7 +141,7 @@ class TensorFlowBackend(KerasBackend):
     def _load_stack(self) -> StackOps:
         from unistep.backends._tensorflow import stack
 
-        return stack
+        return stack.TensorFlowStackOps()
 
     @WRAPPERS.provider
     def _load_wrappers(self) -> WrapperFinder:

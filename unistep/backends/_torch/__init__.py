@@ -175,7 +175,7 @@ class TorchBackend(LayerTreeBackend):
     def _load_stack(self) -> StackOps:
         from unistep.backends._torch import stack
 
-        return stack
+        return stack.TorchStackOps()
 
     @WRAPPERS.provider
     def _load_wrappers(self) -> WrapperFinder:

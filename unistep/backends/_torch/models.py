@@ -188,6 +188,3 @@ def _named(name: str, kind: type) -> Any:
     if not isinstance(value := vars(torch).get(name), kind):
         raise ValueError(f"torch has no {kind.__name__} {name!r}")
     return value
-
-
-seed, start = seed_generators, start_generators

@@ -1,28 +1,20 @@
-"""torch's side of a layer-parallel stack. `unistep.backends._blocks` describes these names."""
+"""torch's support for `LayerParallel`."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from unistep.backends._capabilities.stack import TreeBlock
-from unistep.backends._interface.backend import Module
+from unistep.backends._capabilities.stack import StackOps, TreeBlock, has_outside_leaves
+from unistep.backends._interface.backend import Gradients, Module
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._torch import bridge, models
-
-constant = torch.Tensor.detach
-initializing = contextlib.nullcontext
-record = functools.partial(bridge.record, is_last=False)
-scaled = operator.mul
-seed = models.seed
+from unistep.backends._torch import bridge, internals, models
 
 
-class Spread(torch.nn.Module):  # type: ignore[misc]
+class TorchBlockHolder(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, blocks: Mapping[int, Module]) -> None:
         super().__init__()
         self.blocks = torch.nn.ModuleDict({str(index): block for index, block in blocks.items()})
@@ -44,20 +36,16 @@ class Serial(torch.nn.Module):  # type: ignore[misc]
         return total.to(state.dtype)
 
 
-class Block(TreeBlock):
-    def twin(self, weight: Tensor) -> Tensor | None:
-        return weight.detach().requires_grad_() if weight._backward_hooks else None
+class TorchBlock(TreeBlock):
+    def hook_free(self, weight: Tensor) -> Tensor | None:
+        return weight.detach().requires_grad_() if internals.gradient_hooks(weight) else None
 
-    def uses_outside_weights(self, step: Callable[[], Tensor]) -> bool:
-        if not torch.is_grad_enabled():
-            return False
-        leaves = _leaves(step())
-        strangers = leaves.keys() - map(id, self.weights)
-        # A block that takes a derivative itself makes new leaves in each call.
-        return bool(strangers and strangers & _leaves(step()).keys())
+    def uses_outside_weights(self, forward: Callable[[], Tensor]) -> bool:
+        own = map(id, self.weights)
+        return torch.is_grad_enabled() and has_outside_leaves(lambda: _graph_leaves(forward()), own)
 
 
-def _leaves(result: Tensor) -> dict[int, Tensor]:
+def _graph_leaves(result: Tensor) -> dict[int, Tensor]:
     """By identity, the tensors at which a backward pass from here would end."""
     seen, waiting = set(), [result.grad_fn]
     while waiting:
@@ -67,27 +55,31 @@ def _leaves(result: Tensor) -> dict[int, Tensor]:
     return {id(node.variable): node.variable for node in seen if hasattr(node, "variable")}
 
 
-def draw() -> int:
-    models.start()  # A block may be the first to use one, which must by then be seeded, and be put back later.
-    return int(torch.randint(2**31 - 1, (), device="cpu"))
+class TorchStackOps(StackOps):
+    block, holder, serial = TorchBlock, TorchBlockHolder, Serial
 
+    def draw_seed(self) -> int:
+        models.start_generators()  # A block may be the first to use a generator, and it must be restorable.
+        return int(torch.randint(2**31 - 1, (), device="cpu"))
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.clear_autocast_cache()  # A weight's cast from here would be used again, and has no gradient.
+    def seed(self, seed: int) -> None:
+        models.seed_generators(seed)
 
+    @contextlib.contextmanager
+    def no_grad(self) -> Iterator[None]:
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            torch.clear_autocast_cache()  # Autocast would reuse a weight's cast from here, which has no gradient.
 
-def overwrite(tensor: Tensor, value: Tensor) -> None:
-    tensor.data = value
+    def record(
+        self, function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> Callable[..., Gradients]:
+        return bridge.record(function, inputs, weights, is_last=False)
 
+    def set_trainable(self, weight: Tensor, trainable: bool) -> None:
+        weight.requires_grad_(trainable)
 
-def set_trainable(weight: Tensor, trainable: bool) -> None:
-    weight.requires_grad_(trainable)
-
-
-def move(module: Module, device: str) -> None:
-    module.to(device)
+    def move(self, module: Module, device: str) -> None:
+        module.to(device)

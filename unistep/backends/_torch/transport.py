@@ -130,9 +130,12 @@ class TorchTransport(NamedTransport):
     def shutdown(self, failed: bool) -> None:
         # A gloo thread that frees a tensor after the interpreter has stopped aborts the process.
         for group in list(_groups):
-            if end := getattr(group._nccl, "abort" if failed else "shutdown", None):  # Older versions lack one.
-                end()
-            group._gloo = group._nccl = None
+            group.close(failed)
+
+    def close(self, failed: bool) -> None:
+        if end := getattr(self._nccl, "abort" if failed else "shutdown", None):  # Older versions lack one.
+            end()
+        self._gloo = self._nccl = None
 
     def _exchange(self, own: Tensor, parts: Sequence[Tensor]) -> None:
         """All-gather into `parts` by direct sends."""

@@ -1,7 +1,9 @@
-"""The levels of a stack, which rank holds what, and the waves in which the steps are taken.
+"""The multigrid hierarchy of a stack: its levels, which rank holds what, and the schedule of steps and messages.
 
-Point p is the input of layer p, and the last point is the output. A point lives with its layer on every level, and a
-coarse step with its first layer. Only that placement depends on the rank count: no sum or product does.
+Point p is the input of layer p, and the last point is the stack's output. Each level keeps every `coarsening`-th point
+of the level above. Those are the finer level's C-points, and the rest are its F-points. A point belongs to the rank of
+its layer on every level, and a coarse step to the rank of its first layer. Only that placement depends on the number
+of ranks, so the results do not.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import NamedTuple
 
 
 class Step(NamedTuple):
-    """It stands for the layers from `first` up to `stop`. The last of a level may be shorter than the others."""
+    """A step over the layers from `first` up to `stop`. The last step of a level may be shorter than the others."""
 
     level: int
     first: int
@@ -21,30 +23,32 @@ class Step(NamedTuple):
 
 
 class Move(NamedTuple):
+    """A value, known by its key, that one rank sends to another."""
+
     sender: int
     receiver: int
     key: int
 
 
 class Wave(NamedTuple):
-    """One rank's part in some steps that do not depend on each other."""
+    """One rank's part in a set of steps that can run in parallel."""
 
     before: list[Move]  # Bring the inputs to the steps, by point.
-    tasks: list[tuple[Step, int, int]]  # Each with the points from which and to which it goes.
+    tasks: list[tuple[Step, int, int]]  # Each step, with its source point and its target point.
     after: list[Move]  # Take the results to their points.
-    length: int  # The most steps that any rank has in it.
+    length: int  # The most steps that any one rank has in it.
 
 
 class Sweeps(NamedTuple):
     """A level's waves in one direction. The coarsest level has no C-points, and `f` takes all of its steps in turn."""
 
-    f: list[Wave]
-    c: Wave
+    f: list[Wave]  # F-relaxation.
+    c: Wave  # The steps that arrive at C-points.
     everywhere: Wave  # All of its steps at once.
 
 
 class Grid:
-    """A `rank` of None holds nothing, and serves to count."""
+    """The hierarchy as one rank sees it. With `rank=None` it holds nothing, and serves to count steps."""
 
     def __init__(self, steps: int, levels: int, coarsening: int, ranks: int, rank: int | None) -> None:
         self.size, self.levels, self.coarsening, self.ranks, self.rank = steps, levels, coarsening, ranks, rank
@@ -60,15 +64,15 @@ class Grid:
         return min(((point + 1) * self.ranks - 1) // self.size, self.ranks - 1)
 
     def points(self, level: int) -> list[int]:
-        """This rank's."""
+        """This rank's points on a level."""
         return self._points[level]
 
     def steps(self, level: int) -> list[Step]:
-        """All ranks'."""
+        """The steps of all ranks on a level."""
         return [Step(level, *ends) for ends in itertools.pairwise(self._all_points(level))]
 
     def intervals(self, level: int) -> list[list[Step]]:
-        """The steps of a level, by the step of the next that stands for them."""
+        """The steps of a level, grouped by the coarser step that spans them."""
         steps = self.steps(level)
         size = self.coarsening if level + 1 < self.levels else len(steps)
         return [steps[start : start + size] for start in range(0, len(steps), size)]
@@ -83,13 +87,13 @@ class Grid:
             self._sweeps[level, backward] = Sweeps(f, c, everywhere)
         return self._sweeps[level, backward]
 
-    def moves(self, journeys: Iterable[tuple[int, int, int]]) -> list[Move]:
-        """This rank's part in taking values from one point to another, each with a key.
+    def moves(self, routes: Iterable[tuple[int, int, int]]) -> list[Move]:
+        """This rank's sends and receives for routes `(from point, to point, key)`.
 
-        A send can wait for its receiver. Any one order for all ranks rules out a deadlock, but in the order of the
-        points each rank would wait for the one before it. So every other move goes first.
+        A send can block until it is received. Any order that all ranks share rules out a deadlock, but in the order of
+        the points each rank would wait for the one before it. So the even moves go first, and then the odd ones.
         """
-        moves = [Move(self.owner(origin), self.owner(goal), key) for origin, goal, key in journeys]
+        moves = [Move(self.owner(origin), self.owner(goal), key) for origin, goal, key in routes]
         moves = [move for move in moves if move.sender != move.receiver]
         return [move for move in (*moves[::2], *moves[1::2]) if self.rank in (move.sender, move.receiver)]
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.parallel._layers.solver import Method
+from unistep.parallel._mgrit import SolverOptions
 
 _RELAXATIONS = ("F", "FCF", "FCFCF")
 
 
-class Options(NamedTuple):
+class StackOptions(NamedTuple):
     steps: int
     final_time: float
     levels: int
@@ -27,7 +27,7 @@ class Options(NamedTuple):
     coarse_weights: str
 
     @classmethod
-    def checked(cls, **given: Any) -> Options:
+    def checked(cls, **given: Any) -> StackOptions:
         steps, levels = (checks.integer(name, given[name], at_least=1) for name in ("steps", "levels"))
         coarsening, tolerance = checks.integer("coarsening", given["coarsening"], at_least=2), given["tolerance"]
         most, length = 1, steps
@@ -62,9 +62,11 @@ class Options(NamedTuple):
         """What must be equal on all ranks."""
         return self._replace(spatial=self.spatial and ("coarsen", "refine"))._asdict()
 
-    def method(self, *, backward: bool) -> Method:
+    def for_solver(self, *, backward: bool) -> SolverOptions:
         count = self.iterations[backward]
-        return Method(count, self.relaxation, self.tolerance, self.skip_down_cycle, self.full_multigrid, self.spatial)
+        return SolverOptions(
+            count, self.relaxation, self.tolerance, self.skip_down_cycle, self.full_multigrid, self.spatial
+        )
 
 
 def checked_iterations(value: object) -> tuple[int, int]:

@@ -1,1 +1,0 @@
-"""Layer-parallel training: a residual stack spread over ranks, and solved by multigrid."""
