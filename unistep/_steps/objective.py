@@ -161,8 +161,15 @@ class Objective:
             or any(backend.tensors.describe(weight).dtype == "float16" for weight in self.weights())
         )
 
+    def refresh(self, arguments: Sequence[Any]) -> None:
+        """Before `differentiate`, for a caller that updates nothing."""
+        if self._has_backend:
+            self._look_up()
+        if self.has_fixed_weights:
+            self.used.refresh(arguments)
+
     def prepared(self, arguments: Sequence[Any] | None = None) -> AbstractContextManager[None]:
-        """Look for the models that a call with these arguments uses. Returns a context for its passes and its update.
+        """Look for the models that a step uses with these arguments. Returns a context for its passes and its update.
 
         In that, a model that folds adapters into its weights in evaluation mode has them unfolded.
         """

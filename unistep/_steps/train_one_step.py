@@ -18,7 +18,7 @@ from unistep._checkpoint.convert.converter import Converter
 from unistep._checkpoint.distributed import LOADING, SAVING
 from unistep._distributed.communicator import Communicator
 from unistep._distributed.process_group import ProcessGroup
-from unistep._distributed.strategies.base import MicroBatch, Replica, Rerun
+from unistep._distributed.strategies.base import MicroBatch, Replica, Rerun, StepStatus
 from unistep._distributed.strategies.select import find_wrapping, training_strategy
 from unistep._steps import checkpoint
 from unistep._steps.accumulation import AccumulationWindow
@@ -34,7 +34,7 @@ from unistep._utils import checks
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._utils.files import as_path
 from unistep._utils.signals import DeferSignals
-from unistep.backends._interface.backend import BufferSnapshot, Gradients
+from unistep.backends._interface.backend import Gradients
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import unsupported
 from unistep.clipping import Clip, ClipByGlobalNorm
@@ -140,46 +140,48 @@ class TrainOneStep:
             _JOINABLE[strategy.data_group, strategy.number] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Train on one batch."""
         state = self._state
         objective, strategy, window = state.objective, state.strategy, state.window
         with state.in_a_call, objective.prepared((*args, *kwargs.values())):
-            call, weight = self._begin(args, kwargs)
-            while True:  # It repeats only if the ranks ask for it, as when the passes have made new weights.
-                status = window.status(state.loss_scale.value, weighs_by_loss=weight is None)
-                buffers = objective.snapshot_buffers()
-                to_restore: BufferSnapshot | None = buffers
+            call, known_weight, status = self._begin(args, kwargs)
+            while True:  # It repeats only for a `Rerun`, as when the passes have made weights that need a broadcast.
+                buffers, is_taken = objective.snapshot_buffers(), False
                 try:
                     # Forward and backward.
-                    loss, aux, grads, weights, scale, own = strategy.forward_backward(
-                        state.passes, call, weight, status
-                    )
+                    local = strategy.forward_backward(state.passes, call, known_weight, status)
+                    loss, aux, grads, weights, loss_scale, weight = local
                     value = self._read_loss(loss)
                     with _NO_SIGNALS:
-                        # Accumulate.
+                        # Accumulate, weighted by this batch's part in the batches of all ranks.
                         state.bind(weights)
-                        local = MicroBatch(value, grads, weights, scale, own, own.share, own.share, buffers)
-                        batch = strategy.gather_batch(local, status)
+                        own = MicroBatch(value, grads, weights, loss_scale, weight, weight.share, weight.share, buffers)
+                        batch = strategy.gather_batch(own, status)
                         window.add(batch)
-                        to_restore = None
+                        is_taken = True
                         if isinstance(batch, Rerun):
+                            status = window.status(status.loss_scale, weighs_by_loss=status.weighs_by_loss)
                             continue
-                        state.last_local = own, None if callable(value) else value
-                        # Update, if the window is full.
-                        self._end(batch)
+                        state.last_local = weight, None if callable(value) else value
+                        self._update(batch)
                 finally:
-                    if to_restore is not None:
+                    if not is_taken:
                         with _NO_SIGNALS:
-                            to_restore.undo()
-                if state.last is not None and state.queue is None:
+                            buffers.undo()
+                if state.queue is None and state.last is not None:
                     loss = state.last.loss
                 return (loss, aux) if objective.has_aux else loss
 
-    def _update(self) -> None:
-        """Update the weights from the window's gradients. The window is emptied, whatever comes of it."""
+    def _update(self, batch: MicroBatch | None) -> None:
+        """Update the weights if `batch` has filled the window, or is None. That empties it, whatever comes of it."""
         state = self._state
         window, averages, recorder, core = state.window, state.averages, state.recorder, state.core
-        count, losses = core.step_count, window.losses
-        averaged: frozenset[int] | None = None
+        count, losses, averaged = core.step_count, window.losses, None
+        if recorder and batch:
+            recorder.after_batch(batch.weight.share, losses)
+        if batch and window.count < window.size:
+            state.finish(losses, UpdateResult(UpdateReport(None, state.optimizer.current_lr, False, False)))
+            return
         try:
             # All-reduce.
             grads, weights, scale = window.gradients()
@@ -188,7 +190,7 @@ class TrainOneStep:
                 averaged = averages.start(grads, weights)
             if recorder:
                 recorder.before_update(grads, weights, scale, window.count, window.divisor, state.loss_scale.value)
-            # Unscale, check finite, clip, transforms, rule and constraints: one request to the optimizer.
+            # Unscale, check finite, clip, transforms, rule and constraints are one request to the optimizer.
             result = self._apply(grads, weights, scale)
             if state.strategy.group.size > 1 and core.step_count > count:
                 state.strategy.sync_buffers(window.local_share / window.weight.share)
@@ -222,7 +224,7 @@ class TrainOneStep:
             if not state.window.count:
                 return None
             with _NO_SIGNALS, state.objective.prepared():
-                self._update()
+                self._update(None)
             return self.last
 
     def averaged_weights(self) -> AbstractContextManager[None]:
@@ -324,31 +326,34 @@ class TrainOneStep:
         state = self._state
         if self._clip is not None:
             _refuse_two_clips(self._clip, state.optimizer)
-        if state.is_averaged or state.core.is_averaged:
-            state.refuse_while_averaged("the weights cannot be updated")
+        state.refuse_while_averaged("the weights cannot be updated")
         if state.loss_scale.is_dynamic and state.optimizer.on_nonfinite == "ignore":
             raise InvalidValueError(
                 "A dynamic loss scale, the default for float16, finds its size by skipping updates that overflow, "
                 "and on_nonfinite='ignore' would apply them. Drop that, or give loss_scale a number."
             )
 
-    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, BatchWeight | None]:
-        """Start a call. Returns its batch, and the batch's weight unless only the loss can tell that."""
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, BatchWeight | None, StepStatus]:
+        """Start a call. The batch's weight is None if only its loss can tell it."""
         state, call = self._state, Call(args, kwargs)
         weigher, window = state.weigher, state.window
-        self._check_ready()
-        # A dynamic scale depends on the last update. And most backends could not read its outcome past new work.
+        if self._clip is not None or state.is_averaged or state.core.is_averaged or state.loss_scale.is_dynamic:
+            self._check_ready()
+        # A dynamic scale depends on the last update. And on most backends, a later read would wait for these passes.
         if state.queue and (state.loss_scale.is_dynamic or not state.objective.backend.tensors.reads_out_of_order):
             state.synchronize()
         if state.strategy.splits_batches:
             call = state.strategy.whole_batch(call)
         if state.recorder:
             state.recorder.before_batch(call, window.count)
+        weight: BatchWeight | None
         if not weigher.is_needed:
-            return call, _ONLY_BATCH[window.is_sum]
-        if not weigher.analyzes_loss:
-            return call, weigher.from_arguments(call)
-        return call, weigher.by_rows(call, window.is_sum) if window.weighs_by_rows else None
+            weight = _ONLY_BATCH[window.is_sum]
+        elif not weigher.analyzes_loss:
+            weight = weigher.from_arguments(call)
+        else:
+            weight = weigher.by_rows(call, window.is_sum) if window.weighs_by_rows else None
+        return call, weight, window.status(state.loss_scale.value, weighs_by_loss=weight is None)
 
     def _read_loss(self, loss: Tensor) -> Any:
         """The loss on the host, or a function that waits for it. Reading it raises any error of queued passes."""
@@ -364,16 +369,6 @@ class TrainOneStep:
         if state.queue or state.core.pending is not None:
             state.synchronize()
         return value
-
-    def _end(self, batch: MicroBatch) -> None:
-        """End a call whose batch is in the window."""
-        state, window = self._state, self._state.window
-        if state.recorder:
-            state.recorder.after_batch(batch.weight.share, window.losses)
-        if window.count >= window.size:
-            self._update()
-        else:
-            state.finish(window.losses, UpdateResult(UpdateReport(None, state.optimizer.current_lr, False, False)))
 
     def _apply(self, grads: Gradients, weights: list[Tensor], scale: float | None) -> UpdateResult:
         state = self._state
@@ -415,7 +410,7 @@ class TrainOneStep:
                     window.add(joined.batch)
                 if isinstance(joined.batch, MicroBatch):
                     with state.objective.prepared():
-                        step._end(joined.batch)
+                        step._update(joined.batch)
                     if step is self:
                         return True
             step = _joinable_step(group, joined.number)

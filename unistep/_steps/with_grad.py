@@ -62,7 +62,6 @@ class WithGrad:
     def value_and_grad(self, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
         """Return `(loss, grads)`, or `((loss, aux), grads)`. The loss is the framework's scalar, detached."""
         objective = self._objective
-        if objective.has_fixed_weights:
-            objective.used.refresh((*args, *kwargs.values()))
+        objective.refresh((*args, *kwargs.values()))
         loss, aux, grads, _, _ = objective.differentiate(args, kwargs)
         return ((loss, aux) if objective.has_aux else loss), grads

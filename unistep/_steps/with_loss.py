@@ -114,7 +114,7 @@ class WithLoss(_networks.Composite):
         of_transformers = None if model is None else pretrained.TransformersAdapter(model)
         self._adapter: LossAdapter | None = of_keras or of_transformers
         if of_keras and of_keras.loss:
-            self._loss_fn = of_keras.loss
+            self._loss_fn: Any = of_keras.loss
         elif backend and isinstance(loss_fn, _SEVERAL):
             raise _not_a_loss(loss_fn)
         else:

@@ -116,8 +116,9 @@ class DeferSignals:
         while _blocks.pop() is not self:  # A second Ctrl-C can make Python skip an inner block's `__exit__`.
             pass
         try:
-            if not _blocks:
-                _remove_proxies()
+            while _proxied and not _blocks:
+                if type(proxy := _get_handler(number := _proxied.pop())) is _Proxy:
+                    _swap_handler(number, proxy.handler)
         finally:
             if _pending:
                 _run_admitted(_callers_frame())
@@ -360,12 +361,6 @@ def _unwrapped(handler: Any) -> Any:
     return handler.handler if type(handler) is _Proxy else handler
 
 
-def _remove_proxies() -> None:
-    while _proxied:
-        if type(proxy := _get_handler(number := _proxied.pop())) is _Proxy:
-            _swap_handler(number, proxy.handler)
-
-
 def _outermost_trap() -> GracefulStop | None:
     return next((block for block in _blocks if isinstance(block, GracefulStop) and block.traps_sigterm), None)
 
@@ -424,7 +419,9 @@ def _after_fork() -> None:
     _blocks.clear()
     _pending.clear()
     _raised.clear()
-    _remove_proxies()
+    if _proxied:
+        with DeferSignals():
+            pass  # The end of an outermost block removes all proxies.
     if _unwrapped(_get_handler(SIGTERM)) is _raise_terminated:
         signal.signal(SIGTERM, signal.SIG_DFL)
 
