@@ -106,7 +106,7 @@ def test_lazy_rows_share_the_norm_and_the_guard_with_dense_weights(autodiff):
 
 
 @sparse_frameworks
-def test_sparse_and_dense_gradients_are_both_watched(autodiff):
+def test_sparse_and_dense_gradients_are_both_validated(autodiff):
     (sparse,) = WithGrad(lookup(autodiff, np.zeros((2, 1))))(np.array([1]), np.array([[3.0]]))
     dense, weights = autodiff.tensor([[1], [0]]), [autodiff.weight(np.zeros((2, 1))) for _ in range(2)]
     optimizer = SGD(lr=1)

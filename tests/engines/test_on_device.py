@@ -45,7 +45,7 @@ def centred(there, optimizer, **options):
 def test_every_rule_follows_its_formula(there):
     errors, steps = {}, 2
     for case in CASES:
-        # Twice each, so that there are weights to pack together.
+        # Twice each, so that there are weights to flatten together.
         problems = [problem for problem in runs.problems(case) for _ in range(2)]
         weights = [there.weight(problem.start) for problem in problems]
         optimizer = runs.make_optimizer(case, weights, "ops")

@@ -9,6 +9,7 @@ import pytest
 import unistep
 from tests.conformance import with_numpy
 from unistep import Model, TrainOneStep
+from unistep._distributed.buckets import make_bucket
 from unistep.backends import _registry
 from unistep.clipping import ClipByGlobalNorm
 from unistep.inverse import LossTerm, minimize
@@ -255,7 +256,8 @@ def test_minimize_runs_a_term_on_the_device_that_it_names(cupy):
 
 
 def test_a_bucket_for_other_ranks_gives_its_sums_back_on_the_gpu(cupy):
-    bucket = _registry.load("numpy").tensors.bucket([(4, 3), (5,)], "float32", "cuda:0", direct=False)
-    results = bucket.read(bucket.fill(placed((cupy, cupy), START), 2.0))
+    values = placed((cupy, cupy), START)
+    bucket = make_bucket(_registry.load("numpy").tensors, values[0], [(4, 3), (5,)], "float32", "cuda:0", direct=False)
+    results = bucket.read(bucket.fill(values, 2.0))
     assert {type(result) for result in results} == {cupy.ndarray}
     assert_near(results, [2 * values for values in START])

@@ -46,7 +46,7 @@ def test_adamw_gives_the_bits_of_the_cpu(gpu):
     np.testing.assert_array_equal(gpu.numpy(weight), on_host)
 
 
-def test_the_trial_notices_other_noise(gpu, monkeypatch):
+def test_the_self_test_notices_other_noise(gpu, monkeypatch):
     monkeypatch.setitem(gpu_codegen._INTEGER_OPERATORS, "xor", "|")
     monkeypatch.setattr(gpu_self_test, "_VERDICTS", {})
     optimizer = keep(rounding_seed=77).bind({"w": gpu.weight([0])})

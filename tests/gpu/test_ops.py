@@ -26,5 +26,5 @@ def test_500_weights_take_hardly_more_launches_than_5(cuda, rule):
             torch.cuda.synchronize()
         launches.append(sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()))
     print("launches", launches)
-    # torch's multi-tensor kernels take 64 to 128 tensors a launch, and an update packs or unpacks at most 9 lists.
+    # torch's multi-tensor kernels take 64 to 128 tensors a launch, and an update copies at most 9 lists.
     assert 0 < launches[0] <= launches[1] <= launches[0] + 9 * 500 // 64

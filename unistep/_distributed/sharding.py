@@ -218,12 +218,12 @@ class FsdpPlan(UpdatePlan):
         self._locals = [part.parameter.weight for part in parts]
 
     def fits(self, grads: list[Tensor]) -> bool:
-        local = self._tensors.local
+        local = self._tensors.sharding.local
         are_same = all(local(weight) is seen for weight, seen in zip(self._weights, self._locals, strict=True))
         return are_same and self._plan.fits(list(map(local, grads)))
 
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
-        applied, norm = self._plan.run(list(map(self._tensors.local, grads)), settings, guard, notify=False)
+        applied, norm = self._plan.run(list(map(self._tensors.sharding.local, grads)), settings, guard, notify=False)
         if applied:
             self._tensors.after_update(self._weights)
         return applied, norm

@@ -9,12 +9,16 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from unistep._tracing.program import GRADIENT_NORM, Program, ReductionId
 from unistep._utils.errors import TracingError
 from unistep.backends._interface.tensor_info import Array, Tensor
 from unistep.backends._interface.tensors import Tensors
+
+# The totals of the global reductions so far: as numbers, or as scalar tensors on a runner's device.
+HostTotals: TypeAlias = Mapping[ReductionId, float]
+DeviceTotals: TypeAlias = Mapping[ReductionId, Tensor]
 
 
 class Runner(abc.ABC):
@@ -29,11 +33,11 @@ class Runner(abc.ABC):
         """Takes all of the plan's gradients with their addresses, and reads its cohorts' scalars."""
 
     @abc.abstractmethod
-    def partial(self, reduction: ReductionId, totals: Mapping[ReductionId, float]) -> float | None:
+    def partial(self, reduction: ReductionId, totals: HostTotals) -> float | None:
         """Its partial result, given the totals of all earlier reductions. None if its weights take no part."""
 
     @abc.abstractmethod
-    def write(self, totals: Mapping[ReductionId, float]) -> None:
+    def write(self, totals: HostTotals) -> None:
         """Updates the weights and their state."""
 
     def finish(self) -> None:
@@ -55,11 +59,11 @@ class DeviceRunner(Runner):
         self.tensors, self.device = tensors, device
 
     @abc.abstractmethod
-    def partial_on_device(self, reduction: ReductionId, totals: Mapping[ReductionId, Tensor]) -> Tensor | None:
+    def partial_on_device(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor | None:
         """As `partial`. No later update writes to the result."""
 
     @abc.abstractmethod
-    def write_on_device(self, totals: Mapping[ReductionId, Tensor], found_inf: Tensor | None) -> None:
+    def write_on_device(self, totals: DeviceTotals, found_inf: Tensor | None) -> None:
         """As `write`. It changes nothing if `found_inf` is a scalar that is not finite."""
 
     def update_in_one_call(self, limit: float | None) -> Tensor | None:
@@ -69,14 +73,14 @@ class DeviceRunner(Runner):
         """
         raise NotImplementedError
 
-    def partial(self, reduction: ReductionId, totals: Mapping[ReductionId, float]) -> float | None:
+    def partial(self, reduction: ReductionId, totals: HostTotals) -> float | None:
         partial = self.partial_on_device(reduction, self._on_device(totals))
         return None if partial is None else float(partial)
 
-    def write(self, totals: Mapping[ReductionId, float]) -> None:
+    def write(self, totals: HostTotals) -> None:
         self.write_on_device(self._on_device(totals), None)
 
-    def _on_device(self, totals: Mapping[ReductionId, float]) -> dict[ReductionId, Tensor]:
+    def _on_device(self, totals: HostTotals) -> dict[ReductionId, Tensor]:
         return {reduction: self.tensors.scalar(total, self.device) for reduction, total in totals.items()}
 
 

@@ -215,7 +215,7 @@ class StepState:
             raise UnsupportedError(
                 "This step is being recorded already. Leave that `with step.record(...):` block first."
             )
-        if any(map(objective.backend.tensors.shard, objective.weights())):
+        if any(map(objective.backend.tensors.sharding.shard, objective.weights())):
             raise UnsupportedError("A log needs whole weights, and FSDP2 has sharded them. Record the bare model.")
         if self.strategy.group.rank:  # Every rank would write the same log.
             yield

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from unistep import _llvm
 from unistep._engines.kernels.cpu_codegen import JobField, generate
 from unistep._engines.kernels.passes import lay_out, passes_of, reduction_rows
-from unistep._engines.runner import Runner
+from unistep._engines.runner import HostTotals, Runner
 from unistep._engines.tasks import Cohort, Task
 from unistep._llvm import thread_pool
 from unistep._llvm.driver import Driver
@@ -73,7 +73,7 @@ class CpuRunner(Runner):
         rows = reduction_rows(program)
 
         width = len(program.host_inputs)
-        offsets = {cohort: offset * width for offset, cohort in enumerate(dict.fromkeys(cohorts))}
+        offsets = {cohort: number * width for number, cohort in enumerate(dict.fromkeys(cohorts))}
         self._cohorts = [(cohort, slice(start, start + width)) for cohort, start in offsets.items()]
         self._scalars: Any = (ctypes.c_double * (width * len(offsets)))()
         self._totals: Any = (ctypes.c_double * len(program.global_reductions))()
@@ -99,19 +99,7 @@ class CpuRunner(Runner):
         ]
         self._next_pass = 0
 
-        self._job = (ctypes.c_int64 * len(JobField))()
-        for field, value in {
-            JobField.CHUNK_COUNT: len(self._chunks),
-            JobField.TENSOR_COUNT: len(tasks),
-            JobField.CHUNKS: self._chunks.ctypes.data,
-            JobField.TENSORS: self._table.ctypes.data,
-            JobField.GRADS: self._grads.ctypes.data,
-            JobField.SCALARS: ctypes.addressof(self._scalars),
-            JobField.TOTALS: ctypes.addressof(self._totals),
-            JobField.BY_CHUNK: self._by_chunk.ctypes.data,
-            JobField.BY_TENSOR: self._by_tensor.ctypes.data,
-        }.items():
-            self._job[field] = value
+        self._job = self._make_job()
         self._writing_job = (ctypes.c_int64 * len(JobField))(*self._job)
         least = _ELEMENTS_PER_FRAMEWORK_THREAD if tensors.kernels.thread_launcher() else _ELEMENTS_PER_POOL_THREAD
         self._max_threads = max(1, self._elements // least)
@@ -125,6 +113,23 @@ class CpuRunner(Runner):
             self.update_in_one_call = self._driver.update
         self._use_threads(1)
 
+    def _make_job(self) -> ctypes.Array[ctypes.c_int64]:
+        """The argument of a pass, without its batches."""
+        job = (ctypes.c_int64 * len(JobField))()
+        for field, value in {
+            JobField.CHUNK_COUNT: len(self._chunks),
+            JobField.TENSOR_COUNT: len(self._state),
+            JobField.CHUNKS: self._chunks.ctypes.data,
+            JobField.TENSORS: self._table.ctypes.data,
+            JobField.GRADS: self._grads.ctypes.data,
+            JobField.SCALARS: ctypes.addressof(self._scalars),
+            JobField.TOTALS: ctypes.addressof(self._totals),
+            JobField.BY_CHUNK: self._by_chunk.ctypes.data,
+            JobField.BY_TENSOR: self._by_tensor.ctypes.data,
+        }.items():
+            job[field] = value
+        return job
+
     def _use_threads(self, count: int) -> None:
         self._threads: tuple[int, int] | None = None  # The count and the process that the batches are for.
         self._make_batches(count)
@@ -133,6 +138,7 @@ class CpuRunner(Runner):
         self._threads = count, os.getpid()
 
     def _make_batches(self, thread_count: int) -> None:
+        """Cuts the chunks into batches of about equal size."""
         count = thread_count * max(1, math.ceil(self._elements / (thread_count * _LARGEST_BATCH)))
         lengths = self._chunks[:, 2]
         cuts = (lengths.cumsum() - lengths / 2).searchsorted(np.arange(1, count) * self._elements / count)
@@ -141,24 +147,24 @@ class CpuRunner(Runner):
         runs = np.split(self._chunks, cuts)[:: -1 if count > thread_count else 1]
         tables = batches, np.concatenate(runs), np.cumsum([0, *map(len, runs)], dtype=np.int64)
         reading, writing = self._job, self._writing_job
+        # No batches meanwhile, so that an interruption cannot leave a job that points at freed tables.
         reading[JobField.BATCH_COUNT] = writing[JobField.BATCH_COUNT] = 0
         self._batch_tables = tables
-        reading[JobField.BATCHES], writing[JobField.CHUNKS], writing[JobField.BATCHES] = (
-            table.ctypes.data for table in tables
-        )
+        addresses = [table.ctypes.data for table in tables]
+        reading[JobField.BATCHES], writing[JobField.CHUNKS], writing[JobField.BATCHES] = addresses
         reading[JobField.BATCH_COUNT] = writing[JobField.BATCH_COUNT] = count
 
     def start(self, grads: Sequence[Any], addresses: Array) -> None:
         self._grads[:] = addresses[: len(self._grads)]
-        for cohort, offset in self._cohorts:
-            self._scalars[offset] = cohort.inputs
+        for cohort, span in self._cohorts:
+            self._scalars[span] = cohort.inputs
         self._next_pass = 0
         if self._max_threads > 1:
             thread_count = min(self._max_threads, self._kernels.thread_count())
             if (thread_count, os.getpid()) != self._threads:
                 self._use_threads(thread_count)
 
-    def partial(self, reduction: ReductionId, totals: Mapping[ReductionId, float]) -> float | None:
+    def partial(self, reduction: ReductionId, totals: HostTotals) -> float | None:
         if reduction not in self._global:
             return None
         self._reduce(totals, before=reduction)
@@ -166,11 +172,11 @@ class CpuRunner(Runner):
         with np.errstate(all="ignore"):
             return float(_COMBINE[operation].reduce(by_chunk))
 
-    def write(self, totals: Mapping[ReductionId, float]) -> None:
+    def write(self, totals: HostTotals) -> None:
         self._reduce(totals, before=None)
         self._driver.launch(*self._write)
 
-    def _reduce(self, totals: Mapping[ReductionId, float], before: ReductionId | None) -> None:
+    def _reduce(self, totals: HostTotals, before: ReductionId | None) -> None:
         """Runs the remaining reducing passes that need only totals from before the reduction `before`."""
         for reduction, total in totals.items():
             if reduction in self._total_offsets:

@@ -7,7 +7,7 @@ import hashlib
 import linecache
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from unistep._engines.kernels import gpu_codegen
 from unistep._engines.kernels.gpu_codegen import KernelSource
 from unistep._engines.kernels.passes import lay_out, passes_of, reduction_rows
-from unistep._engines.runner import DeviceRunner
+from unistep._engines.runner import DeviceRunner, DeviceTotals
 from unistep._engines.tasks import Cohort, Task
 from unistep._tracing.program import ReductionId
 from unistep.backends._interface.tensor_info import Array, Tensor
@@ -88,7 +88,7 @@ class GpuRunner(DeviceRunner):
         for group in self._groups:
             group.next_pass = 0
 
-    def partial_on_device(self, reduction: ReductionId, totals: Mapping[ReductionId, Tensor]) -> Tensor | None:
+    def partial_on_device(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor | None:
         groups = self._groups_by_reduction.get(reduction)
         if groups is None:
             return None
@@ -104,7 +104,7 @@ class GpuRunner(DeviceRunner):
                 combine(self._partials, self._zero, len(groups), result, stream=stream)
         return partial
 
-    def write_on_device(self, totals: Mapping[ReductionId, Tensor], found_inf: Tensor | None) -> None:
+    def write_on_device(self, totals: DeviceTotals, found_inf: Tensor | None) -> None:
         address = self._zero if found_inf is None else self._memory.address(found_inf)
         with self._accelerator.selected():
             for group in self._groups:
@@ -139,7 +139,7 @@ class _DeviceMemory:
 
 
 class _KernelGroup:
-    """The weights that partial kernels: those with one program and one type of gradient."""
+    """The weights that share kernels: those with one program and one type of gradient."""
 
     def __init__(
         self,
@@ -183,7 +183,7 @@ class _KernelGroup:
             reduction: (combiner(node, 1), of_chunks(node), chunks) for reduction, node in program.global_reductions
         }
 
-    def reduce(self, totals: Mapping[ReductionId, Tensor], before: ReductionId | None, stream: int) -> None:
+    def reduce(self, totals: DeviceTotals, before: ReductionId | None, stream: int) -> None:
         """Queues the remaining reducing passes that need only totals from before the reduction `before`."""
         for each, launch, reductions, combinations in self._passes[self.next_pass :]:
             if not each.can_run(before):
@@ -193,7 +193,7 @@ class _KernelGroup:
                 combine(stream=stream)
             self.next_pass += 1
 
-    def write(self, totals: Mapping[ReductionId, Tensor], found_inf: int, stream: int) -> None:
+    def write(self, totals: DeviceTotals, found_inf: int, stream: int) -> None:
         self.reduce(totals, None, stream)
         launch, reductions = self._writing
         launch(*self._addresses([totals[reduction] for reduction in reductions]), found_inf, stream=stream)

@@ -37,9 +37,8 @@ class Pass(NamedTuple):
 def passes_of(program: Program) -> list[Pass]:
     """The reducing passes in an order in which they can run, and then the pass that writes."""
     nodes = program.nodes
-    stages: list[
-        tuple[ReductionId, int]
-    ] = []  # For each node, the last total and the depth of reductions that it needs.
+    # For each node, the last total and the depth of reductions that it needs.
+    stages: list[tuple[ReductionId, int]] = []
     by_stage: dict[tuple[ReductionId, int], list[int]] = {}
     for index, node in enumerate(nodes):
         after = max((stages[argument][0] for argument in node.arguments), default=NO_REDUCTION)

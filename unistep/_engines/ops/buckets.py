@@ -17,9 +17,10 @@ import numpy as np
 
 from unistep._engines.bfloat16 import SPACING, signed
 from unistep._engines.ops.interpreter import Interpreter, OpsRounder, as_reals, script
+from unistep._engines.runner import DeviceTotals
 from unistep._engines.tasks import Task, weight_ranges
 from unistep._tracing.graph import Node
-from unistep._tracing.program import Program, ReductionId
+from unistep._tracing.program import Program
 from unistep.backends._interface.tensor_info import PART_TYPE, Tensor, overlapping
 from unistep.backends._interface.tensor_parts import MultiTensorOps
 from unistep.backends._interface.tensors import Tensors
@@ -39,7 +40,7 @@ class PassContext(NamedTuple):
     """What every bucket reads in one pass."""
 
     inputs: UpdateInputs
-    totals: Mapping[ReductionId, Tensor]
+    totals: DeviceTotals
     interpreters: Mapping[int, Interpreter]  # By cohort.
 
 
@@ -68,9 +69,8 @@ class WeightBucket(abc.ABC):
     def _round(self, context: PassContext, values: dict[str | None, Tensor], counters: Tensor) -> None:
         """Call it after choosing old or new values: not every `where` takes int16, and old values round exactly."""
         names = self.program.rounded
-        values.update(
-            zip(names, self._rounder(context).rounded([values[name] for name in names], counters), strict=True)
-        )
+        bits = self._rounder(context).rounded([values[name] for name in names], counters)
+        values.update(zip(names, bits, strict=True))
 
     def _stored(self, value: Tensor, storage: str) -> Tensor:
         if storage in PART_TYPE:
@@ -103,11 +103,11 @@ class SingleWeight(WeightBucket):
                 storage = task.gradient_info.dtype
             else:
                 name = node.attribute if node.operation == "state" else None
-                source = self._readable(context, name, self._present(name, rows))
+                source = self._readable(context, name, self._current(name, rows))
                 storage = program.dtype if node.operation == "state" else task.info.dtype
             value = as_reals(tensors, source, storage, program.dtype)
-            moves = program.not_elementwise and node.attribute not in program.own_shaped
-            return tensors.to_torch_layout(value, task.layout) if moves else value
+            needs_torch_layout = program.not_elementwise and node.attribute not in program.own_shaped
+            return tensors.to_torch_layout(value, task.layout) if needs_torch_layout else value
 
         # An elementwise program gives the same result in any layout, so it keeps the weight's own.
         shape = task.layout.shape if program.not_elementwise else task.state_shape
@@ -119,11 +119,11 @@ class SingleWeight(WeightBucket):
         if 0 in (task.info.shape if rows is None else tuple(rows.shape)):
             return
         weight, *entries = self._results(context, program.outputs)
-        values: dict[str | None, Tensor] = {None: self._native(weight, task.info.dtype, rows)}
+        values: dict[str | None, Tensor] = {None: self._to_stored_form(weight, task.info.dtype, rows)}
         for entry, value in zip(program.tensors, entries, strict=True):
-            values[entry.name] = self._native(value, program.dtype, rows) if entry.shape is None else value
+            values[entry.name] = self._to_stored_form(value, program.dtype, rows) if entry.shape is None else value
         for name in values if apply is not None else ():
-            old = tensors.detach(self._readable(context, name, self._present(name, rows)))
+            old = tensors.detach(self._readable(context, name, self._current(name, rows)))
             values[name] = tensors.library.where(apply, values[name], old)
         if program.rounded:
             own_rows = None if rows is None else self._in_state(rows)
@@ -138,13 +138,13 @@ class SingleWeight(WeightBucket):
 
     def result(self, context: PassContext) -> Tensor:
         """What `write` would give the weight, as a new tensor."""
-        return self._native(self._results(context, (self.program.result,))[0], self.task.info.dtype, None)
+        return self._to_stored_form(self._results(context, (self.program.result,))[0], self.task.info.dtype, None)
 
     def _rows_and_grad(self, context: PassContext) -> tuple[Tensor | None, Tensor]:
         grad = context.inputs.grads[self._index]
         return (grad[0], grad[1]) if self._by_rows else (None, grad)
 
-    def _present(self, name: str | None, rows: Tensor | None) -> Tensor:
+    def _current(self, name: str | None, rows: Tensor | None) -> Tensor:
         """The part to update of a state entry, or of the weight if `name` is None."""
         tensors, weight, block = self.tensors, self.task.parameter.weight, self.task.block
         if name is not None:
@@ -165,7 +165,7 @@ class SingleWeight(WeightBucket):
             for index, value in zip(outputs, self.evaluate(context, outputs), strict=True)
         ]
 
-    def _native(self, value: Tensor, storage: str, rows: Tensor | None) -> Tensor:
+    def _to_stored_form(self, value: Tensor, storage: str, rows: Tensor | None) -> Tensor:
         if self.program.not_elementwise and rows is None:
             value = self.tensors.from_torch_layout(value, self.task.layout)
         return self._stored(value, storage)
@@ -203,9 +203,8 @@ class FlatBucket(WeightBucket):
             values[name] = library.where(apply, values[name], old)
         if self.program.rounded:
             assert self._segments is not None
-            self._round(
-                context, values, self._rounder(context).counters_of_bucket(self._segments, self._offsets, *self._shape)
-            )
+            counters = self._rounder(context).counters_of_bucket(self._segments, self._offsets, *self._shape)
+            self._round(context, values, counters)
         for name, targets in self._targets.items():
             multi_tensor.unflatten_into(values[name], targets)
 
@@ -235,16 +234,13 @@ class FlatBucket(WeightBucket):
 def make_buckets(tensors: Tensors, tasks: Sequence[Task], cohorts: Sequence[int]) -> list[WeightBucket]:
     """Groups tasks into buckets, in the order of their first weights. Without multi-tensor operations each is alone."""
     multi_tensor = tensors.multi_tensor(tasks[0].info.device)
-    groups = (
-        [[index] for index in range(len(tasks))]
-        if multi_tensor is None
-        else _grouped(tensors, multi_tensor, tasks, cohorts)
-    )
+    if multi_tensor is None:
+        return [SingleWeight(tensors, task, cohorts[index], index) for index, task in enumerate(tasks)]
     return [
         FlatBucket(tensors, multi_tensor, {index: tasks[index] for index in group}, cohorts[group[0]])
-        if multi_tensor and len(group) > 1
+        if len(group) > 1
         else SingleWeight(tensors, tasks[group[0]], cohorts[group[0]], group[0])
-        for group in groups
+        for group in _grouped(tensors, multi_tensor, tasks, cohorts)
     ]
 
 

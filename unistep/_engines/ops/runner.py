@@ -12,14 +12,14 @@ import functools
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from unistep._engines.ops.buckets import PassContext, SingleWeight, UpdateInputs, WeightBucket, make_buckets
 from unistep._engines.ops.interpreter import Interpreter, reduce
-from unistep._engines.runner import DeviceRunner, GlobalReductions
+from unistep._engines.runner import DeviceRunner, DeviceTotals, GlobalReductions, HostTotals
 from unistep._engines.tasks import Cohort, ParameterState, Task
 from unistep._tracing.program import GRADIENT_NORM, Program, ReductionId
 from unistep.backends._interface.tensor_info import Tensor
@@ -101,7 +101,7 @@ class OpsUpdate:
             self.write(inputs, totals)
         return totals.get(GRADIENT_NORM)
 
-    def partial(self, reduction: ReductionId, inputs: UpdateInputs, totals: Mapping[ReductionId, Tensor]) -> Tensor:
+    def partial(self, reduction: ReductionId, inputs: UpdateInputs, totals: DeviceTotals) -> Tensor:
         """These weights' partial result of a global reduction."""
         tensors, operation, context = self.tensors, self.reductions.operations[reduction], self._context(inputs, totals)
 
@@ -120,23 +120,23 @@ class OpsUpdate:
         wide = tensors.widest_type(self.device)
         return reduce(tensors, self.device, operation, tensors.library.stack(partials), wide, None)
 
-    def write(self, inputs: UpdateInputs, totals: Mapping[ReductionId, Tensor], apply: Tensor | None = None) -> None:
+    def write(self, inputs: UpdateInputs, totals: DeviceTotals, apply: Tensor | None = None) -> None:
         context = self._context(inputs, totals)
         for bucket in self._buckets:
             bucket.write(context, apply)
 
-    def write_if_finite(self, inputs: UpdateInputs, totals: Mapping[ReductionId, Tensor], found_inf: Tensor) -> None:
+    def write_if_finite(self, inputs: UpdateInputs, totals: DeviceTotals, found_inf: Tensor) -> None:
         if self.compiler:
             self.compiler.when(found_inf < math.inf, lambda: self.write(inputs, totals))
         else:
             self.write(inputs, totals, found_inf < math.inf)
 
-    def results(self, inputs: UpdateInputs, totals: Mapping[ReductionId, Tensor]) -> list[Tensor]:
+    def results(self, inputs: UpdateInputs, totals: DeviceTotals) -> list[Tensor]:
         """What `write` would give the weights, as new tensors."""
         context, pairs = self._context(inputs, totals), enumerate(zip(self.tasks, self.cohorts, strict=True))
         return [SingleWeight(self.tensors, task, cohort, index).result(context) for index, (task, cohort) in pairs]
 
-    def _context(self, inputs: UpdateInputs, totals: Mapping[ReductionId, Tensor]) -> PassContext:
+    def _context(self, inputs: UpdateInputs, totals: DeviceTotals) -> PassContext:
         interpreters, offset = {}, 0
         for cohort, program in self._programs.items():
             scalars = {node: inputs.scalars[offset + i] for i, node in enumerate(program.host_inputs)}
@@ -180,9 +180,8 @@ class OpsRunner(DeviceRunner):
         self._grads, self._uploaded = [grads[index] for index in self._indices], None
 
     def update_in_one_call(self, limit: float | None) -> Tensor | None:
-        return self._update.call(
-            OpsUpdate.whole, (limit is not None,), self._inputs(math.inf if limit is None else limit)
-        )
+        inputs = self._inputs(math.inf if limit is None else limit)
+        return self._update.call(OpsUpdate.whole, (limit is not None,), inputs)
 
     def _inputs(self, limit: float = math.inf) -> UpdateInputs:
         """Built on first use after `start`, so that the limit is uploaded together with the other scalars."""
@@ -195,20 +194,18 @@ class OpsRunner(DeviceRunner):
             self._uploaded = UpdateInputs(self._grads, scalars, noise)
         return self._uploaded
 
-    def partial_on_device(self, reduction: ReductionId, totals: Mapping[ReductionId, Tensor]) -> Tensor | None:
-        return (
-            self._update.call(OpsUpdate.partial, (reduction,), self._inputs(), dict(totals))
-            if reduction in self._own_reductions
-            else None
-        )
+    def partial_on_device(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor | None:
+        if reduction not in self._own_reductions:
+            return None
+        return self._update.call(OpsUpdate.partial, (reduction,), self._inputs(), dict(totals))
 
-    def write_on_device(self, totals: Mapping[ReductionId, Tensor], found_inf: Tensor | None) -> None:
+    def write_on_device(self, totals: DeviceTotals, found_inf: Tensor | None) -> None:
         if found_inf is None:
             self._update.call(OpsUpdate.write, (), self._inputs(), dict(totals))
         else:
             self._update.call(OpsUpdate.write_if_finite, (), self._inputs(), dict(totals), found_inf)
 
-    def results(self, totals: Mapping[ReductionId, float]) -> dict[int, Tensor]:
+    def results(self, totals: HostTotals) -> dict[int, Tensor]:
         """The programs' results by index in the plan. It runs once, so it is not compiled."""
         with self.tensors.evaluating(self.device):
             return dict(zip(self._indices, self._update.results(self._inputs(), self._on_device(totals)), strict=True))
@@ -265,20 +262,19 @@ class PerWeightRunner(DeviceRunner):
                 )
             ]
 
-    def partial_on_device(self, reduction: ReductionId, totals: Mapping[ReductionId, Tensor]) -> Tensor | None:
+    def partial_on_device(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor | None:
         # Each call folds in the last one's result. Combining all at once would compile for each number of weights.
         so_far, totals = None, dict(totals)
         with self.tensors.evaluating(self.device):
             for functions, variables, inputs in zip(self._functions, self._variables, self._inputs, strict=True):
                 if reduction in functions.operations:
                     if so_far is None:
-                        so_far = self.tensors.scalar(
-                            -math.inf if functions.operations[reduction] == "max" else 0.0, self.device
-                        )
+                        neutral = -math.inf if functions.operations[reduction] == "max" else 0.0
+                        so_far = self.tensors.scalar(neutral, self.device)
                     so_far = functions.partials[reduction](variables, inputs, functions.needed(totals), so_far)
         return so_far
 
-    def write_on_device(self, totals: Mapping[ReductionId, Tensor], found_inf: Tensor | None) -> None:
+    def write_on_device(self, totals: DeviceTotals, found_inf: Tensor | None) -> None:
         parts = zip(self._functions, self._variables, self._inputs, self._counters, strict=True)
         with self.tensors.evaluating(self.device):
             for functions, variables, inputs, counters in parts:
@@ -321,17 +317,12 @@ class _WeightFunctions:
         self.write = tensors.compiler.compile_for_any(self._write, writes=True)
         self.write_if_finite = tensors.compiler.compile_for_any(self._write_if_finite, writes=True)
 
-    def needed(self, totals: Mapping[ReductionId, Tensor]) -> dict[ReductionId, Tensor]:
+    def needed(self, totals: DeviceTotals) -> dict[ReductionId, Tensor]:
         """Drops the totals that only other weights use, which would otherwise cause recompilations."""
         return {reduction: totals[reduction] for reduction in self.operations if reduction in totals}
 
     def _partial(
-        self,
-        node: int,
-        variables: Sequence[Tensor],
-        inputs: UpdateInputs,
-        totals: Mapping[ReductionId, Tensor],
-        so_far: Tensor,
+        self, node: int, variables: Sequence[Tensor], inputs: UpdateInputs, totals: DeviceTotals, so_far: Tensor
     ) -> Tensor:
         tensors, device, program = self._tensors, self._task.info.device, self._task.program
         operation, arguments, _, _ = program.nodes[node]
@@ -340,11 +331,7 @@ class _WeightFunctions:
         return reduce(tensors, device, operation, both, tensors.widest_type(device), None)
 
     def _write(
-        self,
-        variables: Sequence[Tensor],
-        inputs: UpdateInputs,
-        totals: Mapping[ReductionId, Tensor],
-        counters: Sequence[Tensor],
+        self, variables: Sequence[Tensor], inputs: UpdateInputs, totals: DeviceTotals, counters: Sequence[Tensor]
     ) -> None:
         self._bucket(variables, *counters).write(self._context(inputs, totals), None)
 
@@ -358,12 +345,11 @@ class _WeightFunctions:
         task = task._replace(parameter=dataclasses.replace(task.parameter, weight=weight, state=state))
         return SingleWeight(self._tensors, task, 0, 0, first_counter)
 
-    def _context(self, inputs: UpdateInputs, totals: Mapping[ReductionId, Tensor]) -> PassContext:
+    def _context(self, inputs: UpdateInputs, totals: DeviceTotals) -> PassContext:
         program = self._task.program
-        scalars = {node: inputs.scalars[place] for place, node in enumerate(program.host_inputs)}
-        return PassContext(
-            inputs, totals, {0: Interpreter(self._tensors, self._task.info.device, program.dtype, scalars)}
-        )
+        scalars = {node: inputs.scalars[position] for position, node in enumerate(program.host_inputs)}
+        interpreter = Interpreter(self._tensors, self._task.info.device, program.dtype, scalars)
+        return PassContext(inputs, totals, {0: interpreter})
 
 
 _functions_for = functools.lru_cache(maxsize=_CACHED_SIGNATURES)(_WeightFunctions)

@@ -263,19 +263,6 @@ class MultiTensorOps(abc.ABC):
             room -= size
         return buckets
 
-    # OLD
-    def takes(self, tensor: Tensor) -> bool:
-        return self.accepts(tensor)
-
-    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        return self.flatten(tensors)
-
-    def unpack(self, flat: Tensor, targets: Sequence[Tensor]) -> None:
-        self.unflatten_into(flat, targets)
-
-    runs = buckets
-    # END
-
 
 class Bitwise(NamedTuple):
     """What stochastic rounding needs on one device, beyond `+ * & ^ <` and `where` on int32. Nothing synchronizes."""

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._buckets import Bucket, DeviceBucket, HostBucket
 from unistep.backends._interface.layout import Layout, inverse
 from unistep.backends._interface.tensor_info import (
     ITEM_SIZE,
@@ -29,14 +28,12 @@ from unistep.backends._interface.tensor_info import (
     block_shape,
 )
 from unistep.backends._interface.tensor_parts import (
-    Accelerator,
     Bitwise,
     KernelSupport,
     MultiTensorOps,
     SparseGradients,
     TensorSharding,
     UpdateCompiler,
-    Validator,
     Validators,
 )
 
@@ -292,55 +289,3 @@ class Tensors(HostTransfers, WeightHooks):
     def bitwise(self, device: str) -> Bitwise | None:
         """None if the framework has no bitwise operations there. bfloat16 state is then rounded on the host."""
         return None
-
-    # OLD
-    def bucket(self, shapes: Sequence[tuple[int, ...]], dtype: str, device: str, direct: bool) -> Bucket:
-        return (DeviceBucket if direct else HostBucket)(self, shapes, dtype, device)
-
-    @property
-    def has_sparse_gradients(self) -> bool:
-        return self.sparse.is_supported
-
-    def watch_gradients(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
-        return self.validators.for_gradients(tensors, infos)
-
-    def watch_weights(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Callable[[], bool]:
-        return self.validators.for_weights(tensors, infos)
-
-    def shard(self, tensor: Tensor) -> Any:
-        return self.sharding.shard(tensor)
-
-    def local(self, tensor: Tensor) -> Tensor:
-        return self.sharding.local(tensor)
-
-    def is_spread(self, weight: Tensor) -> bool:
-        return self.sharding.is_spread(weight)
-
-    def spread_like(self, weight: Tensor, value: Tensor) -> Tensor:
-        return self.sharding.spread_like(weight, value)
-
-    def lies_like(self, weight: Tensor, tensor: Tensor) -> bool:
-        return self.sharding.lies_like(weight, tensor)
-
-    def accelerator(self, device: str) -> Accelerator | None:
-        return self.kernels.accelerator(device)
-
-    def packer(self, device: str) -> MultiTensorOps | None:
-        return self.multi_tensor(device)
-
-    def prepare_addresses(self, tensors: Sequence[Tensor]) -> object:
-        return self.kernels.prepare_addresses(tensors)
-
-    def is_sparse(self, thing: object) -> bool:
-        return self.sparse.is_sparse(thing)
-
-    def dense(self, tensor: Tensor) -> Tensor:
-        return self.sparse.to_dense(tensor)
-
-    def rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        return self.sparse.rows(tensor)
-
-    def from_rows(self, parts: Sequence[tuple[Tensor, Tensor]], shape: tuple[int, ...]) -> Tensor:
-        return self.sparse.from_rows(parts, shape)
-
-    # END

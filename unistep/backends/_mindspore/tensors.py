@@ -9,18 +9,9 @@ import mindspore
 import numpy as np
 from mindspore import ops
 
-from unistep.backends._interface.tensor_parts import (
-    Bitwise,
-    KernelSupport,
-    Validator,
-    Validators,
-)
+from unistep.backends._interface.tensor_parts import Bitwise, KernelSupport, Validator, Validators
 from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._shared.storage import (
-    storage_validator,
-    why_read_only,
-    within_storage,
-)
+from unistep.backends._shared.storage import storage_validator, why_read_only, within_storage
 
 _internals = mindspore._c_expression  # noqa: SLF001
 # The private C++ class behind a tensor. The public methods only wrap its own in Python, which triples their cost.

@@ -14,19 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from unistep.backends._buckets import Bucket, HostBucket
-from unistep.backends._interface.tensor_parts import (
-    Bitwise,
-    Validator,
-    Validators,
-    same_traits,
-)
+from unistep.backends._interface.tensor_parts import Bitwise, Validator, Validators, same_traits
 from unistep.backends._interface.tensors import Array, Axes, Tensor, TensorInfo, Tensors
 from unistep.backends._numpy import devices
 from unistep.backends._numpy.devices import HOST, is_cupy
-from unistep.backends._shared.storage import (
-    OUTSIDE_STORAGE,
-)
+from unistep.backends._shared.storage import OUTSIDE_STORAGE
 
 _BASE, _POINTER_AT = attrgetter("base"), ctypes.c_ssize_t.from_address
 _ANYWHERE = (0, 2**64)
@@ -126,11 +118,6 @@ class NumpyTensors(Tensors):
     def assign(self, target: Tensor, value: Tensor) -> None:
         np.copyto(target, value)
 
-    def bucket(self, shapes: Sequence[tuple[int, ...]], dtype: str, device: str, direct: bool) -> Bucket:
-        if direct or device in HOST:
-            return super().bucket(shapes, dtype, device, direct)
-        return _StagedBucket(self, shapes, dtype, device)
-
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return np.stack([tensor.real, tensor.imag], axis=-1)
 
@@ -157,13 +144,6 @@ class NumpyTensors(Tensors):
 
     def evaluating(self, device: str) -> AbstractContextManager[object]:
         return np.errstate(all="ignore") if device in HOST else devices.current(device)
-
-
-class _StagedBucket(HostBucket):
-    """CuPy's arrays are summed across ranks on the host, and then go back to their GPU."""
-
-    def read(self, buffer: Array) -> list[Tensor]:
-        return [self.tensors.from_numpy(array, self.device) for array in super().read(buffer)]
 
 
 def _address(array: Array) -> int:

@@ -16,20 +16,9 @@ import paddle
 
 from unistep._llvm import validator
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._interface.tensor_parts import (
-    Bitwise,
-    KernelSupport,
-    SparseGradients,
-    Validator,
-    Validators,
-)
+from unistep.backends._interface.tensor_parts import Bitwise, KernelSupport, SparseGradients, Validator, Validators
 from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._shared.storage import (
-    NOT_A_LEAF,
-    storage_validator,
-    why_read_only,
-    within_storage,
-)
+from unistep.backends._shared.storage import NOT_A_LEAF, storage_validator, why_read_only, within_storage
 
 # Private interfaces, for which Paddle has no public form.
 _has_memory = paddle.Tensor._is_initialized  # noqa: SLF001

@@ -24,7 +24,7 @@ from unistep.backends._interface.tensor_parts import (
     same_traits,
 )
 from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._keras import variables as constraints
+from unistep.backends._keras.variables import why_not_trainable
 from unistep.backends._tensorflow import internals
 from unistep.backends._tensorflow.mirrors import copies
 
@@ -173,7 +173,7 @@ class TensorFlowTensors(Tensors):
         return "" if isinstance(unwrap(weight), tf.Variable) else "is a constant; make it a tf.Variable"
 
     def why_not_trainable(self, weight: Tensor, info: TensorInfo) -> str:
-        return constraints.why_not_trainable(weight) or super().why_not_trainable(weight, info)
+        return why_not_trainable(weight) or super().why_not_trainable(weight, info)
 
     def after_write(self, weights: Sequence[Tensor]) -> None:
         if internals.are_plain_variables(weights):

@@ -14,7 +14,6 @@ import torch
 
 from unistep._llvm import validator
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._buckets import Bucket
 from unistep.backends._interface.tensor_parts import (
     Accelerator,
     Bitwise,
@@ -28,14 +27,9 @@ from unistep.backends._interface.tensor_parts import (
     Validators,
 )
 from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
-from unistep.backends._shared.storage import (
-    NOT_A_LEAF,
-    storage_validator,
-    why_read_only,
-    within_storage,
-)
+from unistep.backends._shared.storage import NOT_A_LEAF, storage_validator, why_read_only, within_storage
 from unistep.backends._torch import cuda, internals
-from unistep.backends._torch.buckets import TorchBucket
+from unistep.backends._torch.internals import is_dtensor
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SCALARS = {torch.float32: np.float32, torch.float64: np.float64}
@@ -92,7 +86,7 @@ class _TorchSharding(TensorSharding):
     def shard(self, tensor: Tensor) -> Shard | None:
         if not is_dtensor(tensor):
             return None
-        from unistep.backends._torch import shards
+        from unistep.backends._torch import shards  # It imports torch.distributed.tensor, which is slow.
 
         return shards.shard_of(tensor)
 
@@ -296,11 +290,6 @@ class TorchTensors(Tensors):
     def assign_block(self, target: Tensor, block: Block, value: Tensor) -> None:
         target.data[block].copy_(value)
 
-    def bucket(self, shapes: Sequence[tuple[int, ...]], dtype: str, device: str, direct: bool) -> Bucket:
-        if direct or device == "cpu":
-            return TorchBucket(self, shapes, dtype, device, direct)
-        return super().bucket(shapes, dtype, device, direct)
-
     def as_pairs(self, tensor: Tensor) -> Tensor:
         return torch.view_as_real(tensor.resolve_conj())
 
@@ -321,11 +310,6 @@ class TorchTensors(Tensors):
             torch.autocast(kind, enabled=False) if casting else contextlib.nullcontext(),
         ):
             yield
-
-
-def is_dtensor(thing: object) -> bool:
-    """Avoids importing the class, which is slow."""
-    return type(thing).__name__ == "DTensor" and type(thing).__module__.startswith("torch.")
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Weights that the ops engine packs together end as they do one by one."""
+"""Weights that the ops engine flattens into one bucket get the same values as they would one by one."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ RULES = [
 
 @settings(max_examples=12)
 @given(SHAPES, st.sampled_from(["float32", "float64", "bfloat16", "complex64"]), st.sampled_from(RULES), st.booleans())
-def test_packs_agree_with_the_fused_engine(framework, shapes, dtype, rule, transposed):
+def test_flat_buckets_agree_with_the_fused_engine(framework, shapes, dtype, rule, transposed):
     ends = []
     for engine in ("ops", "fused"):
         random = np.random.default_rng(0)
@@ -42,7 +42,7 @@ def test_packs_agree_with_the_fused_engine(framework, shapes, dtype, rule, trans
 
 
 @pytest.mark.parametrize(("dtype", "huge"), [("float32", 1e30), ("float64", 1e200)])
-def test_each_weight_in_a_pack_has_its_own_norm_at_any_scale(framework, dtype, huge):
+def test_each_weight_in_a_bucket_has_its_own_norm_at_any_scale(framework, dtype, huge):
     grads = [np.array([3.0, 4.0]) * huge, np.array([0.3]), np.array([0.0, 0.0, 2.0])]
     weights = [framework.weight(np.zeros_like(grad), dtype) for grad in grads]
     optimizer = SGD(1.0, grad_clip=ClipByNorm(1.0), engine="ops")
@@ -51,7 +51,7 @@ def test_each_weight_in_a_pack_has_its_own_norm_at_any_scale(framework, dtype, h
     np.testing.assert_allclose(found, [-0.6, -0.8, -0.3, 0, 0, -1], rtol=1e-6)
 
 
-def test_a_nan_in_one_weight_of_a_pack_stays_there(framework):
+def test_a_nan_in_one_weight_of_a_bucket_stays_there(framework):
     weights = [framework.weight([0.0, 0.0], "float64") for _ in range(2)]
     grads = [framework.tensor(values, "float64") for values in ([1, np.nan], [3, 4])]
     SGD(1.0, grad_clip=ClipByNorm(1.0), on_nonfinite="ignore", engine="ops").apply_gradients(
