@@ -122,14 +122,14 @@ class Sharding(abc.ABC):
             states = {}
             for name, (shape, dtype, _) in entries.items():
                 whole = (*partition.shape[: len(block)], *shape[len(block) :])
-                read = functools.partial(
-                    self._assemble, partition, whole, functools.partial(parameter.array, tensors, name)
-                )
+                read_own = functools.partial(parameter.array, tensors, name)
+                read = functools.partial(self._assemble, partition, whole, read_own)
                 states[name] = LazyArray(whole, dtype, read, collective=True)
             found.append(states)
         return found
 
     def _assemble(self, partition: ZeroPartition, shape: tuple[int, ...], read_own: Callable[[], Array]) -> Array:
+        """A whole array on every rank, from a broadcast of each rank's block."""
         whole: Any = None
         for rank, block in partition.blocks.items():
             part: Array = self.process_group.broadcast_object(
@@ -179,9 +179,7 @@ class FsdpSharding(Sharding):
     def gather_results(
         self, tensors: Tensors, tasks: Sequence[Task], evaluate: Callable[[list[Task]], list[Tensor]]
     ) -> list[Tensor]:
-        if any(
-            task.program.global_reductions or with_global_reductions(task.program, 0) != task.program for task in tasks
-        ):
+        if any(task.program.global_reductions or reduces_whole_weight(task.program) for task in tasks):
             raise UnsupportedError("With FSDP2, an optimizer's average() must be elementwise.")
         results = evaluate([self.local_task(tensors, task) for task in tasks])
         shards = (tensors.sharding.shard(task.parameter.weight) for task in tasks)
@@ -229,6 +227,11 @@ class FsdpPlan(UpdatePlan):
         return applied, norm
 
 
+def reduces_whole_weight(program: Program) -> bool:
+    """Whether it reads a reduction over its own weight, such as a norm."""
+    return with_global_reductions(program, 0) != program
+
+
 def require_shardable(task: Task) -> None:
     """Raise if the update cannot be computed from a shard of the weight and global reductions."""
     program = task.program
@@ -258,7 +261,7 @@ def _task_of_shard(tensors: Tensors, task: Task, rank: int) -> Task:
 class LayerSplit:
     """For a model with `LayerParallel` stacks: each rank has some of their layers, and a copy of all other weights."""
 
-    def __init__(self, stacks: Sequence[Any], *, has_step: bool) -> None:
+    def __init__(self, stacks: Sequence[layer_partition.Stack], *, has_step: bool) -> None:
         self._stacks, self._has_step = stacks, has_step
         self._process_group = group_of(layer_partition.common_comm(stacks))
 
@@ -271,13 +274,12 @@ class LayerSplit:
     def plan(self, backend: Backend, spec: PlanSpec, typical: Program, unclipped: Sequence[Task]) -> UpdatePlan:
         """`typical` is the program of a weight without overrides. `unclipped` are the tasks with need_clip=False."""
         # Each rank derives the sequence of global reductions from its own weights, and these would not agree.
-        for task in (
-            task for task in unclipped if len(task.program.global_reductions) < len(typical.global_reductions)
-        ):
-            raise UnsupportedError(
-                f"{task.parameter.name!r} has need_clip=False, which a clip by the norm of all ranks' layers cannot "
-                "honour. Set it to True, or use a clip that takes each weight by itself."
-            )
+        for task in unclipped:
+            if len(task.program.global_reductions) < len(typical.global_reductions):
+                raise UnsupportedError(
+                    f"{task.parameter.name!r} has need_clip=False, which a clip by the norm of all ranks' layers "
+                    "cannot honour. Set it to True, or use a clip that takes each weight by itself."
+                )
         tasks = spec.tasks
         if not self._has_step and any(_uses_position(task.program) for task in tasks):
             raise UnsupportedError(
@@ -295,8 +297,8 @@ class LayerSplitPlan(UpdatePlan):
 
     def __init__(self, spec: PlanSpec, process_group: ProcessGroup, typical: Program) -> None:
         self.tasks = spec.tasks
-        self._sites = ReductionsAcrossRanks([task.program for task in spec.tasks] or [typical], process_group)
-        self._plan = LocalPlan(spec, self._sites) if spec.tasks else None
+        self._reductions = ReductionsAcrossRanks([task.program for task in spec.tasks] or [typical], process_group)
+        self._plan = LocalPlan(spec, self._reductions) if spec.tasks else None
 
     def fits(self, grads: list[Tensor]) -> bool:
         return self._plan is None or self._plan.fits(grads)
@@ -304,8 +306,9 @@ class LayerSplitPlan(UpdatePlan):
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
         if self._plan is not None:
             return self._plan.run(grads, settings, guard)
-        return self._sites.join_without_weights(guard)
+        return self._reductions.join_without_weights(guard)
 
 
 def _uses_position(program: Program) -> bool:
+    """Whether it draws random numbers, whose seed includes the weight's position."""
     return bool(program.rounded) or any(node.operation == "noise" for node in program.nodes)

@@ -13,7 +13,13 @@ import numpy as np
 
 from unistep._distributed.buckets import Broadcast
 from unistep._distributed.process_group import ProcessGroup
-from unistep._distributed.sharding import ON_FIRST_RANK, READING_STATE, ReductionsAcrossRanks, Sharding
+from unistep._distributed.sharding import (
+    ON_FIRST_RANK,
+    READING_STATE,
+    ReductionsAcrossRanks,
+    Sharding,
+    reduces_whole_weight,
+)
 from unistep._engines.plan import LocalPlan, PlanSpec, UpdatePlan, cohorts_of
 from unistep._engines.state import init_scalar_state, stored_shape
 from unistep._engines.tasks import UNPLACED, ParameterState, Settings, Task, ZeroPartition
@@ -39,12 +45,9 @@ class ZeroSharding(Sharding):
 
     def partition(self, parameters: Sequence[ParameterState], tasks: Sequence[Task]) -> None:
         for task in tasks:
-            if (
-                task.parameter.partition
-                and task.parameter.partition.shape != task.info.shape
-                and not task.parameter.clock.step
-            ):
-                task.parameter.partition = None
+            parameter = task.parameter
+            if parameter.partition and parameter.partition.shape != task.info.shape and not parameter.clock.step:
+                parameter.partition = None  # It was resized before its first update.
         loads = [0.0] * self.process_group.size
         for parameter in parameters:
             if parameter.partition:
@@ -60,7 +63,7 @@ class ZeroSharding(Sharding):
     def keep_local_part(self, tensors: Tensors, parameter: ParameterState) -> None:
         assert parameter.partition is not None
         block = parameter.partition.blocks.get(self.process_group.rank)
-        if block != ():  # Which stands for all of it.
+        if block != ():  # The empty block stands for the whole weight.
             names = list(parameter.state) if block else []
             parameter.state = {name: np.array(parameter.held(tensors, name)[block]) for name in names}
             parameter.placement = UNPLACED
@@ -73,9 +76,7 @@ class ZeroSharding(Sharding):
         own = [t._replace(block=s.blocks[rank]) for t, s in zip(tasks, partitions, strict=True) if rank in s.blocks]
         with self.process_group.together(READING_STATE):
             for task in own:
-                if task.block and (
-                    task.program.not_elementwise or with_global_reductions(task.program, 0) != task.program
-                ):
+                if task.block and (task.program.not_elementwise or reduces_whole_weight(task.program)):
                     raise UnsupportedError("With shard_state=True, an optimizer's average() must be elementwise.")
             results = iter(evaluate(own) if own else ())
         for task, partition in zip(tasks, partitions, strict=True):
@@ -92,12 +93,12 @@ class ZeroPlan(UpdatePlan):
         self._tensors, self.tasks = tensors, tasks
         blocks = [task.parameter.partition.blocks if task.parameter.partition else {} for task in tasks]
         self._own = own = [index for index, by_rank in enumerate(blocks) if process_group.rank in by_rank]
-        self._sites = ReductionsAcrossRanks((task.program for task in tasks), process_group)
+        self._reductions = ReductionsAcrossRanks((task.program for task in tasks), process_group)
         self._plan = None
         if own:
             parts = [tasks[index]._replace(block=blocks[index][process_group.rank]) for index in own]
             local = spec._replace(tasks=parts, grads=[grads[i] for i in own], infos=[infos[i] for i in own])
-            self._plan = LocalPlan(local, self._sites)
+            self._plan = LocalPlan(local, self._reductions)
         # Counts and scalar state are kept for every weight, so that all ranks know them.
         others = [task for task, by_rank in zip(tasks, blocks, strict=True) if process_group.rank not in by_rank]
         for task in others:
@@ -123,7 +124,7 @@ class ZeroPlan(UpdatePlan):
         if self._plan is not None:
             applied, norm = self._plan.run([grads[index] for index in self._own], settings, guard, notify=False)
         else:
-            applied, norm = self._sites.join_without_weights(guard)
+            applied, norm = self._reductions.join_without_weights(guard)
         if applied:
             for cohort in self._cohorts:
                 cohort.advance()

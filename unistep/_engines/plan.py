@@ -27,7 +27,7 @@ from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensor_info import axis_order
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo, Tensors
 
-_ORDINARY_NORM = 256  # Gradients up to this norm must never be skipped just because nobody did a dry run.
+_ORDINARY_NORM = 256  # A queued update, which gets no dry run, must accept gradients of up to this norm.
 
 
 class PlanSpec(NamedTuple):
@@ -123,6 +123,7 @@ class LocalPlan(UpdatePlan):
 
         self._weights = [task.parameter.weight for task in tasks]
         lists = [self._weights, grads] if compilations.is_steady else []
+        # While these live, the backend can read the addresses of the same tensors faster.
         self._preparations = list(map(tensors.kernels.prepare_addresses, lists))
         self._validator = PlanValidator(tensors, tasks, grads, infos)
 
@@ -137,16 +138,8 @@ class LocalPlan(UpdatePlan):
         try:
             inputs = self._start(grads, settings)
             applied, norm = self._write(self._limit.read() if guard else None)
-            if (
-                not applied
-                and norm is not None
-                and math.isfinite(norm)
-                and self._dry_run.passes(self._reductions, *inputs)
-            ):
-                self._limit.note_applied(norm)
-                for runner in self._runners:
-                    runner.start(*inputs)
-                applied, _ = self._write(math.inf)
+            if not applied and norm is not None and math.isfinite(norm):
+                applied = self._write_after_dry_run(norm, *inputs)
             del inputs
         finally:
             for runner in self._runners:
@@ -213,6 +206,15 @@ class LocalPlan(UpdatePlan):
             for runner in self._runners:
                 runner.write(totals)
         return passes, totals.get(GRADIENT_NORM)
+
+    def _write_after_dry_run(self, norm: float, grads: Sequence[Any], addresses: Array) -> bool:
+        """For a finite norm beyond the limit: write if a dry run shows that nothing overflows."""
+        if not self._dry_run.passes(self._reductions, grads, addresses):
+            return False
+        self._limit.note_applied(norm)
+        for runner in self._runners:
+            runner.start(grads, addresses)
+        return self._write(math.inf)[0]
 
     @functools.cached_property
     def _dry_run(self) -> DryRun:

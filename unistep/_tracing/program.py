@@ -293,7 +293,7 @@ def _evaluate(nodes: Nodes, hyperparameters: Mapping[str, float]) -> float:
 
 
 class _Recording:
-    """The `Recorder` of one trace. It collects the global reductions, and the branches on hyperparameters."""
+    """The `TraceRecorder` of one trace. It collects the global reductions, and the branches on hyperparameters."""
 
     def __init__(self, hyperparameters: Mapping[str, float], dtype: str) -> None:
         self.hyperparameters = hyperparameters

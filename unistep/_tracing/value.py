@@ -27,7 +27,7 @@ class Level(IntEnum):
     TENSOR = 3
 
 
-class Recorder(Protocol):
+class TraceRecorder(Protocol):
     """The trace in progress."""
 
     dtype: str
@@ -39,10 +39,10 @@ class Recorder(Protocol):
         """The global reduction, over all the weights of an update, to which `reduction` is this one's part."""
 
 
-RECORDER: ContextVar[Recorder] = ContextVar("unistep_recorder")
+RECORDER: ContextVar[TraceRecorder] = ContextVar("unistep_recorder")
 
 
-def recorder() -> Recorder:
+def recorder() -> TraceRecorder:
     try:
         return RECORDER.get()
     except LookupError:

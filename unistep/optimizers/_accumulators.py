@@ -24,7 +24,7 @@ from unistep.optimizers._parameters import match_replacements, overlaid
 _LARGEST = 3e38  # A little below float32's largest number.
 
 
-class Accumulator(NamedTuple):
+class WeightAccumulator(NamedTuple):
     weight: Tensor
     tensor: Tensor
     info: TensorInfo  # The weight's shape, type and device.
@@ -43,7 +43,7 @@ class Accumulators:
 
     def __init__(self, backend: Backend, *, are_sums: bool = False) -> None:
         self.backend, self._are_sums = backend, are_sums
-        self.by_identity: dict[int, Accumulator] = {}
+        self.by_identity: dict[int, WeightAccumulator] = {}
         self.leader: Optimizer | None = None  # LEGACY
         self._known: dict[int, WeightInfo] = {}
         self._clear_rules()
@@ -59,7 +59,7 @@ class Accumulators:
         named = [(accumulator, self.name(accumulator.weight)) for accumulator in self.by_identity.values()]
         return self.backend, self.leader, self._are_sums, named
 
-    def __setstate__(self, state: tuple[Backend, Optimizer | None, bool, list[tuple[Accumulator, str]]]) -> None:
+    def __setstate__(self, state: tuple[Backend, Optimizer | None, bool, list[tuple[WeightAccumulator, str]]]) -> None:
         self.backend, self.leader, self._are_sums, named = state
         identity = self.backend.tensors.identity
         self.by_identity = {identity(each.weight): each for each, _ in named}
@@ -115,7 +115,7 @@ class Accumulators:
             with tensors.evaluating(info.device):
                 value = tensors.detach(weight) if old is None else self._carried_over(old, weight, info)
                 tensor = tensors.new_weight(tensors.cast(value, widened(info).dtype), info.device)
-            self.by_identity[tensors.identity(weight)] = Accumulator(weight, tensor, kind)
+            self.by_identity[tensors.identity(weight)] = WeightAccumulator(weight, tensor, kind)
             self._bound.clear()
             if old is not None:  # Otherwise the rules keep their counts, which show that the set of weights changes.
                 self._clear_rules()
@@ -125,7 +125,7 @@ class Accumulators:
         sharding = self.backend.tensors.sharding
         return not sharding.is_spread(weight) or sharding.lies_like(weight, tensor)
 
-    def _carried_over(self, old: Accumulator, weight: Tensor, info: TensorInfo) -> Tensor:
+    def _carried_over(self, old: WeightAccumulator, weight: Tensor, info: TensorInfo) -> Tensor:
         """The old values, in the weight's present shape and place."""
         tensors = self.backend.tensors
         array = tensors.to_numpy(old.tensor)

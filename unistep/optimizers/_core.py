@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from unistep._distributed.layer_partition import Stack
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.sharding import LayerSplit, require_shardable
 from unistep._distributed.zero import ZeroSharding
@@ -415,7 +416,7 @@ class OptimizerCore:
             self._store.sharding = self._store.sharding or ZeroSharding(process_group)
             self._plans.invalidate()
 
-    def split_layers(self, stacks: Sequence[Any]) -> None:
+    def split_layers(self, stacks: Sequence[Stack]) -> None:
         """From the next update on, reduce across the ranks of a step's `LayerParallel` stacks."""
         with self.lock:
             self._store.layer_split = LayerSplit(stacks, has_step=True)

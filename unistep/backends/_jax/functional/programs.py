@@ -27,7 +27,7 @@ TENSORS = JaxTensors()
 Entries = dict[str, Tensor]  # One weight's state.
 
 
-class Leaf(NamedTuple):
+class OptaxLeaf(NamedTuple):
     """A weight in a tree of parameters, and how to update it."""
 
     path: str
@@ -56,7 +56,7 @@ class Leaf(NamedTuple):
         return found | {entry.name: _as_bits(n) for entry, n in zip(self.program.scalars, numbers, strict=True)}
 
 
-def first_state(leaf: Leaf, weight: Tensor) -> Entries:
+def first_state(leaf: OptaxLeaf, weight: Tensor) -> Entries:
     program, inputs = leaf.program, host_inputs(leaf.program.initial)
     wanted = (*inputs, *(entry.first for entry in program.scalars))
     numbers = _evaluate_scalars(program.initial, wanted, leaf.hyperparameters, {})
@@ -82,7 +82,7 @@ class PureUpdate:
 
     def __init__(
         self,
-        leaves: Sequence[Leaf],
+        leaves: Sequence[OptaxLeaf],
         weights: Mapping[str, Tensor],
         grads: Mapping[str, Tensor],
         states: Mapping[str, Entries],
@@ -108,7 +108,7 @@ class PureUpdate:
             ]
             self.totals[reduction_id] = reduce(TENSORS, "", operation, jnp.stack(partials), widest_type(), None)
 
-    def result(self, leaf: Leaf) -> tuple[Tensor, Entries]:
+    def result(self, leaf: OptaxLeaf) -> tuple[Tensor, Entries]:
         """A leaf's new weight and state."""
         weight, *entries = self._run(leaf, leaf.program.outputs)
         weight, storage = leaf.from_program(weight), leaf.program.storage
@@ -122,7 +122,7 @@ class PureUpdate:
                 state[name] = jax.lax.bitcast_convert_type(held, jnp.bfloat16)
         return weight, state
 
-    def is_finite(self, leaves: Sequence[Leaf]) -> Tensor:
+    def is_finite(self, leaves: Sequence[OptaxLeaf]) -> Tensor:
         """Whether all that changes can be stored. It caches no traced value, so it can run inside `lax.cond`."""
         forks, fits = {key: interpreter.fork() for key, (interpreter, _) in self._cohorts.items()}, []
         for leaf in leaves:
@@ -133,7 +133,7 @@ class PureUpdate:
                 fits.append(jnp.all((new == old) | (jnp.abs(new) <= largest)))
         return jnp.all(jnp.stack(fits))
 
-    def _cohort(self, leaf: Leaf, rate: Tensor) -> tuple[Interpreter, list[Tensor]]:
+    def _cohort(self, leaf: OptaxLeaf, rate: Tensor) -> tuple[Interpreter, list[Tensor]]:
         """What the leaves with this program and group share: an interpreter, and their next scalar state."""
         program, state = leaf.program, self._states[leaf.path]
         given: dict[object, Tensor] = {"lr": rate, "step": self._count.astype(widest_type()) + 1}
@@ -143,12 +143,12 @@ class PureUpdate:
         inputs = dict(zip(program.host_inputs, numbers, strict=False))
         return Interpreter(TENSORS, "", program.dtype, inputs), numbers[len(inputs) :]
 
-    def _run(self, leaf: Leaf, outputs: tuple[int, ...], interpreter: Interpreter | None = None) -> list[Tensor]:
+    def _run(self, leaf: OptaxLeaf, outputs: tuple[int, ...], interpreter: Interpreter | None = None) -> list[Tensor]:
         return (interpreter or self._cohorts[leaf.program, leaf.group][0]).run(
             script(leaf.program.nodes, outputs), lambda n: self._read(leaf, n.operation, n.attribute), leaf.shape
         )
 
-    def _read(self, leaf: Leaf, operation: str, attribute: Any) -> Tensor:
+    def _read(self, leaf: OptaxLeaf, operation: str, attribute: Any) -> Tensor:
         if operation == "total":
             return self.totals[attribute]
         if operation == "noise":

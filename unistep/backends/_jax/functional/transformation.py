@@ -27,7 +27,7 @@ from unistep.backends._jax.autodiff import refuse_narrowing
 from unistep.backends._jax.functional.programs import (
     TENSORS,
     Entries,
-    Leaf,
+    OptaxLeaf,
     PureUpdate,
     constant,
     first_state,
@@ -137,7 +137,7 @@ class _Functions:
             averages = weights | {leaf.path: update.result(leaf)[0] for leaf in found}
         return jax.tree.structure(params).unflatten(averages.values())
 
-    def _leaves(self, weights: dict[str, Tensor]) -> list[Leaf]:
+    def _leaves(self, weights: dict[str, Tensor]) -> list[OptaxLeaf]:
         """Those that are not frozen."""
         optimizer, parameters = self._optimizer, _as_parameters(weights, self._infos)
         if repr(optimizer) != self._as_given or not self._programs.is_current():
@@ -161,11 +161,11 @@ class _Functions:
                         "under another name than 'kernel' counts as being in torch's layout."
                     )
                 found.append(
-                    Leaf(path, parameter.position, layout, program, group, programs.param_groups[group].numbers)
+                    OptaxLeaf(path, parameter.position, layout, program, group, programs.param_groups[group].numbers)
                 )
         return found
 
-    def _passes_guard(self, found: list[Leaf], update: PureUpdate, norm: Tensor) -> Tensor:
+    def _passes_guard(self, found: list[OptaxLeaf], update: PureUpdate, norm: Tensor) -> Tensor:
         """Only a norm beyond the limit has the update worked out twice, to see whether it stays finite."""
         limit = math.inf
         for program, group in dict.fromkeys((leaf.program, leaf.group) for leaf in found):
@@ -224,7 +224,7 @@ def _check_gradients(weights: dict[str, Tensor], grads: dict[str, Tensor]) -> No
             raise InvalidTypeError(f"The gradient of {path!r} has type {grad.dtype}, and the weight {weight.dtype}.")
 
 
-def _check_state(found: list[Leaf], state: object) -> None:
+def _check_state(found: list[OptaxLeaf], state: object) -> None:
     if not isinstance(state, OptaxState):
         raise InvalidTypeError(f"state must come from this transformation's init or update, not be {type_name(state)}.")
     wanted = {leaf.path: {e.name for e in (*leaf.program.tensors, *leaf.program.scalars)} for leaf in found}
