@@ -122,6 +122,3 @@ def why_not_combinable(first: BatchWeight, second: BatchWeight) -> str:
 
 def combination_error(reason: str) -> InvalidValueError:
     return InvalidValueError(f"{reason}. So there is no telling what a batch counts for beside others. {_ADVICE}")
-
-
-joined, refusal = BatchWeight.combined, combination_error

@@ -75,3 +75,23 @@ def test_a_run_crosses_from_tensorflow_to_torch(tmp_path):
     assert list(here) == list(there)
     for name in there:
         np.testing.assert_allclose(here[name], there[name], rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.on("tensorflow")
+def test_a_load_refreshes_a_keras_normalization_inside(tlx, tmp_path):
+    import keras
+
+    class Net(tlx.nn.Module):
+        def __init__(self, data):
+            super().__init__()
+            self.scale = keras.layers.Normalization()
+            self.scale.adapt(data)
+            self.linear = tlx.nn.Linear(1, in_features=2)
+
+        def forward(self, x):
+            return self.linear(self.scale(x))
+
+    data = np.array([[0, 2], [2, 6]], "float32")
+    unistep.Model(Net(data)).save_weights(tmp_path / "weights")
+    unistep.Model(loaded := Net(data + 5)).load_weights(tmp_path / "weights")
+    np.testing.assert_allclose(loaded.scale(data), [[-1, -1], [1, 1]], atol=1e-6)

@@ -97,17 +97,14 @@ class Weigher:
         self.is_needed = self.has_batch_weight  # Whatever combines batches sets this.
         self.analyzes_loss = batch_weight is None and reduction != "sum"
         self.note_wait: Callable[[str], None] | None = None  # Told why, before a read blocks on a device.
-        self.forget()
+        # The weights of a compiled loss, by the arguments' shapes. None where the labels give the count.
+        self._by_shapes: dict[object, BatchWeight | None] = {}
 
     def copy(self) -> Weigher:
         """One with the same settings and an empty cache, for passes in another mode."""
         twin = copy.copy(self)
-        twin.forget()
+        twin._by_shapes = {}  # noqa: SLF001
         return twin
-
-    def forget(self) -> None:
-        # The weights of a compiled loss, by the arguments' shapes. None where the labels give the count.
-        self._by_shapes: dict[object, BatchWeight | None] = {}
 
     @property
     def needs_structure(self) -> bool:
@@ -123,8 +120,6 @@ class Weigher:
             share = self._read(share, "batch_weight gives a tensor")
         share = checks.number("The result of batch_weight", share, at_least=0)
         return BatchWeight(share, share, share)
-
-    told, reads, asks_the_loss = from_arguments, needs_structure, property(lambda self: self.analyzes_loss)
 
     def by_rows(self, call: Call, is_sum: bool) -> BatchWeight:
         rows = _BatchSizes(self._tensors, *call).rows

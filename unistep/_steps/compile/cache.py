@@ -17,12 +17,12 @@ from unistep._steps.weighing import analyzer_class
 from unistep._utils import trees
 from unistep._utils.errors import type_name
 from unistep.backends._interface.compilers import (
+    CompiledPasses,
+    CompileRequest,
     CompilerError,
     GraphCompiler,
-    Job,
     NotBuiltError,
-    Outcome,
-    Program,
+    PassResult,
     Shape,
     hides_tensors,
 )
@@ -47,8 +47,8 @@ class _Signature:
     Calls with equal `key`s can share a graph, if it fits their `shapes`.
     """
 
-    def __init__(self, compiler: GraphCompiler, args: Any, kwargs: Any, weight_penalties: bool, reads: bool) -> None:
-        self.args, self.kwargs, self.weight_penalties, self.reads = args, kwargs, weight_penalties, reads
+    def __init__(self, compiler: GraphCompiler, args: Any, kwargs: Any, weight_penalties: bool, analyzes: bool) -> None:
+        self.args, self.kwargs, self.weight_penalties, self.analyzes = args, kwargs, weight_penalties, analyzes
         leaves, self.structure = trees.flatten((tuple(args), dict(kwargs)))
         self.inputs: list[Tensor] = []
         self.shapes: list[Shape] = []
@@ -62,7 +62,7 @@ class _Signature:
             else:
                 self.constants[position] = leaf
                 kinds.append(_constant_key(leaf))
-        self.key = (self.structure, kinds, weight_penalties or not compiler.has_penalties, reads)
+        self.key = (self.structure, kinds, weight_penalties or not compiler.has_penalties, analyzes)
 
     def arguments(self, inputs: Sequence[Tensor]) -> Any:
         """`(args, kwargs)` in new containers, with `inputs` in place of the call's tensors."""
@@ -89,7 +89,7 @@ class _Graph:
     constants: Mapping[int, Any]
     frozen: FrozenValues
     weights: list[Tensor]
-    program: Program
+    passes: CompiledPasses
     calls: int = 0
 
 
@@ -107,99 +107,110 @@ class GraphCache:
         return analyzer is not None and analyzer.works_while_tracing
 
     def differentiate(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float, weight_penalties: bool, reads: bool
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], loss_scale: float, weight_penalties: bool, analyzes: bool
     ) -> Differentiated:
-        trace, call = self.prepare(args, kwargs, weight_penalties, reads)
-        trace.calls += 1
-        loss, aux, grads = trace.program(call.inputs, loss_scale)
-        aux, structure = aux if call.reads else (aux, None)
-        return self._objective.finished((loss, aux, grads, trace.weights, structure))
+        """As `Objective.differentiate`. With `analyzes`, the result has the loss's structure, if a trace shows it."""
+        graph, signature = self.prepare(args, kwargs, weight_penalties, analyzes)
+        graph.calls += 1
+        loss, aux, grads = graph.passes(signature.inputs, loss_scale)
+        aux, structure = aux if signature.analyzes else (aux, None)
+        return self._objective.finished((loss, aux, grads, graph.weights, structure))
 
     def prepare(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, reads: bool
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, analyzes: bool
     ) -> tuple[_Graph, _Signature]:
-        """Find or make the trace for a call, without running it."""
-        objective, traces = self._objective, self._traces
+        """Find or trace the graph for a call, without running it."""
+        objective, graphs = self._objective, self._traces
         objective.backend.tensors.require_eager()
-        latest = traces[0] if traces and traces[0].frozen.is_current() else None
+        latest = graphs[0] if graphs and graphs[0].frozen.is_current() else None
         weights = latest.weights.copy if latest else objective.weights
         args, kwargs = as_tensors(objective.backend.tensors, (args, kwargs), weights)
-        call, alike = _Signature(self._compiler, args, kwargs, weight_penalties, reads and self._can_analyze_loss), []
-        for trace in traces:
-            if trace.key == call.key and (trace is latest or trace.frozen.is_current()):
-                if _fits(trace.shapes, call.shapes):
-                    traces.remove(trace)
+        signature, other_shapes = (
+            _Signature(self._compiler, args, kwargs, weight_penalties, analyzes and self._can_analyze_loss),
+            [],
+        )
+        for graph in graphs:
+            if graph.key == signature.key and (graph is latest or graph.frozen.is_current()):
+                if _fits(graph.shapes, signature.shapes):
+                    graphs.remove(graph)
                     break
-                alike.append(trace.shapes)
+                other_shapes.append(graph.shapes)
         else:
-            self._make_room(call, bool(alike))
-            trace = self._trace(call, alike)
-        traces.insert(0, trace)
-        return trace, call
+            self._make_room(signature, bool(other_shapes))
+            graph = self._trace(signature, other_shapes)
+        graphs.insert(0, graph)
+        return graph, signature
 
-    def _make_room(self, call: _Signature, only_shapes_differ: bool) -> None:
+    def _make_room(self, signature: _Signature, only_shapes_differ: bool) -> None:
         """Evict graphs that have paid for their tracing. Raises if the cache is still full."""
-        traces = self._traces
-        traces[:] = [trace for trace in traces if trace.calls < CALLS_TO_AMORTIZE or trace.frozen.is_current()]
-        amortized = [trace for trace in traces if trace.calls >= CALLS_TO_AMORTIZE]
+        graphs = self._traces
+        graphs[:] = [graph for graph in graphs if graph.calls < CALLS_TO_AMORTIZE or graph.frozen.is_current()]
+        amortized = [graph for graph in graphs if graph.calls >= CALLS_TO_AMORTIZE]
         # Not for a new shape: shapes recur, and would evict each other for ever.
-        if len(traces) >= MOST_TRACES and amortized and not only_shapes_differ:
-            traces.remove(amortized[-1])
-        if len(traces) >= MOST_TRACES:
-            changed = "the arguments' shapes" if only_shapes_differ else traces[0].frozen.first_change()
+        if len(graphs) >= MOST_TRACES and amortized and not only_shapes_differ:
+            graphs.remove(amortized[-1])
+        if len(graphs) >= MOST_TRACES:
+            changed = "the arguments' shapes" if only_shapes_differ else graphs[0].frozen.first_change()
             changed = changed or "an argument that is not a tensor, or a tensor's type"
             raise TooManyTracesError(f"it was traced {MOST_TRACES} times, and then this changed again: {changed}")
 
-    def _trace(self, call: _Signature, alike: Sequence[Sequence[Shape]]) -> _Graph:
+    def _trace(self, signature: _Signature, other_shapes: Sequence[Sequence[Shape]]) -> _Graph:
+        """Analyse and compile the passes. `other_shapes` are those of the graphs that differ only in their shapes."""
         objective, compiler = self._objective, self._compiler
         is_tensor, weights = objective.backend.tensors.owns, objective.weights()
-        if obstacle := compiler.why_disabled() or call.obstacle(compiler, is_tensor):
+        if obstacle := compiler.why_disabled() or signature.obstacle(compiler, is_tensor):
             raise UnsafeError(obstacle)
-        roots = {"the loss": objective.function, "an argument": tuple(call.constants.values())}
+        roots = {"the loss": objective.function, "an argument": tuple(signature.constants.values())}
         roots |= {"the model": tuple(objective.modules().values()), "train_weights": tuple(weights)}
         analysis = PurityAnalysis(compiler, is_tensor, roots)
         if self._needs_proof and analysis.impurities:
             raise UnsafeError(analysis.impurities[0])
-        job = self._job(call, analysis, weights)
-        program = None
+        request = self._request(signature, analysis, weights)
+        passes = None
         try:
-            if len(alike) >= EXACT_SHAPES and self._may_vary_sizes and not analysis.names & compiler.static_shape_names:
+            if (
+                len(other_shapes) >= EXACT_SHAPES
+                and self._may_vary_sizes
+                and not analysis.names & compiler.static_shape_names
+            ):
                 try:
-                    program = compiler.compile(general := job._replace(shapes=_covering([*alike, call.shapes])))
-                    job = general
+                    passes = compiler.compile(
+                        general := request._replace(shapes=_covering([*other_shapes, signature.shapes]))
+                    )
+                    request = general
                 except CompilerError as error:
                     self._may_vary_sizes = isinstance(error, NotBuiltError)
-            program = program or compiler.compile(job)
+            passes = passes or compiler.compile(request)
         finally:
             # This catches side effects that the static analysis misses, such as `alias += [item]`.
             if self._needs_proof and (changed := analysis.frozen.first_change(users_only=True)):
                 analysis.frozen.restore()
                 raise UnsafeError(f"the forward pass changes {changed}")
         analysis.frozen.accept_traced_changes()
-        return _Graph(call.key, job.shapes, call.constants, analysis.frozen, weights, program)
+        return _Graph(signature.key, request.shapes, signature.constants, analysis.frozen, weights, passes)
 
-    def _job(self, call: _Signature, analysis: PurityAnalysis, weights: list[Tensor]) -> Job:
+    def _request(self, signature: _Signature, analysis: PurityAnalysis, weights: list[Tensor]) -> CompileRequest:
         objective, needs_proof = self._objective, self._needs_proof
 
-        def run(inputs: Sequence[Tensor], loss_scale: Any) -> Outcome:
-            args, kwargs = call.arguments(inputs)
-            loss, aux, grads, _, read = objective.run(
-                args, kwargs, loss_scale, call.weight_penalties, analyzes=call.reads
+        def run(inputs: Sequence[Tensor], loss_scale: Any) -> PassResult:
+            args, kwargs = signature.arguments(inputs)
+            loss, aux, grads, _, structure = objective.run(
+                args, kwargs, loss_scale, signature.weight_penalties, analyzes=signature.analyzes
             )
-            if needs_proof and trees.flatten((args, kwargs))[1] != call.structure:
+            if needs_proof and trees.flatten((args, kwargs))[1] != signature.structure:
                 raise CompilerError("the forward pass changes one of its arguments")
-            return loss, (aux, read) if call.reads else aux, grads
+            return loss, (aux, structure) if signature.analyzes else aux, grads
 
-        return Job(
+        return CompileRequest(
             run,
-            call.inputs,
-            call.shapes,
+            signature.inputs,
+            signature.shapes,
             weights,
             analysis.objects,
             objective.bare_forward,
             objective.has_aux,
-            call.structure,
-            call.constants,
+            signature.structure,
+            signature.constants,
             analysis.functions,
             analysis.tensors,
             analysis.names,

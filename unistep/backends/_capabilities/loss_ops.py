@@ -405,6 +405,3 @@ def _divided_by(term: LossTerm, count: Denominator | None) -> LossTerm:
         if term.denominator is None and term.kind == count.reduction
         else LossTerm(NONLINEAR)
     )
-
-
-Reading = LossStructure

@@ -282,9 +282,6 @@ def _are_swapped(output: Any, label: Any, is_differentiated: Callable[[Tensor], 
     return signs(label) > signs(output)
 
 
-running = batch_in_scope
-
-
 def reporting_to(analyzer: LossAnalyzer) -> AbstractContextManager[None]:
     """Under a mask, a Keras loss rescales each item before its mean, so its operations would show the wrong count."""
     return _REDUCTION.reporting_to(functools.partial(_report_reduction, analyzer))

@@ -34,9 +34,6 @@ def tracker_for(backend: Backend, modules: Iterable[Module], of_weights: bool) -
     return PenaltyTracker(list(layers.values()), of_weights, probe_class) if layers else None
 
 
-reads_of = tracker_for
-
-
 class PenaltyTracker:
     """Records the terms that code reads from a layer's `losses`, by overriding private methods, for one forward pass.
 
@@ -74,8 +71,6 @@ class PenaltyTracker:
                 yield
         finally:
             _CURRENT.reset(token)
-
-    noting = tracking
 
     def close(self, loss: Tensor, compute_loss: Callable[[], Tensor]) -> None:
         """Call it inside `tracking`, when the forward pass has given `loss`. `compute_loss` repeats that pass."""

@@ -50,9 +50,6 @@ def own_generators(layer: Module) -> Iterator[tuple[str, Any]]:
     return WALKER.members(layer, _GENERATORS)
 
 
-own, tensorflow_global_generator = own_generators, internals.tensorflow_global_generator
-
-
 def extra_states(module: Module) -> dict[str, ExtraState]:
     """What `tf.train.Checkpoint` saves of a model besides numbers: string variables and mutable hash tables."""
     found = {}
