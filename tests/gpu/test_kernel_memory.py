@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests import reference
 from tests.gpu.rules import states
 from tests.steps import small
+from unistep._distributed.communicator import group_of
 from unistep._distributed.sharding import ReductionsAcrossRanks
 from unistep._engines.kernels import gpu_codegen
 from unistep._engines.ops.runner import CompileCache
@@ -133,10 +134,10 @@ def run_as_a_rank_would(optimizer, grads, weights, change):
     programs = ProgramCache(optimizer)
     programs.refresh()
     settings = programs.settings(optimizer.lr, 0)
-    global_reductions = ReductionsAcrossRanks((task.program for task in tasks), connect()._wire)
+    reductions = ReductionsAcrossRanks((task.program for task in tasks), group_of(connect()))
     plan = LocalPlan(
         PlanSpec(tensors, tasks, grads, list(map(tensors.describe, grads)), settings, "fused", CompileCache()),
-        global_reductions,
+        reductions,
     )
     return plan.run(grads, settings, True)
 

@@ -20,30 +20,8 @@ _NO_ADDRESSES = np.zeros(0, np.int64)
 _FEW_GRADIENTS = 16  # Up to here, a search in Python ends before NumPy's would have started.
 
 
-class PlanValidator:
-    """Checks that the weights and gradients still have the shapes, types and layouts that a plan was built for."""
-
-    def __init__(
-        self, tensors: Tensors, tasks: Sequence[Task], grads: Sequence[Tensor], infos: Sequence[TensorInfo]
-    ) -> None:
-        self._same_weights = _weight_validator(tensors, tasks)
-        self._native = tensors.validators.native(grads, infos)
-        self._same_grads = self._native or _gradient_validator(tensors, grads, infos)
-        self._validated: object = None
-
-    def matches(self, grads: Sequence[Tensor]) -> bool:
-        """The weights must also have the same addresses. The gradients need not."""
-        matches = self._same_weights() and self._same_grads(grads)
-        self._validated = grads if matches else None
-        return matches
-
-    def take_addresses(self, grads: Sequence[Tensor]) -> Array | None:
-        """The gradients' addresses, if `matches` has just accepted this very list and read them on the way."""
-        validated, self._validated = self._validated, None
-        return self._native.addresses if self._native is not None and validated is grads else None
-
-
-def _weight_validator(tensors: Tensors, tasks: Sequence[Task]) -> Callable[[], bool]:
+def weight_validator(tensors: Tensors, tasks: Sequence[Task]) -> Callable[[], bool]:
+    """Checks that the tasks' weights still have their shapes, types, layouts and addresses."""
     weights, infos = [task.parameter.weight for task in tasks], [task.info for task in tasks]
     addressed = [task.parameter.weight for task in tasks if task.parameter.address is not None]
     addresses = [task.parameter.address for task in tasks if task.parameter.address is not None]
@@ -54,16 +32,84 @@ def _weight_validator(tensors: Tensors, tasks: Sequence[Task]) -> Callable[[], b
     return lambda: same() and (not addressed or tensors.addresses(addressed) == addresses)
 
 
-def _gradient_validator(tensors: Tensors, grads: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
-    """Checks sparse and dense gradients separately, because one sparse gradient disables a backend's fast path."""
-    are_sparse, make = [info.sparse for info in infos], tensors.validators.for_gradients
-    if len(set(are_sparse)) < 2:
-        return make(grads, infos)
-    parts = [
-        (mask, make(list(compress(grads, mask)), list(compress(infos, mask))))
-        for mask in (are_sparse, [not each for each in are_sparse])
-    ]
-    return lambda others: len(others) == len(infos) and all(same(list(compress(others, mask))) for mask, same in parts)
+class GradientReader:
+    """Validates gradients against the first ones, `grads`, and brings them into the form that their engines read.
+
+    A kernel needs a gradient that is contiguous in its weight's `Order`. Any gradient that aliases a weight is copied.
+    No gradient is ever written to.
+    """
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        tasks: Sequence[Task],
+        grads: Sequence[Tensor],
+        infos: Sequence[TensorInfo],
+        orders: Sequence[Order],
+    ) -> None:
+        self._tensors, self._orders, self._devices = tensors, orders, [task.info.device for task in tasks]
+        self._native = tensors.validators.native(grads, infos)
+        self._validator = self._native or _gradient_validator(tensors, grads, infos)
+        self._validated: object = None  # The list that `matches` last accepted, until it is read.
+        self._conversions: dict[int, Callable[[Tensor], Any]] = {}
+        self._addressed: list[int] = []
+        ranges = []
+        for index, (task, info, order) in enumerate(zip(tasks, infos, orders, strict=True)):
+            if task.parameter.by_rows:
+                self._conversions[index] = (
+                    functools.partial(_rows_in, tensors, task) if task.block else tensors.sparse.rows
+                )
+            elif order is not None and (info.obstacle or axis_order(info) != order):
+                self._conversions[index] = functools.partial(_contiguous, tensors, order)
+            elif info.sparse:
+                self._conversions[index] = tensors.sparse.to_dense
+            elif order is None and info.strides is None and task.parameter.address is not None:
+                self._conversions[index] = tensors.copy  # It has no address, so it could alias a weight.
+            converted = index in self._conversions
+            if order is not None or not (converted or info.strides is None):
+                self._addressed.append(index)
+                ranges.append(ByteRange(0, 0) if converted else ByteRange.of(info))
+        self._aliases = AliasCheck(list(weight_ranges(tasks).values()), ranges)
+        self._all_addressed = len(self._addressed) == len(tasks)
+        self._are_ready = self._all_addressed and not self._conversions
+
+    def matches(self, grads: Sequence[Tensor]) -> bool:
+        """Whether they have the first ones' shapes, types and layouts. Their addresses may differ."""
+        matches = self._validator(grads)
+        self._validated = grads if matches else None
+        return matches
+
+    def read(self, grads: Sequence[Tensor]) -> tuple[Sequence[Any], Array]:
+        """Returns the gradients to use, and their addresses. The addresses are valid while those gradients live."""
+        validated, self._validated = self._validated, None
+        if self._are_ready:
+            if self._native is not None and validated is grads:
+                addresses = self._native.addresses  # Validating them has read these too.
+            else:
+                addresses = np.array(self._tensors.addresses(grads), np.int64)
+            if not self._aliases.find(addresses):
+                return grads, addresses
+        tensors, ready = self._tensors, list(grads)
+        for index, convert in self._conversions.items():
+            with tensors.evaluating(self._devices[index]):
+                ready[index] = convert(ready[index])
+        if not self._addressed:
+            return ready, _NO_ADDRESSES
+        addressed = ready if self._all_addressed else [ready[index] for index in self._addressed]
+        addresses = np.array(tensors.addresses(addressed), np.int64)
+        for position in self._aliases.find(addresses):
+            index = self._addressed[position]
+            order = self._orders[index]
+            with tensors.evaluating(self._devices[index]):
+                ready[index] = (
+                    tensors.copy(ready[index]) if order is None else _contiguous(tensors, order, ready[index])
+                )
+            addresses[position] = tensors.addresses([ready[index]])[0]
+        if self._all_addressed:
+            return ready, addresses
+        of_all = np.zeros(len(ready), np.int64)
+        of_all[self._addressed] = addresses
+        return ready, of_all
 
 
 class AliasCheck:
@@ -94,72 +140,16 @@ class AliasCheck:
         return found
 
 
-class GradientReader:
-    """Brings gradients like `infos` into the form that their engines read. It never writes to one.
-
-    A kernel needs a gradient that is contiguous in its weight's `Order`. Any gradient that aliases a weight is copied.
-    """
-
-    def __init__(
-        self,
-        tensors: Tensors,
-        tasks: Sequence[Task],
-        infos: Sequence[TensorInfo],
-        orders: Sequence[Order],
-    ) -> None:
-        self._tensors, self._orders, self._devices = tensors, orders, [task.info.device for task in tasks]
-        self._conversions: dict[int, Callable[[Tensor], Any]] = {}
-        self._addressed: list[int] = []
-        ranges = []
-        for index, (task, info, order) in enumerate(zip(tasks, infos, orders, strict=True)):
-            if task.parameter.by_rows:
-                self._conversions[index] = (
-                    functools.partial(_rows_in, tensors, task) if task.block else tensors.sparse.rows
-                )
-            elif order is not None and (info.obstacle or axis_order(info) != order):
-                self._conversions[index] = functools.partial(_contiguous, tensors, order)
-            elif info.sparse:
-                self._conversions[index] = tensors.sparse.to_dense
-            elif order is None and info.strides is None and task.parameter.address is not None:
-                self._conversions[index] = tensors.copy  # It has no address, so it could alias a weight.
-            converted = index in self._conversions
-            if order is not None or not (converted or info.strides is None):
-                self._addressed.append(index)
-                ranges.append(ByteRange(0, 0) if converted else ByteRange.of(info))
-        self._aliases = AliasCheck(list(weight_ranges(tasks).values()), ranges)
-        self._all_addressed = len(self._addressed) == len(tasks)
-        self._are_ready = self._all_addressed and not self._conversions
-
-    def read(self, grads: Sequence[Tensor], known: Array | None) -> tuple[Sequence[Any], Array]:
-        """Returns the gradients to use, and their addresses. The addresses are valid while those gradients live.
-
-        `known` are the addresses of `grads`, if the validator has already read them.
-        """
-        if self._are_ready:
-            known = np.array(self._tensors.addresses(grads), np.int64) if known is None else known
-            if not self._aliases.find(known):
-                return grads, known
-        tensors, ready = self._tensors, list(grads)
-        for index, convert in self._conversions.items():
-            with tensors.evaluating(self._devices[index]):
-                ready[index] = convert(ready[index])
-        if not self._addressed:
-            return ready, _NO_ADDRESSES
-        addressed = ready if self._all_addressed else [ready[index] for index in self._addressed]
-        addresses = np.array(tensors.addresses(addressed), np.int64)
-        for position in self._aliases.find(addresses):
-            index = self._addressed[position]
-            order = self._orders[index]
-            with tensors.evaluating(self._devices[index]):
-                ready[index] = (
-                    tensors.copy(ready[index]) if order is None else _contiguous(tensors, order, ready[index])
-                )
-            addresses[position] = tensors.addresses([ready[index]])[0]
-        if self._all_addressed:
-            return ready, addresses
-        of_all = np.zeros(len(ready), np.int64)
-        of_all[self._addressed] = addresses
-        return ready, of_all
+def _gradient_validator(tensors: Tensors, grads: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
+    """Checks sparse and dense gradients separately, because one sparse gradient disables a backend's fast path."""
+    are_sparse, make = [info.sparse for info in infos], tensors.validators.for_gradients
+    if len(set(are_sparse)) < 2:
+        return make(grads, infos)
+    parts = [
+        (mask, make(list(compress(grads, mask)), list(compress(infos, mask))))
+        for mask in (are_sparse, [not each for each in are_sparse])
+    ]
+    return lambda others: len(others) == len(infos) and all(same(list(compress(others, mask))) for mask, same in parts)
 
 
 def _rows_in(tensors: Tensors, task: Task, grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from unistep._engines import dispatch
-from unistep._engines.inputs import GradientReader, PlanValidator
+from unistep._engines.inputs import GradientReader, weight_validator
 from unistep._engines.kernels.cpu import CpuRunner
 from unistep._engines.ops.interpreter import reduce
 from unistep._engines.ops.runner import CompileCache, OpsRunner
@@ -119,16 +119,16 @@ class LocalPlan(UpdatePlan):
         first, *others = self._runners
         is_alone = not (others or self._reductions.spans_ranks)
         self._one_call = first.update_in_one_call if is_alone and isinstance(first, CpuRunner) else None
-        self._reader = GradientReader(tensors, tasks, infos, orders)
 
         self._weights = [task.parameter.weight for task in tasks]
         lists = [self._weights, grads] if compilations.is_steady else []
         # While these live, the backend can read the addresses of the same tensors faster.
         self._preparations = list(map(tensors.kernels.prepare_addresses, lists))
-        self._validator = PlanValidator(tensors, tasks, grads, infos)
+        self._same_weights = weight_validator(tensors, tasks)
+        self._reader = GradientReader(tensors, tasks, grads, infos, orders)
 
     def fits(self, grads: list[Tensor]) -> bool:
-        return self._validator.matches(grads)
+        return self._same_weights() and self._reader.matches(grads)
 
     def run(
         self, grads: Sequence[Tensor], settings: list[Settings], guard: bool, *, notify: bool = True
@@ -189,7 +189,7 @@ class LocalPlan(UpdatePlan):
         """Pass the runners their inputs. Keep the result until they finish: it owns the memory that they read."""
         for cohort in self._cohorts:
             cohort.evaluate(settings)
-        ready, addresses = self._reader.read(grads, self._validator.take_addresses(grads))
+        ready, addresses = self._reader.read(grads)
         for runner in self._runners:
             runner.start(ready, addresses)
         return ready, addresses

@@ -62,7 +62,7 @@ def replace(variables: Sequence[Any], function: Callable[..., Any], *arguments: 
 class VariableBatch:
     """While it lives, `make_exclusive` takes these variables in one call.
 
-    That is compiled for each list of shapes, and JAX keeps the code forever. So any other list goes variable by variable.
+    That is compiled for each list of shapes, and JAX never frees the code. So other lists go variable by variable.
     """
 
     def __init__(self, variables: Sequence[Any]) -> None:

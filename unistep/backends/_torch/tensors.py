@@ -207,6 +207,7 @@ class TorchTensors(Tensors):
         torch.autograd.graph.increment_version(weights)
         torch.clear_autocast_cache()
 
+    after_update = after_write  # torch's own weights have no constraints.
     refuse_capture = staticmethod(cuda.refuse_capture)
 
     def to_numpy(self, tensor: Tensor) -> Array:
@@ -225,7 +226,8 @@ class TorchTensors(Tensors):
         return type(thing) is torch.Tensor and thing.dtype in _SCALARS and not thing.dim()
 
     def item(self, scalar: Tensor) -> Any:
-        return _SCALARS[scalar.dtype](scalar.item()) if self.is_plain_scalar(scalar) else super().item(scalar)
+        as_numpy = _SCALARS.get(scalar.dtype) if type(scalar) is torch.Tensor and not scalar.dim() else None
+        return as_numpy(scalar.item()) if as_numpy else super().item(scalar)
 
     def read_on_host(self, tensor: Tensor) -> Array:
         is_plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype != torch.bfloat16
