@@ -1,4 +1,4 @@
-"""The scripts in examples/ do what docs/tutorials.md says."""
+"""The scripts in examples/ do what docs/guide/getting-started.md says."""
 
 import csv
 import importlib

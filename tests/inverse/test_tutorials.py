@@ -1,4 +1,4 @@
-"""The tutorials of docs/inverse.md. They are cut short, except on torch."""
+"""The tutorials of docs/guide/inverse.md. They are cut short, except on torch."""
 
 import numpy as np
 import pytest

@@ -34,7 +34,7 @@ def changing_counts(comm, framework):
 
 
 def test_a_run_resumes_on_any_number_of_ranks(framework):
-    engine = "mpi" if framework.name == "numpy" else framework.name
+    engine = "mpi" if framework.name in ("numpy", "jax") else framework.name
     weights, average, extra, files = agreed(results(changing_counts, framework, 3, engine))
     windows = [joined(*batches(4, start)) for start in (0, 4, 8)]
     stages = [by_hand(windows[:count])[0] for count in range(4)]

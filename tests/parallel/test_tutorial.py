@@ -1,4 +1,4 @@
-"""examples/data_parallel.py does what docs/tutorials.md says."""
+"""examples/data_parallel.py does what docs/guide/distributed.md says."""
 
 import contextlib
 import importlib

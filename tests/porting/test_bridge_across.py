@@ -285,7 +285,7 @@ def test_three_frameworks_in_one_call_are_refused():
 
 
 def test_the_manuals_samples_run_with_the_caller_selected():
-    page = (processes.ROOT / "docs/bridge.md").read_text(encoding="utf-8")
+    page = (processes.ROOT / "docs/reference/bridge.md").read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     code += "\nprint(step.optimizer.step_count, torch.equal(head.weight, start))"
     code = code.replace("\nnet = ", "\nstart = head.weight.detach().clone()\nnet = ")

@@ -26,7 +26,7 @@ SAVING, LOADING = "step.save()", "step.load()"
 
 
 def write(
-    wire: ProcessGroup,
+    group: ProcessGroup,
     path: Path,
     manifest: Mapping[str, Any],
     sources: Mapping[str, Source],
@@ -34,46 +34,40 @@ def write(
 ) -> None:
     """Returns, or raises, on all ranks once the file is whole.
 
-    A source that is `collective` is read on all ranks at once, when rank 0 calls for it, so that no rank needs more
+    A source that is `collective` is read on all ranks at once, when rank 0 requests it, so that no rank needs more
     than one whole tensor. `own` gives this rank's own tensors.
     """
-    with wire.together(SAVING):
-        mine = {name: (each.dtype, each.shape, list(each.read())) for name, each in own().items()}
-    everyones = wire.gather(SAVING, mine)
-    failure: Exception | None = None
-    if wire.rank:
-        while (name := wire.broadcast(SAVING, None)) is not None:
+    with group.sharing_errors(SAVING):
+        local = {name: (each.dtype, each.shape, list(each.read())) for name, each in own().items()}
+    by_rank = group.all_gather_object(SAVING, local)
+    if group.rank:
+        while (name := group.broadcast_object(SAVING, None)) is not None:
             for _ in sources[name].read():
                 pass
-    else:
-        requested = {name: _on_request(wire, name, each) if each.collective else each for name, each in sources.items()}
-        for rank, tensors in enumerate(everyones):
-            for name, (dtype, shape, blocks) in tensors.items():
-                requested[of_rank(name, rank)] = Source(dtype, shape, blocks.__iter__)
-        try:
-            file.write(path, manifest, requested)
-        except CommunicationError:
-            raise
-        except Exception as error:
-            failure = error
-        wire.broadcast(SAVING, None)
+        return
+    everything = {name: _on_request(group, name, each) if each.collective else each for name, each in sources.items()}
+    for rank, tensors in enumerate(by_rank):
+        for name, (dtype, shape, blocks) in tensors.items():
+            everything[of_rank(name, rank)] = Source(dtype, shape, blocks.__iter__)
     try:
-        with wire.together(SAVING):
-            if failure is not None:
-                raise failure
-    finally:
-        failure = None  # Its traceback holds this frame.
+        file.write(path, manifest, everything)
+    except CommunicationError:  # The other ranks have had it too, and have left.
+        raise
+    except Exception as error:
+        group.report_failure(SAVING, error)
+        raise
+    group.broadcast_object(SAVING, None)
 
 
-def check_same(wire: ProcessGroup, contents: file.Contents) -> None:
-    checksums = wire.all_gather_numbers(LOADING, digest(contents.checksum))[:, 0].tolist()
+def check_same(group: ProcessGroup, contents: file.Contents) -> None:
+    checksums = group.all_gather_numbers(LOADING, digest(contents.checksum))[:, 0].tolist()
     if odd := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
         raise CheckpointError(f"Rank {odd[0]} has another file there than rank 0. All ranks must load the same one.")
 
 
-def _on_request(wire: ProcessGroup, name: str, source: Source) -> Source:
+def _on_request(group: ProcessGroup, name: str, source: Source) -> Source:
     def read() -> Iterator[Array]:
-        wire.broadcast(SAVING, name)
+        group.broadcast_object(SAVING, name)
         # All of it at once: the others could not tell where a failing write had stopped.
         return iter(list(source.read()))
 
@@ -81,48 +75,48 @@ def _on_request(wire: ProcessGroup, name: str, source: Source) -> Source:
 
 
 def write_divided(
-    wire: ProcessGroup,
-    division: LayerPartition,
+    group: ProcessGroup,
+    partition: LayerPartition,
     path: Path,
     manifest: Mapping[str, Any],
     sources: Mapping[str, Source],
     own: Callable[[], Mapping[str, Source]],
 ) -> None:
-    """`wire` has all ranks, and starts with those of one division, in their order. One tensor travels at a time."""
-    size, sources, manifest = division.comm.size, dict(sources), copy.deepcopy(manifest)
-    with wire.together(SAVING):
-        _name_extra_states(division, manifest, sources)
-        mine = own()
-        generators = {} if division.comm.rank else _random_states(division, mine)
-        rest = {key: source for key, source in mine.items() if not key.startswith(_RANDOM)}
-    held = {key: (each.dtype, each.shape) for key, each in sources.items() if division.is_in_stack(owner_of(key))}
-    parts = wire.gather(SAVING, (named_tables(manifest), held) if wire.rank < size else None)[:size]
-    for table, by_rank in zip(named_tables(manifest), zip(*(tables for tables, _ in parts), strict=True), strict=True):
-        merged = division.merged(by_rank)
+    """Gathers the layers of a pipeline on rank 0, one tensor at a time. `group` starts with that pipeline's ranks."""
+    size, sources, manifest = partition.comm.size, dict(sources), copy.deepcopy(manifest)
+    with group.sharing_errors(SAVING):
+        _name_extra_states(partition, manifest, sources)
+        local = own()
+        generators = {} if partition.comm.rank else _random_states(partition, local)
+        rest = {key: source for key, source in local.items() if not key.startswith(_RANDOM)}
+    held = {key: (each.dtype, each.shape) for key, each in sources.items() if partition.is_in_stack(owner_of(key))}
+    parts = group.all_gather_object(SAVING, (named_tables(manifest), held) if group.rank < size else None)[:size]
+    for table, columns in zip(named_tables(manifest), zip(*(tables for tables, _ in parts), strict=True), strict=True):
+        merged = partition.merged(columns)
         table.clear()
         table.update(merged)
     for holder, (_, described) in enumerate(parts[1:], start=1):
         for key, (dtype, shape) in described.items():
-            sources[key] = Source(dtype, shape, functools.partial(_receive, wire, holder, sources.get(key)), True)
+            sources[key] = Source(dtype, shape, functools.partial(_receive, group, holder, sources.get(key)), True)
     # One rank's generators serve its whole pipeline, so that they suit a run with pipelines of another length.
-    for pipeline, states in enumerate(wire.gather(SAVING, generators)[::size]):
+    for pipeline, states in enumerate(group.all_gather_object(SAVING, generators)[::size]):
         sources |= {of_rank(key, pipeline): Source.of(state) for key, state in states.items()}
-    write(wire, path, manifest, sources, lambda: rest)
+    write(group, path, manifest, sources, lambda: rest)
 
 
-def _random_states(division: LayerPartition, own: Mapping[str, Source]) -> dict[str, Array]:
+def _random_states(partition: LayerPartition, own: Mapping[str, Source]) -> dict[str, Array]:
     """Without those of the blocks' own generators, which are set afresh for each of their steps."""
-    wanted = (key for key in own if key.startswith(_RANDOM) and not division.is_in_stack(owner_of(key)))
+    wanted = (key for key in own if key.startswith(_RANDOM) and not partition.is_in_stack(owner_of(key)))
     return {key: np.concatenate([*own[key].read()], axis=None).reshape(own[key].shape) for key in wanted}
 
 
-def _receive(wire: ProcessGroup, holder: int, source: Source | None) -> Iterator[Array]:
-    if wire.rank == holder and source is not None:
-        wire.send(list(source.read()), 0)
-    return iter(wire.receive(holder) if wire.rank == 0 else ())
+def _receive(group: ProcessGroup, holder: int, source: Source | None) -> Iterator[Array]:
+    if group.rank == holder and source is not None:
+        group.send(list(source.read()), 0)
+    return iter(group.receive(holder) if group.rank == 0 else ())
 
 
-def _name_extra_states(division: LayerPartition, manifest: Mapping[str, Any], sources: dict[str, Source]) -> None:
+def _name_extra_states(partition: LayerPartition, manifest: Mapping[str, Any], sources: dict[str, Source]) -> None:
     """Every rank numbers the arrays in its layers' extra state from 0, so a block's get its name instead."""
 
     def rename(value: Any, layer: str) -> None:
@@ -134,10 +128,10 @@ def _name_extra_states(division: LayerPartition, manifest: Mapping[str, Any], so
                 rename(item, layer)
 
     for layer, state in manifest.get(EXTRA_STATES, {}).items():
-        if division.is_in_stack(layer):
+        if partition.is_in_stack(layer):
             rename(state, f"{layer}.")
 
 
-def own_part(division: LayerPartition, contents: file.Contents) -> file.Contents:
+def own_part(partition: LayerPartition, contents: file.Contents) -> file.Contents:
     """A file without the other ranks' blocks."""
-    return contents.without(division.is_elsewhere)
+    return contents.without(partition.is_elsewhere)

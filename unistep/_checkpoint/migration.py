@@ -45,7 +45,7 @@ def aligned(contents: Contents, model: ModelTensors, views: Iterable[View]) -> A
         return None
     generators: dict[int, str] = {}
     for prefix, models in _libraries_of(model).items():
-        generators |= getattr(models, "former_generators", lambda _: {})({prefix: model.modules[prefix]})
+        generators |= models.former_generators({prefix: model.modules[prefix]})
     states = {f"random/{generators[key]}": stored[name] for name, key in identities.items() if key in generators}
     spare = [name for name, key in identities.items() if name not in names and key not in generators]
     contents = contents.without((identities.keys() - names.keys()).__contains__)
@@ -67,9 +67,9 @@ def present_names(saved: Collection[str], model: ModelTensors, views: Iterable[V
     return _present(_best(saved, views)[1], model)
 
 
-def _libraries_of(model: ModelTensors) -> dict[str, Backend]:
+def _libraries_of(model: ModelTensors) -> dict[str, _libraries.LibraryBackend]:
     serving = {prefix: _libraries.serving(model.backend, module) for prefix, module in model.modules.items()}
-    return {prefix: models for prefix, models in serving.items() if models is not model.backend}
+    return {prefix: models for prefix, models in serving.items() if isinstance(models, _libraries.LibraryBackend)}
 
 
 def _present(identities: View, model: ModelTensors) -> dict[str, str]:

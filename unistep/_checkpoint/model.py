@@ -126,8 +126,8 @@ class ModelTensors(NamedTuple):
 
     def after_write(self) -> None:
         self.backend.tensors.after_write([info.weight for info in self.weights.values()])
-        if self.backend.has_part("derived"):
-            self.backend.part("derived", "refresh its layers").refresh(self.modules.values())
+        for module in self.modules.values():
+            self.backend.after_load(module)
 
     def named(self) -> dict[str, Tensor]:
         return {name: info.weight for name, info in (self.buffers | self.weights).items()}

@@ -8,7 +8,15 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole, stock_name, torch_spelling
+from unistep.backends._capabilities.layers import (
+    LAYERS,
+    LayerInfo,
+    LayerInspector,
+    Link,
+    TensorRole,
+    stock_name,
+    torch_spelling,
+)
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._interface.layout import Layout
 from unistep.backends._shared.weights import BridgedModule, bridged, registration
@@ -88,17 +96,15 @@ def describe(
     backend: Backend, modules: Mapping[str, Module], infos: Iterable[WeightInfo], *, is_whole: bool = True
 ) -> dict[str, Layer]:
     """By path, in the model's order. A weight that no layer holds counts as being in torch's layout."""
-    part: Any = backend.part("layers", "describe its layers") if backend.has_part("layers") else None
-    modules = modules if part else {}
-    owners = {
-        (prefix + path).removesuffix("."): layer
-        for prefix, module in modules.items()
-        for path, layer in part.named(module).items()
-    }
-    infos = list(infos)
-    is_alone = is_whole and not any(info.name.startswith(prefix) for prefix in modules if prefix for info in infos)
-    links = [link for module in modules.values() for link in part.links(module)]
-    graph = _LayerGraph(part, links, owners.values(), is_alone) if part else None
+    inspector, infos = backend.get(LAYERS), list(infos)
+    owners: dict[str, Module] = {}
+    graph = None
+    if inspector is not None:
+        for prefix, module in modules.items():
+            owners |= {(prefix + path).removesuffix("."): layer for path, layer in inspector.named(module).items()}
+        is_alone = is_whole and not any(info.name.startswith(prefix) for prefix in modules if prefix for info in infos)
+        links = [link for module in modules.values() for link in inspector.links(module)]
+        graph = _LayerGraph(inspector, links, owners.values(), is_alone)
     layers: dict[str, Layer] = {}
     places = {path: place for place, path in enumerate(owners)}
     ranks: dict[str, int] = {}
@@ -112,7 +118,7 @@ def describe(
         if any(info.name in layer.parts for layer in foreign.get(path, {}).values()):
             continue
         declared = registration(owners.get(path), attribute)
-        claims = [] if declared or part is None else _claims(part, owners, info.name)
+        claims = [] if declared or inspector is None else _claims(inspector, owners, info.name)
         path, piece = next(
             iter(claims), (path, TensorRole("", (torch_spelling(declared.name if declared else attribute),)))
         )
@@ -155,12 +161,12 @@ def _nearest(layers: Container[str], path: str) -> str:
     return path
 
 
-def _claims(part: Any, owners: Mapping[str, Module], name: str) -> Iterator[tuple[str, TensorRole]]:
+def _claims(inspector: LayerInspector, owners: Mapping[str, Module], name: str) -> Iterator[tuple[str, TensorRole]]:
     """The layers above a tensor that know its place, the outermost first."""
     words = name.split(".")
     for depth in range(len(words)):
         path = ".".join(words[:depth])
-        if path in owners and (piece := part.piece(owners[path], ".".join(words[depth:]))):
+        if path in owners and (piece := inspector.piece(owners[path], ".".join(words[depth:]))):
             yield path, piece
 
 
@@ -170,9 +176,11 @@ _END, _UNSEEN = LayerInfo("vector"), LayerInfo()
 class _LayerGraph:
     """Follows the links between layers, to find the features that are a flattened map."""
 
-    def __init__(self, part: Any, links: Iterable[Link], layers: Iterable[Module], is_alone: bool) -> None:
+    def __init__(
+        self, inspector: LayerInspector, links: Iterable[Link], layers: Iterable[Module], is_alone: bool
+    ) -> None:
         """`is_alone` is False if there are several networks, so that one's input may be another's output."""
-        self.facts, self._is_alone = part.facts, is_alone
+        self.facts, self._is_alone = inspector.facts, is_alone
         self._moves_channels = any(each.action == "flattens" and each.channels_last for each in map(self.facts, layers))
         self._before: dict[int, list[Module]] = defaultdict(list)
         self._after: dict[int, list[Module]] = defaultdict(list)
