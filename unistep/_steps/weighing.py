@@ -20,10 +20,10 @@ import numpy as np
 
 from unistep._batch_weight import BatchWeight, Call, Obstacle, TermValue, proportions_of
 from unistep._batches import arrays_in
-from unistep._scores import on_host
+from unistep._steps.with_loss import WithLoss, given_loss
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends import _keras
+from unistep.backends import _keras, _registry
 from unistep.backends._capabilities.loss_ops import (
     LOSS_OPS,
     MEAN,
@@ -166,21 +166,26 @@ class Weigher:
 
     def _cross_entropy(self) -> Any:
         """The framework's own cross-entropy object, if that is the loss and gets the call's label unchanged."""
-        loss_fn = getattr(self._function, "_given_loss", None)
-        if type(loss_fn).__name__ not in _BY_CLASS or not hasattr(loss_fn, "ignore_index"):
+        function = self._function
+        if not (isinstance(function, WithLoss) and type(function).forward.__module__.startswith("unistep.")):
             return None
-        is_stock = type(loss_fn).__module__.startswith(("torch.", "paddle.", "mindspore."))
-        return loss_fn if is_stock and type(self._function).forward.__module__.startswith("unistep.") else None  # type: ignore[attr-defined]
+        kind = type(loss_fn := given_loss(function))
+        is_native = kind.__name__ in _BY_CLASS and kind.__module__.startswith(("torch.", "paddle.", "mindspore."))
+        return loss_fn if is_native and hasattr(loss_fn, "ignore_index") else None
 
     def _of_labels(self, call: Call, sizes: _BatchSizes) -> BatchWeight | None:
         loss_fn = self._cross_entropy()
         if loss_fn is None or loss_fn.reduction != "mean":
             return None
-        labels = on_host(call.args[1] if call.args[1:] else call.kwargs.get("label", call.kwargs.get("labels")))
+        labels = _registry.to_host(
+            call.args[1] if call.args[1:] else call.kwargs.get("label", call.kwargs.get("labels"))
+        )
         if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iu":
             return None
         counted = labels[labels != loss_fn.ignore_index]
-        total = len(counted) if loss_fn.weight is None else on_host(loss_fn.weight)[counted].sum(dtype=np.float64)
+        total = (
+            len(counted) if loss_fn.weight is None else _registry.to_host(loss_fn.weight)[counted].sum(dtype=np.float64)
+        )
         return BatchWeight(float(total), len(counted), sizes.rows)
 
     def _read(self, scalar: Any, what: str = "its loss divides by a tensor") -> float:
