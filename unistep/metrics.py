@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from unistep._scores import as_array, classified, unmasked
 from unistep._utils import checks
-from unistep._utils.errors import InvalidValueError, UnsupportedError
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._interface.tensors import Array
 from unistep.backends._keras import mask_of
+from unistep.backends._registry import to_host
 
 __all__ = [
     "F1",
@@ -95,7 +95,7 @@ class _Classification(_BuiltIn):
         self.reset()
 
     def _classified(self, output: Any, label: Any, mask: Array | None) -> tuple[Array, Array]:
-        return classified(type(self).__name__, output, label, mask, self._axis, self._threshold, self._ignored)
+        return _scores_and_classes(type(self).__name__, output, label, mask, self._axis, self._threshold, self._ignored)
 
 
 class Accuracy(_Classification):
@@ -280,3 +280,86 @@ class RootMeanSquaredError(MeanSquaredError):
 
     def result(self) -> float:
         return math.sqrt(super().result())
+
+
+# Outputs and labels in their many forms, as plain arrays
+
+
+def as_array(label: str, value: Any) -> Array:
+    """A tensor of numbers on the host. `label` names it in the error for anything else."""
+    is_nest = isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) for item in value)
+    array = np.asarray(None if is_nest else to_host(value))
+    if array.dtype.kind not in "biufc":
+        raise InvalidTypeError(
+            f"{label} must be one tensor of numbers, not {type_name(value)}. To pick a part of it, write the metric "
+            "as a function of (output, label), or as a subclass."
+        )
+    return array
+
+
+def unmasked(who: str, mask: Array | None, output: Array, label: Array) -> tuple[Array, Array]:
+    """The items at which `mask`, which covers the leading axes of both, is true."""
+    if mask is None:
+        return output, label
+    if not mask.shape == output.shape[: mask.ndim] == label.shape[: mask.ndim]:
+        raise InvalidValueError(
+            f"{who}: an output of shape {output.shape} and a label of shape {label.shape} do not go with their mask, "
+            f"of shape {mask.shape}."
+        )
+    return output[mask], label[mask]
+
+
+def _scores_and_classes(
+    who: str, output: Any, label: Any, mask: Array | None, axis: int, threshold: float | None, ignored: int | None
+) -> tuple[Array, Array]:
+    """Scores of shape (items, classes), and each item's class."""
+    scores, truth = as_array(f"{who}: the output", output), as_array(f"{who}: the label", label)
+    mismatch = f"{who}: an output of shape {scores.shape} does not go with a label of shape {truth.shape}."
+    if scores.ndim == 1:
+        scores, axis = scores[:, None], -1
+    if not -scores.ndim <= axis < scores.ndim:
+        raise InvalidValueError(f"{who}: axis={axis}, and the output has shape {scores.shape}.")
+    has_classes, scores = truth.ndim == scores.ndim, np.moveaxis(scores, axis, -1)
+    truth = np.moveaxis(truth, axis, -1) if has_classes else truth
+    if truth.shape[: scores.ndim - 1 if has_classes else None] != scores.shape[:-1]:
+        raise InvalidValueError(f"{mismatch} The classes are taken to lie along axis={axis}.")
+    if mask is not None and mask.ndim == scores.ndim:  # Each score is an item, with a label of its own.
+        scores, truth, has_classes = scores[..., None], truth[..., None], True
+    scores, truth = unmasked(who, mask, scores, truth)  # Padding need not have a valid label.
+    if has_classes:
+        truth = _class_indices(who, truth, scores.shape[-1], mismatch)
+    scores, truth = scores.reshape(-1, scores.shape[-1]), truth.ravel()
+    if ignored is not None:
+        scores, truth = scores[truth != ignored], truth[truth != ignored]
+    if scores.shape[1] == 1:
+        scores = _two_classes(who, scores, threshold)
+    elif threshold is not None:
+        raise InvalidValueError(f"{who}: threshold is for one score an item, and the output has {scores.shape[1]}.")
+    if (wrong := (truth < 0) | (truth >= scores.shape[1]) | (truth != np.round(truth))).any():
+        raise InvalidValueError(
+            f"{who}: the label {truth[wrong][0]} is not one of the classes 0 to {scores.shape[1] - 1}. "
+            "If it marks padding, pass it as ignore_label."
+        )
+    return scores, truth.astype(np.int64)
+
+
+def _class_indices(who: str, truth: Array, classes: int, mismatch: str) -> Array:
+    if truth.shape[-1] == 1:
+        return truth[..., 0]
+    if truth.shape[-1] != classes:
+        raise InvalidValueError(mismatch)
+    if not np.allclose(truth.sum(axis=-1, dtype=np.float64), 1, atol=0.01):
+        raise InvalidValueError(
+            f"{who}: a label of the output's shape must be one-hot, or sum to 1 over the classes. For independent "
+            "yes-or-no outputs, give the output and the label a last axis of length 1."
+        )
+    indices: Array = truth.argmax(axis=-1)
+    return indices
+
+
+def _two_classes(who: str, scores: Array, threshold: float | None) -> Array:
+    if threshold is None and (outside := (scores < 0) | (scores > 1)).any():
+        raise InvalidValueError(
+            f"{who}: the score {scores[outside][0]:g} is not a probability. For logits, pass threshold=0."
+        )
+    return np.concatenate([np.full(scores.shape, 0.5 if threshold is None else threshold), scores], axis=1)

@@ -145,6 +145,16 @@ def test_ctrl_c_at_random_moments(framework, tmp_path):
     assert interrupted == models.outcome(model)
 
 
+def test_the_last_report_comes_back_from_an_epochs_short_window(tmp_path):
+    reports, data = [], models.batches()
+    note = models.On(epoch_begin=lambda run: reports.append(run.model.step.last))
+    models.mlp(accumulate=len(data) + 1).train(2, data, callbacks=[note, Checkpoint(tmp_path / "run{epoch}")])
+    models.mlp(accumulate=len(data) + 1).train(2, data, callbacks=note, resume=tmp_path / "run1")
+    _, unbroken, resumed = reports
+    assert unbroken.updated
+    assert resumed == unbroken
+
+
 def test_what_cannot_be_resumed_changes_nothing(tmp_path):
     model = models.mlp(optimizer=Adam())
     model.train(3, models.batches(), callbacks=[models.stop_after(5), Checkpoint(tmp_path / "run")])

@@ -15,13 +15,13 @@ from unistep._batch_weight import NO_WEIGHT, BatchWeight, Obstacle, combination_
 from unistep._model.batches import Batch, host_copy
 from unistep._model.meters import Meter, MetricInput
 from unistep._model.network import Network
-from unistep._scores import on_host
 from unistep._steps import pretrained
 from unistep._utils import trees
 from unistep._utils.errors import UnistepError, some, warn
 from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.tensors import Array
 from unistep.backends._keras import mask_of
+from unistep.backends._registry import to_host
 
 _BYTES_PER_GATHER = 1 << 24  # From all ranks together.
 _LABEL = "an exchange of metrics"
@@ -260,8 +260,8 @@ class LabelAligner:
 
     def align(self, batch: Batch, weight: float, output: Any, loss: float) -> MetricInput:
         scores, target = pretrained.logits_of(output), batch.kwargs.get("shift_labels")
-        label = on_host(batch.label if target is None else target)
-        padding = None if (mask := mask_of(scores)) is None else np.asarray(on_host(mask), bool)
+        label = to_host(batch.label if target is None else target)
+        padding = None if (mask := mask_of(scores)) is None else np.asarray(to_host(mask), bool)
         mask, is_shifted = padding, False
         if _are_classes(scores, label):
             ignored = self._ignored_label()
@@ -286,7 +286,7 @@ class LabelAligner:
         if len(scores.shape) != 3 or tuple(scores.shape[:2]) != label.shape or label.dtype.kind not in "iu":
             return False
         if len(self._verdicts) < _BATCHES_TO_CONFIRM or len(set(self._verdicts)) > 1:
-            same, following = _matches(on_host(scores), label, ignored, loss)
+            same, following = _matches(to_host(scores), label, ignored, loss)
             if not (same and following) and math.isfinite(loss):
                 self._verdicts = [*self._verdicts[1 - _BATCHES_TO_CONFIRM :], following if same or following else None]
         if self._verdicts and self._verdicts[-1] is not None:
@@ -323,5 +323,5 @@ def _matches(logits: Array, label: Array, ignored: int, loss: float) -> tuple[bo
 def _repeats_the_tokens(batch: Batch, label: Array, ignored: int) -> bool:
     """Nobody trains a causal model to give the token that it has just read, so the loss must shift such labels."""
     data = batch.args[0] if batch.args else batch.kwargs
-    tokens = on_host(data.get("input_ids") if hasattr(data, "get") else data)
+    tokens = to_host(data.get("input_ids") if hasattr(data, "get") else data)
     return getattr(tokens, "shape", None) == label.shape and bool(((tokens == label) | (label == ignored)).all())

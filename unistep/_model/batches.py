@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._scores import on_host
 from unistep._steps.with_loss import WithLoss
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.trees import map_leaves
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Tensors
+from unistep.backends._registry import to_host
 
 LABEL_KEYS = ("label", "labels")
 _FORWARD_NAMES = ("construct", "forward", "call")
@@ -64,7 +64,7 @@ class BatchConverter:
         if isinstance(leaf, np.ndarray):
             return leaf
         if not tensors.owns(leaf):
-            return on_host(leaf)
+            return to_host(leaf)
         if self._device in ("", "cpu") or (info := tensors.describe(leaf)).device != "cpu" or info.sparse:
             return leaf
         return tensors.through_host(leaf, self._device, info.dtype)
@@ -104,7 +104,7 @@ def forward_method(network: Any) -> Any:
 
 def host_copy(tree: Any) -> Any:
     """`tree` with each tensor replaced by a NumPy array that nothing else can write to."""
-    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else on_host(leaf), tree)
+    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else to_host(leaf), tree)
 
 
 def split_label(args: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:

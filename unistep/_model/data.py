@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from unistep._scores import on_host
 from unistep._utils import trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name, warn
 from unistep._utils.random_state import RandomSource
 from unistep.backends._interface.tensors import Array
+from unistep.backends._registry import to_host
 
 RawBatch: TypeAlias = Any  # As the loader yields it.
 NO_BATCH: RawBatch = object()
@@ -195,7 +195,7 @@ def fingerprint(batch: RawBatch) -> int:
     checksum = 0
     for leaf in trees.leaves(dict(batch) if isinstance(batch, Mapping) else batch):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Not every tensor converts to NumPy.
-            host = on_host(leaf)
+            host = to_host(leaf)
             if isinstance(host, np.ndarray | np.generic) and host.dtype.kind != "O":
                 checksum = zlib.crc32(host.tobytes(), checksum)
             elif isinstance(host, int | float | str | bytes):

@@ -17,12 +17,12 @@ from unistep._model.batches import LABEL_KEYS, Batch, forward_method, split_labe
 from unistep._model.data import NO_BATCH, DataSource, is_one_batch
 from unistep._model.network import Network
 from unistep._model.signals import Flags
-from unistep._scores import on_host
 from unistep._steps import pretrained
 from unistep._steps.with_loss import adapter_of
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.signals import DeferSignals, DeferUserHandlers, signal_atomic
+from unistep.backends._registry import to_host
 
 _LABEL = "an evaluation"
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -173,14 +173,14 @@ def predict(network: Network, data: Any, batch_size: int | None, averaged: bool)
             outputs.append(_to_arrays(_predict_batch(network, mode.backbone, convert(batch))))
             mode.between_batches(on_all_ranks=False)
     # transformers' collators pad each batch to its own longest sequence.
-    return _concatenate(outputs, pads=isinstance(adapter_of(network.with_loss), pretrained.Adapter))
+    return _concatenate(outputs, pads=isinstance(adapter_of(network.with_loss), pretrained.TransformersAdapter))
 
 
 def _predict_batch(network: Network, call: Callable[..., Any], batch: Batch) -> Any:
     """The backbone is called as in training, but gets the label only if it cannot do without."""
     backbone, adapter = network.with_loss.backbone_network, adapter_of(network.with_loss)
     args, kwargs, label = split_label(*batch)
-    is_pretrained = isinstance(adapter, pretrained.Adapter)
+    is_pretrained = isinstance(adapter, pretrained.TransformersAdapter)
     if network.returns_own_loss:
         parameters = _parameters(backbone)
         if label is not None and _needs_label(parameters, batch):
@@ -269,7 +269,7 @@ def _to_arrays(output: Any) -> Any:
         return tuple(map(_to_arrays, output))
     if (items := trees.children(output)) is not None:
         return {key: array for key, value in items.items() if (array := _to_arrays(value)) is not None}
-    host = on_host(output)
+    host = to_host(output)
     if not isinstance(host, np.ndarray | np.generic | int | float):
         return None
     return np.array(host) if host is output else host

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep._checkpoint import codec
-from unistep._scores import as_array, unmasked
 from unistep._steps import pretrained
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Array, Tensors
 from unistep.backends._keras import mask_of, with_mask
-from unistep.metrics import MaskedOutput, Metric, takes_masked_output
+from unistep.metrics import MaskedOutput, Metric, as_array, takes_masked_output, unmasked
 
 _RESERVED = ("epoch", "loss", "lr", "nonfinite", "seconds")
 # The names of the methods that update, read and reset a metric:

@@ -22,7 +22,6 @@ from unistep._distributed.strategies.select import evaluation_strategy
 from unistep._model.batches import Batch, BatchConverter, ReturnsOwnLoss, host_copy, wrap_with_loss
 from unistep._model.data import NO_BATCH, RawBatch
 from unistep._model.signals import RankSignals
-from unistep._scores import on_host
 from unistep._steps.state import StepState
 from unistep._steps.state_lock import StateLock, at_rest
 from unistep._steps.train_one_step import TrainOneStep, state_of
@@ -34,6 +33,7 @@ from unistep.backends import _registry
 from unistep.backends._capabilities.loss_ops import LossStructure
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Tensor
+from unistep.backends._registry import to_host
 
 _OPTIONS_WITHOUT_STEP = ("batch_weight", "loss_reduction", "has_aux", "comm")
 _DUMMY = "the exchange of a dummy batch"
@@ -155,7 +155,7 @@ class Network:
         loss, output, structure = self._forward(batch)
         # One rank cannot repeat a forward pass that needs them all.
         retry = None if self._forward_communicates else functools.partial(self._analyze_eagerly, batch)
-        return float(np.asarray(on_host(loss)).item()), output, weight or weigher.weigh(call, structure, retry)
+        return float(np.asarray(to_host(loss)).item()), output, weight or weigher.weigh(call, structure, retry)
 
     @functools.cached_property
     def _forward_communicates(self) -> bool:

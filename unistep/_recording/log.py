@@ -286,8 +286,3 @@ def _packed(sketch: Array, norm: float) -> str:
 
 def _unpacked(text: str, norm: float) -> Array:
     return np.frombuffer(base64.b64decode(text, validate=True), "<f4").reshape(LENGTH).astype(np.float64) * norm
-
-
-Step = StepRecord
-Weight = WeightRecord
-Writer = LogWriter

@@ -139,8 +139,3 @@ def joined(tensors: Tensors, before: Sequence[InputSketch], leaves: Sequence[obj
 
 def as_real(array: Array) -> Array:
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
-
-
-Started = WeightSnapshot
-Joined = InputSketch
-Listing = WeightListing
