@@ -84,7 +84,8 @@ def test_an_embedding_can_be_the_first_operation_and_a_thread_limit_is_kept(fram
         mindspore.device_context.cpu.op_tuning.threads_num(1)
         model = mindspore.nn.Embedding(4, 2, embedding_table="ones")
         step = unistep.TrainOneStep(unistep.WithLoss(model, lambda out, _: out.sum()), unistep.optimizers.SGD(1))
-        print(step(np.array([0, 0]), None), step(np.array([0]), None), step._state.objective.backend.tensors.thread_count())
+        tensors = step._state.objective.backend.tensors
+        print(step(np.array([0, 0]), None), step(np.array([0]), None), tensors.kernels.thread_count())
     """
     assert processes.output("-c", textwrap.dedent(script)).split() == ["4.0", "-2.0", "1"]
 

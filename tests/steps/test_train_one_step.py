@@ -10,6 +10,7 @@ from tests import reference
 from unistep import NonFiniteWarning, TrainOneStep, TrainOneStepWithGradientClipping, WithLoss
 from unistep.clipping import ClipByGlobalNorm, ClipByValue
 from unistep.optimizers import SGD, AdamW
+from unistep.optimizers._base import core_of
 
 
 def mlp_step(framework, make_step, dtype="float32"):
@@ -191,7 +192,7 @@ def test_dropping_a_step_frees_it_without_the_collector(framework, engine):
     try:
         step, _ = mlp_step(framework, make)
         step(*reference.batch())
-        state = step.optimizer._planner.roster.members[0].state["mean"]
+        state = core_of(step.optimizer).parameters[0].state["mean"]
         references = [weakref.ref(each) for each in (step, step.optimizer, state)]
         del step, state
         assert [each() for each in references] == [None] * 3

@@ -37,6 +37,32 @@ def test_the_weights_of_a_loss_and_of_a_subclass_are_trained(autodiff):
     assert found == {"w": 2 - 15, "loss_fn.w": 3 - 10, "heads.0.w": 5 - 6}
 
 
+def test_networks_that_are_assigned_between_calls_or_in_a_forward_pass_train_at_once(autodiff):
+    def scale(value):
+        return autodiff.module(lambda self, x, *_: autodiff.sum(self.w * x), w=autodiff.weight([value]))
+
+    class Growing(WithLoss):
+        grows, head = False, staticmethod(lambda x: x)
+
+        def forward(self, data):
+            if self.grows:
+                self.head, self.grows = scale(5), False
+            return self.loss_fn(self.head(self.backbone_network(data)), data)
+
+    def weights():
+        return {name: to_numpy(weight)[0] for name, weight in unistep.named_weights(with_loss).items()}
+
+    with_loss = Growing(scale(3), lambda output, _: output)
+    step = TrainOneStep(with_loss, SGD(lr=1), compile=False)
+    step(np.ones(1))
+    with_loss.loss_fn = scale(3)
+    step(np.ones(1))
+    assert weights() == {"w": 2 - 3, "loss_fn.w": 3 - 2}
+    with_loss.grows = True
+    step(np.ones(1))
+    assert weights() == {"w": -1 - 5, "loss_fn.w": 1 + 5, "head.w": 5 + 1}
+
+
 def test_gradients_are_right_and_do_not_pile_up(autodiff):
     arrays, batch = reference.mlp_arrays(), reference.batch()
     with_grad = WithGrad(autodiff.mlp(arrays), autodiff.mse, optimizer="unused")

@@ -59,7 +59,7 @@ def load(network: Network, path: Path, converter: Converter) -> LoadReport:
         with DeferSignals(), _unfolded(_tensors_of(network)):
             with contextlib.ExitStack() as undo:
                 with group.together(LOADING), file.well_formed():
-                    aligned, lost = _used_models(network).shaped(
+                    aligned, lost = _used_models(network).match_file(
                         strategy.local_part(saved),
                         undo,
                         by_name=converter.goes_by_name,
@@ -131,7 +131,7 @@ def _used_models(network: Network) -> UsedModels:
     if network.step is None:
         return UsedModels(network.backend, network.with_loss, ())
     used = network.step_state.objective.used
-    used.review()
+    used.rescan()
     return used
 
 

@@ -74,7 +74,7 @@ def save(
 
     with contextlib.ExitStack() as held:
         with strategy.group.together(SAVING):
-            objective.used.review()
+            objective.used.rescan()
             held.enter_context(_frozen(state, "a run cannot be saved"))
             held.enter_context(adapters_unmerged(objective.backend, objective.used_modules().values()))
             state.rebind()
@@ -96,7 +96,7 @@ def save(
 def load(state: StepState, path: Path, convert: Converter, restores_random_state: bool) -> LoadReport:
     """Check everything, with a way back from whatever that has to change; and only then write."""
     objective, strategy = state.objective, state.strategy
-    objective.used.review()
+    objective.used.rescan()
     with contextlib.ExitStack() as held:
         with strategy.group.together(LOADING):
             held.enter_context(_frozen(state, "a run cannot be loaded"))
@@ -232,7 +232,7 @@ def _fit(
     Returns the model's tensors, the file in their names and layouts, the optimizer's state dict, and what is lost.
     """
     objective = state.objective
-    aligned, of_layers = objective.used.shaped(contents, undo, by_name=convert.goes_by_name)
+    aligned, of_layers = objective.used.match_file(contents, undo, by_name=convert.goes_by_name)
     state.rebind_optimizer()  # The file may have shown which model the weights belong to, or have made some.
     names = _names_in_optimizer(state, aligned.model)
     contents, model, not_converted, differences = convert(aligned.contents, aligned.model, names)

@@ -145,7 +145,7 @@ class Objective:
 
     @property
     def models_digest(self) -> float:
-        return self.used.signature
+        return self.used.digest
 
     def running_statistics(self) -> list[Tensor]:
         """The buffers that a forward pass moves, such as BatchNorm's averages, each once."""

@@ -105,6 +105,3 @@ def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
 
 def _is_pretrained(kind: type) -> bool:
     return any(base.__module__ == "transformers.modeling_utils" for base in kind.__mro__)
-
-
-Adapter = TransformersAdapter

@@ -1,4 +1,4 @@
-"""The models that a loss uses without holding them as a `WithLoss` does: in a closure, a global or an argument.
+"""Finds the models that a loss function uses without holding them: through a closure, a global or an argument.
 
 In a checkpoint they are named by their order, since the name of a variable is no part of a model. Those with a
 weight in `train_weights` come in the order of those weights: the first has no prefix, unless a backbone has that, and
@@ -19,19 +19,22 @@ from unistep._checkpoint.file import Contents
 from unistep._checkpoint.model import OTHER, TRAINED, ModelTensors
 from unistep._distributed.process_group import digest
 from unistep._utils.errors import UnsupportedError
+from unistep.backends._capabilities.layers import LAYERS
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._shared.reach import ReferenceSearch, is_ours
 from unistep.backends._shared.weights import add_aliases
 
 
-class _Outline(NamedTuple):
+class _Inventory(NamedTuple):
+    """What a model contains."""
+
     module: Module
-    layers: dict[int, Module]
-    tensors: set[int]
+    layers: dict[int, Module]  # By id, itself included.
+    tensors: set[int]  # The identities of its weights and buffers.
 
 
 class UsedModels:
-    """`trained` and `others` have the models by prefix, as of the last `refresh`.
+    """The models by prefix, as of the last `refresh`: `trained` ones have a weight in `train_weights`, `others` none.
 
     `trained` stays the same object for as long as it has the same models.
     """
@@ -39,16 +42,16 @@ class UsedModels:
     def __init__(self, backend: Backend, function: Any, train_weights: Iterable[WeightInfo]) -> None:
         self.trained: dict[str, Module] = {}
         self.others: dict[str, Module] = {}
-        self.signature = 0.0  # It differs between ranks that have not found the same models.
+        self.digest = 0.0  # It differs between ranks that have not found the same models.
         self._backend, self._function, self._given = backend, function, list(train_weights)
         self._weights = [info.weight for info in self._given]
-        self._arguments: list[Any] = []  # Those of the last call that are more than data.
+        self._arguments: list[Any] = []  # Those of the last call that may lead to a model.
         self._search: ReferenceSearch | None = None
-        self._outlines: dict[int, _Outline] = {}
+        self._inventories: dict[int, _Inventory] = {}
         self.refresh()
 
     def __getstate__(self) -> object:
-        return vars(self) | {"_search": None, "_outlines": {}, "_arguments": []}
+        return vars(self) | {"_search": None, "_inventories": {}, "_arguments": []}
 
     def refresh(self, arguments: Sequence[Any] | None = None) -> None:
         """Search again if a variable on the way has been rebound, or a call has other models among its arguments."""
@@ -62,14 +65,14 @@ class UsedModels:
         if search is None or not search.is_current():
             self._find(given)
 
-    def review(self) -> None:
-        """As `refresh`, for a file, whose names must not depend on when a model made its weights."""
+    def rescan(self) -> None:
+        """Search from scratch. A checkpoint's names must not depend on when a model happened to make its weights."""
         if self.trained or self.others:
-            self._search, self._outlines = None, {}
+            self._search, self._inventories = None, {}
         self.refresh()
 
     def with_layers(self, infos: Iterable[WeightInfo]) -> list[WeightInfo]:
-        """With what these models' layers say of them. One without a name gets theirs as aliases."""
+        """Add each weight's layout and role from its layer. An unnamed one gets its names in the model as aliases."""
         identity = self._backend.tensors.identity
         known = {identity(info.weight): info for info in _networks.all_weights(self._backend, None, self.trained)}
 
@@ -86,10 +89,10 @@ class UsedModels:
             self._backend, self._function, self._given, self.trained | (self.others if with_others else {})
         )
 
-    def aligned(self, contents: Contents, *, with_others: bool = True) -> alignment.Aligned:
-        """A file, and the tensors that it is for. It may tell of a model that only a call's arguments would show."""
+    def _align(self, contents: Contents, *, with_others: bool = True) -> alignment.Aligned:
+        """Pair a file with the tensors that it is for. It may reveal a model that only a call would show."""
         known = _networks.modules_of(self._backend, self._function) | self.trained
-        if holders := alignment.live_holders(contents, self._backend, known, self._strays(self._outlines.values())):
+        if holders := alignment.live_holders(contents, self._backend, known, self._unowned(self._inventories.values())):
             self._find(self._arguments, holders)
         model = self.model_tensors(with_others=with_others)
         if migration.is_needed(contents, model) and (
@@ -98,16 +101,19 @@ class UsedModels:
             return found
         return alignment.aligned(contents, model, self._narrower_views)
 
-    def shaped(
+    def match_file(
         self, contents: Contents, undo: contextlib.ExitStack, *, by_name: bool, with_others: bool = True
     ) -> tuple[alignment.Aligned, list[str]]:
-        """As `aligned`, once the models have the file's extra state and form. Gives the state that was not carried."""
-        found = self.aligned(contents, with_others=with_others)
+        """Pair a file with the models' tensors, after giving the models its extra state and its buffers' shapes.
+
+        Also returns the extra state that could not be given. `undo` gets the way back.
+        """
+        found = self._align(contents, with_others=with_others)
 
         def look_up() -> ModelTensors:
             nonlocal found
-            self.review()
-            found = self.aligned(contents, with_others=with_others)
+            self.rescan()
+            found = self._align(contents, with_others=with_others)
             return found.model
 
         saved, done = extra_states.SavedModel.in_file(found.contents), set()
@@ -120,12 +126,12 @@ class UsedModels:
         return found, extra_states.not_carried(found.model, saved.states, done)
 
     def present_names(self, saved: Collection[str]) -> dict[str, str]:
-        """Today's names for those that unistep 0.1 gave the tensors."""
+        """Map the names that unistep 0.1 gave the tensors to their present ones."""
         model = self.model_tensors()
         return migration.present_names(saved, model, self._former_views(model))
 
     def _former_views(self, model: ModelTensors) -> Iterator[migration.View]:
-        """It knew no model through a function, but `named_weights` may have given such a model's names."""
+        """The names that unistep 0.1 may have used. It found no models, but `named_weights` could name weights."""
         backend, identity = migration.without_libraries(model), self._backend.tensors.identity
         held = ModelTensors.of(backend, self._function, self._given).named()
         known = {name: identity(tensor) for name, tensor in held.items()}
@@ -135,7 +141,7 @@ class UsedModels:
             yield {name: identity(tensor) for name, tensor in named.named().items() if identity(tensor) in wanted}
 
     def _narrower_views(self) -> Iterator[ModelTensors]:
-        """The weights as a checkpoint names them if its step knew no model through the function, or none at all."""
+        """The names that a checkpoint has if its step had found only the models that the function holds, or none."""
         if self._given:
             yield ModelTensors.of(self._backend, self._function, self._given)
             yield ModelTensors.of(self._backend, None, self._given)
@@ -155,49 +161,52 @@ class UsedModels:
         return ReferenceSearch(is_model, is_leaf, thorough)
 
     def _find(self, arguments: list[Any], adopted: Iterable[Module] = ()) -> None:
+        """Search from the function and `arguments`. If some of `train_weights` have no owner, search more widely."""
         held, search = _networks.modules_of(self._backend, self._function), self._new_search()
         # A model with weights to train stays known, even if this call has other arguments.
         search.follow(self._function, *held.values(), *arguments, *self.trained.values(), *adopted)
-        outlines = {id(module): self._outline(module) for module in held.values()}
+        inventories = {id(module): self._inventory(module) for module in held.values()}
         refusals: list[str] = []
         for module in search.found:  # The loop adds to it.
             try:
-                outlines[id(module)] = outline = self._outline(module)
+                inventories[id(module)] = inventory = self._inventory(module)
             except UnsupportedError as error:
                 refusals.append(str(error))
             else:
-                search.follow_layers(outline.layers.values())
-        if refusals and self._strays(outlines.values()):  # Otherwise none of that model's weights is to train.
+                search.follow_layers(inventory.layers.values())
+        if refusals and self._unowned(inventories.values()):  # Otherwise none of that model's weights is to train.
             raise UnsupportedError(refusals[0])
-        is_new = self._search is None or outlines.keys() - self._outlines.keys()
-        if is_new and (strays := self._strays(outlines.values())):
+        is_new = self._search is None or inventories.keys() - self._inventories.keys()
+        if is_new and (unowned := self._unowned(inventories.values())):
             thorough = self._new_search(thorough=True)
             thorough.follow(self._function, *arguments)
-            known = {key for outline in outlines.values() for key in outline.layers}
-            hidden = (self._outline(module) for module in thorough.found if id(module) not in known)
-            outlines |= {id(each.module): each for each in hidden if each.tensors & strays}
-        self._name(held, outlines)
-        self._search, self._outlines = search, outlines
+            known = {key for inventory in inventories.values() for key in inventory.layers}
+            hidden = (self._inventory(module) for module in thorough.found if id(module) not in known)
+            inventories |= {id(each.module): each for each in hidden if each.tensors & unowned}
+        self._name(held, inventories)
+        self._search, self._inventories = search, inventories
         self._arguments = search.not_plain_data(arguments)  # The search may have shown that some are only data.
 
-    def _outline(self, module: Module) -> _Outline:
-        if id(module) in self._outlines:
-            return self._outlines[id(module)]
+    def _inventory(self, module: Module) -> _Inventory:
+        if id(module) in self._inventories:
+            return self._inventories[id(module)]
         backend = self._backend
-        layers = backend.part("layers", "").named(module).values() if backend.has_part("layers") else ()
+        layers = inspector.named(module).values() if (inspector := backend.get(LAYERS)) else ()
         tensors = [*(info.weight for info in backend.weights(module)), *backend.buffers(module).values()]
         identities = set(map(backend.tensors.identity, tensors))
-        return _Outline(module, {id(layer): layer for layer in (module, *layers)}, identities)
+        return _Inventory(module, {id(layer): layer for layer in (module, *layers)}, identities)
 
-    def _strays(self, outlines: Iterable[_Outline]) -> set[int]:
-        return set(map(self._backend.tensors.identity, self._weights)).difference(*(o.tensors for o in outlines))
+    def _unowned(self, inventories: Iterable[_Inventory]) -> set[int]:
+        """The identities of those `train_weights` that are in none of these models."""
+        return set(map(self._backend.tensors.identity, self._weights)).difference(*(o.tensors for o in inventories))
 
-    def _name(self, held: Mapping[str, Module], outlines: dict[int, _Outline]) -> None:
-        of_held = [outlines[id(module)] for module in held.values()]
-        found = _outermost(of_held, [each for each in outlines.values() if not any(each is own for own in of_held)])
-        strays, identity = self._strays(of_held), self._backend.tensors.identity
+    def _name(self, held: Mapping[str, Module], inventories: dict[int, _Inventory]) -> None:
+        """Sort the models that were found into `trained` and `others`, and give them their prefixes."""
+        of_held = [inventories[id(module)] for module in held.values()]
+        found = _outermost(of_held, [each for each in inventories.values() if not any(each is own for own in of_held)])
+        unowned, identity = self._unowned(of_held), self._backend.tensors.identity
         trained: dict[int, Module] = {}
-        for key in filter(strays.__contains__, map(identity, self._weights)) if found else ():
+        for key in filter(unowned.__contains__, map(identity, self._weights)) if found else ():
             if (owner := next((each for each in found if key in each.tensors), None)) is not None:
                 trained[id(owner.module)] = owner.module
         prefixes = itertools.chain([] if "" in held else [""], (f"{TRAINED}{n}." for n in itertools.count(2)))
@@ -207,16 +216,16 @@ class UsedModels:
         # One without tensors, such as a loss, must not shift the numbers of those that a checkpoint holds.
         others = sorted((each for each in found if id(each.module) not in trained), key=lambda o: not o.tensors)
         self.others = {f"{OTHER}{number}.": each.module for number, each in enumerate(others, start=1)}
-        self.signature = digest([*named, *(p for p, each in zip(self.others, others, strict=True) if each.tensors)])
+        self.digest = digest([*named, *(p for p, each in zip(self.others, others, strict=True) if each.tensors)])
 
 
-def _outermost(held: list[_Outline], found: list[_Outline]) -> list[_Outline]:
+def _outermost(held: list[_Inventory], found: list[_Inventory]) -> list[_Inventory]:
     """Those of `found` that are no part of another model."""
     inner = {key for each in (*held, *found) for key in each.layers if key != id(each.module)}
     # Two models can each have the other as a layer.
     outer = [each for each in found if id(each.module) not in inner]
     outer += [each for each in found if not any(id(each.module) in other.layers for other in (*held, *outer))][:1]
-    kept: list[_Outline] = []
+    kept: list[_Inventory] = []
     for each in sorted(outer, key=lambda each: -len(each.tensors)):
         if not (each.tensors and any(each.tensors <= other.tensors for other in (*held, *kept))):
             kept.append(each)

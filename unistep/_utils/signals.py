@@ -218,7 +218,6 @@ class GracefulStop(DeferSignals):
     """
 
     __slots__ = ("_restore", "traps_sigterm")
-    has_come = False
 
     def __init__(self, *, trap_sigterm: bool = True) -> None:
         super().__init__(allow_second_ctrl_c=True)
@@ -369,7 +368,6 @@ def _raise_terminated(number: int, frame: FrameType | None) -> NoReturn:
     if _outermost_trap() is None:
         _end_process(None)  # The program kept this as its previous handler, and has set it again.
     _raised.add(SIGTERM)
-    GracefulStop.has_come = True
     raise Terminated
 
 
@@ -415,7 +413,7 @@ def _is_overruled(address: int | None) -> bool:
 def _after_fork() -> None:
     """A child, such as a loader's worker, is inside no block, and SIGTERM must end it."""
     global _main_thread
-    _main_thread, GracefulStop.has_come = threading.get_ident(), False
+    _main_thread = threading.get_ident()
     _blocks.clear()
     _pending.clear()
     _raised.clear()
