@@ -1,1 +1,1 @@
-"""The checkpoint file, and the way of a model's tensors into it and out of it. docs/reference/formats.md has the format."""
+"""Saving and loading. docs/reference/formats.md describes the file."""

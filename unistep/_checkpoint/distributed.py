@@ -90,7 +90,7 @@ def write_divided(
         generators = {} if partition.comm.rank else _random_states(partition, local)
         rest = {key: source for key, source in local.items() if not key.startswith(_RANDOM)}
     held = {key: (each.dtype, each.shape) for key, each in sources.items() if partition.is_in_stack(owner_of(key))}
-    parts = group.all_gather_object(SAVING, (named_tables(manifest), held) if group.rank < size else None)[:size]
+    parts = group.all_gather_object(SAVING, (named_tables(manifest), held) if group.rank < size else ([], {}))[:size]
     for table, columns in zip(named_tables(manifest), zip(*(tables for tables, _ in parts), strict=True), strict=True):
         merged = partition.merged(columns)
         table.clear()
