@@ -1,4 +1,4 @@
-"""The entry point."""
+"""`minimize`: checks its arguments, assembles the loss, and runs a search on it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from unistep._distributed.communicator import Communicator
+from unistep._distributed.communicator import Communicator, check_communicator, group_of
+from unistep._distributed.process_group import ProcessGroup, digest, format_ranks
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError, NonFiniteWarning, warn
 from unistep.inverse import _descent, _lbfgs
-from unistep.inverse._ledger import Ledger
-from unistep.inverse._limits import Limits
-from unistep.inverse._objective import Objective
-from unistep.inverse._progress import Progress
-from unistep.inverse._result import Iterate, Result
-from unistep.inverse._run import Run
-from unistep.inverse._space import Space
-from unistep.inverse._team import Stop, Team
-from unistep.inverse._terms import check_function, listed_terms
-from unistep.inverse._unknowns import Unknowns
+from unistep.inverse._driver import Driver
+from unistep.inverse._objective import TotalLoss
+from unistep.inverse._result import Iterate, ProgressPrinter, Result
+from unistep.inverse._stopping import LABEL, Stop, StoppingCriteria, StopRequests
+from unistep.inverse._terms import TermRegistry, as_terms, check_function
+from unistep.inverse._unknowns import SearchSpace, Unknowns
 from unistep.optimizers._base import Optimizer
 
 
@@ -40,20 +37,20 @@ def minimize(
     memory: int | None = None,
     verbose: bool = False,
 ) -> Result:
-    """Find the `x` that makes a weighted sum of terms least, starting from `x0`. Ctrl-C returns the best so far.
+    """Minimize a weighted sum of loss terms over `x`, starting from `x0`. Ctrl-C returns the best point so far.
 
     Args:
         terms: A `LossTerm` or a function of `x`, or a list of them, or a dict of them by name.
         x0: A tensor or a network, or tuples, lists and dicts of them; real or complex. It is left alone: the terms
             get a copy, in which networks are in evaluation mode.
-        iterations: The most to make in a round.
+        iterations: The maximum number of iterations in a round.
         optimizer: A new optimizer of unistep's. By default, SciPy's L-BFGS-B.
         mask: True where `x` may move. It has the shape of `x0` and is nested like it; a network's is a dict by name.
         bounds: `(lower, upper)`. Each is None, a number, or shaped like a mask. A start outside is clipped.
         callback: Gets an `Iterate` after each iteration, and stops the run by returning True.
         comm: The ranks over whose terms to sum. All start from rank 0's `x0` and get the same result.
-        rounds: Between two, the terms refresh their data.
-        devices: The terms that have no device of their own take these in turn.
+        rounds: How many rounds to run. Between two rounds, each term's `refresh` changes its data.
+        devices: A list of devices. The terms that have no device of their own are assigned to them in turn.
         ftol: End a round when an iteration changes the loss by no more than this, relative to `max(|loss|, 1)`.
         gtol: End a round when no entry of the gradient is above this. Without either tolerance, L-BFGS goes on until
             rounding stops it.
@@ -65,46 +62,54 @@ def minimize(
     >>> result.x.round(9), result.converged
     (array([2., 3.]), True)
     """
-    team = Team(comm)
-    with team.noting_ctrl_c():
+    group = ProcessGroup() if comm is None else group_of(check_communicator("comm", comm))
+    stops = StopRequests(group)
+    with stops.catching_ctrl_c():
         try:
-            with team.together():
-                limits = Limits(
+            with stops.together():
+                criteria = StoppingCriteria(
                     checks.integer("iterations", iterations),
                     checks.integer("rounds", rounds, at_least=1),
                     None if ftol is None else checks.number("ftol", ftol, at_least=0),
                     None if gtol is None else checks.number("gtol", gtol, at_least=0),
                 )
-                search = _search(limits, optimizer, memory)
-                progress = Progress(checks.flag("verbose", verbose) and team.rank == 0, *limits[:2])
+                search = _choose_search(optimizer, memory)
+                progress = ProgressPrinter(checks.flag("verbose", verbose) and group.rank == 0, *criteria[:2])
                 if callback is not None:
                     check_function("callback", callback)
-                own_terms, unknowns = listed_terms(terms), Unknowns(x0)
-                space = Space(unknowns, mask, bounds)
-            if team.size > 1:
-                settings = {**limits._asdict(), "optimizer": type(optimizer).__name__, "memory": memory}
-                team.require_equal({"The form of x0": unknowns.describe(), **space.fingerprints(), **settings})
-                unknowns.adopt(*team.from_leader(unknowns.export()))
-            ledger = Ledger(own_terms, team)
-            if limits.rounds > 1 and not ledger.refreshes:
+                own_terms, unknowns = as_terms(terms), Unknowns(x0)
+                space = SearchSpace(unknowns, mask, bounds)
+            if group.size > 1:
+                settings = {**criteria._asdict(), "optimizer": type(optimizer).__name__, "memory": memory}
+                _require_same(group, {"The form of x0": unknowns.describe(), **space.fingerprints(), **settings})
+                unknowns.adopt(*group.broadcast_object(LABEL, unknowns.export()))
+            registry = TermRegistry(own_terms, group)
+            if criteria.rounds > 1 and not registry.refreshes:
                 raise InvalidValueError(f"rounds={rounds}, but no term has a refresh. Raise iterations instead.")
-            run = Run(Objective(unknowns, space, ledger, team, devices), team, progress, callback)
+            objective = TotalLoss(unknowns, space, registry, group, stops, devices)
         except Stop:
             raise KeyboardInterrupt from None  # There is no point to return yet.
         with progress:
-            result = run.carry_out(search)
-    progress.say(f"{result.message} iterations {result.iterations}  loss {result.loss:.6g}")
+            result = Driver(objective, criteria, group, stops, progress, callback).run(search)
+    progress.print_line(f"{result.message} iterations {result.iterations}  loss {result.loss:.6g}")
     if result.reason == "nonfinite":
         warn(f"minimize stopped early. {result.message}", NonFiniteWarning)
     return result
 
 
-def _search(limits: Limits, optimizer: Optimizer | None, memory: int | None) -> Callable[[Run], Stop]:
+def _require_same(group: ProcessGroup, arguments: dict[str, Any]) -> None:
+    if mismatch := group.find_mismatch(LABEL, {name: digest(value) for name, value in arguments.items()}):
+        raise InvalidValueError(
+            f"{mismatch.name} must be the same on every rank, but differs on {format_ranks(mismatch.ranks)}."
+        )
+
+
+def _choose_search(optimizer: Optimizer | None, memory: int | None) -> Callable[[Driver], Stop]:
     if optimizer is None:
         _lbfgs.require_scipy()
         steps = 10 if memory is None else checks.integer("memory", memory, at_least=1)
-        return functools.partial(_lbfgs.search, limits=limits, memory=steps)
+        return functools.partial(_lbfgs.search, memory=steps)
     _descent.check_optimizer(optimizer)
     if memory is not None:
         raise InvalidValueError("memory is L-BFGS's, and cannot take effect with an optimizer. Leave one of them out.")
-    return functools.partial(_descent.search, limits=limits, optimizer=optimizer)
+    return functools.partial(_descent.search, optimizer=optimizer)

@@ -3,41 +3,54 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._batch_weight import BatchWeight
+from unistep import _networks
+from unistep._batch_weight import BatchWeight, Call
+from unistep._batches import as_tensors
+from unistep._distributed.process_group import ProcessGroup
 from unistep._steps import weighing
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, NonFiniteError, some, type_name, warn
-from unistep.backends._interface.tensors import Array
-from unistep.inverse._ledger import Ledger
-from unistep.inverse._passes import Pass, Replica
-from unistep.inverse._space import Space
-from unistep.inverse._team import Team
-from unistep.inverse._terms import LossTerm
-from unistep.inverse._unknowns import Unknowns
+from unistep._steps.weighing import Weigher
+from unistep._utils.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    NonFiniteError,
+    UnistepError,
+    some,
+    type_name,
+    warn,
+)
+from unistep._utils.trees import map_leaves
+from unistep.backends._interface.backend import Gradients, Problem
+from unistep.backends._interface.tensors import Array, Tensor
+from unistep.inverse._stopping import StopRequests
+from unistep.inverse._terms import LossTerm, TermRegistry
+from unistep.inverse._unknowns import SearchSpace, Unknowns
 
 _EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+LOSS_ULPS = 64  # The rounding error to allow for in a loss, in units of its last place.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Point:
-    """An evaluation. Only `aux` differs between ranks. Its arrays are never written."""
+    """One evaluation of the loss. Only `aux` differs between ranks. Its arrays are never written to."""
 
-    x: Array  # The entries that may move.
+    x: Array  # The free entries.
     loss: float
     gradient: Array
-    length: float  # The norm of `x`.
-    steepness: float  # The norm of `gradient`.
+    norm: float  # Of `x`.
+    gradient_norm: float
     values: Array  # Each term's, before its weight.
-    rounding: float  # The sum of the last places of the parts of `loss`.
+    rounding: float  # The rounding error of `loss`: one unit in the last place of each of its parts.
     aux: dict[str, Any]
-    defect: str  # What is not finite. Empty if all is.
+    nonfinite: str  # What is not finite, in words. Empty if everything is finite.
 
 
 def dot(a: Array, b: Array) -> float:
@@ -45,8 +58,135 @@ def dot(a: Array, b: Array) -> float:
     return float(np.einsum("i,i", a, b))
 
 
-class _Sums:
-    """Views of one buffer, which the ranks add in one call. A leaf's gradient starts unwritten."""
+class TermResult(NamedTuple):
+    """The result of one term on one sub-batch. It holds no graph."""
+
+    loss: Tensor
+    aux: Any
+    grads: Gradients
+    weight: BatchWeight | None  # If it was asked for.
+
+
+class DeviceReplica:
+    """`x` on one device, where it differentiates terms. With no device named, each tensor stays where `x0` has it."""
+
+    def __init__(self, unknowns: Unknowns, device: str) -> None:
+        self._unknowns, self._backend, self._device = unknowns, unknowns.backend, device
+        self._copy = unknowns.trainable_copy(device) if unknowns.has_networks else None
+        self._tensors: list[Tensor] = self._copy.tensors if self._copy else []
+        self._weight_count: int | None = self._count_weights()
+
+    def load(self, vector: Array) -> None:
+        if self._copy:
+            self._unknowns.write(self._copy, vector)
+            return
+        self._tensors = [self._unknowns.tensor(leaf, vector, self._device) for leaf in self._unknowns.leaves]
+        for tensor in self._tensors:
+            if isinstance(tensor, np.ndarray):
+                tensor.flags.writeable = False  # The next term gets the same one.
+
+    def check_unwritten(self, vector: Array) -> None:
+        """Raise unless `x` still equals the loaded `vector`. Autodiff does not notice a write under no_grad."""
+        for leaf, tensor in zip(self._unknowns.leaves, self._tensors, strict=True):
+            with np.errstate(over="ignore"):
+                found, given = self._backend.tensors.read_on_host(tensor), leaf.view(vector).astype(leaf.dtype)
+            if not (np.array_equal(found, given) or np.array_equal(found, given, equal_nan=True)):
+                raise InvalidValueError(
+                    f"A term changed {leaf.name!r} in place, so its loss belongs to another point than the search's. "
+                    "Work on a copy, and use bounds in place of a clamp."
+                )
+
+    def differentiate(self, term: LossTerm, label: str, batch: Sequence[Any], *, weighs: bool = False) -> TermResult:
+        """`batch` is the arguments after `x`. With `weighs`, the result says what the loss is a mean over."""
+        backend, unknowns = self._backend, self._unknowns
+        probe = weighing.LossProbe(backend) if weighs else None
+
+        def forward(*inputs: Tensor) -> Any:
+            output = term.fn(unknowns.nest(items or inputs), *batch)
+            return output if backend.has_autodiff else self._with_listed_gradients(label, output)
+
+        def split(output: Any) -> tuple[Tensor, Any]:
+            if term.has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+                raise InvalidTypeError(f"{label} has has_aux=True, so it must give (loss, aux): {type_name(output)}.")
+            loss, aux = output if term.has_aux else (output, None)
+            if isinstance(loss, int | float) and not backend.tensors.owns(loss):
+                raise InvalidTypeError(f"{label} gave a Python number, which does not depend on x. Return the tensor.")
+            try:
+                _networks.check_loss(backend, loss)
+            except UnistepError as error:
+                raise type(error)(f"{label}: {error}") from None
+            return loss, (aux, probe.structure(loss) if probe else None)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(unknowns.copier.running_on(self._device or unknowns.leaves[0].device))
+            if batch:
+                batch = as_tensors(backend.tensors, batch, lambda: self._tensors)
+            # In training mode dropout would give another loss at each call. `differentiate` turns gradients back on.
+            items = [
+                stack.enter_context(backend.predicting(item)) if backend.is_module(item) else item
+                for item in (self._copy.items if self._copy else ())
+            ]
+            probed = probe.wrap(forward, batch, lambda: self._tensors) if probe else forward
+            problem = Problem(probed, split, [] if self._copy else self._tensors, lambda: self._tensors)
+            loss, (aux, structure), grads = backend.differentiate(problem)
+        self._check_built()
+        weight = None
+        if weighs:
+            weight = Weigher(backend.tensors, term.fn, "mean", None).weigh(Call(batch, {}), structure, None)
+        return TermResult(
+            backend.tensors.detach(loss), map_leaves(self._snapshot, aux) if term.has_aux else None, grads, weight
+        )
+
+    def _snapshot(self, value: Any) -> Any:
+        """A tensor in `aux` may be a view of a weight, which the next trial point overwrites."""
+        tensors = self._backend.tensors
+        if not tensors.owns(value) or isinstance(value, np.generic):
+            return value
+        return tensors.detach(value) if tensors.sparse.is_sparse(value) else tensors.snapshot(value)
+
+    def _count_weights(self) -> int:
+        items = self._copy.items if self._copy else []
+        return sum(len(self._backend.trainable(item)) for item in items if self._backend.is_module(item))
+
+    def _check_built(self) -> None:
+        if self._copy and not (self._weight_count is None or self._weight_count == self._count_weights()):
+            raise InvalidValueError("A term made or froze weights of the network. Build x0 first, by calling it once.")
+
+    def stop_checking_weights(self) -> None:
+        """Once every term has run, no more weights will appear, and counting them is slow."""
+        self._weight_count = None
+
+    def _with_listed_gradients(self, label: str, output: Any) -> tuple[Any, Gradients]:
+        """On NumPy, where a term returns its own gradient, turn that into one array for each leaf."""
+        if not (isinstance(output, tuple) and len(output) == 2):
+            raise InvalidTypeError(
+                f"{label} gave a {type_name(output)}. x0 is NumPy's, which has no autodiff, so a term must give "
+                "(loss, gradient), or ((loss, aux), gradient) with has_aux=True. For autodiff, make x0 a tensor."
+            )
+        leaves, given = self._unknowns.leaves, output[1]
+        is_listed = isinstance(given, list) and len(given) == len(leaves) == 1
+        if is_listed and np.shape(given[0]) == leaves[0].shape:  # As a step takes it.
+            parts = {leaves[0].name: given[0]}
+        else:
+            pairs = self._unknowns.match(f"{label}: its gradient", given)
+            if len(parts := {leaf.name: part for leaf, part in pairs}) < len(pairs):
+                raise InvalidValueError(
+                    f"{label} gave two gradients for a weight that networks share. Give their sum once."
+                )
+        tensors = self._backend.tensors
+        parts = {name: tensors.detach(p) if tensors.owns(p) else np.asarray(p) for name, p in parts.items()}
+        grads = [parts.get(leaf.name) for leaf in leaves]
+        for leaf, grad in zip(leaves, grads, strict=True):
+            if grad is not None and (grad.shape != leaf.shape or grad.dtype.kind not in "iuf" + "c" * leaf.is_complex):
+                raise InvalidValueError(
+                    f"{label} gave a {grad.dtype} gradient of shape {grad.shape} for {leaf.name!r}, which is "
+                    f"{leaf.dtype} of shape {leaf.shape}."
+                )
+        return output[0], grads
+
+
+class _Totals:
+    """An evaluation's sums, as views of one buffer for a single all-reduce. `gradient` starts uninitialized."""
 
     def __init__(self, unknowns: Unknowns, terms: int, buffer: Array | None = None) -> None:
         sizes = (unknowns.size, terms, terms, terms, len(unknowns.leaves), 1)
@@ -58,86 +198,102 @@ class _Sums:
         self.gradient, self.values, self.bad_gradients, self.dependent_terms, self.used_leaves, self.rounding = parts
 
 
-class Objective:
-    def __init__(self, unknowns: Unknowns, space: Space, ledger: Ledger, team: Team, devices: Any) -> None:
-        self.unknowns, self.space, self.ledger, self._team = unknowns, space, ledger, team
-        with team.together():
-            self._devices = _dealt(unknowns, [term for _, term in ledger.terms], devices)
-            self._replicas = {device: Replica(unknowns, device) for device in dict.fromkeys(self._devices)}
-        self._shares: list[list[float]] | None = None  # Found at the start of each round.
+class TotalLoss:
+    """Evaluates the weighted sum of the terms and its gradient. All ranks call its methods together."""
+
+    def __init__(
+        self,
+        unknowns: Unknowns,
+        space: SearchSpace,
+        registry: TermRegistry,
+        group: ProcessGroup,
+        stops: StopRequests,
+        devices: Any,
+    ) -> None:
+        self.unknowns, self.space, self.registry, self._group, self._stops = unknowns, space, registry, group, stops
+        with stops.together():
+            self._devices = _assign_devices(unknowns, [term for _, term in registry.terms], devices)
+            self._replicas = {device: DeviceReplica(unknowns, device) for device in dict.fromkeys(self._devices)}
+        self._factors: list[list[float]] | None = None  # On each term's sub-batches, for this round.
         self._count = 0  # Of evaluations.
         self._eps: dict[int, float] = {}
 
     def evaluate(self, x: Array) -> Point:
-        ledger, aux = self.ledger, dict[str, Any]()
-        if not (math.isfinite(length := math.sqrt(dot(x, x))) or np.isfinite(x).all()):
-            values = np.full(len(ledger.names), np.nan)
-            return Point(x, math.nan, x, length, length, values, 0.0, aux, "the search's own arithmetic overflowed")
-        sums, vector = _Sums(self.unknowns, len(ledger.names)), self.space.whole(x)
+        registry, aux = self.registry, dict[str, Any]()
+        if not (math.isfinite(norm := math.sqrt(dot(x, x))) or np.isfinite(x).all()):
+            values = np.full(len(registry.names), np.nan)
+            return Point(x, math.nan, x, norm, norm, values, 0.0, aux, "the search's own arithmetic overflowed")
+        totals, vector = _Totals(self.unknowns, len(registry.names)), self.space.whole(x)
         self._count += 1
-        if self._shares is None:
-            self._shares = self._shares_at(vector)
-        with self._team.together():
-            for row, term, share, done in self._passes(vector, self._shares):
-                self._add(sums, row, share, done)
+        if self._factors is None:
+            self._factors = self._batch_factors(vector)
+        with self._stops.together():
+            for row, term, share, result in self._term_results(vector, self._factors):
+                self._add(totals, row, share, result)
                 if term.has_aux and term.batches is None:
-                    aux[ledger.names[row]] = done.aux
+                    aux[registry.names[row]] = result.aux
                 elif term.has_aux:
-                    aux.setdefault(ledger.names[row], []).append(done.aux)
-                del done
-            for leaf, used in zip(self.unknowns.leaves, sums.used_leaves, strict=True):
+                    aux.setdefault(registry.names[row], []).append(result.aux)
+                del result
+            for leaf, used in zip(self.unknowns.leaves, totals.used_leaves, strict=True):
                 if not used:
-                    sums.gradient[leaf.place] = 0
-            # It costs a copy from the device, so it is done early and then now and again.
+                    totals.gradient[leaf.span] = 0
+            # This costs a copy from the device, so it runs early on, and then only occasionally.
             for replica in self._replicas.values() if self._count in (1, 2, 4, 8) or self._count % 16 == 0 else ():
                 replica.check_unwritten(vector)
-        if self._team.size > 1:
-            sums = _Sums(self.unknowns, len(ledger.names), self._team.sum(sums.buffer))
-        gradient = sums.gradient[self.space.free]
-        pairs = zip(ledger.weights.tolist(), sums.values.tolist(), strict=True)
+        if self._group.size > 1:
+            totals = _Totals(self.unknowns, len(registry.names), self._group.all_reduce_buffer(totals.buffer))
+        gradient = totals.gradient[self.space.free]
+        pairs = zip(registry.weights.tolist(), totals.values.tolist(), strict=True)
         loss = sum(weight * value for weight, value in pairs if weight)
-        steepness = math.sqrt(dot(gradient, gradient))
-        is_finite = math.isfinite(loss) and (math.isfinite(steepness) or np.isfinite(gradient).all())
-        defect = "" if is_finite else self._defect(sums)
+        gradient_norm = math.sqrt(dot(gradient, gradient))
+        is_finite = math.isfinite(loss) and (math.isfinite(gradient_norm) or np.isfinite(gradient).all())
+        nonfinite = "" if is_finite else self._what_is_not_finite(totals)
         if self._count == 1:
-            self._check_start(sums, defect)
-        return Point(x, loss, gradient, length, steepness, sums.values.copy(), float(sums.rounding[0]), aux, defect)
+            self._check_start(totals, nonfinite)
+        return Point(
+            x, loss, gradient, norm, gradient_norm, totals.values.copy(), float(totals.rounding[0]), aux, nonfinite
+        )
 
     def refresh(self, x: Array) -> None:
-        with self._team.together():
-            for _, term in self.ledger.terms:
+        with self._stops.together():
+            for _, term in self.registry.terms:
                 if term.refresh is not None:
                     term.refresh(self.unknowns.values(self.space.whole(x)))
-        self._shares = None
+        self._factors = None
 
-    def _shares_at(self, vector: Array) -> list[list[float]]:
-        unmoved = dict(self._replicas)
+    def _batch_factors(self, vector: Array) -> list[list[float]]:
+        unloaded = dict(self._replicas)
 
         def weigh(number: int, batch: Any) -> BatchWeight:
-            (row, term), device = self.ledger.terms[number], self._devices[number]
-            if unmoved.pop(device, None):
-                self._replicas[device].move_to(vector)
+            (row, term), device = self.registry.terms[number], self._devices[number]
+            if unloaded.pop(device, None):
+                self._replicas[device].load(vector)
             weight = self._replicas[device].differentiate(term, self._label(row), (batch,), weighs=True).weight
             assert weight is not None
             return weight
 
         backend = self.unknowns.backend
-        return self.ledger.shares(backend.tensors, weigh if weighing.analyzer_class(backend) else None)
+        with self._stops.together():
+            sizes = self.registry.batch_sizes(backend.tensors, weigh if weighing.analyzer_class(backend) else None)
+        return self.registry.batch_factors(sizes)
 
     def _label(self, row: int) -> str:
-        return f"The term {self.ledger.names[row]!r}"
+        return f"The term {self.registry.names[row]!r}"
 
-    def _passes(self, vector: Array, all_shares: list[list[float]]) -> Iterator[tuple[int, LossTerm, float, Pass]]:
-        """Reading a result waits for its device. So that the others work meanwhile, results come a few passes late."""
+    def _term_results(
+        self, vector: Array, factors: list[list[float]]
+    ) -> Iterator[tuple[int, LossTerm, float, TermResult]]:
+        """Reading a result waits for its device, so results are yielded a few passes late to keep all devices busy."""
         for replica in self._replicas.values():
-            replica.move_to(vector)
-        waiting: collections.deque[tuple[int, LossTerm, float, Pass]] = collections.deque()
-        for (row, term), device, shares in zip(self.ledger.terms, self._devices, all_shares, strict=True):
+            replica.load(vector)
+        waiting: collections.deque[tuple[int, LossTerm, float, TermResult]] = collections.deque()
+        for (row, term), device, shares in zip(self.registry.terms, self._devices, factors, strict=True):
             label = self._label(row)
             if term.batches is not None and len(term.batches) != len(shares):
                 raise InvalidValueError(f"{label} changed its number of batches within a round. Do that in refresh.")
             for index, share in enumerate(shares):
-                if self._team.interrupted:
+                if self._stops.interrupted:
                     return
                 if share:  # The mean of an empty batch is NaN.
                     batch = () if term.batches is None else (term.batches[index],)
@@ -146,72 +302,76 @@ class Objective:
                     yield waiting.popleft()
         yield from waiting
 
-    def _add(self, sums: _Sums, row: int, share: float, done: Pass) -> None:
+    def _add(self, totals: _Totals, row: int, share: float, result: TermResult) -> None:
         unknowns, tensors = self.unknowns, self.unknowns.backend.tensors
-        value, factor = tensors.read_on_host(done.loss).item(), share * self.ledger.weights[row]
+        value, factor = tensors.read_on_host(result.loss).item(), share * self.registry.weights[row]
         with np.errstate(all="ignore"):
-            sums.values[row] += share * value
+            totals.values[row] += share * value
             if not factor:
                 return
-            if row not in self._eps:  # A loss can be coarser than x.
-                self._eps[row] = max(unknowns.eps, _EPS[tensors.describe(done.loss).dtype])
-            sums.rounding[0] += abs(factor * value) * self._eps[row]
-            for number, (leaf, grad) in enumerate(zip(unknowns.leaves, done.grads, strict=True)):
+            if row not in self._eps:  # A loss can have a coarser type than x.
+                self._eps[row] = max(unknowns.eps, _EPS[tensors.describe(result.loss).dtype])
+            totals.rounding[0] += abs(factor * value) * self._eps[row]
+            for number, (leaf, grad) in enumerate(zip(unknowns.leaves, result.grads, strict=True)):
                 if grad is None:
                     continue
                 # Every framework gives d/dRe + i d/dIm for a complex tensor, which is the gradient of its pairs.
                 array = tensors.to_numpy(grad) if tensors.sparse.is_sparse(grad) else tensors.read_on_host(grad)
-                total = leaf.within(sums.gradient)
-                if sums.used_leaves[number]:
+                total = leaf.view(totals.gradient)
+                if totals.used_leaves[number]:
                     total += array if factor == 1 else np.multiply(array, factor, dtype=total.dtype)
                 elif factor == 1:
                     total[...] = array
                 else:
                     np.multiply(array, factor, total, dtype=total.dtype)
-                sums.dependent_terms[row] = sums.used_leaves[number] = 1
+                totals.dependent_terms[row] = totals.used_leaves[number] = 1
                 if not np.isfinite(array).all():
                     alone = np.zeros(unknowns.size)
-                    leaf.within(alone)[...] = array
-                    sums.bad_gradients[row] += not np.isfinite(alone[self.space.free]).all()
+                    leaf.view(alone)[...] = array
+                    totals.bad_gradients[row] += not np.isfinite(alone[self.space.free]).all()
 
-    def _defect(self, sums: _Sums) -> str:
-        ledger = self.ledger
-        for name, weight, value, bad in zip(ledger.names, ledger.weights, sums.values, sums.bad_gradients, strict=True):
+    def _what_is_not_finite(self, totals: _Totals) -> str:
+        registry = self.registry
+        for name, weight, value, bad in zip(
+            registry.names, registry.weights, totals.values, totals.bad_gradients, strict=True
+        ):
             if weight and not np.isfinite(value):
                 return f"the term {name!r} is {value}"
             if bad:
                 return f"the gradient of the term {name!r} is not finite"
         return "the sum of the terms is beyond the range of float64"
 
-    def _check_start(self, sums: _Sums, defect: str) -> None:
-        ledger = self.ledger
-        if defect:
+    def _check_start(self, totals: _Totals, nonfinite: str) -> None:
+        registry = self.registry
+        if nonfinite:
             raise NonFiniteError(
-                f"At x0, {defect}. Start from another point, and look for a root, a logarithm or a division at 0."
+                f"At x0, {nonfinite}. Start from another point, and look for a root, a logarithm or a division at 0."
             )
-        for name, weight, depends in zip(ledger.names, ledger.weights, sums.dependent_terms, strict=True):
+        for name, weight, depends in zip(registry.names, registry.weights, totals.dependent_terms, strict=True):
             if weight and not depends:
                 raise InvalidValueError(
                     f"The term {name!r} does not depend on x. It must use its argument, which is a copy of x0, and not "
                     "x0 itself. Look also for a detach, a stop_gradient, a trip through NumPy or an argmax."
                 )
-        if unused := [leaf.name for leaf, used in zip(self.unknowns.leaves, sums.used_leaves, strict=True) if not used]:
+        if unused := [
+            leaf.name for leaf, used in zip(self.unknowns.leaves, totals.used_leaves, strict=True) if not used
+        ]:
             is_free = np.zeros(self.unknowns.size, bool)
             is_free[self.space.free] = True
             if unused := [
-                leaf.name for leaf in self.unknowns.leaves if leaf.name in unused and is_free[leaf.place].any()
+                leaf.name for leaf in self.unknowns.leaves if leaf.name in unused and is_free[leaf.span].any()
             ]:
                 warn(f"No term depends on {some(unused)} in x0. If that is meant, freeze or mask it.")
         for replica in self._replicas.values():
-            replica.settle()
+            replica.stop_checking_weights()
 
 
-def _dealt(unknowns: Unknowns, terms: Sequence[LossTerm], devices: Any) -> list[str]:
+def _assign_devices(unknowns: Unknowns, terms: Sequence[LossTerm], devices: Any) -> list[str]:
     """Each term's device. Those without their own take `devices` in turn."""
 
     def named(label: str, device: object) -> str:
         try:
-            return unknowns.copies.parse_device(device)
+            return unknowns.copier.parse_device(device)
         except Exception as error:  # Each framework has its own kinds.
             raise InvalidValueError(f"{label} {device!r} cannot be used. {error}") from error
 

@@ -1,0 +1,214 @@
+"""Drives a search, such as L-BFGS, on all ranks.
+
+Only rank 0 searches. SciPy's arithmetic depends on the machine and on its thread count, so ranks that each searched
+could drift apart. Rank 0 broadcasts each request of the search as a command, and so all ranks keep the same records.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from unistep._distributed.process_group import ProcessGroup
+from unistep.backends._interface.tensors import Array
+from unistep.inverse._objective import LOSS_ULPS, Point, TotalLoss
+from unistep.inverse._result import Iterate, ProgressPrinter, Result
+from unistep.inverse._stopping import LABEL, Stop, StoppingCriteria, StopRequests, interruption
+from unistep.inverse._terms import TOTAL
+from unistep.inverse._unknowns import SearchSpace, Unknowns
+
+
+class _Command(NamedTuple):
+    """What rank 0 tells every rank to do next."""
+
+    kind: Literal["begin", "evaluate", "accept", "prefer_latest", "end"]
+    argument: Any = None
+
+
+class Driver:
+    """What a search calls to evaluate and accept points. It keeps the history and the best point on every rank."""
+
+    def __init__(
+        self,
+        objective: TotalLoss,
+        criteria: StoppingCriteria,
+        group: ProcessGroup,
+        stops: StopRequests,
+        progress: ProgressPrinter,
+        callback: Callable[[Iterate], object] | None,
+    ) -> None:
+        self._objective, self.criteria, self._group, self._stops = objective, criteria, group, stops
+        self._progress, self._callback = progress, callback
+        self.unknowns, self.space, self.names = objective.unknowns, objective.space, objective.registry.names
+        self.in_round = 0  # Iterations since the round began.
+        self._iterations = self._evaluations = self._nonfinite = 0
+        self._history: list[list[float]] = []
+        self._round_starts: list[int] = []
+        self._latest: Point | None = None
+        self._best: Point | None = None
+        self._in_command = False  # If so, the other ranks are in the same call, and have raised the same error.
+
+    # For the search, on rank 0
+
+    def begin(self, x: Array) -> Point:
+        """Start a round. Any but the first refreshes the terms' data, after which earlier losses mean nothing."""
+        return self._command(_Command("begin", x))
+
+    def evaluate(self, x: Array) -> Point:
+        return self._command(_Command("evaluate", x))
+
+    def accept(self, point: Point, *, is_best: bool) -> Point:
+        """Count an iteration that ends at `point`."""
+        if point is not self._latest:
+            self.evaluate(point.x)
+        return self._command(_Command("accept", is_best))
+
+    def prefer_latest(self) -> None:
+        """Make the latest point the best, though no iteration ended there."""
+        self._command(_Command("prefer_latest"))
+
+    @property
+    def best(self) -> Point:
+        assert self._best is not None
+        return self._best
+
+    def max_gradient(self, point: Point) -> float:
+        return float(np.abs(self.space.projected(point.x, point.gradient)).max())
+
+    def check_criteria(self, point: Point, before: Point | None = None) -> Stop | None:
+        """The end of the round, if `point` meets a criterion. `before` is where a full step to `point` began."""
+        iterations, _, ftol, gtol = self.criteria
+        # The tolerances are SciPy's. They vouch for the result, so they do not apply at a point worse than the best.
+        above_best = point.loss - self.best.loss - LOSS_ULPS * point.rounding
+        if gtol is not None and above_best <= 0 and self.max_gradient(point) <= gtol:
+            return Stop("gtol", f"No entry of the gradient is above gtol={gtol:g}.")
+        if ftol is not None and before is not None:
+            size = max(abs(before.loss), abs(point.loss), 1)
+            if max(abs(before.loss - point.loss), above_best) <= ftol * size:
+                return Stop("ftol", f"The last iteration changed the loss by no more than ftol={ftol:g}.")
+        if self.in_round >= iterations:
+            return Stop("iterations", f"It reached iterations={iterations}. To go on, start again from result.x.")
+        return None
+
+    # For `minimize`
+
+    def run(self, search: Callable[[Driver], Stop]) -> Result:
+        """Rank 0 runs the search, and the other ranks follow its commands."""
+        try:
+            ending = self._lead(search) if self._group.rank == 0 else self._follow()
+        except Stop as stop:
+            ending = Stop(stop.reason, stop.message)  # Without the traceback, which would make a cycle.
+        except KeyboardInterrupt:
+            if self._group.size > 1:
+                raise  # A second Ctrl-C, in the middle of a collective.
+            ending = interruption()
+        if self._best is None:
+            raise KeyboardInterrupt  # There is no point to return yet.
+        best, message = self._best, ending.message
+        if self._nonfinite and ending.reason != "nonfinite":
+            message += f" The search stepped back from {self._nonfinite} points that were not finite."
+        return Result(
+            x=_values(self.unknowns, self.space, best.x),
+            loss=best.loss,
+            terms=self._terms(best),
+            aux=best.aux,
+            converged=ending.reason in ("gtol", "ftol", "precision"),
+            reason=ending.reason,
+            message=message,
+            iterations=self._iterations,
+            evaluations=self._evaluations,
+            nonfinite=self._nonfinite,
+            history=dict(zip((TOTAL, *self.names), np.transpose(self._history).tolist(), strict=True)),
+            round_starts=self._round_starts,
+        )
+
+    def _lead(self, search: Callable[[Driver], Stop]) -> Stop:
+        try:
+            ending = search(self)
+        except Exception as error:
+            if not self._in_command:
+                self._group.report_failure(LABEL, error)
+            raise
+        self._group.broadcast_object(LABEL, _Command("end", ending))
+        return ending
+
+    def _follow(self) -> Stop:
+        while (command := self._group.broadcast_object(LABEL, None)).kind != "end":
+            self._execute(command)
+        ending: Stop = command.argument
+        return ending
+
+    def _command(self, command: _Command) -> Point:
+        self._in_command = True
+        self._group.broadcast_object(LABEL, command)
+        self._execute(command)
+        self._in_command = False
+        assert self._latest is not None
+        return self._latest
+
+    # On every rank
+
+    def _execute(self, command: _Command) -> None:
+        if command.kind == "begin":
+            self._begin(command.argument)
+        elif command.kind == "evaluate":
+            self._evaluate(command.argument)
+        elif command.kind == "accept":
+            self._accept(command.argument)
+        else:
+            self._best = self._latest
+
+    def _evaluate(self, x: Array) -> Point:
+        self._latest = point = self._objective.evaluate(x)
+        self._evaluations += 1
+        self._nonfinite += bool(point.nonfinite)
+        return point
+
+    def _begin(self, x: Array) -> None:
+        if self._round_starts:
+            self._objective.refresh(x)
+        if (point := self._evaluate(x)).nonfinite:
+            number = len(self._round_starts)
+            raise Stop("nonfinite", f"After the refresh, {point.nonfinite}. This is the best point of round {number}.")
+        self._round_starts.append(len(self._history))
+        self.in_round = 0
+        self._record(point, is_best=True)
+
+    def _accept(self, is_best: bool) -> None:
+        point = self._latest
+        assert point is not None
+        self._iterations += 1
+        self.in_round += 1
+        self._record(point, is_best)
+        with self._stops.together():
+            if self._callback is not None:
+                self._stops.by_callback = self._asks_to_stop(self._callback, point)
+
+    def _record(self, point: Point, is_best: bool) -> None:
+        self._history.append([point.loss, *point.values.tolist()])
+        if is_best:
+            self._best = point
+        self._progress.show(self._iterations, len(self._round_starts), self.in_round, point.loss, self._terms(point))
+
+    def _asks_to_stop(self, callback: Callable[[Iterate], object], point: Point) -> bool:
+        make_x = functools.partial(_values, self.unknowns, self.space, point.x)
+        counts = self._iterations, len(self._round_starts)
+        state = Iterate(*counts, point.loss, self._terms(point), dict(point.aux), self.max_gradient(point), make_x)
+        try:
+            answer = callback(state)
+        except StopIteration:  # SciPy's way.
+            return True
+        # Only a boolean counts, since a lambda that just logs may return anything.
+        tensors = self.unknowns.backend.tensors
+        answer = tensors.to_numpy(answer)[()] if tensors.owns(answer) else answer
+        return isinstance(answer, bool | np.bool_) and bool(answer)
+
+    def _terms(self, point: Point) -> dict[str, float]:
+        return dict(zip(self.names, point.values.tolist(), strict=True))
+
+
+def _values(unknowns: Unknowns, space: SearchSpace, x: Array) -> Any:
+    return unknowns.values(space.whole(x))
