@@ -287,10 +287,10 @@ def test_an_error_in_a_shared_block_is_raised_on_all_ranks(job):
 
 @scenario
 def buffers(comm, framework):
-    wire, before = comm._group, comm.traffic
-    total = wire.all_reduce_buffer(np.full(5, comm.rank, np.float32))
-    shared = wire.broadcast_buffer(np.full(3, comm.rank, np.int16), 1)
-    wire.all_reduce_buffer(np.zeros(0))
+    group, before = comm._group, comm.traffic
+    total = group.all_reduce_buffer(np.full(5, comm.rank, np.float32))
+    shared = group.broadcast_buffer(np.full(3, comm.rank, np.int16), 1)
+    group.all_reduce_buffer(np.zeros(0))
     return total.tolist(), shared.tolist(), comm.traffic.calls - before.calls, comm.traffic.bytes - before.bytes
 
 

@@ -138,6 +138,3 @@ def _assign_buckets(
         make = partial(make_bucket, tensors, sample, shapes, dtype, first.device, direct=direct)
         assignments.append(_Assignment(indices, make))
     return assignments
-
-
-Sum = AllReduce

@@ -13,7 +13,6 @@ from unistep._distributed.process_group import ProcessGroup, Traffic, digest
 from unistep._distributed.serialization import backend_of, require_unsharded
 from unistep._utils import checks, trees
 from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError, type_name
-from unistep.backends._capabilities.transport import Transport
 from unistep.backends._interface.tensors import Array
 
 _SUM = "comm.sum()"
@@ -34,12 +33,10 @@ class Communicator:
     Ranks that make different calls get a `CommunicationError`. Results are new objects: no argument is written to.
     """
 
-    def __init__(self, group: ProcessGroup | Transport) -> None:
-        if isinstance(group, Transport):
-            group = ProcessGroup(group)
+    def __init__(self, group: ProcessGroup) -> None:
         if not isinstance(group, ProcessGroup):
             raise InvalidTypeError("Get a Communicator from unistep.parallel.connect().")
-        self._group = self._wire = group
+        self._group = group
 
     @property
     def rank(self) -> int:

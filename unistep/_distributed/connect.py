@@ -8,7 +8,7 @@ import socket
 from collections.abc import Hashable, Sequence
 
 from unistep._distributed.communicator import Communicator, group_of, single_process
-from unistep._distributed.process_group import ProcessGroup, Single
+from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.watchdog import WATCHDOG
 from unistep._utils import checks
 from unistep._utils.errors import CommunicationError, InvalidValueError, MissingFrameworkError, UnistepError
@@ -120,10 +120,10 @@ def _join(launch: Launch, timeout: float) -> ProcessGroup:
             f"The environment has {launch.evidence}, but the {launch.engine} engine sees only this process, so each "
             f"would train alone. {advice}."
         )
-    transport = transport or Single()
+    startup = ProcessGroup(transport)  # Not the one returned, so that the communicator's traffic starts at zero.
+    transport = startup.transport
     transport.timeout = limit
-    # In a group of its own, so that the communicator's traffic starts at zero.
-    hosts = ProcessGroup(transport).all_gather_object("connect()", socket.gethostname())
+    hosts = startup.all_gather_object("connect()", socket.gethostname())
     on_this_host = hosts[: transport.rank].count(hosts[transport.rank])
     # A program that starts workers of its own passes its variables on to all of them.
     is_ours = launch.size in (None, transport.size)

@@ -35,7 +35,7 @@ _PAYLOAD_START = _LABEL_BYTES + 1
 _HEADER = struct.Struct(f"={_LABEL_BYTES}s?{_PAYLOAD_BYTES}s")
 _SEND_MAGIC = 0x756E6973746570  # Starts each `send`, since some libraries can match a `receive` with a collective.
 _AT_EXIT = "the end of its program"
-TERMINATING = "its exit on SIGTERM"
+_ON_SIGTERM = "its exit on SIGTERM"
 _Value = TypeVar("_Value")
 
 
@@ -69,7 +69,7 @@ class ProcessGroup:
 
     def __init__(self, transport: Transport | None = None, parent: ProcessGroup | None = None) -> None:
         """Without a transport, the group is this process alone. `parent` is the group that it was split from."""
-        self.transport = transport or Single()
+        self.transport = transport or _SingleProcess()
         self.rank, self.size, self.parent = self.transport.rank, self.transport.size, parent
         self._calls = self._bytes = 0
         self._label = "connect()"  # The last header's, which also describes the buffer collectives that follow it.
@@ -133,7 +133,7 @@ class ProcessGroup:
     def announce_sigterm(self) -> None:
         """Call this in place of any collective, which then raises `Terminated` on the other ranks."""
         if self.size > 1:
-            self.barrier(TERMINATING)
+            self.barrier(_ON_SIGTERM)
 
     # Agreement.
 
@@ -214,15 +214,6 @@ class ProcessGroup:
         rows: Array = self._call(self.transport.all_gather, array)
         return rows
 
-    def gather(self, label: str, value: object) -> list[Any]:
-        return self.all_gather_object(label, value, copy=True)
-
-    def broadcast(self, label: str, value: object, root: int = 0) -> Any:
-        return self.broadcast_object(label, value, root, copy=True)
-
-    def _share_failure(self, label: str, error: Exception | None) -> None:
-        self._exchange_headers(label, error=error)
-
     def _exchange_headers(self, label: str, payload: bytes = b"", error: Exception | None = None) -> Array:
         self._label = label
         header = _HEADER.pack(label.encode(), error is not None, payload)
@@ -240,7 +231,7 @@ class ProcessGroup:
     def _raise_out_of_sync(self, labels: Sequence[str]) -> NoReturn:
         if _AT_EXIT in labels and self._label != _AT_EXIT:
             raise WATCHDOG.fail(f"Rank {labels.index(_AT_EXIT)} has ended while rank {self.rank} is in {self._label}.")
-        if TERMINATING in labels:
+        if _ON_SIGTERM in labels:
             raise Terminated
         ranks_by_label: dict[str, list[int]] = {}
         for rank, label in enumerate(labels):
@@ -265,7 +256,7 @@ class ProcessGroup:
         return WATCHDOG.call(self.transport, self._label, peer, method, buffer, *more)
 
 
-class Single(Transport):
+class _SingleProcess(Transport):
     """The transport of a group of one process."""
 
     engine, rank, size = "single", 0, 1

@@ -180,7 +180,7 @@ class GradientReducer:
     def __init__(self, group: ProcessGroup, replica: Replica) -> None:
         self._group, self._backend, self._core = group, replica.model.backend, core_of(replica.optimizer)
         self.buffers: dict[int, Tensor] = {}  # By a weight's identity, its gradient's place in a bucket.
-        self._buckets: tuple[list[int], buckets.Sum] | None = None  # With the indices of the weights in them.
+        self._buckets: tuple[list[int], buckets.AllReduce] | None = None  # With the indices of the weights in them.
         # What `pattern` saw last.
         self._weights: Sequence[Tensor] = ()
         self._infos: list[TensorInfo] = []
@@ -229,7 +229,7 @@ class GradientReducer:
             self._buckets = None  # Free the old buckets before allocating the new ones.
             self.buffers.clear()
             like, infos = [self._weights[i] for i in indices], [self._infos[i] for i in indices]
-            self._buckets = indices, buckets.Sum(self._group, self._backend.tensors, like, infos)
+            self._buckets = indices, buckets.AllReduce(self._group, self._backend.tensors, like, infos)
             identity = self._backend.tensors.identity
             self.buffers.update((identity(like[index]), place) for index, place in self._buckets[1].places().items())
         return self._buckets[1](values, scale)
