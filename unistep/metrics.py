@@ -66,10 +66,10 @@ class MaskedOutput(NamedTuple):
 
 def takes_masked_output(metric: object) -> bool:
     """Whether `metric` is a built-in one, or a subclass that has not replaced `update`."""
-    return isinstance(metric, _BuiltIn) and type(metric).update is _BuiltIn.update
+    return isinstance(metric, _MaskingMetric) and type(metric).update is _MaskingMetric.update
 
 
-class _BuiltIn(Metric):
+class _MaskingMetric(Metric):
     """A metric that leaves out masked items: by a `MaskedOutput`, or by the mask that Keras attaches to a tensor."""
 
     def update(self, output: Any, label: Any) -> None:
@@ -83,7 +83,7 @@ class _BuiltIn(Metric):
     def _update(self, output: Any, label: Any, mask: Array | None) -> None: ...
 
 
-class _Classification(_BuiltIn):
+class _Classification(_MaskingMetric):
     higher_is_better = True
 
     def __init__(self, axis: int, threshold: float | None, ignore_label: int | None) -> None:
@@ -232,7 +232,7 @@ class F1(_FromCounts):
         return 2 * true_positives, predicted + actual
 
 
-class _MeanError(_BuiltIn):
+class _MeanError(_MaskingMetric):
     higher_is_better = False
     _power: ClassVar[int]
 

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import json
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -14,7 +15,7 @@ from typing import Any, Literal
 from unistep._recording import hints, tolerances
 from unistep._recording.log import LogReader, StepRecord
 from unistep._recording.pairing import WeightMatcher
-from unistep._recording.phases import Mismatch, Phase, StepChecker
+from unistep._recording.phases import Difference, StepChecker
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, printable, some
 from unistep._utils.files import as_path
@@ -25,27 +26,6 @@ _ENDINGS = {
     "error": "was ended by an error in the run",
     "failed": "could not be written further",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Difference:
-    """The first place at which two runs differ.
-
-    Attributes:
-        step: Counted from 1, at the start of the logs.
-        phase: "data", "start weights", "forward", "backward", "update" or "length".
-        weight: The weight to look at first. None if the difference is not in a weight.
-        weights: All the weights that differ there.
-        message: What differs, and by how much.
-        hints: Likely causes.
-    """
-
-    step: int
-    phase: Phase
-    weight: str | None
-    weights: tuple[str, ...]
-    message: str
-    hints: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +80,8 @@ class Comparison:
 
     def as_json(self) -> dict[str, Any]:
         """Plain data for `json.dumps`, with None for a number that is not finite."""
-        return {"same": self.same, "steps": len(self.history), **_strict(dataclasses.asdict(self))}
+        fields = json.loads(json.dumps(dataclasses.asdict(self)), parse_constant=lambda _: None)
+        return {"same": self.same, "steps": len(self.history), **fields}
 
 
 def compare(
@@ -129,15 +110,14 @@ def compare(
     checker = StepChecker(checks.number("tolerance", tolerance, above=0), match)
     wanted = None if steps is None else checks.integer("steps", steps, at_least=1)
     history: list[StepComparison] = []
-    mismatch, where = None, 0
+    difference: Difference | None = None
     latent: Difference | None = None
     with contextlib.closing(logs[0].steps()) as left, contextlib.closing(logs[1].steps()) as right:
         for number, (x, y) in enumerate(itertools.islice(zip(left, right, strict=False), wanted), start=1):
             paired = matcher.pair(x.weights, y.weights)
             if not any(paired):
                 raise InvalidValueError("No weight is left to compare. Ignore fewer.")
-            if mismatch is None:
-                mismatch, where = checker.check(x, y, paired), number
+            difference = difference or checker.check(x, y, paired)
             latent = latent or _other_setting(number, x, y, matcher)
             pairs = checker.aligned(paired)
             gaps = [
@@ -152,13 +132,11 @@ def compare(
                 f"{log.path} holds no step: it {_ENDINGS.get(log.ending, 'ended')} before the first."
             )
     matcher.check_all_used()
-    if mismatch is None:
-        mismatch, where = _lengths(logs, wanted), where + 1
-    elif mismatch.phase == "update" and not mismatch.weights and not math.isclose(*history[where - 1].lr):
-        mismatch = mismatch._replace(
-            hints=tuple(filter(None, (hints.rates([each.lr for each in history]), *mismatch.hints)))
-        )
-    difference = _at(where, mismatch) if mismatch and not (latent and mismatch.phase == "length") else latent
+    if difference is None:
+        difference = latent or _lengths(logs, wanted, len(history) + 1)
+    elif difference.phase == "update" and not difference.weights and not math.isclose(*history[difference.step - 1].lr):
+        found = hints.rates([each.lr for each in history]), *difference.hints
+        difference = dataclasses.replace(difference, hints=tuple(filter(None, found)))
     notes = [note for note in checker.notes.values() if difference is None or note not in difference.hints]
     notes += [f"Left out: {some(sorted(matcher.ignored))}."] * bool(matcher.ignored)
     for side, log in zip("AB", logs, strict=True):
@@ -184,7 +162,7 @@ def _other_setting(step: int, a: StepRecord, b: StepRecord, matcher: WeightMatch
     return Difference(step, "update", None, (), message, (hints.settings(a, b) or "", advice))
 
 
-def _lengths(logs: tuple[LogReader, LogReader], wanted: int | None) -> Mismatch | None:
+def _lengths(logs: tuple[LogReader, LogReader], wanted: int | None, step: int) -> Difference | None:
     """A port that died early must not pass. A log that was merely full says nothing against its run."""
     shortest = min(logs, key=lambda log: log.count)
     if wanted is None and (logs[0].count == logs[1].count or shortest.ending == "limit"):
@@ -193,12 +171,7 @@ def _lengths(logs: tuple[LogReader, LogReader], wanted: int | None) -> Mismatch 
         return None
     message = f"A has {hints.steps_text(logs[0].count)} and B has {logs[1].count:,}"
     message += ". They agree as far as both go." if wanted is None else f", where {wanted:,} were asked for."
-    return Mismatch("length", message, (), (f"To compare only those, use --steps {shortest.count}.",))
-
-
-def _at(step: int, mismatch: Mismatch) -> Difference:
-    first = mismatch.weights[0] if mismatch.weights else None
-    return Difference(step, mismatch.phase, first, mismatch.weights, mismatch.message, mismatch.hints)
+    return Difference(step, "length", None, (), message, (f"To compare only those, use --steps {shortest.count}.",))
 
 
 def _mapping(mapping: object) -> dict[str, str]:
@@ -214,11 +187,3 @@ def _globs(ignore: object) -> list[str]:
     if not all(isinstance(glob, str) for glob in globs):
         raise InvalidTypeError(f"ignore must be a glob on weights' names or a list of them, not {ignore!r}.")
     return globs
-
-
-def _strict(thing: Any) -> Any:
-    if isinstance(thing, dict):
-        return {key: _strict(value) for key, value in thing.items()}
-    if isinstance(thing, tuple | list):
-        return list(map(_strict, thing))
-    return None if isinstance(thing, float) and not math.isfinite(thing) else thing

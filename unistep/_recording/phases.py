@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -16,13 +17,31 @@ from unistep.backends._interface.tensors import Array
 Phase = Literal["data", "start weights", "forward", "backward", "update", "length"]
 
 
-class Mismatch(NamedTuple):
-    """A difference within one step."""
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """The first place at which two runs differ.
 
+    Attributes:
+        step: Counted from 1, at the start of the logs.
+        phase: "data", "start weights", "forward", "backward", "update" or "length".
+        weight: The weight to look at first. None if the difference is not in a weight.
+        weights: All the weights that differ there.
+        message: What differs, and by how much.
+        hints: Likely causes.
+    """
+
+    step: int
     phase: Phase
+    weight: str | None
+    weights: tuple[str, ...]
     message: str
-    weights: tuple[str, ...] = ()
-    hints: tuple[str, ...] = ()
+    hints: tuple[str, ...]
+
+
+def _difference(
+    step: int, phase: Phase, message: str, weights: tuple[str, ...] = (), hints: tuple[str, ...] = ()
+) -> Difference:
+    return Difference(step, phase, weights[0] if weights else None, weights, message, hints)
 
 
 class StepChecker:
@@ -34,7 +53,7 @@ class StepChecker:
         # By weight: the sketch of B - A after the last update, and the size of the two.
         self._expected_gaps: dict[str, tuple[Array, float]] = {}
         self._flatten_hint: str | None = None  # In case this step's losses differ.
-        self._number = 0
+        self._step = 0
         self.notes: dict[str, str] = {}  # By subject, as it first came up.
 
     def aligned(self, paired: PairedWeights) -> list[WeightPair]:
@@ -43,18 +62,18 @@ class StepChecker:
             for pair in paired.pairs
         ]
 
-    def check(self, a: StepRecord, b: StepRecord, paired: PairedWeights) -> Mismatch | None:
+    def check(self, a: StepRecord, b: StepRecord, paired: PairedWeights) -> Difference | None:
         """The first phase in which the step differs by more than rounding, if any."""
-        self._number += 1
+        self._step += 1
         inputs = _InputCheck(None, "", False)
         if a.loss is None or b.loss is None:
-            self._note("window", f"Step {self._number} began before the recording, so its data and loss are unknown.")
+            self._note("window", f"Step {self._step} began before the recording, so its data and loss are unknown.")
         else:
-            inputs = _check_inputs(a.inputs, b.inputs, self._tolerance)
+            inputs = _check_inputs(self._step, a.inputs, b.inputs, self._tolerance)
         self._note("data", inputs.unchecked)
         self._note("settings", hints.settings(a, b))
-        if finding := inputs.finding or self._structure(paired):
-            return finding
+        if difference := inputs.difference or self._structure(paired):
+            return difference
         self._find_permuted(a, b, paired.pairs, inputs.moves_channels)
         pairs = self.aligned(paired)
         self._limits.begin(a, b, pairs)
@@ -66,7 +85,7 @@ class StepChecker:
         if text:
             self.notes.setdefault(subject, text)
 
-    def _structure(self, paired: PairedWeights) -> Mismatch | None:
+    def _structure(self, paired: PairedWeights) -> Difference | None:
         sides, names = [], []
         for side, weights in (("A", paired.only_a), ("B", paired.only_b)):
             if frozen := [each.name for each in weights if each.frozen]:
@@ -77,11 +96,11 @@ class StepChecker:
         if names:
             advice = "Pair them with --map, or leave them out with --ignore."
             advice += " If only the names differ, use --match order." * (self._match == "name" and len(sides) == 2)
-            return Mismatch("start weights", " ".join(sides), tuple(names), (advice,))
+            return _difference(self._step, "start weights", " ".join(sides), tuple(names), (advice,))
         if misfits := [pair for pair in paired.pairs if _squeezed(pair.a.shape) != _squeezed(pair.b.shape)]:
             x, y = misfits[0]
             message = f"In torch's layout it has shape {x.shape} in A, and B's {y.name!r} has {y.shape}."
-            return Mismatch("start weights", message, _names(misfits))
+            return _difference(self._step, "start weights", message, _names(misfits))
         return None
 
     def _find_permuted(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair], moves_channels: bool) -> None:
@@ -123,26 +142,26 @@ class StepChecker:
             )
         return a.nonfinite != b.nonfinite or gap > self._tolerance * limit
 
-    def _start(self, pairs: Sequence[WeightPair]) -> Mismatch | None:
+    def _start(self, pairs: Sequence[WeightPair]) -> Difference | None:
         if faulty := list(filter(self._has_jumped, pairs)):
             pair = faulty[0]
             is_new = pair.name not in self._expected_gaps
             hint = hints.start(pair) if is_new else "Something other than the optimizer has written to it in one run."
-            return Mismatch("start weights", _gap("values", pair.starts), _names(faulty), (hint,))
+            return _difference(self._step, "start weights", _gap("values", pair.starts), _names(faulty), (hint,))
         for pair in pairs:
             (a, b), (step_a, step_b) = pair.starts, pair.updates
             size = tolerances.larger_norm(pair.starts) + tolerances.larger_norm(pair.updates)
             self._expected_gaps[pair.name] = b.sketch + step_b.sketch - a.sketch - step_a.sketch, size
         return None
 
-    def _forward(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Mismatch | None:
+    def _forward(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Difference | None:
         if a.loss is None or b.loss is None:
             return None
         if math.isfinite(a.loss) and math.isfinite(b.loss):
             if abs(a.loss - b.loss) <= self._tolerance * self._limits.loss(max(abs(a.loss), abs(b.loss))):
                 return None
         elif not (math.isfinite(a.loss) or math.isfinite(b.loss)):
-            self._note("loss", f"At step {self._number} the loss is not finite in either run.")
+            self._note("loss", f"At step {self._step} the loss is not finite in either run.")
             return None
         found = [hints.loss(a, b, pairs)]
         if (
@@ -151,17 +170,23 @@ class StepChecker:
             and not hints.common_factor(pairs)
         ):
             found.insert(0, self._flatten_hint)
-        return Mismatch("forward", f"The loss is {a.loss:.7g} in A and {b.loss:.7g} in B.", (), tuple(found))
+        return _difference(
+            self._step, "forward", f"The loss is {a.loss:.7g} in A and {b.loss:.7g} in B.", (), tuple(found)
+        )
 
-    def _backward(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Mismatch | None:
+    def _backward(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Difference | None:
         nonfinite = [[pair for pair in pairs if pair.gradients[side].nonfinite] for side in (0, 1)]
         if all(nonfinite):  # How far an infinity spreads depends on the kernels.
-            self._note("gradients", f"At step {self._number} the gradients are not finite in either run.")
+            self._note("gradients", f"At step {self._step} the gradients are not finite in either run.")
             return None
         if faulty := nonfinite[0] or nonfinite[1] or list(filter(self._has_other_gradient, pairs)):
             pair = faulty[-1]  # The backward pass comes to the last layer first.
-            return Mismatch(
-                "backward", _gap("gradients", pair.gradients), _names(faulty)[::-1], (hints.gradient(pair, a, b),)
+            return _difference(
+                self._step,
+                "backward",
+                _gap("gradients", pair.gradients),
+                _names(faulty)[::-1],
+                (hints.gradient(pair, a, b),),
             )
         self._note_weak_checks(pairs)
         return None
@@ -173,9 +198,9 @@ class StepChecker:
             self._note("faint", f"The gradient of {some(names)} is only rounding noise, {why}.")
         if (gap := tolerances.relative_distance(pair.gradients for pair in pairs)) > 1e-3:
             why = "That is within what half precision or a ReLU on its edge can do, but a small fault would look alike"
-            self._note("gap", f"At step {self._number} the gradients differ by {gap:.1e}. {why}.")
+            self._note("gap", f"At step {self._step} the gradients differ by {gap:.1e}. {why}.")
         if self._tolerance * self._limits.gradient_rtol > 0.5:
-            self._note("drift", f"From step {self._number} the runs are too far apart for a small fault to show.")
+            self._note("drift", f"From step {self._step} the runs are too far apart for a small fault to show.")
 
     def _has_other_gradient(self, pair: WeightPair) -> bool:
         gap, limit = distance(*pair.gradients), self._limits.gradient(pair)
@@ -183,15 +208,17 @@ class StepChecker:
             limit = min(limit, self._limits.scale_rtol * self._limits.gradient_size(pair) + self._limits.gradient_floor)
         return gap > self._tolerance * limit
 
-    def _update(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Mismatch | None:
+    def _update(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Difference | None:
         if a.updated != b.updated:
             message = f"Only {'A' if a.updated else 'B'} applied its update."
-            return Mismatch("update", message, (), tuple(filter(None, [hints.settings(a, b)])))
+            return _difference(self._step, "update", message, (), tuple(filter(None, [hints.settings(a, b)])))
         if not a.updated:
             return None
         if not math.isclose(a.lr, b.lr, rel_tol=1e-6 * self._tolerance):
             counts = [f"A's optimizer had made {a.count:,} updates, and B's {b.count:,}."] * (a.count != b.count)
-            return Mismatch("update", f"The rate is {a.lr:.7g} in A and {b.lr:.7g} in B.", (), tuple(counts))
+            return _difference(
+                self._step, "update", f"The rate is {a.lr:.7g} in A and {b.lr:.7g} in B.", (), tuple(counts)
+            )
         faulty = [
             pair
             for pair in pairs
@@ -199,7 +226,9 @@ class StepChecker:
             or bool(pair.updates[0].nonfinite) != bool(pair.updates[1].nonfinite)
         ]
         if faulty:
-            return Mismatch("update", _gap("updates", faulty[0].updates), _names(faulty), hints.update(faulty[0], a, b))
+            return _difference(
+                self._step, "update", _gap("updates", faulty[0].updates), _names(faulty), hints.update(faulty[0], a, b)
+            )
         return None
 
 
@@ -232,12 +261,12 @@ def _gap(what: str, both: tuple[TensorSummary, TensorSummary]) -> str:
 
 
 class _InputCheck(NamedTuple):
-    finding: Mismatch | None
+    difference: Difference | None
     unchecked: str  # What could not be compared, if anything.
     moves_channels: bool  # Whether one run has its channels first, and the other last.
 
 
-def _check_inputs(a: Sequence[InputRecord], b: Sequence[InputRecord], tolerance: float) -> _InputCheck:
+def _check_inputs(step: int, a: Sequence[InputRecord], b: Sequence[InputRecord], tolerance: float) -> _InputCheck:
     """Inputs are paired by their values, since two models need not take them in one order."""
     left, right, moves_channels = dict(enumerate(a, start=1)), list(b), False
     for number, x in list(left.items()):
@@ -248,11 +277,11 @@ def _check_inputs(a: Sequence[InputRecord], b: Sequence[InputRecord], tolerance:
                 break
     for number, x in left.items():
         if (other := next((y for y in right if y.size == x.size), None)) is not None:
-            return _InputCheck(_other_values(number, x, other), "", moves_channels)
+            return _InputCheck(_other_values(step, number, x, other), "", moves_channels)
     for (number, x), y in zip(left.items(), right, strict=False):
         if x.shape[0] != y.shape[0]:
             return _InputCheck(
-                Mismatch("data", f"Input {number} has shape {x.shape} in A and {y.shape} in B."), "", False
+                _difference(step, "data", f"Input {number} has shape {x.shape} in A and {y.shape} in B."), "", False
             )
     # Such as labels that are one-hot on one side. If that matters, the loss will show it.
     sides = [
@@ -296,16 +325,18 @@ def _are_equal(x: InputRecord, y: InputRecord, tolerance: float) -> bool:
     return any(_is_close(*both, _limit(x, y, tolerance)) for both in _layouts(x, y))
 
 
-def _other_values(number: int, x: InputRecord, y: InputRecord) -> Mismatch:
+def _other_values(step: int, number: int, x: InputRecord, y: InputRecord) -> Difference:
     layouts = _layouts(x, y)
     message = (
         f"Input {number}, of shape {x.shape}, differs by {min(tolerances.relative_distance([r]) for r in layouts):.1e}"
     )
     message += f" of its norm. A has {_moments(x)}, and B has {_moments(y)}."
     if x.shape != y.shape and _is_close(x.values, y.values, _limit(x, y, 1)):
-        return Mismatch("data", message, (), (f"It was reshaped to {y.shape}, where it must be transposed.",))
+        return _difference(step, "data", message, (), (f"It was reshaped to {y.shape}, where it must be transposed.",))
     found = next(filter(None, (hints.values(*both, x.size) for both in layouts)), None)
-    return Mismatch("data", message, (), (found or "It may be another batch: check the shuffling and augmentation.",))
+    return _difference(
+        step, "data", message, (), (found or "It may be another batch: check the shuffling and augmentation.",)
+    )
 
 
 def _moments(each: InputRecord) -> str:

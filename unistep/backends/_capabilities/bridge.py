@@ -76,6 +76,14 @@ class BridgedLayerMixin:
         self._mirror.write(self._copies())
 
 
+def attached_forward(context: Any, outputs: Callable[[], Any], pullback: Pullback, *inputs: Tensor) -> Any:
+    """The `forward` of `attach`'s custom operation, for torch's `autograd.Function` and the frameworks that copy it."""
+    context.pullback = pullback
+    context.save_for_backward(*inputs)
+    context.set_materialize_grads(False)
+    return outputs()
+
+
 def first_order_only(attach: Attach, found: Gradients, sources: Sequence[Tensor | None]) -> Gradients:
     """The gradients `found`, tied to the `sources` that they came from, so that differentiating them raises."""
     if not (live := [grad for grad in found if grad is not None]):

@@ -16,7 +16,13 @@ from mindspore.common._grad_function import _Function
 from mindspore.common.api import _pynative_executor as executor
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._capabilities.bridge import BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
+from unistep.backends._capabilities.bridge import (
+    BridgedLayerMixin,
+    ModuleMirror,
+    Pullback,
+    attached_forward,
+    first_order_only,
+)
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._interface.tensors import Array, Tensor
 
@@ -58,12 +64,7 @@ def recording(on: bool) -> Iterator[None]:
 
 
 class _Bridged(_Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, outputs: Callable[[], Any], pullback: Pullback, *inputs: Tensor) -> Any:
-        context.pullback = pullback
-        context.save_for_backward(*inputs)
-        context.set_materialize_grads(False)
-        return outputs()
+    forward = staticmethod(attached_forward)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
@@ -120,5 +121,4 @@ class BridgedLayer(BridgedLayerMixin, mindspore.nn.Cell):  # type: ignore[misc]
         return self._mirror.call(self._copies(), self.training, args, kwargs)  # A bridge runs eagerly, not under jit.
 
 
-def as_layer(mirror: ModuleMirror) -> BridgedLayer:
-    return BridgedLayer(mirror)
+as_layer = BridgedLayer

@@ -10,7 +10,13 @@ import numpy as np
 import paddle
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._capabilities.bridge import BridgedLayerMixin, ModuleMirror, Pullback, first_order_only
+from unistep.backends._capabilities.bridge import (
+    BridgedLayerMixin,
+    ModuleMirror,
+    Pullback,
+    attached_forward,
+    first_order_only,
+)
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._paddle import autodiff
@@ -42,12 +48,7 @@ def uncompiled(function: Callable[[], Any]) -> Any:
 
 
 class _Bridged(paddle.autograd.PyLayer):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, outputs: Callable[[], Any], pullback: Pullback, *inputs: Tensor) -> Any:
-        context.pullback = pullback
-        context.save_for_backward(*inputs)
-        context.set_materialize_grads(False)
-        return outputs()
+    forward = staticmethod(attached_forward)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
@@ -142,5 +143,4 @@ class BridgedLayer(BridgedLayerMixin, paddle.nn.Layer):  # type: ignore[misc]
         return self._mirror.call(self._copies(), self.training, args, kwargs)
 
 
-def as_layer(mirror: ModuleMirror) -> BridgedLayer:
-    return BridgedLayer(mirror)
+as_layer = BridgedLayer

@@ -125,5 +125,4 @@ class BridgedLayer(BridgedLayerMixin, keras.Layer):  # type: ignore[misc]
         return self._mirror.call(self._copies(), bool(training), args, kwargs)
 
 
-def as_layer(mirror: ModuleMirror) -> BridgedLayer:
-    return BridgedLayer(mirror)
+as_layer = BridgedLayer

@@ -14,6 +14,7 @@ from unistep.backends._capabilities.bridge import (
     BridgedLayerMixin,
     ModuleMirror,
     Pullback,
+    attached_forward,
     first_order_only,
 )
 from unistep.backends._interface.backend import Gradients
@@ -60,12 +61,7 @@ def uncompiled(function: Callable[[], Any]) -> Any:
 
 
 class _Bridged(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, outputs: Callable[[], Any], pullback: Pullback, *inputs: Tensor) -> Any:
-        context.pullback = pullback
-        context.save_for_backward(*inputs)
-        context.set_materialize_grads(False)
-        return outputs()
+    forward = staticmethod(attached_forward)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
@@ -128,5 +124,4 @@ class BridgedLayer(BridgedLayerMixin, torch.nn.Module):  # type: ignore[misc]
         return self._mirror.call(self._copies(), self.training, args, kwargs)
 
 
-def as_layer(mirror: ModuleMirror) -> BridgedLayer:
-    return BridgedLayer(mirror)
+as_layer = BridgedLayer

@@ -69,7 +69,7 @@ def call_across(
         results[place] = transfer.from_host(caller, transfer.to_host(callee.backend, tensor), info.dtype, device)
     if sources and call.floats:
         infos = [call.tensors[place][1] for place in call.floats]
-        backward = _Backward(callee, caller, pullback, infos, [source.info for source in sources], unchanged)
+        backward = _in_callers_tensors(pullback, callee, caller, infos, [source.info for source in sources], unchanged)
         inputs, outputs = [source.original for source in sources], [results[place] for place in call.floats]
         for place, linked in zip(call.floats, transfer.support(caller).attach(inputs, outputs, backward), strict=True):
             results[place] = linked
@@ -166,42 +166,37 @@ class _Forward:
         )
 
 
-class _Backward:
-    """The pullback in the caller's tensors. It holds none of those that it belongs to, which would be a cycle."""
+def _in_callers_tensors(
+    pullback: Pullback,
+    callee: Callee,
+    caller: Backend,
+    outputs: list[TensorInfo],
+    inputs: list[TensorInfo],
+    unchanged: list[Callable[[], bool]],
+) -> Pullback:
+    """The result must not refer to the caller's tensors, which will refer to it and so form a cycle."""
+    backend, device = callee.backend, callee.device
 
-    def __init__(
-        self,
-        callee: Callee,
-        caller: Backend,
-        pullback: Pullback,
-        outputs: list[TensorInfo],
-        inputs: list[TensorInfo],
-        unchanged: list[Callable[[], bool]],
-    ) -> None:
-        self._callee, self._device, self._caller, self._pullback = callee.backend, callee.device, caller, pullback
-        self._outputs, self._inputs, self._unchanged = outputs, inputs, unchanged
-
-    def __call__(self, grads: Gradients) -> Gradients:
-        callee, caller = self._callee, self._caller
+    def backward(grads: Gradients) -> Gradients:
         transfer.require_eager(caller)
         if all(grad is None for grad in grads):
-            return [None] * len(self._inputs)
-        if not all(test() for test in self._unchanged):
+            return [None] * len(inputs)
+        if not all(test() for test in unchanged):
             raise UnsupportedError(
                 "An argument of a bridged function was changed in place between the call and its backward pass, "
                 "which may read the same memory. Change it afterwards, or use bridge(..., copy=True)."
             )
-        lent = [
-            None if grad is None else transfer.share(callee, transfer.to_host(caller, grad), info.dtype, self._device)
-            for grad, info in zip(grads, self._outputs, strict=True)
+        shared = [
+            None if grad is None else transfer.share(backend, transfer.to_host(caller, grad), info.dtype, device)
+            for grad, info in zip(grads, outputs, strict=True)
         ]
         # Copies, since two gradients can be one buffer and the caller will add to each in place.
         return [
-            None
-            if grad is None
-            else transfer.from_host(caller, transfer.to_host(callee, grad), info.dtype, info.device)
-            for grad, info in zip(self._pullback(lent), self._inputs, strict=True)
+            None if grad is None else transfer.from_host(caller, transfer.to_host(backend, grad), to.dtype, to.device)
+            for grad, to in zip(pullback(shared), inputs, strict=True)
         ]
+
+    return backward
 
 
 def _custom_pullback(
