@@ -14,6 +14,7 @@ from benchmarks.native import CLIP_NORM, LR, WEIGHT_DECAY
 from unistep import TrainOneStep, WithLoss, parallel
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import AdamW
+from unistep.optimizers._base import core_of
 
 RANKS, BATCH, TARGET, TOLERANCE = 2, 32, 1.0, 1e-4
 # MLPs with about the tensors and weights of the other suites' sizes.
@@ -83,7 +84,7 @@ def _traffic(comm, side):
 
 
 def _state_bytes(optimizer):
-    return sum(entry.nbytes for member in optimizer._planner.roster.members for entry in member.state.values())
+    return sum(entry.nbytes for parameter in core_of(optimizer).parameters for entry in parameter.state.values())
 
 
 def _row(torch, comm, size, clips, rounds):

@@ -12,6 +12,7 @@ from benchmarks.native import CLIP_NORM, LR, WEIGHT_DECAY
 from unistep import TrainOneStep, WithLoss, named_weights
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import Adam, AdamW
+from unistep.optimizers._base import core_of
 from unistep.schedules import WarmupCosine
 
 TYPES = {"float32": None, "bfloat16": "bfloat16"}
@@ -20,8 +21,8 @@ SEEDS, STANDARD_ERRORS = 10, 3
 
 
 def _megabytes(optimizer):
-    roster = optimizer._planner.roster
-    held = (member.held(roster.backend.tensors, name) for member in roster.members for name in member.state)
+    core = core_of(optimizer)
+    held = (parameter.held(core.backend.tensors, name) for parameter in core.parameters for name in parameter.state)
     return sum(entry.nbytes for entry in held) / 1e6
 
 

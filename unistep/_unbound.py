@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from unistep._engines.tasks import Task
 from unistep._tracing.program import Program
 from unistep._utils.errors import InvalidValueError
+from unistep.backends._capabilities.layers import LAYERS
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.layout import Layout
 from unistep.backends._shared.weights import with_layouts
@@ -74,7 +75,7 @@ class UnboundWeights:
     def _candidates(self, backend: Backend, tasks: Sequence[Task]) -> list[Task]:
         """Those whose layer could matter."""
         tasks = [task for task in tasks if len(task.info.shape) > 1]
-        if not (tasks and backend.has_part("layers")):
+        if not tasks or backend.get(LAYERS) is None:
             return []
         return [task for task in tasks if self._found.get(backend.tensors.identity(task.parameter.weight)) != _Layer()]
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from tests import reference
 from unistep import TrainOneStep, maths
 from unistep.optimizers import Adafactor, AdamW, Optimizer
+from unistep.optimizers._base import core_of
 
 pytestmark = pytest.mark.on("jax")
 SHAPE = (24, 28)
@@ -104,7 +105,7 @@ def test_state_follows_a_weight_to_other_devices(framework, make):
     weight.set_value(cut(framework.numpy(weight), None, "x", devices=slice(2, 4)))
     optimizer.apply_gradients([(cut(GRAD, None, "x", devices=slice(2, 4)), weight)])
     assert (24, 28) not in parts()
-    for entry in optimizer._planner.roster.member(weight).state.values():
+    for entry in core_of(optimizer).parameter(weight).state.values():
         assert entry.sharding.device_set == weight.sharding.device_set
         assert entry.shape != SHAPE or entry.sharding.shard_shape(SHAPE) == (24, 14)
 

@@ -19,6 +19,7 @@ from unistep._steps.train_one_step import state_of
 from unistep.clipping import ClipByGlobalNorm
 from unistep.inverse import minimize
 from unistep.optimizers import SGD, Adam, AdamW, Group
+from unistep.optimizers._base import core_of
 
 pytestmark = pytest.mark.on("jax")
 BATCH = reference.batch()
@@ -92,7 +93,7 @@ def test_steps_reuse_the_memory_and_the_plan(framework, engine, compile):
 
     def after_a_step():
         step(*BATCH)
-        return step.optimizer._planner._current[1], [w[...].unsafe_buffer_pointer() for w in step.train_weights]
+        return core_of(step.optimizer).plan, [w[...].unsafe_buffer_pointer() for w in step.train_weights]
 
     after_a_step()
     assert after_a_step() == after_a_step() == after_a_step()
@@ -276,9 +277,9 @@ def test_scanned_and_rematerialised_layers(framework, jx):
     assert step.compilation.compiled, step.compilation
     assert_allclose(to_numpy(stack.kernel), matrices - jx.jax.jit(jx.jax.grad(unrolled))(matrices), atol=1e-5)
     step(BATCH[0])
-    plan = step.optimizer._planner._current
+    plan = core_of(step.optimizer).plan
     step(BATCH[0])
-    assert step.optimizer._planner._current is plan
+    assert core_of(step.optimizer).plan is plan
 
 
 # Compiling

@@ -10,6 +10,7 @@ import unistep
 from unistep import TrainOneStep, WithGrad, WithLoss
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, AdamW, Group
+from unistep.optimizers._base import core_of
 
 pytestmark = pytest.mark.on("tensorflow")
 
@@ -146,7 +147,7 @@ def test_weights_on_two_devices_share_one_norm(tf):
     optimizer = SGD(lr=1, momentum=0.5, grad_clip=ClipByGlobalNorm(1))
     assert optimizer.apply_gradients(zip([tf.constant([3.0]), tf.constant([4.0])], weights, strict=True)).grad_norm == 5
     assert_allclose([weight.numpy()[0] for weight in weights], [-0.6, -0.8], rtol=1e-6)
-    states = [member.state["velocity"].device for member in optimizer._planner.roster.members]
+    states = [parameter.state["velocity"].device for parameter in core_of(optimizer).parameters]
     assert states == [weight.device for weight in weights]
 
 

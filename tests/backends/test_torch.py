@@ -8,6 +8,7 @@ import unistep
 from tests import devices
 from unistep import InvalidValueError, TrainOneStep, WithGrad, WithLoss
 from unistep.optimizers import SGD, Adam, Momentum
+from unistep.optimizers._base import core_of
 
 pytestmark = pytest.mark.on("torch")
 
@@ -195,7 +196,7 @@ def test_the_kernel_runs_on_torchs_threads_and_leaves_their_count(torch):
     try:
         weight, optimizer = torch.zeros(100_000), SGD(lr=1)
         optimizer.apply_gradients([(torch.ones(100_000), weight)])
-        assert optimizer._planner._current[1]._runners[0]._threads[0] == torch.get_num_threads() == 3
+        assert core_of(optimizer).plan._runners[0]._threads[0] == torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
     assert internals.openmp_launcher()

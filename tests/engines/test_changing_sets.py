@@ -15,6 +15,7 @@ from tests.steps.small import assert_identical
 from unistep import TrainOneStep, _llvm
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, AdamW, Lamb, Muon, _plan_cache
+from unistep.optimizers._base import core_of
 from unistep.transforms import GradientNoise
 
 SHAPES = [(3, 2), (3,)] * 4
@@ -117,7 +118,7 @@ def test_a_new_set_compiles_nothing_and_gets_the_right_update(framework, engine)
         apply(framework, optimizer, weights, grads)
     saved = optimizer.state_dict()["weights"]
     assert [(saved[str(i)]["step"], saved[str(i)]["state"]) for i in range(4, 8)] == [(0, {})] * 4
-    assert not any(member.state for member in optimizer._planner.roster.members[4:])
+    assert not any(parameter.state for parameter in core_of(optimizer).parameters[4:])
     assert_identical(map(framework.numpy, weights[4:]), arrays(0)[4:])
 
     with compilations(framework) as found:

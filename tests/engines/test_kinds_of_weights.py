@@ -13,6 +13,7 @@ from tests import reference
 from unistep import TrainOneStep, WithGrad, WithLoss
 from unistep.clipping import AdaptiveClip, ClipByGlobalNorm, ClipByValue
 from unistep.optimizers import SGD, Adagrad, Adam, AdamW, Group
+from unistep.optimizers._base import core_of
 
 sparse_frameworks = pytest.mark.on("torch", "tensorflow", "paddle")
 
@@ -122,7 +123,7 @@ def test_a_lazy_update_handles_nothing_the_size_of_the_table(autodiff, monkeypat
     with_loss, batch = lookup(autodiff, np.zeros((200_000, 4))), (np.array([5, 199_999, 5]), np.ones((3, 4)))
     step = TrainOneStep(with_loss, Adam(lazy=True, grad_clip=ClipByGlobalNorm(1)))
     step(*batch)
-    tensors, sizes = type(step.optimizer._planner.roster.backend.tensors), []
+    tensors, sizes = type(core_of(step.optimizer).backend.tensors), []
 
     def spying(original):
         def spy(self, tensor, *arguments):

@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from unistep._engines.kernels import cpu, cpu_codegen
 from unistep.optimizers import AdamW
+from unistep.optimizers._base import core_of
 
 pytestmark = pytest.mark.on("numpy")
 
@@ -17,7 +18,7 @@ def test_a_prefetch_changes_no_result(monkeypatch):
         weight, optimizer = np.linspace(-1, 1, 1001, dtype="float32"), AdamW(lr=0.1, state_dtype="bfloat16")
         for _ in range(3):
             optimizer.apply_gradients([(np.cos(weight), weight)])
-        (task,) = optimizer._planner.active_tasks(optimizer)
+        (task,) = core_of(optimizer).tasks()
         assert ("prefetch" in cpu_codegen.generate(task.program, "float32")) == prefetches
         return weight
 

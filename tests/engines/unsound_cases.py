@@ -19,6 +19,7 @@ from unistep.backends import _registry
 from unistep.callbacks import Callback, EarlyStop
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, Adam, Momentum
+from unistep.optimizers._base import core_of
 from unistep.parallel import connect
 
 SHAPE = (4, 64)
@@ -140,7 +141,7 @@ def test_a_gradient_cut_from_tensors_of_changing_size_needs_no_new_plan(framewor
     weight, optimizer, plans = framework.weight(np.zeros(4)), SGD(1.0), []
     for size in (8, 9, 12):
         optimizer.apply_gradients([(framework.tensor(np.arange(size))[-4:], weight)])
-        plans.append(optimizer._planner._current[1])
+        plans.append(core_of(optimizer).plan)
     assert plans[0] is plans[1] is plans[2]
     assert_array_equal(framework.numpy(weight), [-17, -20, -23, -26])
 

@@ -14,6 +14,7 @@ from unistep.backends import _registry
 from unistep.clipping import ClipByGlobalNorm
 from unistep.inverse import LossTerm, minimize
 from unistep.optimizers import SGD, AdamW
+from unistep.optimizers._base import core_of
 from unistep.testing import CHECKS, _formulas
 from unistep.testing._formulas import RATE
 
@@ -112,10 +113,10 @@ def test_state_lies_beside_its_weight_and_the_norm_spans_devices(cupy, gpu_first
         report = optimizer.apply_gradients(zip(placed(libraries, grads), weights, strict=True))
         assert report.grad_norm == pytest.approx(_formulas.norm(*grads), rel=1e-6)
         assert_near(weights, after(count))
-    for library, member, choice in zip(
-        libraries, optimizer._planner.roster.members, optimizer.engines().values(), strict=True
+    for library, parameter, choice in zip(
+        libraries, core_of(optimizer).parameters, optimizer.engines().values(), strict=True
     ):
-        assert {type(entry) for entry in member.state.values()} == {library.ndarray}
+        assert {type(entry) for entry in parameter.state.values()} == {library.ndarray}
         assert choice.engine == "fused" if library is np else choice == ("ops", "it is on cuda:0")
 
 

@@ -9,6 +9,7 @@ from tests.steps import small
 from unistep import NonFiniteWarning, to_numpy
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, AdamW, Muon
+from unistep.optimizers._base import core_of
 
 pytestmark = pytest.mark.on("jax")
 
@@ -41,7 +42,7 @@ def test_an_update_allocates_no_second_copy(framework, jax):
 
     def places():
         optimizer.apply_gradients([(grad, weight)])
-        variables = [weight, *optimizer._planner.roster.members[0].state.values()]
+        variables = [weight, *core_of(optimizer).parameters[0].state.values()]
         return [variable[...].unsafe_buffer_pointer() for variable in variables]
 
     assert places() == places() == places()

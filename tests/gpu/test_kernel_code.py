@@ -9,12 +9,13 @@ from unistep._engines.kernels import gpu as gpu_kernels
 from unistep._engines.kernels import gpu_codegen
 from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import AdamW
+from unistep.optimizers._base import core_of
 
 pytestmark = pytest.mark.on("torch")
 
 
 def sources(framework, optimizer, dtype):
-    (task,) = optimizer.bind({"w": framework.weight([0], dtype)})._planner.active_tasks(optimizer)
+    (task,) = core_of(optimizer.bind({"w": framework.weight([0], dtype)})).tasks()
     return [kernel.source for kernel in gpu_codegen.generate(task.program, dtype)]
 
 

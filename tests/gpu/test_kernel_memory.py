@@ -72,7 +72,7 @@ def test_a_weight_keeps_its_state_when_it_changes_its_order_in_memory_or_its_eng
         run.update(weights)
         run.update(weights, lambda x: gpu.tensor(x.T).permute(tuple(reversed(range(x.ndim)))))
     assert run.error(weights) < 1e-6
-    assert {x.stride() for x in run.optimizer._planner.roster.members[0].state.values()} == {weights[0].stride()}
+    assert {x.stride() for x in core_of(run.optimizer).parameters[0].state.values()} == {weights[0].stride()}
 
 
 def test_sparse_and_negated_gradients_are_made_plain(gpu):
@@ -151,7 +151,7 @@ def test_a_block_of_a_weight_has_state_of_its_own_size(gpu):
     run_as_a_rank_would(run.optimizer, [gpu.tensor(grad)], [weight], lambda task: task._replace(block=(rows,)))
     assert run.error([weight[rows]]) < 1e-6
     assert_array_equal(np.delete(gpu.numpy(weight), rows, 0), 1)
-    assert {x.shape for x in run.optimizer._planner.roster.members[0].state.values()} == {(3, shape[1])}
+    assert {x.shape for x in core_of(run.optimizer).parameters[0].state.values()} == {(3, shape[1])}
 
 
 def test_scattered_weights_take_their_own_norms_from_the_totals(gpu):
@@ -206,7 +206,7 @@ def test_a_step_resumes_from_its_checkpoint_bit_for_bit(gpu, tmp_path):
 def test_dropping_the_optimizer_frees_its_state_at_once(gpu):
     run = Run(gpu, [3])
     run.update(list(map(gpu.weight, run.expected)))
-    held = [weakref.ref(entry) for entry in run.optimizer._planner.roster.members[0].state.values()]
+    held = [weakref.ref(entry) for entry in core_of(run.optimizer).parameters[0].state.values()]
     gc.disable()
     try:
         del run.optimizer

@@ -12,6 +12,7 @@ import unistep
 from tests import processes
 from unistep import Model, TrainOneStep, WithGrad, WithLoss
 from unistep.optimizers import SGD, Adam, Group, Muon
+from unistep.optimizers._base import core_of
 
 if os.environ["KERAS_BACKEND"] != "tensorflow":
     sys.modules.update(tensorflow=None, flax=None)  # As if they were not installed.
@@ -145,7 +146,7 @@ def test_apply_gradients_takes_keras_variables(expected, bind):
 @LONG
 def test_a_constraint_costs_no_new_plan():
     step = TrainOneStep(WithLoss(sequential(), MSE), Adam(0.1))
-    plans = [(step(X, Y), step.optimizer._planner._current[1])[1] for _ in range(4)]
+    plans = [(step(X, Y), core_of(step.optimizer).plan)[1] for _ in range(4)]
     assert plans[-1] is plans[1]
 
 

@@ -18,12 +18,13 @@ from unistep import TrainOneStep, maths, optimizers
 from unistep._distributed import zero
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
 from unistep.optimizers import SGD, AdamW, Group, Lamb, ScheduleFreeAdamW
+from unistep.optimizers._base import core_of
 from unistep.transforms import GradientNoise, Transform
 
 
 def state_bytes(optimizer):
     """Of the tensors that this rank really holds."""
-    return sum(4 * int(np.prod(entry.shape)) for m in optimizer._planner.roster.members for entry in m.state.values())
+    return sum(4 * int(np.prod(entry.shape)) for m in core_of(optimizer).parameters for entry in m.state.values())
 
 
 @scenario
@@ -223,7 +224,7 @@ def test_a_run_can_change_on_its_way(framework, ranks):
     (weights, expected), errors = agreed(results(changes, framework, ranks))
     assert_close(weights, expected, 1e-6)
     assert weights[-1] == 1
-    for error, words in zip(errors, ("share the state out anew", "cannot be copied", "the same comm"), strict=True):
+    for error, words in zip(errors, ("partition the state again", "cannot be copied", "the same comm"), strict=True):
         assert words in error
 
 
@@ -231,7 +232,7 @@ def test_a_run_can_change_on_its_way(framework, ranks):
 def test_every_element_has_one_rank_and_the_ranks_are_even(shapes, ranks):
     weights = [np.zeros(shape, "float32") for shape in [(1000, 3), *shapes]]
     optimizer = AdamW().bind({f"w{index}": weight for index, weight in enumerate(weights)})
-    tasks, held = optimizer._planner.active_tasks(optimizer), np.zeros(ranks)
+    tasks, held = core_of(optimizer).tasks(), np.zeros(ranks)
     zero.balance(tasks, [0.0] * ranks)
     for task in tasks:
         for rank, block in task.parameter.partition.blocks.items():

@@ -16,6 +16,7 @@ from unistep import TrainOneStep, WithGrad, WithLoss, named_weights, to_numpy
 from unistep._steps.train_one_step import state_of
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm
 from unistep.optimizers import SGD, AdamW, Group, Lamb, Muon, ScheduleFreeAdamW
+from unistep.optimizers._base import core_of
 
 pytestmark = pytest.mark.on("torch")
 BOUNDS = [0, 1, 6, 8, 12]
@@ -156,7 +157,7 @@ def without_a_step(comm, framework):
     for batch in batches(3):
         grads = gradients(*(array[comm.rank :: 4] for array in batch))
         optimizer.apply_gradients(zip(grads, weights, strict=True))
-    kept = sum(entry.size for member in optimizer._planner.roster.members for entry in member.state.values())
+    kept = sum(entry.size for parameter in core_of(optimizer).parameters for entry in parameter.state.values())
     shapes = [saved["state"]["mean"].shape for saved in optimizer.state_dict()["weights"].values()]
     engines = {choice.engine for choice in optimizer.engines().values()}
     return in_torch_layout(framework, model), comm.gather(kept), shapes, engines

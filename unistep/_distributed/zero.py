@@ -146,7 +146,7 @@ def _for_partition(task: Task) -> Task:
     if problem:
         raise UnsupportedError(
             f"With shard_state=True, {parameter.name!r} {problem}. "
-            "To share the state out anew, call optimizer.load_state_dict(optimizer.state_dict()) on every rank."
+            "To partition the state again, call optimizer.load_state_dict(optimizer.state_dict()) on every rank."
         )
     return task._replace(program=with_global_reductions(task.program, parameter.position)) if block else task
 

@@ -44,7 +44,6 @@ class Accumulators:
     def __init__(self, backend: Backend, *, are_sums: bool = False) -> None:
         self.backend, self._are_sums = backend, are_sums
         self.by_identity: dict[int, WeightAccumulator] = {}
-        self.leader: Optimizer | None = None  # LEGACY
         self._known: dict[int, WeightInfo] = {}
         self._clear_rules()
 
@@ -57,10 +56,10 @@ class Accumulators:
     def __getstate__(self) -> object:
         # Copied weights have new identities.
         named = [(accumulator, self.name(accumulator.weight)) for accumulator in self.by_identity.values()]
-        return self.backend, self.leader, self._are_sums, named
+        return self.backend, self._are_sums, named
 
-    def __setstate__(self, state: tuple[Backend, Optimizer | None, bool, list[tuple[WeightAccumulator, str]]]) -> None:
-        self.backend, self.leader, self._are_sums, named = state
+    def __setstate__(self, state: tuple[Backend, bool, list[tuple[WeightAccumulator, str]]]) -> None:
+        self.backend, self._are_sums, named = state
         identity = self.backend.tensors.identity
         self.by_identity = {identity(each.weight): each for each, _ in named}
         self._known = {identity(each.weight): WeightInfo(name, each.weight) for each, name in named}
@@ -163,7 +162,6 @@ class Accumulators:
                 if each.info.dtype in HALF_TYPES:
                     core.parameter(each.tensor).narrow_type = each.info.dtype
             self._bound.add(rule)
-        engine = self.leader.engine if self.leader else engine  # LEGACY
         avoids_kernels = engine == "ops" and any(
             map(tensors.kernels.accelerator, {each.info.device for each in accumulators})
         )
@@ -230,7 +228,7 @@ class BufferAverages:
         return list(self._named.values())
 
     def update(
-        self, modules: Mapping[str, Module] | None, rate: Callable[[], float], engine: Any, found_inf: FoundInf | None
+        self, modules: Mapping[str, Module] | None, rate: Callable[[], float], engine: str, found_inf: FoundInf | None
     ) -> None:
         """Move the averages of these models' buffers towards them. None stands for all the models."""
         self.watch(modules or {}, quickly=True)
@@ -239,7 +237,6 @@ class BufferAverages:
             if modules is not None and len(modules) < len(self._models):
                 own = {id(each) for module in modules.values() for each in self._models[id(module)].buffers.values()}
                 buffers = [buffer for buffer in buffers if id(buffer) in own]
-            engine = getattr(engine, "engine", engine)  # LEGACY
             self.accumulators.apply(_BufferStep, rate(), buffers, buffers, found_inf, engine)
 
     def averages(self, other_than: Container[int] = ()) -> tuple[list[Tensor], list[Tensor]]:

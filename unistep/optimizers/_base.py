@@ -16,14 +16,13 @@ from unistep.backends._interface.backend import Backend, Gradients, WeightInfo
 from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._core import OptimizerCore, UpdateReport, UpdateRequest
 from unistep.optimizers._description import Description
-from unistep.optimizers._legacy import LegacyOptimizer
 from unistep.optimizers._rule import UpdateRule, rate_at
 
 _Self = TypeVar("_Self", bound="Optimizer")
 _USAGE = "apply_gradients takes (gradient, weight) pairs, as from zip(grads, weights)"
 
 
-class Optimizer(UpdateRule, LegacyOptimizer):
+class Optimizer(UpdateRule):
     """The base of all optimizers. A subclass declares hyperparameters and writes `init` and `update`.
 
     Args:

@@ -342,7 +342,3 @@ def _expanded(glob: str) -> list[str]:
         return [glob]
     before, after = glob[: found.start()], glob[found.end() :]
     return [plain for choice in found[1].split(",") for plain in _expanded(before + choice + after)]
-
-
-def idle(groups: Any, backend: Any, members: Any) -> Any:  # LEGACY
-    return {each for each in match_groups(groups, backend, members)[1] if not groups[each[0]].optional}

@@ -245,6 +245,3 @@ def _factors(rows: Array, columns: Array, layout: Layout) -> dict[str, Array]:
     if variance.ndim < 2:
         return {_WHOLE: variance}
     return {_ROWS: variance.mean(-1, keepdims=True), _COLUMNS: variance.mean(-2, keepdims=True)}
-
-
-Saved = SavedState  # LEGACY

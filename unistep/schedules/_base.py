@@ -129,12 +129,6 @@ class Schedule(Configurable, abc.ABC):
     def _move(self, metric: float) -> None:
         """Advance this schedule itself, without those inside it."""
 
-    def _moving(self, t: int | None) -> list[Schedule]:  # LEGACY
-        return self._stepped_parts(t)
-
-    def _takes_metric(self) -> bool:  # LEGACY
-        return takes_metric(self)
-
     def _unknown(self, kind: str, name: str) -> str:
         advice = _REMOVED.get(name)
         if name in ("lr", "max_lr", "learning_rate"):
