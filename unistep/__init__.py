@@ -45,7 +45,7 @@ _HOMES = {
     "StepReport": "_steps.state",
     "TrainOneStep": "_steps.train_one_step",
     "TrainOneStepWithGradientClipping": "_steps.train_one_step",
-    "WithGrad": "_steps.with_grad",
+    "WithGrad": "_steps.objective",
     "WithLoss": "_steps.with_loss",
     "named_weights": "_networks",
     "skip_extra_state": "_checkpoint.extra_states",
@@ -72,9 +72,9 @@ if _typing.TYPE_CHECKING:
     from unistep._networks import named_weights, to_numpy, trainable_weights
     from unistep._steps.checkpoint import LoadReport
     from unistep._steps.forward_backward import CompileChoice
+    from unistep._steps.objective import WithGrad
     from unistep._steps.state import StepReport
     from unistep._steps.train_one_step import TrainOneStep, TrainOneStepWithGradientClipping
-    from unistep._steps.with_grad import WithGrad
     from unistep._steps.with_loss import WithLoss
 else:
 

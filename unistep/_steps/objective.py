@@ -1,10 +1,11 @@
-"""A loss to differentiate, with its models and weights. `TrainOneStep` and `WithGrad` are both built on it."""
+"""`Objective`, a loss to differentiate with its models and weights; and `WithGrad`, which is its public face."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import is_
 from typing import Any, NamedTuple, TypeAlias
@@ -42,6 +43,59 @@ ScaleOrCallback: TypeAlias = float | Callable[[LossStructure | None], float]
 # The loss, the aux, the gradients, their weights, and how the loss reduces its batch if that was asked for.
 Differentiated: TypeAlias = tuple[Tensor, Any, Gradients, list[Tensor], LossStructure | None]
 _NO_CHANGE: AbstractContextManager[None] = contextlib.nullcontext()
+
+
+class WithGrad:
+    """Computes the gradients of a loss, in the order of `train_weights`, and changes no weight.
+
+    The gradient of an unused or frozen weight is None.
+
+    Args:
+        network: With `loss_fn`, the backbone of a `WithLoss`. Without, anything that returns a scalar loss.
+        loss_fn: A function of `(output, label)`, or a Keras loss.
+        optimizer: Unused. TensorLayerX's signature has it.
+        train_weights: A list, a generator or a dict by name. By default, the network's trainable weights.
+        wrt: Positions of the call's arguments to differentiate by, instead of the weights.
+        has_aux: Whether the loss function returns `(loss, aux)`.
+        training: Run the network in training mode. False leaves its mode alone.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        loss_fn: Callable[..., Any] | None = None,
+        optimizer: object = None,
+        *,
+        train_weights: Any = None,
+        wrt: int | Iterable[int] | None = None,
+        has_aux: bool = False,
+        training: bool = True,
+    ) -> None:
+        given = [] if wrt is None else list(wrt) if isinstance(wrt, Iterable) else [wrt]
+        positions = [checks.integer("wrt", index, at_least=-sys.maxsize) for index in given]
+        if wrt is not None and not positions:
+            raise InvalidValueError("wrt is empty. Give the positions of the inputs, such as (0,), or None.")
+        if positions and train_weights is not None:
+            raise InvalidValueError(
+                "wrt differentiates inputs instead of weights. Pass wrt or train_weights, not both."
+            )
+        function = network if loss_fn is None else WithLoss(network, loss_fn)
+        self._objective = Objective("network", function, train_weights, has_aux, training, positions)
+
+    @property
+    def train_weights(self) -> list[Tensor]:
+        """The weights that the gradients belong to."""
+        return self._objective.weights()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Gradients:
+        return self.value_and_grad(*args, **kwargs)[1]
+
+    def value_and_grad(self, *args: Any, **kwargs: Any) -> tuple[Any, Gradients]:
+        """Return `(loss, grads)`, or `((loss, aux), grads)`. The loss is the framework's scalar, detached."""
+        objective = self._objective
+        objective.refresh((*args, *kwargs.values()))
+        loss, aux, grads, _, _ = objective.differentiate(args, kwargs)
+        return ((loss, aux) if objective.has_aux else loss), grads
 
 
 class _Held(NamedTuple):

@@ -171,12 +171,12 @@ def adopt_backend(function: WithLoss, backend: Backend) -> None:
 @contextlib.contextmanager
 def calling_instead(function: WithLoss, stand_in: Any) -> Iterator[None]:
     """Have `forward` call `stand_in` for its model. A `tf.Module` takes its mode as an argument, and needs one."""
-    members, before = vars(function), vars(function)["_stand_in"]
+    before = function._stand_in  # noqa: SLF001
     try:
-        members["_stand_in"] = None if stand_in is _networks.root(function) else stand_in
+        function._stand_in = None if stand_in is _networks.root(function) else stand_in  # noqa: SLF001
         yield
     finally:
-        members["_stand_in"] = before
+        function._stand_in = before  # noqa: SLF001
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from unistep._model.model import Model
 from unistep._networks import named_weights, trainable_weights
-from unistep._steps.with_grad import WithGrad
+from unistep._steps.objective import WithGrad
 from unistep._utils.errors import NonFiniteWarning
 from unistep.backends import _registry
 from unistep.backends._interface.backend import Module

@@ -13,8 +13,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from unistep._checkpoint import file
+from unistep._steps.objective import WithGrad
 from unistep._steps.train_one_step import TrainOneStep
-from unistep._steps.with_grad import WithGrad
 from unistep._utils.errors import UnistepWarning
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor

@@ -231,7 +231,7 @@ class GradientReducer:
             like, infos = [self._weights[i] for i in indices], [self._infos[i] for i in indices]
             self._buckets = indices, buckets.AllReduce(self._group, self._backend.tensors, like, infos)
             identity = self._backend.tensors.identity
-            self.buffers.update((identity(like[index]), place) for index, place in self._buckets[1].places().items())
+            self.buffers.update((identity(like[index]), place) for index, place in self._buckets[1].views().items())
         return self._buckets[1](values, scale)
 
     def _sum_sparse(self, indices: list[int], grads: Gradients, scale: float) -> dict[int, Tensor]:

@@ -164,9 +164,15 @@ class ReplicaCheck:
         own_new = [name for name, tensor in sent.items() if tensors.identity(tensor) not in self._broadcast]
         digests, new = zip(*group.all_gather_object(_CHECKING, (digest(facts), own_new)), strict=True)
         if len(set(digests)) > 1:
-            odd = next(rank for rank, each in enumerate(digests) if each != digests[0])
-            first, other = (group.broadcast_object(_CHECKING, facts, root) for root in (0, odd))
-            raise _mismatch_error(first, other, odd)
+            if odd := group.find_mismatch(_CHECKING, facts):
+                found = f"{odd.name} is {odd.expected} on rank 0 and {odd.found} on rank {odd.ranks[0]}."
+            else:
+                rank = next(rank for rank, each in enumerate(digests) if each != digests[0])
+                found = f"Rank {rank} has its layers in another order than rank 0."
+            raise InvalidValueError(
+                f"The ranks must have the same model, optimizer and options. {found} "
+                "A model that makes its weights in its first call needs that call on every rank."
+            )
         if wanted := set().union(*new):
             Broadcast(group, tensors, 0, [tensor for name, tensor in sent.items() if name in wanted])()
             model.after_write()
@@ -219,17 +225,3 @@ def can_broadcast(model: ModelTensors, tensor: Tensor, info: TensorInfo) -> bool
     is_numeric = (info.dtype in tensor_io.TYPES or info.dtype in PART_TYPE) and not (info.sparse or info.defect)
     tensors = model.backend.tensors
     return is_numeric and not tensors.why_not_writable(tensor, info) and tensors.sharding.shard(tensor) is None
-
-
-def _mismatch_error(first: Mapping[str, Any], other: Mapping[str, Any], rank: int) -> InvalidValueError:
-    missing = "missing"
-    key = next((key for key in (*first, *other) if first.get(key, missing) != other.get(key, missing)), None)
-    found = (
-        f"{key} is {first.get(key, missing)} on rank 0 and {other.get(key, missing)} on rank {rank}."
-        if key
-        else f"Rank {rank} has its layers in another order than rank 0."
-    )
-    return InvalidValueError(
-        f"The ranks must have the same model, optimizer and options. {found} "
-        "A model that makes its weights in its first call needs that call on every rank."
-    )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from unistep._distributed.communicator import Communicator, check_communicator, group_of
 from unistep._distributed.connect import communicator_of
-from unistep._distributed.layer_partition import LayerPartition, joined, stacks_holding
+from unistep._distributed.layer_partition import LayerPartition, pipeline_mesh, stacks_holding
 from unistep._distributed.strategies.base import LocalModel, SingleProcess, Strategy
 from unistep._distributed.strategies.data_parallel import DataParallel, ZeRO
 from unistep._distributed.strategies.pipeline import Pipeline
@@ -53,7 +53,7 @@ def evaluation_strategy(
     """For ranks that have no step, and only evaluate, save and load. It needs no `setup`."""
     given = None if comm is None else check_communicator("comm", comm)
     if partition := LayerPartition.of(backend, modules):
-        everyone, data_comm = joined(partition.comm, given)
+        everyone, data_comm = pipeline_mesh(partition.comm, given)
         return Pipeline(Strategy(data_comm), everyone, partition)
     strategy = Strategy(given)
     # FSDP2 keeps gathered copies of the weights after a forward pass, and a load would write to those.
@@ -120,6 +120,6 @@ def _pipeline(
         )
     core = core_of(optimizer)
     core.check_sharding(None)
-    everyone, data_comm = joined(partition.comm, given)
+    everyone, data_comm = pipeline_mesh(partition.comm, given)
     core.split_layers(list(partition.stacks.values()))
     return Pipeline(_across_ranks(data_comm, None), everyone, partition)

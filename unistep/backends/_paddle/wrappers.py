@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
-from paddle import distributed
 
 from unistep._utils.errors import UnsupportedError, type_name
-from unistep.backends._capabilities.transport import DEFAULT_TIMEOUT, Processes
+from unistep.backends._capabilities.transport import Processes
 from unistep.backends._capabilities.wrappers import (
     SyncBatchNormWrapping,
     Wrapping,
@@ -51,12 +50,7 @@ def _parameters(wrappers: Sequence[Module]) -> Iterator[Tensor]:
 
 
 def _processes(group: Any) -> Processes:
-    def connect() -> transport.PaddleGroup:
-        process = distributed.get_rank()
-        return transport.PaddleGroup(
-            transport.Store(process), f"wrapper{group.id}", group.ranks, process, DEFAULT_TIMEOUT
-        )
-
+    connect = functools.partial(transport.from_group, group)
     return Processes(("paddle", group.id), group.nranks, connect, lambda: (group.rank, group.ranks))
 
 
