@@ -11,9 +11,8 @@ from unistep._distributed.process_group import ProcessGroup, digest, format_rank
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError, NonFiniteWarning, warn
 from unistep.inverse import _descent, _lbfgs
-from unistep.inverse._driver import Driver
+from unistep.inverse._driver import Driver, Iterate, ProgressPrinter, Result
 from unistep.inverse._objective import TotalLoss
-from unistep.inverse._result import Iterate, ProgressPrinter, Result
 from unistep.inverse._stopping import LABEL, Stop, StoppingCriteria, StopRequests
 from unistep.inverse._terms import TermRegistry, as_terms, check_function
 from unistep.inverse._unknowns import SearchSpace, Unknowns

@@ -20,7 +20,7 @@ from unistep.backends._capabilities.stack import STACK
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.parallel._grid import Grid
+from unistep.parallel._mgrit import Grid
 
 
 def derive_seed(*numbers: int) -> int:

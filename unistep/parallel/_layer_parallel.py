@@ -17,10 +17,8 @@ from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.parallel._blocks import BlockFactory, draw_seeds
-from unistep.parallel._grid import Grid
-from unistep.parallel._mgrit import Transfer, critical_path
-from unistep.parallel._options import StackOptions, checked_iterations
-from unistep.parallel._runner import Solves, StackRunner
+from unistep.parallel._mgrit import Grid, Transfer, critical_path
+from unistep.parallel._runner import Solves, StackOptions, StackRunner, checked_iterations
 
 _LABEL = "LayerParallel()"
 

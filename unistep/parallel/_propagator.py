@@ -14,8 +14,7 @@ from unistep.backends._capabilities.stack import STACK, StackBlock
 from unistep.backends._interface.backend import Backend, Gradients
 from unistep.backends._interface.tensors import Tensor
 from unistep.parallel._blocks import derive_seed
-from unistep.parallel._grid import Step
-from unistep.parallel._mgrit import Dynamics, Transfer
+from unistep.parallel._mgrit import Dynamics, Step, Transfer
 
 
 class StackCall(NamedTuple):

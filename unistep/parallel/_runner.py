@@ -1,4 +1,4 @@
-"""One call of a stack on all of its ranks: agree on it, solve forward, and hook the backward solve into autodiff."""
+"""A stack's options, and each call of it: agree on it, solve forward, and hook the backward solve into autodiff."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ import numpy as np
 
 from unistep._distributed.communicator import Communicator, group_of
 from unistep._distributed.process_group import digest, format_ranks
-from unistep._utils import trees
+from unistep._utils import checks, trees
 from unistep._utils.errors import (
     CommunicationError,
     ConvergenceWarning,
     InvalidTypeError,
     InvalidValueError,
     UnsupportedError,
+    type_name,
     warn,
 )
 from unistep.backends import _registry
@@ -28,15 +29,104 @@ from unistep.backends._capabilities.stack import STACK, StackBlock
 from unistep.backends._interface.backend import Gradients, Module
 from unistep.backends._interface.tensors import Tensor, TensorInfo, Tensors
 from unistep.parallel._blocks import BlockFactory, fork_generators
-from unistep.parallel._grid import Grid
-from unistep.parallel._mgrit import CoarseWeights, Solver, States, Transfer, Worker
-from unistep.parallel._options import StackOptions
+from unistep.parallel._mgrit import CoarseWeights, Grid, Solver, SolverOptions, States, Transfer, Worker
 from unistep.parallel._propagator import Propagator, StackCall
 
+_RELAXATIONS = ("F", "FCF", "FCFCF")
 # A warm start's error is in proportion to its size, so one whose input was this many times larger is not used.
 _LARGEST_WARM_START = 4
 # Below these, a residual may grow by rounding alone.
 _ROUNDING = {"float64": 1e-13, "float32": 1e-5, "float16": 1e-2, "bfloat16": 1e-1}
+
+
+class StackOptions(NamedTuple):
+    """The arguments of a `LayerParallel`, checked."""
+
+    steps: int
+    final_time: float
+    levels: int
+    coarsening: int
+    iterations: tuple[int, int]
+    relaxation: tuple[int, ...]
+    tolerance: float | None
+    skip_down_cycle: bool
+    warm_start: bool
+    full_multigrid: bool
+    spatial: tuple[Any, Any] | None
+    coarse_weights: str
+
+    @classmethod
+    def checked(cls, **given: Any) -> StackOptions:
+        steps, levels = (checks.integer(name, given[name], at_least=1) for name in ("steps", "levels"))
+        coarsening, tolerance = checks.integer("coarsening", given["coarsening"], at_least=2), given["tolerance"]
+        most, length = 1, steps
+        while length > 1:
+            most, length = most + 1, -(-length // coarsening)
+        if levels > most:
+            raise InvalidValueError(
+                f"levels is {levels}, but with coarsening={coarsening} the {steps} steps are down to one on level "
+                f"{most - 1}. Use levels={most} or fewer."
+            )
+        return cls(
+            steps,
+            checks.number("final_time", given["final_time"], above=0),
+            levels,
+            coarsening,
+            checked_iterations(given["iterations"]),
+            _relaxation(given["relaxation"], levels),
+            None if tolerance is None else checks.number("tolerance", tolerance, above=0),
+            checks.flag("skip_down_cycle", given["skip_down_cycle"]),
+            checks.flag("warm_start", given["warm_start"]),
+            checks.flag("full_multigrid", given["full_multigrid"]),
+            _spatial(given["spatial"]),
+            checks.one_of("coarse_weights", given["coarse_weights"], ("auto", "mean", "first")),
+        )
+
+    @property
+    def step_size(self) -> float:
+        return self.final_time / self.steps
+
+    @property
+    def comparable(self) -> dict[str, Any]:
+        """What must be equal on all ranks."""
+        return self._replace(spatial=self.spatial and ("coarsen", "refine"))._asdict()
+
+    def for_solver(self, *, backward: bool) -> SolverOptions:
+        count = self.iterations[backward]
+        return SolverOptions(
+            count, self.relaxation, self.tolerance, self.skip_down_cycle, self.full_multigrid, self.spatial
+        )
+
+
+def checked_iterations(value: object) -> tuple[int, int]:
+    pair = value if isinstance(value, tuple | list) else (value, value)
+    if len(pair) != 2:
+        raise InvalidValueError(f"iterations must be a number or a pair (forward, backward), not {value!r}.")
+    forward, backward = (checks.integer("iterations", count, at_least=1) for count in pair)
+    return forward, backward
+
+
+def _relaxation(value: object, levels: int) -> tuple[int, ...]:
+    if value is None:
+        return (0, *[1] * levels)[: levels - 1]
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return (_RELAXATIONS.index(checks.one_of("relaxation", value, _RELAXATIONS)),) * (levels - 1)
+    if len(value) != levels - 1:
+        raise InvalidValueError(
+            f"relaxation has {len(value)} entries, but levels={levels} needs {levels - 1}: the coarsest level is "
+            "solved exactly, and has none."
+        )
+    return tuple(_RELAXATIONS.index(checks.one_of("relaxation", each, _RELAXATIONS)) for each in value)
+
+
+def _spatial(value: Any) -> tuple[Any, Any] | None:
+    if value is None:
+        return None
+    if not (isinstance(value, tuple | list) and len(value) == 2 and all(map(callable, value))):
+        raise InvalidTypeError(
+            f"spatial must be a pair (coarsen, refine) of functions of (state, level), not {type_name(value)}."
+        )
+    return value[0], value[1]
 
 
 class Solve(NamedTuple):

@@ -3,8 +3,7 @@
 import numpy as np
 
 from unistep._distributed.process_group import ProcessGroup
-from unistep.parallel._grid import Grid
-from unistep.parallel._mgrit import CoarseWeights, Dynamics, Solver, SolverOptions, Worker
+from unistep.parallel._mgrit import CoarseWeights, Dynamics, Grid, Solver, SolverOptions, Worker
 
 
 def draw(steps, width=4, seed=0, *, smooth=False, batch=5):

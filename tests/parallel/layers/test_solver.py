@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from tests.parallel.jobs import results, scenario
 from tests.parallel.layers import tanh
 from tests.parallel.layers.tanh import error, flat
-from unistep.parallel._grid import Grid
-from unistep.parallel._mgrit import CoarseWeights, Worker, critical_path
+from unistep.parallel._mgrit import CoarseWeights, Grid, Worker, critical_path
 
 # The gradient's relative error after 1 to 4 iterations, from a prototype that matches TorchBraid: 256 layers of width
 # 16, 4 levels, the worst of 3 seeds. By (whether the weights are smooth in depth, final time, mean coarse weights).
