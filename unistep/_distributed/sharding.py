@@ -86,9 +86,9 @@ class Sharding(abc.ABC):
     def partition_of(self, tensors: Tensors, parameter: ParameterState) -> ZeroPartition:
         """The ranks from which a parameter's state can be read."""
 
-    @abc.abstractmethod
     def local_task(self, tensors: Tensors, task: Task) -> Task:
         """The task as this rank's engines see it."""
+        return task
 
     @abc.abstractmethod
     def keep_local_part(self, tensors: Tensors, parameter: ParameterState) -> None:

@@ -57,9 +57,6 @@ class ZeroSharding(Sharding):
     def partition_of(self, tensors: Tensors, parameter: ParameterState) -> ZeroPartition:
         return parameter.partition or ON_FIRST_RANK
 
-    def local_task(self, tensors: Tensors, task: Task) -> Task:
-        return task
-
     def keep_local_part(self, tensors: Tensors, parameter: ParameterState) -> None:
         assert parameter.partition is not None
         block = parameter.partition.blocks.get(self.process_group.rank)

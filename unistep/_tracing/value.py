@@ -52,6 +52,13 @@ def recorder() -> TraceRecorder:
         ) from None
 
 
+def _operator(operation: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    """A binary method of `Value`."""
+    if swapped:
+        return lambda value, other: elementwise(operation, other, value)
+    return lambda value, other: elementwise(operation, value, other)
+
+
 class Value:
     """A tensor or a scalar inside a rule. Arithmetic on it is recorded, and an engine runs the record.
 
@@ -107,29 +114,13 @@ class Value:
             raise TracingError(f"@ multiplies two matrices that fit, not {self._shape} and {other.shape}.")
         return TracedValue("matmul", (self, other), Level.TENSOR, (self._shape[0], other.shape[1]))
 
-    def __add__(self, other: Operand) -> Value:
-        return elementwise("add", self, other)
-
-    def __radd__(self, other: Operand) -> Value:
-        return elementwise("add", other, self)
-
-    def __sub__(self, other: Operand) -> Value:
-        return elementwise("subtract", self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return elementwise("subtract", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return elementwise("multiply", self, other)
-
-    def __rmul__(self, other: Operand) -> Value:
-        return elementwise("multiply", other, self)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return elementwise("divide", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return elementwise("divide", other, self)
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    __rpow__ = _operator("power", swapped=True)
 
     def __floordiv__(self, other: Operand) -> Value:
         return elementwise("floor", self / other)
@@ -150,9 +141,6 @@ class Value:
                 return 1 / elementwise("sqrt", self)
         return elementwise("power", self, exponent)
 
-    def __rpow__(self, base: Operand) -> Value:
-        return elementwise("power", base, self)
-
     def __neg__(self) -> Value:
         return elementwise("negative", self)
 
@@ -161,18 +149,6 @@ class Value:
 
     def __abs__(self) -> Value:
         return elementwise("abs", self)
-
-    def __lt__(self, other: Operand) -> Value:
-        return elementwise("less", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return elementwise("less_equal", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return elementwise("less", other, self)
-
-    def __ge__(self, other: Operand) -> Value:
-        return elementwise("less_equal", other, self)
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
         if not isinstance(other, Value | numbers.Real):

@@ -1,5 +1,5 @@
 """unistep's optimizers for JAX code that has a training step of its own."""
 
-from unistep.backends._jax.functional.transformation import OptaxState, OptaxTransformation, as_optax
+from unistep.backends._jax.functional import OptaxState, OptaxTransformation, as_optax
 
 __all__ = ["OptaxState", "OptaxTransformation", "as_optax"]

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import html
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from unistep import _networks
-from unistep._configurable import TRACED
+from unistep._configurable import TRACED, as_code
 from unistep._engines.dispatch import EngineChoice
 from unistep._transform import Clip, check_clip
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, TracingError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, TracingError, printable, type_name
 from unistep._utils.signals import DeferSignals
 from unistep.backends._capabilities import attributes
 from unistep.backends._interface.backend import Backend, Gradients, WeightInfo
 from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._core import OptimizerCore, UpdateReport, UpdateRequest
-from unistep.optimizers._description import Description
 from unistep.optimizers._rule import UpdateRule, rate_at
 
 _Self = TypeVar("_Self", bound="Optimizer")
 _USAGE = "apply_gradients takes (gradient, weight) pairs, as from zip(grads, weights)"
+_ALWAYS_SHOWN = ("shape", "groups", "lr", "weight_decay")
+_USUAL = {"aliases": (), "frozen": False, "lr_scale": 1.0, "l1_decay": None, "l2_decay": None, "need_clip": True}
 
 
 class Optimizer(UpdateRule):
@@ -96,7 +98,7 @@ class Optimizer(UpdateRule):
 
     def describe(self) -> Description:
         """Each weight's settings for the next update, with its groups and its own attributes applied."""
-        return self._optimizer_core.describe()
+        return Description(type(self).__name__, self._optimizer_core.describe())
 
     def engines(self) -> dict[str, EngineChoice]:
         """The engine of each weight that is known and not frozen, with the reason, by name."""
@@ -157,3 +159,68 @@ def _unzip(pairs: Any) -> tuple[list[Tensor], list[Tensor]]:
     if not weights:
         raise InvalidValueError(f"{_USAGE}, and got none. A zip or a generator can be used only once.")
     return grads, weights
+
+
+class Description(Mapping[str, Mapping[str, Any]]):
+    """What `optimizer.describe()` gives. It prints as a table, and maps each weight's name to a dict of its settings.
+
+    Besides the rule's hyperparameters, a dict has the weight's `aliases` and `shape`, the indices of its `groups`,
+    whether it is `frozen`, and its `lr_scale`. `lr` is the next update's rate, with that factor. `l1_decay`,
+    `l2_decay` and `need_clip` are a Paddle weight's own attributes.
+    """
+
+    def __init__(self, rule: str, rows: Mapping[str, Mapping[str, Any]]) -> None:
+        self._rule, self._rows = rule, rows
+
+    def __getitem__(self, name: str) -> Mapping[str, Any]:
+        return self._rows[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        from rich.cells import cell_len
+
+        caption, table = self._cells()
+        widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+        lines = (
+            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip()
+            for row in table
+        )
+        return "\n".join([caption, *lines])
+
+    def _repr_html_(self) -> str:
+        caption, (head, *body) = self._cells()
+
+        def row(tag: str, cells: Sequence[str]) -> str:
+            return "".join(
+                ["<tr>", *(f'<{tag} style="text-align: left">{html.escape(c)}</{tag}>' for c in cells), "</tr>"]
+            )
+
+        # The classes keep a notebook from reading dollar signs as formulas.
+        return (
+            f'<table class="tex2jax_ignore mathjax_ignore"><caption>{html.escape(caption)}</caption>'
+            f"<thead>{row('th', head)}</thead><tbody>{''.join(row('td', cells) for cells in body)}</tbody></table>"
+        )
+
+    def _cells(self) -> tuple[str, list[list[str]]]:
+        """A caption with what all weights share, and a table of the rest."""
+        shown = {name: {key: _shown(key, value) for key, value in row.items()} for name, row in self._rows.items()}
+        columns, shared = [], []
+        for key, first in next(iter(shown.values())).items():
+            usual = _shown(key, _USUAL[key]) if key in _USUAL else first
+            if key in _ALWAYS_SHOWN or any(row[key] != usual for row in shown.values()):
+                columns.append(key)
+            elif key not in _USUAL:
+                shared.append(f"{key}={first}")
+        table = [["weight", *columns], *([name, *(row[key] for key in columns)] for name, row in shown.items())]
+        return printable(f"{self._rule}({', '.join(shared)})"), [list(map(printable, row)) for row in table]
+
+
+def _shown(key: str, value: Any) -> str:
+    if key in ("aliases", "groups"):
+        return ", ".join(map(str, value[:4])) + (f" and {len(value) - 4} more" if value[4:] else "") or "-"
+    return f"{value:.6g}" if isinstance(value, float) else as_code(value)

@@ -31,7 +31,6 @@ from unistep.backends._interface.backend import Backend, WeightInfo
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers import _rule, _saved
-from unistep.optimizers._description import Description, describe
 from unistep.optimizers._groups import match_groups, selection_of
 from unistep.optimizers._parameters import RegisteredParameter
 from unistep.optimizers._plan_cache import PlanCache
@@ -312,10 +311,10 @@ class OptimizerCore:
             choices = choose_engines(tensors, tasks, self.rule.engine)
         return {task.parameter.name: choice for task, choice in zip(tasks, choices, strict=True)}
 
-    def describe(self) -> Description:
+    def describe(self) -> dict[str, dict[str, Any]]:
         with self.lock:
             self.synchronize()
-            return describe(self._programs, self._store.param_groups(self._store.registry), self.step_count)
+            return self._store.describe(self.step_count)
 
     def averages(self) -> tuple[list[Tensor], list[Tensor]]:
         """For a rule with `average`: the weights that have been updated, and their averages as new tensors."""

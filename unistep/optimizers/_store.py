@@ -26,6 +26,7 @@ from unistep.optimizers._groups import MatchCache, match_groups, require_effect
 from unistep.optimizers._parameters import NO_POSITION, ParameterRegistry, RegisteredParameter, overlaid
 from unistep.optimizers._plan_cache import PlanCache
 from unistep.optimizers._programs import GroupKey, ProgramCache
+from unistep.optimizers._rule import overridable, rate_at
 from unistep.optimizers._saved import SavedState
 
 # Takes a bound object, and gives its backend, its weights as they are now, and its main network.
@@ -91,6 +92,35 @@ class StateStore:
         info = dispatch.describe(backend, f"Weight {parameter.name!r}", parameter.weight)
         layout = parameter.real_layout(info)
         return self._programs.program(group, layout.shape, info.dtype), layout
+
+    def describe(self, step_count: int) -> dict[str, dict[str, Any]]:
+        """Each weight's settings for the update after `step_count` others, by name."""
+        programs, groups = self._programs, self.param_groups(self.registry)
+        if not groups:
+            raise InvalidValueError(
+                "This optimizer knows no weights yet. Call optimizer.bind(net), or make its step first."
+            )
+        rule = programs.rule
+        settings = programs.settings(rate_at(rule.lr, step_count), step_count)
+        names = [name for name in overridable(rule) if name != "lr"]
+        rows = {}
+        for parameter, group in groups.items():
+            resolved, variant = programs.param_groups[group], programs.variant(group)
+            _, regularizer, need_clip = resolved.key.attributes
+            rows[parameter.name] = {
+                "aliases": parameter.aliases,
+                "shape": tuple(map(int, parameter.weight.shape)),
+                "groups": resolved.key.groups,
+                "frozen": resolved.frozen or not parameter.trainable,
+                "lr": settings[group][1],
+                "lr_scale": resolved.lr_scale,
+                **{name: getattr(variant, name) for name in names},
+                "need_clip": need_clip,
+            }
+            for order in (1, 2):
+                rate = regularizer.rate if regularizer and regularizer.order == order else None
+                rows[parameter.name].setdefault(f"l{order}_decay", rate)
+        return rows
 
     def averages(self) -> tuple[list[Tensor], list[Tensor]]:
         """For a rule with `average`: the weights that have been updated, and their averages as new tensors."""
