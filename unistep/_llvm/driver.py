@@ -89,7 +89,7 @@ declare double @hypot(double, double)
 """
 
 
-class Driver:
+class KernelDriver:
     """Its calls release the GIL. The caller must keep alive everything whose address it passes.
 
     Attributes:

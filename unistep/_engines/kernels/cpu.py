@@ -17,7 +17,7 @@ from unistep._engines.kernels.passes import lay_out, passes_of, reduction_rows
 from unistep._engines.runner import HostTotals, Runner
 from unistep._engines.tasks import Cohort, Task
 from unistep._llvm import thread_pool
-from unistep._llvm.driver import Driver
+from unistep._llvm.driver import KernelDriver
 from unistep._tracing.program import GRADIENT_NORM, Program, ReductionId
 from unistep.backends._interface.tensor_info import Array
 from unistep.backends._interface.tensors import Tensors
@@ -60,12 +60,7 @@ class CpuRunner(Runner):
     """Runs one program on CPU weights. `indices` are the weights' positions among the plan's gradients."""
 
     def __init__(
-        self,
-        tensors: Tensors,
-        tasks: Sequence[Task],
-        indices: Sequence[int],
-        cohorts: Sequence[Cohort],
-        grad_type: str,
+        self, tensors: Tensors, tasks: Sequence[Task], indices: Sequence[int], cohorts: Sequence[Cohort], grad_type: str
     ) -> None:
         self._kernels = tensors.kernels
         program = tasks[0].program
@@ -103,9 +98,9 @@ class CpuRunner(Runner):
         self._writing_job = (ctypes.c_int64 * len(JobField))(*self._job)
         least = _ELEMENTS_PER_FRAMEWORK_THREAD if tensors.kernels.thread_launcher() else _ELEMENTS_PER_POOL_THREAD
         self._max_threads = max(1, self._elements // least)
-        self._driver = Driver()
+        self._driver = KernelDriver()
         self._write = self._functions[-1].address, ctypes.addressof(self._writing_job)
-        # `Driver.update`, if the only reduction is the gradient norm. It serves an update that has no other runner.
+        # `KernelDriver.update`, if the only reduction is the gradient norm. It is for a plan with no other runner.
         self.update_in_one_call: Callable[[bool, float], float] | None = None
         if len(rows) == 1 and GRADIENT_NORM in self._global and not self._passes[0][2]:
             norm = self._functions[0].address, ctypes.addressof(self._job)

@@ -34,6 +34,7 @@ class UpdateInputs(NamedTuple):
     grads: Sequence[Any]  # A tensor, or (rows, values) for a weight that is updated by rows.
     scalars: Tensor  # The host inputs of all cohorts, concatenated.
     noise: Sequence[Mapping[str, Tensor]]
+    first_counter: Sequence[Tensor]  # A lone weight's first rounding counter, if one function serves many positions.
 
 
 class PassContext(NamedTuple):
@@ -81,12 +82,8 @@ class WeightBucket(abc.ABC):
 class SingleWeight(WeightBucket):
     """One weight, a block of it, or the rows that its sparse gradient touches."""
 
-    def __init__(
-        self, tensors: Tensors, task: Task, cohort: int, index: int, first_counter: Tensor | None = None
-    ) -> None:
-        """`first_counter` replaces the first rounding counter, which otherwise follows from the weight's position."""
+    def __init__(self, tensors: Tensors, task: Task, cohort: int, index: int) -> None:
         super().__init__(tensors, task, cohort)
-        self._first_counter = first_counter
         self._index, self._state, self._by_rows = index, dict(task.parameter.state), task.parameter.by_rows
 
     def evaluate(self, context: PassContext, outputs: tuple[int, ...]) -> list[Tensor]:
@@ -127,7 +124,7 @@ class SingleWeight(WeightBucket):
             values[name] = tensors.library.where(apply, values[name], old)
         if program.rounded:
             own_rows = None if rows is None else self._in_state(rows)
-            counters = self._rounder(context).counters(task.counters, own_rows, self._first_counter)
+            counters = self._rounder(context).counters(task.counters, own_rows, *context.inputs.first_counter)
             self._round(context, values, counters)
         for name, value in values.items():
             target = task.parameter.weight if name is None else self._state[name]

@@ -30,7 +30,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 _COMPARISONS = {"less": operator.lt, "less_equal": operator.le, "equal": operator.eq}
 
 
-class _Instruction(NamedTuple):
+class _Evaluation(NamedTuple):
     result: int
     node: Node
     shared: bool  # Whether it is the same for all the weights of a cohort.
@@ -50,8 +50,8 @@ class Script:
             if node.level is Level.REDUCED and self.shared.issuperset(node.arguments):
                 self.shared.add(index)
         last_use = {argument: index for index in order for argument in nodes[index].arguments}
-        self.instructions = [
-            _Instruction(
+        self.evaluations = [
+            _Evaluation(
                 index,
                 nodes[index],
                 index in self.shared,
@@ -103,7 +103,7 @@ class Interpreter:
                 self._narrowed[index] = self._tensors.cast(self._shared[index], self._dtype)
             return (self._narrowed if narrow else self._shared)[index]
 
-        for index, node, shared, last_uses in script.instructions:
+        for index, node, shared, last_uses in script.evaluations:
             if shared and index in self._shared:
                 continue
             operands = [operand(argument, node.level is Level.TENSOR) for argument in node.arguments]

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from unistep._engines.ops.buckets import PassContext, SingleWeight, UpdateInputs, WeightBucket, make_buckets
+from unistep._engines.ops.buckets import PassContext, SingleWeight, UpdateInputs, make_buckets
 from unistep._engines.ops.interpreter import Interpreter, reduce
 from unistep._engines.runner import DeviceRunner, DeviceTotals, GlobalReductions, HostTotals
 from unistep._engines.tasks import Cohort, ParameterState, Task
@@ -101,20 +101,14 @@ class OpsUpdate:
             self.write(inputs, totals)
         return totals.get(GRADIENT_NORM)
 
-    def partial(self, reduction: ReductionId, inputs: UpdateInputs, totals: DeviceTotals) -> Tensor:
-        """These weights' partial result of a global reduction."""
+    def partial(self, reduction: ReductionId, inputs: UpdateInputs, totals: DeviceTotals, *others: Tensor) -> Tensor:
+        """These weights' partial result of a global reduction, combined with any others."""
         tensors, operation, context = self.tensors, self.reductions.operations[reduction], self._context(inputs, totals)
-
-        def of(bucket: WeightBucket, node: int) -> Tensor:
-            (operand,) = bucket.evaluate(context, bucket.program.nodes[node].arguments)
-            return reduce(tensors, self.device, operation, operand, bucket.program.dtype, None)
-
-        partials = [
-            of(bucket, node)
-            for bucket in self._buckets
-            for each, node in bucket.program.global_reductions
-            if each == reduction
-        ]
+        partials = list(others)
+        for bucket in self._buckets:
+            if (node := dict(bucket.program.global_reductions).get(reduction)) is not None:
+                (operand,) = bucket.evaluate(context, bucket.program.nodes[node].arguments)
+                partials.append(reduce(tensors, self.device, operation, operand, bucket.program.dtype, None))
         if len(partials) == 1 and not self.compiler:
             return tensors.copy(partials[0])  # For a lone scalar weight, it can be the gradient itself.
         wide = tensors.widest_type(self.device)
@@ -191,7 +185,7 @@ class OpsRunner(DeviceRunner):
             with tensors.evaluating(device):
                 scalars = tensors.upload(np.array([*numbers, limit], tensors.widest_type(device)), device)
                 noise = [_noise_for(tensors, task, draws) for task, draws in self._draws]
-            self._uploaded = UpdateInputs(self._grads, scalars, noise)
+            self._uploaded = UpdateInputs(self._grads, scalars, noise, [])
         return self._uploaded
 
     def partial_on_device(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor | None:
@@ -238,118 +232,88 @@ class PerWeightRunner(DeviceRunner):
         self, tensors: Tensors, tasks: Sequence[Task], indices: Sequence[int], cohorts: Sequence[Cohort]
     ) -> None:
         super().__init__(tensors, tasks[0].info.device)
-        self._tasks, self._indices, self._cohorts = tasks, indices, cohorts
-        self._functions = [_functions_for(tensors, _Signature.of(task)) for task in tasks]
-        self._variables = [[task.parameter.weight, *task.state_tensors] for task in tasks]
+        self._cohorts = list(dict.fromkeys(cohorts))
+        self._calls: list[tuple[_WeightFunctions, list[Tensor], UpdateInputs]] = []
+        self._weights = []
         with tensors.evaluating(self.device):
-            self._counters = [
-                [tensors.upload(np.array(task.counters.first, np.int32), self.device)] if task.program.rounded else []
-                for task in tasks
-            ]
-        self._inputs: list[UpdateInputs] = []
+            for task, index, cohort in zip(tasks, indices, cohorts, strict=True):
+                first = [np.array(task.counters.first, np.int32)] if task.program.rounded else []
+                counters = [tensors.upload(each, self.device) for each in first]
+                functions = _functions_for(tensors, _WeightSignature.of(task))
+                variables = [task.parameter.weight, *task.state_tensors]
+                self._weights.append((task, index, cohort, functions, variables, counters))
 
     def start(self, grads: Sequence[Any], addresses: object) -> None:
-        tensors, device = self.tensors, self.device
+        tensors, device, self._calls = self.tensors, self.device, []
         with tensors.evaluating(device):
-            scalars = {
-                cohort: tensors.upload(np.array(cohort.inputs, tensors.widest_type(device)), device)
-                for cohort in dict.fromkeys(self._cohorts)
-            }
-            self._inputs = [
-                UpdateInputs([grads[index]], scalars[cohort], [_noise_for(tensors, task, functions.draws)])
-                for task, index, cohort, functions in zip(
-                    self._tasks, self._indices, self._cohorts, self._functions, strict=True
+            wide = tensors.widest_type(device)
+            scalars = {cohort: tensors.upload(np.array(cohort.inputs, wide), device) for cohort in self._cohorts}
+            for task, index, cohort, functions, variables, counters in self._weights:
+                noise = [_noise_for(tensors, task, functions.draws)]
+                self._calls.append(
+                    (functions, variables, UpdateInputs([grads[index]], scalars[cohort], noise, counters))
                 )
-            ]
 
     def partial_on_device(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor | None:
         # Each call folds in the last one's result. Combining all at once would compile for each number of weights.
-        so_far, totals = None, dict(totals)
+        so_far = None
         with self.tensors.evaluating(self.device):
-            for functions, variables, inputs in zip(self._functions, self._variables, self._inputs, strict=True):
-                if reduction in functions.operations:
+            for functions, variables, inputs in self._calls:
+                if operation := functions.reductions.operations.get(reduction):
                     if so_far is None:
-                        neutral = -math.inf if functions.operations[reduction] == "max" else 0.0
-                        so_far = self.tensors.scalar(neutral, self.device)
+                        so_far = self.tensors.scalar(-math.inf if operation == "max" else 0.0, self.device)
                     so_far = functions.partials[reduction](variables, inputs, functions.needed(totals), so_far)
         return so_far
 
     def write_on_device(self, totals: DeviceTotals, found_inf: Tensor | None) -> None:
-        parts = zip(self._functions, self._variables, self._inputs, self._counters, strict=True)
         with self.tensors.evaluating(self.device):
-            for functions, variables, inputs, counters in parts:
+            for functions, variables, inputs in self._calls:
                 if found_inf is None:
-                    functions.write(variables, inputs, functions.needed(totals), counters)
+                    functions.write(variables, inputs, functions.needed(totals))
                 else:
-                    functions.write_if_finite(variables, inputs, functions.needed(totals), counters, found_inf)
+                    functions.write_if_finite(variables, inputs, functions.needed(totals), found_inf)
 
     def finish(self) -> None:
-        self._inputs = []
+        self._calls = []
 
 
 @dataclasses.dataclass(frozen=True)
-class _Signature:
+class _WeightSignature:
     """Everything about a task that a compiled function depends on."""
 
     key: tuple[object, ...]
     task: Task = dataclasses.field(compare=False)  # A task with this signature, without its weight and state.
 
     @classmethod
-    def of(cls, task: Task) -> _Signature:
+    def of(cls, task: Task) -> _WeightSignature:
         narrow_type, blocks = task.parameter.narrow_type, repr((task.block, task.part_of))  # Slices are not hashable.
         bare = task._replace(parameter=ParameterState(None, "", 0, narrow_type=narrow_type))
         return cls((task.program, task.info, task.layout, narrow_type, blocks), bare)
 
 
 class _WeightFunctions:
-    """The functions for one signature. Each takes the weight and its state first, and is compiled on first use."""
+    """`OpsUpdate`'s methods for any one weight with a signature. Each takes the weight and its state first."""
 
-    def __init__(self, tensors: Tensors, signature: _Signature) -> None:
-        self._tensors, self._task = tensors, signature.task
-        assert tensors.compiler is not None
-        program, self._compiler = signature.task.program, tensors.compiler
-        self.draws = _noise_draws(program)
-        self.operations = {reduction: program.nodes[node].operation for reduction, node in program.global_reductions}
-        self.partials: dict[ReductionId, Callable[..., Tensor]] = {
-            reduction: tensors.compiler.compile_for_any(functools.partial(self._partial, node), writes=False)
-            for reduction, node in program.global_reductions
-        }
-        self.write = tensors.compiler.compile_for_any(self._write, writes=True)
-        self.write_if_finite = tensors.compiler.compile_for_any(self._write_if_finite, writes=True)
+    def __init__(self, tensors: Tensors, signature: _WeightSignature) -> None:
+        task = signature.task
+        self.draws, self.reductions = _noise_draws(task.program), GlobalReductions([task.program])
 
-    def needed(self, totals: DeviceTotals) -> dict[ReductionId, Tensor]:
+        def compiled(method: Callable[..., Any], *static: object, writes: bool) -> Callable[..., Any]:
+            def update(variables: Sequence[Tensor], *arguments: Any) -> Any:
+                state = dict(zip((entry.name for entry in task.program.tensors), variables[1:], strict=True))
+                own = task._replace(parameter=dataclasses.replace(task.parameter, weight=variables[0], state=state))
+                return method(OpsUpdate(tensors, [own], [0], self.reductions), *static, *arguments)
+
+            assert tensors.compiler is not None
+            return tensors.compiler.compile_for_any(update, writes=writes)
+
+        self.partials = {each: compiled(OpsUpdate.partial, each, writes=False) for each in self.reductions.operations}
+        self.write = compiled(OpsUpdate.write, writes=True)
+        self.write_if_finite = compiled(OpsUpdate.write_if_finite, writes=True)
+
+    def needed(self, totals: DeviceTotals) -> DeviceTotals:
         """Drops the totals that only other weights use, which would otherwise cause recompilations."""
-        return {reduction: totals[reduction] for reduction in self.operations if reduction in totals}
-
-    def _partial(
-        self, node: int, variables: Sequence[Tensor], inputs: UpdateInputs, totals: DeviceTotals, so_far: Tensor
-    ) -> Tensor:
-        tensors, device, program = self._tensors, self._task.info.device, self._task.program
-        operation, arguments, _, _ = program.nodes[node]
-        (operand,) = self._bucket(variables).evaluate(self._context(inputs, totals), arguments)
-        both = tensors.library.stack([so_far, reduce(tensors, device, operation, operand, program.dtype, None)])
-        return reduce(tensors, device, operation, both, tensors.widest_type(device), None)
-
-    def _write(
-        self, variables: Sequence[Tensor], inputs: UpdateInputs, totals: DeviceTotals, counters: Sequence[Tensor]
-    ) -> None:
-        self._bucket(variables, *counters).write(self._context(inputs, totals), None)
-
-    def _write_if_finite(self, *arguments: Any) -> None:
-        *rest, found_inf = arguments
-        self._compiler.when(found_inf < math.inf, lambda: self._write(*rest))
-
-    def _bucket(self, variables: Sequence[Tensor], first_counter: Tensor | None = None) -> SingleWeight:
-        task, (weight, *entries) = self._task, variables
-        state = {entry.name: variable for entry, variable in zip(task.program.tensors, entries, strict=True)}
-        task = task._replace(parameter=dataclasses.replace(task.parameter, weight=weight, state=state))
-        return SingleWeight(self._tensors, task, 0, 0, first_counter)
-
-    def _context(self, inputs: UpdateInputs, totals: DeviceTotals) -> PassContext:
-        program = self._task.program
-        scalars = {node: inputs.scalars[position] for position, node in enumerate(program.host_inputs)}
-        interpreter = Interpreter(self._tensors, self._task.info.device, program.dtype, scalars)
-        return PassContext(inputs, totals, {0: interpreter})
+        return {reduction: totals[reduction] for reduction in self.partials if reduction in totals}
 
 
 _functions_for = functools.lru_cache(maxsize=_CACHED_SIGNATURES)(_WeightFunctions)

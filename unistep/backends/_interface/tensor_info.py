@@ -51,7 +51,7 @@ class TensorInfo(NamedTuple):
     @property
     def extent(self) -> tuple[int, int]:
         """The offsets of its lowest element in memory and of one past its highest, in elements from its first."""
-        return _extent(self.shape, self.strides)
+        return extent(self.shape, self.strides)
 
     def require_readable(self, label: str) -> TensorInfo:
         """Returns this description, or raises if the tensor has a defect."""
@@ -65,11 +65,12 @@ class TensorInfo(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _extent(shape: tuple[int, ...], strides: tuple[int, ...] | None) -> tuple[int, int]:
+def extent(shape: tuple[int, ...], strides: tuple[int, ...] | None, item_size: int = 1) -> tuple[int, int]:
+    """As `TensorInfo.extent`, in the unit of `strides` and `item_size`."""
     if strides is None or 0 in shape:
         return 0, 0
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + 1
+    return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + item_size
 
 
 def block_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:

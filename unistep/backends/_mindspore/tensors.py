@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import ops
 
 from unistep.backends._interface.tensor_parts import Bitwise, KernelSupport, Validator, Validators
-from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
+from unistep.backends._interface.tensors import Array, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._shared.storage import storage_validator, why_read_only, within_storage
 
 _internals = mindspore._c_expression  # noqa: SLF001
@@ -117,9 +117,6 @@ class MindSporeTensors(Tensors):
 
     def from_pairs(self, tensor: Tensor) -> Tensor:
         return ops.Complex()(tensor[..., 0], tensor[..., 1])
-
-    def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
-        return ops.sum(tensor, axes, keepdim=True)
 
     def bitwise(self, device: str) -> Bitwise:
         return Bitwise(

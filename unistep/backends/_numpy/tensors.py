@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from unistep.backends._interface.tensor_info import extent
 from unistep.backends._interface.tensor_parts import Bitwise, Validator, Validators, same_traits
 from unistep.backends._interface.tensors import Array, Axes, Tensor, TensorInfo, Tensors
 from unistep.backends._numpy import devices
@@ -154,7 +155,7 @@ def _address(array: Array) -> int:
 def _are_within(arrays: Sequence[Any], reaches: Sequence[tuple[int, int]]) -> bool:
     """Whether each view still lies in its base's memory, which NumPy does not check. CuPy's arrays pass.
 
-    `reaches` has each array's `_reach`.
+    `reaches` has each array's extent in bytes.
     """
     known: dict[int, tuple[int, int]] = {}
     for array, base, (low, high) in zip(arrays, map(_BASE, arrays), reaches, strict=True):
@@ -166,11 +167,7 @@ def _are_within(arrays: Sequence[Any], reaches: Sequence[tuple[int, int]]) -> bo
 
 
 def _reach(array: Any) -> tuple[int, int]:
-    """The offsets of its lowest byte and of one past its highest, from its first element."""
-    if not array.size:
-        return 0, 0
-    spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0) + array.itemsize
+    return extent(array.shape, array.strides, array.itemsize)
 
 
 def _owned(owner: Any) -> tuple[int, int]:

@@ -177,9 +177,6 @@ class PaddleTensors(Tensors):
         # The CPU's float32 root of infinity is NaN, which would reach a weight whose variance has overflowed.
         return paddle.where(tensor == math.inf, tensor, paddle.sqrt(tensor))
 
-    def sum(self, tensor: Tensor, axes: Axes) -> Tensor:
-        return paddle.sum(tensor, axis=axes, keepdim=True)
-
     def max(self, tensor: Tensor, axes: Axes) -> Tensor:
         return paddle.max(tensor, axis=axes, keepdim=True)
 

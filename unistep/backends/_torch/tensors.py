@@ -150,10 +150,7 @@ class TorchTensors(Tensors):
         return isinstance(thing, torch.Tensor)
 
     def describe(self, tensor: Tensor) -> TensorInfo:
-        dtype, device = (
-            str(tensor.dtype).removeprefix("torch."),
-            "cpu" if tensor.is_cpu else str(tensor.device),
-        )
+        dtype, device = (str(tensor.dtype).removeprefix("torch."), "cpu" if tensor.is_cpu else str(tensor.device))
         if torch.nn.parameter.is_lazy(tensor):
             return TensorInfo((), dtype, device, defect="has no shape yet; run the model once")
         if tensor.is_nested:
