@@ -64,7 +64,7 @@ def _detached(nest: Any, tensor_class: Any) -> Any:
     if isinstance(nest, tensor_class):
         detached = nest.detach()
         if hasattr(nest, "_keras_mask"):
-            detached._keras_mask = nest._keras_mask
+            detached._keras_mask = nest._keras_mask  # noqa: SLF001
         return detached
     if type(nest) is dict:
         return {key: _detached(item, tensor_class) for key, item in nest.items()}
@@ -95,11 +95,6 @@ class CompileRequest(NamedTuple):
     names: Set[str]  # The attribute names that those functions use.
     is_strict: bool  # Whether to refuse a graph that follows the framework's rules but may differ from an eager pass.
     watch: Callable[[str, Callable[[], object]], object]  # Registers a frozen value, by a label and a getter.
-
-
-Job: TypeAlias = CompileRequest
-Outcome: TypeAlias = PassResult
-Program: TypeAlias = CompiledPasses
 
 
 class CompilerError(Exception):

@@ -113,7 +113,10 @@ class ReferenceSearch:
         for read, value in self._references:
             if read() is not value:
                 return False
-        return not (self._data and self.not_plain_data([read() for read in self._data], strictly=True))
+        for read in self._data:
+            if type(read()) not in self._leaves:
+                return not self.not_plain_data([read() for read in self._data], strictly=True)
+        return True
 
     def not_plain_data(self, values: Collection[Any], *, strictly: bool = False) -> list[Any]:
         """Those of `values` that a quick look cannot show to be only data.
