@@ -1,13 +1,16 @@
-"""What happens when an entry point is not what it should be."""
+"""Backends from other packages: the capabilities that they provide, and entry points that are faulty."""
 
 import textwrap
 
+import numpy as np
 import pytest
 
 import unistep
 from tests import processes
 from tests.conformance import toy_package
-from unistep.backends import Layout
+from unistep.backends import LAYERS, Capability, Layout
+from unistep.backends._numpy import NumpyBackend
+from unistep.optimizers import SGD
 
 FAULTY = """
 from toy.backend import ToyBackend
@@ -134,12 +137,83 @@ def test_two_plug_ins_that_claim_one_object_need_the_variable(site):
     assert run(site, "import train", UNISTEP_BACKEND="toy").stdout == "[[2.0], [-3.0]] [1.0]\n"
 
 
-def test_a_plug_ins_modules_are_not_taken_for_parts_of_a_backend(site):
-    (site / "nested").mkdir()
-    (site / "nested/__init__.py").write_text("import toy.backend\nclass Backend(toy.backend.ToyBackend): ...")
-    (site / "nested/wrappers.py").write_text("")
-    toy_package.declare(site, "nested", nested="nested:Backend")
-    assert run(site, "import train", UNISTEP_BACKEND="nested").stdout == "[[2.0], [-3.0]] [1.0]\n"
+DESCRIBED = """
+from toy.backend import ToyBackend
+from unistep.backends import LAYERS
+
+class Backend(ToyBackend):
+    @LAYERS.provider
+    def _load_layers(self):
+        from toy_layers import ToyLayers
+        return ToyLayers()
+"""
+TOY_LAYERS = """
+import toy
+from unistep.backends import LayerInspector, TensorRole
+
+class ToyLayers(LayerInspector):
+    def named_layers(self, module):
+        return {"": module} | {name: each for name, _, each in module.walk() if isinstance(each, toy.Module)}
+
+    def tensor_role(self, layer, name):
+        return TensorRole("dense", (name,)) if isinstance(layer, toy.Dense) else None
+"""
+
+
+@pytest.mark.on("torch")
+def test_a_plug_in_that_describes_its_layers_needs_no_mapping(framework, site):
+    import torch
+
+    (site / "described.py").write_text(DESCRIBED)
+    (site / "toy_layers.py").write_text(TOY_LAYERS)
+    toy_package.declare(site, "described", described="described:Backend")
+    script = f"""
+        import sys, numpy as np, described, toy, unistep
+        assert "toy_layers" not in sys.modules
+        net = type("Net", (toy.Module,), dict(__call__=print))()
+        net.first = toy.Dense(np.arange(4).reshape(2, 2), [4, 5])
+        unistep.TrainOneStep(unistep.WithLoss(net, print), unistep.optimizers.SGD()).save(
+            {str(site)!r} + f"/{{unistep.BACKEND}}.safetensors"
+        )
+    """
+    for name in ("toy", "described"):
+        result = run(site, script, UNISTEP_BACKEND=name)
+        assert result.returncode == 0, result.stderr
+    model = torch.nn.Sequential()
+    model.add_module("first", torch.nn.Linear(2, 2))
+    step = unistep.TrainOneStep(unistep.WithLoss(model, torch.dist), SGD())
+    with pytest.raises(unistep.UnistepError, match="mapping"):
+        step.load(site / "toy.safetensors", random_state=False)
+    step.load(site / "described.safetensors", random_state=False)
+    assert model(torch.tensor([1.0, 10.0])).tolist() == (np.array([1, 10]) @ [[0, 1], [2, 3]] + [4, 5]).tolist()
+
+
+def test_a_capability_is_loaded_once_on_first_use_and_can_be_overridden():
+    greeting, calls = Capability("greet"), []
+
+    class Parent(NumpyBackend):
+        @greeting.provider
+        def _load_greeting(self):
+            calls.append(self)
+            return "parent"
+
+    class Heir(Parent): ...
+
+    class Child(Parent):
+        @greeting.provider
+        def _under_another_name(self):
+            return "child"
+
+    heir = Heir()
+    assert not calls
+    assert (heir.get(greeting), heir.require(greeting), Child().require(greeting)) == ("parent", "parent", "child")
+    assert calls == [heir]
+
+
+def test_a_missing_capability_is_none_or_a_clear_error():
+    assert NumpyBackend().get(LAYERS) is None
+    with pytest.raises(unistep.UnsupportedError, match="The numpy backend cannot describe its layers"):
+        NumpyBackend().require(LAYERS)
 
 
 @pytest.mark.parametrize("arguments", [{"axes": (0, 0)}, {"axes": (0,)}, {"axes": (0, 2)}, {"shape": (5,)}])

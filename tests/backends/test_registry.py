@@ -1,3 +1,5 @@
+import copy
+import pickle
 import textwrap
 
 import pytest
@@ -91,3 +93,8 @@ def test_training_imports_neither_cupy_nor_the_conformance_suite(tmp_path):
         print(weight, sorted({"cupy", "pytest", "unistep.testing"} & set(sys.modules)))
     """
     assert processes.output("-c", textwrap.dedent(script), PYTHONPATH=str(tmp_path)) == "[0.] []"
+
+
+def test_a_backend_is_pickled_and_copied_as_the_one_instance(framework):
+    backend = _registry.load(framework.name)
+    assert pickle.loads(pickle.dumps(backend)) is backend is copy.copy(backend)

@@ -166,7 +166,7 @@ def _loaders(model: ModelTensors) -> dict[str, CustomLoader]:
     return {
         (prefix + path).rstrip("."): loader
         for prefix, module in model.modules.items()
-        for path, loader in model.backend.own_loaders(module).items()
+        for path, loader in model.backend.custom_loaders(module).items()
     }
 
 

@@ -101,7 +101,9 @@ def describe(
     graph = None
     if inspector is not None:
         for prefix, module in modules.items():
-            owners |= {(prefix + path).removesuffix("."): layer for path, layer in inspector.named(module).items()}
+            owners |= {
+                (prefix + path).removesuffix("."): layer for path, layer in inspector.named_layers(module).items()
+            }
         is_alone = is_whole and not any(info.name.startswith(prefix) for prefix in modules if prefix for info in infos)
         links = [link for module in modules.values() for link in inspector.links(module)]
         graph = _LayerGraph(inspector, links, owners.values(), is_alone)
@@ -132,7 +134,7 @@ def describe(
             is_known = declared or not info.from_layer
             (layer.registered if is_known else layer.unknown).append(info.name)
         elif graph and not layer.kind:
-            facts, layer.kind = graph.facts(owners[path]), piece.kind
+            facts, layer.kind = graph.layer_info(owners[path]), piece.kind
             layer.epsilon, (layer.input, layer.output) = facts.epsilon, graph.orders(owners[path])
             if facts.action == "convolves":
                 layer.convolution = int(facts.inputs), int(facts.outputs), facts.channels_last
@@ -166,7 +168,7 @@ def _claims(inspector: LayerInspector, owners: Mapping[str, Module], name: str) 
     words = name.split(".")
     for depth in range(len(words)):
         path = ".".join(words[:depth])
-        if path in owners and (piece := inspector.piece(owners[path], ".".join(words[depth:]))):
+        if path in owners and (piece := inspector.tensor_role(owners[path], ".".join(words[depth:]))):
             yield path, piece
 
 
@@ -180,8 +182,10 @@ class _LayerGraph:
         self, inspector: LayerInspector, links: Iterable[Link], layers: Iterable[Module], is_alone: bool
     ) -> None:
         """`is_alone` is False if there are several networks, so that one's input may be another's output."""
-        self.facts, self._is_alone = inspector.facts, is_alone
-        self._moves_channels = any(each.action == "flattens" and each.channels_last for each in map(self.facts, layers))
+        self.layer_info, self._is_alone = inspector.layer_info, is_alone
+        self._moves_channels = any(
+            each.action == "flattens" and each.channels_last for each in map(self.layer_info, layers)
+        )
         self._before: dict[int, list[Module]] = defaultdict(list)
         self._after: dict[int, list[Module]] = defaultdict(list)
         for first, second in links:
@@ -216,6 +220,6 @@ class _LayerGraph:
             layer = found[0]
             if layer is None:
                 return None, _END
-            if (facts := self.facts(layer)).action != "keeps":
+            if (facts := self.layer_info(layer)).action != "keeps":
                 return layer, facts
         return layer, _UNSEEN

@@ -56,7 +56,7 @@ def stacks_in(backend: Backend, modules: Mapping[str, Module]) -> dict[str, Stac
     return {
         f"{prefix}{path}{'.' * bool(path)}blocks.": cast(Stack, layer)
         for prefix, module in modules.items()
-        for path, layer in backend.require(LAYERS).named(module).items()
+        for path, layer in backend.require(LAYERS).named_layers(module).items()
         if isinstance(layer, StackLayer)
     }
 

@@ -191,7 +191,7 @@ class UsedModels:
         if id(module) in self._inventories:
             return self._inventories[id(module)]
         backend = self._backend
-        layers = inspector.named(module).values() if (inspector := backend.get(LAYERS)) else ()
+        layers = inspector.named_layers(module).values() if (inspector := backend.get(LAYERS)) else ()
         tensors = [*(info.weight for info in backend.weights(module)), *backend.buffers(module).values()]
         identities = set(map(backend.tensors.identity, tensors))
         return _Inventory(module, {id(layer): layer for layer in (module, *layers)}, identities)

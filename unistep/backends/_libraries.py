@@ -70,7 +70,7 @@ _LIBRARIES = {  # By package.
 _PER_MODEL = (
     *("weights", "trainable", "buffers", "is_built", "is_training", "training", "predicting", "computes_in_float16"),
     *("snapshot_buffers", "running_statistics", "unreadable_random_layers", "layers", "structure", "after_load"),
-    *("extra_states", "own_loaders", "reshape_buffers", "frozen_layers", "set_trainable"),
+    *("extra_states", "custom_loaders", "reshape_buffers", "frozen_layers", "set_trainable"),
 )
 # The predicates that are true if they are for the plain backend or for any library.
 _TRUE_IF_ANY = ("is_module", "is_trainable", "metric_adds_up")
@@ -158,7 +158,6 @@ class _Dispatcher:
             "has_penalties": any(each.has_penalties for each in self._all),
             "compiler": self._compiling().compiler,
             "get": self.get,
-            "part": lambda name, why: self.get(LAYERS) if name == "layers" else Backend.part(self._backend, name, why),
         }
         for library in self._libraries.values():
             methods |= {name: getattr(library, name) for name in library.replaces}
@@ -240,14 +239,14 @@ class _DispatchingInspector:
             self._found[id(layer)] = layer, backend.require(LAYERS)
         return self._found[id(layer)][1]
 
-    def named(self, module: Module) -> dict[str, Module]:
-        return self._inspector(module).named(module)
+    def named_layers(self, module: Module) -> dict[str, Module]:
+        return self._inspector(module).named_layers(module)
 
-    def piece(self, layer: Module, name: str) -> TensorRole | None:
-        return self._inspector(layer).piece(layer, name)
+    def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
+        return self._inspector(layer).tensor_role(layer, name)
 
-    def facts(self, layer: Module) -> LayerInfo:
-        return self._inspector(layer).facts(layer)
+    def layer_info(self, layer: Module) -> LayerInfo:
+        return self._inspector(layer).layer_info(layer)
 
     def links(self, module: Module) -> Iterable[Link]:
         return self._inspector(module).links(module)

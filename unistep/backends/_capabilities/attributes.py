@@ -31,7 +31,7 @@ class AttributeReader(Protocol):
         """A quick test that these weights' options have not changed since this call."""
 
 
-ATTRIBUTES = Capability[AttributeReader]("read a weight's attributes", "attributes")
+ATTRIBUTES = Capability[AttributeReader]("read a weight's attributes")
 
 
 def reader(backend: Backend) -> Callable[[str, Tensor], Attributes]:

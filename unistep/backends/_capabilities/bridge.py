@@ -60,7 +60,7 @@ class BridgeSupport(Protocol):
         """A layer of this framework that holds the mirror's copies, and calls the mirror."""
 
 
-BRIDGE = Capability[BridgeSupport]("be bridged", "bridge")
+BRIDGE = Capability[BridgeSupport]("be bridged")
 
 
 class BridgedLayerMixin:

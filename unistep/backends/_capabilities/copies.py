@@ -56,7 +56,7 @@ class Copier:
         return tensor
 
 
-COPIES = Capability[type[Copier]]("copy models", "copies.Copier")
+COPIES = Capability[type[Copier]]("copy models")
 
 
 def copier_for(backend: Backend) -> Copier:

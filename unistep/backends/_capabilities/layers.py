@@ -5,6 +5,7 @@ The functions here serve the implementations of `LayerInspector`. They recognise
 
 from __future__ import annotations
 
+import abc
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -52,22 +53,31 @@ class LayerInfo(NamedTuple):
 
 
 class LayerInspector(Protocol):
-    """Describes a framework's layers in terms that all frameworks share."""
+    """Describes a framework's layers in terms that all frameworks share. A backend provides one as `LAYERS`.
 
-    def named(self, module: Module) -> dict[str, Module]:
+    With it, a checkpoint records what kind each layer is, and so loads into another framework's model without a
+    `mapping`. A subclass must define `named_layers` and `tensor_role`.
+    """
+
+    @abc.abstractmethod
+    def named_layers(self, module: Module) -> dict[str, Module]:
         """The module and all of its sublayers, by dotted path, parents first. The module's own path is empty."""
 
-    def piece(self, layer: Module, name: str) -> TensorRole | None:
+    @abc.abstractmethod
+    def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
         """The role of the tensor with this name below a layer, or None if the layer does not know it."""
 
-    def facts(self, layer: Module) -> LayerInfo:
-        """What a layer does to the order of its features."""
+    def layer_info(self, layer: Module) -> LayerInfo:
+        """What a layer does to the order of its features. By default that is unknown."""
+        return LayerInfo()
 
     def links(self, module: Module) -> Iterable[Link]:
         """The pairs of layers of which the first is known to feed the second. None is the model's input or output."""
+        return ()
 
 
-LAYERS = Capability[LayerInspector]("describe its layers", "layers")
+LAYERS = Capability[LayerInspector]("describe its layers")
+"""The capability whose provider returns a `LayerInspector`."""
 
 _TORCH_NAMES = {
     "weight": ("kernel", "gamma", "scale", "embeddings", "embedding_table", "depthwise_kernel"),

@@ -9,9 +9,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-import importlib
-import importlib.util
-import types
 from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
@@ -145,20 +142,19 @@ class Capability(Generic[_T]):
 
     ```python
     class MyBackend(Backend):
-        @BRIDGE.provider
-        def _bridge(self) -> Bridge:
-            from my_package.bridge import MyBridge
+        @LAYERS.provider
+        def _load_layers(self) -> LayerInspector:
+            from my_package.layers import MyLayers
 
-            return MyBridge()
+            return MyLayers()
     ```
 
     Args:
         purpose: Completes the error message "The ... backend cannot ...".
     """
 
-    def __init__(self, purpose: str, part: str = "") -> None:
+    def __init__(self, purpose: str) -> None:
         self.purpose = purpose
-        self.part, _, self.member = part.partition(".")
 
     def provider(self, method: Callable[[_B], _T]) -> Callable[[_B], _T]:
         """Mark the method of a `Backend` subclass that returns this capability. A subclass can override it."""
@@ -188,13 +184,6 @@ class Backend(abc.ABC):
 
     def get(self, capability: Capability[_T]) -> _T | None:
         """This backend's implementation of a capability, or None if it has none."""
-        is_old = "part" in vars(self) or self._capabilities.get(capability) is None
-        if is_old and capability.part and self.has_part(capability.part):
-            part = self.part(capability.part, capability.purpose)
-            return getattr(part, capability.member) if capability.member else part  # type: ignore[no-any-return]
-        return self._provided(capability)
-
-    def _provided(self, capability: Capability[_T]) -> _T | None:
         loaded = self._capabilities
         if capability not in loaded:
             members = (member for kind in type(self).__mro__ for member in vars(kind).values())
@@ -212,24 +201,6 @@ class Backend(abc.ABC):
     @functools.cached_property
     def _capabilities(self) -> dict[Capability[Any], Any]:
         return {}
-
-    def _provider(self, name: str) -> Any:
-        keys = (getattr(each, "provides", None) for kind in type(self).__mro__ for each in vars(kind).values())
-        return next((key for key in keys if isinstance(key, Capability) and key.part == name), None)
-
-    def has_part(self, name: str) -> bool:
-        package = type(self).__module__
-        return self._provider(name) is not None or (
-            package.startswith("unistep.backends.") and importlib.util.find_spec(f"{package}.{name}") is not None
-        )
-
-    def part(self, name: str, purpose: str) -> Any:
-        if key := self._provider(name):
-            found = self._provided(key)
-            return types.SimpleNamespace(**{key.member: found}) if key.member else found
-        if not self.has_part(name):
-            raise UnsupportedError(f"The {self.name} backend cannot {purpose}.")
-        return importlib.import_module(f"{type(self).__module__}.{name}")
 
     # Weights and buffers
 
@@ -288,8 +259,8 @@ class Backend(abc.ABC):
         return BufferSnapshot(values, undo, pairs)
 
     def dense_layer(self, weight: Array, bias: Array) -> Module | None:
-        """A dense layer with these values, given in torch's layout, for `unistep doctor` to train. None if none."""
-        return self.part("sample", "").dense(weight, bias) if self.has_part("sample") else None
+        """A dense layer with these values, given in torch's layout, for `unistep doctor` to train, or None."""
+        return None
 
     # Autodiff
 
@@ -364,7 +335,7 @@ class Backend(abc.ABC):
         """By name. `saved` has the names in a file that is being loaded, in which a buffer may have been unset."""
         return {}
 
-    def own_loaders(self, module: Module) -> dict[str, CustomLoader]:
+    def custom_loaders(self, module: Module) -> dict[str, CustomLoader]:
         """By name, the outermost layers that load their state with custom code."""
         return {}
 
@@ -376,8 +347,7 @@ class Backend(abc.ABC):
 
     def after_load(self, module: Module) -> None:
         """Recompute what layers cache from their weights, after those have been overwritten."""
-        if self.has_part("derived"):
-            self.part("derived", "").refresh([module])
+        return
 
     def frozen_layers(self, module: Module) -> list[str]:
         """The names of the frozen layers, where a layer has such a flag besides its weights' own."""

@@ -30,16 +30,16 @@ _KEEPING = (
 class FlaxLayers:
     """The `LayerInspector` for Flax NNX."""
 
-    def named(self, module: Module) -> dict[str, Module]:
+    def named_layers(self, module: Module) -> dict[str, Module]:
         return structure.layers(module)
 
-    def piece(self, layer: Module, name: str) -> TensorRole | None:
+    def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
         first, _, rest = name.partition(".")
         if isinstance(layer, nnx.Bidirectional) and first in ("forward_rnn", "backward_rnn"):
-            inner = self.piece(getattr(layer, first), rest)
+            inner = self.tensor_role(getattr(layer, first), rest)
             return inner and inner._replace(suffix=".reverse" * (first == "backward_rnn"))
         if isinstance(layer, nnx.RNN) and first == "cell":
-            return self.piece(layer.cell, rest)
+            return self.tensor_role(layer.cell, rest)
         if isinstance(layer, tuple(_CELLS)):
             return _of_cell(layer, name)
         if isinstance(layer, nnx.MultiHeadAttention) and re.fullmatch(r"(query|key|value|out)\.(kernel|bias)", name):
@@ -49,13 +49,13 @@ class FlaxLayers:
         kind = _kind(layer)
         return TensorRole(kind, (part,)) if kind and part in ("weight", "bias", "running_mean", "running_var") else None
 
-    def facts(self, layer: Module) -> LayerInfo:
+    def layer_info(self, layer: Module) -> LayerInfo:
         if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
             return LayerInfo("convolves", True, layer.in_features, layer.out_features)
         return LayerInfo("vector") if type(layer) is nnx.Embed else neutral.common_layer_info(layer, "flax")
 
     def links(self, module: Module) -> Iterator[Link]:
-        return neutral.sequence_links(self.named(module).values(), _members)
+        return neutral.sequence_links(self.named_layers(module).values(), _members)
 
 
 def _kind(layer: Module) -> str:

@@ -27,7 +27,7 @@ class KerasLayers:
     def __init__(self, walker: LayerWalker) -> None:
         self._walker = walker
 
-    def named(self, module: Module) -> dict[str, Module]:
+    def named_layers(self, module: Module) -> dict[str, Module]:
         found = {prefix.removesuffix("."): layer for prefix, layer in self._walker.layers(module)}
         paths = list(found)
         for above, model in found.items():
@@ -40,15 +40,15 @@ class KerasLayers:
                     paths[place] = path
         return {path: found[path] for path in paths}
 
-    def piece(self, layer: Module, name: str) -> TensorRole | None:
+    def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
         first, _, rest = name.partition(".")
         if isinstance(layer, layers.Bidirectional) and first in ("forward_layer", "backward_layer"):
-            inner = self.piece(getattr(layer, first), rest)
+            inner = self.tensor_role(getattr(layer, first), rest)
             return inner and inner._replace(suffix=inner.suffix + ".reverse" * (first == "backward_layer"))
         if isinstance(layer, layers.RNN) and first == "cell":
-            return self.piece(layer.cell, rest)
+            return self.tensor_role(layer.cell, rest)
         if isinstance(layer, layers.StackedRNNCells) and (found := re.fullmatch(r"cells\.(\d+)\.(.+)", name)):
-            inner = self.piece(layer.cells[int(found[1])], found[2])
+            inner = self.tensor_role(layer.cells[int(found[1])], found[2])
             return inner and inner._replace(suffix=f".l{found[1]}" * (found[1] != "0"))
         if isinstance(layer, tuple(_CELLS)):
             return _of_cell(layer, name)
@@ -60,7 +60,7 @@ class KerasLayers:
             return TensorRole("convolution", ("bias" if name == "bias" else "weight",), suffix)
         return neutral.simple_role(layer, name, "keras")
 
-    def facts(self, layer: Module) -> LayerInfo:
+    def layer_info(self, layer: Module) -> LayerInfo:
         if isinstance(layer, _SEPARABLE) or neutral.simple_kind(layer, "keras").endswith("convolution"):
             inputs = next(iter(getattr(layer.input_spec, "axes", {}).values()), 0) or 0
             outputs = getattr(layer, "filters", None) or inputs * layer.depth_multiplier
@@ -78,7 +78,7 @@ class KerasLayers:
         return neutral.common_layer_info(layer, "keras")
 
     def links(self, module: Module) -> Iterator[Link]:
-        everything = list(self.named(module).values())
+        everything = list(self.named_layers(module).values())
         found = list(neutral.sequence_links(everything, _members))
         for model in everything:
             if isinstance(model, keras.Function):

@@ -147,7 +147,7 @@ class LayerTreeBackend(Backend):
                     found[_join_path(path, name)] = ExtraState(layer, functools.partial(getattr, layer, name), write)
         return found
 
-    def own_loaders(self, module: Module) -> dict[str, CustomLoader]:
+    def custom_loaders(self, module: Module) -> dict[str, CustomLoader]:
         found: dict[str, CustomLoader] = {}
         inside: set[int] = set()
         for path, layer in self.layers(module):
@@ -305,7 +305,7 @@ class LayerTreeBackend(Backend):
         return before.device != after.device or was_cast
 
 
-class LayerTreeInspector(LayerInspector, abc.ABC):
+class LayerTreeInspector(LayerInspector):
     """Describes the layers of a framework whose classes and weights are named much as torch's are."""
 
     def __init__(self, backend: LayerTreeBackend) -> None:
@@ -318,18 +318,18 @@ class LayerTreeInspector(LayerInspector, abc.ABC):
     def is_sequential(self, layer: Module) -> bool:
         """Whether it is the framework's sequential container, with the stock forward pass."""
 
-    def named(self, module: Module) -> dict[str, Module]:
+    def named_layers(self, module: Module) -> dict[str, Module]:
         return dict(self._layers(module))
 
-    def piece(self, layer: Module, name: str) -> TensorRole | None:
+    def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
         return described.torch_like_role(layer, name, self._package)
 
-    def facts(self, layer: Module) -> LayerInfo:
+    def layer_info(self, layer: Module) -> LayerInfo:
         is_convolution = described.simple_kind(layer, self._package).endswith("convolution")
         return self.convolution(layer) if is_convolution else described.common_layer_info(layer, self._package)
 
     def links(self, module: Module) -> Iterator[Link]:
-        layers = self.named(module).values()
+        layers = self.named_layers(module).values()
         return described.sequence_links(layers, lambda layer: list(layer) if self.is_sequential(layer) else None)
 
 

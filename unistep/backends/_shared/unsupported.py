@@ -69,10 +69,10 @@ def refuse_members(holder: str, members: Iterable[tuple[str, object]]) -> None:
 
 def refuse_to_copy(backend: Backend, modules: Iterable[Module]) -> None:
     """Raise if copying a step would lose its state. Keras copies a model by saving and loading it."""
-    if "keras" in sys.modules and (layers := backend.get(LAYERS)):
-        named = layers.named
-        if any(stock_name(layer, "keras") for module in modules for layer in named(module).values()):
-            raise UnsupportedError(
-                "Keras pickles and copies a model by making new variables, so a copy of this step would lose its "
-                "optimizer's state. Use step.save and step.load."
-            )
+    if "keras" not in sys.modules or (inspector := backend.get(LAYERS)) is None:
+        return
+    if any(stock_name(layer, "keras") for module in modules for layer in inspector.named_layers(module).values()):
+        raise UnsupportedError(
+            "Keras pickles and copies a model by making new variables, so a copy of this step would lose its "
+            "optimizer's state. Use step.save and step.load."
+        )

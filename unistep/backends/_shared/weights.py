@@ -139,7 +139,7 @@ def with_layouts(backend: Backend, module: Module, infos: list[WeightInfo]) -> l
     """`infos` with the layouts that are registered for them. A copy of a bridged tensor gets the original's."""
     if not ((_REGISTERED or any(BRIDGED_PREFIX in info.name for info in infos)) and (inspector := backend.get(LAYERS))):
         return infos
-    layers, found = inspector.named(module), []
+    layers, found = inspector.named_layers(module), []
     foreign: dict[str, BridgedModule | None] = {}
     for info in infos:
         path, _, attribute = info.name.rpartition(".")

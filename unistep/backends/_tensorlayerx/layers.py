@@ -44,12 +44,12 @@ class TensorLayerXLayers:
     def __init__(self, native: LayerInspector, named: Callable[[Module], dict[str, Module]]) -> None:
         self._native, self._named = native, named
 
-    def named(self, module: Module) -> dict[str, Module]:
+    def named_layers(self, module: Module) -> dict[str, Module]:
         return self._named(module)
 
-    def piece(self, layer: Module, name: str) -> TensorRole | None:
+    def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
         if not models.is_layer(layer):
-            return self._native.piece(layer, name)
+            return self._native.tensor_role(layer, name)
         kind = neutral.stock_name(layer, models.PACKAGE)
         if (cell := kind.removesuffix("Cell")) in GATES and (match := _RECURRENT.fullmatch(name)):
             return _of_recurrent(layer, cell, *match.groups())
@@ -61,9 +61,9 @@ class TensorLayerXLayers:
             return TensorRole("convolution", _SEPARABLE[name][:1], _SEPARABLE[name][1])
         return TensorRole(_kind(layer), (_PARTS[name],)) if _kind(layer) and name in _PARTS else None
 
-    def facts(self, layer: Module) -> LayerInfo:
+    def layer_info(self, layer: Module) -> LayerInfo:
         if not models.is_layer(layer):
-            return self._native.facts(layer)
+            return self._native.layer_info(layer)
         if _is_separable(layer) or _kind(layer).endswith("convolution"):
             inputs = layer.in_channels or 0
             outputs = getattr(layer, "out_channels", None) or inputs * layer.depth_multiplier
@@ -78,7 +78,7 @@ class TensorLayerXLayers:
             is_sequence = isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward
             return list(layer.layer_list) if is_sequence else None
 
-        return neutral.sequence_links(self.named(module).values(), members)
+        return neutral.sequence_links(self.named_layers(module).values(), members)
 
 
 def _kind(layer: Module) -> str:

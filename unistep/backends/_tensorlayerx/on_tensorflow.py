@@ -185,7 +185,7 @@ class TensorLayerXOnTensorFlow(TensorFlowBackend, LibraryBackend):
 def _named_layers(module: Module) -> dict[str, Module]:
     found: dict[str, Module] = {}
     for prefix, part in _parts(module):
-        inner = {"": part} if models.is_layer(part) else _BACKEND.require(LAYERS).named(part)
+        inner = {"": part} if models.is_layer(part) else _BACKEND.require(LAYERS).named_layers(part)
         found |= {(prefix + path).removesuffix("."): layer for path, layer in inner.items()}
     return found
 
