@@ -89,11 +89,9 @@ class NamedWeights(dict[str, Tensor]):
     """A dict of weights that remembers what their layers say of them, for `bind` and `train_weights`."""
 
     def __init__(self, infos: Iterable[WeightInfo]) -> None:
-        self._infos = list(infos)
-        super().__init__((info.name, info.weight) for info in self._infos)
-
-    def __unistep_infos__(self) -> dict[int, WeightInfo]:
-        return {id(info.weight): info for info in self._infos}
+        infos = list(infos)
+        super().__init__((info.name, info.weight) for info in infos)
+        self.infos_by_id = {id(info.weight): info for info in infos}
 
 
 def named_weights(net: Any) -> dict[str, Tensor]:
@@ -115,7 +113,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 def listed_infos(label: str, weights: object) -> list[WeightInfo]:
     """Like `listed_weights`, as `WeightInfo`s."""
-    known = weights.__unistep_infos__() if isinstance(weights, NamedWeights) else {}
+    known = weights.infos_by_id if isinstance(weights, NamedWeights) else {}
     return [
         known.get(id(weight), WeightInfo(name, weight))._replace(name=name)
         for name, weight in zip(*listed_weights(label, weights), strict=True)

@@ -103,6 +103,7 @@ _KEEPS = re.compile(
     r"|Softsign|H(ard)?(swish|Swish|sigmoid|Sigmoid|tanh)|Silu|SeLU|(Log)?Softmax"
 )
 _RECURRENT = re.compile(r"(weight|bias)_(ih|hh)(?:_l(\d+))?(_reverse)?")
+_PROJECTION = re.compile(r"(in|q|k|v|out)_proj[._](weight|bias)")
 _ATTENTION = {"q": "query", "k": "key", "v": "value", "out": "output"}
 
 
@@ -143,19 +144,6 @@ def attention_kind(heads: int) -> str:
     return f"attention with {heads} heads"
 
 
-def torch_like_role(layer: Module, name: str, package: str) -> TensorRole | None:
-    stock = stock_name(layer, package)
-    cell = stock.removeprefix("Simple").removesuffix("Cell")
-    if cell in GATES and (found := _RECURRENT.fullmatch(name)):
-        kind, side, depth, reverse = found.groups()
-        suffix = (f".l{depth}" if depth not in (None, "0") else "") + (".reverse" if reverse else "")
-        return TensorRole(cell, gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{kind}", GATES[cell]), suffix)
-    if stock.lower() == "multiheadattention" and (found := re.fullmatch(r"(in|q|k|v|out)_proj[._](weight|bias)", name)):
-        roles = ("query", "key", "value") if found[1] == "in" else (_ATTENTION[found[1]],)
-        return TensorRole(attention_kind(layer.num_heads), tuple(f"{role}.{found[2]}" for role in roles))
-    return simple_role(layer, name, package)
-
-
 def common_layer_info(layer: Module, package: str) -> LayerInfo:
     """For any layer but a convolution. A user's subclass is unknown, since it may override the forward pass."""
     if normalizes(layer):
@@ -186,3 +174,44 @@ def sequence_links(layers: Iterable[Module], members: Callable[[Module], list[Mo
     for index, layer in enumerate(layers):
         if id(layer) not in inner and members(layer) is not None:
             yield from itertools.pairwise(unrolled(layer) if index else [None, *unrolled(layer), None])
+
+
+class TorchLikeInspector(LayerInspector):
+    """For torch, Paddle and MindSpore, whose layers and weights have much the same names."""
+
+    def __init__(
+        self, package: str, layers: Callable[[Module], Iterable[tuple[str, Module]]], sequential: type
+    ) -> None:
+        self._package, self._layers, self._sequential = package, layers, sequential
+
+    def named_layers(self, module: Module) -> dict[str, Module]:
+        return dict(self._layers(module))
+
+    def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
+        stock = stock_name(layer, self._package)
+        cell = stock.removeprefix("Simple").removesuffix("Cell")
+        if cell in GATES and (found := _RECURRENT.fullmatch(name)):
+            kind, side, depth, reverse = found.groups()
+            suffix = (f".l{depth}" if depth not in (None, "0") else "") + (".reverse" if reverse else "")
+            return TensorRole(cell, gate_parts(f"{'input' if side == 'ih' else 'hidden'}_{kind}", GATES[cell]), suffix)
+        if stock.lower() == "multiheadattention" and (found := _PROJECTION.fullmatch(name)):
+            roles = ("query", "key", "value") if found[1] == "in" else (_ATTENTION[found[1]],)
+            return TensorRole(attention_kind(layer.num_heads), tuple(f"{role}.{found[2]}" for role in roles))
+        return simple_role(layer, name, self._package)
+
+    def layer_info(self, layer: Module) -> LayerInfo:
+        if not simple_kind(layer, self._package).endswith("convolution"):
+            return common_layer_info(layer, self._package)
+        prefix = "_" if self._package == "paddle" else ""
+        inputs, outputs = getattr(layer, f"{prefix}in_channels"), getattr(layer, f"{prefix}out_channels")
+        channels_last = self._package != "torch" and getattr(layer, f"{prefix}data_format", "").endswith("C")
+        return LayerInfo("convolves", channels_last, inputs, outputs)
+
+    def links(self, module: Module) -> Iterator[Link]:
+        forward = "construct" if self._package == "mindspore" else "forward"
+
+        def members(layer: Module) -> list[Module] | None:
+            cls, stock = type(layer), self._sequential
+            return list(layer) if issubclass(cls, stock) and getattr(cls, forward) is getattr(stock, forward) else None
+
+        return sequence_links(self.named_layers(module).values(), members)

@@ -15,11 +15,10 @@ from unistep._utils.random_state import RandomSource
 from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackLayer, StackOps
-from unistep.backends._interface.backend import Caster, Module, normalizes
+from unistep.backends._interface.backend import Caster, Module
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._mindspore import autodiff, models
@@ -31,7 +30,8 @@ from unistep.backends._shared.layer_tree import LayerTreeBackend
 class MindSporeBackend(LayerTreeBackend):
     name = "mindspore"
     tensors = MindSporeTensors()
-    layer_class = nn.Cell
+    layer_class, sequential_class = nn.Cell, nn.SequentialCell
+    statistics_are_weights = True
     children, parameters = "_cells", "_params"
 
     def __init__(self) -> None:
@@ -65,16 +65,8 @@ class MindSporeBackend(LayerTreeBackend):
             return Layout.of(shape, (0, 3, 1, 2))
         return None
 
-    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        transient = getattr(layer, self.transient)
-        return [(name, buffer) for name, buffer in layer.named_buffers(recurse=False) if name not in transient]
-
-    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
-        found = dict(layer.named_buffers(recurse=False))
-        if normalizes(layer):
-            # MindSpore keeps BatchNorm's averages as parameters that take no gradient.
-            found.update((name, w) for name, w in layer.parameters_and_names(expand=False) if not w.requires_grad)
-        return found
+    def dense_buffers(self, layer: Module) -> dict[str, Tensor]:
+        return dict(layer.named_buffers(recurse=False))
 
     def replace_buffer(self, layer: Module, name: str, tensor: Tensor) -> None:
         if isinstance(tensor, mindspore.Parameter):
@@ -129,10 +121,6 @@ class MindSporeBackend(LayerTreeBackend):
                 weight.requires_grad = flag
 
     # Capabilities
-
-    @LAYERS.provider
-    def _load_layers(self) -> LayerInspector:
-        return models.MindSporeLayers(self)
 
     @COPIES.provider
     def _load_copies(self) -> type[Copier]:

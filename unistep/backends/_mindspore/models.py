@@ -1,4 +1,4 @@
-"""MindSpore's models outside of a training step: their layers, copies and random state."""
+"""MindSpore's models outside of a training step: their copies and random state."""
 
 from __future__ import annotations
 
@@ -12,22 +12,11 @@ from mindspore import nn
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.random_state import RandomSource
 from unistep.backends._capabilities.copies import Copier
-from unistep.backends._capabilities.layers import LayerInfo
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Array, Tensor
-from unistep.backends._shared.layer_tree import LayerTreeInspector
 
 _SERIAL = itertools.count(time.time_ns())
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-
-
-class MindSporeLayers(LayerTreeInspector):
-    def convolution(self, layer: Module) -> LayerInfo:
-        channels_last = getattr(layer, "data_format", "").endswith("C")
-        return LayerInfo("convolves", channels_last, layer.in_channels, layer.out_channels)
-
-    def is_sequential(self, layer: Module) -> bool:
-        return isinstance(layer, nn.SequentialCell) and type(layer).construct is nn.SequentialCell.construct
 
 
 class MindSporeCopier(Copier):

@@ -15,7 +15,6 @@ from unistep._utils.signals import overrule_c_handlers
 from unistep.backends._capabilities.attributes import ATTRIBUTES, AttributeReader
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
@@ -32,7 +31,8 @@ from unistep.backends._shared.layer_tree import LayerTreeBackend, overrides, wit
 class PaddleBackend(LayerTreeBackend):
     name = "paddle"
     tensors = PaddleTensors()
-    layer_class = paddle.nn.Layer
+    layer_class, sequential_class = paddle.nn.Layer, paddle.nn.Sequential
+    statistics_are_weights = True
     children, transient = "_sub_layers", "_non_persistable_buffer_names_set"
 
     def __init__(self) -> None:
@@ -61,18 +61,9 @@ class PaddleBackend(LayerTreeBackend):
             return Layout.of(shape, shape=shape[-1:])
         return None
 
-    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        transient, buffers = vars(layer)[self.transient], layer.named_buffers(include_sublayers=False)
-        return [(name, b) for name, b in buffers if name not in transient and not self.tensors.describe(b).defect]
-
-    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
-        # An RNN has a buffer without memory.
+    def dense_buffers(self, layer: Module) -> dict[str, Tensor]:
         buffers = layer.named_buffers(include_sublayers=False)
-        found = {name: b for name, b in buffers if not self.tensors.describe(b).defect}
-        if normalizes(layer):
-            # Paddle keeps BatchNorm's averages as parameters that take no gradient.
-            found.update((name, w) for name, w in layer.named_parameters(include_sublayers=False) if w.stop_gradient)
-        return found
+        return {name: b for name, b in buffers if not self.tensors.describe(b).defect}  # An RNN has one without memory.
 
     def layers_with_buffers(self, module: Module) -> list[Module]:
         return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _has_running_statistics(layer)]
@@ -86,6 +77,7 @@ class PaddleBackend(LayerTreeBackend):
     # Autodiff, modes and precision
 
     differentiate = staticmethod(autodiff.differentiate)
+    no_gradients = staticmethod(paddle.no_grad)
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autodiff.gradients(loss, weights, are_weights=True)
@@ -95,10 +87,6 @@ class PaddleBackend(LayerTreeBackend):
 
     def set_mode(self, module: Module, training: bool) -> None:
         module.train() if training else module.eval()
-
-    def no_gradients(self) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = paddle.no_grad()
-        return context
 
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
         return autodiff.autocast(dtype, device)
@@ -135,10 +123,6 @@ class PaddleBackend(LayerTreeBackend):
                 weight.trainable = flag
 
     # Capabilities
-
-    @LAYERS.provider
-    def _load_layers(self) -> LayerInspector:
-        return models.PaddleLayers(self)
 
     @COPIES.provider
     def _load_copies(self) -> type[Copier]:

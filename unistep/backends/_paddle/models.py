@@ -1,4 +1,4 @@
-"""Paddle's models outside of a training step: their layers, copies and random state."""
+"""Paddle's models outside of a training step: their copies and random state."""
 
 from __future__ import annotations
 
@@ -12,21 +12,10 @@ import paddle
 
 from unistep._utils.random_state import RandomSource
 from unistep.backends._capabilities.copies import Copier
-from unistep.backends._capabilities.layers import LayerInfo
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Array, Tensor
-from unistep.backends._shared.layer_tree import LayerTreeInspector
 
 _Parameter = paddle.base.framework.EagerParamBase
-
-
-class PaddleLayers(LayerTreeInspector):
-    def convolution(self, layer: Module) -> LayerInfo:
-        layout, inputs, outputs = layer._data_format, layer._in_channels, layer._out_channels  # noqa: SLF001
-        return LayerInfo("convolves", layout.endswith("C"), inputs, outputs)
-
-    def is_sequential(self, layer: Module) -> bool:
-        return isinstance(layer, paddle.nn.Sequential) and type(layer).forward is paddle.nn.Sequential.forward
 
 
 class PaddleCopier(Copier):

@@ -15,8 +15,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from unistep.backends._capabilities import layers as described
-from unistep.backends._capabilities.layers import LayerInfo, LayerInspector, Link, TensorRole
+from unistep.backends._capabilities.layers import LAYERS, LayerInspector, TorchLikeInspector
 from unistep.backends._interface.backend import (
     EMPTY_SNAPSHOT,
     Backend,
@@ -44,6 +43,8 @@ class LayerTreeBackend(Backend):
     """A subclass describes one layer, in the abstract methods. This class extends that to the whole tree."""
 
     layer_class: ClassVar[Any]
+    sequential_class: ClassVar[type]
+    statistics_are_weights: ClassVar[bool] = False  # Whether BatchNorm keeps its running statistics as frozen weights.
     # The names of the private attributes that hold a layer's sublayers, its weights and its non-persistent buffers.
     children: ClassVar[str]
     parameters: ClassVar[str] = "_parameters"
@@ -51,26 +52,22 @@ class LayerTreeBackend(Backend):
 
     @abc.abstractmethod
     def layers(self, module: Module) -> list[tuple[str, Module]]:
-        """The module and all below it, each once, parents first, by dotted name."""
+        """The module and its sublayers, each once, parents first, by dotted name."""
 
     @abc.abstractmethod
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        """A layer's weights, without its children's."""
+        """A layer's weights, without its sublayers'."""
 
     @abc.abstractmethod
-    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
-        """The tensors of a layer that its forward pass can change, by attribute."""
-
-    @abc.abstractmethod
-    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        """The buffers of a layer that the framework itself would save."""
+    def dense_buffers(self, layer: Module) -> dict[str, Tensor]:
+        """Those of a layer's own buffers that can be copied and written, by attribute."""
 
     @abc.abstractmethod
     def no_gradients(self) -> AbstractContextManager[object]: ...
 
     @abc.abstractmethod
     def set_mode(self, module: Module, training: bool) -> None:
-        """Set the mode of a module and of all below it."""
+        """Set the mode of a module and of its sublayers."""
 
     @abc.abstractmethod
     def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
@@ -82,6 +79,18 @@ class LayerTreeBackend(Backend):
 
     def is_module(self, thing: object) -> bool:
         return isinstance(thing, self.layer_class)
+
+    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
+        """The buffers of a layer that the framework itself would save."""
+        transient = getattr(layer, self.transient)
+        return [(name, buffer) for name, buffer in self.dense_buffers(layer).items() if name not in transient]
+
+    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
+        """The tensors of a layer that its forward pass can change, by attribute."""
+        found = self.dense_buffers(layer)
+        if self.statistics_are_weights and normalizes(layer):
+            found.update((name, weight) for name, weight in self.own_weights(layer) if not self.is_trainable(weight))
+        return found
 
     def walk(self, module: Module) -> list[Module]:
         """What `layers` gives, without the names, which cost several times as much. It runs on every step."""
@@ -135,6 +144,10 @@ class LayerTreeBackend(Backend):
         return {_join_path(path, name): buffer for path, layer in layers for name, buffer in self.own_buffers(layer)}
 
     # Checkpoints
+
+    @LAYERS.provider
+    def _load_layers(self) -> LayerInspector:
+        return TorchLikeInspector(self.name, self.layers, self.sequential_class)
 
     def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
         found = {}
@@ -303,34 +316,6 @@ class LayerTreeBackend(Backend):
         types = {info.dtype for info in weights}
         was_cast = after.dtype != before.dtype and (after.dtype in types or normalizes(layer))
         return before.device != after.device or was_cast
-
-
-class LayerTreeInspector(LayerInspector):
-    """Describes the layers of a framework whose classes and weights are named much as torch's are."""
-
-    def __init__(self, backend: LayerTreeBackend) -> None:
-        self._layers, self._package = backend.layers, backend.name
-
-    @abc.abstractmethod
-    def convolution(self, layer: Module) -> LayerInfo: ...
-
-    @abc.abstractmethod
-    def is_sequential(self, layer: Module) -> bool:
-        """Whether it is the framework's sequential container, with the stock forward pass."""
-
-    def named_layers(self, module: Module) -> dict[str, Module]:
-        return dict(self._layers(module))
-
-    def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
-        return described.torch_like_role(layer, name, self._package)
-
-    def layer_info(self, layer: Module) -> LayerInfo:
-        is_convolution = described.simple_kind(layer, self._package).endswith("convolution")
-        return self.convolution(layer) if is_convolution else described.common_layer_info(layer, self._package)
-
-    def links(self, module: Module) -> Iterator[Link]:
-        layers = self.named_layers(module).values()
-        return described.sequence_links(layers, lambda layer: list(layer) if self.is_sequential(layer) else None)
 
 
 class _StateDictLoader(CustomLoader):

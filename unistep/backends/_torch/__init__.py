@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
@@ -12,7 +11,6 @@ from unistep._utils.random_state import RandomSource
 from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
 from unistep.backends._capabilities.buckets import BUCKETS, BucketFactory
 from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
 from unistep.backends._capabilities.native import NATIVE, NativeReader
 from unistep.backends._capabilities.stack import STACK, StackOps
@@ -32,7 +30,7 @@ class TorchBackend(LayerTreeBackend):
 
     name = "torch"
     tensors = TorchTensors()
-    layer_class = torch.nn.Module
+    layer_class, sequential_class = torch.nn.Module, torch.nn.Sequential
     children = "_modules"
 
     # Weights and buffers
@@ -58,12 +56,17 @@ class TorchBackend(LayerTreeBackend):
     def own_weights(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
         return [(name, w) for name, w in vars(layer)["_parameters"].items() if w is not None and not _is_lazy(w)]
 
-    def own_buffers(self, layer: Module) -> Sequence[tuple[str, Tensor]]:
-        transient = vars(layer)[self.transient]
-        return [(name, buffer) for name, buffer in _writable_buffers(layer).items() if name not in transient]
-
-    def own_mutable_buffers(self, layer: Module) -> dict[str, Tensor]:
-        return _writable_buffers(layer)
+    def dense_buffers(self, layer: Module) -> dict[str, Tensor]:
+        """Without the sparse ones, which are constants such as a graph's edges, and the expanded ones."""
+        return {
+            name: buffer
+            for name, buffer in vars(layer)["_buffers"].items()
+            if buffer is not None
+            and not _is_lazy(buffer)
+            and buffer.layout == torch.strided
+            and not buffer.is_quantized
+            and (0 not in buffer.stride() or buffer.is_contiguous())
+        }
 
     def layers_with_buffers(self, module: Module) -> list[Module]:
         found = []
@@ -99,6 +102,7 @@ class TorchBackend(LayerTreeBackend):
     # Autodiff, modes and precision
 
     differentiate = staticmethod(autodiff.differentiate)
+    no_gradients = staticmethod(torch.no_grad)
 
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autodiff.gradients(loss, weights)
@@ -109,10 +113,6 @@ class TorchBackend(LayerTreeBackend):
     def set_mode(self, module: Module, training: bool) -> None:
         module.train(training)
 
-    def no_gradients(self) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = torch.no_grad()
-        return context
-
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
         return autodiff.autocast(dtype, device)
 
@@ -121,11 +121,8 @@ class TorchBackend(LayerTreeBackend):
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
         return models.random_sources()
 
-    def as_data(self, value: object) -> dict[str, Any] | None:
-        return models.as_data(value)
-
-    def from_data(self, data: Mapping[str, Any]) -> Any:
-        return models.from_data(data)
+    as_data = staticmethod(models.as_data)
+    from_data = staticmethod(models.from_data)
 
     def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
         kind, data = type(tensor), tensor.data if _is_lazy(tensor) else tensor.detach().clone()
@@ -144,10 +141,6 @@ class TorchBackend(LayerTreeBackend):
                 weight.requires_grad_(flag)
 
     # Capabilities
-
-    @LAYERS.provider
-    def _load_layers(self) -> LayerInspector:
-        return models.TorchLayers(self)
 
     @COPIES.provider
     def _load_copies(self) -> type[Copier]:
@@ -188,19 +181,6 @@ class TorchBackend(LayerTreeBackend):
         from unistep.backends._torch import loss_ops
 
         return loss_ops.TorchLossAnalyzer
-
-
-def _writable_buffers(layer: Module) -> dict[str, Tensor]:
-    """Without the sparse ones, which are constants such as a graph's edges, and the expanded ones."""
-    return {
-        name: buffer
-        for name, buffer in vars(layer)["_buffers"].items()
-        if buffer is not None
-        and not _is_lazy(buffer)
-        and buffer.layout == torch.strided
-        and not buffer.is_quantized
-        and (0 not in buffer.stride() or buffer.is_contiguous())
-    }
 
 
 def _without_compile_wrapper(path: str) -> str:

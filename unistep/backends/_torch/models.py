@@ -1,4 +1,4 @@
-"""torch's models outside of a training step: their layers, copies, random state and state dicts."""
+"""torch's models outside of a training step: their copies, random state and state dicts."""
 
 from __future__ import annotations
 
@@ -13,19 +13,9 @@ import torch
 from unistep._utils.errors import InvalidTypeError
 from unistep._utils.random_state import RandomSource
 from unistep.backends._capabilities.copies import Copier
-from unistep.backends._capabilities.layers import LayerInfo
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Array, Tensor
-from unistep.backends._shared.layer_tree import LayerTreeInspector
 from unistep.backends._torch import internals
-
-
-class TorchLayers(LayerTreeInspector):
-    def convolution(self, layer: Module) -> LayerInfo:
-        return LayerInfo("convolves", False, layer.in_channels, layer.out_channels)
-
-    def is_sequential(self, layer: Module) -> bool:
-        return isinstance(layer, torch.nn.Sequential) and type(layer).forward is torch.nn.Sequential.forward
 
 
 class TorchCopier(Copier):
@@ -69,14 +59,14 @@ class TorchCopier(Copier):
 
 
 def random_sources() -> dict[str, RandomSource]:
-    found = {"torch.cpu": RandomSource(lambda: torch.get_rng_state().numpy(), _write_cpu)}
+    found = {"torch.cpu": _single_source(torch)}
     for kind, module in _accelerators().items():
         # The current device is listed again, last, so that a run resumed on another device number gets its state.
         for index in (*range(module.device_count()), None):
             name = f"torch.{kind}.{'current' if index is None else index}"
             found[name] = RandomSource(partial(_read, module, index), partial(_write, module, index))
     if torch.backends.mps.is_available():
-        found["torch.mps"] = RandomSource(lambda: torch.mps.get_rng_state().numpy(), _write_mps)
+        found["torch.mps"] = _single_source(torch.mps)
     return found
 
 
@@ -128,12 +118,8 @@ def _write(module: Any, index: int | None, state: Array) -> None:
     module.set_rng_state(torch.from_numpy(state), module.current_device() if index is None else index)
 
 
-def _write_cpu(state: Array) -> None:
-    torch.set_rng_state(torch.from_numpy(state))
-
-
-def _write_mps(state: Array) -> None:
-    torch.mps.set_rng_state(torch.from_numpy(state))
+def _single_source(module: Any) -> RandomSource:
+    return RandomSource(lambda: module.get_rng_state().numpy(), lambda s: module.set_rng_state(torch.from_numpy(s)))
 
 
 # What a state dict can hold besides dense tensors, as plain data
