@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mindspore
@@ -170,5 +171,10 @@ def is_zero(grad: Tensor) -> bool:
 def autocast(dtype: str, device: str) -> Iterator[Caster]:
     if dtype == "bfloat16" and mindspore.get_context("device_target") == "CPU":
         raise UnsupportedError("MindSpore has no bfloat16 kernels on the CPU. Use precision='float16'.")
-    # Only the level "auto" takes a function. The others rewrite a cell for good.
-    yield lambda forward: amp.auto_mixed_precision(forward, "auto", getattr(mindspore, dtype))
+
+    def cast(forward: Callable[..., Any]) -> Callable[..., Any]:
+        # Only the level "auto" takes a function, and no other callable. The others rewrite a cell for good.
+        function = forward if inspect.isfunction(forward) else lambda *args, **kwargs: forward(*args, **kwargs)
+        return amp.auto_mixed_precision(function, "auto", getattr(mindspore, dtype))  # type: ignore[no-any-return]
+
+    yield cast
