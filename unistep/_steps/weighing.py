@@ -74,11 +74,6 @@ class LossProbe:
         analyzer, self._analyzer = self._analyzer, None
         return None if analyzer is None else analyzer.structure(loss)
 
-    around, reading = wrap, structure
-
-
-Watch = LossProbe
-
 
 class Weigher:
     """Gives each batch of `function` its weight. `reduction` and `batch_weight` are the user's arguments."""

@@ -109,12 +109,8 @@ def random_sources(modules: Mapping[str, Module]) -> dict[str, RandomSource]:
     }
 
 
-def _holds_key(variable: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(held(variable).dtype, jax.dtypes.prng_key))
-
-
 def _read_random(variable: Any) -> Array:
-    return np.array(jax.random.key_data(held(variable)) if _holds_key(variable) else held(variable))
+    return np.array(jax.random.key_data(held(variable)) if _is_key(held(variable)) else held(variable))
 
 
 def _write_random(variable: Any, state: Array) -> None:
@@ -122,7 +118,7 @@ def _write_random(variable: Any, state: Array) -> None:
     if (state.shape, state.dtype) != (present.shape, present.dtype):
         raise ValueError(f"it is {state.dtype}{list(state.shape)}, not {present.dtype}{list(present.shape)}")
     value = jax.device_put(np.array(state))
-    if _holds_key(variable):
+    if _is_key(held(variable)):
         value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(held(variable)))
     hold(variable, value)
 
@@ -137,10 +133,8 @@ def extra_states(module: Module, saved: Container[str]) -> dict[str, ExtraState]
         elif isinstance(thing, nnx.Pytree | list | dict):
             for key, member in structure.members(thing):
                 if is_array(member) and not _is_key(member):
-                    write = functools.partial(_set_member, thing, key)
-                    found[f"{name}.{key}".lstrip(".")] = ExtraState(
-                        owner, functools.partial(_member, thing, key), write
-                    )
+                    read, write = functools.partial(_member, thing, key), functools.partial(_set_member, thing, key)
+                    found[f"{name}.{key}".lstrip(".")] = ExtraState(owner, read, write)
     return found
 
 
@@ -152,7 +146,7 @@ def reshape_buffers(module: Module, saved: Mapping[str, Callable[[], Tensor]], u
 
 
 def _is_key(array: Any) -> bool:
-    return str(array.dtype).startswith("key<")
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _set_value(variable: Any, value: Any, undo: contextlib.ExitStack) -> None:

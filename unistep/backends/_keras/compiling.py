@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import keras
 
 from unistep.backends._interface.compilers import GraphCompiler, names_behind
 from unistep.backends._keras import internals
 
-PURE_MODULES = (
-    *(f"keras.src.{name}" for name in ("ops", "activations", "losses", "metrics", "random", "regularizers")),
-    *(f"keras.src.{name}" for name in ("backend", "legacy.backend", "tree", "layers.merging")),
-)
 _IMPURE = (
     "Variable add_weight add_variable build compile fit evaluate predict predict_on_batch train_on_batch get_weights "
     "set_weights load_weights save save_weights convert_to_numpy set_random_seed set_floatx set_epsilon clear_session "
     "get_value set_value batch_get_value batch_set_value eval"
 )
-IMPURE_NAMES = frozenset(_IMPURE.split())
-STATEFUL = (keras.Variable, keras.Metric, keras.random.SeedGenerator)
-
 # What Keras's base classes read. Other attributes, such as `history`, change without affecting a graph.
 _OF_A_LAYER = (
     *("_layers", "_trainable_variables", "_non_trainable_variables", "_trainable", "built"),
@@ -39,22 +32,37 @@ _ENTRIES = {
 }
 
 
-def attributes_read(compiler: GraphCompiler, thing: object) -> Iterable[str] | None:
-    """`GraphCompiler.attributes` for Keras's objects, or None for any other."""
-    if isinstance(thing, keras.Layer):
-        return (*_OF_A_LAYER, *sorted(names_behind(type(thing), _LAYER_ENTRIES, compiler.packages, keras.Model)))
-    if isinstance(thing, keras.Variable):
-        return ("_trainable", "_regularizer")
-    for base, entries in _ENTRIES.items():
-        if isinstance(thing, base):
-            return sorted(names_behind(type(thing), entries, compiler.packages, object))
-    return None
+class KerasCompiler(GraphCompiler):
+    """A mixin. It answers for Keras's objects, and passes others on to the next base class."""
 
+    packages: ClassVar[tuple[str, ...]] = ("keras",)
+    pure_modules: ClassVar[tuple[str, ...]] = (
+        *(f"keras.src.{name}" for name in ("ops", "activations", "losses", "metrics", "random", "regularizers")),
+        *(f"keras.src.{name}" for name in ("backend", "legacy.backend", "tree", "layers.merging")),
+    )
+    impure_names = frozenset(_IMPURE.split())
+    has_penalties = True
 
-def graph_members(compiler: GraphCompiler, model: Any) -> Iterator[object]:
-    """What a functional model's graph holds besides layers: the user's operations, and constant arguments."""
-    for node in internals.nodes(model):
-        if not compiler.owns_module(type(node.operation).__module__):
-            yield node.operation
-        leaves = keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
-        yield from (leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor))
+    def attributes(self, thing: object) -> Iterable[str] | None:
+        if isinstance(thing, keras.Layer):
+            return (*_OF_A_LAYER, *sorted(names_behind(type(thing), _LAYER_ENTRIES, self.packages, keras.Model)))
+        if isinstance(thing, keras.Variable):
+            return ("_trainable", "_regularizer")
+        for base, entries in _ENTRIES.items():
+            if isinstance(thing, base):
+                return sorted(names_behind(type(thing), entries, self.packages, object))
+        return super().attributes(thing)  # type: ignore[safe-super]
+
+    def wrapped(self, thing: Any) -> Iterable[object]:
+        """Besides layers, a functional model's graph holds the user's operations and constant arguments."""
+        if not isinstance(thing, keras.Function):
+            yield from super().wrapped(thing)
+            return
+        for node in internals.nodes(thing):
+            if not self.owns_module(type(node.operation).__module__):
+                yield node.operation
+            leaves = keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
+            yield from (leaf for leaf in leaves if not isinstance(leaf, keras.KerasTensor))
+
+    def makes_state(self, kind: type) -> bool:
+        return issubclass(kind, (keras.Variable, keras.Metric, keras.random.SeedGenerator)) or super().makes_state(kind)

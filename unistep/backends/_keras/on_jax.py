@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,8 @@ from unistep.backends._jax.compiling import JaxCompiler
 from unistep.backends._jax.internals import held
 from unistep.backends._jax.models import JaxCopier
 from unistep.backends._jax.tensors import JaxTensors
-from unistep.backends._keras import compiling, copies
+from unistep.backends._keras import copies
+from unistep.backends._keras.compiling import KerasCompiler
 from unistep.backends._keras.internals import clear_losses, refusing_to_build
 from unistep.backends._keras.models import DependenceProbe, KerasBackend
 from unistep.backends._keras.variables import constrained_value, why_not_trainable
@@ -50,27 +51,14 @@ def _constrain(weights: Sequence[Tensor], norm: Tensor | None) -> None:
         ownership.overwrite(found, [ownership.copied(constrained_value(variable, norm)) for variable in found])
 
 
-class _KerasJaxCompiler(JaxCompiler):
-    packages = (*JaxCompiler.packages, "keras")
-    pure_modules = (*JaxCompiler.pure_modules, *compiling.PURE_MODULES)
-    impure_names = JaxCompiler.impure_names | compiling.IMPURE_NAMES
-    has_penalties = True
+class _KerasJaxCompiler(KerasCompiler, JaxCompiler):
+    packages = (*JaxCompiler.packages, *KerasCompiler.packages)
+    pure_modules = (*JaxCompiler.pure_modules, *KerasCompiler.pure_modules)
+    impure_names = JaxCompiler.impure_names | KerasCompiler.impure_names
 
     def input_type(self, thing: object) -> object | None:
         dtype = super().input_type(thing)
         return None if dtype is None or get_keras_mask(thing) is not None else dtype
-
-    def attributes(self, thing: object) -> Iterable[str] | None:
-        found = compiling.attributes_read(self, thing)
-        return super().attributes(thing) if found is None else found
-
-    def wrapped(self, thing: Any) -> Iterable[object]:
-        if isinstance(thing, keras.Function):
-            return compiling.graph_members(self, thing)
-        return super().wrapped(thing)
-
-    def makes_state(self, kind: type) -> bool:
-        return issubclass(kind, compiling.STATEFUL) or super().makes_state(kind)
 
 
 class _KerasJaxCopier(JaxCopier):
@@ -127,10 +115,7 @@ class KerasOnJax(KerasBackend, LibraryBackend):
         """Under a transformation, no layer may make a variable, or keep a traced loss."""
         layers = self.walker.keras_layers(modules) if internals.is_tracing() else []
         try:
-            with (
-                refusing_to_build(layers),
-                super().penalties(modules, of_weights) as found,
-            ):
+            with refusing_to_build(layers), super().penalties(modules, of_weights) as found:
                 yield found
         finally:
             clear_losses(layers)

@@ -23,13 +23,12 @@ from unistep.backends._interface.compilers import (
     CompiledPasses,
     CompileRequest,
     CompilerError,
-    GraphCompiler,
     PassResult,
     hides_tensors,
     summary,
 )
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._keras import compiling
+from unistep.backends._keras.compiling import KerasCompiler
 from unistep.backends._keras.internals import clear_losses, keras_global_generator, refusing_to_build
 from unistep.backends._tensorflow.internals import FlatCall, seeding, tensorflow_global_generator
 from unistep.backends._tensorflow.tensors import unwrap
@@ -41,18 +40,17 @@ _TRACES: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # Ho
 _PLAIN = object()
 
 
-class TensorFlowCompiler(GraphCompiler):
+class TensorFlowCompiler(KerasCompiler):
     name = "tf.function"
     advice = "A graph cannot branch or loop on a tensor in Python, or call .numpy(): use tf.cond or tf.while_loop."
-    packages: ClassVar[tuple[str, ...]] = ("tensorflow", "keras")
+    packages: ClassVar[tuple[str, ...]] = ("tensorflow", *KerasCompiler.packages)
     pure_modules = (
         *(f"tensorflow.python.{name}" for name in ("ops", "framework", "util.nest", "eager.backprop")),
         "tensorflow.python.eager.polymorphic_function",
-        *compiling.PURE_MODULES,
+        *KerasCompiler.pure_modules,
     )
-    impure_names = compiling.IMPURE_NAMES | frozenset(_IMPURE.split())
+    impure_names = KerasCompiler.impure_names | frozenset(_IMPURE.split())
     static_shape_names = frozenset({"shape", "get_shape", "len"})
-    has_penalties = True
 
     def compile(self, request: CompileRequest) -> CompiledPasses:
         layers = [thing for thing in request.objects if isinstance(thing, keras.Layer)]
@@ -74,14 +72,10 @@ class TensorFlowCompiler(GraphCompiler):
             aux_layout[:] = nesting, constants, len(leaves)
             return results.flatten([loss, *filter(_is_tensor, leaves), *grads])
 
-        specs = [
-            tf.TensorSpec(shape, tensor.dtype) for shape, tensor in zip(request.shapes, request.inputs, strict=True)
-        ]
+        specs = map(tf.TensorSpec, [(), *request.shapes], [tf.float64, *(each.dtype for each in request.inputs)])
         try:
             with refusing_to_build(layers):
-                graph = tf.function(passes, autograph=False).get_concrete_function(
-                    tf.TensorSpec((), tf.float64), *specs
-                )
+                graph = tf.function(passes, autograph=False).get_concrete_function(*specs)
         except CompilerError:
             raise
         except Exception as error:
@@ -89,9 +83,8 @@ class TensorFlowCompiler(GraphCompiler):
         finally:
             runs.clear()
             clear_losses(layers)  # They are symbolic, and `model.losses` would hand them out.
-        if request.is_strict and (
-            difference := _difference_from_eager(graph, bool(request.names & {"shape", "get_shape"}))
-        ):
+        reads_shapes = bool(request.names & {"shape", "get_shape"})
+        if request.is_strict and (difference := _difference_from_eager(graph, reads_shapes)):
             raise CompilerError(difference)
         for label, read in _frozen_generators(graph).items():
             request.watch(label, read)
@@ -105,7 +98,7 @@ class TensorFlowCompiler(GraphCompiler):
         return isinstance(thing, keras.Variable | tf.Variable)
 
     def attributes(self, thing: object) -> Iterable[str] | None:
-        found = compiling.attributes_read(self, thing)
+        found = super().attributes(thing)
         if found is None:
             return ("trainable",) if isinstance(thing, tf.Module) else None
         return (*found, "_value") if isinstance(thing, keras.Variable) else found
@@ -114,11 +107,11 @@ class TensorFlowCompiler(GraphCompiler):
         if isinstance(thing, tf.types.experimental.PolymorphicFunction):
             return [thing.python_function]
         if isinstance(thing, keras.Function):
-            return compiling.graph_members(self, thing)
+            return super().wrapped(thing)
         return [vars(thing)["__wrapped__"]] if "__wrapped__" in getattr(thing, "__dict__", ()) else []
 
     def makes_state(self, kind: type) -> bool:
-        return issubclass(kind, (*compiling.STATEFUL, tf.Variable, tf.random.Generator))
+        return issubclass(kind, (tf.Variable, tf.random.Generator)) or super().makes_state(kind)
 
     def why_disabled(self) -> str:
         return "tf.config.run_functions_eagerly(True) is set" if tf.config.functions_run_eagerly() else ""

@@ -33,17 +33,8 @@ _BACKEND = TensorFlowBackend()
 _NATIVE = (keras.Layer, tf.Module)
 _CONTAINERS = (list, tuple, Mapping)
 # The attributes in which TensorLayerX tracks a layer's members.
-_BOOKKEEPING = frozenset(
-    {
-        "_params",
-        "_params_status",
-        "_layers",
-        "layer_list",
-        "_all_weights",
-        "_trainable_weights",
-        "_nontrainable_weights",
-    }
-)
+_WEIGHT_LISTS = ("_all_weights", "_trainable_weights", "_nontrainable_weights")
+_BOOKKEEPING = frozenset({"_params", "_params_status", "_layers", "layer_list", *_WEIGHT_LISTS})
 
 
 class _TensorLayerXCopier(TensorFlowCopier):
