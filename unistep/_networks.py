@@ -208,13 +208,10 @@ def _may_merge(backend: Backend, module: Module) -> bool:
     if not type(backend).__module__.startswith("unistep."):
         return backend.is_module(module)
     if not isinstance(backend, LayerTreeBackend):  # Such a backend never calls `train` or `eval`.
-        return not _overridden_switches(module.__class__).isdisjoint(("set_train", "set_eval")) and backend.is_module(
-            module
-        )
+        has_switch = not _overridden_switches(module.__class__).isdisjoint(("set_train", "set_eval"))
+        return has_switch and backend.is_module(module)
     layers = backend.walk(module) if backend.is_module(module) else ()
-    return any(
-        _overridden_switches(layer.__class__) or not vars(layer).keys().isdisjoint(_MODE_SWITCHES) for layer in layers
-    )
+    return any(_overridden_switches(each.__class__) or vars(each).keys() & _MODE_SWITCHES for each in layers)
 
 
 @functools.lru_cache(maxsize=1024)

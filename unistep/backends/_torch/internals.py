@@ -1,4 +1,4 @@
-"""Every use of torch's private API. What only brings speed returns None, or falls back, if a release removes it."""
+"""torch's private API. What only brings speed returns None, or falls back, if a release removes it."""
 
 from __future__ import annotations
 
