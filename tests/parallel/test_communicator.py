@@ -286,6 +286,34 @@ def test_an_error_in_a_shared_block_is_raised_on_all_ranks(job):
 
 
 @scenario
+def marked_failure(comm, framework):
+    try:
+        with comm._group.sharing_errors("a test"):
+            if comm.rank == 1:
+                error = unistep.CheckpointError("Bad.")
+                error.path = "run.ckpt"
+                raise error
+        comm._group.all_gather_numbers("a test", comm.rank)
+    except unistep.CheckpointError as error:
+        return error.path, comm.sum(1)
+
+
+def test_an_error_answers_the_next_collective_with_its_attributes(job):
+    assert job.results(marked_failure) == [("run.ckpt", job.size)] * job.size
+
+
+@scenario
+def mismatches(comm, framework):
+    cases = {"a": 1}, {"a": 1, "b": min(comm.rank, 1)}, {"a": 1} | ({"c": 2} if comm.rank == 1 else {})
+    return [comm._group.find_mismatch("a test", values) for values in cases]
+
+
+def test_every_rank_finds_the_same_mismatch(job):
+    expected = [None, ("b", list(range(1, job.size)), 0, 1), ("c", [1], "missing", 2)]
+    assert job.results(mismatches) == [expected] * job.size
+
+
+@scenario
 def buffers(comm, framework):
     group, before = comm._group, comm.traffic
     total = group.all_reduce_buffer(np.full(5, comm.rank, np.float32))

@@ -39,8 +39,6 @@ class AllReduce:
         """By index, views into the buckets. A value that is written to its view beforehand is not copied again."""
         return {i: view for indices, each in self._buckets for i, view in zip(indices, each.views(), strict=False)}
 
-    places = views
-
     def __call__(self, values: Sequence[Tensor | None], factor: float = 1.0) -> list[Tensor]:
         """The sums over the ranks of `factor` times each value. None counts as zeros."""
         totals: list[Tensor] = [None] * self._count

@@ -145,6 +145,3 @@ def pipeline_mesh(layers: Communicator, given: Communicator | None) -> tuple[Com
         "comm does not fit the ranks of the LayerParallel. Split one communicator into pipelines of equal size, and "
         "pass that whole communicator as comm."
     )
-
-
-joined = pipeline_mesh

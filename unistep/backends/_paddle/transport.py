@@ -170,10 +170,6 @@ class PaddleTransport(NamedTransport):
         return _core.ProcessGroupGloo.create(store, self.rank, self.size, group_key(name))
 
 
-PaddleGroup = PaddleTransport
-Store = PaddleStore
-
-
 def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
