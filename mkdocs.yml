@@ -99,7 +99,7 @@ plugins:
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
             extensions: [dataclasses, scripts/griffe_extension.py]
-            filters: ["!^_"]
+            filters: public
             group_by_category: false
             line_length: 88
             members_order: [__all__, source]

@@ -37,7 +37,9 @@ class PublicClasses(griffe.Extension):
                 add_generated_constructor(cls)
             if cls.name in RETURNED:
                 cls.members.pop("__init__", None)
-            hide_repeated_members(cls, public=classes)
+        hidden = [(cls, name) for cls in classes.values() for name in needless_members(cls, public=classes)]
+        for cls, name in hidden:
+            del cls.members[name]
 
 
 def exported_classes(module):
@@ -78,12 +80,12 @@ def derives_from(cls, name):
     return any(base.name == name for base in cls.mro())
 
 
-def hide_repeated_members(cls, public):
-    """Hide the undocumented members that override a public base's, or that the signature or docstring lists."""
+def needless_members(cls, public):
+    """Special methods, and undocumented members that a public base, the signature or the docstring already lists."""
     listed = {name for base in cls.mro() if base.path in public for name in base.all_members}
     listed |= {parameter.name for parameter in cls.parameters if cls.name not in RETURNED}
     sections = cls.docstring.parse("google", warnings=False) if cls.docstring else ()
     listed |= {each.name for section in sections if section.kind.value == "attributes" for each in section.value}
-    for name in listed & cls.members.keys() - {"__init__"}:
-        if not cls.members[name].has_docstring:
-            del cls.members[name]
+    for name, member in cls.members.items():
+        if name != "__init__" and (name.startswith("__") or (name in listed and not member.has_docstring)):
+            yield name

@@ -151,7 +151,7 @@ def test_the_api_pages_have_every_public_module():
             if not module.name.startswith("_"):
                 yield from public(f"{package}.{module.name}")
 
-    documented = {name for page in PAGES for name in re.findall(r"^::: (\S+)", text_of(page), re.MULTILINE)}
+    documented = {name for page in PAGES for name in re.findall(r"^::: ([a-z.]+)$", text_of(page), re.MULTILINE)}
     assert documented == set(public("unistep"))
 
 
