@@ -33,7 +33,7 @@ from unistep.backends._capabilities.loss_ops import (
     UNSEEN,
     LossAnalyzer,
     LossStructure,
-    LossTerm,
+    ReducedTerm,
 )
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Tensor, Tensors
@@ -97,9 +97,9 @@ class Weigher:
 
     def copy(self) -> Weigher:
         """One with the same settings and an empty cache, for passes in another mode."""
-        twin = copy.copy(self)
-        twin._by_shapes = {}  # noqa: SLF001
-        return twin
+        copied = copy.copy(self)
+        copied._by_shapes = {}  # noqa: SLF001
+        return copied
 
     @property
     def needs_structure(self) -> bool:
@@ -117,7 +117,7 @@ class Weigher:
         return BatchWeight(share, share, share)
 
     def by_rows(self, call: Call, is_sum: bool) -> BatchWeight:
-        rows = _BatchSizes(self._tensors, *call).rows
+        rows = _ArgumentSizes(self._tensors, *call).rows
         return BatchWeight(1.0 if is_sum else rows, rows, rows, is_sum)
 
     def weigh(
@@ -128,7 +128,7 @@ class Weigher:
         A compiled pass hides its operations, so `analyze_eagerly` runs another one. Its result is cached by the
         arguments' shapes wherever those, or the labels of a cross-entropy, determine the count.
         """
-        sizes = _BatchSizes(self._tensors, *call)
+        sizes = _ArgumentSizes(self._tensors, *call)
         if structure is not None and all(term.kind != UNSEEN for term in structure.terms):
             return self._of_structure(call, sizes, structure)
         key = tuple(sizes.shapes), *[leaf for leaf in trees.leaves(call) if isinstance(leaf, bool | int | str)]
@@ -152,7 +152,7 @@ class Weigher:
             self._by_shapes[key], weight = None, of_labels
         return weight
 
-    def _of_structure(self, call: Call, sizes: _BatchSizes, structure: LossStructure) -> BatchWeight:
+    def _of_structure(self, call: Call, sizes: _ArgumentSizes, structure: LossStructure) -> BatchWeight:
         weight = _weight_of_terms(structure.terms, sizes, self._read, self.reduction == "mean")
         # Where a cross-entropy is made of plain operations, its class weights look like any other count.
         is_weighted = getattr(self._cross_entropy(), "weight", None) is not None and structure.terms[0].items is None
@@ -168,7 +168,7 @@ class Weigher:
         is_native = kind.__name__ in _BY_CLASS and kind.__module__.startswith(("torch.", "paddle.", "mindspore."))
         return loss_fn if is_native and hasattr(loss_fn, "ignore_index") else None
 
-    def _of_labels(self, call: Call, sizes: _BatchSizes) -> BatchWeight | None:
+    def _of_labels(self, call: Call, sizes: _ArgumentSizes) -> BatchWeight | None:
         loss_fn = self._cross_entropy()
         if loss_fn is None or loss_fn.reduction != "mean":
             return None
@@ -192,7 +192,7 @@ class Weigher:
         return np.asarray(scalar).item() if hasattr(scalar, "shape") else scalar  # type: ignore[no-any-return]
 
 
-class _BatchSizes:
+class _ArgumentSizes:
     """The sizes that a call's arguments show."""
 
     def __init__(self, tensors: Tensors, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -224,7 +224,7 @@ class _BatchSizes:
         return array if isinstance(array, np.ndarray) else self._tensors.to_numpy(array)
 
 
-def _guessed(sizes: _BatchSizes) -> BatchWeight:
+def _guessed(sizes: _ArgumentSizes) -> BatchWeight:
     """For a loss that cannot be analysed: a mean over rows, if all other counts are in proportion to those."""
     rows = sizes.rows
     return BatchWeight(rows, rows, rows, proportions=proportions_of(sizes.candidates(), rows), is_guess=True)
@@ -237,7 +237,7 @@ class _TermCount(NamedTuple):
 
 
 def _weight_of_terms(
-    terms: Sequence[LossTerm], sizes: _BatchSizes, read: Callable[[Any], float], is_mean: bool
+    terms: Sequence[ReducedTerm], sizes: _ArgumentSizes, read: Callable[[Any], float], is_mean: bool
 ) -> BatchWeight:
     """`read` gives a scalar tensor's value. `is_mean` says that the user has passed `loss_reduction="mean"`."""
     has_penalty, rows = any(term.kind == PENALTY for term in terms), sizes.rows
@@ -264,7 +264,7 @@ def _weight_of_terms(
 
 
 def _count_term(
-    term: LossTerm, sizes: _BatchSizes, read: Callable[[Any], float], terms: int, are_alike: bool
+    term: ReducedTerm, sizes: _ArgumentSizes, read: Callable[[Any], float], terms: int, are_alike: bool
 ) -> _TermCount:
     """How many items one of the loss's `terms` terms is a mean over."""
     shape = [int(read(size)) for size in term.shape]
@@ -320,14 +320,14 @@ def _count_scaled_sum(divisors: Sequence[float], factors: Sequence[float], lengt
     return _TermCount(below, Obstacle.UNKNOWN_NUMBER) if may_count else _TermCount(None, scale=1 / below)
 
 
-def _metric_items(term: LossTerm, count: float | None, read: Callable[[Any], float]) -> float:
+def _metric_items(term: ReducedTerm, count: float | None, read: Callable[[Any], float]) -> float:
     if term.items is not None:
         return read(term.items)
     return math.prod(map(read, term.shape)) if count is None else count
 
 
 def _term_values(
-    terms: Sequence[LossTerm], counts: Sequence[float | None], read: Callable[[Any], float]
+    terms: Sequence[ReducedTerm], counts: Sequence[float | None], read: Callable[[Any], float]
 ) -> tuple[TermValue, ...]:
     """Each term's share of the loss, so that a metric can average the terms separately. Empty if one is unknown."""
     if any(term.value is None for term in terms):

@@ -21,6 +21,7 @@ from unistep.backends._capabilities.copies import COPIES
 from unistep.backends._capabilities.layers import LAYERS, LayerInfo, LayerInspector, Link, TensorRole
 from unistep.backends._interface.backend import Backend, BufferSnapshot, Capability, Caster, LazyMapping, Module
 from unistep.backends._interface.tensor_info import Tensor
+from unistep.backends._shared.layer_tree import LayerTreeBackend
 
 
 class LibraryBackend(Backend):
@@ -67,13 +68,15 @@ _LIBRARIES = {  # By package.
     ),
 }
 # The methods whose first argument is a model.
-_PER_MODEL = (
-    *("weights", "trainable", "buffers", "is_built", "is_training", "training", "predicting", "computes_in_float16"),
-    *("snapshot_buffers", "running_statistics", "unreadable_random_layers", "layers", "structure", "after_load"),
-    *("extra_states", "custom_loaders", "reshape_buffers", "frozen_layers", "set_trainable"),
+_PER_MODEL: tuple[Callable[..., Any], ...] = (
+    *(Backend.weights, Backend.trainable, Backend.buffers, Backend.is_built),
+    *(Backend.is_training, Backend.training, Backend.predicting, Backend.computes_in_float16),
+    *(Backend.snapshot_buffers, Backend.running_statistics, Backend.unreadable_random_layers, Backend.structure),
+    *(Backend.after_load, Backend.extra_states, Backend.custom_loaders, Backend.reshape_buffers),
+    *(Backend.frozen_layers, Backend.set_trainable),
 )
 # The predicates that are true if they are for the plain backend or for any library.
-_TRUE_IF_ANY = ("is_module", "is_trainable", "metric_adds_up")
+_TRUE_IF_ANY = (Backend.is_module, Backend.is_trainable, Backend.metric_adds_up)
 
 _LOCK = threading.RLock()
 _attached: dict[str, dict[str, LibraryBackend | None]] = {}  # By backend and package. None if it needs no class there.
@@ -152,13 +155,14 @@ class _Dispatcher:
 
     def install(self) -> None:
         methods: dict[str, Any] = {
-            **{name: self._by_first_argument(name) for name in _PER_MODEL if hasattr(self._plain, name)},
-            **{name: self._for_any(name) for name in _TRUE_IF_ANY},
-            **{name: getattr(self, name) for name in ("random_sources", "mixed_precision", "penalties")},
+            **{each.__name__: self._by_first_argument(each.__name__) for each in _PER_MODEL},
+            **{each.__name__: self._for_any(each.__name__) for each in _TRUE_IF_ANY},
+            **{each.__name__: each for each in (self.get, self.random_sources, self.mixed_precision, self.penalties)},
             "has_penalties": any(each.has_penalties for each in self._all),
             "compiler": self._compiling().compiler,
-            "get": self.get,
         }
+        if isinstance(self._plain, LayerTreeBackend):
+            methods["layers"] = self._by_first_argument("layers")
         for library in self._libraries.values():
             methods |= {name: getattr(library, name) for name in library.replaces}
         vars(self._backend).update(methods)
@@ -179,9 +183,8 @@ class _Dispatcher:
 
     def _by_first_argument(self, name: str) -> Callable[..., Any]:
         def method(module: Module, *args: Any, **kwargs: Any) -> Any:
-            return getattr(self._serving(module), name, own)(module, *args, **kwargs)
+            return getattr(self._serving(module), name)(module, *args, **kwargs)
 
-        own = getattr(self._plain, name)
         return method
 
     def _for_any(self, name: str) -> Callable[[object], bool]:

@@ -30,7 +30,7 @@ _EFFECTS = {
 }
 
 
-class Reference(NamedTuple):
+class OuterName(NamedTuple):
     """A global or a closure variable, with the attributes that directly follow it, as in `np.random.rand`."""
 
     is_global: bool
@@ -39,7 +39,7 @@ class Reference(NamedTuple):
 
 
 class CodeSummary(NamedTuple):
-    references: tuple[Reference, ...]
+    references: tuple[OuterName, ...]
     own_attributes: tuple[str, ...]  # Those read from `self`.
     attributes: tuple[str, ...]  # Those read from anything else.
     effects: tuple[str, ...]  # In words, such as "sets the global 'count'".
@@ -56,7 +56,7 @@ def summarize(code: CodeType) -> CodeSummary:
     """The names that `code` reads, and its side effects. Nested functions and comprehensions count as part of it."""
     bodies = [list(_instructions(each)) for each in nested_code(code)]
     own = _local_containers(code, bodies)
-    references: list[Reference] = []
+    references: list[OuterName] = []
     attributes: list[str] = []
     own_attributes: list[str] = []
     effects: list[str] = []
@@ -72,7 +72,7 @@ def summarize(code: CodeType) -> CodeSummary:
                 chain = tuple(each.value for each in itertools.takewhile(_continues_chain, body[index + 1 :]))
                 chained = index + len(chain)
                 if value != "__class__" and not _only_names_a_class(before):
-                    references.append(Reference(name == "LOAD_GLOBAL", value, chain))
+                    references.append(OuterName(name == "LOAD_GLOBAL", value, chain))
             elif name in _ATTRIBUTE and index > chained:
                 is_own = has_self and before[-1].name in _VARIABLE and before[-1].value == "self"
                 (own_attributes if is_own and _continues_chain(body[index]) else attributes).append(value)

@@ -83,7 +83,7 @@ class _Signature:
 
 
 @dataclasses.dataclass(eq=False)
-class _Graph:
+class _CachedGraph:
     key: object
     shapes: Sequence[Shape]
     constants: Mapping[int, Any]
@@ -98,7 +98,7 @@ class GraphCache:
 
     def __init__(self, objective: Objective, compiler: GraphCompiler, needs_proof: bool) -> None:
         self._objective, self._compiler, self._needs_proof = objective, compiler, needs_proof
-        self._traces: list[_Graph] = []  # The most recently used comes first.
+        self._traces: list[_CachedGraph] = []  # The most recently used comes first.
         self._may_vary_sizes = True
 
     @functools.cached_property
@@ -118,7 +118,7 @@ class GraphCache:
 
     def prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], weight_penalties: bool, analyzes: bool
-    ) -> tuple[_Graph, _Signature]:
+    ) -> tuple[_CachedGraph, _Signature]:
         """Find or trace the graph for a call, without running it."""
         objective, graphs = self._objective, self._traces
         objective.backend.tensors.require_eager()
@@ -154,7 +154,7 @@ class GraphCache:
             changed = changed or "an argument that is not a tensor, or a tensor's type"
             raise TooManyTracesError(f"it was traced {MOST_TRACES} times, and then this changed again: {changed}")
 
-    def _trace(self, signature: _Signature, other_shapes: Sequence[Sequence[Shape]]) -> _Graph:
+    def _trace(self, signature: _Signature, other_shapes: Sequence[Sequence[Shape]]) -> _CachedGraph:
         """Analyse and compile the passes. `other_shapes` are those of the graphs that differ only in their shapes."""
         objective, compiler = self._objective, self._compiler
         is_tensor, weights = objective.backend.tensors.owns, objective.weights()
@@ -187,7 +187,7 @@ class GraphCache:
                 analysis.frozen.restore()
                 raise UnsafeError(f"the forward pass changes {changed}")
         analysis.frozen.accept_traced_changes()
-        return _Graph(signature.key, request.shapes, signature.constants, analysis.frozen, weights, passes)
+        return _CachedGraph(signature.key, request.shapes, signature.constants, analysis.frozen, weights, passes)
 
     def _request(self, signature: _Signature, analysis: PurityAnalysis, weights: list[Tensor]) -> CompileRequest:
         objective, needs_proof = self._objective, self._needs_proof

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unistep._steps.compile.bytecode import Reference, summarize
+from unistep._steps.compile.bytecode import OuterName, summarize
 from unistep._steps.compile.frozen import SCALARS, FrozenValues
 from unistep._steps.with_loss import WithLoss
 from unistep._utils.errors import type_name
@@ -227,7 +227,7 @@ class PurityAnalysis:
         self._use_names(found.own_attributes, name, self._method_classes.get(id(function), object))
         self._use_names(found.attributes, name)
 
-    def _follow(self, function: types.FunctionType, user: str, reference: Reference) -> None:
+    def _follow(self, function: types.FunctionType, user: str, reference: OuterName) -> None:
         """Resolve a global or a closure variable of `function`, whose name for messages is `user`."""
         name, attributes = reference.name, list(reference.attributes)
         label = f"{user}'s {name}"

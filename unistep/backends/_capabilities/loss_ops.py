@@ -6,7 +6,7 @@ mean, and a mean over how many items. `LossAnalyzer` finds that out by abstract 
 1. A backend's subclass, in its `loss_ops` module, intercepts each operation and calls `record` with its role from
    `op_roles`: a mean, a product, a reshape and so on.
 2. `record` derives what the result is from what the operands are: a constant, a function of the weights alone,
-   one value per item, or a sum of `LossTerm`s that have each reduced the batch. An unknown tensor counts as per item.
+   one value per item, or a sum of `ReducedTerm`s that have each reduced the batch. The default is per item.
 3. `structure(loss)` returns the terms of the loss. `_steps/weighing.py` turns those into the batch's weight.
 
 For example, `(losses * mask).sum() / mask.sum() + 0.1 * w.square().sum()` gives a `SUM` term whose denominator is
@@ -44,7 +44,7 @@ class Denominator(NamedTuple):
     has_gradient: bool
 
 
-class LossTerm(NamedTuple):
+class ReducedTerm(NamedTuple):
     """One summand of a loss: a reduction, times `factors`, over `divisors` and `denominator`."""
 
     kind: str
@@ -63,7 +63,7 @@ class LossTerm(NamedTuple):
 class LossStructure(NamedTuple):
     """The result of the analysis."""
 
-    terms: tuple[LossTerm, ...]
+    terms: tuple[ReducedTerm, ...]
     has_dynamic_shapes: bool  # Whether a shape in the pass depended on values, as after a boolean index.
 
 
@@ -71,11 +71,11 @@ class LossStructure(NamedTuple):
 _CONSTANT, _WEIGHTS, _BATCH = range(3)
 
 
-class _Value(NamedTuple):
+class _Inferred(NamedTuple):
     """What the analysis knows of one tensor."""
 
     source: int = _BATCH
-    terms: tuple[LossTerm, ...] = ()  # Empty unless it has reduced the batch.
+    terms: tuple[ReducedTerm, ...] = ()  # Empty unless it has reduced the batch.
     total: tuple[Tensor, str] | None = None  # If it could be a denominator: the sum or mean behind it, and which.
     # Scaling that comes before the reduction, as in `(losses / n).sum()`.
     denominator: Denominator | None = None
@@ -83,8 +83,8 @@ class _Value(NamedTuple):
     factors: tuple[Any, ...] = ()
 
 
-_PER_ITEM, _A_CONSTANT, _FROM_WEIGHTS = _Value(), _Value(_CONSTANT), _Value(_WEIGHTS)
-_NONLINEAR = (LossTerm(NONLINEAR),)
+_PER_ITEM, _A_CONSTANT, _FROM_WEIGHTS = _Inferred(), _Inferred(_CONSTANT), _Inferred(_WEIGHTS)
+_NONLINEAR = (ReducedTerm(NONLINEAR),)
 
 
 class LossAnalyzer(abc.ABC):
@@ -96,7 +96,7 @@ class LossAnalyzer(abc.ABC):
     works_while_tracing: ClassVar[bool] = False  # Whether it also sees a pass that the backend's compiler traces.
 
     def __init__(self, arguments: Iterable[Any], weights: Callable[[], Sequence[Tensor]]) -> None:
-        self._values: dict[int, tuple[weakref.ref[Tensor], _Value]] = {}
+        self._values: dict[int, tuple[weakref.ref[Tensor], _Inferred]] = {}
         self.has_dynamic_shapes = False
         for tensor in filter(self.is_tensor, arguments):
             self._set(tensor, _PER_ITEM if len(tensor.shape) else _A_CONSTANT)
@@ -133,12 +133,12 @@ class LossAnalyzer(abc.ABC):
     def structure(self, loss: Tensor) -> LossStructure:
         return LossStructure(self._terms(loss), self.has_dynamic_shapes)
 
-    def _terms(self, loss: Tensor) -> tuple[LossTerm, ...]:
+    def _terms(self, loss: Tensor) -> tuple[ReducedTerm, ...]:
         if self._recorded(loss) is None:
-            return (LossTerm(UNSEEN),)
+            return (ReducedTerm(UNSEEN),)
         found = self._value_of(loss).terms
         if all(term.kind == PENALTY for term in found):
-            return (LossTerm(OPAQUE),)
+            return (ReducedTerm(OPAQUE),)
         # A term's value is needed only to split the loss among several terms.
         return found if found[1:] else (found[0]._replace(value=None, later_denominator=None),)
 
@@ -147,8 +147,10 @@ class LossAnalyzer(abc.ABC):
     ) -> None:
         """Record one of the framework's own losses as a single term. With `count`, it is a sum divided by that."""
         divided = None if count is None else Denominator(count, count, SUM, has_gradient=False)
-        term = LossTerm(kind if count is None else SUM, tuple(shape), divided, value=self.snapshot(result), items=items)
-        self._set(result, _Value(terms=(term,)))
+        term = ReducedTerm(
+            kind if count is None else SUM, tuple(shape), divided, value=self.snapshot(result), items=items
+        )
+        self._set(result, _Inferred(terms=(term,)))
 
     def record(self, role: str, operands: Sequence[Any], result: Tensor, axes: Sequence[int] | None = None) -> None:
         """Record one operation. `operands` are tensors and numbers. `axes` are a reduction's, or None for all."""
@@ -157,7 +159,7 @@ class LossAnalyzer(abc.ABC):
         if role == roles.CONSTANT or (not known and _has_one_element(result)):
             found = _A_CONSTANT
         elif known and all(each.source != _BATCH for each in known):
-            found = _Value(max(each.source for each in known))
+            found = _Inferred(max(each.source for each in known))
         elif role in (roles.ADD, roles.SUBTRACT, roles.MULTIPLY) and self._compares_weights_with_constant(
             operands, known
         ):
@@ -198,11 +200,11 @@ class LossAnalyzer(abc.ABC):
             self.record(role, operands[:1] if role == roles.SAME else operands, result)
 
     def record_nonlinear(self, result: Tensor) -> None:
-        self._set(result, _Value(terms=_NONLINEAR))
+        self._set(result, _Inferred(terms=_NONLINEAR))
 
     def record_unseen(self, result: Tensor) -> None:
         """Record a result of code whose operations could not be intercepted."""
-        self._set(result, _PER_ITEM if len(result.shape) else _Value(terms=(LossTerm(UNSEEN),)))
+        self._set(result, _PER_ITEM if len(result.shape) else _Inferred(terms=(ReducedTerm(UNSEEN),)))
 
     def is_per_item(self, tensor: Tensor) -> bool:
         """Whether it has a value per item and carries no scaling. Most operations on such a tensor need no record."""
@@ -216,35 +218,37 @@ class LossAnalyzer(abc.ABC):
         """Record `target[...] = value`, with which a loop may be collecting losses."""
         before, new = self._value_of(target), self._value_of(value)
         if new.terms and (before.terms or before.source == _CONSTANT):
-            self._set(target, _Value(terms=before.terms + new.terms))
+            self._set(target, _Inferred(terms=before.terms + new.terms))
         elif new.source > before.source or new.source == _BATCH:
-            self._set(target, _Value(new.source))
+            self._set(target, _Inferred(new.source))
 
     def is_weight_penalty(self, operands: Sequence[Tensor]) -> bool:
         """Whether a loss between these tensors is the same for every batch."""
         known = [self._value_of(operand) for operand in operands]
         return all(each.source != _BATCH for each in known) or self._compares_weights_with_constant(operands, known)
 
-    def _recorded(self, tensor: Tensor) -> _Value | None:
+    def _recorded(self, tensor: Tensor) -> _Inferred | None:
         entry = self._values.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
-    def _set(self, tensor: Tensor, known: _Value) -> None:
+    def _set(self, tensor: Tensor, known: _Inferred) -> None:
         self._values[id(tensor)] = weakref.ref(tensor), known
 
-    def _value_of(self, operand: Any) -> _Value:
+    def _value_of(self, operand: Any) -> _Inferred:
         if not self.is_tensor(operand):
             return _PER_ITEM if getattr(operand, "ndim", 0) else _A_CONSTANT
         if self.is_weight(operand):
             return _FROM_WEIGHTS
         if (known := self._recorded(operand)) is not None:
             is_bare_sum = any(term.kind == SUM and not (term.denominator or term.divisors) for term in known.terms[-1:])
-            return _Value(terms=(LossTerm(OPAQUE),)) if is_bare_sum and self.has_custom_gradient(operand) else known
+            return (
+                _Inferred(terms=(ReducedTerm(OPAQUE),)) if is_bare_sum and self.has_custom_gradient(operand) else known
+            )
         if len(operand.shape):
             return _PER_ITEM
-        return _Value(terms=(LossTerm(UNSEEN),)) if self.has_gradient(operand) else _A_CONSTANT
+        return _Inferred(terms=(ReducedTerm(UNSEEN),)) if self.has_gradient(operand) else _A_CONSTANT
 
-    def _compares_weights_with_constant(self, operands: Sequence[Any], known: Sequence[_Value]) -> bool:
+    def _compares_weights_with_constant(self, operands: Sequence[Any], known: Sequence[_Inferred]) -> bool:
         """Whether the operands are weights and a fixed tensor of the same shape, as in `weight - pretrained`."""
         if len(known) != 2 or _WEIGHTS not in (known[0].source, known[1].source):
             return False
@@ -252,23 +256,25 @@ class LossAnalyzer(abc.ABC):
         is_fixed = self.is_tensor(other) and self._recorded(other) is None and not self.has_gradient(other)
         return is_fixed and tuple(other.shape) == tuple(weights.shape)
 
-    def _reduced(self, kind: str, operand: Tensor, known: _Value, result: Tensor, axes: Sequence[int] | None) -> _Value:
+    def _reduced(
+        self, kind: str, operand: Tensor, known: _Inferred, result: Tensor, axes: Sequence[int] | None
+    ) -> _Inferred:
         rank = len(operand.shape)
         if known.terms:
-            return known if not rank else _Value(terms=self._reduced_again(kind, operand, known.terms))
+            return known if not rank else _Inferred(terms=self._reduced_again(kind, operand, known.terms))
         if len(result.shape) and axes is not None and 0 not in axes and -rank not in axes:
             return known if kind == SUM else _PER_ITEM
         # The first axis is taken to be the batch, so reducing it makes a term even if other axes remain.
         value = self.snapshot(result) if _has_one_element(result) else None
         term = _divided_by(
-            LossTerm(kind, self.shape_of(operand), None, known.divisors, known.factors), known.denominator
+            ReducedTerm(kind, self.shape_of(operand), None, known.divisors, known.factors), known.denominator
         )
         if value is None:
-            return _Value(terms=(term,))
+            return _Inferred(terms=(term,))
         term = term._replace(value=value, folded=(len(known.divisors), len(known.factors)))
-        return _Value(terms=(term,), total=(value, kind))
+        return _Inferred(terms=(term,), total=(value, kind))
 
-    def _reduced_again(self, kind: str, operand: Tensor, terms: Sequence[LossTerm]) -> tuple[LossTerm, ...]:
+    def _reduced_again(self, kind: str, operand: Tensor, terms: Sequence[ReducedTerm]) -> tuple[ReducedTerm, ...]:
         """A reduction of stacked scalar losses, or of the axes that an earlier reduction has left."""
         if len(terms) > 1 and tuple(operand.shape) == (len(terms),):
             return tuple(_scaled(term, divisor=len(terms)) if kind == MEAN else term for term in terms)
@@ -279,22 +285,23 @@ class LossAnalyzer(abc.ABC):
             return _NONLINEAR
         return tuple(terms)
 
-    def _added(self, operands: Sequence[Any], known: Sequence[_Value], subtracts: bool) -> _Value:
+    def _added(self, operands: Sequence[Any], known: Sequence[_Inferred], subtracts: bool) -> _Inferred:
         pairs = list(zip(operands, known, strict=True))
         if not any(each.terms for each in known) or any(_is_per_item(*pair) for pair in pairs):
             return _PER_ITEM
-        terms: list[LossTerm] = []
+        terms: list[ReducedTerm] = []
         for index, each in enumerate(known):
             own = (
-                each.terms or {_CONSTANT: (), _WEIGHTS: (LossTerm(PENALTY),), _BATCH: (LossTerm(OPAQUE),)}[each.source]
+                each.terms
+                or {_CONSTANT: (), _WEIGHTS: (ReducedTerm(PENALTY),), _BATCH: (ReducedTerm(OPAQUE),)}[each.source]
             )
             terms += [_scaled(term, factor=-1) for term in own] if subtracts and index else own
         # `count + 1e-6` is still a count, with an epsilon against zero. `count + 1` is not.
         is_shifted = any(isinstance(operand, numbers.Real) and abs(float(operand)) > 1e-3 for operand in operands)
         total = next((each.total for each in known if each.total and not is_shifted), None)
-        return _Value(terms=tuple(terms), total=total)
+        return _Inferred(terms=tuple(terms), total=total)
 
-    def _multiplied(self, operands: Sequence[Any], known: Sequence[_Value]) -> _Value:
+    def _multiplied(self, operands: Sequence[Any], known: Sequence[_Inferred]) -> _Inferred:
         if len(known) < 2:
             return known[0]
         if not known[0].terms:
@@ -303,7 +310,7 @@ class LossAnalyzer(abc.ABC):
         if not left.terms:
             scalars = [x for x, each in zip(operands, known, strict=True) if each.source == _CONSTANT and _is_scalar(x)]
             factors = (*left.factors, *right.factors, *map(self._constant, scalars))
-            return _Value(
+            return _Inferred(
                 denominator=left.denominator or right.denominator,
                 divisors=left.divisors + right.divisors,
                 factors=factors,
@@ -312,20 +319,22 @@ class LossAnalyzer(abc.ABC):
             if isinstance(second, numbers.Real) and not second:
                 return _A_CONSTANT  # As in `0 * output.sum()`, which only ties the output into the graph.
             if len(getattr(second, "shape", ())):
-                return _Value(terms=tuple(term._replace(value=None) for term in left.terms))
+                return _Inferred(terms=tuple(term._replace(value=None) for term in left.terms))
             factor = self._constant(second)
             return left._replace(terms=tuple(_scaled(term, factor=factor) for term in left.terms))
         if _is_per_item(second, right):
             is_stack = len(left.terms) > 1 and tuple(first.shape) == tuple(second.shape) == (len(left.terms),)
-            return _Value(terms=tuple(term._replace(value=None) for term in left.terms)) if is_stack else _PER_ITEM
+            return _Inferred(terms=tuple(term._replace(value=None) for term in left.terms)) if is_stack else _PER_ITEM
         if right.denominator is not None:  # As in `total * (1 / count)`.
-            return _Value(terms=tuple(_divided_by(term, right.denominator)._replace(value=None) for term in left.terms))
-        return _Value(terms=_NONLINEAR)
+            return _Inferred(
+                terms=tuple(_divided_by(term, right.denominator)._replace(value=None) for term in left.terms)
+            )
+        return _Inferred(terms=_NONLINEAR)
 
-    def _divided(self, first: Any, second: Any, left: _Value, right: _Value) -> _Value:
+    def _divided(self, first: Any, second: Any, left: _Inferred, right: _Inferred) -> _Inferred:
         if right.source != _BATCH:
             if len(getattr(second, "shape", ())) or right.source == _WEIGHTS:
-                return _Value(terms=tuple(term._replace(value=None) for term in left.terms))
+                return _Inferred(terms=tuple(term._replace(value=None) for term in left.terms))
             divisor = self._constant(second)
             if not left.terms:
                 return left._replace(divisors=(*left.divisors, divisor))
@@ -333,20 +342,20 @@ class LossAnalyzer(abc.ABC):
         if _is_per_item(second, right) or (_is_per_item(first, left) and right.total is None):
             return _PER_ITEM
         if right.total is None:
-            return _Value(terms=_NONLINEAR)
+            return _Inferred(terms=_NONLINEAR)
         count = Denominator(self.snapshot(second), *right.total, self.has_gradient(second))
         if not left.terms and left.source == _BATCH and _is_scalar(first):
-            return _Value(terms=(_divided_by(LossTerm(SUM), count),))
+            return _Inferred(terms=(_divided_by(ReducedTerm(SUM), count),))
         if not left.terms:
-            return _Value(denominator=count)
-        return _Value(
+            return _Inferred(denominator=count)
+        return _Inferred(
             terms=tuple(_divided_by(term, count)._replace(later_denominator=count.value) for term in left.terms)
         )
 
-    def _other(self, role: str, operands: Sequence[Any], known: Sequence[_Value], result: Tensor) -> _Value:
+    def _other(self, role: str, operands: Sequence[Any], known: Sequence[_Inferred], result: Tensor) -> _Inferred:
         with_terms = [each for each in known if each.terms]
         if role == roles.IRREGULAR and not len(result.shape):
-            return _Value(terms=_NONLINEAR)
+            return _Inferred(terms=_NONLINEAR)
         if role in (roles.SAME, roles.NEGATE) and not with_terms:
             return known[0]
         if not with_terms or any(_is_per_item(*pair) for pair in zip(operands, known, strict=True)):
@@ -357,12 +366,12 @@ class LossAnalyzer(abc.ABC):
         if not (_has_one_element(result) if _has_one_element(operand) else len(result.shape) <= len(operand.shape)):
             return _PER_ITEM
         if role == roles.NEGATE:
-            return _Value(terms=tuple(_scaled(term, factor=-1) for term in known[0].terms))
+            return _Inferred(terms=tuple(_scaled(term, factor=-1) for term in known[0].terms))
         if role == roles.SAME or (role == roles.CHOOSE and len(with_terms) == 1):
             return with_terms[0]
         if len(result.shape) and any(each.source == _WEIGHTS for each in known):
             return _PER_ITEM  # A layer that follows pooling over time: the mean was not the loss's.
-        return _Value(terms=_NONLINEAR, total=with_terms[0].total if role in (roles.BOUND, roles.CHOOSE) else None)
+        return _Inferred(terms=_NONLINEAR, total=with_terms[0].total if role in (roles.BOUND, roles.CHOOSE) else None)
 
     def _constant(self, operand: Any) -> Any:
         return self.snapshot(operand) if self.is_tensor(operand) else operand
@@ -386,22 +395,22 @@ def _is_scalar(operand: Any) -> bool:
     return not len(getattr(operand, "shape", ()))
 
 
-def _is_per_item(operand: Any, known: _Value) -> bool:
+def _is_per_item(operand: Any, known: _Inferred) -> bool:
     return known.source == _BATCH and not known.terms and bool(len(operand.shape))
 
 
-def _scaled(term: LossTerm, factor: Any = None, divisor: Any = None) -> LossTerm:
+def _scaled(term: ReducedTerm, factor: Any = None, divisor: Any = None) -> ReducedTerm:
     if divisor is None:
         return term._replace(factors=(*term.factors, factor))
     return term._replace(divisors=(*term.divisors, divisor))
 
 
-def _divided_by(term: LossTerm, count: Denominator | None) -> LossTerm:
+def _divided_by(term: ReducedTerm, count: Denominator | None) -> ReducedTerm:
     """A sum over a sum, or a mean over a mean, is a weighted mean of the items. Any other ratio is nonlinear."""
     if count is None:
         return term
     return (
         term._replace(denominator=count)
         if term.denominator is None and term.kind == count.reduction
-        else LossTerm(NONLINEAR)
+        else ReducedTerm(NONLINEAR)
     )

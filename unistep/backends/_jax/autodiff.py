@@ -176,10 +176,10 @@ class BoxedTree:
         self._static, self._arrays = static, arrays
 
     @classmethod
-    def of(cls, nest: Any, kept: Collection[int] = ()) -> BoxedTree:
+    def of(cls, tree: Any, kept: Collection[int] = ()) -> BoxedTree:
         """Objects whose identities are in `kept` are treated as opaque leaves."""
-        outer, nesting = trees.flatten(nest)
-        leaves, tree = jax.tree.flatten(outer, is_leaf=lambda thing: id(thing) in kept)
+        outer, nesting = trees.flatten(tree)
+        leaves, treedef = jax.tree.flatten(outer, is_leaf=lambda thing: id(thing) in kept)
         rest = {index: leaf for index, leaf in enumerate(leaves) if not _is_array(leaf)}
         for leaf in rest.values():
             if id(leaf) not in kept and hides_tensors(leaf, _is_array):
@@ -187,7 +187,7 @@ class BoxedTree:
                     f"The forward pass hands out arrays in a {type_name(leaf)}, which JAX cannot look into. Use a "
                     "tuple, a list, a dict or a class that is registered as a pytree."
                 )
-        return cls(_StaticPart(nesting, tree, rest), list(filter(_is_array, leaves)))
+        return cls(_StaticPart(nesting, treedef, rest), list(filter(_is_array, leaves)))
 
     def unbox(self) -> Any:
         static, arrays = self._static, iter(self._arrays)
@@ -209,9 +209,9 @@ class _StaticPart:
         self.nesting, self.tree, self.rest = nesting, tree, rest
 
 
-def _with_values(nest: Any) -> Any:
-    """`nest` with each variable replaced by its current value."""
-    leaves, nesting = trees.flatten(nest)
+def _with_values(tree: Any) -> Any:
+    """`tree` with each variable replaced by its current value."""
+    leaves, nesting = trees.flatten(tree)
     return trees.unflatten(nesting, [held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
 
 

@@ -23,14 +23,13 @@ def named(name: str) -> Any:
 
 
 def holding(array: Tensor) -> str:
-    """Empty for an array that is spread over several, which XLA moves the rest to."""
+    """The name of an array's device, or an empty one if it is sharded over several."""
     first, *others = array.sharding.device_set
     return "" if others else name_of(first)
 
 
 def sharding_beside(weight: Tensor, shape: tuple[int, ...]) -> Any:
-    """For an array of this shape that belongs to a weight on several devices. Unless it starts with the weight's
-    shape, each device has all of it."""
+    """For a sharded weight's state: the weight's own sharding if `shape` starts with its shape, or else replicated."""
     sharding = weight.sharding
     if shape[: weight.ndim] == weight.shape:
         return sharding
@@ -38,7 +37,7 @@ def sharding_beside(weight: Tensor, shape: tuple[int, ...]) -> Any:
 
 
 def cut_like(old: Tensor, new: Tensor) -> Tensor:
-    """Inside `jit`. Left to itself, XLA cuts a result as the gradient is, which each device may have all of."""
+    """Shard `new` like `old`, inside `jit`. XLA would otherwise follow the gradient, which may be replicated."""
     sharding = jax.typeof(old).sharding
     if sharding.mesh.explicit_axes:
         new = jax.reshard(new, sharding)
@@ -46,7 +45,7 @@ def cut_like(old: Tensor, new: Tensor) -> Tensor:
 
 
 def placed(array: Tensor, name: str) -> Tensor:
-    """An array on the default device is not tied to it, as JAX's own are not: `jit` compiles anew for one that is."""
+    """Put it on a device. On the default one it stays uncommitted, since `jit` recompiles for a committed array."""
     is_default = not name or (jax.config.jax_default_device is None and named(name) is _default())
     return jax.device_put(array, None if is_default else named(name))
 

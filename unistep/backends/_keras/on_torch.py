@@ -176,7 +176,7 @@ class KerasOnTorch(KerasBackend, TorchBackend, LibraryBackend):
 
     def weights(self, module: Module) -> list[WeightInfo]:
         for layer in self.walker.keras_layers([module]):
-            if isinstance(layer, keras.layers.TorchModuleWrapper):  # It has a variable round each of its parameters.
+            if isinstance(layer, keras.layers.TorchModuleWrapper):  # It wraps each of its parameters in a variable.
                 for variable in layer.weights:
                     _VARIABLES.setdefault(id(_parameter(variable)), variable)
         return super().weights(module)
