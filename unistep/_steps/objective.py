@@ -307,9 +307,8 @@ class Objective:
                 with self._training_mode() as function, self._mixed_precision() as cast:
                     forward = functools.partial(self._forward, compiled or function, args, kwargs)
                     forward = cast(probe.wrap(forward, (args, kwargs), self.weights) if probe else forward)
-                    found = backend.differentiate(
-                        Problem(forward, split, inputs, current_weights, self.gradient_buffers)
-                    )
+                    problem = Problem(forward, split, inputs, current_weights, self.gradient_buffers)
+                    found = backend.differentiate(problem)
         finally:
             WEIGHT_PENALTIES.reset(token)
         _, (loss, aux, structure), grads = found

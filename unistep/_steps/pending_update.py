@@ -55,14 +55,7 @@ class AsyncUpdates:
             return None
         return None if pairs is None else rollback
 
-    def after_launch(self, result: UpdateResult, rollback: Rollback) -> None:
-        """The optimizer was asked not to wait."""
-        if result.found_inf is not None:
-            self._restore_if_skipped(rollback, result.found_inf)
-        if result.waited:
-            self.note_wait(result.waited)
-
-    def _restore_if_skipped(self, rollback: Rollback, found_inf: FoundInf) -> None:
+    def restore_if_skipped(self, rollback: Rollback, found_inf: FoundInf) -> None:
         """Queue `buffer = where(norm is finite, buffer, old value)`, on flat buckets where the backend has them."""
         tensors, where = self._backend.tensors, self._backend.tensors.library.where
         for (device, _), sized in rollback.items():

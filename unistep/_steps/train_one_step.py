@@ -206,6 +206,8 @@ class TrainOneStep:
             averages.update(result.found_inf)
         # Advance the loss scale, and report.
         state.finish(losses, result, averaged)
+        if state.queue and result.waited:  # Last, since a filter can make the warning raise.
+            state.queue.note_wait(result.waited)
 
     def flush(self) -> StepReport | None:
         """Update from the micro-batches accumulated so far, as at the end of the data.
@@ -385,8 +387,8 @@ class TrainOneStep:
                 losses.read()  # If the passes have failed, nothing has been written yet.
                 return core.commit(prepared)
         result = core.update(request)
-        if queue and rollback is not None:
-            queue.after_launch(result, rollback)
+        if queue and rollback and result.found_inf is not None:
+            queue.restore_if_skipped(rollback, result.found_inf)
         return result
 
     def _join_once(self) -> bool:
