@@ -5,7 +5,22 @@ import functools
 import subprocess
 import sys
 
-from benchmarks import gpu, inverse, layers, lazy, limits, memory, parts, ranks, rules, state, step, suites, with_optax
+from benchmarks import (
+    calls,
+    gpu,
+    inverse,
+    layers,
+    lazy,
+    limits,
+    memory,
+    parts,
+    ranks,
+    rules,
+    state,
+    step,
+    suites,
+    with_optax,
+)
 from benchmarks.sizes import SIZES
 from benchmarks.whole import suite as whole
 
@@ -21,6 +36,7 @@ SUITES = {
     **{f"memory-{name}": functools.partial(memory.memory, name) for name in memory.FRAMEWORKS},
     **{f"state-{name}": functools.partial(state.speed, name) for name in state.TARGETS},
     "state-loss": state.losses,
+    "calls": calls.calls,
     "ranks": ranks.ranks,
     "layers": layers.layers,
     **{f"inverse-{name}": functools.partial(inverse.inverse, name) for name in inverse.FRAMEWORKS},

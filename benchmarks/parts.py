@@ -24,7 +24,7 @@ def _row(title, side, rounds, passes=(), checks_overlap=False):
     """`passes` has (object, name of a function) pairs. With `checks_overlap` they end during the checks."""
     timing.run(side, 3)
     (plan,) = (thing for thing in gc.get_objects() if type(thing) is LocalPlan)
-    parts = {"Kernel": [(plan, "_whole")], "Checks": [(plan, "fits")], "Versions": [(plan.tensors, "after_update")]}
+    parts = {"Kernel": [(plan, "_one_call")], "Checks": [(plan, "fits")], "Versions": [(plan.tensors, "after_update")]}
     if passes:
         parts["Passes"] = [*passes, *(parts.pop("Checks") if checks_overlap else ())]
     seconds = collections.defaultdict(list)
@@ -57,11 +57,11 @@ def _torch_step(rounds):
 
 def _jax_step(rounds):
     from benchmarks.native.with_jax import MODELS
-    from unistep.backends._jax.compiling import _Program
+    from unistep.backends._jax.compiling import JittedPasses
 
     make, make_batch = MODELS["MLP"]
     side = with_optax.sides_for(make, make_batch(np.random.default_rng(0)))[0]
-    return _row("jax, MLP step", side, rounds, [(_Program, "__call__")], checks_overlap=True)
+    return _row("jax, MLP step", side, rounds, [(JittedPasses, "__call__")], checks_overlap=True)
 
 
 def parts(framework, options):
