@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -29,25 +28,23 @@ from unistep.optimizers._parameters import overlaid
 
 Loss: TypeAlias = "np.floating[Any]"
 _SUMS, _ROWS, _VALUES, _BUFFERS = (f"window/{section}" for section in ("sums", "rows", "values", "statistics"))
-_status = functools.lru_cache(maxsize=64)(StepStatus)  # Quicker than making one, and the same few recur.
 
 
 class Losses(list[tuple[Any, bool]]):
     """Each micro-batch's loss, or a function that waits for it, and whether it counts. A mean over nothing does not."""
 
     def read(self) -> Loss:
-        """The last loss. If that is still on its way from a device, this waits for all of them."""
-        if callable(self[-1][0]):
-            self._wait()
-        last: Loss = self[-1][0]
-        return last
+        """Wait for any that are still on their way from a device, and return the last."""
+        if len(self) > 1 or callable(self[0][0]):
+            *earlier, last = [(loss() if callable(loss) else loss, counts) for loss, counts in self]
+            # Of the earlier ones, only one that is not finite needs to be remembered.
+            self[:] = *[(loss, True) for loss, counts in earlier if counts and not math.isfinite(loss)][:1], last
+        loss: Loss = self[-1][0]
+        return loss
 
     def are_finite(self) -> bool:
-        self._wait()
+        self.read()
         return all(math.isfinite(loss) for loss, counts in self if counts)
-
-    def _wait(self) -> None:
-        self[:] = [(loss() if callable(loss) else loss, counts) for loss, counts in self]
 
 
 class AccumulationWindow:
@@ -89,7 +86,7 @@ class AccumulationWindow:
     def status(self, loss_scale: float, *, weighs_by_loss: bool) -> StepStatus:
         # One large batch would count each weight penalty once. A mean of the micro-batches does that by itself.
         needs_penalties = not (self.is_sum and self.weight.share)
-        return _status(self.count, loss_scale, self.is_sum, needs_penalties, weighs_by_loss)
+        return StepStatus(self.count, loss_scale, self.is_sum, needs_penalties, weighs_by_loss)
 
     def track(self, infos: Sequence[WeightInfo]) -> None:
         """After an edit of the model, which has these weights."""

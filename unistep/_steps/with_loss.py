@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any, Protocol
@@ -107,6 +108,10 @@ class WithLoss(_networks.Composite):
         with self._standing_in(), _keras.batch_in_scope((args, kwargs)):
             return with_penalties(backend, modules, lambda: self.forward(*args, **kwargs))
 
+    def _adopt(self, backend: Backend) -> None:
+        if self._backend is None:
+            self._use(backend)
+
     def _use(self, backend: Backend | None) -> None:
         self._backend, loss_fn = backend, self._given_loss
         of_keras = _keras.loss_adapter(backend, _networks.root(self._backbone), loss_fn) if backend else None
@@ -133,6 +138,15 @@ class WithLoss(_networks.Composite):
                 found = _members(f"{name.lstrip('_')}.", value, wanted)
                 parts.update((prefix, part) for prefix, part in found.items() if wanted(part))
         return parts
+
+    @contextlib.contextmanager
+    def _calling(self, stand_in: Any) -> Iterator[None]:
+        before = self._stand_in
+        try:
+            self._stand_in = None if stand_in is _networks.root(self) else stand_in
+            yield
+        finally:
+            self._stand_in = before
 
     @contextlib.contextmanager
     def _standing_in(self) -> Iterator[None]:
@@ -164,19 +178,12 @@ def adapter_of(function: WithLoss) -> LossAdapter | None:
 
 def adopt_backend(function: WithLoss, backend: Backend) -> None:
     """A `WithLoss` of plain functions has no backend until a step finds one from its weights."""
-    if function._backend is None:  # noqa: SLF001
-        function._use(backend)  # noqa: SLF001
+    function._adopt(backend)  # noqa: SLF001
 
 
-@contextlib.contextmanager
-def calling_instead(function: WithLoss, stand_in: Any) -> Iterator[None]:
+def calling_instead(function: WithLoss, stand_in: Any) -> AbstractContextManager[None]:
     """Have `forward` call `stand_in` for its model. A `tf.Module` takes its mode as an argument, and needs one."""
-    before = function._stand_in  # noqa: SLF001
-    try:
-        function._stand_in = None if stand_in is _networks.root(function) else stand_in  # noqa: SLF001
-        yield
-    finally:
-        function._stand_in = before  # noqa: SLF001
+    return function._calling(stand_in)  # noqa: SLF001
 
 
 @contextlib.contextmanager

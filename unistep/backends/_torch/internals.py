@@ -185,3 +185,29 @@ def plug_in_device_type() -> str:
 def dynamo() -> Any:
     """The package behind torch.compile. The first call imports it, which is slow."""
     return torch._dynamo
+
+
+def forward_pre_hooks(module: Any) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def ddp_features(wrapper: Any, *, thoroughly: bool) -> tuple[bool, bool, bool]:
+    """Whether it has a communication hook, the Python reducer and `join()`. Only its slow log shows a built-in hook."""
+    hook = wrapper._get_ddp_logging_data().get("comm_hook") if thoroughly else wrapper._comm_hooks
+    return bool(hook), wrapper._use_python_reducer, wrapper._join_config.enable
+
+
+def ddp_awaits_static_graph(wrapper: Any) -> bool:
+    """Whether it has `static_graph` and has yet to learn that graph from a first pass."""
+    return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+
+
+def reset_ddp_reducer(wrapper: Any) -> None:
+    wrapper.reducer._reset_state()
+
+
+def fsdp_param_groups(module: Any) -> list[Any]:
+    """FSDP2's records of a module's parameters. Older releases have at most one group."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]

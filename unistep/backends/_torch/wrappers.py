@@ -85,7 +85,7 @@ class TorchDataParallel(SyncBatchNormWrapping):
         # The first is what no_sync() sets. A static graph would reduce in its first pass even so.
         with (
             autodiff.avoiding_hooks(
-                functools.partial(_forbid_own_passes, list(filter(_awaits_first_pass, self._wrappers)))
+                functools.partial(_forbid_own_passes, list(filter(internals.ddp_awaits_static_graph, self._wrappers)))
             ),
             attributes_set(self._wrappers, require_backward_grad_sync=False, static_graph=False),
         ):
@@ -94,7 +94,7 @@ class TorchDataParallel(SyncBatchNormWrapping):
     def reset(self) -> None:
         for wrapper in self._wrappers:
             # A call outside the step, with no backward pass after it, has left the reducer waiting for one.
-            wrapper.reducer._reset_state()  # noqa: SLF001
+            internals.reset_ddp_reducer(wrapper)
             wrapper.require_forward_param_sync = False
 
     def broadcast_buffers(self) -> list[Tensor]:
@@ -105,14 +105,10 @@ class TorchDataParallel(SyncBatchNormWrapping):
             wrapper.require_forward_param_sync = False  # The step has just given all ranks the same buffers.
 
 
-def _awaits_first_pass(wrapper: Module) -> bool:
-    return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)  # noqa: SLF001
-
-
 def _forbid_own_passes(wrappers: Sequence[Module]) -> None:
     """With static_graph, DDP learns the graph from the first pass that runs its hooks, even a step's, and then errs."""
     for wrapper in wrappers:
-        if _refuse_own_pass not in wrapper._forward_pre_hooks.values():  # noqa: SLF001
+        if _refuse_own_pass not in internals.forward_pre_hooks(wrapper):
             wrapper.register_forward_pre_hook(_refuse_own_pass)
 
 
@@ -126,9 +122,8 @@ def _refuse_own_pass(wrapper: Module, args: object) -> None:
 
 
 def _refuse_bypassed_features(wrapper: Module, *, thoroughly: bool = False) -> None:
-    """Raise for what would be switched off along with the all-reduce. Only the slow log shows a built-in hook."""
-    has_hook = wrapper._get_ddp_logging_data().get("comm_hook") if thoroughly else wrapper._comm_hooks  # noqa: SLF001
-    has_python_reducer, is_joining = wrapper._use_python_reducer, wrapper._join_config.enable  # noqa: SLF001
+    """Raise for what would be switched off along with the all-reduce."""
+    has_hook, has_python_reducer, is_joining = internals.ddp_features(wrapper, thoroughly=thoroughly)
     for is_used, what, advice in (
         (wrapper.mixed_precision is not None, "mixed_precision", "Use the step's precision="),
         (has_hook or hasattr(wrapper, "buffer_hook"), "a communication hook", "Remove it"),
@@ -202,7 +197,7 @@ class FullySharded(SyncBatchNormWrapping):
             module.reshard()
 
     def _check_averages(self) -> None:
-        for group in (group for module in self._sharded for group in _fsdp_param_groups(module)):
+        for group in (group for module in self._sharded for group in internals.fsdp_param_groups(module)):
             factor = getattr(group, "gradient_divide_factor", getattr(group, "reduce_scatter_divide_factor", None))
             if not group.reshard_after_backward:
                 raise UnsupportedError(
@@ -223,12 +218,5 @@ def _reshard_after_evaluation(module: Module, args: object, output: object) -> N
                 layer.reshard()
 
 
-def _fsdp_param_groups(module: Module) -> list[Any]:
-    """FSDP2's private records of a module. Older releases have at most one group."""
-    state = module._get_fsdp_state()  # noqa: SLF001
-    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-    return [group for group in groups if group is not None]
-
-
 def _fsdp_params(module: Module) -> list[Any]:
-    return [entry for group in _fsdp_param_groups(module) for entry in group.fsdp_params]
+    return [entry for group in internals.fsdp_param_groups(module) for entry in group.fsdp_params]
