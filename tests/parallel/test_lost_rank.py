@@ -11,7 +11,7 @@ PROGRAM = """if True:
     from tests import frameworks
     from tests.parallel import jobs, problems
     from tests.steps import small
-    from unistep._engines.tasks import Slot
+    from unistep._engines.tasks import ParameterState
 
     comm, fault = unistep.parallel.connect(), sys.argv[2]
     step, _ = small.mlp(frameworks.load(sys.argv[1]), problems.clipped_adamw(), comm=comm, shard_state=True)
@@ -20,7 +20,7 @@ PROGRAM = """if True:
             if fault == "raises":
                 batch = batch[0][:, :1], batch[1]
             else:  # Rank 0 is then halfway through the file, and waiting for this rank's share of the state.
-                Slot.array = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+                ParameterState.array = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         step(*problems.shard(batch, comm))
         step.save(jobs.shared_folder() / "run")
         print("saved", count, flush=True)
