@@ -67,12 +67,6 @@ def modules_of(backend: Backend, net: object) -> dict[str, Module]:
 # Weights
 
 
-def _loose_weights(backend: Backend, net: object) -> dict[str, Tensor]:
-    """The variables that a `WithLoss` holds itself, such as a learnt temperature."""
-    found = _members(net, backend.is_trainable).items()
-    return {prefix.rstrip("."): backend.tensors.as_weight(weight) for prefix, weight in found}
-
-
 def all_weights(backend: Backend, net: object, reached: Mapping[str, Module] | None = None) -> list[WeightInfo]:
     """Frozen ones too, each once. `reached` has further models that the network calls, by prefix."""
     modules = {**modules_of(backend, net), **(reached or {})}.items()
@@ -81,8 +75,10 @@ def all_weights(backend: Backend, net: object, reached: Mapping[str, Module] | N
         for prefix, module in modules
         for info in with_layouts(backend, module, backend.weights(module))
     ]
-    loose = itertools.starmap(WeightInfo, _loose_weights(backend, net).items())
-    return merged((*infos, *loose), backend.tensors.identity)
+    # A `WithLoss` can hold variables itself, such as a learnt temperature.
+    for prefix, weight in _members(net, backend.is_trainable).items():
+        infos.append(WeightInfo(prefix.rstrip("."), backend.tensors.as_weight(weight)))
+    return merged(infos, backend.tensors.identity)
 
 
 class NamedWeights(dict[str, Tensor]):
@@ -136,8 +132,7 @@ def weights_of(net: object) -> tuple[Backend, list[WeightInfo]]:
         infos = listed_infos("The dict of weights", net)
         return backend_of_weights([info.weight for info in infos]), infos
     backend = _registry.resolve(backend_hints("The model", net))
-    modules = modules_of(backend, net) if backend else {}
-    if backend is None or not modules:
+    if backend is None or not modules_of(backend, net):
         raise InvalidTypeError(
             f"Expected a model, a WithLoss of one, or a dict of weights by name, not {type_name(net)}."
         )

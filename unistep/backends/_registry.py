@@ -66,7 +66,8 @@ class _PlugIn(NamedTuple):
     points: list[EntryPoint]
 
     def __str__(self) -> str:
-        return f"The backend {self.name!r} ({'; '.join(map(_origin, self.points))})"
+        origins = (f"{point.value}, from {point.dist.name}" if point.dist else point.value for point in self.points)
+        return f"The backend {self.name!r} ({'; '.join(origins)})"
 
     def require_one(self) -> None:
         if len(self.points) > 1:
@@ -112,10 +113,6 @@ def _import_plug_in(point: EntryPoint) -> tuple[object, Exception | None]:
         return point.load(), None
     except Exception as error:
         return None, error
-
-
-def _origin(point: EntryPoint) -> str:
-    return f"{point.value}, from {point.dist.name}" if point.dist else point.value
 
 
 # By name
@@ -219,9 +216,9 @@ def _load_with_libraries(name: str, libraries: Sequence[str]) -> Backend:
 
 def imported() -> list[Backend]:
     """The built-in backends whose frameworks the program has imported, among those that it can use."""
-    names = [name for name, built_in in _BUILT_IN.items() if built_in.packages[0] in sys.modules]
-    names = [name for name in names if all(map(importlib.util.find_spec, _BUILT_IN[name].packages))]
-    return [load(name) for name in ([SELECTED] if SELECTED else names)]
+    in_use = [name for name, built_in in _BUILT_IN.items() if built_in.packages[0] in sys.modules]
+    usable = [name for name in in_use if all(map(importlib.util.find_spec, _BUILT_IN[name].packages))]
+    return [load(name) for name in ([SELECTED] if SELECTED else usable)]
 
 
 # By object
@@ -310,9 +307,8 @@ def backend_of(label: str, tensor: object) -> Backend:
     return backend
 
 
-def as_weights(things: Iterable[object]) -> list[object]:
+def as_weights(things: Sequence[object]) -> list[object]:
     """A library's variables as `Tensors.as_weight` gives them, and the rest as they are."""
-    things = list(things)
     kinds = {type(thing): thing for thing in things}
     names = {kind: _libraries.backend_name(_packages_of(thing)) for kind, thing in kinds.items()}
     return [load(name).tensors.as_weight(thing) if (name := names[type(thing)]) else thing for thing in things]

@@ -6,6 +6,7 @@ The functions here serve the implementations of `LayerInspector`. They recognise
 from __future__ import annotations
 
 import abc
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -123,9 +124,9 @@ def is_stock(layer: Module, package: str) -> bool:
 
 def simple_kind(layer: Module, package: str) -> str:
     """The kind of a layer whose tensors are not stacks of blocks, or "" if it is not known."""
-    stock = stock_name(layer, package)
     if normalizes(layer):
         return "normalisation"
+    stock = stock_name(layer, package)
     return next((kind for pattern, kind in _KINDS.items() if re.fullmatch(pattern, stock)), "")
 
 
@@ -176,19 +177,21 @@ def sequence_links(layers: Iterable[Module], members: Callable[[Module], list[Mo
             yield from itertools.pairwise(unrolled(layer) if index else [None, *unrolled(layer), None])
 
 
+@dataclasses.dataclass
 class TorchLikeInspector(LayerInspector):
     """For torch, Paddle and MindSpore, whose layers and weights have much the same names."""
 
-    def __init__(
-        self, package: str, layers: Callable[[Module], Iterable[tuple[str, Module]]], sequential: type
-    ) -> None:
-        self._package, self._layers, self._sequential = package, layers, sequential
+    package: str
+    layers: Callable[[Module], Iterable[tuple[str, Module]]]
+    convolution_info: Callable[[Module], LayerInfo]
+    sequential: type
+    forward: str  # The name of the method that computes a layer's output.
 
     def named_layers(self, module: Module) -> dict[str, Module]:
-        return dict(self._layers(module))
+        return dict(self.layers(module))
 
     def tensor_role(self, layer: Module, name: str) -> TensorRole | None:
-        stock = stock_name(layer, self._package)
+        stock = stock_name(layer, self.package)
         cell = stock.removeprefix("Simple").removesuffix("Cell")
         if cell in GATES and (found := _RECURRENT.fullmatch(name)):
             kind, side, depth, reverse = found.groups()
@@ -197,21 +200,15 @@ class TorchLikeInspector(LayerInspector):
         if stock.lower() == "multiheadattention" and (found := _PROJECTION.fullmatch(name)):
             roles = ("query", "key", "value") if found[1] == "in" else (_ATTENTION[found[1]],)
             return TensorRole(attention_kind(layer.num_heads), tuple(f"{role}.{found[2]}" for role in roles))
-        return simple_role(layer, name, self._package)
+        return simple_role(layer, name, self.package)
 
     def layer_info(self, layer: Module) -> LayerInfo:
-        if not simple_kind(layer, self._package).endswith("convolution"):
-            return common_layer_info(layer, self._package)
-        prefix = "_" if self._package == "paddle" else ""
-        inputs, outputs = getattr(layer, f"{prefix}in_channels"), getattr(layer, f"{prefix}out_channels")
-        channels_last = self._package != "torch" and getattr(layer, f"{prefix}data_format", "").endswith("C")
-        return LayerInfo("convolves", channels_last, inputs, outputs)
+        convolves = simple_kind(layer, self.package).endswith("convolution")
+        return self.convolution_info(layer) if convolves else common_layer_info(layer, self.package)
 
     def links(self, module: Module) -> Iterator[Link]:
-        forward = "construct" if self._package == "mindspore" else "forward"
-
         def members(layer: Module) -> list[Module] | None:
-            cls, stock = type(layer), self._sequential
+            cls, stock, forward = type(layer), self.sequential, self.forward
             return list(layer) if issubclass(cls, stock) and getattr(cls, forward) is getattr(stock, forward) else None
 
         return sequence_links(self.named_layers(module).values(), members)

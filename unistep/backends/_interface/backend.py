@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
@@ -160,6 +161,19 @@ class Capability(Generic[_T]):
         """Mark the method of a `Backend` subclass that returns this capability. A subclass can override it."""
         vars(method)["provides"] = self
         return method
+
+
+def lazy_provider(capability: Capability[_T], submodule: str, get: Callable[[], _T]) -> Callable[[Backend], _T]:
+    """A provider for a package's `__init__.py`. It imports `submodule` there, under that name, and then calls `get`.
+
+    The file imports the submodule only under `TYPE_CHECKING`, which is enough for mypy to check what `get` returns.
+    """
+
+    def load(_: Backend) -> _T:
+        get.__globals__[submodule] = importlib.import_module(f"{get.__module__}.{submodule}")
+        return get()
+
+    return capability.provider(load)
 
 
 class Backend(abc.ABC):

@@ -30,9 +30,7 @@ class Layout(NamedTuple):
             raise InvalidValueError(f"Layout: axes={tuple(axes)} must name each axis of {tuple(native)} once.")
         if shape is not None and math.prod(shape) != math.prod(native):
             raise InvalidValueError(f"Layout: {tuple(native)} cannot be reshaped to {tuple(shape)}.")
-        if axes is None:
-            return cls(tuple(native), tuple(range(len(native))), tuple(native if shape is None else shape))
-        axes = [axis % len(native) for axis in axes]
+        axes = range(rank) if axes is None else [axis % rank for axis in axes]
         return cls(tuple(native), tuple(axes), tuple(native[a] for a in axes) if shape is None else tuple(shape))
 
     @property

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 import mindspore
-from mindspore import nn
+from mindspore import amp, nn
 
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
 from unistep._utils.signals import overrule_c_handlers
-from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
-from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
-from unistep.backends._capabilities.native import NATIVE, NativeReader
-from unistep.backends._capabilities.stack import STACK, StackLayer, StackOps
-from unistep.backends._interface.backend import Caster, Module
+from unistep.backends._capabilities.bridge import BRIDGE
+from unistep.backends._capabilities.copies import COPIES
+from unistep.backends._capabilities.layers import LayerInfo
+from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.native import NATIVE
+from unistep.backends._capabilities.stack import STACK, StackLayer
+from unistep.backends._interface.backend import Caster, Module, lazy_provider
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._mindspore import autodiff, models
@@ -26,11 +29,14 @@ from unistep.backends._mindspore.compiling import MindSporeCompiler
 from unistep.backends._mindspore.tensors import MindSporeTensors
 from unistep.backends._shared.layer_tree import LayerTreeBackend
 
+if TYPE_CHECKING:
+    from unistep.backends._mindspore import bridge, loss_ops, native, stack
+
 
 class MindSporeBackend(LayerTreeBackend):
     name = "mindspore"
     tensors = MindSporeTensors()
-    layer_class, sequential_class = nn.Cell, nn.SequentialCell
+    layer_class, sequential, forward_method = nn.Cell, nn.SequentialCell, "construct"
     statistics_are_weights = True
     children, parameters = "_cells", "_params"
 
@@ -74,11 +80,15 @@ class MindSporeBackend(LayerTreeBackend):
         else:  # A cell refuses an assignment to a buffer.
             layer.register_buffer(name, tensor, persistent=name in dict(self.own_buffers(layer)))
 
+    def convolution_info(self, layer: Module) -> LayerInfo:
+        channels_last = getattr(layer, "data_format", "").endswith("C")
+        return LayerInfo("convolves", channels_last, layer.in_channels, layer.out_channels)
+
     def dense_layer(self, weight: Array, bias: Array) -> Module:
         start = {"weight_init": mindspore.Tensor(weight), "bias_init": mindspore.Tensor(bias)}
         return mindspore.nn.Dense(*weight.shape[::-1], **start)
 
-    # Autodiff, modes and precision
+    # Autodiff, modes, precision and metrics
 
     differentiate = staticmethod(autodiff.differentiate)
 
@@ -92,9 +102,15 @@ class MindSporeBackend(LayerTreeBackend):
         return contextlib.nullcontext()  # Nothing is recorded outside value_and_grad.
 
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
-        return autodiff.autocast(dtype, device)
+        if dtype == "bfloat16" and mindspore.get_context("device_target") == "CPU":
+            raise UnsupportedError("MindSpore has no bfloat16 kernels on the CPU. Use precision='float16'.")
 
-    # Metrics
+        def cast(forward: Callable[..., Any]) -> Any:
+            # Only the level "auto" takes a function, and no other callable. The others rewrite a cell for good.
+            function = forward if inspect.isfunction(forward) else lambda *args, **kwargs: forward(*args, **kwargs)
+            return amp.auto_mixed_precision(function, "auto", getattr(mindspore, dtype))
+
+        return contextlib.nullcontext(cast)
 
     def metric_adds_up(self, metric: object) -> bool:
         # Its classifiers' metrics keep the number of classes among their counts, and several keep only one batch.
@@ -103,7 +119,8 @@ class MindSporeBackend(LayerTreeBackend):
     # Checkpoints
 
     def random_sources(self, modules: Mapping[str, Module]) -> dict[str, RandomSource]:
-        return models.random_sources()
+        """Only the default generator can be read. The operations of `nn` and `ops` keep theirs inside their kernels."""
+        return {"mindspore": RandomSource(lambda: mindspore.get_rng_state().asnumpy().copy(), models.set_rng_state)}
 
     def unreadable_random_layers(self, module: Module) -> list[str]:
         layers = self.layers(module)
@@ -122,30 +139,8 @@ class MindSporeBackend(LayerTreeBackend):
 
     # Capabilities
 
-    @COPIES.provider
-    def _load_copies(self) -> type[Copier]:
-        return models.MindSporeCopier
-
-    @BRIDGE.provider
-    def _load_bridge(self) -> BridgeSupport:
-        from unistep.backends._mindspore import bridge
-
-        return bridge
-
-    @NATIVE.provider
-    def _load_native(self) -> NativeReader:
-        from unistep.backends._mindspore import native
-
-        return native
-
-    @STACK.provider
-    def _load_stack(self) -> StackOps:
-        from unistep.backends._mindspore import stack
-
-        return stack.MindSporeStackOps()
-
-    @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossAnalyzer]:
-        from unistep.backends._mindspore import loss_ops
-
-        return loss_ops.MindSporeLossAnalyzer
+    _copies = lazy_provider(COPIES, "models", lambda: models.MindSporeCopier)
+    _bridge = lazy_provider(BRIDGE, "bridge", lambda: bridge)
+    _native = lazy_provider(NATIVE, "native", lambda: native)
+    _stack = lazy_provider(STACK, "stack", lambda: stack.MindSporeStackOps())
+    _loss_ops = lazy_provider(LOSS_OPS, "loss_ops", lambda: loss_ops.MindSporeLossAnalyzer)

@@ -1,4 +1,4 @@
-"""MindSpore's autodiff and autocast.
+"""MindSpore's autodiff.
 
 MindSpore gives zeros to a weight that the loss does not use, where the other frameworks give None. An optimizer would
 then decay that weight. `GradientUsage` tells the two apart, from the graph that the forward pass has recorded.
@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mindspore
-from mindspore import amp
 
 from unistep._utils import trees
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._interface.backend import Caster, Gradients, Problem
+from unistep.backends._interface.backend import Gradients, Problem
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._mindspore.internals import CustomFunction, RecomputeCell, grad_node, node_id, output_dtype
 from unistep.backends._mindspore.tensors import MindSporeTensors
+from unistep.backends._shared.patching import patched
 
 _TENSORS = MindSporeTensors()
 _INTEGER_TYPES = frozenset({mindspore.bool_, *mindspore.common.dtype.int_type, *mindspore.common.dtype.uint_type})
@@ -131,11 +130,8 @@ class GradientUsage:
 
                 return differentiate(forward, weights)
 
-            vars(cell)["grad"] = watched
-            try:
+            with patched([(cell, "grad", watched)]):
                 return bprop(cell, *args)
-            finally:
-                vars(cell)["grad"] = differentiate
 
         RecomputeCell.bprop = watched_bprop
         try:
@@ -165,16 +161,3 @@ def reachable_leaves(result: Tensor) -> dict[int, Any]:
 def is_zero(grad: Tensor) -> bool:
     """A gradient of zeros means that its weight may be unused. It is no proof of that."""
     return not _TENSORS.read_on_host(grad).any()
-
-
-@contextlib.contextmanager
-def autocast(dtype: str, device: str) -> Iterator[Caster]:
-    if dtype == "bfloat16" and mindspore.get_context("device_target") == "CPU":
-        raise UnsupportedError("MindSpore has no bfloat16 kernels on the CPU. Use precision='float16'.")
-
-    def cast(forward: Callable[..., Any]) -> Callable[..., Any]:
-        # Only the level "auto" takes a function, and no other callable. The others rewrite a cell for good.
-        function = forward if inspect.isfunction(forward) else lambda *args, **kwargs: forward(*args, **kwargs)
-        return amp.auto_mixed_precision(function, "auto", getattr(mindspore, dtype))  # type: ignore[no-any-return]
-
-    yield cast

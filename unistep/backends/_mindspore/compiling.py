@@ -36,15 +36,8 @@ from unistep.backends._mindspore.tensors import MindSporeTensors
 
 _TENSORS = MindSporeTensors()
 _HOOKS = ("_forward_pre_hook", "_forward_hook", "_backward_pre_hook", "_backward_hook")
-_CELL_ATTRIBUTES = (
-    "_cells",
-    "_params",
-    "_params_list",
-    "_buffers",
-    "training",
-    "mixed_precision_type",
-    "_recompute_cell",
-)
+_CELL_TABLES = ("_cells", "_params", "_params_list", "_buffers")
+_CELL_SETTINGS = ("training", "mixed_precision_type", "_recompute_cell")
 _NOT_IN_PLACE = ("bool_", "int_", "float_", "lambda_")
 _IMPURE = (
     "asnumpy set_data assign_value set_train set_grad add_flags to_float set_seed manual_seed register_hook "
@@ -90,7 +83,7 @@ class MindSporeCompiler(GraphCompiler):
         if not isinstance(thing, nn.Cell):
             return None
         used = names_behind(type(thing), ("construct", "bprop"), self.packages, nn.Cell)
-        return (*_CELL_ATTRIBUTES, *(f"_lazy{name}" for name in _HOOKS), *sorted(used))
+        return (*_CELL_TABLES, *_CELL_SETTINGS, *(f"_lazy{name}" for name in _HOOKS), *sorted(used))
 
     def wrapped(self, thing: object) -> Iterable[object]:
         # Such as InsertGradientOf, Custom, and what constexpr makes.
@@ -108,10 +101,8 @@ class MindSporeCompiler(GraphCompiler):
         return lambda: (tensor.data_ptr(), _contents(tensor, info.device))
 
     def is_impure(self, name: str) -> bool:
-        # In place: a graph would not write to the caller's tensor.
-        return name in self.impure_names or (
-            name.endswith("_") and not name.startswith("_") and name not in _NOT_IN_PLACE
-        )
+        is_in_place = name.endswith("_") and not name.startswith("_") and name not in _NOT_IN_PLACE
+        return is_in_place or name in self.impure_names  # A graph would not write to the caller's tensor.
 
     def obstacle(self, thing: object) -> str:
         if isinstance(thing, nn.Cell) and any(getattr(thing, name, None) for name in _HOOKS):
@@ -131,7 +122,9 @@ def _build_graph(
 ) -> tuple[Graph, list[list[Array]]]:
     """A graph, and its loss and gradients for the request's own inputs."""
     try:
-        with _without_side_effects(request), _unique_names(request.tensors), _scratch_folder() as folder:
+        with _without_side_effects(request), contextlib.ExitStack() as undo:
+            _make_names_unique(request.tensors, undo)
+            folder = _scratch_folder(undo)
             with _fresh_dropout_seeds(request.objects):
                 graph = Graph(request, reference, has_grad, folder)
             return graph, _on_host(graph.take_first_result())
@@ -149,17 +142,11 @@ def _contents(tensor: Tensor, device: str) -> bytes:
     return _TENSORS.to_numpy(tensor).tobytes()
 
 
-@contextlib.contextmanager
-def _unique_names(tensors: Sequence[Tensor]) -> Iterator[None]:
+def _make_names_unique(tensors: Sequence[Tensor], undo: contextlib.ExitStack) -> None:
     """A graph tells parameters apart by name, and those of two networks can have the same."""
-    names = [(tensor, tensor.name) for tensor in tensors if isinstance(tensor, mindspore.Parameter)]
-    try:
-        for index, (parameter, name) in enumerate(names):
-            parameter.name = f"{name}_{index}"
-        yield
-    finally:
-        for parameter, name in names:
-            parameter.name = name
+    for index, parameter in enumerate(each for each in tensors if isinstance(each, mindspore.Parameter)):
+        undo.callback(setattr, parameter, "name", parameter.name)
+        parameter.name = f"{parameter.name}_{index}"
 
 
 @contextlib.contextmanager
@@ -176,16 +163,12 @@ def _fresh_dropout_seeds(objects: Sequence[object]) -> Iterator[None]:
             internals.set_argument(dropout, "Seed1", seed)
 
 
-@contextlib.contextmanager
-def _scratch_folder() -> Iterator[Path]:
+def _scratch_folder(undo: contextlib.ExitStack) -> Path:
     """For the generated source, and for MindSpore's report of a failure, which would go to the working directory."""
-    with tempfile.TemporaryDirectory(prefix="unistep_graph_") as folder:
-        is_ours = os.environ.setdefault("MS_OM_PATH", folder) == folder
-        try:
-            yield Path(folder)
-        finally:
-            if is_ours:
-                del os.environ["MS_OM_PATH"]
+    folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="unistep_graph_"))
+    if os.environ.setdefault("MS_OM_PATH", folder) == folder:
+        undo.callback(os.environ.pop, "MS_OM_PATH")
+    return Path(folder)
 
 
 # Eager reference runs, which have no side effects, and against which a graph is checked

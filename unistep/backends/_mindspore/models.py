@@ -10,7 +10,6 @@ import mindspore
 from mindspore import nn
 
 from unistep._utils.errors import InvalidValueError
-from unistep._utils.random_state import RandomSource
 from unistep.backends._capabilities.copies import Copier
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Array, Tensor
@@ -52,12 +51,7 @@ class MindSporeCopier(Copier):
         return mindspore.Parameter(tensor, name=original.name, requires_grad=original.requires_grad)
 
 
-def random_sources() -> dict[str, RandomSource]:
-    """Only the default generator can be read. The operations of `nn` and `ops` keep theirs inside their kernels."""
-    return {"mindspore": RandomSource(lambda: mindspore.get_rng_state().asnumpy().copy(), _write)}
-
-
-def _write(state: Array) -> None:
+def set_rng_state(state: Array) -> None:
     if state.shape != mindspore.get_rng_state().shape or state.dtype != "uint8":
         raise ValueError("it has another size or type")
     mindspore.set_rng_state(mindspore.Tensor(state))

@@ -5,33 +5,37 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import paddle
 
+from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
 from unistep._utils.signals import overrule_c_handlers
-from unistep.backends._capabilities.attributes import ATTRIBUTES, AttributeReader
-from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
-from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
-from unistep.backends._capabilities.native import NATIVE, NativeReader
-from unistep.backends._capabilities.stack import STACK, StackOps
-from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
-from unistep.backends._interface.backend import Caster, Gradients, Module, normalizes
+from unistep.backends._capabilities.attributes import ATTRIBUTES
+from unistep.backends._capabilities.bridge import BRIDGE
+from unistep.backends._capabilities.copies import COPIES
+from unistep.backends._capabilities.layers import LayerInfo
+from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.native import NATIVE
+from unistep.backends._capabilities.stack import STACK
+from unistep.backends._capabilities.wrappers import WRAPPERS
+from unistep.backends._interface.backend import Caster, Gradients, Module, lazy_provider, normalizes
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._paddle import autodiff, models
-from unistep.backends._paddle.compiling import PaddleCompiler
 from unistep.backends._paddle.tensors import PaddleTensors
 from unistep.backends._shared.layer_tree import LayerTreeBackend, overrides, without_wrappers
+
+if TYPE_CHECKING:
+    from unistep.backends._paddle import attributes, bridge, loss_ops, native, stack, wrappers
 
 
 class PaddleBackend(LayerTreeBackend):
     name = "paddle"
     tensors = PaddleTensors()
-    layer_class, sequential_class = paddle.nn.Layer, paddle.nn.Sequential
+    layer_class, sequential = paddle.nn.Layer, paddle.nn.Sequential
     statistics_are_weights = True
     children, transient = "_sub_layers", "_non_persistable_buffer_names_set"
 
@@ -68,6 +72,10 @@ class PaddleBackend(LayerTreeBackend):
     def layers_with_buffers(self, module: Module) -> list[Module]:
         return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _has_running_statistics(layer)]
 
+    def convolution_info(self, layer: Module) -> LayerInfo:
+        own = vars(layer)
+        return LayerInfo("convolves", own["_data_format"].endswith("C"), own["_in_channels"], own["_out_channels"])
+
     def dense_layer(self, weight: Array, bias: Array) -> Module:
         layer = paddle.nn.Linear(*weight.shape[::-1])
         layer.weight.set_value(weight.T.copy())
@@ -82,14 +90,19 @@ class PaddleBackend(LayerTreeBackend):
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autodiff.gradients(loss, weights, are_weights=True)
 
-    def compiler(self) -> PaddleCompiler:
-        return PaddleCompiler()
+    def compiler(self) -> autodiff.PaddleCompiler:
+        return autodiff.PaddleCompiler()
 
     def set_mode(self, module: Module, training: bool) -> None:
         module.train() if training else module.eval()
 
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
-        return autodiff.autocast(dtype, device)
+        # Where it cannot cast, Paddle warns and goes on in float32.
+        supports = paddle.amp.is_float16_supported if dtype == "float16" else paddle.amp.is_bfloat16_supported
+        if device == "cpu" or not supports(device or None):
+            where = device or "this device"
+            raise UnsupportedError(f"Paddle cannot autocast to {dtype} on {where}. Leave precision out.")
+        return nullcontext(paddle.amp.auto_cast(dtype=dtype))  # It is a decorator too.
 
     # Losses and metrics
 
@@ -124,45 +137,13 @@ class PaddleBackend(LayerTreeBackend):
 
     # Capabilities
 
-    @COPIES.provider
-    def _load_copies(self) -> type[Copier]:
-        return models.PaddleCopier
-
-    @BRIDGE.provider
-    def _load_bridge(self) -> BridgeSupport:
-        from unistep.backends._paddle import bridge
-
-        return bridge
-
-    @NATIVE.provider
-    def _load_native(self) -> NativeReader:
-        from unistep.backends._paddle import native
-
-        return native
-
-    @STACK.provider
-    def _load_stack(self) -> StackOps:
-        from unistep.backends._paddle import stack
-
-        return stack.PaddleStackOps()
-
-    @WRAPPERS.provider
-    def _load_wrappers(self) -> WrapperFinder:
-        from unistep.backends._paddle import wrappers
-
-        return wrappers
-
-    @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossAnalyzer]:
-        from unistep.backends._paddle import loss_ops
-
-        return loss_ops.PaddleLossAnalyzer
-
-    @ATTRIBUTES.provider
-    def _load_attributes(self) -> AttributeReader:
-        from unistep.backends._paddle import attributes
-
-        return attributes
+    _copies = lazy_provider(COPIES, "models", lambda: models.PaddleCopier)
+    _bridge = lazy_provider(BRIDGE, "bridge", lambda: bridge)
+    _native = lazy_provider(NATIVE, "native", lambda: native)
+    _stack = lazy_provider(STACK, "stack", lambda: stack.PaddleStackOps())
+    _wrappers = lazy_provider(WRAPPERS, "wrappers", lambda: wrappers)
+    _loss_ops = lazy_provider(LOSS_OPS, "loss_ops", lambda: loss_ops.PaddleLossAnalyzer)
+    _attributes = lazy_provider(ATTRIBUTES, "attributes", lambda: attributes)
 
 
 def _has_running_statistics(layer: Module) -> bool:

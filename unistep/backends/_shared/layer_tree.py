@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from unistep.backends._capabilities.layers import LAYERS, LayerInspector, TorchLikeInspector
+from unistep.backends._capabilities.layers import LAYERS, LayerInfo, LayerInspector, TorchLikeInspector
 from unistep.backends._interface.backend import (
     EMPTY_SNAPSHOT,
     Backend,
@@ -43,7 +43,8 @@ class LayerTreeBackend(Backend):
     """A subclass describes one layer, in the abstract methods. This class extends that to the whole tree."""
 
     layer_class: ClassVar[Any]
-    sequential_class: ClassVar[type]
+    sequential: ClassVar[type]
+    forward_method: ClassVar[str] = "forward"
     statistics_are_weights: ClassVar[bool] = False  # Whether BatchNorm keeps its running statistics as frozen weights.
     # The names of the private attributes that hold a layer's sublayers, its weights and its non-persistent buffers.
     children: ClassVar[str]
@@ -61,6 +62,9 @@ class LayerTreeBackend(Backend):
     @abc.abstractmethod
     def dense_buffers(self, layer: Module) -> dict[str, Tensor]:
         """Those of a layer's own buffers that can be copied and written, by attribute."""
+
+    @abc.abstractmethod
+    def convolution_info(self, layer: Module) -> LayerInfo: ...
 
     @abc.abstractmethod
     def no_gradients(self) -> AbstractContextManager[object]: ...
@@ -147,7 +151,7 @@ class LayerTreeBackend(Backend):
 
     @LAYERS.provider
     def _load_layers(self) -> LayerInspector:
-        return TorchLikeInspector(self.name, self.layers, self.sequential_class)
+        return TorchLikeInspector(self.name, self.layers, self.convolution_info, self.sequential, self.forward_method)
 
     def extra_states(self, module: Module, saved: Collection[str]) -> dict[str, ExtraState]:
         found = {}
@@ -156,7 +160,7 @@ class LayerTreeBackend(Backend):
                 found[path] = ExtraState(layer, layer.get_extra_state, functools.partial(_set_extra_state, layer))
             for name, buffer in self._saved_buffers(layer):
                 if buffer is None or _join_path(path, name) in saved or self.as_data(buffer) is not None:
-                    write = functools.partial(self._put_saved_buffer, layer, name)
+                    write = functools.partial(_put_saved_buffer, layer, name)
                     found[_join_path(path, name)] = ExtraState(layer, functools.partial(getattr, layer, name), write)
         return found
 
@@ -197,26 +201,13 @@ class LayerTreeBackend(Backend):
                     new = make()
                     shapes = [] if buffer is None else [self.tensors.describe(buffer).shape, tuple(new.shape)]
                     if len(set(shapes)) < 2 or any(0 in shape for shape in shapes):
-                        self._put_buffer(layer, name, new, undo)
+                        _put_buffer(layer, name, new, undo)
 
     def _saved_buffers(self, layer: Module) -> list[tuple[str, Tensor | None]]:
         """The persistent buffers, None ones too. In a normalisation None means that it keeps no statistics."""
         transient, keeps_unset = getattr(layer, self.transient), not normalizes(layer)
         found = vars(layer)["_buffers"].items()
         return [(name, each) for name, each in found if name not in transient and (each is not None or keeps_unset)]
-
-    def _put_saved_buffer(self, layer: Module, name: str, new: Tensor | None, undo: contextlib.ExitStack) -> None:
-        old = getattr(layer, name)
-        if old is not None and new is not None:
-            if tuple(old.shape) != tuple(new.shape) and 0 not in (*old.shape, *new.shape):
-                raise ValueError(f"it has shape {tuple(new.shape)} there and {tuple(old.shape)} here")
-            new = new.to(old.device)
-        self._put_buffer(layer, name, new, undo)
-
-    def _put_buffer(self, layer: Module, name: str, new: Tensor | None, undo: contextlib.ExitStack) -> None:
-        table = vars(layer)["_buffers"]  # Assigning an attribute would, on Paddle, refuse or copy some of these.
-        undo.callback(table.__setitem__, name, table[name])
-        table[name] = new
 
     # Modes
 
@@ -310,10 +301,9 @@ class LayerTreeBackend(Backend):
         if new is old or not self.tensors.owns(new):
             return False
         before, after = self.tensors.describe(old), self.tensors.describe(new)
-        weights = [self.tensors.describe(weight) for _, weight in self.own_weights(layer)]
         if before.shape != after.shape:
             return bool(before.size) and normalizes(layer)
-        types = {info.dtype for info in weights}
+        types = {self.tensors.describe(weight).dtype for _, weight in self.own_weights(layer)}
         was_cast = after.dtype != before.dtype and (after.dtype in types or normalizes(layer))
         return before.device != after.device or was_cast
 
@@ -347,11 +337,8 @@ class _StateDictLoader(CustomLoader):
             state.update(entries)
             undo.callback(self._load_entries, _copy_if_possible(present))
         for layer in self._backend.walk(self.layer):
-            undo.callback(
-                _restore_attributes,
-                layer,
-                {k: copy.copy(v) if isinstance(v, dict) else v for k, v in vars(layer).items()},
-            )
+            attributes = {name: copy.copy(v) if isinstance(v, dict) else v for name, v in vars(layer).items()}
+            undo.callback(_restore_attributes, layer, attributes)
         renamed = {self._memory_key(value): key for key, value in state.items() if key not in registered}
         for name, key in self._keys(tensors).items():
             if key in registered:
@@ -459,6 +446,21 @@ def _copy_if_possible(state: Any) -> Any:
 def _set_extra_state(layer: Module, state: Any, undo: contextlib.ExitStack) -> None:
     undo.callback(layer.set_extra_state, _copy_if_possible(layer.get_extra_state()))
     layer.set_extra_state(state)
+
+
+def _put_saved_buffer(layer: Module, name: str, new: Tensor | None, undo: contextlib.ExitStack) -> None:
+    old = getattr(layer, name)
+    if old is not None and new is not None:
+        if tuple(old.shape) != tuple(new.shape) and 0 not in (*old.shape, *new.shape):
+            raise ValueError(f"it has shape {tuple(new.shape)} there and {tuple(old.shape)} here")
+        new = new.to(old.device)
+    _put_buffer(layer, name, new, undo)
+
+
+def _put_buffer(layer: Module, name: str, new: Tensor | None, undo: contextlib.ExitStack) -> None:
+    table = vars(layer)["_buffers"]  # Assigning an attribute would, on Paddle, refuse or copy some of these.
+    undo.callback(table.__setitem__, name, table[name])
+    table[name] = new
 
 
 def _is_mask(buffer: Tensor) -> bool:

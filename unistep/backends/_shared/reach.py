@@ -25,9 +25,7 @@ from unistep.backends._interface.compilers import nested_code
 FRAMEWORKS = frozenset(
     {"torch", "tensorflow", "keras", "tf_keras", "tensorlayerx", "paddle", "mindspore", "jax", "jaxlib", "flax"}
 )
-_SKIPPED_PACKAGES = frozenset(
-    {*sys.stdlib_module_names, *FRAMEWORKS, "numpy", "unistep"}
-)  # Their code is not searched.
+_SKIPPED_PACKAGES = FRAMEWORKS | sys.stdlib_module_names | {"numpy", "unistep"}  # Their code is not searched.
 # Even a thorough search does not follow every attribute of these packages' objects.
 _OPAQUE_PACKAGES = frozenset({*sys.stdlib_module_names, "numpy", "jax", "jaxlib"}) - {"types"}
 _INSTALL_PATHS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -160,11 +158,8 @@ class ReferenceSearch:
             return _Category.CALLABLE
         if issubclass(kind, _CONTAINERS):
             return _Category.CONTAINER
-        return (
-            _Category.OBJECT
-            if any("__dict__" in vars(k) or "__slots__" in vars(k) for k in kind.__mro__)
-            else _Category.LEAF
-        )
+        has_attributes = any("__dict__" in vars(base) or "__slots__" in vars(base) for base in kind.__mro__)
+        return _Category.OBJECT if has_attributes else _Category.LEAF
 
     def _contents(self, value: Any, limits: _Limits, budget: Iterator[int]) -> Iterator[tuple[Any, _Category]]:
         """`value` and a sample of what it holds, nearest first and without the leaves, while `budget` lasts."""
@@ -255,11 +250,11 @@ class ReferenceSearch:
             self._watch_size(_own_dict(thing))
 
     def _visit_items(self, container: Any) -> None:
-        if len(container) > _SEARCHING.whole and not any(
-            map(self._is_more_than_data, sample := _sample(container, _SEARCHING))
-        ):
-            self._pending.extend(sample)
-            return
+        if len(container) > _SEARCHING.whole:
+            sample = _sample(container, _SEARCHING)
+            if not any(map(self._is_more_than_data, sample)):
+                self._pending.extend(sample)
+                return
         self._watch_size(container)
         if isinstance(container, set | frozenset):
             self._unordered.extend(container)
@@ -312,7 +307,7 @@ class ReferenceSearch:
                     elif name in _own_dict(holder):
                         self._add(functools.partial(vars(holder).get, name))
                     else:
-                        self._add(_slot_reader(holder, name))
+                        self._add(functools.partial(_read_slot, holder, name))
         return bool(self._pending)
 
     def _wanted(self, holder: Any, attributes: dict[str, Any]) -> list[str]:
@@ -323,9 +318,7 @@ class ReferenceSearch:
         is_user_code = self._is_user_module(modules[0])
         if self._thorough and (is_user_code or not (is_class or _package(modules[0]) in _OPAQUE_PACKAGES)):
             return list(attributes)
-        has_library = any(
-            _package(each) not in _SKIPPED_PACKAGES and not self._is_user_module(each) for each in modules
-        )
+        has_library = not all(_package(each) in _SKIPPED_PACKAGES or self._is_user_module(each) for each in modules)
         others = attributes if self._computes_names and not is_class else ()
         return [*self._names, *(self._library_names if has_library or is_class else ()), *others]
 
@@ -406,7 +399,7 @@ def _attributes(thing: Any) -> dict[str, Any]:
     if kind is weakref.ref:
         return {"": thing()}
     own, slots = _own_dict(thing), _slots(kind)
-    return {**own, **{name: _slot_reader(thing, name)() for name in slots}} if slots else own
+    return {**own, **{name: _read_slot(thing, name) for name in slots}} if slots else own
 
 
 @functools.lru_cache(maxsize=1024)
@@ -420,14 +413,11 @@ def _slots(kind: type) -> tuple[str, ...]:
     return tuple(name for items in members for name, value in items if isinstance(value, types.MemberDescriptorType))
 
 
-def _slot_reader(thing: Any, name: str) -> Callable[[], Any]:
-    def read() -> Any:
-        try:
-            return object.__getattribute__(thing, name)
-        except AttributeError:
-            return None
-
-    return read
+def _read_slot(thing: Any, name: str) -> Any:
+    try:
+        return object.__getattribute__(thing, name)
+    except AttributeError:
+        return None
 
 
 def _base(container: Any) -> Any:
@@ -443,8 +433,7 @@ def _sample(container: Any, limits: _Limits) -> list[Any]:
     if base.__len__(container) <= (_SEARCHING.whole if is_mapping else limits.whole):
         return list(values)
     first = list(itertools.islice(values, limits.sampled))
-    if base is set or base is frozenset:
-        last = []
-    else:
-        last = [next(reversed(values)) if is_mapping else base.__getitem__(container, -1)]
+    last = []
+    if base not in (set, frozenset):
+        last.append(next(reversed(values)) if is_mapping else base.__getitem__(container, -1))
     return [*first[:1], *dict(zip(map(type, first), first, strict=True)).values(), *last]

@@ -128,9 +128,8 @@ def registration(layer: Module, attribute: str) -> RegisteredLayout | None:
 
 def bridged(layer: Module, attribute: str) -> BridgedModule | None:
     """The bridged module, if this attribute of the layer is a copy of one of its tensors."""
-    describe = (
-        getattr(getattr(layer, "_mirror", None), "bridged", None) if attribute.startswith(BRIDGED_PREFIX) else None
-    )
+    mirror = getattr(layer, "_mirror", None) if attribute.startswith(BRIDGED_PREFIX) else None
+    describe = getattr(mirror, "bridged", None)
     found: BridgedModule | None = describe() if describe else None
     return found
 
@@ -146,11 +145,10 @@ def with_layouts(backend: Backend, module: Module, infos: list[WeightInfo]) -> l
         declared = registration(layers.get(path), attribute)
         source = foreign[path] = foreign.get(path) or bridged(layers.get(path), attribute)
         if declared:
-            found.append(info._replace(layout=_layout(info, declared)))
+            info = info._replace(layout=_layout(info, declared))
         elif source and (original := source.originals.get(attribute)):
-            found.append(info._replace(layout=original.layout, normalizes=original.normalizes))
-        else:
-            found.append(info)
+            info = info._replace(layout=original.layout, normalizes=original.normalizes)
+        found.append(info)
     return found
 
 

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 
+from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
-from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
-from unistep.backends._capabilities.buckets import BUCKETS, BucketFactory
-from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
-from unistep.backends._capabilities.native import NATIVE, NativeReader
-from unistep.backends._capabilities.stack import STACK, StackOps
-from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
-from unistep.backends._interface.backend import BufferSnapshot, Caster, Gradients, Module
+from unistep.backends._capabilities.bridge import BRIDGE
+from unistep.backends._capabilities.buckets import BUCKETS
+from unistep.backends._capabilities.copies import COPIES
+from unistep.backends._capabilities.layers import LayerInfo
+from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.native import NATIVE
+from unistep.backends._capabilities.stack import STACK
+from unistep.backends._capabilities.wrappers import WRAPPERS
+from unistep.backends._interface.backend import BufferSnapshot, Caster, Gradients, Module, lazy_provider
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend, without_wrappers
 from unistep.backends._torch import autodiff, models
-from unistep.backends._torch.compiling import TorchCompiler
 from unistep.backends._torch.tensors import TorchTensors
+
+if TYPE_CHECKING:
+    from unistep.backends._torch import bridge, loss_ops, native, stack, transport, wrappers
 
 _is_lazy, _Parameter = torch.nn.parameter.is_lazy, torch.nn.Parameter
 
@@ -30,7 +35,7 @@ class TorchBackend(LayerTreeBackend):
 
     name = "torch"
     tensors = TorchTensors()
-    layer_class, sequential_class = torch.nn.Module, torch.nn.Sequential
+    layer_class, sequential = torch.nn.Module, torch.nn.Sequential
     children = "_modules"
 
     # Weights and buffers
@@ -94,6 +99,9 @@ class TorchBackend(LayerTreeBackend):
 
         return BufferSnapshot(snapshot.values, undo, lambda: None)
 
+    def convolution_info(self, layer: Module) -> LayerInfo:
+        return LayerInfo("convolves", False, layer.in_channels, layer.out_channels)
+
     def dense_layer(self, weight: Array, bias: Array) -> Module:
         layer = torch.nn.Linear(*weight.shape[::-1])
         layer.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
@@ -107,14 +115,17 @@ class TorchBackend(LayerTreeBackend):
     def gradient(self, loss: Tensor, weights: Sequence[Tensor]) -> Gradients:
         return autodiff.gradients(loss, weights)
 
-    def compiler(self) -> TorchCompiler:
-        return TorchCompiler()
+    def compiler(self) -> autodiff.TorchCompiler:
+        return autodiff.TorchCompiler()
 
     def set_mode(self, module: Module, training: bool) -> None:
         module.train(training)
 
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
-        return autodiff.autocast(dtype, device)
+        kind = device.partition(":")[0] or torch.get_default_device().type
+        if obstacle := autodiff.autocast_obstacle(dtype, kind):
+            raise UnsupportedError(f"torch cannot autocast to {dtype} on {kind}: {obstacle}")
+        return nullcontext(torch.autocast(kind, getattr(torch, dtype)))
 
     # Checkpoints
 
@@ -142,45 +153,13 @@ class TorchBackend(LayerTreeBackend):
 
     # Capabilities
 
-    @COPIES.provider
-    def _load_copies(self) -> type[Copier]:
-        return models.TorchCopier
-
-    @BRIDGE.provider
-    def _load_bridge(self) -> BridgeSupport:
-        from unistep.backends._torch import bridge
-
-        return bridge
-
-    @NATIVE.provider
-    def _load_native(self) -> NativeReader:
-        from unistep.backends._torch import native
-
-        return native
-
-    @BUCKETS.provider
-    def _load_buckets(self) -> BucketFactory:
-        from unistep.backends._torch import transport
-
-        return transport.make_bucket
-
-    @STACK.provider
-    def _load_stack(self) -> StackOps:
-        from unistep.backends._torch import stack
-
-        return stack.TorchStackOps()
-
-    @WRAPPERS.provider
-    def _load_wrappers(self) -> WrapperFinder:
-        from unistep.backends._torch import wrappers
-
-        return wrappers
-
-    @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossAnalyzer]:
-        from unistep.backends._torch import loss_ops
-
-        return loss_ops.TorchLossAnalyzer
+    _copies = lazy_provider(COPIES, "models", lambda: models.TorchCopier)
+    _bridge = lazy_provider(BRIDGE, "bridge", lambda: bridge)
+    _native = lazy_provider(NATIVE, "native", lambda: native)
+    _buckets = lazy_provider(BUCKETS, "transport", lambda: transport.make_bucket)
+    _stack = lazy_provider(STACK, "stack", lambda: stack.TorchStackOps())
+    _wrappers = lazy_provider(WRAPPERS, "wrappers", lambda: wrappers)
+    _loss_ops = lazy_provider(LOSS_OPS, "loss_ops", lambda: loss_ops.TorchLossAnalyzer)
 
 
 def _without_compile_wrapper(path: str) -> str:

@@ -1,4 +1,4 @@
-"""torch's autograd and autocast. A backward pass here returns the gradients, and leaves every `.grad` as it was.
+"""torch's autograd, autocast and compiler. A backward pass returns gradients, and leaves every `.grad` as it was.
 
 `torch.autograd.grad` does just that, and is the usual path. `loss.backward()` is used where it would go wrong: it runs
 no hook on a gradient's accumulation, which includes DDP's, and it cannot see into a reentrant checkpoint.
@@ -10,6 +10,7 @@ import contextlib
 import functools
 import operator
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -17,8 +18,10 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from unistep._utils import trees
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._interface.backend import Caster, Gradients, Problem
+from unistep.backends._interface.backend import Gradients, Problem
+from unistep.backends._interface.compilers import ForwardCompiler, fresh_forward
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._torch import internals
 
@@ -210,16 +213,8 @@ def _has_accumulation_hook(tensor: Tensor) -> bool:
         return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
 
 
-@contextlib.contextmanager
-def autocast(dtype: str, device: str) -> Iterator[Caster]:
-    kind = device.partition(":")[0] or torch.get_default_device().type
-    if obstacle := _autocast_obstacle(dtype, kind):
-        raise UnsupportedError(f"torch cannot autocast to {dtype} on {kind}: {obstacle}")
-    yield torch.autocast(kind, getattr(torch, dtype))
-
-
 @functools.cache
-def _autocast_obstacle(dtype: str, kind: str) -> str:
+def autocast_obstacle(dtype: str, kind: str) -> str:
     """Why torch cannot autocast, or "". By itself it mostly warns, and goes on in full precision."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -229,3 +224,30 @@ def _autocast_obstacle(dtype: str, kind: str) -> str:
         except (RuntimeError, AssertionError) as error:
             return str(error)
     return "" if is_enabled else " ".join(str(each.message) for each in caught) or "it turns autocast off there."
+
+
+class TorchCompiler(ForwardCompiler):
+    name = "torch.compile"
+
+    def compile(self, function: Callable[..., Any], has_aux: bool, modules: Sequence[Any]) -> Callable[..., Any]:
+        entry = fresh_forward(function, has_aux, torch.Tensor)
+        compiled = torch.compile(entry)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            leaves, structure = trees.flatten((args, kwargs))
+            return compiled(*trees.unflatten(structure, map(_with_dynamic_batch_size, leaves)))
+
+        weakref.finalize(forward, internals.dynamo().reset_code, entry.__code__).atexit = False
+        return forward
+
+    def may_have_raised(self, error: Exception) -> bool:
+        return isinstance(error, internals.dynamo().exc.TorchDynamoException)
+
+
+def _with_dynamic_batch_size(leaf: Any) -> Any:
+    """By default torch compiles for the first size and then again for any, so results would depend on history."""
+    if type(leaf) is not torch.Tensor or not leaf.ndim or leaf.requires_grad or leaf.layout != torch.strided:
+        return leaf
+    alias = leaf.detach()  # The mark is an attribute, which must not stay on the user's tensor.
+    internals.dynamo().maybe_mark_dynamic(alias, 0)
+    return alias
