@@ -267,14 +267,8 @@ def failures_together(comm, framework):
             if error and comm.rank == 1:
                 raise error
 
-    def reported(error):
-        if comm.rank == 1:
-            comm._group.report_failure("a test", error)
-            raise error
-        comm._group.all_gather_object("a test", comm.rank)
-
-    errors = None, unistep.CheckpointError("Bad."), OSError("Full.")
-    return [*(caught(block, error) for error in errors), caught(reported, CommunicationError("Odd."))]
+    errors = None, unistep.CheckpointError("Bad."), OSError("Full."), CommunicationError("Odd.")
+    return [caught(block, error) for error in errors]
 
 
 def test_an_error_in_a_shared_block_is_raised_on_all_ranks(job):
@@ -283,6 +277,21 @@ def test_an_error_in_a_shared_block_is_raised_on_all_ranks(job):
         assert ours == (unistep.CheckpointError, "Bad." if rank == 1 else "On rank 1: Bad.")
         assert foreign == ((OSError, "Full.") if rank == 1 else (unistep.OtherRankError, "On rank 1: OSError: Full."))
         assert passed_on[0] is (CommunicationError if rank == 1 else unistep.OtherRankError)
+
+
+@scenario
+def divergence_in_a_block(comm, framework):
+    def block():
+        with comm._group.together("a test"):
+            comm.gather(0)
+
+    return caught(block if comm.rank == 1 else comm.barrier), comm.sum(1)
+
+
+def test_a_shared_block_does_not_report_what_the_other_ranks_have_raised_too(job):
+    for (kind, message), total in job.results(divergence_in_a_block):
+        assert (kind, total) == (CommunicationError, job.size)
+        assert "rank 1 in comm.gather()" in message
 
 
 @scenario

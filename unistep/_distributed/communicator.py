@@ -12,7 +12,7 @@ import numpy as np
 from unistep._distributed.process_group import ProcessGroup, Traffic, digest
 from unistep._distributed.serialization import backend_of, require_unsharded
 from unistep._utils import checks, trees
-from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep.backends._interface.tensors import Array
 
 _SUM = "comm.sum()"
@@ -168,7 +168,7 @@ def _sum_tree(group: ProcessGroup, value: Any) -> Any:
         largest = max((np.abs(_to_numpy(leaf).astype(float)).max(initial=0) for leaf in wide), default=0)
     digests, magnitudes = group.all_gather_numbers(_SUM, digest(list(specs.values())), largest).T
     if (digests != digests[0]).any():
-        raise _different_leaves(group.all_gather_object(_SUM, list(specs.values())))
+        raise group.out_of_sync(_difference(group.all_gather_object(_SUM, list(specs.values()))))
     sums: dict[int, Any] = {}
     on_host: dict[str, list[int]] = {}
     for index, spec in specs.items():
@@ -236,7 +236,7 @@ def _like(leaf: Any, array: Array) -> Any:
     return array if isinstance(leaf, np.ndarray) else array[()] if isinstance(leaf, np.generic) else array.item()
 
 
-def _different_leaves(by_rank: list[list[_LeafSpec]]) -> CommunicationError:
+def _difference(by_rank: list[list[_LeafSpec]]) -> str:
     first = by_rank[0]
     rank, other = next((rank, specs) for rank, specs in enumerate(by_rank) if specs != first)
 
@@ -244,6 +244,4 @@ def _different_leaves(by_rank: list[list[_LeafSpec]]) -> CommunicationError:
         unmatched = [spec for spec in specs if spec not in first or spec not in other] or specs
         return ", ".join(map(str, unmatched[:3])) or "nothing"
 
-    return CommunicationError(
-        f"sum() needs like values on every rank, but rank 0 has {shown(first)} and rank {rank} has {shown(other)}."
-    )
+    return f"sum() needs like values on every rank, but rank 0 has {shown(first)} and rank {rank} has {shown(other)}."

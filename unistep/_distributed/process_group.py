@@ -18,6 +18,7 @@ import hashlib
 import math
 import pickle
 import struct
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -73,6 +74,7 @@ class ProcessGroup:
         self.rank, self.size, self.parent = self.transport.rank, self.transport.size, parent
         self._calls = self._bytes = 0
         self._label = "connect()"  # The last header's, which also describes the buffer collectives that follow it.
+        self._last_failure: weakref.ref[CommunicationError] | None = None
         if self.size > 1:
             WATCHDOG.register(self.transport, functools.partial(_barrier_at_exit, self.transport))
 
@@ -121,7 +123,7 @@ class ProcessGroup:
         try:
             yield
         except Exception as error:
-            if not is_out_of_sync(error):
+            if not self.is_out_of_sync(error):
                 self.report_failure(label, error)
             raise
 
@@ -129,6 +131,16 @@ class ProcessGroup:
         """Call this in place of the next collective, which then raises on the other ranks. The caller raises here."""
         if self.size > 1:
             self._exchange_headers(label, error=error)
+
+    def out_of_sync(self, message: str) -> CommunicationError:
+        """The error that every rank raises when one of this group's exchanges shows that they have diverged."""
+        error = CommunicationError(message)
+        self._last_failure = weakref.ref(error)  # Its traceback will refer to this group.
+        return error
+
+    def is_out_of_sync(self, error: Exception) -> bool:
+        """Whether the other ranks cannot be told of an error: they have raised it too, or contact is lost."""
+        return WATCHDOG.has_failed or (self._last_failure is not None and self._last_failure() is error)
 
     def announce_sigterm(self) -> None:
         """Call this in place of any collective, which then raises `Terminated` on the other ranks."""
@@ -175,7 +187,7 @@ class ProcessGroup:
             message = serialization.pack(value if self.rank == root else None, self.transport)
         lengths, roots = self.all_gather_numbers(label, len(message.data), root).T.astype(int)
         if (roots != root).any():
-            raise CommunicationError(f"The ranks name different roots for a broadcast: {sorted(set(roots.tolist()))}.")
+            raise self.out_of_sync(f"The ranks name different roots for a broadcast: {sorted(set(roots.tolist()))}.")
         data = message.data if self.rank == root else np.empty(lengths[root], np.uint8)
         return self._unpack(self.broadcast_buffer(data, root), message, root)()
 
@@ -237,7 +249,7 @@ class ProcessGroup:
         for rank, label in enumerate(labels):
             ranks_by_label.setdefault(label, []).append(rank)
         places = "; ".join(f"{format_ranks(ranks)} in {label}" for label, ranks in ranks_by_label.items())
-        raise CommunicationError(
+        raise self.out_of_sync(
             f"The ranks are at different places: {places}. Every rank must make the same calls in the same order, "
             "save() too, and one that has run out of batches must first call step.flush()."
         )

@@ -51,6 +51,10 @@ class Watchdog:
         self._threads: list[threading.Thread] = []
         self._stopped, self._pid, self._failure = threading.Event(), os.getpid(), ""
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failure)
+
     def register(self, transport: Transport, barrier_at_exit: Callable[[], None]) -> None:
         """Watch a new group. An engine's first group is its world, through which this process reports its exit."""
         self._start()
@@ -166,7 +170,7 @@ class Watchdog:
         self._stopped.set()
         for thread in self._threads:
             thread.join(_GRACE_SECONDS)
-        failed = bool(self._failure) or _program_has_raised()
+        failed = self.has_failed or _program_has_raised()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
