@@ -120,7 +120,7 @@ def two_steps(comm, framework):
     return [framework.numpy(weight)[0] for weight in weights]
 
 
-def test_a_rank_that_has_run_out_stands_by_for_every_step(framework):
+def test_a_rank_that_has_run_out_joins_every_step(framework):
     assert agreed(results(two_steps, framework, 2)) == [-3, -30]
 
 

@@ -38,7 +38,7 @@ def odd(count):
 
 
 @pytest.mark.parametrize("compile", ["auto", False])
-def test_it_equals_one_device_and_updates_every_copy(framework, compile):
+def test_mirrored_training_equals_one_device_and_updates_every_copy(framework, compile):
     import keras
 
     model = mirrored_mlp(framework)

@@ -17,7 +17,7 @@ from unistep.clipping import ClipByGlobalNorm
 from unistep.optimizers import SGD, Adam, AdamW
 
 
-def test_it_is_not_a_mean_of_means(framework):
+def test_accumulation_is_not_a_mean_of_means(framework):
     step, weight = small.linear(framework, SGD(lr=1.0), accumulate=2)
     step(rows(4))
     assert (step.pending, step.last.grad_norm, step.last.updated, step.last.skipped) == (1, None, False, False)

@@ -20,7 +20,7 @@ def average(framework, step, weight):
         return framework.numpy(weight)
 
 
-def test_it_averages_the_weights_after_each_update(framework):
+def test_the_ema_averages_the_weights_after_each_update(framework):
     step, weights = small.mlp(framework, Adam(lr=0.1), ema=0.8, accumulate=2)
     with step.averaged_weights():
         expected = weights()
@@ -43,7 +43,7 @@ def test_a_skip_does_not_move_it(framework):
     assert average(framework, step, weight) == 4
 
 
-def test_it_catches_up_with_a_weight_that_has_stopped(autodiff):
+def test_the_ema_catches_up_with_a_weight_that_has_stopped(autodiff):
     step, weights = small.mlp(autodiff, SGD(lr=1.0), ema=0.5)
     start = weights()[0]
     step(*reference.batch())
@@ -72,7 +72,7 @@ def test_a_slow_average_does_not_drift():
 
 
 @pytest.mark.on("tensorflow")
-def test_it_sees_keras_constraints(framework):
+def test_the_ema_sees_keras_constraints(framework):
     import keras
 
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", kernel_constraint="non_neg")

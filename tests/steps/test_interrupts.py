@@ -67,7 +67,7 @@ def finish_the_fourth_call(step, weight):
     return counts
 
 
-def test_it_leaves_a_whole_step_or_none():
+def test_ctrl_c_leaves_a_whole_step_or_none():
     def outcome(line):
         step, weight = small.linear(frameworks.load("numpy"), Momentum(lr=1.0, momentum=0.5), accumulate=2, ema=0.5)
         for _ in range(3):
@@ -127,7 +127,7 @@ def test_a_step_runs_on_another_thread():
     assert weight == -1
 
 
-def test_it_leaves_a_whole_update_or_none():
+def test_ctrl_c_leaves_a_whole_update_or_none():
     def outcome(line):
         weight, optimizer = np.zeros(1), Momentum(lr=1.0, momentum=0.5)
 

@@ -98,12 +98,8 @@ class ForwardBackward:
             loss, aux, grads, weights, _ = self._differentiate(*call, loss_scale, penalties, analyzes=True)
         return LocalResult(loss, aux, grads, weights, *found[0])
 
-    def copy(self) -> ForwardBackward:
-        """The same passes, with graphs of their own."""
-        return ForwardBackward(self._objective, self._setting, self._weigher)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copied step compiles for itself. These graphs would go on using the original's weights."""
+        """A copy compiles for itself. These graphs would go on using the original's weights, or its device's."""
         return ForwardBackward, (self._objective, self._setting, self._weigher)
 
     def _differentiate(

@@ -73,15 +73,12 @@ class Passes(Protocol):
 
 
 class LocalPasses(Passes, Protocol):
-    """`Passes` on a single device."""
+    """`Passes` on a single device. A `copy.copy` of it has graphs of its own."""
 
     def run_weighted(
         self, call: Call, scale_for: Callable[[BatchWeight], float], penalties: bool, may_repeat: bool
     ) -> LocalResult:
         """Ask `scale_for` for the loss scale, once, between the passes. `may_repeat` allows a second forward pass."""
-
-    def copy(self) -> LocalPasses:
-        """The same passes, with graphs of their own."""
 
 
 class LocalModel(Protocol):

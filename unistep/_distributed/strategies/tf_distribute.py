@@ -5,6 +5,7 @@ Each device gets some of the batch's rows. The rest of the step sees one batch, 
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Sequence
@@ -60,7 +61,7 @@ class _MirroredPasses:
     def __init__(self, replica: Replica, wrapping: Wrapping) -> None:
         self._model, self._wrapping = replica.model, wrapping
         # A graph holds the variables of one device.
-        self._by_device = [replica.passes, *(replica.passes.copy() for _ in wrapping.devices[1:])]
+        self._by_device = [replica.passes, *(copy.copy(replica.passes) for _ in wrapping.devices[1:])]
 
     def run(self, call: Call, weight: BatchWeight | None, loss_scale: float, penalties: bool) -> LocalResult:
         tensors, statistics = self._model.backend.tensors, self._model.running_statistics()
