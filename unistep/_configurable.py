@@ -110,17 +110,15 @@ class Configurable:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         inherited = cls.__hyperparameters__
-        for name in inherited.keys() & vars(cls).keys() - inspect.get_annotations(cls).keys():
-            # A new default without an annotation would otherwise be ignored.
-            cls.__annotations__ = {**inspect.get_annotations(cls), name: inherited[name].type}
         for name, value in vars(cls).copy().items():
-            if isinstance(value, dataclasses.Field) and name not in inspect.get_annotations(cls):
-                cls.__annotations__ = {**inspect.get_annotations(cls), name: float}
+            # Without an annotation, a new default or a new field would be ignored.
+            if name not in inspect.get_annotations(cls) and (name in inherited or isinstance(value, dataclasses.Field)):
+                kind = inherited[name].type if name in inherited else float
+                cls.__annotations__ = {**inspect.get_annotations(cls), name: kind}
         declared: Any = dataclasses.dataclass(cls, init=False, eq=False, repr=False)
-        for field in dataclasses.fields(declared):
-            if field.name in inherited and not field.metadata:
-                field.metadata = inherited[field.name].metadata
         fields = {field.name: field for field in dataclasses.fields(declared)}
+        for name in fields.keys() & inherited.keys():
+            fields[name].metadata = fields[name].metadata or inherited[name].metadata
         names = sorted(dict.fromkeys([*cls._order, *fields]), key=lambda name: bool(fields[name].kw_only))
         cls.__hyperparameters__ = {name: fields[name] for name in names}
         cls._declared_signature = inspect.Signature([_parameter(field) for field in cls.__hyperparameters__.values()])
@@ -130,9 +128,8 @@ class Configurable:
         for name in kwargs.keys() - self.__hyperparameters__.keys():
             raise InvalidTypeError(self._unknown("argument", name))
         # A subclass's own constructor may have assigned some before calling this one.
-        kwargs = {
-            name: vars(self)[name] for name in list(self.__hyperparameters__)[len(args) :] if name in vars(self)
-        } | kwargs
+        by_keyword = list(self.__hyperparameters__)[len(args) :]
+        kwargs = {name: vars(self)[name] for name in by_keyword if name in vars(self)} | kwargs
         try:
             arguments = self._declared_signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -179,7 +176,7 @@ class Configurable:
             if name.startswith("_") and not name.startswith("__") and "_edit_history" not in vars(self):
                 raise InvalidAttributeError(
                     f"{type(self).__name__} was not set up. Its __init__ must call super().__init__(), and it "
-                    "needs no @dataclass."
+                    "needs no @dataclass. If another version of unistep pickled it, build it again."
                 )
             return object.__getattribute__(self, name)
 
@@ -216,7 +213,6 @@ class Configurable:
 
 
 def fields_of(owner: Configurable) -> Mapping[str, dataclasses.Field[Any]]:
-    """The declared hyperparameters, by name."""
     return owner.__hyperparameters__
 
 

@@ -7,7 +7,6 @@ the answer could matter.
 
 from __future__ import annotations
 
-import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +16,14 @@ from unistep._engines.tasks import Task
 from unistep._tracing.program import Program
 from unistep._utils.errors import InvalidValueError
 from unistep.backends._capabilities.layers import LAYERS
+from unistep.backends._capabilities.wrappers import all_objects
 from unistep.backends._interface.backend import Backend, Module
 from unistep.backends._interface.layout import Layout
 from unistep.backends._shared.weights import with_layouts
 
 Tracer = Callable[[tuple[int, ...]], Program]
 
-_BASES = frozenset({"Module", "Layer", "Cell"})  # What the frameworks call the base class of their layers.
+_BASES = frozenset({"Module", "Layer", "Cell", "Model"})  # What frameworks call the base class of their layers.
 
 
 class _Layer(NamedTuple):
@@ -73,7 +73,6 @@ class UnboundWeights:
                 )
 
     def _candidates(self, backend: Backend, tasks: Sequence[Task]) -> list[Task]:
-        """Those whose layer could matter."""
         tasks = [task for task in tasks if len(task.info.shape) > 1]
         if not tasks or backend.get(LAYERS) is None:
             return []
@@ -102,13 +101,20 @@ def depends_on_layout(program: Program, shape: tuple[int, ...], traced: Tracer) 
         return True
 
 
+def live_layers() -> list[Any]:
+    """The objects in this process that may be a framework's layers.
+
+    Only types are looked at, since touching a proxy or a lazy module runs its code.
+    """
+    objects = all_objects()
+    kinds = {id(kind): kind for kind in map(type, objects)}.values()
+    wanted = {id(kind) for kind in kinds if any(base.__name__ in _BASES for base in kind.__mro__)}
+    return [thing for thing in objects if id(type(thing)) in wanted]
+
+
 def _holders(backend: Backend, weights: set[int]) -> Iterator[Module]:
     """The layers that hold any of the weights with these identities, in an attribute or in a container there."""
-    objects = gc.get_objects()
-    # Only types are looked at, for a proxy or a lazy module would act on being asked anything.
-    kinds = {id(kind): kind for kind in map(type, objects)}.values()
-    layers = {id(kind) for kind in kinds if any(base.__name__ in _BASES for base in kind.__mro__)}
-    for layer in [thing for thing in objects if id(type(thing)) in layers]:
+    for layer in live_layers():
         for value in list(getattr(layer, "__dict__", {}).values()):
             kind = type(value)
             held = value.values() if issubclass(kind, dict) else value if issubclass(kind, list | tuple) else (value,)

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 from unistep._checkpoint import tensor_io
 from unistep._checkpoint.file import MODELS, Contents
 from unistep._checkpoint.model import OTHER, ModelTensors
-from unistep.backends._capabilities.wrappers import all_objects
+from unistep._unbound import live_layers
 from unistep.backends._interface.backend import Backend, Module
-
-_BASES = frozenset({"Module", "Layer", "Cell", "Model"})  # What frameworks call the base class of their layers.
 
 
 class Aligned(NamedTuple):
@@ -28,14 +26,16 @@ class Aligned(NamedTuple):
 
 def aligned(contents: Contents, model: ModelTensors, narrower: Callable[[], Iterable[ModelTensors]]) -> Aligned:
     """`narrower` yields the step's tensors under the names that they have when fewer of its models are known."""
-    theirs, ours = _others(_shapes_in_file(contents)), _others(_shapes_in_model(model))
+    tensors, saved = model.backend.tensors, _shapes_in_file(contents)
+    live = {n: tensor_io.as_stored(tensors.describe(each)) for n, each in model.named().items() if n.startswith(OTHER)}
+    theirs, ours = _others(saved), _others(live)
     unmatched = tuple(prefix for prefix in theirs | ours if theirs.get(prefix) != ours.get(prefix))
-    spare = [name for name in _shapes_in_file(contents) if name.startswith(unmatched)]
+    spare = [name for name in saved if name.startswith(unmatched)]
     if any(prefix in theirs for prefix in unmatched):
         contents = contents.without(lambda name: name.startswith(unmatched))
     view = model.without(unmatched)
-    renamed = None if _names(contents) == view.named().keys() else _saved_view(contents, view, narrower)
-    view, identity = renamed or view, model.backend.tensors.identity
+    renamed = None if _has_same_names(contents, view) else _saved_view(contents, view, narrower)
+    view, identity = renamed or view, tensors.identity
     covered = set(map(identity, view.named().values()))
     lacking = [name for name, info in (model.weights | model.buffers).items() if identity(info.weight) not in covered]
     return Aligned(contents, view, renamed is not None, lacking, [name for name in spare if name not in lacking])
@@ -46,8 +46,8 @@ def live_holders(contents: Contents, backend: Backend, known: Iterable[str], uno
     prefixes = [prefix for prefix in contents.manifest.get(MODELS, ()) if not prefix.startswith(OTHER)]
     if not (unowned and set(prefixes).difference(known)):
         return []
-    saved, holders = _names(contents), []
-    for module in _live_modules(backend):
+    saved, holders = _shapes_in_file(contents), []
+    for module in filter(backend.is_module, live_layers()):
         try:
             weights, buffers = backend.weights(module), backend.buffers(module)
         except Exception:  # It may be half made, or no model of this program's.
@@ -76,31 +76,17 @@ def _saved_view(
         return None
     saw_layers = any(layer["kind"] for layer in manifest["layers"].values()) or bool(manifest["buffers"])
     views = [view for view in narrower() if view.modules.keys() != model.modules.keys()]
-    exact = (view for view in views if view.named().keys() == _names(contents) and (view.modules or not saw_layers))
+    exact = (view for view in views if _has_same_names(contents, view) and (view.modules or not saw_layers))
     loosely = None if saw_layers or not views or views[0].modules else views[0]
     return next(exact, loosely)
 
 
-def _live_modules(backend: Backend) -> list[Module]:
-    """Only instances of a framework's classes are inspected, since touching a proxy or a lazy module runs its code."""
-    objects = all_objects()
-    kinds = {id(kind): kind for kind in map(type, objects)}.values()
-    wanted = {id(kind) for kind in kinds if any(base.__name__ in _BASES for base in kind.__mro__)}
-    return [thing for thing in objects if id(type(thing)) in wanted and backend.is_module(thing)]
-
-
-def _names(contents: Contents) -> set[str]:
-    return set(_shapes_in_file(contents))
-
-
 def _shapes_in_file(contents: Contents) -> dict[str, object]:
-    stored = contents.section("weights") | contents.section("buffers")
-    return {name: (each.dtype, each.shape) for name, each in stored.items()}
+    return {name: (each.dtype, each.shape) for name, each in contents.model_tensors().items()}
 
 
-def _shapes_in_model(model: ModelTensors) -> dict[str, object]:
-    tensors = model.backend.tensors
-    return {n: tensor_io.as_stored(tensors.describe(each)) for n, each in model.named().items() if n.startswith(OTHER)}
+def _has_same_names(contents: Contents, model: ModelTensors) -> bool:
+    return _shapes_in_file(contents).keys() == model.named().keys()
 
 
 def _others(shapes: Mapping[str, object]) -> dict[str, dict[str, object]]:

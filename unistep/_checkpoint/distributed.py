@@ -133,5 +133,4 @@ def _name_extra_states(partition: LayerPartition, manifest: Mapping[str, Any], s
 
 
 def own_part(partition: LayerPartition, contents: file.Contents) -> file.Contents:
-    """A file without the other ranks' blocks."""
     return contents.without(partition.is_elsewhere)

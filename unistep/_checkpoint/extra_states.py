@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,9 +69,9 @@ def gathered(model: ModelTensors) -> tuple[dict[str, Any], dict[str, Source]]:
 def encoded(model: ModelTensors, arrays: dict[str, Array] | None = None) -> dict[str, Any]:
     """The states by layer. Raises for one that only a pickle could hold, unless its model is not trained."""
     states = {name: (each.layer, each.read()) for name, each in _holders(model).items()}
-    states |= {
-        _entries_name(path): (each.layer, found) for path, each in _loaders(model).items() if (found := _entries(each))
-    }
+    for path, loader in _loaders(model).items():
+        if entries := _entries(loader):
+            states[_entries_name(path)] = loader.layer, entries
     result = {}
     for name, (layer, state) in states.items():
         label = f"The extra state of {name or type(layer).__name__!r}"
@@ -145,11 +146,10 @@ def run_load_hooks(model: ModelTensors, fill: Callable[[Collection[str]], None])
 def not_carried(model: ModelTensors, saved: Collection[str], done: Collection[str]) -> list[str]:
     """What the file has and the model was not given, and what the model has and the file lacks."""
     skipped = {name for name, each in _all_holders(model, saved).items() if _is_skipped(each.layer)}
-    skipped |= {_entries_name(path) for path, each in _loaders(model).items() if _is_skipped(each.layer)}
+    loaders = {_entries_name(path): each for path, each in _loaders(model).items()}
+    skipped |= {name for name, each in loaders.items() if _is_skipped(each.layer)}
     wanted = [name for name, each in _holders(model).items() if name not in done and each.read() is not None]
-    wanted += [
-        name for path, each in _loaders(model).items() if (name := _entries_name(path)) not in done and _entries(each)
-    ]
+    wanted += [name for name, each in loaders.items() if name not in done and _entries(each)]
     lost = dict.fromkeys(name for name in (*saved, *wanted) if name not in done and name not in skipped)
     return [f"extra state of {name or 'the model'}" for name in lost]
 
@@ -198,19 +198,17 @@ def _mismatched(model: ModelTensors, saved: SavedModel) -> dict[str, Callable[[]
     """The saved tensors that the model lacks, or has in another shape or type. Each is read only if it is wanted."""
     tensors, named = model.backend.tensors, model.named()
     home = next((tensors.describe(each).device for each in named.values()), "")
+
+    def make(stored: Stored, like: TensorInfo) -> Tensor:
+        with tensors.evaluating(like.device):
+            return tensor_io.as_tensor(tensors, stored.read(), like)
+
     found: dict[str, Callable[[], Tensor]] = {}
     for name, (dtype, stored) in saved.tensors.items():
         info = tensors.describe(named[name]) if name in named else None
         if info is None or (info.dtype, tensor_io.as_stored(info)[1]) != (dtype, stored.shape):
-            like = TensorInfo(
-                stored.shape[:-1] if dtype in PART_TYPE else stored.shape, dtype, info.device if info else home
-            )
-
-            def make(stored: Stored = stored, like: TensorInfo = like) -> Tensor:
-                with tensors.evaluating(like.device):
-                    return tensor_io.as_tensor(tensors, stored.read(), like)
-
-            found[name] = make
+            shape = stored.shape[:-1] if dtype in PART_TYPE else stored.shape
+            found[name] = partial(make, stored, TensorInfo(shape, dtype, info.device if info else home))
     return found
 
 

@@ -26,11 +26,7 @@ import numpy as np
 
 from unistep._checkpoint import codec, tensor_io
 from unistep._checkpoint.tensor_io import Source, Stored
-from unistep._utils.errors import (
-    CheckpointError,
-    InvalidTypeError,
-    InvalidValueError,
-)
+from unistep._utils.errors import CheckpointError, InvalidTypeError, InvalidValueError
 from unistep._utils.files import atomic_write, named_os_errors
 from unistep.backends._interface.tensors import Array
 
@@ -50,6 +46,7 @@ _LENGTH_BYTES = 8
 _HAS_PATH = "_has_path"
 _START = b'{"__metadata__":{"format":"unistep","version":"'
 _FIELDS = re.compile(rb'(\d{1,9})"(?:,"sha256":"([0-9a-f]{64})")?(?:,"data_bytes":"(\d{1,20})")?')
+_DAMAGED = "Its header is damaged or has been altered"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, as torch.save and Keras write",
@@ -70,6 +67,9 @@ class Contents(NamedTuple):
         """The tensors under `name/`, without that prefix."""
         prefix = f"{name}/"
         return {key.removeprefix(prefix): each for key, each in self.tensors.items() if key.startswith(prefix)}
+
+    def model_tensors(self) -> dict[str, Stored]:
+        return self.section("weights") | self.section("buffers")
 
     def without(self, is_dropped: Callable[[str], bool]) -> Contents:
         """Drop some weights and layers by name, with their optimizer state and all else that belongs to them."""
@@ -107,10 +107,7 @@ def write(path: Path, manifest: Mapping[str, Any], sources: Mapping[str, Source]
     # The widest types come first, so that every tensor is aligned for a reader that maps the file.
     ordered = sorted(sources.items(), key=lambda item: -tensor_io.item_size(item[1].dtype))
     header = _header(manifest, ordered)
-    with (
-        named_os_errors(f"Could not save {path}", "Any earlier file there is unchanged."),
-        atomic_write(path) as file,
-    ):
+    with named_os_errors(f"Could not save {path}", "Any earlier file there is unchanged."), atomic_write(path) as file:
         checksum = hashlib.sha256(header)
         file.write(header)
         for name, source in ordered:
@@ -177,13 +174,11 @@ def _contents(path: Path, file: BufferedReader) -> Contents | None:
             slices = {name: parsed.get_slice(name) for name in parsed.offset_keys()}
             described = {name: (names[each.get_dtype()], tuple(each.get_shape())) for name, each in slices.items()}
     except (SafetensorError, KeyError) as error:
-        raise CheckpointError(f"Its header is damaged or has been altered ({error}).") from None
+        raise CheckpointError(f"{_DAMAGED} ({error}).") from None
     if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
         return None
     if codec.depth_of(manifest) > codec.DEEPEST_MANIFEST:
-        raise CheckpointError(
-            f"Its header is damaged or has been altered: it is nested more than {codec.DEEPEST_MANIFEST} deep."
-        )
+        raise CheckpointError(f"{_DAMAGED}: it is nested more than {codec.DEEPEST_MANIFEST} deep.")
     checksum, recorded = _checksum(file, in_header)
     if checksum != recorded:
         raise CheckpointError("It is damaged or has been altered: its checksum does not match.")
@@ -220,11 +215,10 @@ def _check_start(file: BufferedReader) -> tuple[int, bytes | None]:
             f"It has the newer format version {int(fields[1])}, and this unistep reads up to {VERSION}. Upgrade it."
         )
     if not (fields and fields[3]) or (fields[1] == b"1") != bool(fields[2]):
-        raise CheckpointError("Its header is damaged or has been altered.")
+        raise CheckpointError(f"{_DAMAGED}.")
     if length > codec.LONGEST_HEADER:
         raise CheckpointError(
-            f"Its header is damaged or has been altered: it claims to be {length:,} bytes long, and the limit is "
-            f"{codec.LONGEST_HEADER:,}."
+            f"{_DAMAGED}: it claims to be {length:,} bytes long, and the limit is {codec.LONGEST_HEADER:,}."
         )
     expected = _LENGTH_BYTES + length + int(fields[3])
     if size != expected:

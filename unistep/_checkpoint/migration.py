@@ -39,7 +39,7 @@ def without_libraries(model: ModelTensors) -> Backend:
 
 def aligned(contents: Contents, model: ModelTensors, views: Iterable[View]) -> Aligned | None:
     """None if the file has nothing of this model."""
-    stored = contents.section("weights") | contents.section("buffers")
+    stored = contents.model_tensors()
     view, identities = _best(stored, views)
     if not (names := _present(identities, model)):
         return None
@@ -51,12 +51,9 @@ def aligned(contents: Contents, model: ModelTensors, views: Iterable[View]) -> A
     contents = contents.without((identities.keys() - names.keys()).__contains__)
 
     identity, known = model.backend.tensors.identity, set(view.values())
-    weights, buffers = (
-        {name: info for name, info in section.items() if identity(info.weight) in known}
-        for section in (model.weights, model.buffers)
-    )
-    lacking = [name for name in model.weights | model.buffers if name not in weights and name not in buffers]
-    model = model._replace(weights=weights, buffers=buffers)
+    whole, model = model, model.only(lambda _, info: identity(info.weight) in known)
+    kept = model.named()
+    lacking = [name for name in whole.weights | whole.buffers if name not in kept]
     tensors = {_renamed_key(key, names): each for key, each in contents.tensors.items()}
     manifest = _manifest(contents, model, names)
     return Aligned(contents._replace(manifest=manifest, tensors=tensors | states), model, True, lacking, spare)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from unistep import _networks
@@ -42,10 +42,10 @@ class ModelTensors(NamedTuple):
         """`net` need not hold the trained weights in `others`, or the models in `reached` that the loss uses."""
         reached = {p: m for p, m in (reached or {}).items() if not p.startswith(OTHER) or _can_be_saved(backend, m)}
         modules, identity = _networks.modules_of(backend, net) | reached, backend.tensors.identity
-        weights = {identity(info.weight): info for info in _networks.all_weights(backend, net, reached)}
-        # A tensor of strings is saved as extra state.
         weights = {
-            key: i for key, i in weights.items() if i.trainable or backend.tensors.describe(i.weight).dtype != "string"
+            identity(info.weight): info
+            for info in _networks.all_weights(backend, net, reached)
+            if info.trainable or backend.tensors.describe(info.weight).dtype != "string"  # That is extra state.
         }
         for index, info in enumerate(others):
             weights.setdefault(identity(info.weight), info._replace(name=info.name or f"weight_{index}"))
@@ -62,11 +62,13 @@ class ModelTensors(NamedTuple):
     def sections(self) -> dict[str, dict[str, WeightInfo]]:
         return {"weights": self.weights, "buffers": self.buffers}
 
-    def without(self, prefixes: tuple[str, ...]) -> ModelTensors:
-        def kept(table: dict[str, Any]) -> dict[str, Any]:
-            return {name: each for name, each in table.items() if not name.startswith(prefixes)}
+    def only(self, is_kept: Callable[[str, WeightInfo], bool]) -> ModelTensors:
+        weights, buffers = ({n: i for n, i in each.items() if is_kept(n, i)} for each in (self.weights, self.buffers))
+        return self._replace(weights=weights, buffers=buffers)
 
-        return self._replace(modules=kept(self.modules), weights=kept(self.weights), buffers=kept(self.buffers))
+    def without(self, prefixes: tuple[str, ...]) -> ModelTensors:
+        modules = {prefix: module for prefix, module in self.modules.items() if not prefix.startswith(prefixes)}
+        return self._replace(modules=modules).only(lambda name, _: not name.startswith(prefixes))
 
     def require_built(self) -> None:
         if not self.weights:
@@ -110,10 +112,8 @@ class ModelTensors(NamedTuple):
                 sides += [f"it lacks {some(missing)}"] * bool(missing)
                 raise CheckpointError(f"It is for another model: among its {section}, {', and '.join(sides)}.")
             for name, info in infos.items():
-                described = tensors.describe(info.weight)
-                tensor_io.check_fit(
-                    name, stored[name], described, contents.manifest[section].get(name, {}).get("dtype")
-                )
+                described, saved = tensors.describe(info.weight), contents.manifest[section].get(name, {})
+                tensor_io.check_fit(name, stored[name], described, saved.get("dtype"))
                 if problem := described.defect or tensors.why_not_writable(info.weight, described):
                     raise CheckpointError(f"{name!r} {problem}.")
 
@@ -147,11 +147,8 @@ def restore_frozen(model: ModelTensors, manifest: Mapping[str, Any], undo: conte
         infos = {name: info for name, info in model.weights.items() if backend.tensors.identity(info.weight) in own}
         before = [(info.weight, info.trainable) for info in infos.values()], backend.frozen_layers(module)
         flags = [(info.weight, bool(saved[name]["trainable"])) for name, info in infos.items()]
-        frozen = (
-            None
-            if layers is None
-            else {f"{n}.".removeprefix(prefix)[:-1] for n in layers if f"{n}.".startswith(prefix)}
-        )
+        inside = {f"{n}.".removeprefix(prefix)[:-1] for n in layers or () if f"{n}.".startswith(prefix)}
+        frozen = None if layers is None else inside
         is_alike = frozen in (None, set(before[1])) and all(a[1] == b[1] for a, b in zip(flags, before[0], strict=True))
         if not is_alike:
             differs = True

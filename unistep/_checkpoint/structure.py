@@ -77,12 +77,9 @@ class ModelSpec:
     def channel_orders(self) -> set[bool]:
         return {last for _, _, last in self.convolutions}
 
-    def owner(self, name: str) -> str:
-        """The path of the layer that holds a tensor."""
-        return self._owners[name]
-
     @functools.cached_property
-    def _owners(self) -> dict[str, str]:
+    def owners(self) -> dict[str, str]:
+        """The path of the layer that holds each tensor."""
         return {name: path for path, layer in self.layers.items() for name in layer.parts}
 
     def without(self, names: Iterable[str]) -> dict[str, Layer]:
@@ -101,9 +98,8 @@ def describe(
     graph = None
     if inspector is not None:
         for prefix, module in modules.items():
-            owners |= {
-                (prefix + path).removesuffix("."): layer for path, layer in inspector.named_layers(module).items()
-            }
+            named = inspector.named_layers(module)
+            owners |= {(prefix + path).removesuffix("."): layer for path, layer in named.items()}
         is_alone = is_whole and not any(info.name.startswith(prefix) for prefix in modules if prefix for info in infos)
         links = [link for module in modules.values() for link in inspector.links(module)]
         graph = _LayerGraph(inspector, links, owners.values(), is_alone)
@@ -121,24 +117,23 @@ def describe(
             continue
         declared = registration(owners.get(path), attribute)
         claims = [] if declared or inspector is None else _claims(inspector, owners, info.name)
-        path, piece = next(
-            iter(claims), (path, TensorRole("", (torch_spelling(declared.name if declared else attribute),)))
-        )
-        if not (piece.kind or info.from_layer or path):
+        custom = TensorRole("", (torch_spelling(declared.name if declared else attribute),))
+        path, role = next(iter(claims), (path, custom))
+        if not (role.kind or info.from_layer or path):
             path = info.name  # A weight that nothing holds is a layer by itself, so that it has a place in the order.
-        layer = layers.setdefault(key := (path + piece.suffix).removeprefix("."), Layer())
+        layer = layers.setdefault(key := (path + role.suffix).removeprefix("."), Layer())
         ranks[key] = places.get(_nearest(places, path), len(places)) if info.from_layer else len(places)
-        layer.parts[info.name] = list(piece.parts)
+        layer.parts[info.name] = list(role.parts)
         layer.is_keras = info.from_layer and bool(stock_name(owners.get(_nearest(owners, path)), "keras"))
-        if not piece.kind:
+        if not role.kind:
             is_known = declared or not info.from_layer
             (layer.registered if is_known else layer.unknown).append(info.name)
         elif graph and not layer.kind:
-            facts, layer.kind = graph.layer_info(owners[path]), piece.kind
-            layer.epsilon, (layer.input, layer.output) = facts.epsilon, graph.orders(owners[path])
-            if facts.action == "convolves":
-                layer.convolution = int(facts.inputs), int(facts.outputs), facts.channels_last
-            if piece.suffix.startswith(".l"):  # The upper layers of an RNN read the one below.
+            described, layer.kind = graph.layer_info(owners[path]), role.kind
+            layer.epsilon, (layer.input, layer.output) = described.epsilon, graph.orders(owners[path])
+            if described.action == "convolves":
+                layer.convolution = int(described.inputs), int(described.outputs), described.channels_last
+            if role.suffix.startswith(".l"):  # The upper layers of an RNN read the one below.
                 layer.input = FeatureOrder()
     return {key: layers[key] for key in sorted(layers, key=ranks.__getitem__)}
 
@@ -168,8 +163,8 @@ def _claims(inspector: LayerInspector, owners: Mapping[str, Module], name: str) 
     words = name.split(".")
     for depth in range(len(words)):
         path = ".".join(words[:depth])
-        if path in owners and (piece := inspector.tensor_role(owners[path], ".".join(words[depth:]))):
-            yield path, piece
+        if path in owners and (role := inspector.tensor_role(owners[path], ".".join(words[depth:]))):
+            yield path, role
 
 
 _END, _UNSEEN = LayerInfo("vector"), LayerInfo()
@@ -220,6 +215,6 @@ class _LayerGraph:
             layer = found[0]
             if layer is None:
                 return None, _END
-            if (facts := self.layer_info(layer)).action != "keeps":
-                return layer, facts
+            if (described := self.layer_info(layer)).action != "keeps":
+                return layer, described
         return layer, _UNSEEN

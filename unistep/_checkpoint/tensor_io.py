@@ -59,7 +59,6 @@ class Stored(NamedTuple):
     reader: Callable[[slice | None], Array]
 
     def read(self, rows: slice | None = None) -> Array:
-        """Read a slice of the first axis, or the whole tensor."""
         return self.reader(rows)
 
     def deferred(self) -> LazyArray:
@@ -131,10 +130,8 @@ def source(tensors: Tensors, name: str, tensor: Tensor) -> Source:
     if info.defect:
         raise InvalidValueError(f"{name!r} cannot be saved: it {info.defect}.")
     if dtype not in TYPES or info.sparse:
-        raise UnsupportedError(
-            f"{name!r} cannot be saved: a checkpoint holds no {'sparse' * info.sparse or dtype} tensor."
-        )
-
+        kind = "sparse" if info.sparse else dtype
+        raise UnsupportedError(f"{name!r} cannot be saved: a checkpoint holds no {kind} tensor.")
     is_collective = tensors.sharding.shard(tensor) is not None
 
     def read() -> Iterator[Array]:

@@ -54,14 +54,28 @@ class ReductionsAcrossRanks(GlobalReductions):
     def everywhere(self, holds: bool) -> bool:
         return bool(self._process_group.all_gather_numbers(_UPDATING, holds).all())
 
-    def join_without_weights(self, guard: bool) -> tuple[bool, float | None]:
-        """Make the collective calls that `LocalPlan.run` makes on the other ranks, and give its result."""
-        totals, applied = self.totals([], math.inf if guard else None)
+
+class RankPlan(UpdatePlan):
+    """Updates this rank's tasks, if it has any, and joins in the global reductions of `programs` on all ranks."""
+
+    def __init__(self, spec: PlanSpec, group: ProcessGroup, programs: Iterable[Program], *, notify: bool) -> None:
+        self.tasks, self._notify = spec.tasks, notify
+        self._reductions = ReductionsAcrossRanks(programs, group)
+        self._plan = LocalPlan(spec, self._reductions) if spec.tasks else None
+
+    def fits(self, grads: list[Tensor]) -> bool:
+        return self._plan is None or self._plan.fits(grads)
+
+    def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
+        if self._plan is not None:
+            return self._plan.run(grads, settings, guard, notify=self._notify)
+        # The same collective calls that `LocalPlan.run` makes on the other ranks.
+        totals, applied = self._reductions.totals([], math.inf if guard else None)
         norm = totals.get(GRADIENT_NORM)
         if not applied and math.isfinite(norm or 0.0):
-            self.totals([])
-            if applied := self.everywhere(True):
-                self.totals([])
+            self._reductions.totals([])
+            if applied := self._reductions.everywhere(True):
+                self._reductions.totals([])
         return applied, norm
 
 
@@ -132,9 +146,8 @@ class Sharding(abc.ABC):
         """A whole array on every rank, from a broadcast of each rank's block."""
         whole: Any = None
         for rank, block in partition.blocks.items():
-            part: Array = self.process_group.broadcast_object(
-                READING_STATE, read_own() if rank == self.process_group.rank else None, rank
-            )
+            own = read_own() if rank == self.process_group.rank else None
+            part: Array = self.process_group.broadcast_object(READING_STATE, own, rank)
             if not block:
                 return part
             whole = np.empty(shape, part.dtype) if whole is None else whole
@@ -194,10 +207,8 @@ class FsdpPlan(UpdatePlan):
         self._weights = [task.parameter.weight for task in tasks]
         parts = []
         for task, grad in zip(tasks, spec.grads, strict=True):
-            of_weight, of_grad = (
-                shard and shard.owners for shard in map(tensors.sharding.shard, (task.parameter.weight, grad))
-            )
-            if of_weight != of_grad:
+            of_weight, of_grad = map(tensors.sharding.shard, (task.parameter.weight, grad))
+            if (of_weight and of_weight.owners) != (of_grad and of_grad.owners):
                 raise InvalidValueError(
                     f"The gradient of {task.parameter.name!r} is not spread over the ranks as the weight is."
                 )
@@ -206,10 +217,8 @@ class FsdpPlan(UpdatePlan):
                 part = part._replace(program=with_global_reductions(task.program, task.parameter.position))
             parts.append(part)
         grads = list(map(tensors.sharding.local, spec.grads))
-        self._plan = LocalPlan(
-            spec._replace(tasks=parts, grads=grads, infos=list(map(tensors.describe, grads))),
-            ReductionsAcrossRanks((part.program for part in parts), process_group),
-        )
+        local = spec._replace(tasks=parts, grads=grads, infos=list(map(tensors.describe, grads)))
+        self._plan = RankPlan(local, process_group, (part.program for part in parts), notify=False)
         for task, part in zip(tasks, parts, strict=True):
             for name in _ENGINE_FIELDS:
                 setattr(task.parameter, name, getattr(part.parameter, name))
@@ -221,7 +230,7 @@ class FsdpPlan(UpdatePlan):
         return are_same and self._plan.fits(list(map(local, grads)))
 
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
-        applied, norm = self._plan.run(list(map(self._tensors.sharding.local, grads)), settings, guard, notify=False)
+        applied, norm = self._plan.run(list(map(self._tensors.sharding.local, grads)), settings, guard)
         if applied:
             self._tensors.after_update(self._weights)
         return applied, norm
@@ -252,10 +261,8 @@ def _task_of_shard(tensors: Tensors, task: Task, rank: int) -> Task:
     info = tensors.describe(shard.local)
     address = None if info.strides is None else tensors.addresses([shard.local])[0]
     parameter = dataclasses.replace(task.parameter, weight=shard.local, layout=None, address=address)
-    part = task._replace(
-        parameter=parameter, info=info, layout=parameter.real_layout(info), part_of=(task.layout, shard.block)
-    )
-    return part._replace(is_counted=rank in shard.owners)
+    part = task._replace(parameter=parameter, info=info, layout=parameter.real_layout(info))
+    return part._replace(part_of=(task.layout, shard.block), is_counted=rank in shard.owners)
 
 
 class LayerSplit:
@@ -289,24 +296,8 @@ class LayerSplit:
         if self._process_group.rank:  # Rank 0 counts the copied weights in the reductions.
             own = set().union(*(layer_partition.local_weight_ids(backend, stack) for stack in self._stacks))
             tasks = [task._replace(is_counted=backend.tensors.identity(task.parameter.weight) in own) for task in tasks]
-        return LayerSplitPlan(spec._replace(tasks=tasks), self._process_group, typical)
-
-
-class LayerSplitPlan(UpdatePlan):
-    """Each rank updates its own weights. A rank that has none joins in the reductions of the program `typical`."""
-
-    def __init__(self, spec: PlanSpec, process_group: ProcessGroup, typical: Program) -> None:
-        self.tasks = spec.tasks
-        self._reductions = ReductionsAcrossRanks([task.program for task in spec.tasks] or [typical], process_group)
-        self._plan = LocalPlan(spec, self._reductions) if spec.tasks else None
-
-    def fits(self, grads: list[Tensor]) -> bool:
-        return self._plan is None or self._plan.fits(grads)
-
-    def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
-        if self._plan is not None:
-            return self._plan.run(grads, settings, guard)
-        return self._reductions.join_without_weights(guard)
+        programs = [task.program for task in tasks] or [typical]
+        return RankPlan(spec._replace(tasks=tasks), self._process_group, programs, notify=True)
 
 
 def _uses_position(program: Program) -> bool:

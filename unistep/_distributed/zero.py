@@ -13,14 +13,8 @@ import numpy as np
 
 from unistep._distributed.buckets import Broadcast
 from unistep._distributed.process_group import ProcessGroup
-from unistep._distributed.sharding import (
-    ON_FIRST_RANK,
-    READING_STATE,
-    ReductionsAcrossRanks,
-    Sharding,
-    reduces_whole_weight,
-)
-from unistep._engines.plan import LocalPlan, PlanSpec, UpdatePlan, cohorts_of
+from unistep._distributed.sharding import ON_FIRST_RANK, READING_STATE, RankPlan, Sharding, reduces_whole_weight
+from unistep._engines.plan import PlanSpec, UpdatePlan, cohorts_of
 from unistep._engines.state import init_scalar_state, stored_shape
 from unistep._engines.tasks import UNPLACED, ParameterState, Settings, Task, ZeroPartition
 from unistep._tracing.program import with_global_reductions
@@ -90,12 +84,9 @@ class ZeroPlan(UpdatePlan):
         self._tensors, self.tasks = tensors, tasks
         blocks = [task.parameter.partition.blocks if task.parameter.partition else {} for task in tasks]
         self._own = own = [index for index, by_rank in enumerate(blocks) if process_group.rank in by_rank]
-        self._reductions = ReductionsAcrossRanks((task.program for task in tasks), process_group)
-        self._plan = None
-        if own:
-            parts = [tasks[index]._replace(block=blocks[index][process_group.rank]) for index in own]
-            local = spec._replace(tasks=parts, grads=[grads[i] for i in own], infos=[infos[i] for i in own])
-            self._plan = LocalPlan(local, self._reductions)
+        parts = [tasks[index]._replace(block=blocks[index][process_group.rank]) for index in own]
+        local = spec._replace(tasks=parts, grads=[grads[i] for i in own], infos=[infos[i] for i in own])
+        self._plan = RankPlan(local, process_group, (task.program for task in tasks), notify=False)
         # Counts and scalar state are kept for every weight, so that all ranks know them.
         others = [task for task, by_rank in zip(tasks, blocks, strict=True) if process_group.rank not in by_rank]
         for task in others:
@@ -113,15 +104,12 @@ class ZeroPlan(UpdatePlan):
 
     def fits(self, grads: list[Tensor]) -> bool:
         is_same = self._same_grads(grads) and self._same_weights()
-        return is_same and (self._plan is None or self._plan.fits([grads[index] for index in self._own]))
+        return is_same and self._plan.fits([grads[index] for index in self._own])
 
     def run(self, grads: Sequence[Tensor], settings: list[Settings], guard: bool) -> tuple[bool, float | None]:
         for cohort in self._cohorts:
             cohort.evaluate(settings)
-        if self._plan is not None:
-            applied, norm = self._plan.run([grads[index] for index in self._own], settings, guard, notify=False)
-        else:
-            applied, norm = self._reductions.join_without_weights(guard)
+        applied, norm = self._plan.run([grads[index] for index in self._own], settings, guard)
         if applied:
             for cohort in self._cohorts:
                 cohort.advance()

@@ -100,7 +100,6 @@ class Program:
         return self.nodes.index(_COUNT)
 
     def type_of(self, name: str) -> str:
-        """The type in which an entry is kept."""
         return "bfloat16" if name in self.rounded else self.dtype
 
     @functools.cached_property
@@ -196,12 +195,14 @@ def trace(
             for name, start in entries.items():
                 first[part.prefix + name] = start
                 entries[name] = _state_leaf(part.prefix + name, start)
-            value = _checked_result(part.apply(weight, value, State(entries, declaring=False)), shape)
+            result: object = part.apply(weight, value, State(entries, declaring=False))
+            if not isinstance(result, Value):
+                raise TracingError(f"It must return the new tensor, but it returned {type_name(result)}.")
+            value = broadcast(result, shape)
         following.update({part.prefix + name: entry for name, entry in entries.items()})
     if keeps_master:
         first[MASTER], following[MASTER] = stored, value
-    program = _assemble(storage, shape, value, first, following, recording.global_reductions)
-    return dataclasses.replace(program, origins=tuple(recording.origins)), recording.assumptions
+    return _assemble(storage, value, first, following, recording), recording.assumptions
 
 
 def with_bfloat16_state(program: Program, seed: int) -> Program:
@@ -242,26 +243,21 @@ def with_global_reductions(program: Program, tag: int) -> Program:
         reading.append(len(nodes) - 1)
     if not own:
         return program
+    own += [(reduction_id, itself[index]) for reduction_id, index in program.global_reductions]
     return dataclasses.replace(
         program,
         nodes=tuple(nodes),
         result=reading[program.result],
         tensors=tuple(entry._replace(next=reading[entry.next]) for entry in program.tensors),
         scalars=tuple(entry._replace(next=reading[entry.next]) for entry in program.scalars),
-        global_reductions=tuple(
-            sorted([*((reduction_id, itself[index]) for reduction_id, index in program.global_reductions), *own])
-        ),
+        global_reductions=tuple(sorted(own)),
     )
 
 
 def _assemble(
-    storage: str,
-    shape: Shape,
-    result: Value,
-    first: dict[str, TracedValue],
-    following: dict[str, Value],
-    global_reductions: dict[ReductionId, Value],
+    storage: str, result: Value, first: dict[str, TracedValue], following: dict[str, Value], recording: _Recording
 ) -> Program:
+    shape, global_reductions = result.shape, recording.global_reductions
     nodes, indices = flatten([result, *(following[name] for name in first), *global_reductions.values()], shape)
     initial, starts = flatten(list(first.values()), shape)
     if any(node.operation in ("lr", "step", "total", "noise") for node in initial):
@@ -272,20 +268,14 @@ def _assemble(
             tensors.append(Entry(name, start, index, None if value.shape == shape else value.shape))
         else:
             scalars.append(Entry(name, start, index))
-    partials = tuple(zip(global_reductions, indices[1 + len(first) :], strict=True))
-    return Program(storage, nodes, indices[0], initial, tuple(tensors), tuple(scalars), partials)
+    partials, origins = tuple(zip(global_reductions, indices[1 + len(first) :], strict=True)), tuple(recording.origins)
+    return Program(storage, nodes, indices[0], initial, tuple(tensors), tuple(scalars), partials, origins)
 
 
 def _state_leaf(name: str, first: TracedValue) -> TracedValue:
     if first.level is Level.TENSOR:
         return TracedValue("state", (), Level.TENSOR, first.shape, name)
     return TracedValue("scalar", (), Level.HOST, attribute=name)
-
-
-def _checked_result(result: Any, shape: Shape) -> Value:
-    if not isinstance(result, Value):
-        raise TracingError(f"It must return the new tensor, but it returned {type_name(result)}.")
-    return broadcast(result, shape)
 
 
 def _evaluate(nodes: Nodes, hyperparameters: Mapping[str, float]) -> float:
@@ -314,9 +304,8 @@ class _Recording:
         self.global_reductions[reduction_id] = reduction
         stack = traceback.walk_stack(inspect.currentframe())
         calls = itertools.takewhile(lambda call: call[0].f_code is not trace.__code__, stack)
-        self.origins.append(
-            (reduction_id, (lift(reduction).operation, *((frame.f_code.co_filename, line) for frame, line in calls)))
-        )
+        lines = ((frame.f_code.co_filename, line) for frame, line in calls)
+        self.origins.append((reduction_id, (lift(reduction).operation, *lines)))
         return TracedValue("total", (), Level.REDUCED, attribute=reduction_id)
 
 

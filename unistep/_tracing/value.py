@@ -53,7 +53,6 @@ def recorder() -> TraceRecorder:
 
 
 def _operator(operation: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
-    """A binary method of `Value`."""
     if swapped:
         return lambda value, other: elementwise(operation, other, value)
     return lambda value, other: elementwise(operation, value, other)
@@ -280,14 +279,11 @@ def elementwise(operation: str, *operands: Operand) -> Value:
 
 
 def broadcast(operand: Operand, shape: Shape) -> TracedValue:
-    """`operand` as a tensor of `shape`."""
     value = lift(operand)
     if value.level is Level.TENSOR and value.shape == shape:
         return value
-    fits = value.ndim <= len(shape) and all(
-        size in (1, wanted) for size, wanted in zip(value.shape[::-1], shape[::-1], strict=False)
-    )
-    if not fits:
+    last_axes = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in last_axes):
         raise TracingError(f"A value of shape {value.shape} was given where {shape} is needed.")
     return TracedValue("broadcast", (value,), Level.TENSOR, shape, shape)
 
@@ -295,13 +291,13 @@ def broadcast(operand: Operand, shape: Shape) -> TracedValue:
 def reduce(operation: str, operand: Operand, axis: int | Shape | None) -> Value:
     """Reduce to a scalar, or along some axes, which stay with a length of one."""
     value = lift(operand)
-    given = range(value.ndim) if axis is None else (axis,) if isinstance(axis, int) else axis
+    if axis is None:
+        return TracedValue(operation, (broadcast(value, value.shape),), Level.REDUCED)
+    given = (axis,) if isinstance(axis, int) else axis
     if any(not -value.ndim <= each < value.ndim for each in given):
         raise TracingError(f"{operation}: axis {axis} is out of range for the shape {value.shape}.")
     axes = tuple(sorted({each % value.ndim for each in given}))
-    if axis is not None and not axes:
+    if not axes:
         return abs(value) if operation == "norm" else value
-    if axis is None:
-        return TracedValue(operation, (broadcast(value, value.shape),), Level.REDUCED)
     shape = tuple(1 if index in axes else size for index, size in enumerate(value.shape))
     return TracedValue(operation, (value,), Level.TENSOR, shape, axes)

@@ -162,10 +162,9 @@ class Accumulators:
                 if each.info.dtype in HALF_TYPES:
                     core.parameter(each.tensor).narrow_type = each.info.dtype
             self._bound.add(rule)
-        avoids_kernels = engine == "ops" and any(
-            map(tensors.kernels.accelerator, {each.info.device for each in accumulators})
-        )
-        if optimizer.engine != (engine := "ops" if avoids_kernels else "auto"):
+        if engine != "ops" or not any(map(tensors.kernels.accelerator, {each.info.device for each in accumulators})):
+            engine = "auto"
+        if optimizer.engine != engine:
             optimizer.engine = engine
         core.update(UpdateRequest(list(sources), targets, found_inf=found_inf, lr=factor))
 
@@ -174,8 +173,7 @@ class _BufferStep(Optimizer):
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         # An attention mask holds infinities, and so does a quantization observer until its first batch.
         gap = grad - weight
-        result: Value = where(abs(gap) < _LARGEST, weight + self.lr * gap, grad)
-        return result
+        return where(abs(gap) < _LARGEST, weight + self.lr * gap, grad)
 
 
 @dataclasses.dataclass
@@ -283,7 +281,7 @@ class BufferAverages:
         elif quickly and type(backend).__module__.startswith("unistep."):
             signature = []
         known = model.signature
-        if None not in (known, signature) and list(map(id, known or ())) == list(map(id, signature or ())):
+        if known is not None and signature is not None and list(map(id, known)) == list(map(id, signature)):
             return False
         model.signature, model.buffers = signature, dict(_floating_buffers(backend, module))
         return True

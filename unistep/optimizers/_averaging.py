@@ -11,7 +11,6 @@ import numpy as np
 
 from unistep import _networks
 from unistep._engines.plan import FoundInf
-from unistep._networks import adapters_unmerged
 from unistep._tracing.value import State, Value
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.signals import DeferSignals
@@ -46,7 +45,7 @@ class AveragingOptimizer(Optimizer):
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> UpdateReport:
         with DeferSignals(allow_second_ctrl_c=True), self._optimizer_core.lock:
             report = super().apply_gradients(grads_and_vars)
-            if report.updated and self._averaging.has_buffers:
+            if report.updated:
                 self._averaging.update_buffers(None)
         return report
 
@@ -101,10 +100,6 @@ class Averaging:
         self._loaded: Mapping[str, Array] = {}  # Until the backend is known.
 
     @property
-    def has_buffers(self) -> bool:
-        return self._buffers is not None
-
-    @property
     def buffers(self) -> BufferAverages:
         """Created on first use, once the optimizer has weights."""
         if self._buffers is None:
@@ -115,6 +110,8 @@ class Averaging:
 
     def update_buffers(self, modules: Mapping[str, Module] | None, found_inf: FoundInf | None = None) -> None:
         """Call it after an update, which may be pending. None stands for all the models that are known."""
+        if modules is None and self._buffers is None:
+            return
         core = self._core
 
         def rate() -> float:
@@ -170,11 +167,11 @@ def swapped(
         @on_exit.callback
         def restore() -> None:
             if len(originals) == len(targets):
-                with DeferSignals(), adapters_unmerged(backend, modules):
+                with DeferSignals(), _networks.adapters_unmerged(backend, modules):
                     write(originals)
                     tensors.after_write(targets)  # A constraint applied to them a second time could move them.
 
-        with adapters_unmerged(backend, modules):
+        with _networks.adapters_unmerged(backend, modules):
             for target, info in zip(targets, infos, strict=True):
                 with tensors.evaluating(info.device):
                     originals.append(tensors.snapshot(target))

@@ -196,9 +196,8 @@ class Description(Mapping[str, Mapping[str, Any]]):
         caption, (head, *body) = self._cells()
 
         def row(tag: str, cells: Sequence[str]) -> str:
-            return "".join(
-                ["<tr>", *(f'<{tag} style="text-align: left">{html.escape(c)}</{tag}>' for c in cells), "</tr>"]
-            )
+            inner = "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in cells)
+            return f"<tr>{inner}</tr>"
 
         # The classes keep a notebook from reading dollar signs as formulas.
         return (

@@ -70,8 +70,9 @@ class CapturedValues:
 
     def _walk(self, optimizer: Configurable, roots: Iterable[object]) -> None:
         pending, seen = list(roots), {id(optimizer): optimizer}
+        symbols = float_hyperparameters(optimizer)  # Tracing does not capture these.
         # Objects of which only the attributes that the code mentions count, each with the names visited so far.
-        by_name: list[tuple[Mapping[str, Any], set[str]]] = [(vars(optimizer), set(_unread(optimizer)))]
+        by_name: list[tuple[Mapping[str, Any], set[str]]] = [(vars(optimizer), {*_BOOKKEEPING, *symbols})]
         while pending:
             while pending:
                 if not (isinstance(thing := pending.pop(), _FIXED) or id(thing) in seen):
@@ -144,11 +145,6 @@ class CapturedValues:
 def is_fixed(value: object) -> bool:
     """Whether it cannot change in place."""
     return all(map(is_fixed, value)) if type(value) is tuple else isinstance(value, _FIXED)
-
-
-def _unread(optimizer: Configurable) -> Iterable[str]:
-    """The attributes that tracing does not capture. Float hyperparameters are symbols then."""
-    return _BOOKKEEPING | float_hyperparameters(optimizer).keys()
 
 
 def _traced(attributes: Mapping[str, Any]) -> list[str]:

@@ -81,8 +81,6 @@ class UpdateRequest:
 
 @dataclasses.dataclass(slots=True)
 class UpdateResult:
-    """What came of a request."""
-
     report: UpdateReport | None  # None while the update is pending. `synchronize` fills it in.
     found_inf: FoundInf | None = None  # For a pending update that can still be skipped.
     waited: str = ""  # Why the host had to wait for a device in spite of sync=False, if it did.
@@ -246,7 +244,6 @@ class OptimizerCore:
 
     @property
     def backend(self) -> Backend:
-        """That of the weights, once there are any."""
         return self._store.registry.backend
 
     @property
@@ -274,7 +271,6 @@ class OptimizerCore:
                 self._planner.max_weights = len(self.parameters)
 
     def binding_undo(self) -> Callable[[], None]:
-        """A function that takes back any binding from now on."""
         return self._store.binding_undo()
 
     @property
@@ -298,7 +294,6 @@ class OptimizerCore:
         ]
 
     def programs_of(self, weights: Sequence[Tensor]) -> list[tuple[Program, Layout]]:
-        """What the next update of each weight would run, and in which layout."""
         return self._store.programs_of(list(map(self.parameter, weights)))
 
     def engines(self) -> dict[str, EngineChoice]:
@@ -317,7 +312,6 @@ class OptimizerCore:
             return self._store.describe(self.step_count)
 
     def averages(self) -> tuple[list[Tensor], list[Tensor]]:
-        """For a rule with `average`: the weights that have been updated, and their averages as new tensors."""
         return self._store.averages()
 
     # Saving and loading.
@@ -355,22 +349,19 @@ class OptimizerCore:
                 _rule.restore_edits(rule, require_keys("changed", data["changed"]), undo, rewind=self.step_count > 0)
                 _rule.restore_schedules(rule, require_keys("schedules", data["schedules"]), undo)
                 _saved.check_names(store.registry, loaded)
-                store.load(loaded, replace=True)
+                store.load(store.registry, loaded, replace=True)
                 undo.pop_all()
             self.step_count, self.skip_count = counts
             self._skips_in_a_row = 0
 
     def inexact_entries(self, data: Mapping[str, Any]) -> list[str]:
         """The entries that loading this state dict has had to estimate or start again, by their names in a file."""
-        entries = data["weights"]
+        entries, found = data["weights"], []
         loaded = [p for p in self.parameters if p.layout and p.name in entries and entries[p.name]["step"]]
-        return [
-            f"optimizer/{p.name}/{entry}"
-            for p, target in zip(loaded, self._store.programs_of(loaded), strict=True)
-            for entry in _saved.inexact_entries(
-                SavedState.from_dict(p.name, entries[p.name]), *target, self.backend.name
-            )
-        ]
+        for p, target in zip(loaded, self._store.programs_of(loaded), strict=True):
+            inexact = _saved.inexact_entries(SavedState.from_dict(p.name, entries[p.name]), *target, self.backend.name)
+            found += [f"optimizer/{p.name}/{entry}" for entry in inexact]
+        return found
 
     @property
     def has_unclaimed_state(self) -> bool:
@@ -380,7 +371,7 @@ class OptimizerCore:
     def import_state(self, states: Mapping[str, SavedState]) -> None:
         """Give the named weights this state. The others keep theirs."""
         with self.lock:
-            self._store.load({**self._store.unclaimed, **states}, replace=False)
+            self._store.load(self._store.registry, {**self._store.unclaimed, **states}, replace=False)
 
     def reset_state(self, identities: Set[int]) -> None:
         """Start the state of the weights with these identities afresh."""
@@ -428,7 +419,6 @@ class OptimizerCore:
                 require_shardable(task)
 
     def group_assignments(self) -> dict[RegisteredParameter, GroupKey]:
-        """Each parameter's groups and its own attributes."""
         return self._store.group_keys(self._store.registry)
 
     def unmatched_groups(self) -> set[tuple[int, str]]:
@@ -438,7 +428,6 @@ class OptimizerCore:
         return {(index, glob) for index, glob in unmatched if not groups[index].optional}
 
     def plain_settings(self, step_clip: Clip | None) -> dict[str, Any]:
-        """The settings that ranks must agree on, by path, without the optimizer's rate."""
         return _rule.plain_settings(self.rule, step_clip)
 
     def scheduled_rates(self) -> dict[str, float]:

@@ -113,7 +113,6 @@ class Group:
 
 
 def overrides_of(group: Group) -> dict[str, Any]:
-    """The optimizer's hyperparameters that a group sets."""
     return {name: value for name, value in vars(group).items() if name not in _OWN and not name.startswith("_")}
 
 
@@ -176,8 +175,6 @@ def is_bias_or_norm(weight: RegisteredParameter | WeightInfo) -> bool:
 
 
 class Matches(NamedTuple):
-    """The result of matching groups against parameters."""
-
     groups: list[tuple[int, ...]]  # For each parameter, the indices of the groups that select it.
     unmatched: list[tuple[int, str]]  # What selects nothing: a group's index, with one of its globs or with "".
 

@@ -98,7 +98,10 @@ class ParameterRegistry:
         taken = {parameter.name for key, parameter in parameters.items() if key not in renamed}
         positions = itertools.count(max((p.position for p in parameters.values()), default=NO_POSITION) + 1)
         for key, info in given.items():
-            parameter = parameters.get(key) or _new_parameter(backend, info.weight)
+            if key not in parameters:
+                shape = backend.tensors.describe(info.weight).shape
+                parameters[key] = RegisteredParameter(info.weight, "", NO_POSITION, shape=shape)
+            parameter = parameters[key]
             position = next(positions) if info.trainable and parameter.position == NO_POSITION else parameter.position
             changes: dict[str, Any] = {"trainable": info.trainable, "position": position}
             if key in renamed:
@@ -115,10 +118,6 @@ class ParameterRegistry:
             unchanged = all(getattr(parameter, field) == value for field, value in changes.items())
             parameters[key] = parameter if unchanged else dataclasses.replace(parameter, **changes)
         return ParameterRegistry(backend, parameters.values())
-
-
-def _new_parameter(backend: Backend, weight: Tensor) -> RegisteredParameter:
-    return RegisteredParameter(weight, "", NO_POSITION, shape=backend.tensors.describe(weight).shape)
 
 
 def _drop_replaced(
@@ -197,12 +196,11 @@ def _kept_values(tensors: Tensors, old: Tensor, new: Tensor) -> Array | None:
     before, after = tensors.describe(old).shape, tensors.describe(new).shape
     if before == after or len(before) != len(after) or not (_has_values(tensors, old) and _has_values(tensors, new)):
         return None
-    tmatches, ours = (_read(tensors, weight, _overlap(before, after)) for weight in (old, new))
-    return ours if np.array_equal(tmatches, ours) else None
+    theirs, ours = (_read(tensors, weight, _overlap(before, after)) for weight in (old, new))
+    return ours if np.array_equal(theirs, ours) else None
 
 
 def _overlap(first: tuple[int, ...], second: tuple[int, ...]) -> Block:
-    """The indices that two shapes of one rank have in common."""
     return tuple(slice(0, min(sizes)) for sizes in zip(first, second, strict=True))
 
 

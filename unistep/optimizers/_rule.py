@@ -88,7 +88,9 @@ class UpdateRule(Configurable, abc.ABC):
             raise InvalidValueError(
                 f"rounding_seed={self.rounding_seed} has no effect without state_dtype='bfloat16'. Leave it at 0."
             )
-        decays = list(filter(_decays_weights, self.transforms))
+        decays = [
+            t for t in self.transforms if isinstance(t, WeightDecay) or (isinstance(t, GradientLARS) and t.weight_decay)
+        ]
         if decays and any(selection_of(group).is_no_decay for group in self.groups):
             raise InvalidValueError(
                 f"Group.no_decay() turns off the optimizer's weight_decay, but {decays[0]!r} would still decay every "
@@ -102,12 +104,7 @@ class UpdateRule(Configurable, abc.ABC):
             super()._edit(name, value)
 
 
-def _decays_weights(transform: Transform) -> bool:
-    return isinstance(transform, WeightDecay) or (isinstance(transform, GradientLARS) and transform.weight_decay > 0)
-
-
 def is_lazy(rule: UpdateRule) -> bool:
-    """Whether a sparse gradient updates only the rows that it touches."""
     return any(field.metadata.get("lazy") and getattr(rule, name) for name, field in fields_of(rule).items())
 
 
@@ -124,7 +121,6 @@ def rate_at(rate: Any, count: int) -> float:
 
 
 def overridable(rule: UpdateRule) -> list[str]:
-    """The names of the hyperparameters that a group can override."""
     return [name for name, field in fields_of(rule).items() if not field.metadata.get("shared")]
 
 
@@ -189,7 +185,7 @@ def configurables(rule: UpdateRule) -> dict[str, Any]:
 
 
 def plain_settings(rule: UpdateRule, step_clip: Clip | None) -> dict[str, Any]:
-    """All numbers, flags and text by path, but `lr`. The repr of anything else may differ harmlessly between ranks."""
+    """What ranks must agree on: all numbers, flags and text but `lr`. Other reprs may differ harmlessly."""
     found: dict[str, Any] = {}
     for path, owner in (configurables(rule) | {"gradient_clipping": step_clip}).items():
         found[path] = type(owner).__name__
@@ -259,7 +255,6 @@ def _put_back(owner: Any, attributes: dict[str, Any], originals: dict[str, Any])
 
 
 def saved_schedules(rule: UpdateRule) -> dict[str, Any]:
-    """The state of the schedules that have any, by their owner's path."""
     return {path: copy.deepcopy(each.state_dict()) for path, each in _stateful_schedules(rule).items()}
 
 

@@ -75,9 +75,8 @@ def require_keys(label: str, data: object, keys: tuple[str, ...] | None = None) 
 
 def local_arrays(tensors: Tensors, parameter: RegisteredParameter) -> dict[str, LazyArray]:
     """The tensors of a state that is all on this rank. What is read of them may be a view."""
-    read = functools.partial(parameter.array, tensors)
     return {
-        name: LazyArray(tuple(entry.shape), parameter.dtype_of(name), functools.partial(read, name))
+        name: LazyArray(tuple(entry.shape), parameter.dtype_of(name), functools.partial(parameter.array, tensors, name))
         for name, entry in parameter.state.items()
     }
 
@@ -181,9 +180,7 @@ def with_current_names(registry: ParameterRegistry, loaded: Mapping[str, SavedSt
     for name in left:
         stem, _, suffix = name.partition("#")
         candidates = by_ending.get(stem.rpartition(".")[2], ())
-        if matches := [
-            each.name for each in candidates if each.name not in found and each.name.partition("#")[2] == suffix
-        ]:
+        if matches := [p.name for p in candidates if p.name not in found and p.name.partition("#")[2] == suffix]:
             # Two parts of a model can have layers that the user named alike. The closer name wins.
             found[max(matches, key=lambda match: len(os.path.commonprefix([match, name])))] = found.pop(name)  # noqa: RUF071
     return found

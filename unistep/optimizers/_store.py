@@ -31,6 +31,7 @@ from unistep.optimizers._saved import SavedState
 
 # Takes a bound object, and gives its backend, its weights as they are now, and its main network.
 Describer: TypeAlias = Callable[[Any], tuple[Backend, Sequence[WeightInfo], object]]
+_GroupIndices: TypeAlias = dict[RegisteredParameter, int]
 
 
 class _Binding(NamedTuple):
@@ -77,7 +78,7 @@ class StateStore:
             for p, groups in zip(parameters, matches.groups, strict=True)
         }
 
-    def param_groups(self, registry: ParameterRegistry) -> dict[RegisteredParameter, int]:
+    def param_groups(self, registry: ParameterRegistry) -> _GroupIndices:
         """The index of each parameter's param group in the program cache, which this brings up to date."""
         keys = self.group_keys(registry)
         self._programs.refresh()
@@ -160,7 +161,7 @@ class StateStore:
         if self.unclaimed:
             if not self.registry.parameters:
                 _saved.check_names(registry, self.unclaimed)
-            self._load(registry, self.unclaimed, replace=False)
+            self.load(registry, self.unclaimed, replace=False)
         if {id(each.weight) for each in self.registry.parameters} - set(map(id, weights)):
             self._plans.clear()
         self.registry = registry
@@ -260,17 +261,14 @@ class StateStore:
             return self.sharding.gather_states(tensors, parameters)
         return [_saved.local_arrays(tensors, each) for each in parameters]
 
-    def load(self, loaded: Mapping[str, SavedState], *, replace: bool) -> None:
+    def load(self, registry: ParameterRegistry, loaded: Mapping[str, SavedState], *, replace: bool) -> None:
         """Give the parameters their state by name: all of it, or none if some does not fit. The rest is unclaimed.
 
         With `replace`, a parameter that gets none starts afresh. Otherwise it keeps what it has.
         """
-        self._load(self.registry, loaded, replace=replace)
-
-    def _load(self, registry: ParameterRegistry, loaded: Mapping[str, SavedState], *, replace: bool) -> None:
         self._plans.clear()  # First, so that each weight's old state is freed as its new state comes in.
         groups, left = self.param_groups(registry), _saved.with_current_names(registry, loaded)
-        states = self._check(registry, groups, left, replace=replace)
+        states = self._check(registry, groups, left, replace)
         claimed = {each.parameter.name for each in states}
         unclaimed = {name: saved.in_memory() for name, saved in left.items() if name not in claimed}
         if self.sharding is not None and states:
@@ -279,16 +277,11 @@ class StateStore:
                 each.parameter.partition = None
             self.sharding.partition(registry.parameters, tasks)
         for each in states:
-            self._install(registry.backend.tensors, *each)
+            self._install(registry.backend.tensors, each)
         self.unclaimed = unclaimed
 
     def _check(
-        self,
-        registry: ParameterRegistry,
-        groups: Mapping[RegisteredParameter, int],
-        loaded: Mapping[str, SavedState],
-        *,
-        replace: bool,
+        self, registry: ParameterRegistry, groups: _GroupIndices, loaded: Mapping[str, SavedState], replace: bool
     ) -> list[_CheckedState]:
         first_groups = functools.cache(functools.partial(self._first_groups, registry))
         states, estimated = [], []
@@ -320,9 +313,8 @@ class StateStore:
         matches = match_groups(self._programs.rule.groups, registry.backend, untied)
         return {each: GroupKey(found[:1]) for each, found in zip(registry.parameters, matches.groups, strict=True)}
 
-    def _install(
-        self, tensors: Tensors, parameter: RegisteredParameter, saved: SavedState, target: tuple[Program, Layout] | None
-    ) -> None:
+    def _install(self, tensors: Tensors, checked: _CheckedState) -> None:
+        parameter, saved, target = checked
         scalars = {name: value for name, value in saved.state.items() if isinstance(value, float)}
         parameter.position, parameter.clock = saved.position, Clock(saved.step, scalars)
         parameter.shape, sharding = tensors.describe(parameter.weight).shape, self.sharding
@@ -342,8 +334,7 @@ def _resized(
     """The state for a resized weight. New elements start as in a first update, and the others keep their state."""
     parameter, program = task.parameter, task.program
     fresh = ParameterState(parameter.weight, parameter.name, parameter.position, parameter.layout)
-    place_state(
-        tensors, task._replace(parameter=fresh), Placement(program.dtype, None, None, program.rounded), hyperparameters
-    )
+    placement = Placement(program.dtype, None, None, program.rounded)
+    place_state(tensors, task._replace(parameter=fresh), placement, hyperparameters)
     arrays = {name: overlaid(fresh.array(tensors, name), old[name]) for name in fresh.state if name in old}
     return {name: bfloat16.converted(array, program.type_of(name)) for name, array in arrays.items()}

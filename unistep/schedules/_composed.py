@@ -75,7 +75,7 @@ class LinearWarmup(Schedule):
 
     def _stepped_parts(self, t: int | None) -> list[Schedule]:
         if t is None:
-            return stepped_parts(self.learning_rate, None)
+            return stepped_parts(self.learning_rate)
         return stepped_parts(self.learning_rate, t - self.warmup_steps) if t >= self.warmup_steps else []
 
 
@@ -109,7 +109,7 @@ class Join(Schedule):
         if t is not None:
             return stepped_parts(*self._piece_at(t))
         # Keyed by the outermost, since one schedule can serve in several pieces and must move only once.
-        found = {id(moving[-1]): moving for piece in self.schedules if (moving := stepped_parts(piece, None))}
+        found = {id(moving[-1]): moving for piece in self.schedules if (moving := stepped_parts(piece))}
         if len(found) > 1:
             raise InvalidTypeError(
                 "This Join has several pieces that step() moves, and only the optimizer knows which is in use. "

@@ -12,13 +12,7 @@ from typing import Literal
 from unistep._configurable import choice, count, hyperparameter
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError
-from unistep.schedules._base import (
-    Schedule,
-    increasing_counts,
-    list_of,
-    require_at_most,
-    require_one_more,
-)
+from unistep.schedules._base import Schedule, increasing_counts, list_of, require_at_most, require_one_more
 
 _LARGEST = 10**308
 

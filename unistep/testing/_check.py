@@ -64,22 +64,22 @@ class Subject:
         same(what, self.adapter.array(tensor), expected, tolerance)
 
 
-_Body = Callable[[Subject], None]
+Body = Callable[[Subject], None]
 
 
 class Check:
     """One requirement, which the docstring of `body` states. `suspects` are the methods that decide it."""
 
-    def __init__(self, body: _Body, suspects: str, without: tuple[str, _Body] | None = None) -> None:
+    def __init__(self, body: Body, suspects: str, without: dict[str, Body]) -> None:
         self.__name__, self.__doc__ = body.__name__, inspect.getdoc(body)
         self._body, self._suspects, self._without = body, suspects, without
 
     def __call__(self, adapter: Adapter) -> None:
         __tracebackhide__ = True
         subject, body, required = Subject(adapter), self._body, self.__doc__
-        if self._without is not None and not subject.has(self._without[0]):
-            body = self._without[1]
-            required = f"The adapter lacks {self._without[0]!r}. {inspect.getdoc(body)}"
+        for capability, instead in self._without.items():
+            if not subject.has(capability):
+                body, required = instead, f"The adapter lacks {capability!r}. {inspect.getdoc(instead)}"
         try:
             body(subject)
         except Exception as error:
@@ -92,10 +92,9 @@ class Check:
         return f"<check {self.__name__}>"
 
 
-def check(suspects: str, **without: _Body) -> Callable[[_Body], Check]:
+def check(suspects: str, **without: Body) -> Callable[[Body], Check]:
     """Declares a check. A keyword names a capability that it needs, and what must hold instead without that."""
-
-    return lambda body: Check(body, suspects, next(iter(without.items()), None))
+    return lambda body: Check(body, suspects, without)
 
 
 def checks_in(*modules: types.ModuleType) -> tuple[Check, ...]:

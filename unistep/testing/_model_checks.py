@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from unistep.testing import _formulas
 from unistep.testing._check import (
     START,
     TOLERANCE,
-    Check,
     Regression,
     Subject,
     batch,
@@ -116,8 +116,7 @@ def _a_bare_loss_is_refused(subject: Subject) -> None:
         WithGrad(_model(subject, lambda model: subject.tensor(1.0)))()
 
 
-def _needs_autodiff(body: Callable[[Subject], None]) -> Check:
-    return check("Backend.differentiate", autodiff=_a_bare_loss_is_refused)(body)
+_needs_autodiff = check("Backend.differentiate", autodiff=_a_bare_loss_is_refused)
 
 
 def _model(subject: Subject, forward: Callable[..., Any]) -> Module:
@@ -261,13 +260,12 @@ def no_model_has_buffers(subject: Subject) -> None:
     equal("the statistics", subject.backend.snapshot_buffers(model).values, {})
 
 
-def expect_statistics(subject: Subject, problem: Regression, when: str, expected: Sequence[Array]) -> None:
-    for index, pair in enumerate(zip(subject.adapter.statistics(problem.model.norm), expected, strict=True)):
+def expect_statistics(subject: Subject, model: Module, when: str, expected: Sequence[Array]) -> None:
+    for index, pair in enumerate(zip(subject.adapter.statistics(model.norm), expected, strict=True)):
         same(f"running statistic {index} {when}", *pair)
 
 
-def _needs_statistics(suspects: str) -> Callable[[Callable[[Subject], None]], Check]:
-    return check(suspects, statistics=no_model_has_buffers)
+_needs_statistics = partial(check, statistics=no_model_has_buffers)
 
 
 @_needs_statistics("Backend.training")
@@ -280,9 +278,9 @@ def a_step_trains_and_restores_the_mode(subject: Subject) -> None:
     moved = adapter.statistics(problem.model.norm)
     same("the running mean after one training pass", moved[0], data.mean(0) / 10, TOLERANCE)
     problem.model(subject.tensor(data), subject.tensor(label))
-    expect_statistics(subject, problem, "after a plain call that follows", moved)
+    expect_statistics(subject, problem.model, "after a plain call that follows", moved)
     WithGrad(problem.model, training=False)(data, label)
-    expect_statistics(subject, problem, "after a pass with training=False", moved)
+    expect_statistics(subject, problem.model, "after a pass with training=False", moved)
 
 
 @_needs_statistics("Backend.predicting")
@@ -292,8 +290,7 @@ def prediction_moves_no_statistics(subject: Subject) -> None:
     network = adapter.model(lambda model, x: model.norm(x), norm=adapter.batch_norm(3))
     before = adapter.statistics(network.norm)
     Model(network).predict([batch(0)[0]])
-    for index, pair in enumerate(zip(adapter.statistics(network.norm), before, strict=True)):
-        same(f"running statistic {index} after predict", *pair)
+    expect_statistics(subject, network, "after predict", before)
 
 
 @_needs_statistics("Backend.buffers, Tensors.copy, Tensors.assign")
@@ -309,7 +306,7 @@ def a_skipped_step_puts_the_statistics_back(subject: Subject) -> None:
             warnings.simplefilter("ignore", NonFiniteWarning)
             step(np.where(data > 1, np.nan, data), label)
             require(step.last and step.last.skipped, f"with sync={sync}, the update was not skipped")
-        expect_statistics(subject, problem, f"after the skipped step with sync={sync}", before)
+        expect_statistics(subject, problem.model, f"after the skipped step with sync={sync}", before)
         problem.expect(f"after the skipped step with sync={sync}", weights, 0)
 
 

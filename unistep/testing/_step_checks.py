@@ -24,6 +24,7 @@ from unistep.testing import _formulas
 from unistep.testing._check import (
     START,
     TOLERANCE,
+    Body,
     Regression,
     Subject,
     batch,
@@ -148,7 +149,7 @@ def a_checkpoint_holds_the_statistics(subject: Subject) -> None:
     step(*batch(0))
     with _saved(step) as path:
         second.step(SGD(RATE), accumulate=2).load(path)
-    expect_statistics(subject, second, "after the load", subject.adapter.statistics(first.model.norm))
+    expect_statistics(subject, second.model, "after the load", subject.adapter.statistics(first.model.norm))
 
 
 @check("Backend.random_sources", dropout=no_model_has_generators)
@@ -221,25 +222,22 @@ def _autocasts(subject: Subject, dtype: Literal["float16", "bfloat16"]) -> None:
     subject.expect("the layer's output after the step", model(subject.tensor(data)), data.item() / 2 - 0.5)
 
 
-def _float16_is_refused(subject: Subject) -> None:
-    """A step must refuse that precision."""
-    with refusal("precision='float16'", naming="float16"):
-        Regression(subject).step(SGD(), precision="float16")
+def _refuses(precision: str) -> Body:
+    def body(subject: Subject) -> None:
+        """A step must refuse that precision."""
+        with refusal(f"precision={precision!r}", naming=precision):
+            Regression(subject).step(SGD(), precision=precision)
+
+    return body
 
 
-def _bfloat16_is_refused(subject: Subject) -> None:
-    """A step must refuse that precision."""
-    with refusal("precision='bfloat16'", naming="bfloat16"):
-        Regression(subject).step(SGD(), precision="bfloat16")
-
-
-@check("Backend.mixed_precision", float16_autocast=_float16_is_refused)
+@check("Backend.mixed_precision", float16_autocast=_refuses("float16"))
 def a_step_autocasts_to_float16(subject: Subject) -> None:
     """A dense layer computes in float16 during the step only, and the loss scale is taken out again."""
     _autocasts(subject, "float16")
 
 
-@check("Backend.mixed_precision", bfloat16_autocast=_bfloat16_is_refused)
+@check("Backend.mixed_precision", bfloat16_autocast=_refuses("bfloat16"))
 def a_step_autocasts_to_bfloat16(subject: Subject) -> None:
     """A dense layer computes in bfloat16 during the step only, and the loss scale is taken out again."""
     _autocasts(subject, "bfloat16")

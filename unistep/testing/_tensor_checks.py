@@ -254,15 +254,11 @@ def _compare(
                 same(what, state[f"result_{index}"], expected, 2e-6 if dtype == "float32" else 1e-14)
 
 
-def _ordinary() -> tuple[Array, Array]:
+def _operands(nan_at: tuple[int, int] | None = None) -> tuple[Array, Array]:
     a, b = numbers(0, 3, 4), numbers(1, 3, 4)
     b[0, 0] = a[0, 0]
-    return a, b
-
-
-def _with_a_nan(place: tuple[int, int]) -> tuple[Array, Array]:
-    a, b = _ordinary()
-    b[place] = np.nan
+    if nan_at is not None:
+        b[nan_at] = np.nan
     return a, b
 
 
@@ -281,7 +277,7 @@ def the_library_is_complete(subject: Subject) -> None:
 def elementwise_operations_match_numpy(subject: Subject) -> None:
     """Each elementwise operation gives NumPy's result, in the weight's precision."""
     for dtype in ("float32", *filter(subject.has, ["float64"])):
-        _compare(subject, _ELEMENTWISE, [_ordinary()], subject.engines, dtype)
+        _compare(subject, _ELEMENTWISE, [_operands()], subject.engines, dtype)
 
 
 @check("Tensors.library, Tensors.loses_nan")
@@ -295,12 +291,12 @@ def nans_and_infinities_survive(subject: Subject) -> None:
 @check("Tensors.sum, Tensors.max, Tensors.loses_nan, Tensors.widest_type")
 def reductions_match_numpy(subject: Subject) -> None:
     """Reductions to a scalar give NumPy's results, keep a NaN wherever it is, and square without overflow."""
-    a, b = _ordinary()
-    cases = [(a, b), (a, -abs(b)), (a, b * 2.0**80), *map(_with_a_nan, [(0, 0), (1, 2), (2, 3)])]
+    a, b = _operands()
+    cases = [(a, b), (a, -abs(b)), (a, b * 2.0**80), *map(_operands, [(0, 0), (1, 2), (2, 3)])]
     _compare(subject, _REDUCTIONS, cases, subject.engines)
 
 
 @check("Tensors.sum, Tensors.max, Tensors.library.matmul, transpose, reshape and broadcast_to")
 def operations_on_axes_match_numpy(subject: Subject) -> None:
     """A reduction along an axis keeps it, with a length of one. Matrix operations give NumPy's results."""
-    _compare(subject, _SHAPED, [_ordinary(), _with_a_nan((1, 2))], ["ops"])
+    _compare(subject, _SHAPED, [_operands(), _operands((1, 2))], ["ops"])

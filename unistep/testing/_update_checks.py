@@ -11,7 +11,7 @@ from unistep.backends._interface.tensors import Array
 from unistep.clipping import ClipByGlobalNorm, ClipByNorm, ClipByValue
 from unistep.optimizers import SGD, Adafactor, AdamW, Momentum, Muon, Optimizer
 from unistep.testing import _formulas
-from unistep.testing._check import TOLERANCE, Subject, check, equal, numbers, refusal, require, same
+from unistep.testing._check import TOLERANCE, Body, Subject, check, equal, numbers, refusal, require, same
 from unistep.testing._formulas import RATE
 
 _SUSPECTS = "Tensors.assign, Tensors.copy, Tensors.library"
@@ -130,19 +130,23 @@ def a_gradient_that_does_not_fit_is_refused(subject: Subject) -> None:
     subject.expect("the weight whose gradient did fit", first, [1.0, 2.0])
 
 
-def _is_refused(subject: Subject, dtype: str) -> None:
-    try:
-        weight, grad = subject.weight([1.0], dtype), subject.tensor([1.0], dtype)
-    except Exception:  # The framework itself refuses, in its own way.
-        return
-    if subject.tensors.describe(weight).dtype == dtype:
-        with refusal(f"an update of a {dtype} weight", naming="complex" if dtype == "complex64" else dtype):
-            SGD(engine="ops").apply_gradients([(grad, weight)])
+def _refuses(dtype: str) -> Body:
+    def body(subject: Subject) -> None:
+        """No such weight can be made, or its update must raise."""
+        try:
+            weight, grad = subject.weight([1.0], dtype), subject.tensor([1.0], dtype)
+        except Exception:  # The framework itself refuses, in its own way.
+            return
+        if subject.tensors.describe(weight).dtype == dtype:
+            with refusal(f"an update of a {dtype} weight", naming="complex" if dtype == "complex64" else dtype):
+                SGD(engine="ops").apply_gradients([(grad, weight)])
+
+    return body
 
 
 def _float64_is_refused(subject: Subject) -> None:
     """No such weight can be made, or its update must raise. The widest type must be float32."""
-    _is_refused(subject, "float64")
+    _refuses("float64")(subject)
     equal("widest_type()", subject.tensors.widest_type(subject.device), "float32")
 
 
@@ -166,43 +170,26 @@ def _has_a_master(subject: Subject, dtype: str, gap: float) -> None:
         equal("its type", subject.tensors.describe(weight).dtype, dtype)
 
 
-def _float16_is_refused(subject: Subject) -> None:
-    """No such weight can be made, or its update must raise."""
-    _is_refused(subject, "float16")
-
-
-def _bfloat16_is_refused(subject: Subject) -> None:
-    """No such weight can be made, or its update must raise."""
-    _is_refused(subject, "bfloat16")
-
-
-def _complex64_is_refused(subject: Subject) -> None:
-    """No such weight can be made, or its update must raise."""
-    _is_refused(subject, "complex64")
-
-
-@check("Tensors.cast, Tensors.assign", float16=_float16_is_refused)
+@check("Tensors.cast, Tensors.assign", float16=_refuses("float16"))
 def float16_weights_have_a_master(subject: Subject) -> None:
     """Updates that are too small for float16 add up in a float32 master."""
     _has_a_master(subject, "float16", 2.0**-10)
 
 
-@check("Tensors.cast, Tensors.assign", bfloat16=_bfloat16_is_refused)
+@check("Tensors.cast, Tensors.assign", bfloat16=_refuses("bfloat16"))
 def bfloat16_weights_have_a_master(subject: Subject) -> None:
     """Updates that are too small for bfloat16 add up in a float32 master."""
     _has_a_master(subject, "bfloat16", 2.0**-7)
 
 
-@check("Tensors.as_pairs, Tensors.from_pairs", complex64=_complex64_is_refused)
+@check("Tensors.as_pairs, Tensors.from_pairs", complex64=_refuses("complex64"))
 def complex_weights_are_pairs_of_reals(subject: Subject) -> None:
     """The real and imaginary parts are updated as two numbers, and lie in that order along a last axis."""
     start, grad, unit = numbers(0, 3, 2), numbers(1, 3, 2), np.array([1, 1j])
     subject.expect("as_pairs", subject.tensors.as_pairs(subject.tensor(start @ unit, "complex64")), start)
     for engine in subject.engines:
-        weight = subject.weight(start @ unit, "complex64")
-        AdamW(RATE, weight_decay=0.1, engine=engine).apply_gradients(
-            [(subject.tensor(grad @ unit, "complex64"), weight)]
-        )
+        optimizer, weight = AdamW(RATE, weight_decay=0.1, engine=engine), subject.weight(start @ unit, "complex64")
+        optimizer.apply_gradients([(subject.tensor(grad @ unit, "complex64"), weight)])
         expected = _formulas.adamw(start, grad, {}, 1) @ unit
         subject.expect(f"the weight on the {engine} engine", weight, expected, TOLERANCE)
         require(subject.tensors.describe(weight).dtype == "complex64", "the weight is no longer complex64")

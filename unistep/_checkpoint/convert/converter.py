@@ -48,7 +48,7 @@ class Converter:
         if is_plain and not _is_spelled_otherwise(manifest, model):
             return Converted(contents, model, [], [])
         model.require_built()
-        saved_shapes = {name: each.shape for title in model.sections for name, each in contents.section(title).items()}
+        saved_shapes = {name: each.shape for name, each in contents.model_tensors().items()}
         shapes = {name: tensor_io.as_stored(backend.tensors.describe(each))[1] for name, each in model.named().items()}
         specs = ModelSpec.of(manifest, saved_shapes), ModelSpec.of(model.manifest(), shapes)
         matching = Matching(*specs, self._options)
@@ -60,14 +60,8 @@ class Converter:
         if matching.problems:
             listed = "".join(f"\n- {problem}" for problem in dict.fromkeys(matching.problems))
             raise CheckpointError(f"Its {manifest['backend']} model cannot be mapped exactly onto this one:{listed}")
-        kept = {
-            title: {n: i for n, i in infos.items() if n in matching.conversions}
-            for title, infos in model.sections.items()
-        }
-        contents = Contents(
-            manifest | {"step": step, **_types(converted.tensors, manifest, matching)}, converted.tensors
-        )
-        model = model._replace(weights=kept["weights"], buffers=kept["buffers"])
+        manifest = manifest | {"step": step, **_types(converted.tensors, manifest, matching)}
+        contents, model = Contents(manifest, converted.tensors), model.only(lambda n, _: n in matching.conversions)
         return Converted(contents, model, sorted(matching.not_carried), list(dict.fromkeys(matching.differences)))
 
 
@@ -85,28 +79,30 @@ def _is_spelled_otherwise(manifest: Mapping[str, Any], model: ModelTensors) -> b
     """Whether the file has this model's layers as another library on the same framework names their weights."""
     if not model.weights or model.weights.keys() <= manifest["weights"].keys():
         return False
-    theirs, ours = (
-        {
-            (path, layer["kind"], part)
-            for path, layer in each["layers"].items()
-            for parts in layer["parts"].values()
-            for part in parts
-            if part != COUNTER
-        }
-        for each in (manifest, model.manifest())
-    )
-    return theirs == ours and all(kind for _, kind, _ in ours)
+    ours = _parts(model.manifest())
+    return _parts(manifest) == ours and all(kind for _, kind, _ in ours)
+
+
+def _parts(manifest: Mapping[str, Any]) -> set[tuple[str, str, str]]:
+    return {
+        (path, layer["kind"], part)
+        for path, layer in manifest["layers"].items()
+        for parts in layer["parts"].values()
+        for part in parts
+        if part != COUNTER
+    }
 
 
 class _ConvertedFile:
     def __init__(self, contents: Contents, matching: Matching) -> None:
         self._contents, self._matching = contents, matching
+        self._theirs, self._ours = matching.saved.layouts, matching.here.layouts
         self.tensors: dict[str, Stored] = {}
         self._recent: list[Any] = [None, None]  # The last tensor made, which is then read block by block.
 
     def model(self, sections: Mapping[str, str]) -> None:
         """`sections` says of each of this model's tensors whether it is among the weights or the buffers."""
-        stored = self._contents.section("weights") | self._contents.section("buffers")
+        stored = self._contents.model_tensors()
         for name, conversion in self._matching.conversions.items():
             self.tensors[f"{sections[name]}/{name}"] = self._like_weight(name, conversion, stored)
 
@@ -128,18 +124,18 @@ class _ConvertedFile:
         return {**saved, "optimizer": optimizer}
 
     def _has_all(self, title: str, name: str, conversion: Conversion, stored: Mapping[str, Stored]) -> bool:
-        present = [
-            chunk.name in stored for chunks in (*conversion.parts, *(conversion.gradient or ())) for chunk in chunks
-        ]
+        present = [chunk.name in stored for chunk in conversion.chunks]
         if any(present) and not all(present):
             self._matching.problems.append(f"The file has {title} for only a part of {name!r}.")
         return all(present)
 
+    def _is_unchanged(self, name: str, conversion: Conversion) -> bool:
+        return conversion.is_whole and self._theirs[conversion.sources[0]] == self._ours[name]
+
     def _sparse_sum(self, name: str, conversion: Conversion, takes_sparse: bool) -> None:
-        (source,), matching = conversion.sources[:1], self._matching
-        layouts = matching.saved.layouts[source], matching.here.layouts[name]
-        if not (takes_sparse and conversion.is_whole and layouts[0] == layouts[1]):
-            matching.problems.append(f"The open window has a sparse sum for {source!r}. Flush before saving.")
+        source = conversion.sources[0]
+        if not (takes_sparse and self._is_unchanged(name, conversion)):
+            self._matching.problems.append(f"The open window has a sparse sum for {source!r}. Flush before saving.")
         for title in ("window/rows", "window/values"):
             self.tensors[f"{title}/{name}"] = self._contents.tensors[f"{title}/{source}"]
 
@@ -160,51 +156,40 @@ class _ConvertedFile:
                 assert first is not None
                 entries = {key: self._entry(name, key, conversion, states) for key in first["state"]}
                 # State that was saved without its layer is known by its backend and its axes.
-                is_same = (
-                    conversion.is_whole and matching.saved.layouts[conversion.sources[0]] == matching.here.layouts[name]
-                )
-                found[our_names[name]] = {**first, "state": entries, "backend": first["backend"] if is_same else ""}
+                backend = first["backend"] if self._is_unchanged(name, conversion) else ""
+                found[our_names[name]] = {**first, "state": entries, "backend": backend}
         return found
 
     def _entry(self, name: str, key: str, conversion: Conversion, states: Mapping[str, Any]) -> Any:
         """State is stored in torch's layout, so it needs only its conversion."""
-        first = states[conversion.sources[0]]["state"][key]
-        is_alike = self._matching.saved.layouts[conversion.sources[0]].shape == self._matching.here.layouts[name].shape
-        if (conversion.is_whole and is_alike) or not isinstance(first, dict):
-            if isinstance(first, dict):
-                self.tensors[first["tensor"]] = self._contents.tensors[first["tensor"]]
+        first, shape = states[conversion.sources[0]]["state"][key], self._ours[name].shape
+        if not isinstance(first, dict):
+            return first
+        if conversion.is_whole and self._theirs[conversion.sources[0]].shape == shape:
+            self.tensors[first["tensor"]] = self._contents.tensors[first["tensor"]]
             return first
         stored = {source: self._contents.tensors[state["state"][key]["tensor"]] for source, state in states.items()}
-        if any(each.shape != self._matching.saved.layouts[source].shape for source, each in stored.items()):
+        if any(each.shape != self._theirs[source].shape for source, each in stored.items()):
             self._matching.problems.append(f"The state {key!r} of {name!r} cannot be split, joined or permuted.")
-        shape, dtype = self._matching.here.layouts[name].shape, stored[conversion.sources[0]].dtype
-        title = f"carried/{name}/{key}"
-        self.tensors[title] = Stored(
-            dtype, shape, self._reader(lambda: conversion.apply(lambda n: stored[n].read(), shape, dtype))
-        )
+        title, dtype = f"carried/{name}/{key}", stored[conversion.sources[0]].dtype
+        read = self._reader(lambda: conversion.apply(lambda n: stored[n].read(), shape, dtype))
+        self.tensors[title] = Stored(dtype, shape, read)
         return {"tensor": title}
 
     def _like_weight(self, name: str, conversion: Conversion, stored: Mapping[str, Stored]) -> Stored:
-        theirs, ours, host = (
-            self._matching.saved.layouts,
-            self._matching.here.layouts[name],
-            _registry.load("numpy").tensors,
-        )
-        first = stored[conversion.sources[0]]
+        theirs, ours, host = self._theirs, self._ours[name], _registry.load("numpy").tensors
+        dtype = stored[conversion.sources[0]].dtype
         for source in conversion.sources:
-            if (stored[source].shape, stored[source].dtype) != (theirs[source].native, first.dtype):
+            if (stored[source].shape, stored[source].dtype) != (theirs[source].native, dtype):
                 self._matching.problems.append(f"The parts of {name!r} differ in shape or type.")
-        if conversion.is_whole and theirs[conversion.sources[0]] == ours:
-            return first
+        if self._is_unchanged(name, conversion):
+            return stored[conversion.sources[0]]
 
-        def make() -> Array:
-            whole = conversion.apply(
-                lambda n: host.to_torch_layout(stored[n].read(), theirs[n]), ours.shape, first.dtype
-            )
-            native: Array = host.from_torch_layout(whole, ours)
-            return native
+        def make() -> Any:
+            whole = conversion.apply(lambda n: host.to_torch_layout(stored[n].read(), theirs[n]), ours.shape, dtype)
+            return host.from_torch_layout(whole, ours)
 
-        return Stored(first.dtype, ours.native, self._reader(make))
+        return Stored(dtype, ours.native, self._reader(make))
 
     def _reader(self, make: Callable[[], Array]) -> Callable[[slice | None], Array]:
         recent = self._recent

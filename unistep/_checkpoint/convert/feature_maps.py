@@ -112,9 +112,8 @@ def infer(saved: ModelSpec, here: ModelSpec, paths: tuple[str, str], side: str) 
     shown = [order.channels for order in (before, after) if order]
     if shown == [1] or (len(shown) < 2 and len(ends[0] | ends[1]) < 2):
         return None
-    channels = max(shown, default=0) or next(
-        filter(None, (_guess_channels(*each, side, features) for each in sides)), 0
-    )
+    guesses = (_guess_channels(*each, side, features) for each in sides)
+    channels = max(shown, default=0) or next(filter(None, guesses), 0)
     if not channels:
         return None
     span = (0, features - features % channels) if features % channels else None
@@ -138,10 +137,8 @@ def _possible_orders(model: ModelSpec, other: ModelSpec, path: str, side: str) -
         return {True}
     if model.convolutions:
         return model.channel_orders
-    if (
-        other.convolutions and other.backend != model.backend
-    ):  # Its convolutions are then custom layers, which could have either order.
-        return {False, True}
+    if other.convolutions and other.backend != model.backend:
+        return {False, True}  # Its convolutions are custom layers, which could have either order.
     return other.channel_orders or {False}
 
 
@@ -159,11 +156,9 @@ def _guess_channels(model: ModelSpec, path: str, side: str, features: int) -> in
         partners = (later if side == "input" else earlier)[:1]
         shared = [each for each in partners if width(model, each, side) == features]
         return _guess_channels(model, shared[0], side, features) if shared else 0
-    return (
-        _guess_input_channels(model, earlier, features)
-        if side == "input"
-        else _guess_output_channels(model, path, later, features)
-    )
+    if side == "input":
+        return _guess_input_channels(model, earlier, features)
+    return _guess_output_channels(model, path, later, features)
 
 
 def _guess_input_channels(model: ModelSpec, earlier: list[str], features: int) -> int:
@@ -187,11 +182,8 @@ def _guess_output_channels(model: ModelSpec, path: str, later: list[str], featur
             return 0
         counts.append(convolution[0])
     is_read = any(width(model, each, "input") == features for each in later)
-    if (
-        not is_read
-        and features > width(model, path, "input")
-        and all(features not in each[:2] for each in model.convolutions)
-    ):
+    widens = features > width(model, path, "input")
+    if widens and not is_read and all(features not in each[:2] for each in model.convolutions):
         # A decoder's dense layer may be made apart from its convolutions. It mirrors the encoder's, if there is one.
         for other, layer in model.layers.items():
             if layer.kind == "dense" and width(model, other, "input") == features:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -48,13 +48,12 @@ class MatchOptions:
                     found.renames[name] = item
         return found
 
-    def covering(self, path: str, exact: Collection[str] = ()) -> str | None:
-        """The longest key that is `path` or a layer above it, leaving out the `exact` ones."""
-        keys = [key for key in self.renames if key not in exact and is_under(path, key)]
-        return max(keys, key=len, default=None)
+
+def _tensors_under(model: ModelSpec, key: str) -> list[str]:
+    return [name for name, path in model.owners.items() if _is_under(path, key) or name == key]
 
 
-def is_under(path: str, above: str) -> bool:
+def _is_under(path: str, above: str) -> bool:
     return not above or path == above or path.startswith(above + ".")
 
 
@@ -80,6 +79,10 @@ class Conversion(NamedTuple):
     @property
     def sources(self) -> list[str]:
         return list(dict.fromkeys(chunk.name for chunks in self.gradient or self.parts for chunk in chunks))
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [chunk for chunks in (*self.parts, *(self.gradient or ())) for chunk in chunks]
 
     @property
     def is_whole(self) -> bool:
@@ -125,11 +128,9 @@ class Matching:
         saved, here, renames = self.saved, self.here, self._options.renames
         theirs, ours = set(), set()
         for key, value in renames.items():
-            below = [n for path, layer in saved.layers.items() for n in layer.parts if is_under(path, key) or n == key]
+            below = _tensors_under(saved, key)
             if value is None:
-                same = [
-                    n for path, layer in here.layers.items() for n in layer.parts if is_under(path, key) or n == key
-                ]
+                same = _tensors_under(here, key)
                 theirs.update(below)
                 ours.update(same)
                 below += same
@@ -148,7 +149,7 @@ class Matching:
 
     def _match_tensor(self, theirs: str, ours: str) -> None:
         """The user says which tensors belong together. Their layers still say how gates and features lie."""
-        paths = self.saved.owner(theirs), self.here.owner(ours)
+        paths = self.saved.owners[theirs], self.here.owners[ours]
         source, target = self.saved.layers[paths[0]], self.here.layers[paths[1]]
         held, wanted = source.parts[theirs], target.parts[ours]
         conversion = Conversion(((Chunk(theirs),),))
@@ -170,10 +171,11 @@ class Matching:
         pairs: dict[str, str] = {}  # The saved path by ours.
         rest, by_order = [], self._options.by_order
         for path in sources:
-            key = self._options.covering(path, exact=self.saved.layouts)
-            if key is None:
+            above = [key for key in self._options.renames if key not in self.saved.layouts and _is_under(path, key)]
+            if not above:
                 rest.append(path)
                 continue
+            key = max(above, key=len)
             wanted = f"{self._options.renames[key]}.{path.removeprefix(key).lstrip('.')}".strip(".")
             if wanted in targets and wanted not in pairs:
                 pairs[wanted] = path
@@ -185,13 +187,11 @@ class Matching:
         found = dict(zip(free, rest, strict=False)) if by_order else {path: path for path in free if path in rest}
         advice = "" if by_order else " Pass match='order', or name it in mapping."
         for path in (path for path in rest if path not in found.values()):
-            self._lacks(
-                f"The saved {_label(path, sources[path])} has no counterpart here.{advice}", sources[path].parts
-            )
+            layer = sources[path]
+            self._lacks(f"The saved {_label(path, layer)} has no counterpart here.{advice}", layer.parts)
         for path in (path for path in free if path not in found):
-            self._lacks(
-                f"This model's {_label(path, targets[path])} has no counterpart in the file.", targets[path].parts
-            )
+            layer = targets[path]
+            self._lacks(f"This model's {_label(path, layer)} has no counterpart in the file.", layer.parts)
         return {(theirs, ours): (sources[theirs], targets[ours]) for ours, theirs in (pairs | found).items()}
 
     def _match_layer(self, paths: tuple[str, str], source: Layer, target: Layer) -> None:
@@ -211,7 +211,7 @@ class Matching:
             if conversion is None:
                 self._lacks(f"This model's {name!r} has no counterpart in the file.", {name: parts})
                 continue
-            used.update(chunk for each in (*conversion.parts, *(conversion.gradient or ())) for chunk in each)
+            used.update(conversion.chunks)
             if self._layouts_are_known(source, target, conversion.sources[0], name):
                 self._add_conversion(name, self._permuted(conversion, target, name, changes))
         for name in dict.fromkeys(chunk.name for chunk in chunks.values() if chunk not in used):
@@ -272,11 +272,8 @@ class Matching:
             for name, layer, side in ((theirs, source, self.saved), (ours, target, self.here))
             if name in layer.unknown and not (is_registered and side.backend == "torch")  # Which is the standard.
         ]
-        if (
-            not unknown
-            and target.kind == feature_maps.NORMALISATION
-            and self.saved.channel_orders != self.here.channel_orders
-        ):
+        moves_channels = self.saved.channel_orders != self.here.channel_orders
+        if not unknown and target.kind == feature_maps.NORMALISATION and moves_channels:
             unknown = [f"{ours!r}, which spans several axes of a map,"]
         if unknown:
             alike = "both lie alike" if source.kind == target.kind else "it lies as torch's layer would hold it"
@@ -289,7 +286,7 @@ class Matching:
     def _add_conversion(self, name: str, conversion: Conversion) -> None:
         wanted = Chunk(name, 0, len(conversion.parts)).shape(self.here.layouts[name].shape)
         # A slope or a scale for each channel is shaped to broadcast, so its axes of size 1 differ.
-        may_reshape = self.here.layers[self.here.owner(name)].kind in (*feature_maps.PER_FEATURE, "")
+        may_reshape = self.here.layers[self.here.owners[name]].kind in (*feature_maps.PER_FEATURE, "")
         for chunk in (chunk for chunks in conversion.gradient or conversion.parts for chunk in chunks):
             found = chunk.shape(self.saved.layouts[chunk.name].shape)
             is_same_vector = _is_vector(found) and _is_vector(wanted) and math.prod(found) == math.prod(wanted)

@@ -156,16 +156,16 @@ class _Functions:
             if parameter.trainable and not programs.param_groups[group].frozen:
                 layout = parameter.real_layout(TensorInfo(tuple(weight.shape), storage, ""))
                 program = programs.program(group, layout.shape, storage)
-                is_unbound = self._infos is None and _is_kernel(path, weight)
+                # Flax's layers keep a weight in a layout of their own under this name.
+                is_unbound = self._infos is None and path.rpartition(".")[2] == "kernel" and weight.ndim > 1
                 if is_unbound and depends_on_layout(program, layout.shape, programs.tracer(group, storage)):
                     raise InvalidValueError(
                         f"The update of {path!r} depends on which axes are its inputs and outputs, and only its "
                         "layer can say. Pass the nnx.Module, to bind it: as_optax(optimizer, model). An array "
                         "under another name than 'kernel' counts as being in torch's layout."
                     )
-                found.append(
-                    OptaxLeaf(path, parameter.position, layout, program, group, programs.param_groups[group].numbers)
-                )
+                numbers = programs.param_groups[group].numbers
+                found.append(OptaxLeaf(path, parameter.position, layout, program, group, numbers))
         return found
 
     def _passes_guard(self, found: list[OptaxLeaf], update: PureUpdate, norm: Tensor) -> Tensor:
@@ -252,11 +252,6 @@ def _arrays_by_path(label: str, tree: Any) -> dict[str, Tensor]:
     return found
 
 
-def _is_kernel(path: str, weight: Tensor) -> bool:
-    """Whether it goes by the name under which Flax's layers keep a weight in a layout of their own."""
-    return path.rpartition(".")[2] == "kernel" and weight.ndim > 1
-
-
 def _weights_by_path(model: Module) -> dict[str, WeightInfo]:
     """A model's weights in their order, by their paths in `nnx.state(model)`."""
     backend = _registry.load("jax")
@@ -319,7 +314,9 @@ class OptaxLeaf(NamedTuple):
         """The state from the values of the program's tensors and scalars."""
         pairs = zip(self.program.tensors, tensors, strict=True)
         found = {entry.name: self.from_program(value) if entry.shape is None else value for entry, value in pairs}
-        return found | {entry.name: _as_bits(n) for entry, n in zip(self.program.scalars, numbers, strict=True)}
+        # A float64 can leave a jitted function only as its bits while jax_enable_x64 is off.
+        bits = (jax.lax.bitcast_convert_type(number, jnp.uint32) for number in numbers)
+        return found | {entry.name: each for entry, each in zip(self.program.scalars, bits, strict=True)}
 
 
 def _first_state(leaf: OptaxLeaf, weight: Tensor) -> Entries:
@@ -403,7 +400,8 @@ class PureUpdate:
         """What the leaves with this program and group share: an interpreter, and their next scalar state."""
         program, state = leaf.program, self._states[leaf.path]
         given: dict[object, Tensor] = {"lr": rate, "step": self._count.astype(_widest_type()) + 1}
-        given |= {("scalar", entry.name): _from_bits(state[entry.name]) for entry in program.scalars}
+        for entry in program.scalars:
+            given["scalar", entry.name] = jax.lax.bitcast_convert_type(state[entry.name], _widest_type())
         wanted = (*program.host_inputs, *(entry.next for entry in program.scalars))
         numbers = _evaluate_scalars(program.nodes, wanted, leaf.hyperparameters, given)
         inputs = dict(zip(program.host_inputs, numbers, strict=False))
@@ -444,15 +442,6 @@ def _constant(value: float) -> Tensor:
     return jnp.asarray(value, _widest_type())
 
 
-def _as_bits(scalar: Tensor) -> Tensor:
-    """The form in which a float64 can leave a jitted function while jax_enable_x64 is off."""
-    return jax.lax.bitcast_convert_type(scalar, jnp.uint32)
-
-
-def _from_bits(bits: Tensor) -> Tensor:
-    return jax.lax.bitcast_convert_type(bits, _widest_type())
-
-
 def _from_host(function: Callable[[int], Array | float], count: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
     """What a Python function gives for the count, whenever the compiled code runs."""
     words = (*shape, 2) if dtype == "float64" else shape
@@ -489,6 +478,5 @@ def _evaluate_scalars(
     def read(node: Node) -> Tensor:
         return given[(node.operation, node.attribute) if node.operation == "scalar" else node.operation]
 
-    return Interpreter(TENSORS, "", _widest_type(), fixed).run(
-        script(graph, tuple(range(len(nodes), len(graph)))), read, ()
-    )
+    wanted = tuple(range(len(nodes), len(graph)))
+    return Interpreter(TENSORS, "", _widest_type(), fixed).run(script(graph, wanted), read, ())

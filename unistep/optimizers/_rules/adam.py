@@ -106,9 +106,8 @@ class Adam(AmsgradBase):
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         grad = penalized(grad, weight, self.weight_decay)
-        return weight - adam_step(
-            grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad, self.bias_correction
-        )
+        step = adam_step(grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad, self.bias_correction)
+        return weight - step
 
 
 class AdamW(AmsgradBase):
@@ -130,9 +129,8 @@ class AdamW(AmsgradBase):
 
     def update(self, weight: Value, grad: Value, state: State) -> Value:
         weight = decayed(weight, self.lr, self.weight_decay)
-        return weight - adam_step(
-            grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad, self.bias_correction
-        )
+        step = adam_step(grad, state, self.lr, self.beta_1, self.beta_2, self.eps, self.amsgrad, self.bias_correction)
+        return weight - step
 
 
 class _EitherDecay(AdamBase):
