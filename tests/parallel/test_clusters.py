@@ -18,6 +18,7 @@ from tests.parallel import jobs
 from tests.parallel.jobs import results, scenario
 from unistep._distributed import connect
 from unistep._distributed.process_group import ProcessGroup
+from unistep.backends import _registry
 from unistep.parallel import Communicator
 
 ONE_TASK = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_LOCALID": "0"}
@@ -194,7 +195,8 @@ def takes_cuda(comm, framework):
 
     from unistep.backends._torch import transport
 
-    found = []
+    found, tensor = [], torch.ones(2)
+    info = _registry.load("torch").tensors.describe(tensor)
     with own_group(comm, "cpu:gloo") as patch:
         patch.setattr(distributed, "is_nccl_available", lambda: True)
         for config in ("gloo", "nccl", "cpu:gloo,cuda:nccl"):
@@ -205,7 +207,7 @@ def takes_cuda(comm, framework):
             with pytest.MonkeyPatch.context() as on_a_gpu:
                 on_a_gpu.setattr(torch.Tensor, "is_cpu", False)
                 on_a_gpu.setattr(torch.Tensor, "is_cuda", True)
-                found.append([group.takes(torch.ones(2)) for group in groups])
+                found.append([group.accepts(tensor, info) for group in groups])
     return found
 
 

@@ -6,9 +6,8 @@ These send no header, so they must follow a collective of the process group that
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -107,15 +106,13 @@ def make_bucket(
     return (DeviceBucket if direct else HostBucket)(tensors, shapes, dtype, device)
 
 
-class _Assignment(NamedTuple):
-    indices: list[int]  # Of the tensors in one bucket.
-    make: Callable[[], Bucket]
-
-
 def _assign_buckets(
     group: ProcessGroup, tensors: Tensors, like: Sequence[Tensor], infos: Sequence[TensorInfo]
-) -> list[_Assignment]:
-    """A bucket has one type and one device. A tensor is never split, so a bucket can exceed the limit."""
+) -> Iterator[tuple[list[int], Callable[[], Bucket]]]:
+    """For each bucket, the indices of its tensors and a function that makes it.
+
+    A bucket has one type and one device. A tensor is never split, so a bucket can exceed the limit.
+    """
     buckets: list[list[int]] = []
     filling: dict[tuple[str, str], tuple[list[int], int]] = {}
     for index, info in enumerate(infos):
@@ -127,12 +124,9 @@ def _assign_buckets(
             used = 0
         indices.append(index)
         filling[key] = indices, used + size
-    assignments = []
     for indices in buckets:
         first, sample, shapes = infos[indices[0]], like[indices[0]], [infos[index].shape for index in indices]
         dtype = _SENT_AS.get(first.dtype, first.dtype)
         is_plain = dtype in ("float32", "float64") and any(map(math.prod, shapes))
         direct = is_plain and stays_on_device(group, tensors, sample)
-        make = partial(make_bucket, tensors, sample, shapes, dtype, first.device, direct=direct)
-        assignments.append(_Assignment(indices, make))
-    return assignments
+        yield indices, partial(make_bucket, tensors, sample, shapes, dtype, first.device, direct=direct)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import socket
 import threading
@@ -75,7 +74,7 @@ class MpiStore(ExitStore):
         self._records: dict[int, str] = {}
         self._sends: list[Any] = []
 
-    def post(self, record: str) -> None:
+    def post(self, process: int, record: str) -> None:
         _require_running()
         self._sends += [self._group.isend(record, rank) for rank in range(self._group.Get_size())]
 
@@ -91,8 +90,8 @@ class MpiTransport(Transport):
     engine = "mpi"
 
     def __init__(self, group: Any, name: str, members: Sequence[int], store: ExitStore | None) -> None:
-        self._group, self.rank, self.size = group, group.Get_rank(), group.Get_size()
-        self.name, self.members, self.store, self._splits = name, members, store, itertools.count()
+        super().__init__(name, members, members[group.Get_rank()])
+        self._group, self.store = group, store
         group.Set_errhandler(MPI.ERRORS_RETURN)
         if _allows_threads():  # Any thread may drop it. MPICH has room for only 2,048 groups.
             weakref.finalize(self, group.free).atexit = False
@@ -124,13 +123,11 @@ class MpiTransport(Transport):
         return buffer
 
     def split(self, groups: Sequence[Sequence[int]]) -> Transport | None:
-        own, name = next(group for group in groups if self.rank in group), f"{self.name}/{next(self._splits)}"
+        self._splits += 1
+        own = next(group for group in groups if self.rank in group)
         group = self._group.Split(own[0] if own[1:] else MPI.UNDEFINED, own.index(self.rank))
-        return (
-            MpiTransport(group, f"{name}.{own[0]}", [self.members[rank] for rank in own], self.store)
-            if own[1:]
-            else None
-        )
+        name, members = f"{self.name}/{self._splits}.{own[0]}", [self.members[rank] for rank in own]
+        return MpiTransport(group, name, members, self.store) if own[1:] else None
 
     def shutdown(self, failed: bool) -> None:
         if failed:

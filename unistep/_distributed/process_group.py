@@ -70,7 +70,7 @@ class ProcessGroup:
 
     def __init__(self, transport: Transport | None = None, parent: ProcessGroup | None = None) -> None:
         """Without a transport, the group is this process alone. `parent` is the group that it was split from."""
-        self.transport = transport or _SingleProcess()
+        self.transport = transport or _SingleProcess("", (0,), 0)
         self.rank, self.size, self.parent = self.transport.rank, self.transport.size, parent
         self._calls = self._bytes = 0
         self._label = "connect()"  # The last header's, which also describes the buffer collectives that follow it.
@@ -269,9 +269,7 @@ class ProcessGroup:
 
 
 class _SingleProcess(Transport):
-    """The transport of a group of one process."""
-
-    engine, rank, size = "single", 0, 1
+    engine = "single"
 
     def all_reduce(self, buffer: Buffer) -> Buffer:
         return buffer
@@ -281,15 +279,6 @@ class _SingleProcess(Transport):
 
     def all_gather(self, array: Array) -> Array:
         return array[None]
-
-    def send(self, buffer: Buffer, rank: int) -> None:
-        raise AssertionError("There is no other rank.")
-
-    def receive(self, buffer: Buffer, rank: int) -> Buffer:
-        raise AssertionError("There is no other rank.")
-
-    def split(self, groups: Sequence[Sequence[int]]) -> None:
-        return None
 
 
 def is_out_of_sync(error: Exception) -> bool:

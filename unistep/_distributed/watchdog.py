@@ -136,7 +136,7 @@ class Watchdog:
             if record is None:
                 continue
             failed, counts = json.loads(record)
-            key = [group.name, None if call.peer is None else group.members[group.rank]]
+            key = [group.name, None if call.peer is None else group.process]
             made = next((count for *each, count in counts if each == key), 0)
             # The peer may have done its part of this call, and exited while the data is still on its way.
             if made < self._calls[group.name, call.peer] and self._pending.get(call.thread) is call:
@@ -148,7 +148,7 @@ class Watchdog:
         try:
             frame = sys._current_frames().get(call.thread)  # noqa: SLF001
             stack = "".join(traceback.format_stack(frame)) if frame else ""
-            who = f"Rank {call.transport.members[call.transport.rank]}" if call.transport else "This process"
+            who = f"Rank {call.transport.process}" if call.transport else "This process"
             sys.stderr.write(f"{stack}unistep.CommunicationError: {who} {reason} Ending the job.\n")
             sys.stderr.flush()
             sys.stdout.flush()
@@ -161,7 +161,8 @@ class Watchdog:
 
     def _post_exit_record(self, world: Transport, failed: bool) -> None:
         if world.store is not None:
-            world.store.post(json.dumps([failed, [[*key, count] for key, count in list(self._calls.items())]]))
+            counts = [[*key, count] for key, count in list(self._calls.items())]
+            world.store.post(world.process, json.dumps([failed, counts]))
 
     def _at_exit(self, world: Transport, barrier: Callable[[], None]) -> None:
         if os.getpid() != self._pid:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import sys
@@ -69,21 +70,7 @@ def load(engine: str) -> Connector:
             f"The {engine} engine needs a framework that is not installed. "
             f"Install it with: pip install 'unistep[{engine}]'"
         )
-    if engine == "torch":
-        from unistep.backends._torch import transport as torch_transport
-
-        return torch_transport
-    if engine == "tensorflow":
-        from unistep.backends._tensorflow import transport as tensorflow_transport
-
-        return tensorflow_transport
-    if engine == "paddle":
-        from unistep.backends._paddle import transport as paddle_transport
-
-        return paddle_transport
-    from unistep.backends._mindspore import transport as mindspore_transport
-
-    return mindspore_transport
+    return importlib.import_module(f"unistep.backends._{engine}.transport")
 
 
 def _mpi(variables: Mapping[str, str]) -> Launch | None:

@@ -12,19 +12,17 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from unistep._distributed.process_group import ProcessGroup
 from unistep._utils.display import add_legend, for_stdout, new_figure, watched_console
 from unistep._utils.errors import FileError
 from unistep._utils.files import as_path
 from unistep.backends._interface.tensors import Array
 from unistep.inverse._objective import LOSS_ULPS, Point, TotalLoss
-from unistep.inverse._stopping import LABEL, Stop, StoppingCriteria, StopRequests, interruption
+from unistep.inverse._stopping import LABEL, Stop, StoppingCriteria, interruption
 from unistep.inverse._terms import TOTAL
-from unistep.inverse._unknowns import SearchSpace, Unknowns
 
 _LINES, _TERMS_SHOWN, _SECONDS_A_FRAME = 10, 6, 0.1
 
@@ -117,7 +115,7 @@ class Result:
         return figure
 
 
-class ProgressPrinter:
+class SearchProgress:
     """Prints about ten lines in a run, and a progress bar under them on a terminal."""
 
     def __init__(self, verbose: bool, iterations: int, rounds: int) -> None:
@@ -155,13 +153,6 @@ class ProgressPrinter:
             print(f"{for_stdout(line)}  {seconds:.1f} s", flush=True)  # rich keeps it above the bar.
 
 
-class _Command(NamedTuple):
-    """What rank 0 tells every rank to do next."""
-
-    kind: Literal["begin", "evaluate", "accept", "prefer_latest", "end"]
-    argument: Any = None
-
-
 class Driver:
     """What a search calls to evaluate and accept points. It keeps the history and the best point on every rank."""
 
@@ -169,13 +160,11 @@ class Driver:
         self,
         objective: TotalLoss,
         criteria: StoppingCriteria,
-        group: ProcessGroup,
-        stops: StopRequests,
-        progress: ProgressPrinter,
+        progress: SearchProgress,
         callback: Callable[[Iterate], object] | None,
     ) -> None:
-        self._objective, self.criteria, self._group, self._stops = objective, criteria, group, stops
-        self._progress, self._callback = progress, callback
+        self._objective, self.criteria, self._progress, self._callback = objective, criteria, progress, callback
+        self._stops, self._group = objective.stops, objective.stops.group
         self.unknowns, self.space, self.names = objective.unknowns, objective.space, objective.registry.names
         self.in_round = 0  # Iterations since the round began.
         self._iterations = self._evaluations = self._nonfinite = 0
@@ -189,20 +178,20 @@ class Driver:
 
     def begin(self, x: Array) -> Point:
         """Start a round. Any but the first refreshes the terms' data, after which earlier losses mean nothing."""
-        return self._command(_Command("begin", x))
+        return self._command(Driver._begin, x)
 
     def evaluate(self, x: Array) -> Point:
-        return self._command(_Command("evaluate", x))
+        return self._command(Driver._evaluate, x)
 
     def accept(self, point: Point, *, is_best: bool) -> Point:
         """Count an iteration that ends at `point`."""
         if point is not self._latest:
             self.evaluate(point.x)
-        return self._command(_Command("accept", is_best))
+        return self._command(Driver._accept, is_best)
 
     def prefer_latest(self) -> None:
         """Make the latest point the best, though no iteration ended there."""
-        self._command(_Command("prefer_latest"))
+        self._command(Driver._prefer_latest)
 
     @property
     def best(self) -> Point:
@@ -245,7 +234,7 @@ class Driver:
         if self._nonfinite and ending.reason != "nonfinite":
             message += f" The search stepped back from {self._nonfinite} points that were not finite."
         return Result(
-            x=_values(self.unknowns, self.space, best.x),
+            x=self.space.values(best.x),
             loss=best.loss,
             terms=self._terms(best),
             aux=best.aux,
@@ -266,34 +255,28 @@ class Driver:
             if not self._in_command:
                 self._group.report_failure(LABEL, error)
             raise
-        self._group.broadcast_object(LABEL, _Command("end", ending))
+        self._group.broadcast_object(LABEL, ending)
         return ending
 
     def _follow(self) -> Stop:
-        while (command := self._group.broadcast_object(LABEL, None)).kind != "end":
-            self._execute(command)
-        ending: Stop = command.argument
-        return ending
+        while not isinstance(message := self._group.broadcast_object(LABEL, None), Stop):
+            method, arguments = message
+            method(self, *arguments)
+        return message
 
-    def _command(self, command: _Command) -> Point:
+    def _command(self, method: Callable[..., object], *arguments: Any) -> Point:
+        """Have every rank call one of the methods below. Returns the latest point."""
         self._in_command = True
-        self._group.broadcast_object(LABEL, command)
-        self._execute(command)
+        self._group.broadcast_object(LABEL, (method, arguments))
+        method(self, *arguments)
         self._in_command = False
         assert self._latest is not None
         return self._latest
 
     # On every rank
 
-    def _execute(self, command: _Command) -> None:
-        if command.kind == "begin":
-            self._begin(command.argument)
-        elif command.kind == "evaluate":
-            self._evaluate(command.argument)
-        elif command.kind == "accept":
-            self._accept(command.argument)
-        else:
-            self._best = self._latest
+    def _prefer_latest(self) -> None:
+        self._best = self._latest
 
     def _evaluate(self, x: Array) -> Point:
         self._latest = point = self._objective.evaluate(x)
@@ -328,7 +311,7 @@ class Driver:
         self._progress.show(self._iterations, len(self._round_starts), self.in_round, point.loss, self._terms(point))
 
     def _asks_to_stop(self, callback: Callable[[Iterate], object], point: Point) -> bool:
-        make_x = functools.partial(_values, self.unknowns, self.space, point.x)
+        make_x = functools.partial(self.space.values, point.x)
         counts = self._iterations, len(self._round_starts)
         state = Iterate(*counts, point.loss, self._terms(point), dict(point.aux), self.max_gradient(point), make_x)
         try:
@@ -342,7 +325,3 @@ class Driver:
 
     def _terms(self, point: Point) -> dict[str, float]:
         return dict(zip(self.names, point.values.tolist(), strict=True))
-
-
-def _values(unknowns: Unknowns, space: SearchSpace, x: Array) -> Any:
-    return unknowns.values(space.whole(x))

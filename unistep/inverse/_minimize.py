@@ -11,7 +11,7 @@ from unistep._distributed.process_group import ProcessGroup, digest, format_rank
 from unistep._utils import checks
 from unistep._utils.errors import InvalidValueError, NonFiniteWarning, warn
 from unistep.inverse import _descent, _lbfgs
-from unistep.inverse._driver import Driver, Iterate, ProgressPrinter, Result
+from unistep.inverse._driver import Driver, Iterate, Result, SearchProgress
 from unistep.inverse._objective import TotalLoss
 from unistep.inverse._stopping import LABEL, Stop, StoppingCriteria, StopRequests
 from unistep.inverse._terms import TermRegistry, as_terms, check_function
@@ -73,7 +73,7 @@ def minimize(
                     None if gtol is None else checks.number("gtol", gtol, at_least=0),
                 )
                 search = _choose_search(optimizer, memory)
-                progress = ProgressPrinter(checks.flag("verbose", verbose) and group.rank == 0, *criteria[:2])
+                progress = SearchProgress(checks.flag("verbose", verbose) and group.rank == 0, *criteria[:2])
                 if callback is not None:
                     check_function("callback", callback)
                 own_terms, unknowns = as_terms(terms), Unknowns(x0)
@@ -82,14 +82,14 @@ def minimize(
                 settings = {**criteria._asdict(), "optimizer": type(optimizer).__name__, "memory": memory}
                 _require_same(group, {"The form of x0": unknowns.describe(), **space.fingerprints(), **settings})
                 unknowns.adopt(*group.broadcast_object(LABEL, unknowns.export()))
-            registry = TermRegistry(own_terms, group)
+            registry = TermRegistry(own_terms, stops)
             if criteria.rounds > 1 and not registry.refreshes:
                 raise InvalidValueError(f"rounds={rounds}, but no term has a refresh. Raise iterations instead.")
-            objective = TotalLoss(unknowns, space, registry, group, stops, devices)
+            objective = TotalLoss(unknowns, space, registry, stops, devices)
         except Stop:
             raise KeyboardInterrupt from None  # There is no point to return yet.
         with progress:
-            result = Driver(objective, criteria, group, stops, progress, callback).run(search)
+            result = Driver(objective, criteria, progress, callback).run(search)
     progress.print_line(f"{result.message} iterations {result.iterations}  loss {result.loss:.6g}")
     if result.reason == "nonfinite":
         warn(f"minimize stopped early. {result.message}", NonFiniteWarning)

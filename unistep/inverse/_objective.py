@@ -15,7 +15,6 @@ import numpy as np
 from unistep import _networks
 from unistep._batch_weight import BatchWeight, Call
 from unistep._batches import as_tensors
-from unistep._distributed.process_group import ProcessGroup
 from unistep._steps import weighing
 from unistep._steps.weighing import Weigher
 from unistep._utils.errors import (
@@ -72,9 +71,9 @@ class DeviceReplica:
 
     def __init__(self, unknowns: Unknowns, device: str) -> None:
         self._unknowns, self._backend, self._device = unknowns, unknowns.backend, device
-        self._copy = unknowns.trainable_copy(device) if unknowns.has_networks else None
+        self._copy = unknowns.trainable_copy(device) if unknowns.network_indices else None
         self._tensors: list[Tensor] = self._copy.tensors if self._copy else []
-        self._weight_count: int | None = self._count_weights()
+        self.weight_count: int | None = self._count_weights()  # None turns its check off.
 
     def load(self, vector: Array) -> None:
         if self._copy:
@@ -129,13 +128,12 @@ class DeviceReplica:
             probed = probe.wrap(forward, batch, lambda: self._tensors) if probe else forward
             problem = Problem(probed, split, [] if self._copy else self._tensors, lambda: self._tensors)
             loss, (aux, structure), grads = backend.differentiate(problem)
-        self._check_built()
-        weight = None
-        if weighs:
-            weight = Weigher(backend.tensors, term.fn, "mean", None).weigh(Call(batch, {}), structure, None)
-        return TermResult(
-            backend.tensors.detach(loss), map_leaves(self._snapshot, aux) if term.has_aux else None, grads, weight
-        )
+        if self._copy and self.weight_count is not None and self.weight_count != self._count_weights():
+            raise InvalidValueError("A term made or froze weights of the network. Build x0 first, by calling it once.")
+        tensors = backend.tensors
+        weight = Weigher(tensors, term.fn, "mean", None).weigh(Call(batch, {}), structure, None) if weighs else None
+        aux = map_leaves(self._snapshot, aux) if term.has_aux else None
+        return TermResult(tensors.detach(loss), aux, grads, weight)
 
     def _snapshot(self, value: Any) -> Any:
         """A tensor in `aux` may be a view of a weight, which the next trial point overwrites."""
@@ -147,14 +145,6 @@ class DeviceReplica:
     def _count_weights(self) -> int:
         items = self._copy.items if self._copy else []
         return sum(len(self._backend.trainable(item)) for item in items if self._backend.is_module(item))
-
-    def _check_built(self) -> None:
-        if self._copy and not (self._weight_count is None or self._weight_count == self._count_weights()):
-            raise InvalidValueError("A term made or froze weights of the network. Build x0 first, by calling it once.")
-
-    def stop_checking_weights(self) -> None:
-        """Once every term has run, no more weights will appear, and counting them is slow."""
-        self._weight_count = None
 
     def _with_listed_gradients(self, label: str, output: Any) -> tuple[Any, Gradients]:
         """On NumPy, where a term returns its own gradient, turn that into one array for each leaf."""
@@ -202,15 +192,9 @@ class TotalLoss:
     """Evaluates the weighted sum of the terms and its gradient. All ranks call its methods together."""
 
     def __init__(
-        self,
-        unknowns: Unknowns,
-        space: SearchSpace,
-        registry: TermRegistry,
-        group: ProcessGroup,
-        stops: StopRequests,
-        devices: Any,
+        self, unknowns: Unknowns, space: SearchSpace, registry: TermRegistry, stops: StopRequests, devices: Any
     ) -> None:
-        self.unknowns, self.space, self.registry, self._group, self._stops = unknowns, space, registry, group, stops
+        self.unknowns, self.space, self.registry, self.stops = unknowns, space, registry, stops
         with stops.together():
             self._devices = _assign_devices(unknowns, [term for _, term in registry.terms], devices)
             self._replicas = {device: DeviceReplica(unknowns, device) for device in dict.fromkeys(self._devices)}
@@ -227,7 +211,7 @@ class TotalLoss:
         self._count += 1
         if self._factors is None:
             self._factors = self._batch_factors(vector)
-        with self._stops.together():
+        with self.stops.together():
             for row, term, share, result in self._term_results(vector, self._factors):
                 self._add(totals, row, share, result)
                 if term.has_aux and term.batches is None:
@@ -241,8 +225,8 @@ class TotalLoss:
             # This costs a copy from the device, so it runs early on, and then only occasionally.
             for replica in self._replicas.values() if self._count in (1, 2, 4, 8) or self._count % 16 == 0 else ():
                 replica.check_unwritten(vector)
-        if self._group.size > 1:
-            totals = _Totals(self.unknowns, len(registry.names), self._group.all_reduce_buffer(totals.buffer))
+        if self.stops.group.size > 1:
+            totals = _Totals(self.unknowns, len(registry.names), self.stops.group.all_reduce_buffer(totals.buffer))
         gradient = totals.gradient[self.space.free]
         pairs = zip(registry.weights.tolist(), totals.values.tolist(), strict=True)
         loss = sum(weight * value for weight, value in pairs if weight)
@@ -251,15 +235,14 @@ class TotalLoss:
         nonfinite = "" if is_finite else self._what_is_not_finite(totals)
         if self._count == 1:
             self._check_start(totals, nonfinite)
-        return Point(
-            x, loss, gradient, norm, gradient_norm, totals.values.copy(), float(totals.rounding[0]), aux, nonfinite
-        )
+        rounding = float(totals.rounding[0])
+        return Point(x, loss, gradient, norm, gradient_norm, totals.values.copy(), rounding, aux, nonfinite)
 
     def refresh(self, x: Array) -> None:
-        with self._stops.together():
+        with self.stops.together():
             for _, term in self.registry.terms:
                 if term.refresh is not None:
-                    term.refresh(self.unknowns.values(self.space.whole(x)))
+                    term.refresh(self.space.values(x))
         self._factors = None
 
     def _batch_factors(self, vector: Array) -> list[list[float]]:
@@ -274,9 +257,7 @@ class TotalLoss:
             return weight
 
         backend = self.unknowns.backend
-        with self._stops.together():
-            sizes = self.registry.batch_sizes(backend.tensors, weigh if weighing.analyzer_class(backend) else None)
-        return self.registry.batch_factors(sizes)
+        return self.registry.batch_factors(backend.tensors, weigh if weighing.analyzer_class(backend) else None)
 
     def _label(self, row: int) -> str:
         return f"The term {self.registry.names[row]!r}"
@@ -293,7 +274,7 @@ class TotalLoss:
             if term.batches is not None and len(term.batches) != len(shares):
                 raise InvalidValueError(f"{label} changed its number of batches within a round. Do that in refresh.")
             for index, share in enumerate(shares):
-                if self._stops.interrupted:
+                if self.stops.interrupted:
                     return
                 if share:  # The mean of an empty batch is NaN.
                     batch = () if term.batches is None else (term.batches[index],)
@@ -332,9 +313,8 @@ class TotalLoss:
 
     def _what_is_not_finite(self, totals: _Totals) -> str:
         registry = self.registry
-        for name, weight, value, bad in zip(
-            registry.names, registry.weights, totals.values, totals.bad_gradients, strict=True
-        ):
+        rows = zip(registry.names, registry.weights, totals.values, totals.bad_gradients, strict=True)
+        for name, weight, value, bad in rows:
             if weight and not np.isfinite(value):
                 return f"the term {name!r} is {value}"
             if bad:
@@ -353,17 +333,13 @@ class TotalLoss:
                     f"The term {name!r} does not depend on x. It must use its argument, which is a copy of x0, and not "
                     "x0 itself. Look also for a detach, a stop_gradient, a trip through NumPy or an argmax."
                 )
-        if unused := [
-            leaf.name for leaf, used in zip(self.unknowns.leaves, totals.used_leaves, strict=True) if not used
-        ]:
-            is_free = np.zeros(self.unknowns.size, bool)
-            is_free[self.space.free] = True
-            if unused := [
-                leaf.name for leaf in self.unknowns.leaves if leaf.name in unused and is_free[leaf.span].any()
-            ]:
-                warn(f"No term depends on {some(unused)} in x0. If that is meant, freeze or mask it.")
+        is_free = np.zeros(self.unknowns.size, bool)
+        is_free[self.space.free] = True
+        leaves = zip(self.unknowns.leaves, totals.used_leaves, strict=True)
+        if unused := [leaf.name for leaf, used in leaves if not used and is_free[leaf.span].any()]:
+            warn(f"No term depends on {some(unused)} in x0. If that is meant, freeze or mask it.")
         for replica in self._replicas.values():
-            replica.stop_checking_weights()
+            replica.weight_count = None  # Every term has run, so no more weights will appear, and counting is slow.
 
 
 def _assign_devices(unknowns: Unknowns, terms: Sequence[LossTerm], devices: Any) -> list[str]:

@@ -38,7 +38,7 @@ class StopRequests:
     """Ctrl-C and the callback's answer. Each sets a flag on its own rank, and takes effect on all at the same point."""
 
     def __init__(self, group: ProcessGroup) -> None:
-        self._group = group
+        self.group = group
         self.interrupted = self.by_callback = False
 
     def catching_ctrl_c(self) -> contextlib.AbstractContextManager[None]:
@@ -48,14 +48,14 @@ class StopRequests:
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Like the process group's `together`, and it also raises `Stop` on every rank if any has a request."""
-        with self._group.sharing_errors(LABEL):
+        with self.group.sharing_errors(LABEL):
             try:
                 yield
             except KeyboardInterrupt:
                 self.interrupted = True
         interrupted, by_callback = self.interrupted, self.by_callback
-        if self._group.size > 1:
-            interrupted, by_callback = map(any, self._group.all_gather_numbers(LABEL, interrupted, by_callback).T)
+        if self.group.size > 1:
+            interrupted, by_callback = map(any, self.group.all_gather_numbers(LABEL, interrupted, by_callback).T)
         if interrupted:
             raise interruption()
         if by_callback:

@@ -12,12 +12,11 @@ import numpy as np
 
 from unistep._batch_weight import NO_WEIGHT, BatchWeight, why_not_combinable
 from unistep._batches import arrays_in, batch_size
-from unistep._distributed.process_group import ProcessGroup
 from unistep._networks import free_name
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep.backends._interface.tensors import Tensors
-from unistep.inverse._stopping import LABEL
+from unistep.inverse._stopping import LABEL, StopRequests
 
 TOTAL = "total"  # The name of the whole loss in a history.
 
@@ -102,11 +101,6 @@ def _as_term(label: str, term: Any) -> LossTerm:
     return term if isinstance(term, LossTerm) else LossTerm(term)
 
 
-class BatchSizes(NamedTuple):
-    sizes: list[list[float]]  # For each of this rank's terms, what each sub-batch counts for.
-    weights: dict[int, list[BatchWeight]]  # By row, what the analysis of the loss has found.
-
-
 class _TermInfo(NamedTuple):
     """What the other ranks need to know of a term."""
 
@@ -127,8 +121,9 @@ class TermRegistry:
         terms: This rank's terms, each with its row.
     """
 
-    def __init__(self, terms: Sequence[LossTerm], group: ProcessGroup) -> None:
-        by_rank = group.all_gather_object(LABEL, [_describe(term) for term in terms])
+    def __init__(self, terms: Sequence[LossTerm], stops: StopRequests) -> None:
+        self._stops, self._group = stops, stops.group
+        by_rank = self._group.all_gather_object(LABEL, [_describe(term) for term in terms])
         _check_names(by_rank)
         taken = {TOTAL, *(entry.name for entries in by_rank for entry in entries if entry.is_named)}
         rows: dict[str, _TermInfo] = {}
@@ -143,7 +138,7 @@ class TermRegistry:
                         f"Ranks that share the term {name!r} must agree, but rank {rank} has weight={entry.weight} and "
                         f"reduction={entry.reduction!r}, and an earlier one {first.weight} and {first.reduction!r}."
                     )
-                if rank == group.rank:
+                if rank == self._group.rank:
                     self.terms.append((list(rows).index(name), terms[index]))
         self.names, self.weights = list(rows), np.array([entry.weight for entry in rows.values()])
         if not self.weights.any():
@@ -151,27 +146,26 @@ class TermRegistry:
             raise InvalidValueError(f"There is nothing to minimize: {found}.")
         self.refreshes = any(entry.refreshes for entries in by_rank for entry in entries)
         self._are_means = [entry.reduction == "mean" for entry in rows.values()]
-        self._group = group
 
-    def batch_sizes(self, tensors: Tensors, weigh: Callable[[int, Any], BatchWeight] | None) -> BatchSizes:
-        """Measure this rank's sub-batches. `weigh(index in terms, batch)` asks the loss, if the backend can."""
-        sizes = [_default_sizes(term, self.names[row], tensors) for row, term in self.terms]
-        weights: dict[int, list[BatchWeight]] = {}
-        for number, ((row, term), own) in enumerate(zip(self.terms, sizes, strict=True)):
-            is_split = len(own) > 1 or self._group.size > 1
-            if weigh and is_split and term.reduction == "mean" and term.batch_weight is None:
-                for index, batch in enumerate(_batches(term)):
-                    if own[index] and arrays_in(tensors, batch):
-                        weights.setdefault(row, []).append(weight := weigh(number, batch))
-                        own[index] = weight.share
-        return BatchSizes(sizes, weights)
+    def batch_factors(self, tensors: Tensors, weigh: Callable[[int, Any], BatchWeight] | None) -> list[list[float]]:
+        """For each of this rank's terms, the factor on each sub-batch's loss and gradient. All ranks call it.
 
-    def batch_factors(self, measured: BatchSizes) -> list[list[float]]:
-        """For each of this rank's terms, the factor on each sub-batch's loss and gradient. All ranks call it."""
-        sizes, totals = measured.sizes, np.zeros(len(self.names))
+        `weigh(index in terms, batch)` asks the loss what it is a mean over, if the backend can.
+        """
+        weights: dict[int, list[BatchWeight]] = {}  # By row.
+        with self._stops.together():
+            sizes = [_default_sizes(term, self.names[row], tensors) for row, term in self.terms]
+            for number, ((row, term), own) in enumerate(zip(self.terms, sizes, strict=True)):
+                is_split = len(own) > 1 or self._group.size > 1
+                if weigh and is_split and term.reduction == "mean" and term.batch_weight is None:
+                    for index, batch in enumerate(_batches(term)):
+                        if own[index] and arrays_in(tensors, batch):
+                            weights.setdefault(row, []).append(weight := weigh(number, batch))
+                            own[index] = weight.share
+        totals = np.zeros(len(self.names))
         for (row, _), own in zip(self.terms, sizes, strict=True):
             totals[row] = sum(own)
-        by_rank, totals = self._group.all_gather_object(LABEL, measured.weights), self._group.all_reduce_buffer(totals)
+        by_rank, totals = self._group.all_gather_object(LABEL, weights), self._group.all_reduce_buffer(totals)
         for row, name in enumerate(self.names):
             _require_one_mean(name, [weight for own in by_rank for weight in own.get(row, ()) if weight.share])
         for name, total in zip(self.names, totals, strict=True):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unistep import _networks
-from unistep._networks import has_constraint
 from unistep._utils import trees
 from unistep._utils.errors import (
     InvalidTypeError,
@@ -81,7 +80,7 @@ class Unknowns:
         self._paths = [".".join(map(str, path)) for path in trees.paths(self._structure)]
         self.backend = backend = _backend_of(self._items, self._paths)
         self.copier = copier_for(backend)
-        self._networks = [index for index, item in enumerate(self._items) if backend.is_module(item)]
+        self.network_indices = [index for index, item in enumerate(self._items) if backend.is_module(item)]
         self.leaves: list[Unknown] = []
         # For each item, the index of its leaf, or for a network those of its leaves by name.
         self._numbers: list[int | dict[str, int]] = []
@@ -90,7 +89,7 @@ class Unknowns:
             if not backend.is_module(item):
                 self._numbers.append(self._add(WeightInfo(path or "x", item)))
                 continue
-            if has_constraint(backend, item):
+            if _networks.has_constraint(backend, item):
                 raise UnsupportedError(_CONSTRAINED.format(f"A weight of {path!r} in x0" if path else "A weight of x0"))
             numbers = {}
             for info in _networks.all_weights(backend, item):
@@ -118,10 +117,6 @@ class Unknowns:
         # By their index in `_constants`, rank 0's values where they differ from this rank's.
         self._adopted: dict[int, Array] = {}
 
-    @property
-    def has_networks(self) -> bool:
-        return bool(self._networks)
-
     def values(self, vector: Array) -> Any:
         """A new tree of the form of `x0` with these values, for the user."""
         copy = self.copy()
@@ -140,8 +135,14 @@ class Unknowns:
     def copy(self, device: str = "") -> UnknownsCopy:
         backend, items = self.backend, [None] * len(self._items)
         tensors = [None] * len(self.leaves)
-        networks = self._copied_networks(device)
-        for index, network in zip(self._networks, networks, strict=True):
+        try:
+            networks = self.copier.copy_modules(self._originals(), device) if self.network_indices else []
+        except Exception as error:
+            raise UnsupportedError(
+                f"minimize works on a copy of x0, whose network cannot be copied ({type(error).__name__}: {error}). "
+                "Keep files, locks and the like out of its attributes."
+            ) from error
+        for index, network in zip(self.network_indices, networks, strict=True):
             items[index], numbers = network, self._numbers[index]
             assert isinstance(numbers, dict)
             weights = {info.name: info.weight for info in backend.weights(network)}
@@ -194,9 +195,6 @@ class Unknowns:
         _match(label, self.nest(self._numbers), given, found)
         return [(self.leaves[number], part) for number, part in found]
 
-    def name_at(self, position: int) -> str:
-        return next(leaf.name for leaf in self.leaves if position < leaf.span.stop)
-
     def _add(self, info: WeightInfo) -> int:
         backend, label = self.backend, f"{info.name!r} in x0"
         described = backend.tensors.describe(info.weight)
@@ -223,16 +221,7 @@ class Unknowns:
         return ((index, n, self.leaves[n]) for index, n in enumerate(self._numbers) if isinstance(n, int))
 
     def _originals(self) -> list[Module]:
-        return [self._items[index] for index in self._networks]
-
-    def _copied_networks(self, device: str) -> list[Module]:
-        try:
-            return self.copier.copy_modules(self._originals(), device) if self._networks else []
-        except Exception as error:
-            raise UnsupportedError(
-                f"minimize works on a copy of x0, whose network cannot be copied ({type(error).__name__}: {error}). "
-                "Keep files, locks and the like out of its attributes."
-            ) from error
+        return [self._items[index] for index in self.network_indices]
 
     def _constants(self, networks: Sequence[Module]) -> list[Tensor]:
         """Their frozen weights and their buffers."""
@@ -326,6 +315,9 @@ class SearchSpace:
         vector[self.free] = free
         return vector
 
+    def values(self, free: Array) -> Any:
+        return self._unknowns.values(self.whole(free))
+
     def clip(self, x: Array) -> Array:
         return x if self.bounds is None else np.clip(x, *self.bounds)
 
@@ -344,7 +336,8 @@ class SearchSpace:
 
     def _describe(self, wrong: Array) -> str:
         first = np.arange(self._unknowns.size)[self.free][wrong][0]
-        return f"{wrong.sum()} of its entries, the first in {self._unknowns.name_at(first)!r}"
+        name = next(leaf.name for leaf in self._unknowns.leaves if first < leaf.span.stop)
+        return f"{wrong.sum()} of its entries, the first in {name!r}"
 
 
 def _free(unknowns: Unknowns, mask: Any) -> Array:

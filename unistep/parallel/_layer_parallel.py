@@ -18,9 +18,10 @@ from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
 from unistep.parallel._blocks import BlockFactory, draw_seeds
 from unistep.parallel._mgrit import Grid, Transfer, critical_path
-from unistep.parallel._runner import Solves, StackOptions, StackRunner, checked_iterations
+from unistep.parallel._runner import Solves, StackOptions, StackRunner
 
 _LABEL = "LayerParallel()"
+_RELAXATIONS = ("F", "FCF", "FCFCF")
 
 
 class LayerParallel(StackLayer):
@@ -69,17 +70,32 @@ class LayerParallel(StackLayer):
         spatial: tuple[Transfer, Transfer] | None = None,
         coarse_weights: Literal["auto", "mean", "first"] = "auto",
     ) -> LayerParallel:
-        given = {name: value for name, value in locals().items() if name in StackOptions._fields}
         comm = single_process() if comm is None else check_communicator("comm", comm)
         group = group_of(comm)
         with group.sharing_errors(_LABEL):
-            options = StackOptions.checked(**given)
+            steps, levels = checks.integer("steps", steps, at_least=1), checks.integer("levels", levels, at_least=1)
+            coarsening = checks.integer("coarsening", coarsening, at_least=2)
+            _check_levels(steps, levels, coarsening)
+            options = StackOptions(
+                steps,
+                checks.number("final_time", final_time, above=0),
+                levels,
+                coarsening,
+                _iterations(iterations),
+                _relaxation(relaxation, levels),
+                None if tolerance is None else checks.number("tolerance", tolerance, above=0),
+                checks.flag("skip_down_cycle", skip_down_cycle),
+                checks.flag("warm_start", warm_start),
+                checks.flag("full_multigrid", full_multigrid),
+                _spatial(spatial),
+                checks.one_of("coarse_weights", coarse_weights, ("auto", "mean", "first")),
+            )
             if not callable(make_block) or (_registry.name_of(make_block) and not isinstance(make_block, type)):
                 raise InvalidTypeError(
                     f"make_block must be a function of a layer's index, not {type_name(make_block)}."
                 )
             grid = _grid(options, "comm", comm.size, comm.rank)
-        if mismatch := group.find_mismatch(_LABEL, options.comparable):
+        if mismatch := group.find_mismatch(_LABEL, options._asdict() | {"spatial": spatial is not None}):
             raise CommunicationError(
                 f"A LayerParallel needs the same arguments on every rank, but {mismatch.name} differs on ranks 0 and "
                 f"{mismatch.ranks[0]}."
@@ -120,7 +136,7 @@ class LayerParallel(StackLayer):
 
     @iterations.setter
     def iterations(self, value: int | tuple[int, int]) -> None:
-        self._runner.options = self._runner.options._replace(iterations=checked_iterations(value))
+        self._runner.options = self._runner.options._replace(iterations=_iterations(value))
 
     @property
     def last(self) -> Solves | None:
@@ -168,3 +184,45 @@ def _grid(options: StackOptions, label: str, ranks: int, rank: int | None = None
     if ranks > options.steps:
         raise InvalidValueError(f"{label}: {ranks} ranks cannot share {options.steps} layers. Each needs at least one.")
     return Grid(options.steps, options.levels, options.coarsening, ranks, rank)
+
+
+def _check_levels(steps: int, levels: int, coarsening: int) -> None:
+    most, length = 1, steps
+    while length > 1:
+        most, length = most + 1, -(-length // coarsening)
+    if levels > most:
+        raise InvalidValueError(
+            f"levels is {levels}, but with coarsening={coarsening} the {steps} steps are down to one on level "
+            f"{most - 1}. Use levels={most} or fewer."
+        )
+
+
+def _iterations(value: object) -> tuple[int, int]:
+    pair = value if isinstance(value, tuple | list) else (value, value)
+    if len(pair) != 2:
+        raise InvalidValueError(f"iterations must be a number or a pair (forward, backward), not {value!r}.")
+    forward, backward = (checks.integer("iterations", count, at_least=1) for count in pair)
+    return forward, backward
+
+
+def _relaxation(value: object, levels: int) -> tuple[int, ...]:
+    if value is None:
+        return (0, *[1] * levels)[: levels - 1]
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return (_RELAXATIONS.index(checks.one_of("relaxation", value, _RELAXATIONS)),) * (levels - 1)
+    if len(value) != levels - 1:
+        raise InvalidValueError(
+            f"relaxation has {len(value)} entries, but levels={levels} needs {levels - 1}: the coarsest level is "
+            "solved exactly, and has none."
+        )
+    return tuple(_RELAXATIONS.index(checks.one_of("relaxation", each, _RELAXATIONS)) for each in value)
+
+
+def _spatial(value: Any) -> tuple[Any, Any] | None:
+    if value is None:
+        return None
+    if not (isinstance(value, tuple | list) and len(value) == 2 and all(map(callable, value))):
+        raise InvalidTypeError(
+            f"spatial must be a pair (coarsen, refine) of functions of (state, level), not {type_name(value)}."
+        )
+    return value[0], value[1]

@@ -67,7 +67,8 @@ class Grid:
         self.size, self.levels, self.coarsening, self.ranks, self.rank = steps, levels, coarsening, ranks, rank
         self._sweeps: dict[tuple[int, bool], Sweeps] = {}
         self.layers = range(0) if rank is None else range(rank * steps // ranks, (rank + 1) * steps // ranks)
-        self._points = [[p for p in self._all_points(level) if self.owner(p) == rank] for level in range(levels)]
+        # This rank's, by level.
+        self.points = [[p for p in self._all_points(level) if self.owner(p) == rank] for level in range(levels)]
         coarse = [step for level in range(1, levels) for step in self.steps(level)]
         self.own_coarse_steps = [step for step in coarse if step.first in self.layers]
         # The backward solve needs each coarse step's graph, which takes one more step forward.
@@ -75,10 +76,6 @@ class Grid:
 
     def owner(self, point: int) -> int:
         return min(((point + 1) * self.ranks - 1) // self.size, self.ranks - 1)
-
-    def points(self, level: int) -> list[int]:
-        """This rank's points on a level."""
-        return self._points[level]
 
     def steps(self, level: int) -> list[Step]:
         """The steps of all ranks on a level."""
@@ -220,7 +217,7 @@ class Solver:
         self._squares: list[Any] = []  # For each iteration, the squared norms of this rank's residuals and states.
 
     def solve(self, start: State, guess: States | None = None) -> Solution:
-        u = dict.fromkeys(self._grid.points(0), start)
+        u = dict.fromkeys(self._grid.points[0], start)
         is_measured = self._coarsest == 0 or self._iterate(u, start, guess)
         self._relax_f(0, u, None, final=True)
         arrivals = self._run_wave(self._sweeps[0].c, u, None, final=True)
@@ -250,7 +247,7 @@ class Solver:
 
     def _nested_iteration(self, level: int, start: State) -> States:
         """The upward half of a cycle, from a solve on the coarsest level. There is no guess yet to relax."""
-        u, attempt = dict.fromkeys(self._grid.points(level), start), self._worker.attempt
+        u, attempt = dict.fromkeys(self._grid.points[level], start), self._worker.attempt
         if level < self._coarsest:
             coarse_start = self._coarsened(start, level)
             for point, state in self._nested_iteration(level + 1, coarse_start).items():
@@ -266,7 +263,7 @@ class Solver:
         for _ in range(self._options.relaxations[level]):
             u.update(arrivals)
             arrivals = self._sweep(level, u, g)
-        v = {point: self._coarsened(u[point], level) for point in self._grid.points(below)}
+        v = {point: self._coarsened(u[point], level) for point in self._grid.points[below]}
         residuals, coarse_g = {}, {}
         for point, stepped in self._run_wave(self._sweeps[below].everywhere, v, None).items():
             residuals[point] = self._coarsened(attempt(sub, arrivals[point], u[point]), level)

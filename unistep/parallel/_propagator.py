@@ -41,13 +41,10 @@ class Propagator:
         self._pullbacks: dict[Step, Callable[..., Gradients]] = {}
         self._gradients: dict[int, Gradients] = {}  # By layer.
 
-    @property
-    def forward(self) -> Dynamics:
+    def dynamics(self, *, backward: bool) -> Dynamics:
+        if backward:
+            return Dynamics(self._adjoint_step, self._final_adjoint_step, self.squares)
         return Dynamics(self._step, self._final_step, self.squares)
-
-    @property
-    def backward(self) -> Dynamics:
-        return Dynamics(self._adjoint_step, self._final_adjoint_step, self.squares)
 
     def tensors_to_average(self, index: int) -> list[Tensor]:
         """A block's floating-point tensors, in a type in which a long sum does not overflow."""

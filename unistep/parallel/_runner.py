@@ -1,4 +1,4 @@
-"""A stack's options, and each call of it: agree on it, solve forward, and hook the backward solve into autodiff."""
+"""Runs each call of a stack: agree on it, solve forward, and hook the backward solve into autodiff."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ import numpy as np
 
 from unistep._distributed.communicator import Communicator, group_of
 from unistep._distributed.process_group import digest, format_ranks
-from unistep._utils import checks, trees
+from unistep._utils import trees
 from unistep._utils.errors import (
     CommunicationError,
     ConvergenceWarning,
     InvalidTypeError,
     InvalidValueError,
     UnsupportedError,
-    type_name,
     warn,
 )
 from unistep.backends import _registry
@@ -32,7 +31,6 @@ from unistep.parallel._blocks import BlockFactory, fork_generators
 from unistep.parallel._mgrit import CoarseWeights, Grid, Solver, SolverOptions, States, Transfer, Worker
 from unistep.parallel._propagator import Propagator, StackCall
 
-_RELAXATIONS = ("F", "FCF", "FCFCF")
 # A warm start's error is in proportion to its size, so one whose input was this many times larger is not used.
 _LARGEST_WARM_START = 4
 # Below these, a residual may grow by rounding alone.
@@ -55,78 +53,15 @@ class StackOptions(NamedTuple):
     spatial: tuple[Any, Any] | None
     coarse_weights: str
 
-    @classmethod
-    def checked(cls, **given: Any) -> StackOptions:
-        steps, levels = (checks.integer(name, given[name], at_least=1) for name in ("steps", "levels"))
-        coarsening, tolerance = checks.integer("coarsening", given["coarsening"], at_least=2), given["tolerance"]
-        most, length = 1, steps
-        while length > 1:
-            most, length = most + 1, -(-length // coarsening)
-        if levels > most:
-            raise InvalidValueError(
-                f"levels is {levels}, but with coarsening={coarsening} the {steps} steps are down to one on level "
-                f"{most - 1}. Use levels={most} or fewer."
-            )
-        return cls(
-            steps,
-            checks.number("final_time", given["final_time"], above=0),
-            levels,
-            coarsening,
-            checked_iterations(given["iterations"]),
-            _relaxation(given["relaxation"], levels),
-            None if tolerance is None else checks.number("tolerance", tolerance, above=0),
-            checks.flag("skip_down_cycle", given["skip_down_cycle"]),
-            checks.flag("warm_start", given["warm_start"]),
-            checks.flag("full_multigrid", given["full_multigrid"]),
-            _spatial(given["spatial"]),
-            checks.one_of("coarse_weights", given["coarse_weights"], ("auto", "mean", "first")),
-        )
-
     @property
     def step_size(self) -> float:
         return self.final_time / self.steps
-
-    @property
-    def comparable(self) -> dict[str, Any]:
-        """What must be equal on all ranks."""
-        return self._replace(spatial=self.spatial and ("coarsen", "refine"))._asdict()
 
     def for_solver(self, *, backward: bool) -> SolverOptions:
         count = self.iterations[backward]
         return SolverOptions(
             count, self.relaxation, self.tolerance, self.skip_down_cycle, self.full_multigrid, self.spatial
         )
-
-
-def checked_iterations(value: object) -> tuple[int, int]:
-    pair = value if isinstance(value, tuple | list) else (value, value)
-    if len(pair) != 2:
-        raise InvalidValueError(f"iterations must be a number or a pair (forward, backward), not {value!r}.")
-    forward, backward = (checks.integer("iterations", count, at_least=1) for count in pair)
-    return forward, backward
-
-
-def _relaxation(value: object, levels: int) -> tuple[int, ...]:
-    if value is None:
-        return (0, *[1] * levels)[: levels - 1]
-    if isinstance(value, str) or not isinstance(value, Sequence):
-        return (_RELAXATIONS.index(checks.one_of("relaxation", value, _RELAXATIONS)),) * (levels - 1)
-    if len(value) != levels - 1:
-        raise InvalidValueError(
-            f"relaxation has {len(value)} entries, but levels={levels} needs {levels - 1}: the coarsest level is "
-            "solved exactly, and has none."
-        )
-    return tuple(_RELAXATIONS.index(checks.one_of("relaxation", each, _RELAXATIONS)) for each in value)
-
-
-def _spatial(value: Any) -> tuple[Any, Any] | None:
-    if value is None:
-        return None
-    if not (isinstance(value, tuple | list) and len(value) == 2 and all(map(callable, value))):
-        raise InvalidTypeError(
-            f"spatial must be a pair (coarsen, refine) of functions of (state, level), not {type_name(value)}."
-        )
-    return value[0], value[1]
 
 
 class Solve(NamedTuple):
@@ -256,7 +191,7 @@ class StackRunner:
         norm = math.sqrt(worker.broadcast(propagator.squares([start])[0], 0)) if options.warm_start else 0.0
         warm = self._warm_starts.pop((training, backward), None)
         guess = warm.states if warm and warm.info == info and warm.norm <= _LARGEST_WARM_START * norm else None
-        dynamics = propagator.backward if backward else propagator.forward
+        dynamics = propagator.dynamics(backward=backward)
         solution = Solver(self.grid, solver_options, dynamics, worker, backward=backward).solve(start, guess)
         residuals = solution.residuals
         converged = not residuals or residuals[-1] <= (

@@ -8,8 +8,8 @@ from __future__ import annotations
 import abc
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -111,11 +111,6 @@ class DeviceBucket(Bucket):
             return self._unflatten(buffer, self.tensors.library.reshape)
 
 
-class BucketFactory(Protocol):
-    def __call__(
-        self, tensors: Tensors, shapes: Sequence[tuple[int, ...]], dtype: str, device: str, direct: bool
-    ) -> Bucket:
-        """With `direct` the bucket's buffer is one of the framework's tensors, and otherwise a NumPy array."""
-
-
+# It takes a `Bucket`'s arguments, and whether the buffer must be a tensor of the framework's and not a NumPy array.
+BucketFactory = Callable[[Tensors, Sequence[tuple[int, ...]], str, str, bool], Bucket]
 BUCKETS = Capability[BucketFactory]("make buckets of its own")

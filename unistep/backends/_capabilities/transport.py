@@ -54,7 +54,8 @@ class ExitStore(abc.ABC):
     """Where each process of a job posts a record as it exits. The watchdog reads it from another thread."""
 
     @abc.abstractmethod
-    def post(self, record: str) -> None: ...
+    def post(self, process: int, record: str) -> None:
+        """`process` is the caller's global rank."""
 
     @abc.abstractmethod
     def read(self, process: int) -> str | None:
@@ -65,19 +66,23 @@ class Transport(abc.ABC):
     """The collectives of one group of processes. Every call blocks, and ranks are counted within the group.
 
     A method that is given a buffer may overwrite and return it, or return a new one of the same kind.
+    By default `split` is built on `subgroup`, and a send is a broadcast within a subgroup of two.
     """
 
     engine: str
-    rank: int
-    size: int
     local_rank: int = 0  # Among the job's processes on this machine.
-    name: str = ""  # The same on all of its ranks, and different from that of any other group of theirs.
-    members: Sequence[int] = (0,)  # Each rank's global rank: its rank in the whole job.
     timeout: float = DEFAULT_TIMEOUT
     # If the library does not report that a process has exited, the others learn it in one of two ways: from the
     # store, during any call; or from a barrier at exit, during this group's collectives.
     store: ExitStore | None = None
     needs_exit_barrier = False
+
+    def __init__(self, name: str, members: Sequence[int], process: int) -> None:
+        """`name` is the same on all ranks, and unique among their groups. The others are global ranks."""
+        self.name, self.members, self.process = name, members, process
+        self.rank, self.size = members.index(process), len(members)
+        self._splits = 0
+        self._pairs: dict[int, Transport] = {}
 
     def accepts(self, tensor: Tensor, info: TensorInfo) -> bool:
         """Whether a framework's tensor can be a buffer on its own device. Any other is copied through the host."""
@@ -99,19 +104,23 @@ class Transport(abc.ABC):
     def all_gather(self, array: Array) -> Array:
         """Every rank's array, as rows. All have one length."""
 
-    @abc.abstractmethod
     def send(self, buffer: Buffer, rank: int) -> None:
         """It may block until the other rank receives. Messages between two ranks keep their order."""
+        self._pair(rank).broadcast(buffer, int(self.rank > rank))
 
-    @abc.abstractmethod
-    def receive(self, buffer: Buffer, rank: int) -> Buffer: ...
+    def receive(self, buffer: Buffer, rank: int) -> Buffer:
+        return self._pair(rank).broadcast(buffer, int(rank > self.rank))
 
-    @abc.abstractmethod
     def split(self, groups: Sequence[Sequence[int]]) -> Transport | None:
-        """This rank's subgroup, in the order given, or None if it is alone in it.
+        """This rank's subgroup, in the order given, or None if it is alone in it. All ranks pass the same groups."""
+        self._splits += 1
+        own = next(group for group in groups if self.rank in group)
+        members = [self.members[rank] for rank in own]
+        return self.subgroup(f"{self.name}/{self._splits}.{own[0]}", members) if own[1:] else None
 
-        All ranks pass the same groups, which hold each rank once.
-        """
+    def subgroup(self, name: str, members: Sequence[int]) -> Transport:
+        """Form a group of these global ranks. Only they call this."""
+        raise NotImplementedError
 
     def shutdown(self, failed: bool) -> None:
         """Called on the world group as the interpreter exits."""
@@ -120,35 +129,6 @@ class Transport(abc.ABC):
     def abort(self) -> None:
         """End the other processes too, if the library can. Called from another thread, while a call waits."""
         return
-
-
-class NamedTransport(Transport):
-    """For libraries in which some processes can form a group without the others, by agreeing on its name.
-
-    It implements `split` on that. It also implements `send` and `receive`, as a broadcast within a group of two.
-    """
-
-    def __init__(self, name: str, members: Sequence[int], process: int) -> None:
-        """`process` is this process's global rank."""
-        self.name, self.members, self.rank, self.size = name, members, members.index(process), len(members)
-        self._splits = 0
-        self._pairs: dict[int, Transport] = {}
-
-    @abc.abstractmethod
-    def subgroup(self, name: str, members: Sequence[int]) -> Transport:
-        """Form a group of these global ranks. Only they call this."""
-
-    def split(self, groups: Sequence[Sequence[int]]) -> Transport | None:
-        self._splits += 1
-        own = next(group for group in groups if self.rank in group)
-        members = [self.members[rank] for rank in own]
-        return self.subgroup(f"{self.name}/{self._splits}.{own[0]}", members) if own[1:] else None
-
-    def send(self, buffer: Buffer, rank: int) -> None:
-        self._pair(rank).broadcast(buffer, int(self.rank > rank))
-
-    def receive(self, buffer: Buffer, rank: int) -> Buffer:
-        return self._pair(rank).broadcast(buffer, int(rank > self.rank))
 
     def _pair(self, rank: int) -> Transport:
         if rank not in self._pairs:

@@ -14,15 +14,7 @@ import mindspore
 import numpy as np
 from mindspore import communication, ops
 
-from unistep.backends._capabilities.transport import (
-    NO_TIMEOUT,
-    Buffer,
-    Launch,
-    NamedTransport,
-    Transport,
-    group_key,
-    padded,
-)
+from unistep.backends._capabilities.transport import NO_TIMEOUT, Buffer, Launch, Transport, group_key, padded
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
 
 
@@ -47,7 +39,7 @@ def connect(launch: Launch, timeout: float) -> Transport | None:
     return MindSporeTransport("mindspore", range(size), communication.get_rank(), world) if size > 1 else None
 
 
-class MindSporeTransport(NamedTransport):
+class MindSporeTransport(Transport):
     engine = "mindspore"
     needs_exit_barrier = True
 
@@ -62,7 +54,7 @@ class MindSporeTransport(NamedTransport):
         self._all_reduce, self._all_gather = ops.AllReduce(group=self._group), ops.AllGather(group=self._group)
 
     def subgroup(self, name: str, members: Sequence[int]) -> Transport:
-        return MindSporeTransport(name, members, self.members[self.rank])
+        return MindSporeTransport(name, members, self.process)
 
     def accepts(self, tensor: Tensor, info: TensorInfo) -> bool:
         return not self._on_cpu and isinstance(tensor, mindspore.Tensor) and tensor.dtype == mindspore.float32

@@ -18,15 +18,7 @@ import numpy as np
 import paddle
 from paddle import distributed
 
-from unistep.backends._capabilities.transport import (
-    DEFAULT_TIMEOUT,
-    Buffer,
-    ExitStore,
-    Launch,
-    NamedTransport,
-    Transport,
-    group_key,
-)
+from unistep.backends._capabilities.transport import DEFAULT_TIMEOUT, Buffer, ExitStore, Launch, Transport, group_key
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
 
 _core: Any = paddle.base.core  # Private: it has the store and the groups' classes.
@@ -48,14 +40,13 @@ def connect(launch: Launch, timeout: float) -> Transport | None:
         if not paddle.is_compiled_with_cuda():
             os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")  # As its launcher does.
         distributed.init_parallel_env()
-    process = distributed.get_rank()
-    return PaddleTransport(PaddleStore(process), "paddle", range(distributed.get_world_size()), process, timeout)
+    members = range(distributed.get_world_size())
+    return PaddleTransport(PaddleStore(), "paddle", members, distributed.get_rank(), timeout)
 
 
 def from_group(group: Any) -> Transport:
     """A transport among the ranks of one of Paddle's groups, all of which must call this."""
-    process = distributed.get_rank()
-    return PaddleTransport(PaddleStore(process), f"wrapper{group.id}", group.ranks, process, DEFAULT_TIMEOUT)
+    return PaddleTransport(PaddleStore(), f"wrapper{group.id}", group.ranks, distributed.get_rank(), DEFAULT_TIMEOUT)
 
 
 class PaddleStore(ExitStore):
@@ -64,11 +55,11 @@ class PaddleStore(ExitStore):
     Paddle's connection has no lock, and a group's first NCCL call waits on it while the watchdog reads the store.
     """
 
-    def __init__(self, process: int) -> None:
+    def __init__(self) -> None:
         _core.create_or_get_global_tcp_store()  # Rank 0's is the server. Paddle finds it as follows.
         master = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].partition(",")[0]
         host, _, port = master.rpartition(":")
-        self._native, self._lock, self._process = _core.TCPStore(host, int(port), False, 0), threading.RLock(), process
+        self._native, self._lock = _core.TCPStore(host, int(port), False, 0), threading.RLock()
 
     def add(self, key: str, amount: int) -> int:
         with self._lock:
@@ -83,14 +74,14 @@ class PaddleStore(ExitStore):
         with self._lock:
             return self._native.get(f"unistep/value/{key}").decode() if self.add(key, 0) else None
 
-    def post(self, record: str) -> None:
-        self.set(f"exit {self._process}", record)
+    def post(self, process: int, record: str) -> None:
+        self.set(f"exit {process}", record)
 
     def read(self, process: int) -> str | None:
         return self.get(f"exit {process}")
 
 
-class PaddleTransport(NamedTransport):
+class PaddleTransport(Transport):
     engine = "paddle"
 
     def __init__(self, store: PaddleStore, name: str, members: Sequence[int], process: int, timeout: float) -> None:
@@ -101,7 +92,7 @@ class PaddleTransport(NamedTransport):
         self._gloo = self._new_gloo()
 
     def subgroup(self, name: str, members: Sequence[int]) -> Transport:
-        return PaddleTransport(self._store, name, members, self.members[self.rank], self.timeout)
+        return PaddleTransport(self._store, name, members, self.process, self.timeout)
 
     def accepts(self, tensor: Tensor, info: TensorInfo) -> bool:
         is_plain = isinstance(tensor, paddle.Tensor) and tensor.is_dense() and tensor.dtype in _DEVICE_TYPES

@@ -12,15 +12,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context  # Private: it has the cluster and its key-value store.
 
 from unistep._utils.errors import InvalidValueError
-from unistep.backends._capabilities.transport import (
-    Buffer,
-    ExitStore,
-    Launch,
-    NamedTransport,
-    Transport,
-    group_key,
-    padded,
-)
+from unistep.backends._capabilities.transport import Buffer, ExitStore, Launch, Transport, group_key, padded
 from unistep.backends._interface.tensors import Array, Tensor, TensorInfo
 
 _worlds = itertools.count()
@@ -55,21 +47,16 @@ def from_cluster() -> Transport | None:
         return None
     jobs = {job.name: sorted(job.tasks) for job in server.cluster.job}
     tasks = [(job, index) for job in ("chief", "worker") for index in jobs.get(job, ())]
-    process, task = (
-        tasks.index((server.job_name, server.task_index)),
-        f"/job:{server.job_name}/task:{server.task_index}",
-    )
+    process = tasks.index((server.job_name, server.task_index))
     if len(tasks) == 1:
         return None
-    return TensorFlowTransport(TensorFlowStore(process), task, f"tensorflow{next(_worlds)}", range(len(tasks)), process)
+    task = f"/job:{server.job_name}/task:{server.task_index}"
+    return TensorFlowTransport(task, f"tensorflow{next(_worlds)}", range(len(tasks)), process)
 
 
 class TensorFlowStore(ExitStore):
-    def __init__(self, process: int) -> None:
-        self._process = process
-
-    def post(self, record: str) -> None:
-        context.context().set_config_key_value(f"unistep/{self._process}", record)
+    def post(self, process: int, record: str) -> None:
+        context.context().set_config_key_value(f"unistep/{process}", record)
 
     def read(self, process: int) -> str | None:
         try:
@@ -78,22 +65,20 @@ class TensorFlowStore(ExitStore):
             return None
 
 
-class TensorFlowTransport(NamedTransport):
-    engine = "tensorflow"
+class TensorFlowTransport(Transport):
+    engine, store = "tensorflow", TensorFlowStore()
 
-    def __init__(self, store: ExitStore | None, task: str, name: str, members: Sequence[int], process: int) -> None:
+    def __init__(self, task: str, name: str, members: Sequence[int], process: int) -> None:
         super().__init__(name, members, process)
-        self.store, self._task = store, task
+        self._task, self._key = task, group_key(name)
         self._instances: dict[tuple[Any, ...], int] = {}
-        self._key = group_key(name)
         # TensorFlow orders a group by its devices' names.
         self._row_order: Any = slice(None)
-        self._row_order = np.argsort(
-            self.all_gather(np.array([self.rank], np.int64).view(np.uint8)).view(np.int64)[:, 0]
-        )
+        ranks = self.all_gather(np.array([self.rank], np.int64).view(np.uint8)).view(np.int64)
+        self._row_order = np.argsort(ranks[:, 0])
 
     def subgroup(self, name: str, members: Sequence[int]) -> Transport:
-        return TensorFlowTransport(self.store, self._task, name, members, self.members[self.rank])
+        return TensorFlowTransport(self._task, name, members, self.process)
 
     def accepts(self, tensor: Tensor, info: TensorInfo) -> bool:
         return isinstance(tensor, tf.Tensor) and "GPU" in tensor.device and tensor.dtype in (tf.float32, tf.float64)

@@ -20,14 +20,7 @@ import torch
 from torch import distributed
 
 from unistep.backends._capabilities.buckets import Bucket, HostBucket
-from unistep.backends._capabilities.transport import (
-    DEFAULT_TIMEOUT,
-    NO_TIMEOUT,
-    Buffer,
-    Launch,
-    NamedTransport,
-    Transport,
-)
+from unistep.backends._capabilities.transport import DEFAULT_TIMEOUT, NO_TIMEOUT, Buffer, Launch, Transport
 from unistep.backends._interface.tensors import Array, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._torch import internals
 
@@ -66,7 +59,7 @@ def from_group(group: Any, timeout: float = DEFAULT_TIMEOUT) -> Transport:
     return transport
 
 
-class TorchTransport(NamedTransport):
+class TorchTransport(Transport):
     engine = "torch"
 
     def __init__(
@@ -81,7 +74,7 @@ class TorchTransport(NamedTransport):
         _groups.add(self)
 
     def subgroup(self, name: str, members: Sequence[int]) -> Transport:
-        return TorchTransport(self._store, name, members, self.members[self.rank], self.timeout, self._uses_nccl)
+        return TorchTransport(self._store, name, members, self.process, self.timeout, self._uses_nccl)
 
     def accepts(self, tensor: Tensor, info: TensorInfo) -> bool:
         if not isinstance(tensor, torch.Tensor) or tensor.is_quantized or info.strides is None or info.obstacle:
@@ -199,10 +192,8 @@ class TorchBucket(Bucket):
 
     def write(self, buffer: Any, targets: Sequence[Tensor], blocks: Sequence[Block], dtypes: Sequence[str]) -> None:
         with self.tensors.evaluating(self.device):
-            places = [
-                target.data[block] if block else target.data for target, block in zip(targets, blocks, strict=True)
-            ]
-            internals.copy_each(places, self.read(buffer))
+            pairs = zip(targets, blocks, strict=True)
+            internals.copy_each([each.data[block] if block else each.data for each, block in pairs], self.read(buffer))
 
 
 def make_bucket(tensors: Tensors, shapes: Sequence[tuple[int, ...]], dtype: str, device: str, direct: bool) -> Bucket:
