@@ -23,7 +23,7 @@ from unistep._batches import arrays_in
 from unistep._steps.with_loss import WithLoss, given_loss
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends import _keras, _registry
+from unistep.backends import _keras
 from unistep.backends._capabilities.loss_ops import (
     LOSS_OPS,
     MEAN,
@@ -37,6 +37,7 @@ from unistep.backends._capabilities.loss_ops import (
 )
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Tensor, Tensors
+from unistep.backends._registry import to_host
 
 _IGNORED_LABEL = -100
 _MOST_SHAPES = 1024
@@ -79,14 +80,14 @@ class Weigher:
     """Gives each batch of `function` its weight. `reduction` and `batch_weight` are the user's arguments."""
 
     def __init__(self, tensors: Tensors, function: object, reduction: object, batch_weight: object) -> None:
-        self.reduction: str = checks.one_of("loss_reduction", reduction, ("auto", "mean", "sum"))
+        chosen: str = checks.one_of("loss_reduction", reduction, ("auto", "mean", "sum"))
         if not (batch_weight is None or callable(batch_weight)):
             raise InvalidTypeError(
                 f"batch_weight must be a function of a call's arguments, not {type_name(batch_weight)}."
             )
         if batch_weight is not None and reduction == "sum":
             raise InvalidValueError("batch_weight weighs means. Under loss_reduction='sum' the losses are only added.")
-        self.reduction = self.reduction if batch_weight is None else "mean"
+        self.reduction = chosen if batch_weight is None else "mean"
         self._tensors, self._function, self._batch_weight = tensors, function, batch_weight
         self.has_batch_weight = batch_weight is not None
         self.is_needed = self.has_batch_weight  # Whatever combines batches sets this.
@@ -139,12 +140,8 @@ class Weigher:
         weight = self._of_structure(call, sizes, structure)
         if len(self._by_shapes) >= _MOST_SHAPES:
             self._by_shapes.clear()
-        if not (
-            structure.has_dynamic_shapes
-            or weight.is_guess
-            or weight.parts
-            or any(term.denominator for term in structure.terms)
-        ):
+        depends_on_values = structure.has_dynamic_shapes or any(term.denominator for term in structure.terms)
+        if not (depends_on_values or weight.is_guess or weight.parts):
             self._by_shapes[key] = weight
             return weight
         of_labels = None if weight.proportions or weight.obstacle else self._of_labels(call, sizes)
@@ -172,15 +169,11 @@ class Weigher:
         loss_fn = self._cross_entropy()
         if loss_fn is None or loss_fn.reduction != "mean":
             return None
-        labels = _registry.to_host(
-            call.args[1] if call.args[1:] else call.kwargs.get("label", call.kwargs.get("labels"))
-        )
+        labels = to_host(call.args[1] if call.args[1:] else call.kwargs.get("label", call.kwargs.get("labels")))
         if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iu":
             return None
         counted = labels[labels != loss_fn.ignore_index]
-        total = (
-            len(counted) if loss_fn.weight is None else _registry.to_host(loss_fn.weight)[counted].sum(dtype=np.float64)
-        )
+        total = len(counted) if loss_fn.weight is None else to_host(loss_fn.weight)[counted].sum(dtype=np.float64)
         return BatchWeight(float(total), len(counted), sizes.rows)
 
     def _read(self, scalar: Any, what: str = "its loss divides by a tensor") -> float:
@@ -277,16 +270,12 @@ def _count_term(
             return _TermCount(1 / found.scale, Obstacle.UNKNOWN_NUMBER)
         return found
     count = float(math.prod(shape) if term.kind == MEAN else 1)
-    if term.denominator is not None:
-        if not math.isfinite(value := abs(read(term.denominator.value))):
+    if (below := term.denominator) is not None:
+        if not math.isfinite(value := abs(read(below.value))):
             return _TermCount(sizes.rows)  # Its gradients are not finite either, and will skip the update.
-        is_clamped_zero = (
-            term.denominator.unclamped is not term.denominator.value
-            and value <= 1
-            and not read(term.denominator.unclamped)
-        )
+        is_clamped_zero = below.unclamped is not below.value and value <= 1 and not read(below.unclamped)
         count *= 0.0 if is_clamped_zero else value
-        if term.denominator.has_gradient:
+        if below.has_gradient:
             return _TermCount(count, Obstacle.LEARNT_COUNT)
     if terms > 1 and terms in divisors:  # As in a mean of each item's own mean, taken in a loop.
         return _TermCount(count * terms)

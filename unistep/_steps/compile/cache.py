@@ -48,7 +48,7 @@ class _Signature:
     """
 
     def __init__(self, compiler: GraphCompiler, args: Any, kwargs: Any, weight_penalties: bool, analyzes: bool) -> None:
-        self.args, self.kwargs, self.weight_penalties, self.analyzes = args, kwargs, weight_penalties, analyzes
+        self.weight_penalties, self.analyzes = weight_penalties, analyzes
         leaves, self.structure = trees.flatten((tuple(args), dict(kwargs)))
         self.inputs: list[Tensor] = []
         self.shapes: list[Shape] = []
@@ -125,10 +125,8 @@ class GraphCache:
         latest = graphs[0] if graphs and graphs[0].frozen.is_current() else None
         weights = latest.weights.copy if latest else objective.weights
         args, kwargs = as_tensors(objective.backend.tensors, (args, kwargs), weights)
-        signature, other_shapes = (
-            _Signature(self._compiler, args, kwargs, weight_penalties, analyzes and self._can_analyze_loss),
-            [],
-        )
+        signature = _Signature(self._compiler, args, kwargs, weight_penalties, analyzes and self._can_analyze_loss)
+        other_shapes = []
         for graph in graphs:
             if graph.key == signature.key and (graph is latest or graph.frozen.is_current()):
                 if _fits(graph.shapes, signature.shapes):
@@ -166,18 +164,12 @@ class GraphCache:
         if self._needs_proof and analysis.impurities:
             raise UnsafeError(analysis.impurities[0])
         request = self._request(signature, analysis, weights)
-        passes = None
+        reads_sizes, passes = analysis.names & compiler.static_shape_names, None
         try:
-            if (
-                len(other_shapes) >= EXACT_SHAPES
-                and self._may_vary_sizes
-                and not analysis.names & compiler.static_shape_names
-            ):
+            if len(other_shapes) >= EXACT_SHAPES and self._may_vary_sizes and not reads_sizes:
+                general = request._replace(shapes=_covering([*other_shapes, signature.shapes]))
                 try:
-                    passes = compiler.compile(
-                        general := request._replace(shapes=_covering([*other_shapes, signature.shapes]))
-                    )
-                    request = general
+                    passes, request = compiler.compile(general), general
                 except CompilerError as error:
                     self._may_vary_sizes = isinstance(error, NotBuiltError)
             passes = passes or compiler.compile(request)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from operator import is_
+from operator import eq, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,14 +31,14 @@ class FrozenValues:
         self._entries: list[_Frozen] = []
         self._fast_path: tuple[list[Callable[[], Any]], list[Any], list[_Frozen]] | None = None
 
-    def add(self, label: str, read: Callable[[], Any], is_user_value: bool) -> Any:
+    def add(self, label: str, read: Callable[[], Any], is_user_value: bool = True) -> Any:
         """Track which object `read` returns, and return it."""
         self._entries.append(_Frozen(label, read, _same, read(), is_user_value))
         return self._entries[-1].value
 
     def add_by_equality(self, label: str, read: Callable[[], Any]) -> None:
         """Track a value that `read` builds anew each time."""
-        self._entries.append(_Frozen(label, read, _equal, read(), is_user_value=True))
+        self._entries.append(_Frozen(label, read, eq, read(), is_user_value=True))
 
     def add_items(self, label: str, container: Any, is_user_value: bool) -> None:
         """Track which items a list, a set or a dict has."""
@@ -57,7 +57,7 @@ class FrozenValues:
         def restore() -> None:
             array[...] = np.frombuffer(kept, array.dtype).reshape(array.shape)
 
-        self._entries.append(_Frozen(label, array.tobytes, _equal, kept, True, restore))
+        self._entries.append(_Frozen(label, array.tobytes, eq, kept, True, restore))
 
     def is_current(self) -> bool:
         """Whether nothing has changed. It runs on every step, so it mostly compares identities."""
@@ -101,10 +101,6 @@ def _same(now: Any, then: Any) -> bool:
 
 def _same_items(now: tuple[Any, ...], then: tuple[Any, ...]) -> bool:
     return len(now) == len(then) and (all(map(is_, now, then)) or all(map(_same, now, then)))
-
-
-def _equal(now: Any, then: Any) -> bool:
-    return bool(now == then)
 
 
 def _keys_and_values(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:

@@ -46,14 +46,13 @@ _IMPURE_ATTRIBUTES = frozenset(
 )
 # Python calls these implicitly, so the bytecode never names them.
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor"
+_PROTOCOLS = (
+    "call getattr getattribute get getitem missing iter next len enter exit bool int float index neg array lt gt le ge "
+    "contains reversed abs pos invert round"
+)
 _IMPLICIT_METHODS = (
     *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
-    *(
-        f"__{name}__"
-        for name in ["call", "getattr", "getattribute", "get", "getitem", "missing", "iter", "next", "len"]
-    ),
-    *(f"__{name}__" for name in ["enter", "exit", "bool", "int", "float", "index", "neg", "array", "lt", "gt", "le"]),
-    *(f"__{name}__" for name in ["ge", "contains", "reversed", "abs", "pos", "invert", "round"]),
+    *(f"__{name}__" for name in _PROTOCOLS.split()),
 )
 
 _PURE_NAMES = {
@@ -109,6 +108,9 @@ class PurityAnalysis:
     def _enqueue(self, value: Any, label: str, is_user_value: bool = True) -> None:
         if value is not _MISSING:
             self._pending.append(_Reached(value, label, is_user_value))
+
+    def _watch(self, label: str, read: Callable[[], Any], is_user_value: bool = True) -> None:
+        self._enqueue(self.frozen.add(label, read, is_user_value), label, is_user_value)
 
     def _visit(self, value: Any, label: str, is_user_value: bool) -> None:
         if _is_known_pure(value):
@@ -212,14 +214,11 @@ class PurityAnalysis:
         if name == "<lambda>":
             name = f"the lambda on line {function.__code__.co_firstlineno}"
         self.functions.append(function)
-        self.frozen.add(f"the code of {name}", functools.partial(getattr, function, "__code__"), is_user_value=True)
+        self.frozen.add(f"the code of {name}", functools.partial(getattr, function, "__code__"))
         self.impurities.extend(f"{name} {effect}" for effect in found.effects)
         for kind in ("__defaults__", "__kwdefaults__"):
             if getattr(function, kind):
-                label = f"{name}'s defaults"
-                self._enqueue(
-                    self.frozen.add(label, functools.partial(getattr, function, kind), is_user_value=True), label
-                )
+                self._watch(f"{name}'s defaults", functools.partial(getattr, function, kind))
         if vars(function):
             self._add_object(_Reached(function, name, is_user_value=True))
         for reference in found.references:
@@ -233,9 +232,9 @@ class PurityAnalysis:
         label = f"{user}'s {name}"
         if not reference.is_global:
             cell = (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
-            value = self.frozen.add(label, functools.partial(_contents, cell), is_user_value=True)
+            value = self.frozen.add(label, functools.partial(_contents, cell))
         elif name in function.__globals__:
-            value = self.frozen.add(label, functools.partial(function.__globals__.get, name), is_user_value=True)
+            value = self.frozen.add(label, functools.partial(function.__globals__.get, name))
         else:
             value = getattr(builtins, name, _MISSING)
             self._use_names([name] if name == "len" else [], user)
@@ -245,7 +244,7 @@ class PurityAnalysis:
             label, read = f"{label}.{name}", functools.partial(getattr, owner, name, _MISSING)
             home = owner.__module__ if isinstance(owner, type) else owner.__name__
             is_fixed = self._compiler.owns_module(home) or _is_standard(home)
-            value = read() if is_fixed or inspect.ismethod(read()) else self.frozen.add(label, read, is_user_value=True)
+            value = read() if is_fixed or inspect.ismethod(read()) else self.frozen.add(label, read)
         self._enqueue(value, label)
         self._use_names(attributes, user)
 
@@ -282,17 +281,15 @@ class PurityAnalysis:
         readable = [kind for kind in classes if not (compiler.owns_module(kind.__module__) or kind in _BUILT_IN)]
         if readable:  # A subclass may later shadow the value that it inherits.
             for kind in type(thing).__mro__[: type(thing).__mro__.index(classes[0])]:
-                self.frozen.add(label, functools.partial(vars(kind).get, name), True)
+                self.frozen.add(label, functools.partial(vars(kind).get, name))
         for kind in readable:
             self._record_method_class(vars(kind)[name], kind)
             if isinstance(vars(kind)[name], types.MemberDescriptorType):
-                self._enqueue(self.frozen.add(label, functools.partial(getattr, thing, name, _MISSING), True), label)
+                self._watch(label, functools.partial(getattr, thing, name, _MISSING))
             elif not (issubclass(kind, tuple) and name in getattr(kind, "_fields", ())):
-                self._enqueue(self.frozen.add(label, functools.partial(vars(kind).get, name), True), label)
+                self._watch(label, functools.partial(vars(kind).get, name))
         if name in own or readable or (classes and name in ("call", "construct", "forward")):
-            self._enqueue(
-                self.frozen.add(label, functools.partial(own.get, name, _MISSING), is_user_value), label, is_user_value
-            )
+            self._watch(label, functools.partial(own.get, name, _MISSING), is_user_value)
 
 
 def _is_known_pure(thing: object) -> bool:

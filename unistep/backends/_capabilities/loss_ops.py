@@ -19,7 +19,7 @@ import abc
 import contextlib
 import numbers
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple
 
@@ -84,7 +84,8 @@ class _Inferred(NamedTuple):
 
 
 _PER_ITEM, _A_CONSTANT, _FROM_WEIGHTS = _Inferred(), _Inferred(_CONSTANT), _Inferred(_WEIGHTS)
-_NONLINEAR = (ReducedTerm(NONLINEAR),)
+_NONLINEAR, _OPAQUE, _UNSEEN = (_Inferred(terms=(ReducedTerm(kind),)) for kind in (NONLINEAR, OPAQUE, UNSEEN))
+_TERMS_BY_SOURCE = {_CONSTANT: (), _WEIGHTS: (ReducedTerm(PENALTY),), _BATCH: _OPAQUE.terms}  # Of a scalar summand.
 
 
 class LossAnalyzer(abc.ABC):
@@ -131,25 +132,19 @@ class LossAnalyzer(abc.ABC):
         return tuple(tensor.shape)
 
     def structure(self, loss: Tensor) -> LossStructure:
-        return LossStructure(self._terms(loss), self.has_dynamic_shapes)
-
-    def _terms(self, loss: Tensor) -> tuple[ReducedTerm, ...]:
-        if self._recorded(loss) is None:
-            return (ReducedTerm(UNSEEN),)
-        found = self._value_of(loss).terms
-        if all(term.kind == PENALTY for term in found):
-            return (ReducedTerm(OPAQUE),)
-        # A term's value is needed only to split the loss among several terms.
-        return found if found[1:] else (found[0]._replace(value=None, later_denominator=None),)
+        terms = _UNSEEN.terms if self._recorded(loss) is None else self._value_of(loss).terms
+        if all(term.kind == PENALTY for term in terms):
+            terms = _OPAQUE.terms
+        elif len(terms) == 1:  # A term's value is needed only to split the loss among several terms.
+            terms = (terms[0]._replace(value=None, later_denominator=None),)
+        return LossStructure(terms, self.has_dynamic_shapes)
 
     def record_loss(
         self, result: Tensor, kind: str, shape: Sequence[Any], count: Tensor = None, items: Tensor = None
     ) -> None:
         """Record one of the framework's own losses as a single term. With `count`, it is a sum divided by that."""
         divided = None if count is None else Denominator(count, count, SUM, has_gradient=False)
-        term = ReducedTerm(
-            kind if count is None else SUM, tuple(shape), divided, value=self.snapshot(result), items=items
-        )
+        term = ReducedTerm(SUM if divided else kind, tuple(shape), divided, value=self.snapshot(result), items=items)
         self._set(result, _Inferred(terms=(term,)))
 
     def record(self, role: str, operands: Sequence[Any], result: Tensor, axes: Sequence[int] | None = None) -> None:
@@ -160,9 +155,7 @@ class LossAnalyzer(abc.ABC):
             found = _A_CONSTANT
         elif known and all(each.source != _BATCH for each in known):
             found = _Inferred(max(each.source for each in known))
-        elif role in (roles.ADD, roles.SUBTRACT, roles.MULTIPLY) and self._compares_weights_with_constant(
-            operands, known
-        ):
+        elif role in (roles.ADD, roles.SUBTRACT, roles.MULTIPLY) and self._are_weights_and_target(operands, known):
             found = _FROM_WEIGHTS
         elif role == roles.CONTRACT and not len(result.shape) and not any(each.terms for each in known):
             place = next(place for place, each in enumerate(known) if each.source == _BATCH)
@@ -188,31 +181,28 @@ class LossAnalyzer(abc.ABC):
         role, is_reflected = roles.of(name)
         given = [*args, *kwargs.values()]
         if role in (MEAN, SUM):
-            self.record(role, list(self._tensors(given))[:1], result, roles.axes_of(args, kwargs))
+            self.record(role, self._tensors(given)[:1], result, roles.axes_of(args, kwargs))
         elif role in roles.BINARY and len(given) > 1:
             self.record(role, given[1::-1] if is_reflected else given[:2], result)
         elif role == roles.CHOOSE and len(given) == 3:
             self.record(role, given[1:], result)
         else:
-            operands = list(self._tensors(given))
+            operands = self._tensors(given)
             if role == roles.INDEX and any("bool" in str(each.dtype).lower() for each in operands[1:]):
                 role = roles.SELECT
             self.record(role, operands[:1] if role == roles.SAME else operands, result)
 
     def record_nonlinear(self, result: Tensor) -> None:
-        self._set(result, _Inferred(terms=_NONLINEAR))
+        self._set(result, _NONLINEAR)
 
     def record_unseen(self, result: Tensor) -> None:
         """Record a result of code whose operations could not be intercepted."""
-        self._set(result, _PER_ITEM if len(result.shape) else _Inferred(terms=(ReducedTerm(UNSEEN),)))
+        self._set(result, _PER_ITEM if len(result.shape) else _UNSEEN)
 
     def is_per_item(self, tensor: Tensor) -> bool:
         """Whether it has a value per item and carries no scaling. Most operations on such a tensor need no record."""
-        return (
-            bool(len(tensor.shape))
-            and (self._recorded(tensor) or _PER_ITEM) is _PER_ITEM
-            and not self.is_weight(tensor)
-        )
+        known = self._recorded(tensor) or _PER_ITEM
+        return bool(len(tensor.shape)) and known is _PER_ITEM and not self.is_weight(tensor)
 
     def record_assignment(self, target: Tensor, value: Any) -> None:
         """Record `target[...] = value`, with which a loop may be collecting losses."""
@@ -225,7 +215,7 @@ class LossAnalyzer(abc.ABC):
     def is_weight_penalty(self, operands: Sequence[Tensor]) -> bool:
         """Whether a loss between these tensors is the same for every batch."""
         known = [self._value_of(operand) for operand in operands]
-        return all(each.source != _BATCH for each in known) or self._compares_weights_with_constant(operands, known)
+        return all(each.source != _BATCH for each in known) or self._are_weights_and_target(operands, known)
 
     def _recorded(self, tensor: Tensor) -> _Inferred | None:
         entry = self._values.get(id(tensor))
@@ -240,15 +230,13 @@ class LossAnalyzer(abc.ABC):
         if self.is_weight(operand):
             return _FROM_WEIGHTS
         if (known := self._recorded(operand)) is not None:
-            is_bare_sum = any(term.kind == SUM and not (term.denominator or term.divisors) for term in known.terms[-1:])
-            return (
-                _Inferred(terms=(ReducedTerm(OPAQUE),)) if is_bare_sum and self.has_custom_gradient(operand) else known
-            )
+            is_bare_sum = any(map(_is_bare_sum, known.terms[-1:]))
+            return _OPAQUE if is_bare_sum and self.has_custom_gradient(operand) else known
         if len(operand.shape):
             return _PER_ITEM
-        return _Inferred(terms=(ReducedTerm(UNSEEN),)) if self.has_gradient(operand) else _A_CONSTANT
+        return _UNSEEN if self.has_gradient(operand) else _A_CONSTANT
 
-    def _compares_weights_with_constant(self, operands: Sequence[Any], known: Sequence[_Inferred]) -> bool:
+    def _are_weights_and_target(self, operands: Sequence[Any], known: Sequence[_Inferred]) -> bool:
         """Whether the operands are weights and a fixed tensor of the same shape, as in `weight - pretrained`."""
         if len(known) != 2 or _WEIGHTS not in (known[0].source, known[1].source):
             return False
@@ -265,14 +253,12 @@ class LossAnalyzer(abc.ABC):
         if len(result.shape) and axes is not None and 0 not in axes and -rank not in axes:
             return known if kind == SUM else _PER_ITEM
         # The first axis is taken to be the batch, so reducing it makes a term even if other axes remain.
-        value = self.snapshot(result) if _has_one_element(result) else None
-        term = _divided_by(
-            ReducedTerm(kind, self.shape_of(operand), None, known.divisors, known.factors), known.denominator
-        )
-        if value is None:
+        term = ReducedTerm(kind, self.shape_of(operand), None, known.divisors, known.factors)
+        term = _divided_by(term, known.denominator)
+        if not _has_one_element(result):
             return _Inferred(terms=(term,))
-        term = term._replace(value=value, folded=(len(known.divisors), len(known.factors)))
-        return _Inferred(terms=(term,), total=(value, kind))
+        term = term._replace(value=self.snapshot(result), folded=(len(known.divisors), len(known.factors)))
+        return _Inferred(terms=(term,), total=(term.value, kind))
 
     def _reduced_again(self, kind: str, operand: Tensor, terms: Sequence[ReducedTerm]) -> tuple[ReducedTerm, ...]:
         """A reduction of stacked scalar losses, or of the axes that an earlier reduction has left."""
@@ -281,8 +267,8 @@ class LossAnalyzer(abc.ABC):
         if _has_one_element(operand) and all(term.value is not None for term in terms):
             return tuple(terms)
         # `losses.sum(0).mean()` is a sum over the batch, or a mean over it if time comes first.
-        if kind == MEAN and any(term.kind == SUM and not (term.denominator or term.divisors) for term in terms):
-            return _NONLINEAR
+        if kind == MEAN and any(map(_is_bare_sum, terms)):
+            return _NONLINEAR.terms
         return tuple(terms)
 
     def _added(self, operands: Sequence[Any], known: Sequence[_Inferred], subtracts: bool) -> _Inferred:
@@ -291,10 +277,7 @@ class LossAnalyzer(abc.ABC):
             return _PER_ITEM
         terms: list[ReducedTerm] = []
         for index, each in enumerate(known):
-            own = (
-                each.terms
-                or {_CONSTANT: (), _WEIGHTS: (ReducedTerm(PENALTY),), _BATCH: (ReducedTerm(OPAQUE),)}[each.source]
-            )
+            own = each.terms or _TERMS_BY_SOURCE[each.source]
             terms += [_scaled(term, factor=-1) for term in own] if subtracts and index else own
         # `count + 1e-6` is still a count, with an epsilon against zero. `count + 1` is not.
         is_shifted = any(isinstance(operand, numbers.Real) and abs(float(operand)) > 1e-3 for operand in operands)
@@ -310,31 +293,26 @@ class LossAnalyzer(abc.ABC):
         if not left.terms:
             scalars = [x for x, each in zip(operands, known, strict=True) if each.source == _CONSTANT and _is_scalar(x)]
             factors = (*left.factors, *right.factors, *map(self._constant, scalars))
-            return _Inferred(
-                denominator=left.denominator or right.denominator,
-                divisors=left.divisors + right.divisors,
-                factors=factors,
-            )
+            denominator, divisors = left.denominator or right.denominator, left.divisors + right.divisors
+            return _Inferred(denominator=denominator, divisors=divisors, factors=factors)
         if right.source != _BATCH:
             if isinstance(second, numbers.Real) and not second:
                 return _A_CONSTANT  # As in `0 * output.sum()`, which only ties the output into the graph.
-            if len(getattr(second, "shape", ())):
-                return _Inferred(terms=tuple(term._replace(value=None) for term in left.terms))
+            if not _is_scalar(second):
+                return _without_values(left.terms)
             factor = self._constant(second)
             return left._replace(terms=tuple(_scaled(term, factor=factor) for term in left.terms))
         if _is_per_item(second, right):
             is_stack = len(left.terms) > 1 and tuple(first.shape) == tuple(second.shape) == (len(left.terms),)
-            return _Inferred(terms=tuple(term._replace(value=None) for term in left.terms)) if is_stack else _PER_ITEM
+            return _without_values(left.terms) if is_stack else _PER_ITEM
         if right.denominator is not None:  # As in `total * (1 / count)`.
-            return _Inferred(
-                terms=tuple(_divided_by(term, right.denominator)._replace(value=None) for term in left.terms)
-            )
-        return _Inferred(terms=_NONLINEAR)
+            return _without_values(_divided_by(term, right.denominator) for term in left.terms)
+        return _NONLINEAR
 
     def _divided(self, first: Any, second: Any, left: _Inferred, right: _Inferred) -> _Inferred:
         if right.source != _BATCH:
-            if len(getattr(second, "shape", ())) or right.source == _WEIGHTS:
-                return _Inferred(terms=tuple(term._replace(value=None) for term in left.terms))
+            if not _is_scalar(second) or right.source == _WEIGHTS:
+                return _without_values(left.terms)
             divisor = self._constant(second)
             if not left.terms:
                 return left._replace(divisors=(*left.divisors, divisor))
@@ -342,20 +320,19 @@ class LossAnalyzer(abc.ABC):
         if _is_per_item(second, right) or (_is_per_item(first, left) and right.total is None):
             return _PER_ITEM
         if right.total is None:
-            return _Inferred(terms=_NONLINEAR)
+            return _NONLINEAR
         count = Denominator(self.snapshot(second), *right.total, self.has_gradient(second))
         if not left.terms and left.source == _BATCH and _is_scalar(first):
             return _Inferred(terms=(_divided_by(ReducedTerm(SUM), count),))
         if not left.terms:
             return _Inferred(denominator=count)
-        return _Inferred(
-            terms=tuple(_divided_by(term, count)._replace(later_denominator=count.value) for term in left.terms)
-        )
+        terms = (_divided_by(term, count)._replace(later_denominator=count.value) for term in left.terms)
+        return _Inferred(terms=tuple(terms))
 
     def _other(self, role: str, operands: Sequence[Any], known: Sequence[_Inferred], result: Tensor) -> _Inferred:
         with_terms = [each for each in known if each.terms]
         if role == roles.IRREGULAR and not len(result.shape):
-            return _Inferred(terms=_NONLINEAR)
+            return _NONLINEAR
         if role in (roles.SAME, roles.NEGATE) and not with_terms:
             return known[0]
         if not with_terms or any(_is_per_item(*pair) for pair in zip(operands, known, strict=True)):
@@ -371,17 +348,14 @@ class LossAnalyzer(abc.ABC):
             return with_terms[0]
         if len(result.shape) and any(each.source == _WEIGHTS for each in known):
             return _PER_ITEM  # A layer that follows pooling over time: the mean was not the loss's.
-        return _Inferred(terms=_NONLINEAR, total=with_terms[0].total if role in (roles.BOUND, roles.CHOOSE) else None)
+        return _NONLINEAR._replace(total=with_terms[0].total if role in (roles.BOUND, roles.CHOOSE) else None)
 
     def _constant(self, operand: Any) -> Any:
         return self.snapshot(operand) if self.is_tensor(operand) else operand
 
-    def _tensors(self, things: Iterable[Any]) -> Iterator[Tensor]:
-        for thing in things:
-            if self.is_tensor(thing):
-                yield thing
-            elif isinstance(thing, list | tuple):
-                yield from filter(self.is_tensor, thing)
+    def _tensors(self, things: Iterable[Any]) -> list[Tensor]:
+        items = (item for thing in things for item in (thing if isinstance(thing, list | tuple) else [thing]))
+        return list(filter(self.is_tensor, items))
 
 
 LOSS_OPS = Capability[type[LossAnalyzer]]("analyse a loss")
@@ -399,6 +373,15 @@ def _is_per_item(operand: Any, known: _Inferred) -> bool:
     return known.source == _BATCH and not known.terms and bool(len(operand.shape))
 
 
+def _is_bare_sum(term: ReducedTerm) -> bool:
+    return term.kind == SUM and not (term.denominator or term.divisors)
+
+
+def _without_values(terms: Iterable[ReducedTerm]) -> _Inferred:
+    """For terms whose shares of the loss are unknown."""
+    return _Inferred(terms=tuple(term._replace(value=None) for term in terms))
+
+
 def _scaled(term: ReducedTerm, factor: Any = None, divisor: Any = None) -> ReducedTerm:
     if divisor is None:
         return term._replace(factors=(*term.factors, factor))
@@ -409,8 +392,5 @@ def _divided_by(term: ReducedTerm, count: Denominator | None) -> ReducedTerm:
     """A sum over a sum, or a mean over a mean, is a weighted mean of the items. Any other ratio is nonlinear."""
     if count is None:
         return term
-    return (
-        term._replace(denominator=count)
-        if term.denominator is None and term.kind == count.reduction
-        else ReducedTerm(NONLINEAR)
-    )
+    is_weighted_mean = term.denominator is None and term.kind == count.reduction
+    return term._replace(denominator=count) if is_weighted_mean else ReducedTerm(NONLINEAR)

@@ -9,7 +9,8 @@ and what the pass has written leaves the transformation in a `BoxedTree`, to be 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from unistep.backends._interface.backend import Gradients, Problem
 from unistep.backends._interface.compilers import hides_tensors
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import internals, ownership
-from unistep.backends._jax.internals import held, hold, is_frozen, is_variable, nnx
+from unistep.backends._jax.internals import is_frozen, is_variable, nnx, raw_value, set_raw_value
 from unistep.backends._jax.tensors import value_of
 from unistep.backends._shared.reach import ReferenceSearch
 
@@ -31,7 +32,7 @@ def differentiate(problem: Problem) -> tuple[Tensor, Any, Gradients]:
     targets = list(problem.inputs) or weights
     active = targets if problem.inputs else list(filter(_has_gradient, weights))
     state = find_state(problem.forward, weights)
-    refuse_narrowing([*map(value_of, active), *map(held, state.variables)])
+    refuse_narrowing([*map(value_of, active), *map(raw_value, state.variables)])
     known = set(map(id, [*state.variables, *state.modules]))
     used: set[int] = set()
 
@@ -70,7 +71,7 @@ def _has_gradient(weight: Tensor) -> bool:
             "A weight is a plain array, which cannot be differentiated in place. Make it an nnx.Param, or pass it as "
             "an argument and name it with wrt."
         )
-    return not is_frozen(weight) and bool(jnp.issubdtype(held(weight).dtype, jnp.inexact))
+    return not is_frozen(weight) and bool(jnp.issubdtype(raw_value(weight).dtype, jnp.inexact))
 
 
 def recording_use(used: set[int]) -> Callable[[list[Tensor]], list[Tensor]]:
@@ -114,18 +115,18 @@ def swapped_in(state: ModelState, values: dict[int, Any]) -> Iterator[StateChang
     yielded object has what was written.
     """
     everything, level = [*state.variables, *state.modules], internals.current_trace_level()
-    originals, attributes = list(map(held, state.variables)), [dict(vars(module)) for module in state.modules]
+    originals, attributes = list(map(raw_value, state.variables)), [dict(vars(module)) for module in state.modules]
     given = [values.get(id(variable), value) for variable, value in zip(state.variables, originals, strict=True)]
     levels, changes = [internals.set_trace_level(thing, level) for thing in everything], StateChanges({}, {})
     try:
         for variable, value in zip(state.variables, given, strict=True):
-            hold(variable, value)
+            set_raw_value(variable, value)
         yield changes
     finally:
         for index, variable in enumerate(state.variables):
-            if held(variable) is not given[index]:
-                changes.values[index] = held(variable)
-            hold(variable, originals[index])
+            if raw_value(variable) is not given[index]:
+                changes.values[index] = raw_value(variable)
+            set_raw_value(variable, originals[index])
         for thing, before in zip(everything, levels, strict=True):
             internals.set_trace_level(thing, before)
         known = set(map(id, everything))
@@ -155,25 +156,32 @@ class StateChanges(NamedTuple):
             variables = [state.variables[index] for index in updated]
             ownership.overwrite(variables, list(updated.values()), at_once=is_compiled)
         for index in self.values.keys() - updated.keys():
-            hold(state.variables[index], self.values[index])
+            set_raw_value(state.variables[index], self.values[index])
         for (index, name), value in self.attributes.items():
             vars(state.modules[index])[name] = value
 
 
 def _is_updated(variable: Any, value: Any) -> bool:
     """Whether the variable's array is one that an optimizer updates in place, and `value` fits into it."""
-    old = held(variable)
+    old = raw_value(variable)
     if internals.is_tracing() or not (ownership.is_ours(old) and _is_array(value)):
         return False
     return bool((old.shape, old.dtype, old.sharding) == (value.shape, value.dtype, value.sharding))
 
 
-@jax.tree_util.register_pytree_node_class
-class BoxedTree:
+@jax.tree_util.register_static
+@dataclasses.dataclass(eq=False)  # JAX compares a pytree's static data, and `rest` can hold anything.
+class _StaticPart:
+    nesting: trees.TreeDef | None
+    tree: Any
+    rest: dict[int, Any]
+
+
+class BoxedTree(NamedTuple):
     """Carries any tree out of a transformation. JAX sees only its arrays; strings, key order and so on are kept."""
 
-    def __init__(self, static: _StaticPart, arrays: Sequence[Tensor]) -> None:
-        self._static, self._arrays = static, arrays
+    static: _StaticPart
+    arrays: list[Tensor]
 
     @classmethod
     def of(cls, tree: Any, kept: Collection[int] = ()) -> BoxedTree:
@@ -190,29 +198,15 @@ class BoxedTree:
         return cls(_StaticPart(nesting, treedef, rest), list(filter(_is_array, leaves)))
 
     def unbox(self) -> Any:
-        static, arrays = self._static, iter(self._arrays)
+        static, arrays = self.static, iter(self.arrays)
         leaves = [static.rest[i] if i in static.rest else next(arrays) for i in range(static.tree.num_leaves)]
         return trees.unflatten(static.nesting, static.tree.unflatten(leaves))
-
-    def tree_flatten(self) -> tuple[Sequence[Tensor], _StaticPart]:
-        return self._arrays, self._static
-
-    @classmethod
-    def tree_unflatten(cls, static: _StaticPart, arrays: Sequence[Tensor]) -> BoxedTree:
-        return cls(static, arrays)
-
-
-class _StaticPart:
-    """Compared by identity, because JAX compares a pytree's static data and `rest` can hold anything."""
-
-    def __init__(self, nesting: trees.TreeDef | None, tree: Any, rest: dict[int, Any]) -> None:
-        self.nesting, self.tree, self.rest = nesting, tree, rest
 
 
 def _with_values(tree: Any) -> Any:
     """`tree` with each variable replaced by its current value."""
     leaves, nesting = trees.flatten(tree)
-    return trees.unflatten(nesting, [held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
+    return trees.unflatten(nesting, [raw_value(leaf) if is_variable(leaf) else leaf for leaf in leaves])
 
 
 def _is_array(thing: object) -> bool:

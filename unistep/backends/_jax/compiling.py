@@ -22,7 +22,7 @@ from unistep.backends._interface.compilers import (
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import structure
 from unistep.backends._jax.autodiff import BoxedTree, find_state, refuse_narrowing, swapped_in
-from unistep.backends._jax.internals import held, is_frozen, is_variable, nnx
+from unistep.backends._jax.internals import is_frozen, is_variable, nnx, raw_value
 from unistep.backends._jax.models import MODE_FLAGS
 from unistep.backends._jax.tensors import is_array
 
@@ -55,7 +55,7 @@ class JaxCompiler(GraphCompiler):
             return None
         parts = [name for name, part in structure.members(thing) if is_variable(part) or isinstance(part, nnx.Pytree)]
         items = [name for name, _ in structure.members(thing)] if isinstance(thing, nnx.List | nnx.Dict) else []
-        return (*parts, *items, *MODE_FLAGS, *sorted(_read_by_flax(type(thing))))
+        return (*parts, *items, *MODE_FLAGS, *sorted(names_behind(type(thing), _ENTRIES, _PACKAGES, nnx.Module)))
 
     def wrapped(self, thing: Any) -> Iterable[object]:
         """The user's functions under `jit`, `custom_vjp` and the like."""
@@ -76,12 +76,8 @@ class JaxCompiler(GraphCompiler):
         return "jax_disable_jit is set" if jax.config.jax_disable_jit else ""
 
 
-def _read_by_flax(kind: type) -> frozenset[str]:
-    return names_behind(kind, _ENTRIES, _PACKAGES, nnx.Module)
-
-
 def _frozen_traits(variable: Any) -> tuple[object, bool]:
-    return getattr(held(variable), "dtype", None), is_frozen(variable)
+    return getattr(raw_value(variable), "dtype", None), is_frozen(variable)
 
 
 class JittedPasses:
@@ -89,11 +85,11 @@ class JittedPasses:
 
     def __init__(self, request: CompileRequest) -> None:
         self._run, self._state = request.run, find_state(request.run, request.tensors, request.weights)
-        self._variables = [variable for variable in self._state.variables if _can_be_traced(held(variable))]
-        refuse_narrowing([*request.inputs, *map(held, self._variables)])
+        self._variables = [variable for variable in self._state.variables if _can_be_traced(raw_value(variable))]
+        refuse_narrowing([*request.inputs, *map(raw_value, self._variables)])
         for variable in self._state.variables:
-            if not _can_be_traced(held(variable)):
-                request.watch(f"the value of a {type(variable).__name__}", functools.partial(held, variable))
+            if not _can_be_traced(raw_value(variable)):
+                request.watch(f"the value of a {type(variable).__name__}", functools.partial(raw_value, variable))
         for module in self._state.modules:
             request.watch(f"the attributes of {type(module).__name__}", vars(module).__len__)
         this = weakref.proxy(self)  # JAX's caches must not keep the model.
@@ -102,10 +98,10 @@ class JittedPasses:
             return this.run_traced(*arguments)
 
         self._jitted = jax.jit(passes)
-        self._jitted.trace(list(map(held, self._variables)), list(request.inputs), 1.0)
+        self._jitted.trace(list(map(raw_value, self._variables)), list(request.inputs), 1.0)
 
     def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> PassResult:
-        loss, grads, boxed = self._jitted(list(map(held, self._variables)), list(inputs), float(loss_scale))
+        loss, grads, boxed = self._jitted(list(map(raw_value, self._variables)), list(inputs), float(loss_scale))
         if boxed is None:
             return loss, None, grads
         aux, changes = boxed.unbox()
@@ -121,11 +117,10 @@ class JittedPasses:
         except Exception as error:
             raise CompilerError(summary(error)) from error
         for index, name in changes.attributes:
-            raise CompilerError(
-                f"the forward pass keeps an array in {type(self._state.modules[index]).__name__}.{name}"
-            )
+            owner = type(self._state.modules[index]).__name__
+            raise CompilerError(f"the forward pass keeps an array in {owner}.{name}")
         for index, value in changes.values.items():
-            if jax.tree.structure(value) != jax.tree.structure(held(variable := self._state.variables[index])):
+            if jax.tree.structure(value) != jax.tree.structure(raw_value(variable := self._state.variables[index])):
                 raise CompilerError(f"the forward pass changes how many arrays a {type(variable).__name__} holds")
         if any(isinstance(leaf, str) and "Tracer" in leaf for leaf in jax.tree.leaves(aux)):
             raise CompilerError("aux has an array formatted as text, and under jit an array has no value")
@@ -134,6 +129,3 @@ class JittedPasses:
 
 def _can_be_traced(value: object) -> bool:
     return all(is_array(leaf) or isinstance(leaf, int | float) for leaf in jax.tree.leaves(value))
-
-
-_Program = JittedPasses

@@ -40,18 +40,18 @@ BOOKKEEPING = "_pytree__"  # The prefix of the attributes that Flax keeps on a m
 LAYOUT = "_pjrt_layout"  # The attribute of an array behind its `format`, which takes thirty times as long to read.
 
 # A variable's value without hooks or checks. The public accessors take microseconds, and a step reads hundreds.
-held: Callable[[Any], Any] = operator.attrgetter("_raw_value")
+raw_value: Callable[[Any], Any] = operator.attrgetter("_raw_value")
 
 
-def hold(variable: Any, value: Any) -> None:
-    """Set a variable's value without hooks or checks. The inverse of `held`."""
+def set_raw_value(variable: Any, value: Any) -> None:
+    """Set a variable's value without hooks or checks."""
     object.__setattr__(variable, "_raw_value", value)
 
 
 def accept_variables(kind: Any, attribute: str) -> None:
     """Make another library's variables count as variables. They keep their array in `attribute`, and have `trainable`.
 
-    The class gets Flax's name for that attribute as an alias, so that `held` stays a single look-up.
+    The class gets Flax's name for that attribute as an alias, so that `raw_value` stays a single look-up.
     """
     global VARIABLES
     kind._raw_value = property(operator.attrgetter(attribute), lambda self, value: setattr(self, attribute, value))
@@ -101,3 +101,6 @@ with jax.ensure_compile_time_eval():  # This module may be imported under a tran
 
 def is_tracing() -> bool:
     return bool(_current_trace() != _TOP_LEVEL)
+
+
+held, hold = raw_value, set_raw_value

@@ -73,9 +73,8 @@ def _of_cell(cell: Module, name: str) -> TensorRole | None:
     kind, (side, gate, role) = next(kind for base, kind in _CELLS.items() if isinstance(cell, base)), found.groups()
     # A GRU's two biases are not simply added, so its one bias cannot stand for both.
     bias = "input_bias" if kind == "GRU" else "bias"
-    parts = gate_parts(
-        bias if role == "bias" else f"{'input' if side == 'i' else 'hidden'}_weight", gate or GATES[kind]
-    )
+    weight = "input_weight" if side == "i" else "hidden_weight"
+    parts = gate_parts(bias if role == "bias" else weight, gate or GATES[kind])
     return TensorRole(kind + " with residual=True" * getattr(cell, "residual", False), parts)
 
 

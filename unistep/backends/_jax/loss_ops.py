@@ -45,10 +45,6 @@ class JaxLossAnalyzer(LossAnalyzer):
     def has_gradient(self, tensor: Tensor) -> bool:
         return hasattr(type(tensor), "tangent")
 
-    def on_operation(self, name: str, args: Sequence[Any], params: dict[str, Any], result: Any) -> None:
-        role = roles.of({"max": "maximum", "min": "minimum"}.get(name, name))[0]
-        self.record(role, args[1:] if role == roles.CHOOSE else args, result, params.get("axes"))
-
 
 class _InterceptingTrace(jax.core.Trace):  # type: ignore[misc]
     """Has no tracers of its own. It reports each primitive, and delegates to the trace that was current before it."""
@@ -73,7 +69,8 @@ class _InterceptingTrace(jax.core.Trace):  # type: ignore[misc]
                 if self._analyzer.is_tensor(result) and not result.ndim:
                     self._analyzer.record_nonlinear(result)
         elif self._analyzer.is_tensor(result := results[0] if inner is not None and len(results) == 1 else results):
-            self._analyzer.on_operation(primitive.name, args, params, result)
+            role = roles.of(roles.ELEMENTWISE.get(primitive.name, primitive.name))[0]
+            self._analyzer.record(role, args[1:] if role == roles.CHOOSE else args, result, params.get("axes"))
         return results
 
     def __eq__(self, other: object) -> bool:

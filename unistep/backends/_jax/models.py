@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,9 +18,9 @@ from unistep.backends._capabilities.copies import Copier
 from unistep.backends._interface.backend import BufferSnapshot, Caster, ExtraState, LazyMapping, Module
 from unistep.backends._interface.tensors import Array, Tensor, Tensors
 from unistep.backends._jax import devices, structure
-from unistep.backends._jax.internals import held, hold, is_variable, nnx
+from unistep.backends._jax.internals import is_variable, nnx, raw_value, set_raw_value
 from unistep.backends._jax.tensors import is_array
-from unistep.backends._shared.patching import patched
+from unistep.backends._shared.patching import patched, undoable_state
 
 MODE_FLAGS = ("deterministic", "use_running_average")  # What `Module.eval` sets.
 # The attributes through which Flax's layers multiply. None in one of them stands for `dot_general`.
@@ -35,17 +34,13 @@ def _places(modules: Sequence[Module], names: Sequence[str]) -> list[_Place]:
     return [(layer, name) for layer in layers.values() for name in names if name in vars(layer)]
 
 
-def _overridden(places: Sequence[_Place], new: Callable[[Any], Any]) -> AbstractContextManager[None]:
-    return patched([(layer, name, new(vars(layer)[name])) for layer, name in places])
-
-
 @contextlib.contextmanager
 def in_mode(module: Module, training: bool) -> Iterator[Module]:
     """Flax has a flag per layer, not per model. In training, the flags stay unless all are as `eval()` leaves them."""
     places = _places([module], MODE_FLAGS)
     if training and not all(vars(layer)[name] for layer, name in places):
         places = [(layer, name) for layer, name in places if vars(layer)[name] is None]  # Flags that are unset.
-    with _overridden(places, lambda _: not training):
+    with patched([(layer, name, not training) for layer, name in places]):
         yield module
 
 
@@ -58,7 +53,8 @@ def mixed_precision(dtype: str, modules: Sequence[Module]) -> Iterator[Caster]:
             f"On JAX, precision={dtype!r} narrows the products of Flax's Linear, LinearGeneral, Einsum and Conv "
             "layers, and this step sees none, or one with a dot_general_cls. Cast inside your own function."
         )
-    with _overridden(places, lambda product: functools.partial(_narrowly, product or jax.lax.dot_general, dtype)):
+    products = [(layer, name, vars(layer)[name] or jax.lax.dot_general) for layer, name in places]
+    with patched([(layer, name, functools.partial(_narrowly, product, dtype)) for layer, name, product in products]):
         yield lambda forward: forward
 
 
@@ -75,16 +71,16 @@ def computes_in_float16(module: Module) -> bool:
 
 def snapshot_buffers(module: Module, tensors: Tensors) -> BufferSnapshot:
     variables = structure.cached_buffers(module)
-    values = {name: held(variable) for name, variable in variables.items()}  # Arrays are immutable, so no copies.
+    values = {name: raw_value(variable) for name, variable in variables.items()}  # Arrays are immutable, so no copies.
 
     def undo() -> None:
         for name, variable in variables.items():
-            value, now = values[name], held(variable)
+            value, now = values[name], raw_value(variable)
             is_statistic = issubclass(type(variable), nnx.BatchStat)
             if not is_statistic or (value.shape, value.dtype) == (now.shape, now.dtype):
-                hold(variable, value)
+                set_raw_value(variable, value)
             elif value.shape == now.shape:  # The model has been cast since. If it has been resized, they stay.
-                hold(variable, tensors.cast(value, str(now.dtype)))
+                set_raw_value(variable, tensors.cast(value, str(now.dtype)))
 
     def by_present_name() -> dict[str, Tensor]:
         known = {id(variable): values[name] for name, variable in variables.items()}
@@ -93,7 +89,7 @@ def snapshot_buffers(module: Module, tensors: Tensors) -> BufferSnapshot:
 
     def pairs() -> list[tuple[Tensor, Tensor]] | None:
         found = [(variable, values[name]) for name, variable in variables.items()]
-        return found if all(jax.typeof(held(each)) == jax.typeof(value) for each, value in found) else None
+        return found if all(jax.typeof(raw_value(each)) == jax.typeof(value) for each, value in found) else None
 
     return BufferSnapshot(LazyMapping(by_present_name), undo, pairs)
 
@@ -110,7 +106,8 @@ def random_sources(modules: Mapping[str, Module]) -> dict[str, RandomSource]:
 
 
 def _read_random(variable: Any) -> Array:
-    return np.array(jax.random.key_data(held(variable)) if _is_key(held(variable)) else held(variable))
+    value = raw_value(variable)
+    return np.array(jax.random.key_data(value) if _is_key(value) else value)
 
 
 def _write_random(variable: Any, state: Array) -> None:
@@ -118,9 +115,9 @@ def _write_random(variable: Any, state: Array) -> None:
     if (state.shape, state.dtype) != (present.shape, present.dtype):
         raise ValueError(f"it is {state.dtype}{list(state.shape)}, not {present.dtype}{list(present.shape)}")
     value = jax.device_put(np.array(state))
-    if _is_key(held(variable)):
-        value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(held(variable)))
-    hold(variable, value)
+    if _is_key(raw_value(variable)):
+        value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(raw_value(variable)))
+    set_raw_value(variable, value)
 
 
 def extra_states(module: Module, saved: Container[str]) -> dict[str, ExtraState]:
@@ -128,46 +125,40 @@ def extra_states(module: Module, saved: Container[str]) -> dict[str, ExtraState]
     found = {}
     for name, _, thing, owner in structure.walk(module):
         if is_variable(thing):
-            if structure.is_buffer(thing) and (name in saved or not is_array(held(thing))):
-                found[name] = ExtraState(owner, functools.partial(held, thing), functools.partial(_set_value, thing))
+            if structure.is_buffer(thing) and (name in saved or not is_array(raw_value(thing))):
+                found[name] = undoable_state(owner, thing, raw_value, set_raw_value)
         elif isinstance(thing, nnx.Pytree | list | dict):
             for key, member in structure.members(thing):
                 if is_array(member) and not _is_key(member):
-                    read, write = functools.partial(_member, thing, key), functools.partial(_set_member, thing, key)
-                    found[f"{name}.{key}".lstrip(".")] = ExtraState(owner, read, write)
+                    found[f"{name}.{key}".lstrip(".")] = undoable_state(owner, (thing, key), _member, _set_member)
     return found
 
 
 def reshape_buffers(module: Module, saved: Mapping[str, Callable[[], Tensor]], undo: contextlib.ExitStack) -> None:
     """`nnx.update` gives a variable an array of any shape."""
-    for each in structure.walk(module):
-        if each.name in saved and is_variable(each.thing) and structure.is_buffer(each.thing):
-            _set_value(each.thing, saved[each.name](), undo)
+    for name, _, thing, _ in structure.walk(module):
+        if name in saved and is_variable(thing) and structure.is_buffer(thing):
+            undo.callback(set_raw_value, thing, raw_value(thing))
+            set_raw_value(thing, saved[name]())
 
 
 def _is_key(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _set_value(variable: Any, value: Any, undo: contextlib.ExitStack) -> None:
-    undo.callback(hold, variable, held(variable))
-    hold(variable, value)
-
-
-def _member(holder: Any, key: str) -> Any:
+def _member(place: _Place) -> Any:
+    holder, key = place
     return dict(structure.members(holder))[key]
 
 
-def _set_member(holder: Any, key: str, value: Any, undo: contextlib.ExitStack) -> None:
-    before = _member(holder, key)
+def _set_member(place: _Place, value: Any) -> None:
+    holder, key = place
     if isinstance(holder, dict):
-        put = functools.partial(operator.setitem, holder, next(each for each in holder if str(each) == key))
+        holder[next(each for each in holder if str(each) == key)] = value
     elif isinstance(holder, list | nnx.List):
-        put = functools.partial(operator.setitem, holder, int(key))
+        holder[int(key)] = value
     else:
-        put = functools.partial(operator.setitem, vars(holder), key)
-    undo.callback(put, before)
-    put(value)
+        holder.__dict__[key] = value
 
 
 class JaxCopier(Copier):
@@ -180,17 +171,14 @@ class JaxCopier(Copier):
         return name
 
     def running_on(self, device: str) -> AbstractContextManager[object]:
-        if not device:
-            return super().running_on(device)
-        context: AbstractContextManager[object] = jax.default_device(devices.named(device))
-        return context
+        return jax.default_device(devices.named(device)) if device else super().running_on(device)
 
     def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         # In one call, since `deepcopy` takes each module alone and would untie what they share.
         copied: list[Module] = nnx.clone(list(modules), graph=True)
         for module in copied if device else ():
             for each in structure.variables(module):
-                hold(each.thing, jax.device_put(held(each.thing), devices.named(device), may_alias=False))
+                set_raw_value(each.thing, jax.device_put(raw_value(each.thing), devices.named(device), may_alias=False))
         return copied
 
     def trainable(self, tensor: Tensor, device: str) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.layout import Layout
 from unistep.backends._jax import internals
-from unistep.backends._jax.internals import held, is_variable, nnx
+from unistep.backends._jax.internals import is_variable, nnx, raw_value
 from unistep.backends._jax.tensors import is_array
 
 _CONTAINERS = (list, tuple, dict)
@@ -78,7 +78,7 @@ def layers(module: Module) -> dict[str, Module]:
 
 def variables(module: Module, kind: type = nnx.Variable) -> list[Member]:
     """Those of this kind that hold an array. A tied one comes once for each place."""
-    return [each for each in walk(module) if issubclass(type(each.thing), kind) and is_array(held(each.thing))]
+    return [each for each in walk(module) if issubclass(type(each.thing), kind) and is_array(raw_value(each.thing))]
 
 
 def by_first_name(found: list[Member]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from keras.src.ops.node import Node
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import tracking
 
+from unistep.backends._capabilities.copies import Copier
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras import internals
@@ -26,6 +27,16 @@ from unistep.backends._keras import internals
 _MADE_EMPTY = (KerasSaveable, keras.Variable, keras.KerasTensor, Node, tracking.Tracker)
 _SHARED = (type, types.ModuleType)
 _CONTAINERS = (list, dict, set)
+_COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function")
+
+
+class KerasCopier(Copier):
+    """A mixin that adds Keras's variables to the framework's copier."""
+
+    def like(self, original: Tensor, tensor: Tensor) -> Tensor:
+        if isinstance(original, keras.Variable):
+            return keras.Variable(tensor, dtype=original.dtype, trainable=original.trainable, name=original.name)
+        return super().like(original, tensor)
 
 
 def copy_models(
@@ -49,7 +60,8 @@ def copy_models(
             memo[id(each)] = rebound(each, memo)
     before_filling()
     for each in empty:
-        attributes = {name: value for name, value in vars(each).items() if not _is_compiled(each, name)}
+        dropped = _COMPILED_FUNCTIONS if isinstance(each, keras.Model) else ()
+        attributes = {name: value for name, value in vars(each).items() if name not in dropped}
         vars(memo[id(each)]).update(dict.fromkeys(vars(each)))
         vars(memo[id(each)]).update({name: copy.deepcopy(value, memo) for name, value in attributes.items()})
         if _is_tracked(each):
@@ -57,15 +69,6 @@ def copy_models(
     for each in empty:
         _fix_identity_keys(memo[id(each)], memo)
     return [memo[id(module)] for module in modules]
-
-
-def variable_like(original: Tensor, tensor: Tensor) -> Tensor:
-    return keras.Variable(tensor, dtype=original.dtype, trainable=original.trainable, name=original.name)
-
-
-def _is_compiled(holder: object, name: str) -> bool:
-    """Whether an attribute is one of the functions that a model has compiled for itself."""
-    return isinstance(holder, keras.Model) and name in ("train_function", "test_function", "predict_function")
 
 
 def _is_tracked(thing: object) -> bool:

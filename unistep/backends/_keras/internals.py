@@ -102,8 +102,7 @@ def around_builds(
 
 def sublayers(layer: Module) -> list[Module]:
     """The layers that it tracks, in the order in which they were set."""
-    found: list[Module] = layer._layers
-    return found
+    return list(layer._layers)
 
 
 def tracked(layer: Module) -> tuple[Any, ...]:
@@ -113,8 +112,7 @@ def tracked(layer: Module) -> tuple[Any, ...]:
 
 def state_variables(layer: Module) -> list[Tensor]:
     """Its own variables that were created as not trainable, such as moving averages."""
-    found: list[Tensor] = layer._non_trainable_variables
-    return found
+    return list(layer._non_trainable_variables)
 
 
 def nodes(model: Module) -> list[Any]:

@@ -12,10 +12,9 @@ from unistep.backends._capabilities import layers as neutral
 from unistep.backends._capabilities.layers import LayerInfo, Link, TensorRole, gate_parts
 from unistep.backends._interface.backend import Module
 from unistep.backends._keras import internals
-from unistep.backends._keras.variables import LayerWalker
+from unistep.backends._keras.variables import SEPARABLE, LayerWalker
 
 _CELLS = {layers.LSTMCell: ("LSTM", "ifgo"), layers.GRUCell: ("GRU", "zrn"), layers.SimpleRNNCell: ("RNN", "h")}
-_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _ELEMENTWISE_OPERATIONS = re.compile("Add|Subtract|Multiply|(True)?Divide|(Leaky)?Relu6?|[GS]?[eE]lu|Silu|Tanh|Sigmoid")
 _ELEMENTWISE_MERGES = (layers.Add, layers.Subtract, layers.Average, layers.Maximum, layers.Minimum, layers.Multiply)
 _OTHER_INPUT = object()  # Of a layer that has several.
@@ -28,7 +27,7 @@ class KerasLayers:
         self._walker = walker
 
     def named_layers(self, module: Module) -> dict[str, Module]:
-        found = {prefix.removesuffix("."): layer for prefix, layer in self._walker.layers(module)}
+        found = dict(self._walker.named_layers(module))
         paths = list(found)
         for above, model in found.items():
             if isinstance(model, keras.Function) and (calls := _call_order(model)):
@@ -55,13 +54,13 @@ class KerasLayers:
         if isinstance(layer, layers.MultiHeadAttention) and first.endswith("_dense") and rest in ("kernel", "bias"):
             part = f"{first.removesuffix('_dense')}.{neutral.torch_spelling(rest)}"
             return TensorRole(neutral.attention_kind(layer.num_heads), (part,))
-        if isinstance(layer, _SEPARABLE) and name in ("depthwise_kernel", "pointwise_kernel", "bias"):
+        if isinstance(layer, SEPARABLE) and name in ("depthwise_kernel", "pointwise_kernel", "bias"):
             suffix = ".depthwise" if name == "depthwise_kernel" else ".pointwise"
             return TensorRole("convolution", ("bias" if name == "bias" else "weight",), suffix)
         return neutral.simple_role(layer, name, "keras")
 
     def layer_info(self, layer: Module) -> LayerInfo:
-        if isinstance(layer, _SEPARABLE) or neutral.simple_kind(layer, "keras").endswith("convolution"):
+        if isinstance(layer, SEPARABLE) or neutral.simple_kind(layer, "keras").endswith("convolution"):
             inputs = next(iter(getattr(layer.input_spec, "axes", {}).values()), 0) or 0
             outputs = getattr(layer, "filters", None) or inputs * layer.depth_multiplier
             return LayerInfo("convolves", layer.data_format == "channels_last", inputs, outputs)
@@ -126,9 +125,8 @@ def _end(layer: Module, index: int) -> Module:
     """The first (0) or last (-1) layer of a nested model, if it has just one."""
     inner = _members(layer)
     if isinstance(layer, keras.Function) and type(layer).call.__module__.startswith("keras."):
-        readers = [
-            node.operation for node in internals.nodes(layer) if any(x is layer.inputs[0] for x in node.input_tensors)
-        ]
+        nodes = internals.nodes(layer)
+        readers = [node.operation for node in nodes if any(each is layer.inputs[0] for each in node.input_tensors)]
         inner = [internals.producer(tensor) for tensor in layer.outputs] if index else readers
         inner = inner if len(inner) == 1 == len(layer.outputs if index else layer.inputs) else None
     return _end(inner[index], index) if inner else layer

@@ -29,7 +29,6 @@ _REDUCTION_PARAMETERS = ("values", "sample_weight", "mask", "reduction")
 
 
 def adapter(backend: Backend, network: Any, loss_fn: Any) -> KerasAdapter | None:
-    """What connects `network` and `loss_fn` in a `WithLoss`, if either is Keras's."""
     is_layer = isinstance(network, keras.Layer)
     # With a plain torch or Flax model, a loss takes (output, label), whatever its arguments are called.
     follows_keras = backend.name == "tensorflow" or (
@@ -180,10 +179,8 @@ def _output_losses(losses: Any, output: Any, label: Any, weights: Any, names: Se
     scored = [index for index, loss in enumerate(each_loss) if loss is not None]
     if not isinstance(label, _NESTS) and len(scored) > 1:
         raise InvalidValueError(f"The model's outputs are {keys}, and there is one label. Give a list or a dict.")
-    labels, each_weight = (
-        _per_output("labels", label, keys, scored),
-        _per_output("sample weights", weights, keys, scored),
-    )
+    labels = _per_output("labels", label, keys, scored)
+    each_weight = _per_output("sample weights", weights, keys, scored)
     for index in scored:
         if labels[index] is None:
             raise InvalidValueError(f"The output {keys[index]!r} has a loss and no label. Give both, or neither.")
@@ -236,14 +233,15 @@ def _without_sample_weight(
         return args, kwargs, None
     is_layer = isinstance(network, keras.Layer)
     parameters = _parameters(network.call if is_layer else getattr(network, "_module", network))
+    kinds = {each.kind for each in parameters.values()}
     if "sample_weight" in kwargs:
-        if "sample_weight" in parameters or (not takes_weights and _has(parameters, inspect.Parameter.VAR_KEYWORD)):
+        if "sample_weight" in parameters or (not takes_weights and inspect.Parameter.VAR_KEYWORD in kinds):
             return args, kwargs, None
         rest = {name: value for name, value in kwargs.items() if name != "sample_weight"}
         if not args and len(rest) == 1:  # The one input of a dict batch goes by position.
             args, rest = tuple(rest.values()), {}
         return args, rest, kwargs["sample_weight"]
-    if not parameters or _has(parameters, inspect.Parameter.VAR_POSITIONAL):
+    if not parameters or inspect.Parameter.VAR_POSITIONAL in kinds:
         return args, kwargs, None
     places, last = [each for each in parameters.values() if each.kind in _POSITIONAL], args[-1]
     place = places[len(args) - 1] if len(args) <= len(places) else None
@@ -258,16 +256,9 @@ def _without_sample_weight(
     return (args[:-1], kwargs, last) if is_weights else (args, kwargs, None)
 
 
-def _has(parameters: Mapping[str, inspect.Parameter], kind: object) -> bool:
-    return any(each.kind is kind for each in parameters.values())
-
-
-def _types(nest: Any) -> set[str]:
-    return {keras.backend.standardize_dtype(leaf.dtype) for leaf in keras.tree.flatten(nest) if hasattr(leaf, "dtype")}
-
-
 def _is_boolean(nest: Any) -> bool:
-    return _types(nest) == {"bool"}
+    arrays = [leaf for leaf in keras.tree.flatten(nest) if hasattr(leaf, "dtype")]
+    return {keras.backend.standardize_dtype(array.dtype) for array in arrays} == {"bool"}
 
 
 def _are_swapped(output: Any, label: Any, is_differentiated: Callable[[Tensor], bool]) -> bool:
@@ -299,9 +290,8 @@ def _report_reduction(
     count = items
     if reduction == "mean_with_sample_weight" and weights is not None:
         weights = keras.ops.stop_gradient(keras.ops.cast(keras.ops.convert_to_tensor(weights), "float32"))
-        count = keras.ops.sum(
-            weights if mask is None else keras.ops.multiply(*squeeze_or_expand_to_same_rank(mask, weights))
-        )
+        unmasked = weights if mask is None else keras.ops.multiply(*squeeze_or_expand_to_same_rank(mask, weights))
+        count = keras.ops.sum(unmasked)
         items = keras.ops.size(values) if items is None else items
     is_sum = reduction == "sum"
     analyzer.record_loss(result, SUM if is_sum else MEAN, analyzer.shape_of(values), None if is_sum else count, items)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
@@ -27,6 +28,7 @@ from unistep.backends._interface.backend import (
 )
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras import internals, states
+from unistep.backends._keras.layers import KerasLayers
 from unistep.backends._keras.variables import LayerWalker, layout_of
 from unistep.backends._shared import unsupported
 from unistep.backends._shared.weights import with_aliases
@@ -74,14 +76,13 @@ class KerasBackend(Backend):
         """The variables that a forward pass can change, each with its current value."""
 
     def weights(self, module: Module) -> list[WeightInfo]:
-        walker, as_weight = self.walker, self.tensors.as_weight
         self._refuse_foreign_layers(module)
         infos = [
             WeightInfo(path, variable, layout_of(owner, variable), normalizes(owner), trainable, from_layer=True)
-            for path, variable, owner, trainable in walker.variables(module)
+            for path, variable, owner, trainable in self.walker.variables(module)
         ]
-        infos = with_aliases(infos, module, walker.named_members)
-        return [info._replace(weight=as_weight(info.weight)) for info in infos]
+        infos = with_aliases(infos, module, self.walker.named_members)
+        return [info._replace(weight=self.tensors.as_weight(info.weight)) for info in infos]
 
     def trainable(self, module: Module) -> list[Tensor]:
         as_weight = self.tensors.as_weight
@@ -99,7 +100,7 @@ class KerasBackend(Backend):
                 layer.finalize_state()  # As its own `load_own_variables` does.
 
     def frozen_layers(self, module: Module) -> list[str]:
-        return [path for path, layer in self._keras_layers(module) if not layer.trainable]
+        return [path for path, layer in self.walker.named_layers(module, keras.Layer) if not layer.trainable]
 
     def set_trainable(
         self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
@@ -107,7 +108,7 @@ class KerasBackend(Backend):
         """A layer's own flag matters too: a frozen BatchNormalization uses its averages."""
         walker = self.walker
         wanted = {walker.identity(weight): flag for weight, flag in flags}
-        for path, layer in self._keras_layers(module):
+        for path, layer in walker.named_layers(module, keras.Layer):
             if frozen_layers is not None:
                 flag = path not in frozen_layers
             else:  # The file has no flags for layers, so the layer follows its weights.
@@ -119,14 +120,10 @@ class KerasBackend(Backend):
             if (flag := wanted.get(walker.identity(found.variable), found.trainable)) != found.trainable:
                 walker.set_trainable(found.variable, flag)
 
-    def _keras_layers(self, module: Module) -> list[tuple[str, Module]]:
-        return [
-            (p.removesuffix("."), layer) for p, layer in self.walker.layers(module) if isinstance(layer, keras.Layer)
-        ]
-
     def _refuse_foreign_layers(self, module: Module) -> None:
         for prefix, layer in self.walker.layers(module):
-            unsupported.refuse_members("keras", ((prefix + name, each) for name, each in self.walker.callables(layer)))
+            callables = self.walker.members(layer, (Callable,))  # type: ignore[arg-type]
+            unsupported.refuse_members("keras", ((prefix + name, each) for name, each in callables))
 
     def is_built(self, module: Module) -> bool:
         self._refuse_foreign_layers(module)  # Every caller asks this before it differentiates a model.
@@ -212,8 +209,6 @@ class KerasBackend(Backend):
 
     @LAYERS.provider
     def _load_layers(self) -> LayerInspector:
-        from unistep.backends._keras.layers import KerasLayers
-
         return KerasLayers(self.walker)
 
 
@@ -233,32 +228,27 @@ def _mixed_policy(walker: LayerWalker, dtype: str, modules: Sequence[Module]) ->
             f"Here precision={dtype!r} is a policy of Keras layers, and this step sees none that could "
             "take it. Pass a Keras model whose layers are float32, or cast inside your own function."
         )
-    policies = _TemporaryPolicy(walker, modules, keras.DTypePolicy(f"mixed_{dtype}"))
-    with policies.undo:
-        policies.apply(layers)
+    policy = keras.DTypePolicy(f"mixed_{dtype}")
+    with contextlib.ExitStack() as undo:
+        _set_policy(layers, policy, undo, functools.partial(walker.keras_layers, modules))
         with internals.overriding(walker.outermost(layers), "call", _call_and_widen):
             yield lambda forward: forward
 
 
-class _TemporaryPolicy:
-    """Gives float32 layers another dtype policy until `undo` closes, except while a layer builds.
+def _set_policy(
+    layers: Sequence[Module], policy: Any, undo: contextlib.ExitStack, find_layers: Callable[[], list[Module]]
+) -> None:
+    """Give float32 layers this policy until `undo` closes, except while a layer builds.
 
     A build would pass the policy on permanently: to the layers that it creates, and to a Sequential's input.
     """
-
-    def __init__(self, walker: LayerWalker, modules: Sequence[Module], policy: keras.DTypePolicy) -> None:
-        self._walker, self._modules, self._policy = walker, modules, policy
-        self.undo = contextlib.ExitStack()
-
-    def apply(self, layers: Sequence[Module]) -> None:
-        for layer in layers:
-            if layer.dtype_policy.name == "float32":
-                self.undo.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
-                layer.dtype_policy = self._policy
-        self.undo.enter_context(internals.around_builds(layers, self.undo.close, self._apply_again))
-
-    def _apply_again(self) -> None:
-        self.apply(self._walker.keras_layers(self._modules))
+    for layer in layers:
+        if layer.dtype_policy.name == "float32":
+            undo.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
+            layer.dtype_policy = policy
+    undo.enter_context(
+        internals.around_builds(layers, undo.close, lambda: _set_policy(find_layers(), policy, undo, find_layers))
+    )
 
 
 def _call_and_widen(layer: Module, /, *args: Any, **kwargs: Any) -> Any:

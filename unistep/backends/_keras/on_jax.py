@@ -18,7 +18,7 @@ from unistep.backends._interface.tensors import Tensor, TensorInfo
 from unistep.backends._jax import JaxBackend, devices, internals, ownership
 from unistep.backends._jax.autodiff import find_state, recording_use, swapped_in
 from unistep.backends._jax.compiling import JaxCompiler
-from unistep.backends._jax.internals import held
+from unistep.backends._jax.internals import raw_value
 from unistep.backends._jax.models import JaxCopier
 from unistep.backends._jax.tensors import JaxTensors
 from unistep.backends._keras import copies
@@ -39,16 +39,12 @@ class KerasJaxTensors(JaxTensors):
         return (why_not_trainable(weight) if is_keras else "") or super().why_not_trainable(weight, info)
 
     def after_update(self, weights: Sequence[Tensor]) -> None:
-        _constrain(weights, None)
+        self.after_queued_update(weights, None)
 
-    def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor) -> None:
-        _constrain(weights, norm)
-
-
-def _constrain(weights: Sequence[Tensor], norm: Tensor | None) -> None:
-    if found := [weight for weight in weights if isinstance(weight, keras.Variable) and weight.constraint is not None]:
-        # In place, since a plan has their addresses. The copy is for a constraint that returns the donated array.
-        ownership.overwrite(found, [ownership.copied(constrained_value(variable, norm)) for variable in found])
+    def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor | None) -> None:
+        if found := [each for each in weights if isinstance(each, keras.Variable) and each.constraint is not None]:
+            # In place, since a plan has their addresses. The copy is for a constraint that returns the donated array.
+            ownership.overwrite(found, [ownership.copied(constrained_value(variable, norm)) for variable in found])
 
 
 class _KerasJaxCompiler(KerasCompiler, JaxCompiler):
@@ -61,7 +57,7 @@ class _KerasJaxCompiler(KerasCompiler, JaxCompiler):
         return None if dtype is None or get_keras_mask(thing) is not None else dtype
 
 
-class _KerasJaxCopier(JaxCopier):
+class _KerasJaxCopier(copies.KerasCopier, JaxCopier):
     def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         ours = [module for module in modules if isinstance(module, keras.Layer)]
         found = list(copies.reachable(ours, (jax.Array,)))
@@ -71,11 +67,6 @@ class _KerasJaxCopier(JaxCopier):
         others = [module for module in modules if not isinstance(module, keras.Layer)]
         of_flax = iter(super().copy_modules(others, device) if others else ())
         return [next(of_keras if isinstance(module, keras.Layer) else of_flax) for module in modules]
-
-    def like(self, original: Tensor, tensor: Tensor) -> Tensor:
-        if isinstance(original, keras.Variable):
-            return copies.variable_like(original, tensor)
-        return super().like(original, tensor)
 
 
 class _RetracingProbe(DependenceProbe):
@@ -108,7 +99,7 @@ class KerasOnJax(KerasBackend, LibraryBackend):
         return isinstance(thing, keras.Layer)
 
     def mutable_values(self, module: Module) -> list[tuple[Tensor, Tensor]]:
-        return [(variable, held(variable)) for variable in self.walker.frozen_variables(module)]  # Arrays never change.
+        return [(each, raw_value(each)) for each in self.walker.frozen_variables(module)]  # Arrays never change.
 
     @contextlib.contextmanager
     def penalties(self, modules: Sequence[Module], of_weights: bool) -> Iterator[list[Tensor]]:

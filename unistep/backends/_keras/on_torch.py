@@ -65,12 +65,9 @@ class KerasTorchTensors(TorchTensors):
         return why_not_trainable(_variable(weight)) or super().why_not_trainable(weight, info)
 
     def after_update(self, weights: Sequence[Tensor]) -> None:
-        self._constrain(weights, None)
+        self.after_queued_update(weights, None)
 
-    def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor) -> None:
-        self._constrain(weights, norm)
-
-    def _constrain(self, weights: Sequence[Tensor], norm: Tensor | None) -> None:
+    def after_queued_update(self, weights: Sequence[Tensor], norm: Tensor | None) -> None:
         self.after_write(weights)
         for weight in weights:
             if (variable := _variable(weight)) is not None and variable.constraint is not None:
@@ -118,7 +115,7 @@ def _first_place(value: Any, places: Mapping[int, int]) -> int:
     return places.get(id(value), -1)
 
 
-class _KerasTorchCopier(TorchCopier):
+class _KerasTorchCopier(copies.KerasCopier, TorchCopier):
     def copy_modules(self, modules: Sequence[Module], device: str = "") -> list[Module]:
         found = list(copies.reachable(modules, (torch.Tensor,)))
         memo = {
@@ -127,11 +124,6 @@ class _KerasTorchCopier(TorchCopier):
             if isinstance(each, torch.Tensor)
         }
         return copies.copy_models(modules, found, memo, (torch.nn.Module,))
-
-    def like(self, original: Tensor, tensor: Tensor) -> Tensor:
-        if isinstance(original, keras.Variable):
-            return copies.variable_like(original, tensor)
-        return super().like(original, tensor)
 
 
 class _AutogradProbe(DependenceProbe):
@@ -142,9 +134,8 @@ class _AutogradProbe(DependenceProbe):
     def is_differentiated(tensor: Tensor) -> bool:
         return bool(tensor.requires_grad)
 
-    def recording(self) -> contextlib.AbstractContextManager[object]:
-        context: contextlib.AbstractContextManager[object] = torch.enable_grad()
-        return context
+    def recording(self) -> Any:
+        return torch.enable_grad()
 
     def watch(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
@@ -172,7 +163,7 @@ class KerasOnTorch(KerasBackend, TorchBackend, LibraryBackend):
         return isinstance(thing, keras.Layer) or any(isinstance(layer, keras.Layer) for layer in self.walk(thing))
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
-        return [(prefix.removesuffix("."), layer) for prefix, layer in self.walker.layers(module)]
+        return self.walker.named_layers(module)
 
     def weights(self, module: Module) -> list[WeightInfo]:
         for layer in self.walker.keras_layers([module]):

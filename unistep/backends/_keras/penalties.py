@@ -76,8 +76,7 @@ class PenaltyTracker:
         """Call it inside `tracking`, when the forward pass has given `loss`. `compute_loss` repeats that pass."""
         self._is_open, read = False, list(self._read.values())
         if self._probe is not None and self._read.keys() - self._added.keys():
-            used = self._probe.used(loss, read, functools.partial(self._recompute, compute_loss))
-            self.mark_added(used)
+            self.mark_added(self._probe.used(loss, read, functools.partial(self._recompute, compute_loss)))
 
     def _recompute(self, compute_loss: Callable[[], Tensor], offsets: Sequence[Tensor]) -> Tensor:
         """The loss with an offset added to each term, in the order of reading. No variable changes."""

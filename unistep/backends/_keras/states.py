@@ -18,6 +18,7 @@ from unistep.backends._interface.backend import ExtraState, Module
 from unistep.backends._interface.tensors import Array
 from unistep.backends._keras import internals
 from unistep.backends._keras.variables import LayerWalker
+from unistep.backends._shared.patching import undoable_state
 
 
 def random_sources(
@@ -54,23 +55,13 @@ def extra_states(walker: LayerWalker, module: Module) -> dict[str, ExtraState]:
     for prefix, layer in walker.layers(module):
         path = prefix.removesuffix(".")
         if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
-            found[path] = _state(layer, _vocabulary, _set_vocabulary)
+            found[path] = undoable_state(layer, layer, _vocabulary, _set_vocabulary, portable=True)
         elif isinstance(layer, keras.layers.Discretization):
-            found[path] = _state(layer, _bins, _set_bins)
-        if isinstance(layer, keras.Layer) and any(
-            map(_is_overridden, (layer.load_own_variables, _load_assets_of(layer)))
-        ):
+            found[path] = undoable_state(layer, layer, _bins, _set_bins, portable=True)
+        if _overrides(layer, "load_own_variables") or _overrides(layer, "load_assets"):
             read, write = functools.partial(_custom_state, layer), functools.partial(_set_custom_state, layer)
             found[f"{prefix}save_own_variables()"] = ExtraState(layer, read, write, is_portable=True)
     return found
-
-
-def _state(layer: Module, read: Any, write: Any) -> ExtraState:
-    def set_state(state: Any, undo: contextlib.ExitStack) -> None:
-        undo.callback(write, layer, read(layer))
-        write(layer, state)
-
-    return ExtraState(layer, functools.partial(read, layer), set_state, is_portable=True)
 
 
 def _bins(layer: Module) -> dict[str, Any]:
@@ -120,11 +111,9 @@ def _set_vocabulary(layer: Module, state: Mapping[str, Any]) -> None:
         del layer.idf_weights, layer.idf_weights_const
 
 
-def _load_assets_of(layer: Module) -> Any:
-    return getattr(layer, "load_assets", None)
-
-
-def _is_overridden(method: Any) -> bool:
+def _overrides(layer: Module, name: str) -> bool:
+    """Whether it is a Keras layer with the user's own version of this method."""
+    method = getattr(layer, name, None) if isinstance(layer, keras.Layer) else None
     return method is not None and not method.__module__.startswith("keras.")
 
 
@@ -133,7 +122,7 @@ def _custom_state(layer: Module) -> dict[str, Any]:
     store: dict[str, Any] = {}
     layer.save_own_variables(store)
     assets = {}
-    if _is_overridden(_load_assets_of(layer)):
+    if _overrides(layer, "load_assets"):
         with tempfile.TemporaryDirectory() as folder:
             layer.save_assets(folder)
             files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
@@ -158,7 +147,7 @@ def _set_custom_state(layer: Module, state: Mapping[str, Any], undo: contextlib.
 
 def _load_custom_state(layer: Module, state: Mapping[str, Any]) -> None:
     layer.load_own_variables(dict(state["store"]))
-    if _is_overridden(_load_assets_of(layer)):
+    if _overrides(layer, "load_assets"):
         with tempfile.TemporaryDirectory() as folder:
             for name, content in state["assets"].items():
                 if not (file := Path(folder, name).resolve()).is_relative_to(Path(folder).resolve()):

@@ -26,16 +26,10 @@ _GRAPHS = (keras.Sequential, keras.Function)
 _PLAIN = frozenset({type(None), bool, int, float, str, types.FunctionType})
 _DENSE = (layers.Dense, layers.SimpleRNNCell, layers.LSTMCell, layers.GRUCell)
 # (*window, inputs, outputs), or (*window, outputs, inputs) when transposed. torch swaps the pair likewise.
-_CONVOLUTIONS = (
-    layers.Conv1D,
-    layers.Conv2D,
-    layers.Conv3D,
-    layers.Conv1DTranspose,
-    layers.Conv2DTranspose,
-    layers.Conv3DTranspose,
-)
+_CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
+_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 
 
 class NamedVariable(NamedTuple):
@@ -73,17 +67,15 @@ class LayerWalker:
         return user_attributes(layer, vars(layer))
 
     def layers(self, module: Module) -> list[tuple[str, Module]]:
-        """The module and all of its sublayers, each once, parents first, with the prefix of their members' names."""
-        found: dict[int, tuple[str, Module]] = {}
-        pending = [("", module)]
-        while pending:
-            prefix, layer = pending.pop()
-            if id(layer) not in found:
-                unsupported.refuse(layer)
-                found[id(layer)] = prefix, layer
-                below = self.members(layer, self.layer_types)
-                pending.extend(reversed([(f"{prefix}{name}." if name else prefix, child) for name, child in below]))
-        return list(found.values())
+        return walk(module, self._sublayers)
+
+    def _sublayers(self, layer: Module) -> Iterator[tuple[str, Module]]:
+        unsupported.refuse(layer)
+        return self.members(layer, self.layer_types)
+
+    def named_layers(self, module: Module, kind: type = object) -> list[tuple[str, Module]]:
+        """Those of `layers` that are of this kind, by path."""
+        return [(prefix.removesuffix("."), layer) for prefix, layer in self.layers(module) if isinstance(layer, kind)]
 
     def keras_layers(self, modules: Iterable[Module]) -> list[Module]:
         found = (layer for module in modules for _, layer in self.layers(module))
@@ -135,22 +127,16 @@ class LayerWalker:
                 if kind is None or id(value) in seen:
                     continue
                 if kind is self.variable_types:
-                    if not (
-                        enabled and self.is_trainable(value) and (layer_trains or isinstance(value, keras.Variable))
-                    ):
+                    may_train = enabled and (layer_trains or isinstance(value, keras.Variable))
+                    if not (may_train and self.is_trainable(value)):
                         found[id(value)] = value
                 elif kind is self.layer_types:
                     seen.add(id(value))
-                    pending.append((self._held_by(value), getattr(value, "trainable", True)))
+                    tracked = internals.tracked(value) if isinstance(value, keras.Layer) else ()
+                    pending.append(((*self.attributes(value).values(), *tracked), getattr(value, "trainable", True)))
                 else:
                     pending.append((value.values() if kind is Mapping else value, layer_trains))
         return list(found.values())
-
-    def _held_by(self, layer: Module) -> list[Any]:
-        held = list(self.attributes(layer).values())
-        if isinstance(layer, keras.Layer):
-            held += internals.tracked(layer)
-        return held
 
     def members(self, layer: Module, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
         """The instances of `kinds` in a layer's attributes and in their containers, by name."""
@@ -161,15 +147,23 @@ class LayerWalker:
         for name, value in self.attributes(layer).items():
             yield from _nested(name.lstrip("_"), value, kinds)
 
-    def callables(self, layer: Module) -> Iterator[tuple[str, Any]]:
-        """Every callable in its attributes and in their containers."""
-        return self.members(layer, (Callable,))  # type: ignore[arg-type]
-
     def named_members(self, layer: Module) -> Iterator[tuple[str, Any]]:
         """Its own variables, and the layers right below it."""
         if isinstance(layer, self.layer_types):
             yield from self.members(layer, self.variable_types)
             yield from self.members(layer, self.layer_types)
+
+
+def walk(module: Module, children: Callable[[Module], Iterable[tuple[str, Module]]]) -> list[tuple[str, Module]]:
+    """The module and all below it, each once, parents first, with the prefix of their members' names."""
+    found: dict[int, tuple[str, Module]] = {}
+    pending = [("", module)]
+    while pending:
+        prefix, layer = pending.pop()
+        if id(layer) not in found:
+            found[id(layer)] = prefix, layer
+            pending.extend(reversed([(f"{prefix}{name}." if name else prefix, each) for name, each in children(layer)]))
+    return list(found.values())
 
 
 def user_attributes(layer: Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,10 +204,10 @@ def layout_of(layer: Module, weight: Tensor) -> Layout | None:
         return _einsum_layout(layer.equation, shape)
     if len(shape) < 3:
         return None
-    if isinstance(layer, _DEPTHWISE) or (isinstance(layer, _SEPARABLE) and weight is layer.depthwise_kernel):
+    if isinstance(layer, _DEPTHWISE) or (isinstance(layer, SEPARABLE) and weight is layer.depthwise_kernel):
         return Layout.of(shape, (-2, -1, *window), (shape[-2] * shape[-1], 1, *shape[:-2]))
     # Keras does not export the class of ConvLSTM's cell.
-    if isinstance(layer, (*_CONVOLUTIONS, *_SEPARABLE)) or type(layer).__name__ == "ConvLSTMCell":
+    if isinstance(layer, (*_CONVOLUTIONS, *_TRANSPOSED, *SEPARABLE)) or type(layer).__name__ == "ConvLSTMCell":
         return Layout.of(shape, (-1, -2, *window))
     return None
 

@@ -44,6 +44,7 @@ _NAMES = {
     # Listed so that Paddle and MindSpore intercept them. They occur in weight penalties, or make a mean nonlinear.
     OTHER: "abs square pow sqrt exp log log1p sigmoid tanh relu softmax softplus",
 }
+ELEMENTWISE = {"max": "maximum", "min": "minimum"}  # What these names mean when there are two operands.
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 
 

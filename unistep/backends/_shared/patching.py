@@ -1,4 +1,4 @@
-"""Temporary changes to a framework's objects, for what it offers no public way to set or to observe."""
+"""Changes to a framework's objects that can be undone, for what it offers no public way to set or to observe."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
+
+from unistep.backends._interface.backend import ExtraState, Module
 
 _ABSENT = object()
 # Takes the function's name, its arguments, its keywords and its result.
@@ -31,6 +33,18 @@ def patched(changes: Iterable[tuple[object, str, object]]) -> Iterator[None]:
                 attributes.pop(name, None)
             else:
                 attributes[name] = old
+
+
+def undoable_state(
+    layer: Module, holder: Any, read: Callable[[Any], Any], write: Callable[[Any, Any], object], portable: bool = False
+) -> ExtraState:
+    """The state that `read(holder)` gives and `write(holder, state)` sets. To undo a write, it writes the old one."""
+
+    def load(state: Any, undo: contextlib.ExitStack) -> None:
+        undo.callback(write, holder, read(holder))
+        write(holder, state)
+
+    return ExtraState(layer, functools.partial(read, holder), load, portable)
 
 
 class CallInterceptor:

@@ -37,6 +37,7 @@ _IMPURE = "get_static_value constant_value executing_eagerly inside_function ini
 _BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 _SEEDS = ("seed", "seed2")
 _TRACES: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # How many, since each `set_seed`.
+_VARIABLES = (keras.Variable, tf.Variable)
 _PLAIN = object()
 
 
@@ -88,14 +89,14 @@ class TensorFlowCompiler(KerasCompiler):
             raise CompilerError(difference)
         for label, read in _frozen_generators(graph).items():
             request.watch(label, read)
-        return _GraphPasses(FlatCall(graph, optimizes=False), results, *aux_layout)
+        return _graph_passes(FlatCall(graph, optimizes=False), results, *aux_layout)
 
     def input_type(self, thing: object) -> object | None:
         is_plain = isinstance(thing, tf.Tensor) and getattr(thing, "_keras_mask", None) is None
         return thing.dtype if is_plain else None  # type: ignore[attr-defined]
 
     def is_variable(self, thing: object) -> bool:
-        return isinstance(thing, keras.Variable | tf.Variable)
+        return isinstance(thing, _VARIABLES)
 
     def attributes(self, thing: object) -> Iterable[str] | None:
         found = super().attributes(thing)
@@ -150,35 +151,25 @@ def _difference_from_eager(function: Any, reads_shapes: bool) -> str:
     if len(given := [each for each in seeds if any(each[1:])]) > len(set(given)):
         return "two random operations have one seed, and in a graph they would draw the same numbers"
     for operation in operations[:middle] if reads_shapes else ():
-        if any(_has_values(tensor) and not tensor.shape.is_fully_defined() for tensor in operation.outputs):
+        shapes = [tensor.shape for tensor in operation.outputs if tensor.dtype not in (tf.resource, tf.variant)]
+        if not all(shape.is_fully_defined() for shape in shapes):
             return f"the code reads .shape, which would hold None after the operation {operation.type}"
     return ""
 
 
-def _has_values(tensor: Any) -> bool:
-    return tensor.dtype not in (tf.resource, tf.variant)
+def _graph_passes(
+    call: FlatCall, results: FlatResults, nesting: trees.TreeDef | None, constants: dict[int, Any], count: int
+) -> CompiledPasses:
+    """Aux has this `nesting` and `count` leaves, of which the graph gives all but the `constants`."""
+    as_tensor = functools.lru_cache(maxsize=1)(lambda scale: tf.convert_to_tensor(np.float64(scale)))
 
-
-class _GraphPasses:
-    def __init__(
-        self,
-        call: FlatCall,
-        results: FlatResults,
-        structure: trees.TreeDef | None,
-        constants: dict[int, Any],
-        count: int,
-    ) -> None:
-        self._call, self._results = call, results
-        self._structure, self._constants, self._count = structure, constants, count
-        self._scale = 1.0, _scalar(1.0)
-
-    def __call__(self, inputs: Sequence[Tensor], loss_scale: float) -> PassResult:
-        if loss_scale != self._scale[0]:
-            self._scale = loss_scale, _scalar(loss_scale)
-        rest, constants = iter(self._results.unflatten(self._call([self._scale[1], *inputs]))), self._constants
+    def run(inputs: Sequence[Tensor], loss_scale: float) -> PassResult:
+        rest = iter(results.unflatten(call([as_tensor(float(loss_scale)), *inputs])))
         loss = next(rest)
-        leaves = [constants[index] if index in constants else next(rest) for index in range(self._count)]
-        return loss, trees.unflatten(self._structure, leaves), list(rest)
+        leaves = [constants[index] if index in constants else next(rest) for index in range(count)]
+        return loss, trees.unflatten(nesting, leaves), list(rest)
+
+    return run
 
 
 class FlatResults:
@@ -192,9 +183,7 @@ class FlatResults:
         self._are_plain = True
 
     def flatten(self, results: Sequence[Any]) -> list[Tensor]:
-        results = [
-            tf.convert_to_tensor(each) if isinstance(each, keras.Variable | tf.Variable) else each for each in results
-        ]
+        results = [tf.convert_to_tensor(each) if isinstance(each, _VARIABLES) else each for each in results]
         self._forms = list(map(_form, results))
         self._are_plain = all(form is _PLAIN for form in self._forms)
         return [part for part in tf.nest.flatten(results, expand_composites=True) if part is not None]
@@ -223,7 +212,3 @@ def _composite(parts: Iterator[Tensor], spec: Any, count: int) -> Any:
 
 def _is_tensor(thing: object) -> bool:
     return isinstance(thing, keras.Variable) or bool(tf.is_tensor(thing))
-
-
-def _scalar(value: float) -> Tensor:
-    return tf.convert_to_tensor(np.float64(value))

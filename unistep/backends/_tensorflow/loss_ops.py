@@ -15,7 +15,6 @@ from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import op_roles as roles
 
 _ON_THE_FIRST = (MEAN, SUM, roles.IRREGULAR, roles.SAME, roles.INDEX)  # Their other inputs are axes or shapes.
-
 _CALLS = ("PartitionedCall", "If", "While", "Case", "PyFunc")
 
 
@@ -73,7 +72,6 @@ class TensorFlowLossAnalyzer(LossAnalyzer):
             elif name == "IdentityN":  # tf.custom_gradient passes its results through this.
                 self.record(roles.SAME, [inputs[index]], result)
             else:
-                axes = (
-                    tf.get_static_value(inputs[1]) if role in (MEAN, SUM) and inputs[1:] and result.shape.rank else None
-                )
+                has_axes = role in (MEAN, SUM) and inputs[1:] and result.shape.rank
+                axes = tf.get_static_value(inputs[1]) if has_axes else None
                 self.record(role, operands, result, None if axes is None else tf.nest.flatten(axes.tolist()))

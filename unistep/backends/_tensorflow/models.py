@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,11 +12,11 @@ import tensorflow as tf
 
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.random_state import RandomSource
-from unistep.backends._capabilities.copies import Copier
 from unistep.backends._interface.backend import ExtraState, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras import copies, states
 from unistep.backends._keras.variables import LayerWalker
+from unistep.backends._shared.patching import undoable_state
 from unistep.backends._tensorflow import internals
 from unistep.backends._tensorflow.tensors import unwrap
 
@@ -55,18 +53,17 @@ def extra_states(module: Module) -> dict[str, ExtraState]:
     found = {}
     for path, variable, owner, _ in WALKER.variables(module):
         if (inner := unwrap(variable)).dtype == tf.string:
-            found[path] = ExtraState(owner, functools.partial(_as_data, inner), functools.partial(_set_text, inner))
+            found[path] = undoable_state(owner, inner, _as_data, _set_text)
     for prefix, layer in WALKER.layers(module):
         for name, table in () if isinstance(layer, _LOOKUPS) else WALKER.members(layer, _TABLES):
-            read, write = functools.partial(_items, table), functools.partial(_set_items, table)
-            found[prefix + name] = ExtraState(layer, read, write)
+            found[prefix + name] = undoable_state(layer, table, _items, _set_items)
     return found
 
 
 def _as_data(tensor: Tensor) -> Any:
-    array = np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
     if tensor.dtype != tf.string:
-        return array
+        return np.asarray(tensor.numpy())
+    array = np.asarray(tensor.numpy(), object)
     return {"bytes": b"".join(array.flat), "lengths": np.vectorize(len, [np.int64])(array)}
 
 
@@ -79,8 +76,7 @@ def _from_data(data: Any) -> Tensor:
     return tf.reshape(tf.constant(texts, tf.string), lengths.shape)
 
 
-def _set_text(variable: Tensor, data: Any, undo: contextlib.ExitStack) -> None:
-    undo.callback(variable.assign, variable.read_value())
+def _set_text(variable: Tensor, data: Any) -> None:
     variable.assign(_from_data(data))
 
 
@@ -88,17 +84,13 @@ def _items(table: Any) -> list[Any]:
     return list(map(_as_data, internals.table_contents(table)))
 
 
-def _set_items(table: Any, items: list[Any], undo: contextlib.ExitStack) -> None:
-    undo.callback(_refill, table, *internals.table_contents(table))
-    _refill(table, *map(_from_data, items))
-
-
-def _refill(table: Any, keys: Tensor, values: Tensor) -> None:
+def _set_items(table: Any, items: list[Any]) -> None:
+    keys, values = map(_from_data, items)
     table.remove(internals.table_contents(table)[0])
     table.insert(keys, values)
 
 
-class TensorFlowCopier(Copier):
+class TensorFlowCopier(copies.KerasCopier):
     holders: tuple[type, ...] = (tf.Module,)  # The kinds of module besides Keras's.
 
     def device_of(self, tensor: Tensor) -> str:
@@ -135,12 +127,10 @@ class TensorFlowCopier(Copier):
 
     def like(self, original: Tensor, tensor: Tensor) -> Tensor:
         with tf.device(tensor.device):
-            if isinstance(original, keras.Variable):
-                return copies.variable_like(original, tensor)
             if isinstance(original, tf.Variable):
                 name = original.name.partition(":")[0]
                 return tf.Variable(tensor, trainable=original.trainable, name=name, constraint=original.constraint)
-        return tensor
+            return super().like(original, tensor)
 
 
 def _short(device: str) -> str:

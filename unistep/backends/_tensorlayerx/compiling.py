@@ -62,10 +62,8 @@ class TensorLayerXCompiler(TensorFlowCompiler):
 
     def attributes(self, thing: object) -> Iterable[str] | None:
         if models.is_layer(thing):
-            return (
-                *_OF_A_LAYER,
-                *sorted(names_behind(type(thing), ("forward",), (models.PACKAGE,), object) - _RENEWED),
-            )
+            names = names_behind(type(thing), ("forward",), (models.PACKAGE,), object)
+            return (*_OF_A_LAYER, *sorted(names - _RENEWED))
         if models.is_operation(thing):
             return sorted(names_behind(type(thing), ("__call__",), (models.PACKAGE,), object))
         return super().attributes(thing)
@@ -76,9 +74,7 @@ def _refuse_to_build(layer: Module, *args: object) -> None:
 
 
 def dropout_from_generators(layers: Iterable[Module]) -> AbstractContextManager[None]:
-    return patched(
-        [(each, "dropout", functools.partial(_dropped, each.dropout)) for each in layers if has_dropout(each)]
-    )
+    return patched((each, "dropout", functools.partial(_dropped, each.dropout)) for each in layers if has_dropout(each))
 
 
 def has_dropout(layer: Module) -> bool:

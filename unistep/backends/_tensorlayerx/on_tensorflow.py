@@ -21,6 +21,7 @@ from unistep.backends._capabilities.copies import COPIES, Copier
 from unistep.backends._capabilities.layers import LAYERS, LayerInspector
 from unistep.backends._interface.backend import BufferSnapshot, Caster, ExtraState, Module, WeightInfo, normalizes
 from unistep.backends._interface.tensors import Tensor
+from unistep.backends._keras.variables import walk
 from unistep.backends._libraries import LibraryBackend, joined_snapshots
 from unistep.backends._shared.weights import merged, prefixed, with_aliases
 from unistep.backends._tensorflow import TensorFlowBackend
@@ -80,10 +81,8 @@ class TensorLayerXOnTensorFlow(TensorFlowBackend, LibraryBackend):
     ) -> None:
         """TensorLayerX's own layers hold plain variables, which cannot be frozen or thawed."""
         for prefix, part in _native_parts(module):
-            own = (
-                f"{name}.".removeprefix(prefix)[:-1] for name in frozen_layers or () if f"{name}.".startswith(prefix)
-            )
-            _BACKEND.set_trainable(part, flags, None if frozen_layers is None else set(own))
+            own = {name[len(prefix) :] for name in frozen_layers or () if f"{name}.".startswith(prefix)}
+            _BACKEND.set_trainable(part, flags, None if frozen_layers is None else own)
 
     def former_ending(self, weight: Tensor, position: int) -> str:
         """unistep 0.1 saw no model, and numbered the weights as `train_weights` listed them."""
@@ -148,9 +147,7 @@ class TensorLayerXOnTensorFlow(TensorFlowBackend, LibraryBackend):
             known = {id(weight): value for weight, value in saved}
             named = ((prefix, of_native[id(part)][1]) for prefix, part in _parts(module) if id(part) in of_native)
             found = {prefix + name: value for prefix, each in named for name, value in each.values.items()}
-            return found | {
-                each.name: known[id(each.weight)] for each in self.weights(module) if id(each.weight) in known
-            }
+            return found | {name: known[id(weight)] for name, weight, *_ in self.weights(module) if id(weight) in known}
 
         snapshots = [BufferSnapshot({}, undo, lambda: saved), *(snapshot for _, snapshot in of_native.values())]
         return models.with_initial_averages(joined_snapshots(snapshots, values), self.tensors, own)
@@ -164,9 +161,7 @@ class TensorLayerXOnTensorFlow(TensorFlowBackend, LibraryBackend):
 
     @LAYERS.provider
     def _load_layers(self) -> LayerInspector:
-        from unistep.backends._tensorlayerx.layers import TensorLayerXLayers
-
-        return TensorLayerXLayers(_BACKEND.require(LAYERS), _named_layers)
+        return models.TensorLayerXLayers(_BACKEND.require(LAYERS), _named_layers)
 
     @COPIES.provider
     def _load_copier(self) -> type[Copier]:
@@ -182,15 +177,8 @@ def _named_layers(module: Module) -> dict[str, Module]:
 
 
 def _parts(module: Module) -> list[tuple[str, Module]]:
-    """A model's layers, parents first, with the prefix of their members' names. A native model counts as one part."""
-    found: dict[int, tuple[str, Module]] = {}
-    pending = [("", module)]
-    while pending:
-        prefix, part = pending.pop()
-        if id(part) not in found:
-            found[id(part)] = prefix, part
-            pending.extend(reversed([(f"{prefix}{name}.", child) for name, child in _children(part)]))
-    return list(found.values())
+    """A model's layers, with the prefix of their members' names. A native model counts as one part."""
+    return walk(module, _children)
 
 
 def _children(part: Module) -> Iterator[tuple[str, Module]]:

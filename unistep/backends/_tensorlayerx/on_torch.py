@@ -45,9 +45,8 @@ class TensorLayerXOnTorch(TorchBackend, LibraryBackend):
 
     def is_built(self, module: Module) -> bool:
         weights = (weight for layer in self.walk(module) for weight in vars(layer)["_parameters"].values())
-        return not (
-            any(map(models.will_build, self._own_layers(module))) or any(map(torch.nn.parameter.is_lazy, weights))
-        )
+        will_build = any(map(models.will_build, self._own_layers(module)))
+        return not (will_build or any(map(torch.nn.parameter.is_lazy, weights)))
 
     def layers_with_buffers(self, module: Module) -> list[Module]:
         return [layer for layer in self.walk(module) if len(vars(layer)["_buffers"]) or _frozen_state(layer)]
@@ -91,9 +90,7 @@ class TensorLayerXOnTorch(TorchBackend, LibraryBackend):
 
     @LAYERS.provider
     def _load_layers(self) -> LayerInspector:
-        from unistep.backends._tensorlayerx.layers import TensorLayerXLayers
-
-        return TensorLayerXLayers(TorchBackend().require(LAYERS), lambda module: dict(self.layers(module)))
+        return models.TensorLayerXLayers(TorchBackend().require(LAYERS), lambda module: dict(self.layers(module)))
 
     def _own_layers(self, module: Module) -> list[Module]:
         return list(filter(models.is_layer, self.walk(module)))

@@ -42,8 +42,7 @@ _signature = functools.cache(inspect.signature)
 
 class TorchLossAnalyzer(LossAnalyzer):
     def intercepting(self) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = _InterceptingMode(self)
-        return context
+        return _InterceptingMode(self)
 
     def is_tensor(self, thing: object) -> bool:
         return isinstance(thing, torch.Tensor) and not (is_lazy(thing) or thing.is_nested)
@@ -85,7 +84,7 @@ class TorchLossAnalyzer(LossAnalyzer):
         elif name in ("max", "min", "where") and any(map(self.is_tensor, args[1:2])):
             is_method = function is torch.Tensor.where  # Which takes the condition second.
             args = (args[1], args[0], *args[2:]) if is_method else args
-            self.record_call({"max": "maximum", "min": "minimum"}.get(name, name), args, kwargs, result)
+            self.record_call(roles.ELEMENTWISE.get(name, name), args, kwargs, result)
         elif not (result.ndim and args and self._stays_per_item(name, args[0])):
             self.record_call(name, args, kwargs, result)
 
