@@ -6,7 +6,6 @@ A network is a framework's module, a bound method of one, a `WithLoss` that hold
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -20,7 +19,6 @@ from unistep.backends import _registry
 from unistep.backends._interface.backend import Backend, Gradients, Module, WeightInfo
 from unistep.backends._interface.tensors import ITEM_SIZE, PART_TYPE, Array, Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
-from unistep.backends._shared.reach import FRAMEWORKS
 from unistep.backends._shared.weights import merged, prefixed, with_layouts
 
 NO_WEIGHTS = "There are no trainable weights. Unfreeze some, build the model by calling it once, or pass train_weights."
@@ -175,18 +173,13 @@ def has_constraint(backend: Backend, module: Module) -> bool:
     return any(getattr(each, "constraint", None) is not None for each in (*backend.trainable(module), *variables))
 
 
-# Layers that rewrite their weights when their mode changes
-
-_MODE_SWITCHES = frozenset({"train", "eval", "set_train", "set_eval"})
-
-
 def adapters_unmerged(backend: Backend, modules: Iterable[Module]) -> AbstractContextManager[None]:
     """A context in which the modules that may merge adapters into their weights are in training mode.
 
     A LoRA layer adds its adapter to its weight on `eval()`, and subtracts it on `train()`. That is right only if the
     adapter has not changed in between. So weights are written, and read for a checkpoint, in training mode.
     """
-    merging = [module for module in modules if not backend.is_training(module) and _may_merge(backend, module)]
+    merging = [module for module in modules if not backend.is_training(module) and backend.may_merge_adapters(module)]
     return _in_training_mode(backend, merging) if merging else contextlib.nullcontext()
 
 
@@ -196,23 +189,6 @@ def _in_training_mode(backend: Backend, modules: Iterable[Module]) -> Iterator[N
         for module in modules:
             modes.enter_context(backend.training(module))
         yield
-
-
-def _may_merge(backend: Backend, module: Module) -> bool:
-    """Whether a change of mode runs any code but the framework's own. On a plug-in, assume that it does."""
-    if not type(backend).__module__.startswith("unistep."):
-        return backend.is_module(module)
-    if not isinstance(backend, LayerTreeBackend):  # Such a backend never calls `train` or `eval`.
-        has_switch = not _overridden_switches(module.__class__).isdisjoint(("set_train", "set_eval"))
-        return has_switch and backend.is_module(module)
-    layers = backend.walk(module) if backend.is_module(module) else ()
-    return any(_overridden_switches(each.__class__) or vars(each).keys() & _MODE_SWITCHES for each in layers)
-
-
-@functools.lru_cache(maxsize=1024)
-def _overridden_switches(kind: Any) -> frozenset[str]:
-    bases = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in FRAMEWORKS)
-    return _MODE_SWITCHES.intersection(name for base in bases for name in vars(base))
 
 
 # Losses

@@ -98,3 +98,16 @@ def test_training_imports_neither_cupy_nor_the_conformance_suite(tmp_path):
 def test_a_backend_is_pickled_and_copied_as_the_one_instance(framework):
     backend = _registry.load(framework.name)
     assert pickle.loads(pickle.dumps(backend)) is backend is copy.copy(backend)
+
+
+def test_every_capability_loads_and_none_is_imported_before_it_is_asked_for(framework):
+    script = f"""
+        import sys
+        from unistep.backends import _registry
+
+        backend = _registry.load({framework.name!r})
+        early = {{"bridge", "native", "stack"}} & vars(sys.modules[type(backend).__module__]).keys()
+        keys = [each.provides for each in vars(type(backend)).values() if hasattr(each, "provides")]
+        print(early, len(keys) > 1, all(backend.get(key) is not None for key in keys))
+    """
+    assert processes.output("-c", textwrap.dedent(script)) == "set() True True"

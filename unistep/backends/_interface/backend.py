@@ -310,6 +310,10 @@ class Backend(abc.ABC):
         """Like `training`, for evaluation mode. No gradient is recorded in it."""
         return contextlib.nullcontext(module)
 
+    def may_merge_adapters(self, thing: object) -> bool:
+        """Whether `thing` is a module whose change of mode may run the user's code, which can rewrite its weights."""
+        return self.is_module(thing)
+
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
         """A context for a forward and a backward pass under the framework's autocast. Raises if it has none."""
         raise UnsupportedError(f"{self.name} has no autocast, so precision={dtype!r} cannot take effect.")

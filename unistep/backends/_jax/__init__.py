@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax.numpy as jnp
 
 from unistep._utils.errors import UnsupportedError
 from unistep._utils.random_state import RandomSource
-from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.layers import LAYERS, LayerInspector
-from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
+from unistep.backends._capabilities.copies import COPIES
+from unistep.backends._capabilities.layers import LAYERS
+from unistep.backends._capabilities.loss_ops import LOSS_OPS
 from unistep.backends._interface.backend import (
     Backend,
     BufferSnapshot,
@@ -22,6 +22,7 @@ from unistep.backends._interface.backend import (
     Module,
     Problem,
     WeightInfo,
+    lazy_provider,
     normalizes,
 )
 from unistep.backends._interface.tensor_info import Array
@@ -32,6 +33,9 @@ from unistep.backends._jax.internals import held, is_frozen, nnx
 from unistep.backends._jax.tensors import JaxTensors
 from unistep.backends._shared import unsupported
 from unistep.backends._shared.weights import with_aliases
+
+if TYPE_CHECKING:
+    from unistep.backends._jax import layers, loss_ops
 
 
 class JaxBackend(Backend):
@@ -109,18 +113,9 @@ class JaxBackend(Backend):
             "would lose its weights. Use pickle, or save and load. For a model alone, use nnx.clone."
         )
 
-    @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossAnalyzer]:
-        from unistep.backends._jax import loss_ops
+    def may_merge_adapters(self, thing: object) -> bool:
+        return False  # A change of mode only sets flags.
 
-        return loss_ops.JaxLossAnalyzer
-
-    @LAYERS.provider
-    def _load_layers(self) -> LayerInspector:
-        from unistep.backends._jax.layers import FlaxLayers
-
-        return FlaxLayers()
-
-    @COPIES.provider
-    def _load_copier(self) -> type[Copier]:
-        return models.JaxCopier
+    _loss_ops = lazy_provider(LOSS_OPS, "loss_ops", lambda: loss_ops.JaxLossAnalyzer)
+    _layers = lazy_provider(LAYERS, "layers", lambda: layers.FlaxLayers())
+    _copies = lazy_provider(COPIES, "models", lambda: models.JaxCopier)

@@ -6,18 +6,21 @@ import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
-from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
+from unistep.backends._capabilities.bridge import BRIDGE
 from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._interface.backend import Backend, Gradients, Module, Problem, WeightInfo
+from unistep.backends._interface.backend import Backend, Gradients, Module, Problem, WeightInfo, lazy_provider
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._numpy import devices
 from unistep.backends._numpy.tensors import NumpyTensors
 from unistep.backends._shared.weights import merged
+
+if TYPE_CHECKING:
+    from unistep.backends._numpy import bridge
 
 
 class NumpyBackend(Backend):
@@ -57,15 +60,11 @@ class NumpyBackend(Backend):
             )
         return loss, aux, list(grads)
 
-    @COPIES.provider
-    def _load_copies(self) -> type[Copier]:
-        return NumpyCopier
+    def may_merge_adapters(self, thing: object) -> bool:
+        return False  # Its models have no modes.
 
-    @BRIDGE.provider
-    def _load_bridge(self) -> BridgeSupport:
-        from unistep.backends._numpy import bridge
-
-        return bridge
+    _copies = COPIES.provider(lambda _: NumpyCopier)
+    _bridge = lazy_provider(BRIDGE, "bridge", lambda: bridge)
 
 
 class NumpyCopier(Copier):

@@ -29,9 +29,11 @@ from unistep.backends._interface.backend import (
 )
 from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import Tensor
+from unistep.backends._shared.reach import FRAMEWORKS
 from unistep.backends._shared.weights import with_aliases
 
 _EXTRA_STATE = "_extra_state"
+_MODE_SWITCHES = frozenset({"train", "eval", "set_train", "set_eval"})
 # The load code of these modules only reads old releases' files, or moves shards. A checkpoint needs neither.
 _IGNORED_LOAD_CODE = (
     *("torch.nn.utils.", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm", "torch._dynamo."),
@@ -221,6 +223,10 @@ class LayerTreeBackend(Backend):
     def predicting(self, module: Module) -> Iterator[Module]:
         with self.no_gradients(), self._in_mode(module, False):
             yield module
+
+    def may_merge_adapters(self, thing: object) -> bool:
+        layers = self.walk(thing) if self.is_module(thing) else ()
+        return any(_overrides_mode_switch(each.__class__) or vars(each).keys() & _MODE_SWITCHES for each in layers)
 
     @contextlib.contextmanager
     def _in_mode(self, module: Module, training: bool) -> Iterator[Module]:
@@ -433,6 +439,12 @@ def overrides(layer: Module, method: str) -> bool:
     """Whether a class of the layer's overrides this method of the framework's base class."""
     owners = [kind for kind in type(layer).__mro__ if method in vars(kind)]
     return any(not kind.__module__.startswith(_IGNORED_LOAD_CODE) for kind in owners[:-1])
+
+
+@functools.lru_cache(maxsize=1024)
+def _overrides_mode_switch(kind: Any) -> bool:
+    bases = (base for base in kind.__mro__ if base.__module__.partition(".")[0] not in FRAMEWORKS)
+    return any(vars(base).keys() & _MODE_SWITCHES for base in bases)
 
 
 def _copy_if_possible(state: Any) -> Any:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
 from tensorflow.python.eager import record
 
 from unistep._utils.random_state import RandomSource
-from unistep.backends._capabilities.bridge import BRIDGE, BridgeSupport
-from unistep.backends._capabilities.copies import COPIES, Copier
-from unistep.backends._capabilities.loss_ops import LOSS_OPS, LossAnalyzer
-from unistep.backends._capabilities.native import NATIVE, NativeReader
-from unistep.backends._capabilities.stack import STACK, StackOps
-from unistep.backends._capabilities.wrappers import WRAPPERS, WrapperFinder
-from unistep.backends._interface.backend import ExtraState, Gradients, Module, Problem
+from unistep.backends._capabilities.bridge import BRIDGE
+from unistep.backends._capabilities.copies import COPIES
+from unistep.backends._capabilities.loss_ops import LOSS_OPS
+from unistep.backends._capabilities.native import NATIVE
+from unistep.backends._capabilities.stack import STACK
+from unistep.backends._capabilities.wrappers import WRAPPERS
+from unistep.backends._interface.backend import ExtraState, Gradients, Module, Problem, lazy_provider
 from unistep.backends._interface.tensor_info import Array
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._keras.losses import parameter_names
@@ -27,6 +27,9 @@ from unistep.backends._tensorflow import mirrors, models
 from unistep.backends._tensorflow.compiling import TensorFlowCompiler
 from unistep.backends._tensorflow.models import WALKER
 from unistep.backends._tensorflow.tensors import TensorFlowTensors, unwrap
+
+if TYPE_CHECKING:
+    from unistep.backends._tensorflow import bridge, loss_ops, native, stack, wrappers
 
 
 class _TapeProbe(DependenceProbe):
@@ -121,39 +124,15 @@ class TensorFlowBackend(KerasBackend):
         """For each weight, the variables that a pass can read. A mirrored one has a copy on each device."""
         return [list(mirrors.copies(weight)) if self.is_trainable(weight) else [] for weight in weights]
 
-    @COPIES.provider
-    def _load_copier(self) -> type[Copier]:
-        return models.TensorFlowCopier
+    def may_merge_adapters(self, thing: object) -> bool:
+        return False  # A change of mode only sets flags.
 
-    @BRIDGE.provider
-    def _load_bridge(self) -> BridgeSupport:
-        from unistep.backends._tensorflow import bridge
-
-        return bridge
-
-    @NATIVE.provider
-    def _load_native(self) -> NativeReader:
-        from unistep.backends._tensorflow import native
-
-        return native
-
-    @STACK.provider
-    def _load_stack(self) -> StackOps:
-        from unistep.backends._tensorflow import stack
-
-        return stack.TensorFlowStackOps()
-
-    @WRAPPERS.provider
-    def _load_wrappers(self) -> WrapperFinder:
-        from unistep.backends._tensorflow import wrappers
-
-        return wrappers
-
-    @LOSS_OPS.provider
-    def _load_loss_ops(self) -> type[LossAnalyzer]:
-        from unistep.backends._tensorflow import loss_ops
-
-        return loss_ops.TensorFlowLossAnalyzer
+    _copies = lazy_provider(COPIES, "models", lambda: models.TensorFlowCopier)
+    _bridge = lazy_provider(BRIDGE, "bridge", lambda: bridge)
+    _native = lazy_provider(NATIVE, "native", lambda: native)
+    _stack = lazy_provider(STACK, "stack", lambda: stack.TensorFlowStackOps())
+    _wrappers = lazy_provider(WRAPPERS, "wrappers", lambda: wrappers)
+    _loss_ops = lazy_provider(LOSS_OPS, "loss_ops", lambda: loss_ops.TensorFlowLossAnalyzer)
 
 
 def _summed(grads: Sequence[Tensor | None]) -> Tensor | None:
