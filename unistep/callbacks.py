@@ -14,7 +14,7 @@ from unistep._checkpoint.file import is_checkpoint
 from unistep._model import weights
 from unistep._model.model import Callback, CallbackSpec, Run, context_of, manual_schedules
 from unistep._model.output_paths import OutputPath
-from unistep._recording.log import is_log
+from unistep._recording.log import first_bytes, is_log
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, printable, type_name
 from unistep._utils.files import as_path, atomic_write, named_os_errors
@@ -218,11 +218,8 @@ class CSVLog(Callback):
         self._rewrite(run)
 
     def __callback_spec__(self, run: Run) -> CallbackSpec:
-        first = b""
         with named_os_errors(f"Cannot write {self._path}"):
-            if run.rank == 0 and self._path.is_file():
-                with open(self._path, "rb") as file:
-                    first = file.read(256)
+            first = first_bytes(self._path) if run.rank == 0 and self._path.is_file() else b""
         if kind := "a checkpoint" if is_checkpoint(first) else "a log of step.record" if is_log(first) else "":
             raise InvalidValueError(f"CSVLog would overwrite {self._path}, which is {kind}. Choose another path.")
         return CallbackSpec(type(self).__name__, output=OutputPath(f"CSVLog({str(self._path)!r})", str(self._path)))

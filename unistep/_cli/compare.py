@@ -7,18 +7,15 @@ import importlib.util
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from unistep._cli.output import CommandResult
 from unistep._recording.compare import Comparison, compare
 from unistep._utils import files
-from unistep._utils.display import add_legend, write_on
-from unistep._utils.errors import FileError, InvalidValueError, UnsupportedError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from unistep._utils.display import add_legend, new_figure, write_on
+from unistep._utils.errors import InvalidValueError, UnsupportedError
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -43,17 +40,12 @@ def run(options: argparse.Namespace) -> CommandResult:
         raise InvalidValueError("--map gives one weight of A two weights of B.")
     if options.plot is not None:
         _check_plot(options.plot, [Path(options.a), Path(options.b)])
-    result = compare(
-        options.a,
-        options.b,
-        match=options.match,
-        mapping=mapping,
-        ignore=options.ignore,
-        steps=options.steps,
-        tolerance=options.tolerance,
-    )
-    if options.plot is not None:
-        _save_plot(result, options.plot)
+    passed_on = {name: getattr(options, name) for name in ("match", "ignore", "steps", "tolerance")}
+    result = compare(options.a, options.b, mapping=mapping, **passed_on)
+    if (plot := options.plot) is not None:
+        figure = draw(result)
+        with files.named_os_errors(f"Could not write {plot}"), files.atomic_write(plot) as file:
+            figure.savefig(file, format=plot.suffix[1:].lower(), dpi=120)
     return CommandResult(str(result), result.as_json(), result.same)
 
 
@@ -73,21 +65,9 @@ def _check_plot(path: Path, logs: Sequence[Path]) -> None:
         raise UnsupportedError("--plot needs matplotlib. Install it with: pip install 'unistep[plot]'")
 
 
-def _save_plot(result: Comparison, path: Path) -> None:
-    figure = draw(result)
-    try:
-        with files.atomic_write(path) as file:
-            figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
-    except OSError as error:
-        raise FileError(f"Could not write {path}: {error.strerror or error}.") from error
-
-
-def draw(result: Comparison) -> Figure:
-    """The losses, the learning rates and the distances of two runs, by step."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    figure, history = Figure(figsize=(8, 8), layout="constrained"), result.history
+def draw(result: Comparison) -> Any:
+    """A matplotlib figure of the losses, the learning rates and the distances of two runs, by step."""
+    figure, history = new_figure("--plot", False, figsize=(8, 8), layout="constrained"), result.history
     losses, rates, distances = figure.subplots(3, sharex=True)
     steps, marker = [each.step for each in history], "." if len(history) <= 100 else ""
     for axes, field, label in ((losses, "loss", "loss"), (rates, "lr", "learning rate")):
@@ -100,7 +80,7 @@ def draw(result: Comparison) -> Figure:
         distances.plot(steps, gaps, color=colour, marker=marker, label=f"{part}s")
     distances.set_yscale("symlog", linthresh=1e-8)  # Equal tensors are at 0, which a plain log scale would drop.
     distances.set(xlabel="step", ylabel="relative distance", ylim=(0, 3))
-    distances.xaxis.set_major_locator(MaxNLocator(integer=True))
+    distances.xaxis.get_major_locator().set_params(integer=True)
     for axes in (losses, rates, distances):
         names = [str(line.get_label()) for line in axes.lines]
         add_legend(axes, axes.lines, names, loc="best" if marker else "upper right")

@@ -10,19 +10,26 @@ import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from typing import Any
 
-from unistep import __version__
+import numpy as np
+
+import unistep
 from unistep._cli.output import CommandResult, table
-from unistep._utils import checks
+from unistep._utils import checks, files
 from unistep.backends import _registry
+from unistep.backends._interface.backend import Backend
+from unistep.backends._interface.tensors import Tensor
 
 # The child must find what this process finds, though it runs in an empty folder.
-_CHILD = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from unistep._cli import trial; trial.main(*sys.argv[2:])"
-)
+_CHILD = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from unistep._cli.doctor import trial; trial()"
 _LINES_OF_OUTPUT = 15
+# A dense layer gives 1.5 and 4.5, so the errors are 1 and 3, and their mean square is 5.
+_WEIGHT, _BIAS = np.array([[1, 2]], "float32"), np.array([0.5], "float32")
+_DATA, _LABEL = np.array([[1.0, 0.0], [0.0, 2.0]]), np.array([[0.5], [1.5]])
+_LOSS, _GRADIENTS, _RATE, _UPDATED = 5.0, ([[1, 6]], [4]), 0.1, [0.9, 1.4, 0.1]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +44,7 @@ def run(options: argparse.Namespace) -> CommandResult:
     results = [_examine(name, timeout) for name in names]
     accepted = ("ok",) if options.backends else ("ok", "not installed")
     ok = all(result["status"] in accepted for result in results)
-    system = {"unistep": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    system = {"unistep": unistep.__version__, "python": platform.python_version(), "platform": platform.platform()}
     rows = [("Backend", "Status", "Versions", "Engine", "Device")]
     details = []
     for result in results:
@@ -91,3 +98,37 @@ def _run_child(name: str, report: Path, output: Path, timeout: float) -> str | N
     if code < 0:
         return f"Its process was killed by signal {-code} ({signal.strsignal(-code)})."
     return f"Its process exited with code {code}." if code else None
+
+
+def trial() -> None:
+    """The child process: takes one step, and writes a report."""
+    name, report = sys.argv[2:]
+    try:
+        result = _try(_registry.load(name))
+    except Exception as error:
+        traceback.print_exc()
+        result = {"problem": f"{type(error).__name__}: {error}"}
+    with files.atomic_write(Path(report)) as file:
+        file.write(json.dumps(result).encode())
+
+
+def _try(backend: Backend) -> dict[str, Any]:
+    tensors, optimizer = backend.tensors, unistep.optimizers.SGD(_RATE)
+    if (layer := backend.dense_layer(_WEIGHT, _BIAS)) is None:  # NumPy has no layers, and a plug-in need not offer one.
+        weights = [tensors.new_weight(tensors.from_numpy(array, ""), "") for array in (_WEIGHT, _BIAS)]
+        grads = [tensors.from_numpy(np.array(grad, "float32"), "") for grad in _GRADIENTS]
+        optimizer.apply_gradients(zip(grads, weights, strict=True))
+        loss = _LOSS
+    else:
+
+        def mean_square(output: Tensor, label: Tensor) -> Tensor:
+            return tensors.sum((output - label) ** 2, (0, 1)) / len(_LABEL)
+
+        step = unistep.TrainOneStep(unistep.WithLoss(layer, mean_square), optimizer)
+        loss, weights = float(step(_DATA, _LABEL)), step.train_weights
+    found = [float(value) for weight in weights for value in tensors.to_numpy(weight).ravel()]
+    engine, reason = next(iter(optimizer.engines().values()))
+    result = {"engine": engine, "engine_reason": reason, "device": tensors.describe(weights[0]).device or "default"}
+    if not np.allclose([loss, *found], [_LOSS, *_UPDATED], rtol=0, atol=1e-5):
+        result["problem"] = f"One step gave the loss {loss} and the weights {found}, not {_LOSS} and {_UPDATED}."
+    return result

@@ -33,9 +33,8 @@ def run(options: argparse.Namespace) -> CommandResult:
             data = {"path": str(path), "bytes": path.stat().st_size, **_describe(contents)}
             return CommandResult(_as_text(data), data)
     except CheckpointError:
-        with open(path, "rb") as opened:
-            if log.is_log(opened.read(256)):
-                raise InvalidValueError(f"{path} is a log, not a checkpoint. `unistep compare` reads those.") from None
+        if log.is_log(log.first_bytes(path)):
+            raise InvalidValueError(f"{path} is a log, not a checkpoint. `unistep compare` reads those.") from None
         raise
 
 
@@ -62,11 +61,7 @@ def _describe(contents: Contents) -> dict[str, Any]:
 
 
 def _run(saved: Mapping[str, Any]) -> dict[str, Any]:
-    optimizer = saved["optimizer"]
-    return {
-        "optimizer": optimizer["optimizer"],
-        "step_count": optimizer["step_count"],
-        "skip_count": optimizer["skip_count"],
+    return {key: saved["optimizer"][key] for key in ("optimizer", "step_count", "skip_count")} | {
         "pending": saved["window"]["count"] if saved["window"] else 0,
         "loss_scale": saved["loss_scale"] and saved["loss_scale"]["value"],
         "ema": saved["ema"],
@@ -82,13 +77,8 @@ def _tensor(name: str, stored: Stored) -> dict[str, Any]:
     else:
         sketcher.add(as_real(stored.read()))
     found = sketcher.summary()
-    return {
-        "name": name,
-        "shape": stored.shape,
-        "dtype": stored.dtype,
-        "norm": found.norm,
-        "nonfinite": found.nonfinite,
-    }
+    values = {"norm": found.norm, "nonfinite": found.nonfinite}
+    return {"name": name, "shape": stored.shape, "dtype": stored.dtype, **values}
 
 
 def _as_text(data: Mapping[str, Any]) -> str:

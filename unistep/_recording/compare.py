@@ -17,7 +17,7 @@ from unistep._recording.log import LogReader, StepRecord
 from unistep._recording.pairing import WeightMatcher
 from unistep._recording.phases import Difference, StepChecker
 from unistep._utils import checks
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, printable, some
+from unistep._utils.errors import InvalidValueError, printable, some
 from unistep._utils.files import as_path
 
 _ENDINGS = {
@@ -106,7 +106,7 @@ def compare(
         tolerance: A factor on every limit for rounding noise.
     """
     logs = LogReader(as_path(a)), LogReader(as_path(b))
-    matcher = WeightMatcher(checks.one_of("match", match, ("name", "order")), _mapping(mapping), _globs(ignore))
+    matcher = WeightMatcher(match, {} if mapping is None else mapping, ignore)
     checker = StepChecker(checks.number("tolerance", tolerance, above=0), match)
     wanted = None if steps is None else checks.integer("steps", steps, at_least=1)
     history: list[StepComparison] = []
@@ -120,17 +120,14 @@ def compare(
             difference = difference or checker.check(x, y, paired)
             latent = latent or _other_setting(number, x, y, matcher)
             pairs = checker.aligned(paired)
-            gaps = [
-                tolerances.relative_distance(getattr(p, part) for p in pairs)
-                for part in ("starts", "gradients", "updates")
-            ]
+            parts = ("starts", "gradients", "updates")
+            gaps = [tolerances.relative_distance(getattr(pair, part) for pair in pairs) for part in parts]
             history.append(StepComparison(number, (x.loss, y.loss), (x.lr, y.lr), *gaps))
         collections.deque(itertools.chain(left, right), maxlen=0)  # For their lengths, and to check every line.
     for log in logs:
         if not log.count:
-            raise InvalidValueError(
-                f"{log.path} holds no step: it {_ENDINGS.get(log.ending, 'ended')} before the first."
-            )
+            ending = _ENDINGS.get(log.ending, "ended")
+            raise InvalidValueError(f"{log.path} holds no step: it {ending} before the first.")
     matcher.check_all_used()
     if difference is None:
         difference = latent or _lengths(logs, wanted, len(history) + 1)
@@ -172,18 +169,3 @@ def _lengths(logs: tuple[LogReader, LogReader], wanted: int | None, step: int) -
     message = f"A has {hints.steps_text(logs[0].count)} and B has {logs[1].count:,}"
     message += ". They agree as far as both go." if wanted is None else f", where {wanted:,} were asked for."
     return Difference(step, "length", None, (), message, (f"To compare only those, use --steps {shortest.count}.",))
-
-
-def _mapping(mapping: object) -> dict[str, str]:
-    if mapping is None:
-        return {}
-    if not (isinstance(mapping, Mapping) and all(isinstance(name, str) for pair in mapping.items() for name in pair)):
-        raise InvalidTypeError(f"mapping must be a dict from names in A to names in B, not {mapping!r}.")
-    return dict(mapping)
-
-
-def _globs(ignore: object) -> list[str]:
-    globs: list[Any] = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
-    if not all(isinstance(glob, str) for glob in globs):
-        raise InvalidTypeError(f"ignore must be a glob on weights' names or a list of them, not {ignore!r}.")
-    return globs

@@ -41,9 +41,8 @@ def values(a: TensorSummary, b: TensorSummary, size: int) -> str | None:
     if deviation_a and size <= 100_000_000:
         factor = deviation_b / deviation_a
         offset = mean_b - factor * mean_a
-        if estimated_norm(b.sketch - factor * a.sketch - offset * _sketch_of_ones(size)) < 1e-3 * estimated_norm(
-            b.sketch - a.sketch
-        ):
+        left = estimated_norm(b.sketch - factor * a.sketch - offset * _sketch_of_ones(size))
+        if left < 1e-3 * estimated_norm(b.sketch - a.sketch):
             return f"B's values are {factor:.4g} times A's, plus {offset:.4g}."
     return None
 
@@ -100,12 +99,12 @@ def loss(a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> str:
 
 
 def _reduction(step: StepRecord, factor: float) -> str:
-    counts: dict[int, str] = {}
+    meanings: dict[int, str] = {}
     for number, each in enumerate(step.inputs, start=1):
-        counts.setdefault(each.shape[0], "the batch size")
-        counts.setdefault(each.size, f"the number of elements in input {number}")
-        counts.setdefault(each.size // (each.shape[0] or 1), f"the size of an example in input {number}")
-    for count, meaning in counts.items():
+        meanings.setdefault(each.shape[0], "the batch size")
+        meanings.setdefault(each.size, f"the number of elements in input {number}")
+        meanings.setdefault(each.size // (each.shape[0] or 1), f"the size of an example in input {number}")
+    for count, meaning in meanings.items():
         for side, other, found in (("B", "A", factor), ("A", "B", 1 / factor)):
             if count > 1 and math.isclose(found, count, rel_tol=1e-3):
                 return f" {count} is {meaning}: {side} takes a sum where {other} takes a mean."
@@ -136,7 +135,11 @@ def settings(a: StepRecord, b: StepRecord) -> str | None:
     return f"The optimizers' settings differ: {'; '.join(found)}." if found else None
 
 
-def update(pair: WeightPair, a: StepRecord, b: StepRecord) -> tuple[str, ...]:
+def counts(a: StepRecord, b: StepRecord) -> str | None:
+    return None if a.count == b.count else f"A's optimizer had made {a.count:,} updates, and B's {b.count:,}."
+
+
+def update(pair: WeightPair, a: StepRecord, b: StepRecord) -> list[str]:
     found = [settings(a, b)]
     if (pair.a.gradient is None) != (pair.b.gradient is None):
         absent, present = "AB" if pair.a.gradient is None else "BA"
@@ -146,12 +149,9 @@ def update(pair: WeightPair, a: StepRecord, b: StepRecord) -> tuple[str, ...]:
         )
     elif pair.size > 2 and (factor := ratio(*pair.updates)) is not None:
         found.append(f"B's update is {_times(factor)} A's.")
-    if a.count != b.count:
-        found.append(f"A's optimizer had made {a.count:,} updates, and B's {b.count:,}.")
-    fallback = (
+    return list(filter(None, [*found, counts(a, b)])) or [
         "The gradients and the settings agree. Check the optimizer's state, and a weight's own rate or constraint."
-    )
-    return tuple(filter(None, found)) or (fallback,)
+    ]
 
 
 def rates(both: Sequence[tuple[float, float]]) -> str | None:

@@ -77,8 +77,16 @@ def is_square(shape: Sequence[int]) -> bool:
     return len(shape) == 2 and shape[0] == shape[1]
 
 
-def is_log(first_bytes: bytes) -> bool:
-    return bool(_START.match(first_bytes))
+def first_bytes(path: Path) -> bytes:
+    """Enough of a file to tell what kind it is."""
+    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
+        raise OSError("It is not a regular file")
+    with open(path, "rb") as file:
+        return file.read(256)
+
+
+def is_log(first: bytes) -> bool:
+    return bool(_START.match(first))
 
 
 class LogWriter:
@@ -87,14 +95,8 @@ class LogWriter:
     def __init__(self, path: Path, header: Mapping[str, Any], max_bytes: int) -> None:
         self._room, self._checksum, self._is_whole = max_bytes - _ROOM_FOR_END, 0, True
         with named_os_errors(f"Could not record to {path}"), contextlib.ExitStack() as undo:
-            if path.exists():
-                _refuse_special_file(path)
-                with open(path, "rb") as file:
-                    first = file.read(256)
-                if first and not is_log(first):
-                    raise InvalidValueError(
-                        f"{path} exists and is not a unistep log. Remove it, or choose another path."
-                    )
+            if path.exists() and (first := first_bytes(path)) and not is_log(first):
+                raise InvalidValueError(f"{path} exists and is not a unistep log. Remove it, or choose another path.")
             self._file = undo.enter_context(open(path, "wb", buffering=0, opener=_without_truncating))
             _lock(self._file, True)
             if os.fstat(self._file.fileno()).st_size:
@@ -136,9 +138,7 @@ class LogReader:
 
     def steps(self) -> Generator[StepRecord, None, None]:
         with named_os_errors(f"Could not read {self.path}"):
-            _refuse_special_file(self.path)
-            with open(self.path, "rb") as file:
-                self._check_start(file.read(256))
+            self._check_start(first_bytes(self.path))
             with open(self.path, encoding="utf-8-sig", errors="replace") as text:
                 yield from self._parse(text)
 
@@ -149,18 +149,17 @@ class LogReader:
             number += 1
             if len(whole.removesuffix("\n")) > longest:
                 raise self._refusal(f"Line {number} is longer than the limit of {longest:,} bytes")
-            if line := whole.strip().encode():
-                expected, checksum = _sealed(line[:-_TAIL], checksum)
-                if line != expected and not whole.endswith("\n"):
-                    return  # The run died as it wrote this line.
-                if line != expected:
-                    raise self._refusal(
-                        f"It is damaged or has been altered: the checksum of line {number} does not match"
-                    )
-                if depth_of(line) > DEEPEST_LINE:
-                    raise self._refusal(f"Line {number} is nested more than {DEEPEST_LINE} deep")
-                yield number, line
-                longest = LONGEST_LINE
+            if not (line := whole.strip().encode()):
+                continue
+            expected, checksum = _sealed(line[:-_TAIL], checksum)
+            if line != expected and not whole.endswith("\n"):
+                return  # The run died as it wrote this line.
+            if line != expected:
+                raise self._refusal(f"It is damaged or has been altered: the checksum of line {number} does not match")
+            if depth_of(line) > DEEPEST_LINE:
+                raise self._refusal(f"Line {number} is nested more than {DEEPEST_LINE} deep")
+            yield number, line
+            longest = LONGEST_LINE
 
     def _parse(self, file: IO[str]) -> Iterator[StepRecord]:
         for index, (number, line) in enumerate(self._lines(file)):
@@ -197,11 +196,6 @@ def _sealed(body: bytes, before: int) -> tuple[bytes, int]:
     """Finish a line with its checksum, which continues from the checksum `before`."""
     checksum = zlib.crc32(body, before)
     return b'%b,"crc":"%08x"}' % (body, checksum), checksum
-
-
-def _refuse_special_file(path: Path) -> None:
-    if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
-        raise OSError("It is not a regular file")
 
 
 def _without_truncating(path: str, flags: int) -> int:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unistep._recording.log import WeightRecord
 from unistep._recording.sketch import ZEROS, TensorSummary
-from unistep._utils.errors import InvalidValueError, some
+from unistep._utils import checks
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, some
 
 
 class WeightPair(NamedTuple):
@@ -62,11 +63,16 @@ class PairedWeights(NamedTuple):
 class WeightMatcher:
     """Applies the `match`, `mapping` and `ignore` arguments of `compare`."""
 
-    def __init__(self, match: str, mapping: Mapping[str, str], ignore: Sequence[str]) -> None:
+    def __init__(self, match: str, mapping: Mapping[str, str], ignore: object) -> None:
+        self._match = checks.one_of("match", match, ("name", "order"))
+        if not (isinstance(mapping, Mapping) and all(isinstance(name, str) for name in (*mapping, *mapping.values()))):
+            raise InvalidTypeError(f"mapping must be a dict from names in A to names in B, not {mapping!r}.")
+        globs: list[Any] = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+        if not all(isinstance(glob, str) for glob in globs):
+            raise InvalidTypeError(f"ignore must be a glob on weights' names or a list of them, not {ignore!r}.")
         if len(set(mapping.values())) < len(mapping):
             raise InvalidValueError("mapping gives two weights of A the same weight of B.")
-        self.match, self._mapping, self._ignore = match, mapping, ignore
-        self._unused = {*mapping, *ignore}
+        self._mapping, self._ignore, self._unused = mapping, globs, {*mapping, *globs}
         self.ignored: set[str] = set()
 
     def pair(self, a: Sequence[WeightRecord], b: Sequence[WeightRecord]) -> PairedWeights:
@@ -75,7 +81,7 @@ class WeightMatcher:
         free_a = [each for each in a if each.name not in partners and not self._ignores(each)]
         mapped = set(partners.values())
         free_b = [each for each in b if each.name not in mapped and not self._ignores(each)]
-        partners |= _by_name(free_a, free_b) if self.match == "name" else _by_order(free_a, free_b)
+        partners |= _by_name(free_a, free_b) if self._match == "name" else _by_order(free_a, free_b)
         taken = set(partners.values())
         pairs = [WeightPair(each, right[partners[each.name]]) for each in a if each.name in partners]
         return PairedWeights(

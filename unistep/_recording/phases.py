@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 from unistep._recording import hints, tolerances
 from unistep._recording.log import InputRecord, StepRecord
@@ -38,12 +39,6 @@ class Difference:
     hints: tuple[str, ...]
 
 
-def _difference(
-    step: int, phase: Phase, message: str, weights: tuple[str, ...] = (), hints: tuple[str, ...] = ()
-) -> Difference:
-    return Difference(step, phase, weights[0] if weights else None, weights, message, hints)
-
-
 class StepChecker:
     """Compares the steps of two logs, in order. It remembers how far they have drifted apart."""
 
@@ -53,6 +48,7 @@ class StepChecker:
         # By weight: the sketch of B - A after the last update, and the size of the two.
         self._expected_gaps: dict[str, tuple[Array, float]] = {}
         self._flatten_hint: str | None = None  # In case this step's losses differ.
+        self._moves_channels = False  # Whether one run has this step's channels first, and the other last.
         self._step = 0
         self.notes: dict[str, str] = {}  # By subject, as it first came up.
 
@@ -65,16 +61,11 @@ class StepChecker:
     def check(self, a: StepRecord, b: StepRecord, paired: PairedWeights) -> Difference | None:
         """The first phase in which the step differs by more than rounding, if any."""
         self._step += 1
-        inputs = _InputCheck(None, "", False)
-        if a.loss is None or b.loss is None:
-            self._note("window", f"Step {self._step} began before the recording, so its data and loss are unknown.")
-        else:
-            inputs = _check_inputs(self._step, a.inputs, b.inputs, self._tolerance)
-        self._note("data", inputs.unchecked)
+        in_data = self._data(a, b)
         self._note("settings", hints.settings(a, b))
-        if difference := inputs.difference or self._structure(paired):
+        if difference := in_data or self._structure(paired):
             return difference
-        self._find_permuted(a, b, paired.pairs, inputs.moves_channels)
+        self._find_permuted(a, b, paired.pairs)
         pairs = self.aligned(paired)
         self._limits.begin(a, b, pairs)
         return (
@@ -85,36 +76,62 @@ class StepChecker:
         if text:
             self.notes.setdefault(subject, text)
 
+    def _found(self, phase: Phase, message: str, *advice: str | None, at: Sequence[Any] = ()) -> Difference:
+        """`at` has the weights that differ, as pairs or as records."""
+        names = tuple(each.name for each in at)
+        return Difference(self._step, phase, next(iter(names), None), names, message, tuple(filter(None, advice)))
+
+    def _data(self, a: StepRecord, b: StepRecord) -> Difference | None:
+        """Inputs are paired by their values, since two models need not take them in one order."""
+        self._moves_channels = False
+        if a.loss is None or b.loss is None:
+            self._note("window", f"Step {self._step} began before the recording, so its data and loss are unknown.")
+            return None
+        left, right = dict(enumerate(a.inputs, start=1)), list(b.inputs)
+        for number, x in list(left.items()):
+            for index, y in enumerate(right):
+                limit = _limit(x, y, self._tolerance)
+                if x.size == y.size and any(_is_close(*both, limit) for both in _layouts(x, y)):
+                    self._moves_channels |= not _is_close(x.values, y.values, limit)
+                    del left[number], right[index]
+                    break
+        for (number, x), y in itertools.product(left.items(), right):
+            if x.size == y.size:
+                return self._found("data", *_other_values(number, x, y))
+        for (number, x), y in zip(left.items(), right, strict=False):
+            if x.shape[0] != y.shape[0]:
+                return self._found("data", f"Input {number} has shape {x.shape} in A and {y.shape} in B.")
+        # Such as labels that are one-hot on one side. If that matters, the loss will show it.
+        shapes = {"A": [str(x.shape) for x in left.values()], "B": [str(y.shape) for y in right]}
+        if sides := [f"{side}'s of shape {', '.join(rest)}" for side, rest in shapes.items() if rest]:
+            self._note("data", f"Some inputs have no like in the other log, and were not compared: {'; '.join(sides)}.")
+        return None
+
     def _structure(self, paired: PairedWeights) -> Difference | None:
-        sides, names = [], []
+        sides, unpaired = [], []
         for side, weights in (("A", paired.only_a), ("B", paired.only_b)):
             if frozen := [each.name for each in weights if each.frozen]:
                 self._note(f"frozen in {side}", f"Only {side} has the frozen {some(frozen)}.")
-            if trained := [each.name for each in weights if not each.frozen]:
-                sides.append(f"Only {side} has {some(trained)}.")
-                names += trained
-        if names:
+            if trained := [each for each in weights if not each.frozen]:
+                sides.append(f"Only {side} has {some([each.name for each in trained])}.")
+                unpaired += trained
+        if unpaired:
             advice = "Pair them with --map, or leave them out with --ignore."
             advice += " If only the names differ, use --match order." * (self._match == "name" and len(sides) == 2)
-            return _difference(self._step, "start weights", " ".join(sides), tuple(names), (advice,))
+            return self._found("start weights", " ".join(sides), advice, at=unpaired)
         if misfits := [pair for pair in paired.pairs if _squeezed(pair.a.shape) != _squeezed(pair.b.shape)]:
             x, y = misfits[0]
             message = f"In torch's layout it has shape {x.shape} in A, and B's {y.name!r} has {y.shape}."
-            return _difference(self._step, "start weights", message, _names(misfits))
+            return self._found("start weights", message, at=misfits)
         return None
 
-    def _find_permuted(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair], moves_channels: bool) -> None:
+    def _find_permuted(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> None:
         """Find matrices whose columns are permuted in B. That is accepted after a flatten, or if the losses agree."""
         new = [pair for pair in pairs if pair.name not in self._expected_gaps and pair.is_matrix]
         losses_agree = a.loss is not None and b.loss is not None and math.isclose(a.loss, b.loss, rel_tol=1e-5)
-        after_flatten = _may_follow_flatten(new, pairs, a.inputs if moves_channels else ())
-        permuted = [
-            pair.name
-            for pair in new
-            if (losses_agree or pair.name in after_flatten)
-            and self._has_jumped(pair)
-            and hints.has_permuted_columns(pair)
-        ]
+        after_flatten = _may_follow_flatten(new, pairs, a.inputs if self._moves_channels else ())
+        allowed = [pair for pair in new if losses_agree or pair.name in after_flatten]
+        permuted = [pair.name for pair in allowed if self._has_jumped(pair) and hints.has_permuted_columns(pair)]
         self._flatten_hint = None
         if permuted:
             self._permuted += permuted
@@ -123,7 +140,7 @@ class StepChecker:
                 f"The inputs of {some(self._permuted)} come in another order in B, as after flattening with the "
                 "channels on another axis. Only norms and row sums were compared there."
             )
-        elif moves_channels and after_flatten:
+        elif self._moves_channels and after_flatten:
             self._flatten_hint = (
                 f"The runs have their channels on different axes, yet {after_flatten[0]!r} takes its inputs in one "
                 "order in both. If it follows a flatten, permute them."
@@ -136,10 +153,8 @@ class StepChecker:
             gap, limit = distance(a, b), share * tolerances.larger_norm((a, b))
         else:
             expected, size = self._expected_gaps[pair.name]
-            gap, limit = (
-                estimated_norm(b.sketch - a.sketch - expected),
-                share * max(size, a.norm) + 2 * estimated_norm(expected),
-            )
+            gap = estimated_norm(b.sketch - a.sketch - expected)
+            limit = share * max(size, a.norm) + 2 * estimated_norm(expected)
         return a.nonfinite != b.nonfinite or gap > self._tolerance * limit
 
     def _start(self, pairs: Sequence[WeightPair]) -> Difference | None:
@@ -147,7 +162,7 @@ class StepChecker:
             pair = faulty[0]
             is_new = pair.name not in self._expected_gaps
             hint = hints.start(pair) if is_new else "Something other than the optimizer has written to it in one run."
-            return _difference(self._step, "start weights", _gap("values", pair.starts), _names(faulty), (hint,))
+            return self._found("start weights", _gap("values", pair.starts), hint, at=faulty)
         for pair in pairs:
             (a, b), (step_a, step_b) = pair.starts, pair.updates
             size = tolerances.larger_norm(pair.starts) + tolerances.larger_norm(pair.updates)
@@ -163,16 +178,10 @@ class StepChecker:
         elif not (math.isfinite(a.loss) or math.isfinite(b.loss)):
             self._note("loss", f"At step {self._step} the loss is not finite in either run.")
             return None
-        found = [hints.loss(a, b, pairs)]
-        if (
-            self._flatten_hint
-            and tolerances.relative_distance(pair.gradients for pair in pairs) > 0.1
-            and not hints.common_factor(pairs)
-        ):
-            found.insert(0, self._flatten_hint)
-        return _difference(
-            self._step, "forward", f"The loss is {a.loss:.7g} in A and {b.loss:.7g} in B.", (), tuple(found)
-        )
+        is_far = tolerances.relative_distance(pair.gradients for pair in pairs) > 0.1
+        flatten_hint = self._flatten_hint if is_far and not hints.common_factor(pairs) else None
+        message = f"The loss is {a.loss:.7g} in A and {b.loss:.7g} in B."
+        return self._found("forward", message, flatten_hint, hints.loss(a, b, pairs))
 
     def _backward(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Difference | None:
         nonfinite = [[pair for pair in pairs if pair.gradients[side].nonfinite] for side in (0, 1)]
@@ -181,13 +190,8 @@ class StepChecker:
             return None
         if faulty := nonfinite[0] or nonfinite[1] or list(filter(self._has_other_gradient, pairs)):
             pair = faulty[-1]  # The backward pass comes to the last layer first.
-            return _difference(
-                self._step,
-                "backward",
-                _gap("gradients", pair.gradients),
-                _names(faulty)[::-1],
-                (hints.gradient(pair, a, b),),
-            )
+            message = _gap("gradients", pair.gradients)
+            return self._found("backward", message, hints.gradient(pair, a, b), at=faulty[::-1])
         self._note_weak_checks(pairs)
         return None
 
@@ -210,15 +214,11 @@ class StepChecker:
 
     def _update(self, a: StepRecord, b: StepRecord, pairs: Sequence[WeightPair]) -> Difference | None:
         if a.updated != b.updated:
-            message = f"Only {'A' if a.updated else 'B'} applied its update."
-            return _difference(self._step, "update", message, (), tuple(filter(None, [hints.settings(a, b)])))
+            return self._found("update", f"Only {'A' if a.updated else 'B'} applied its update.", hints.settings(a, b))
         if not a.updated:
             return None
         if not math.isclose(a.lr, b.lr, rel_tol=1e-6 * self._tolerance):
-            counts = [f"A's optimizer had made {a.count:,} updates, and B's {b.count:,}."] * (a.count != b.count)
-            return _difference(
-                self._step, "update", f"The rate is {a.lr:.7g} in A and {b.lr:.7g} in B.", (), tuple(counts)
-            )
+            return self._found("update", f"The rate is {a.lr:.7g} in A and {b.lr:.7g} in B.", hints.counts(a, b))
         faulty = [
             pair
             for pair in pairs
@@ -226,9 +226,7 @@ class StepChecker:
             or bool(pair.updates[0].nonfinite) != bool(pair.updates[1].nonfinite)
         ]
         if faulty:
-            return _difference(
-                self._step, "update", _gap("updates", faulty[0].updates), _names(faulty), hints.update(faulty[0], a, b)
-            )
+            return self._found("update", _gap("updates", faulty[0].updates), *hints.update(faulty[0], a, b), at=faulty)
         return None
 
 
@@ -245,10 +243,6 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _names(pairs: Sequence[WeightPair]) -> tuple[str, ...]:
-    return tuple(pair.name for pair in pairs)
-
-
 def _gap(what: str, both: tuple[TensorSummary, TensorSummary]) -> str:
     a, b = both
     if a.nonfinite != b.nonfinite:
@@ -260,46 +254,10 @@ def _gap(what: str, both: tuple[TensorSummary, TensorSummary]) -> str:
 # Inputs
 
 
-class _InputCheck(NamedTuple):
-    difference: Difference | None
-    unchecked: str  # What could not be compared, if anything.
-    moves_channels: bool  # Whether one run has its channels first, and the other last.
-
-
-def _check_inputs(step: int, a: Sequence[InputRecord], b: Sequence[InputRecord], tolerance: float) -> _InputCheck:
-    """Inputs are paired by their values, since two models need not take them in one order."""
-    left, right, moves_channels = dict(enumerate(a, start=1)), list(b), False
-    for number, x in list(left.items()):
-        for index, y in enumerate(right):
-            if x.size == y.size and _are_equal(x, y, tolerance):
-                moves_channels |= not _is_close(x.values, y.values, _limit(x, y, tolerance))
-                del left[number], right[index]
-                break
-    for number, x in left.items():
-        if (other := next((y for y in right if y.size == x.size), None)) is not None:
-            return _InputCheck(_other_values(step, number, x, other), "", moves_channels)
-    for (number, x), y in zip(left.items(), right, strict=False):
-        if x.shape[0] != y.shape[0]:
-            return _InputCheck(
-                _difference(step, "data", f"Input {number} has shape {x.shape} in A and {y.shape} in B."), "", False
-            )
-    # Such as labels that are one-hot on one side. If that matters, the loss will show it.
-    sides = [
-        f"{side}'s of shape {', '.join(str(each.shape) for each in rest)}"
-        for side, rest in (("A", list(left.values())), ("B", right))
-        if rest
-    ]
-    unchecked = f"Some inputs have no like in the other log, and were not compared: {'; '.join(sides)}."
-    return _InputCheck(None, unchecked if sides else "", moves_channels)
-
-
 def _limit(x: InputRecord, y: InputRecord, tolerance: float) -> float:
     are_whole = not any("float" in each.dtype or "complex" in each.dtype for each in (x, y))
-    return (
-        tolerance
-        * (1e-6 if are_whole else tolerances.rounding(x.dtype, y.dtype))
-        * tolerances.larger_norm((x.values, y.values))
-    )
+    share = 1e-6 if are_whole else tolerances.rounding(x.dtype, y.dtype)
+    return tolerance * share * tolerances.larger_norm((x.values, y.values))
 
 
 def _is_close(a: TensorSummary, b: TensorSummary, limit: float) -> bool:
@@ -321,22 +279,16 @@ def _layouts(x: InputRecord, y: InputRecord) -> list[tuple[TensorSummary, Tensor
     return [(x.values, y.values), *found] if x.shape == y.shape or not found else found
 
 
-def _are_equal(x: InputRecord, y: InputRecord, tolerance: float) -> bool:
-    return any(_is_close(*both, _limit(x, y, tolerance)) for both in _layouts(x, y))
-
-
-def _other_values(step: int, number: int, x: InputRecord, y: InputRecord) -> Difference:
+def _other_values(number: int, x: InputRecord, y: InputRecord) -> tuple[str, str]:
+    """The message and the hint for two inputs of one size that differ."""
     layouts = _layouts(x, y)
-    message = (
-        f"Input {number}, of shape {x.shape}, differs by {min(tolerances.relative_distance([r]) for r in layouts):.1e}"
-    )
-    message += f" of its norm. A has {_moments(x)}, and B has {_moments(y)}."
+    gap = min(tolerances.relative_distance([both]) for both in layouts)
+    message = f"Input {number}, of shape {x.shape}, differs by {gap:.1e} of its norm."
+    message += f" A has {_moments(x)}, and B has {_moments(y)}."
     if x.shape != y.shape and _is_close(x.values, y.values, _limit(x, y, 1)):
-        return _difference(step, "data", message, (), (f"It was reshaped to {y.shape}, where it must be transposed.",))
-    found = next(filter(None, (hints.values(*both, x.size) for both in layouts)), None)
-    return _difference(
-        step, "data", message, (), (found or "It may be another batch: check the shuffling and augmentation.",)
-    )
+        return message, f"It was reshaped to {y.shape}, where it must be transposed."
+    found = filter(None, (hints.values(*both, x.size) for both in layouts))
+    return message, next(found, "It may be another batch: check the shuffling and augmentation.")
 
 
 def _moments(each: InputRecord) -> str:
