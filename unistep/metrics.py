@@ -89,13 +89,41 @@ class _Classification(_MaskingMetric):
     def __init__(self, axis: int, threshold: float | None, ignore_label: int | None) -> None:
         self._axis = checks.integer("axis", axis, at_least=-64)
         self._threshold = None if threshold is None else checks.number("threshold", threshold)
-        self._ignored = (
-            None if ignore_label is None else checks.integer("ignore_label", ignore_label, at_least=-(2**63))
-        )
+        lowest = -(2**63)
+        self._ignored = None if ignore_label is None else checks.integer("ignore_label", ignore_label, at_least=lowest)
         self.reset()
 
     def _classified(self, output: Any, label: Any, mask: Array | None) -> tuple[Array, Array]:
-        return _scores_and_classes(type(self).__name__, output, label, mask, self._axis, self._threshold, self._ignored)
+        """Scores of shape (items, classes), and each item's class."""
+        who, axis, threshold, ignored = type(self).__name__, self._axis, self._threshold, self._ignored
+        scores, truth = as_array(f"{who}: the output", output), as_array(f"{who}: the label", label)
+        mismatch = f"{who}: an output of shape {scores.shape} does not go with a label of shape {truth.shape}."
+        if scores.ndim == 1:
+            scores, axis = scores[:, None], -1
+        if not -scores.ndim <= axis < scores.ndim:
+            raise InvalidValueError(f"{who}: axis={axis}, and the output has shape {scores.shape}.")
+        has_classes, scores = truth.ndim == scores.ndim, np.moveaxis(scores, axis, -1)
+        truth = np.moveaxis(truth, axis, -1) if has_classes else truth
+        if truth.shape[: scores.ndim - 1 if has_classes else None] != scores.shape[:-1]:
+            raise InvalidValueError(f"{mismatch} The classes are taken to lie along axis={axis}.")
+        if mask is not None and mask.ndim == scores.ndim:  # Each score is an item, with a label of its own.
+            scores, truth, has_classes = scores[..., None], truth[..., None], True
+        scores, truth = unmasked(who, mask, scores, truth)  # Padding need not have a valid label.
+        if has_classes:
+            truth = _class_indices(who, truth, scores.shape[-1], mismatch)
+        scores, truth = scores.reshape(-1, scores.shape[-1]), truth.ravel()
+        if ignored is not None:
+            scores, truth = scores[truth != ignored], truth[truth != ignored]
+        if scores.shape[1] == 1:
+            scores = _two_classes(who, scores, threshold)
+        elif threshold is not None:
+            raise InvalidValueError(f"{who}: threshold is for one score an item, and the output has {scores.shape[1]}.")
+        if (wrong := (truth < 0) | (truth >= scores.shape[1]) | (truth != np.round(truth))).any():
+            raise InvalidValueError(
+                f"{who}: the label {truth[wrong][0]} is not one of the classes 0 to {scores.shape[1] - 1}. "
+                "If it marks padding, pass it as ignore_label."
+            )
+        return scores, truth.astype(np.int64)
 
 
 class Accuracy(_Classification):
@@ -164,9 +192,7 @@ class _FromCounts(_Classification):
         classes, prediction = scores.shape[1], scores.argmax(axis=1)
         if self._average == "binary" and classes != 2:
             raise InvalidValueError(f"{type(self).__name__}: average='binary' needs two classes, not {classes}.")
-        prediction[
-            np.isnan(scores).any(axis=1)
-        ] = -1  # argmax would take the NaN for a prediction, which could be right.
+        prediction[np.isnan(scores).any(axis=1)] = -1  # argmax takes a NaN for a prediction, which could be right.
         kinds = truth[prediction == truth], prediction[prediction >= 0], truth
         self._add(np.stack([np.bincount(items, minlength=classes) for items in kinds]))
 
@@ -193,9 +219,8 @@ class _FromCounts(_Classification):
         else:
             counts = counts[:, counts.any(axis=0)]
         numerator, denominator = self._fraction(*counts)
-        return float(
-            np.average(numerator / np.maximum(denominator, 1), weights=counts[2] if average == "weighted" else None)
-        )
+        weights = counts[2] if average == "weighted" else None
+        return float(np.average(numerator / np.maximum(denominator, 1), weights=weights))
 
     def reset(self) -> None:
         self._counts = np.zeros((3, 0), np.int64)
@@ -309,40 +334,6 @@ def unmasked(who: str, mask: Array | None, output: Array, label: Array) -> tuple
     return output[mask], label[mask]
 
 
-def _scores_and_classes(
-    who: str, output: Any, label: Any, mask: Array | None, axis: int, threshold: float | None, ignored: int | None
-) -> tuple[Array, Array]:
-    """Scores of shape (items, classes), and each item's class."""
-    scores, truth = as_array(f"{who}: the output", output), as_array(f"{who}: the label", label)
-    mismatch = f"{who}: an output of shape {scores.shape} does not go with a label of shape {truth.shape}."
-    if scores.ndim == 1:
-        scores, axis = scores[:, None], -1
-    if not -scores.ndim <= axis < scores.ndim:
-        raise InvalidValueError(f"{who}: axis={axis}, and the output has shape {scores.shape}.")
-    has_classes, scores = truth.ndim == scores.ndim, np.moveaxis(scores, axis, -1)
-    truth = np.moveaxis(truth, axis, -1) if has_classes else truth
-    if truth.shape[: scores.ndim - 1 if has_classes else None] != scores.shape[:-1]:
-        raise InvalidValueError(f"{mismatch} The classes are taken to lie along axis={axis}.")
-    if mask is not None and mask.ndim == scores.ndim:  # Each score is an item, with a label of its own.
-        scores, truth, has_classes = scores[..., None], truth[..., None], True
-    scores, truth = unmasked(who, mask, scores, truth)  # Padding need not have a valid label.
-    if has_classes:
-        truth = _class_indices(who, truth, scores.shape[-1], mismatch)
-    scores, truth = scores.reshape(-1, scores.shape[-1]), truth.ravel()
-    if ignored is not None:
-        scores, truth = scores[truth != ignored], truth[truth != ignored]
-    if scores.shape[1] == 1:
-        scores = _two_classes(who, scores, threshold)
-    elif threshold is not None:
-        raise InvalidValueError(f"{who}: threshold is for one score an item, and the output has {scores.shape[1]}.")
-    if (wrong := (truth < 0) | (truth >= scores.shape[1]) | (truth != np.round(truth))).any():
-        raise InvalidValueError(
-            f"{who}: the label {truth[wrong][0]} is not one of the classes 0 to {scores.shape[1] - 1}. "
-            "If it marks padding, pass it as ignore_label."
-        )
-    return scores, truth.astype(np.int64)
-
-
 def _class_indices(who: str, truth: Array, classes: int, mismatch: str) -> Array:
     if truth.shape[-1] == 1:
         return truth[..., 0]
@@ -353,8 +344,7 @@ def _class_indices(who: str, truth: Array, classes: int, mismatch: str) -> Array
             f"{who}: a label of the output's shape must be one-hot, or sum to 1 over the classes. For independent "
             "yes-or-no outputs, give the output and the label a last axis of length 1."
         )
-    indices: Array = truth.argmax(axis=-1)
-    return indices
+    return np.asarray(truth.argmax(axis=-1))
 
 
 def _two_classes(who: str, scores: Array, threshold: float | None) -> Array:

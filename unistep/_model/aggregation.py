@@ -17,7 +17,7 @@ from unistep._model.meters import Meter, MetricInput
 from unistep._model.network import Network
 from unistep._steps import pretrained
 from unistep._utils import trees
-from unistep._utils.errors import UnistepError, some, warn
+from unistep._utils.errors import some, warn
 from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.tensors import Array
 from unistep.backends._keras import mask_of
@@ -44,11 +44,10 @@ class MetricAggregator:
         self._merging = [meter for meter in meters if meter not in self._gathering]
         for meter in meters:
             meter.is_distributed = network.group.size > 1
-        self._aligner, self._loss = LabelAligner(network), _MeanLoss()
+        self._aligner, self.loss = LabelAligner(network), MeanLoss()
         self.nonfinite = 0  # The number of batches left out because their loss was not finite.
         self._buffer: list[MetricInput | None] = []
         self._buffer_bytes = 0
-        self._checked: set[str] = set()  # The metrics whose result has been tried.
         self._suspended: list[dict[str, Any]] = []  # The states of the passes that enclose the current one.
 
     def settings(self) -> dict[str, Any]:
@@ -59,23 +58,21 @@ class MetricAggregator:
         }
 
     def reset(self) -> None:
-        self._loss, self.nonfinite, self._buffer, self._buffer_bytes = _MeanLoss(), 0, [], 0
+        self.loss, self.nonfinite, self._buffer, self._buffer_bytes = MeanLoss(), 0, [], 0
         for meter in self.meters:
             meter.reset(self._tensors)
 
-    def add_loss(self, weight: BatchWeight, loss: float, *, exact: bool = True) -> None:
-        self._loss.add(weight, loss, exact=exact)
-
     def update(self, batch: Batch, weight: BatchWeight, loss: float, output: Any) -> None:
         """Give the metrics one of this rank's batches, with its own weight and loss. `output` can be None."""
-        items = weight.rows if self._loss.counts_rows else weight.items
+        items = weight.rows if self.loss.counts_rows else weight.items
         counts = items and output is not None and self.meters
         given = self._aligner.align(batch, items, output, float(loss)) if counts else None
         if self._gathering:
             self._buffer.append(host_copy(given))
             self._buffer_bytes += sum(getattr(leaf, "nbytes", 8) for leaf in trees.leaves(self._buffer[-1]))
-        if given and self._merging:
-            self._feed(self._merging, given)
+        if given:
+            for meter in self._merging:
+                meter.update(given, self._network.as_tensors)
 
     @property
     def is_buffer_full(self) -> bool:
@@ -87,11 +84,9 @@ class MetricAggregator:
             by_rank = self._network.data_group.all_gather_object(_LABEL, self._buffer)
             self._buffer, self._buffer_bytes = [], 0
             for given in filter(None, itertools.chain(*itertools.zip_longest(*by_rank))):
-                self._feed(self._gathering, given._replace(output=self._network.as_tensors(given.output)))
-
-    @property
-    def loss(self) -> float:
-        return self._loss.value
+                converted = given._replace(output=self._network.as_tensors(given.output))
+                for meter in self._gathering:
+                    meter.update(converted, self._network.as_tensors)
 
     def compute(self) -> dict[str, float]:
         """The loss and the metrics so far. All ranks call it, and get the same."""
@@ -100,7 +95,7 @@ class MetricAggregator:
         if data_group.size > 1 and self._merging:
             own = {meter.name: meter.partial_state(self._tensors) for meter in self._merging if meter.has_data}
             by_rank = data_group.all_gather_object(_LABEL, own)
-        found = {"loss": self.loss}
+        found = {"loss": self.loss.value}
         with group.together(_LABEL):
             # Only a metric that has seen a batch is sure to have made its variables.
             for meter in (meter for meter in self.meters if meter.has_data):
@@ -118,14 +113,14 @@ class MetricAggregator:
             if meter.has_data
         }
         without_data = [meter.name for meter in self.meters if not meter.has_data and self._network.group.size > 1]
-        return self._loss.state_dict() | {"nonfinite": self.nonfinite, "metrics": metrics, "idle": without_data}
+        return self.loss.state_dict() | {"nonfinite": self.nonfinite, "metrics": metrics, "idle": without_data}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()
-        self._loss = _MeanLoss.from_state_dict(state, self._network.weigher.reduction == "sum")
+        self.loss = MeanLoss.from_state_dict(state, self._network.weigher.reduction == "sum")
         self.nonfinite = state["nonfinite"]
         incomplete = []
-        for meter in self.meters if self._loss.weight else ():
+        for meter in self.meters if self.loss.weight else ():
             if (saved := state["metrics"].get(meter.name)) is not None:
                 meter.load_state_dict(saved["state"], self._tensors)
             if _result_text(meter) != saved["result"] if saved else meter.name not in state.get("idle", ()):
@@ -154,23 +149,6 @@ class MetricAggregator:
         """The state of the outermost pass, since a checkpoint can be saved between an evaluation's batches."""
         return self._suspended[0] if self._suspended else self.state_dict()
 
-    def _feed(self, meters: Sequence[Meter], given: MetricInput) -> None:
-        for meter in meters:
-            meter.update(given, self._network.as_tensors)
-            if meter.name not in self._checked:
-                _check_result(meter)
-                self._checked.add(meter.name)
-
-
-def _check_result(meter: Meter) -> None:
-    """Make a metric whose result is not one number fail on the first batch, rather than after an epoch."""
-    try:
-        meter.result()
-    except UnistepError:
-        raise
-    except Exception:  # Some have no value yet, such as an AUC that has seen one class.
-        return
-
 
 def _result_text(meter: Meter) -> str | None:
     """The result in a form in which NaN equals NaN."""
@@ -180,7 +158,7 @@ def _result_text(meter: Meter) -> str | None:
         return None
 
 
-class _MeanLoss:
+class MeanLoss:
     """The loss of a pass, as if all its batches were one.
 
     For most losses that is a weighted mean. If a loss's terms are means over different counts, each is accumulated
@@ -195,7 +173,7 @@ class _MeanLoss:
         self._terms: list[list[Any]] | None = []
         self.counts_rows = False  # Set for an old checkpoint, which weighted each batch by its rows.
 
-    def add(self, weight: BatchWeight, loss: float, *, exact: bool) -> None:
+    def add(self, weight: BatchWeight, loss: float, *, exact: bool = True) -> None:
         """If the whole pass's loss cannot be known, `exact` raises. Otherwise the weighted mean stands in for it."""
         if self.counts_rows:
             is_sum = self._first.is_sum
@@ -209,10 +187,8 @@ class _MeanLoss:
         if reason and terms is None and (exact or is_unknown):
             raise combination_error(reason)
         self._first, self._terms, self._why_inexact = self._first if self._first.share else weight, terms, reason
-        self._total, self.weight = (
-            self._total + loss * (1 if weight.is_sum else weight.share),
-            self.weight + weight.share,
-        )
+        self._total += loss * (1 if weight.is_sum else weight.share)
+        self.weight += weight.share
 
     def _with_terms(self, weight: BatchWeight, loss: float) -> list[list[Any]] | None:
         if self._terms is None or not weight.parts or weight.obstacle in (Obstacle.UNKNOWN_NUMBER, Obstacle.RESCALED):
@@ -239,7 +215,7 @@ class _MeanLoss:
         return {"total": self._total, "weight": self.weight, **rest}
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any], is_sum: bool) -> _MeanLoss:
+    def from_state_dict(cls, state: Mapping[str, Any], is_sum: bool) -> MeanLoss:
         """`is_sum` is for an old checkpoint, which does not record that."""
         loss = cls()
         loss._total, loss.weight = state["total"], state["weight"]

@@ -27,50 +27,30 @@ class Batch(NamedTuple):
 
     @property
     def label(self) -> Any:
-        if len(self.args) > 1:
-            return self.args[1]
-        return next((self.kwargs[key] for key in LABEL_KEYS if key in self.kwargs), None)
+        return split_label(*self)[2]
 
 
-class BatchConverter:
-    """Turns what a loader yields into a checked `Batch`, whose tensors the backend can use.
+def as_batch(raw: Any, tensors: Tensors, device: str) -> Batch:
+    """What a loader yields, with its tensors moved from the CPU to `device`.
 
-    Args:
-        name: The dataset's, for messages.
-        device: The weights' device, to which tensors on the CPU are moved.
-        needs_label: There is a `loss_fn`.
-        receiver: A network that takes whole batches. The first is checked against its signature.
+    The step converts NumPy arrays itself, so another framework's tensors become those.
     """
 
-    def __init__(self, name: str, tensors: Tensors, device: str, *, needs_label: bool, receiver: Any) -> None:
-        self._name, self._tensors, self._device = name, tensors, device
-        self._needs_label, self._receiver = needs_label, receiver
-
-    def __call__(self, raw: Any) -> Batch:
-        if isinstance(raw, Mapping):
-            batch = Batch((), map_leaves(self._convert, dict(raw)))
-        else:
-            batch = Batch(map_leaves(self._convert, tuple(raw) if isinstance(raw, tuple | list) else (raw,)), {})
-        if self._needs_label:
-            _check_label(self._name, raw, batch)
-        elif self._receiver is not None:
-            _check_signature(self._name, self._receiver, batch)
-            self._receiver = None
-        return batch
-
-    def _convert(self, leaf: Any) -> Any:
-        """The step converts NumPy arrays itself, so another framework's tensors become those."""
-        tensors = self._tensors
+    def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             return leaf
         if not tensors.owns(leaf):
             return to_host(leaf)
-        if self._device in ("", "cpu") or (info := tensors.describe(leaf)).device != "cpu" or info.sparse:
+        if device in ("", "cpu") or (info := tensors.describe(leaf)).device != "cpu" or info.sparse:
             return leaf
-        return tensors.through_host(leaf, self._device, info.dtype)
+        return tensors.through_host(leaf, device, info.dtype)
+
+    if isinstance(raw, Mapping):
+        return Batch((), map_leaves(convert, dict(raw)))
+    return Batch(map_leaves(convert, tuple(raw) if isinstance(raw, tuple | list) else (raw,)), {})
 
 
-def _check_label(name: str, given: Any, batch: Batch) -> None:
+def check_label(name: str, given: Any, batch: Batch) -> None:
     if isinstance(given, Mapping):
         if sum(key in given for key in LABEL_KEYS) != 1 or len(given) < 2:
             raise InvalidValueError(
@@ -85,7 +65,7 @@ def _check_label(name: str, given: Any, batch: Batch) -> None:
         )
 
 
-def _check_signature(name: str, network: Any, batch: Batch) -> None:
+def check_signature(name: str, network: Any, batch: Batch) -> None:
     """Without this check, a forgotten loss_fn shows as the framework's complaint about an extra argument."""
     try:
         inspect.signature(forward_method(network)).bind_partial(*batch.args, **batch.kwargs)

@@ -18,7 +18,7 @@ from unistep._model.data import NO_BATCH, DataSource, is_one_batch
 from unistep._model.network import Network
 from unistep._model.signals import Flags
 from unistep._steps import pretrained
-from unistep._steps.with_loss import adapter_of
+from unistep._steps.with_loss import adapter_of, evaluation_mode
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
 from unistep._utils.signals import DeferSignals, DeferUserHandlers, signal_atomic
@@ -65,7 +65,7 @@ def evaluate(
             mode.between_batches(on_all_ranks=True)
             losses = group.all_gather_object(_LABEL, (weight.numbers(), list(map(tuple, weight.parts)), loss))
             for numbers, parts, loss in map(losses.__getitem__, one_rank_per_shard):
-                metrics.add_loss(BatchWeight.from_numbers(numbers, parts), loss)
+                metrics.loss.add(BatchWeight.from_numbers(numbers, parts), loss)
             if after_batch is not None:
                 after_batch(metrics)
             if not flags.has_more:
@@ -143,7 +143,10 @@ class _EvalMode:
                 self._lock.__enter__()
 
     def _set_modes(self) -> None:
-        self.backbone = self._modes.enter_context(self._network.evaluating(self._averaged))
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(self._network.averaged(self._averaged))
+            self.backbone = modes.enter_context(evaluation_mode(self._network.backend, self._network.with_loss))
+            self._modes.push(modes.pop_all())
 
     @contextlib.contextmanager
     def _suspended(self) -> Iterator[None]:
@@ -195,11 +198,8 @@ def _predict_batch(network: Network, call: Callable[..., Any], batch: Batch) -> 
     if adapter is not None:
         args, kwargs = adapter.inputs(backbone, args, kwargs, network.as_tensors(label))
     output = call(*args, **kwargs)
-    return _without_loss(output) if is_pretrained and _has_loss(output, kwargs) else output
-
-
-def _has_loss(output: Any, kwargs: Mapping[str, Any]) -> bool:
-    return "loss" in output if isinstance(output, Mapping) else "labels" in kwargs
+    has_loss = "loss" in output if isinstance(output, Mapping) else "labels" in kwargs
+    return _without_loss(output) if is_pretrained and has_loss else output
 
 
 def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
@@ -211,12 +211,8 @@ def _parameters(network: Any) -> Mapping[str, inspect.Parameter]:
 
 def _label_parameter(parameters: Mapping[str, inspect.Parameter]) -> inspect.Parameter | None:
     """The parameter that takes the label, in a network that takes a whole batch by position."""
-    parameter = next(iter(list(parameters.values())[1:]), None)
-    return (
-        parameter
-        if parameter and parameter.kind in _POSITIONAL and parameter.name not in ("training", "mask")
-        else None
-    )
+    second = list(parameters.values())[1:2]
+    return next((each for each in second if each.kind in _POSITIONAL and each.name not in ("training", "mask")), None)
 
 
 def _needs_label(parameters: Mapping[str, inspect.Parameter], batch: Batch) -> bool:

@@ -35,15 +35,15 @@ class History(Mapping[str, list[float]]):
         return [dict(row) for row in self._rows]
 
     def __getitem__(self, name: str) -> list[float]:
-        if name not in self._names():
+        if not any(name in row for row in self._rows):
             raise KeyError(f"{name!r} is not in this history, which has {list(self)}.")
         return [row.get(name, math.nan) for row in self._rows]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names())
+        return iter(dict.fromkeys(name for row in self._rows for name in row))
 
     def __len__(self) -> int:
-        return len(self._names())
+        return len(set().union(*self._rows))
 
     def __repr__(self) -> str:
         return printable(f"<History of {len(self._rows)} epochs: {', '.join(self)}>")
@@ -77,9 +77,6 @@ class History(Mapping[str, list[float]]):
         if target is not None:
             figure.savefig(target)
         return figure
-
-    def _names(self) -> dict[str, None]:
-        return dict.fromkeys(name for row in self._rows for name in row)
 
 
 class EpochLog:

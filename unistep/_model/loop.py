@@ -185,7 +185,7 @@ class TrainingLoop:
             metrics.nonfinite += bool(weight.share)
             return
         # A loss that the evaluation would refuse raises here, rather than after a whole epoch.
-        metrics.add_loss(weight, loss, exact=self._test_data is not None)
+        metrics.loss.add(weight, loss, exact=self._test_data is not None)
         if batch is not None:
             own_weight, own_loss = self._step_state.last_local
             metrics.update(batch, own_weight, own_loss, output)

@@ -14,7 +14,7 @@ import numpy as np
 
 from unistep._checkpoint import codec
 from unistep._steps import pretrained
-from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnistepError, type_name
 from unistep.backends._interface.backend import Backend
 from unistep.backends._interface.tensors import Array, Tensors
 from unistep.backends._keras import mask_of, with_mask
@@ -89,6 +89,7 @@ class Meter:
             metric, protocol = _FunctionMean(name, metric), _PROTOCOLS[0]
         self._metric, self._protocol = metric, protocol
         self._initial_state: dict[str, Any] = {}
+        self._is_checked = False
         self.has_data = False  # Whether it has seen a batch since the last reset.
         self.is_distributed = False  # Whether it runs on several ranks.
 
@@ -102,10 +103,18 @@ class Meter:
             metric.update(*_arguments_for(metric.function, given, as_tensors), given)
         else:
             output, label = _arguments_for(type(metric), given, as_tensors)
-            if _package(type(metric)) in _FRAMEWORKS and not _wraps_users_code(metric):
+            # Keras's wrapper holds a function of the user's, which may need whole sequences.
+            if _package(type(metric)) in _FRAMEWORKS and type(metric).__name__ != "MeanMetricWrapper":
                 output, label = self._masked(output, label, given.mask, as_tensors)
             self._call(output, label)
         self.has_data = True
+        if not self._is_checked:  # A result that is not one number must fail at once, rather than after an epoch.
+            try:
+                self.result()
+            except Exception as error:  # Some have no value yet, such as an AUC that has seen one class.
+                if isinstance(error, UnistepError):
+                    raise
+            self._is_checked = True
 
     def _masked(self, output: Any, label: Any, mask: Any, as_tensors: Callable[[Any], Any]) -> Any:
         """Drop the masked items. Few of Keras's metrics use a mask, and those weigh a token by its batch's width."""
@@ -165,18 +174,17 @@ class Meter:
         return float(value.item())
 
     def reset(self, tensors: Tensors) -> None:
-        for metric in _to_reset(self._metric):
+        # On TensorFlow, TensorLayerX's metrics hold a Keras one, and reset it by a method that Keras 3 lacks.
+        home = getattr(getattr(self._metric, "reset", None), "__module__", None)
+        inner = _metrics_in(self._metric)[1:] if home == "tensorlayerx.metrics.tensorflow_metric" else []
+        for metric in inner or [self._metric]:
             getattr(metric, (_protocol(metric) or self._protocol)[2])()
         self._initial_state, self.has_data = _read_state(self._metric, tensors), False
 
     def state_dict(self, tensors: Tensors) -> dict[str, Any]:
         """The attributes that have changed since the reset, which leaves out the metric's settings."""
-        now = _read_state(self._metric, tensors)
-        return {
-            path: value
-            for path, value in now.items()
-            if path not in self._initial_state or value != self._initial_state[path]
-        }
+        now, initial = _read_state(self._metric, tensors), self._initial_state
+        return {path: value for path, value in now.items() if path not in initial or value != initial[path]}
 
     def load_state_dict(self, state: Mapping[str, Any], tensors: Tensors) -> None:
         self.has_data = True
@@ -227,10 +235,8 @@ class _FunctionMean:
 
 
 def _arguments_for(code: Any, given: MetricInput, as_tensors: Callable[[Any], Any]) -> tuple[Any, Any]:
-    if _package(code) in (*_FRAMEWORKS, "torch", "torchmetrics"):
-        output, label = given.aligned()
-    else:
-        output, label = given.output, given.label
+    is_from_library = _package(code) in (*_FRAMEWORKS, "torch", "torchmetrics")
+    output, label = given.aligned() if is_from_library else (given.output, given.label)
     if given.padding_mask is not None and hasattr(output, "shape") and mask_of(output) is None:
         with_mask(output, as_tensors(np.array(given.padding_mask)))
     return output, as_tensors(label)
@@ -238,17 +244,6 @@ def _arguments_for(code: Any, given: MetricInput, as_tensors: Callable[[Any], An
 
 def _package(code: Any) -> str:
     return str(getattr(getattr(code, "func", code), "__module__", "")).partition(".")[0]
-
-
-def _wraps_users_code(metric: Any) -> bool:
-    """Whether it is Keras's wrapper of a function, which may need whole sequences."""
-    return type(metric).__name__ == "MeanMetricWrapper"
-
-
-def _to_reset(metric: Any) -> list[Any]:
-    """On TensorFlow, TensorLayerX's metrics hold a Keras one, and reset it by a method that Keras 3 lacks."""
-    home = getattr(getattr(metric, "reset", None), "__module__", None)
-    return (home == "tensorlayerx.metrics.tensorflow_metric" and _metrics_in(metric)[1:]) or [metric]
 
 
 def _has_merge(metric: object) -> bool:
@@ -287,9 +282,7 @@ def _protocol(metric: object) -> tuple[str, str, str] | None:
 def _name_of(metric: Any) -> str:
     metric = getattr(metric, "func", metric)  # Of a functools.partial.
     name = getattr(metric, "name", None) or getattr(metric, "__name__", None)
-    if isinstance(name, str):
-        return name
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
+    return name if isinstance(name, str) else re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
 
 
 def _read_state(metric: Any, tensors: Tensors, depth: int = 0) -> dict[str, Any]:

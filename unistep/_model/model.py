@@ -6,6 +6,7 @@ This module checks arguments and puts the parts together. `loop.py` has the loop
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
@@ -19,7 +20,7 @@ from unistep._checkpoint.convert.converter import Converter
 from unistep._distributed.communicator import Communicator
 from unistep._model import evaluation, weights
 from unistep._model.aggregation import MetricAggregator
-from unistep._model.checkpointing import SAVING, RunCheckpointer, RunState, SavedRun
+from unistep._model.checkpointing import SAVING, RunCheckpointer, RunState
 from unistep._model.data import DataSource
 from unistep._model.events import ON_STOP, EventDispatcher, RunContext
 from unistep._model.history import History
@@ -122,7 +123,8 @@ class Model:
             averaged: Evaluate the averaged weights, if the step or the optimizer keeps any.
             verbose: False prints nothing.
         """
-        network, group = self._network, self._network.group
+        network, group, comm = self._network, self._network.group, self._network.strategy.comm
+        checkpointer = self._checkpointer
         network.require_step()
         if self._training_thread is not None:
             raise UnsupportedError("This Model is training already. A callback cannot call train().")
@@ -138,11 +140,11 @@ class Model:
                     train_data = self._data("train_dataset", train_dataset)
                     has_test = test_dataset is not None and test_dataset is not False
                     test_data = self._data("test_dataset", test_dataset) if has_test else None
-                    saved = self._saved_run(path or bool(resume))
+                    saved = checkpointer.read(path) if path else checkpointer.snapshot() if resume else None
                     state, names = saved.state if saved else RunState(), self._column_names(has_test)
                     run = RunContext(network, self._metrics, state, n_epoch, names, averaged, resumed=bool(saved))
                     _check_epochs(run, train_data, test_data)
-                    bound = _CallbackList(listed, Run(self, run))
+                    bound = _CallbackList(listed, Run(self, n_epoch, names, comm, comm.rank, run))
                     may_test = test_data is None or state.epoch == n_epoch or test_data.may_have_batches()
 
                 settings = {"n_epoch": n_epoch, "resume": "a path" if path else bool(resume), "test_dataset": has_test}
@@ -152,7 +154,7 @@ class Model:
                 (test_data or train_data).require_batches(may_tests)
 
                 events = EventDispatcher(run, bound.listeners, self.save_checkpoint)
-                loop = TrainingLoop(run, train_data, test_data, bound.by_key, events, self._checkpointer, printer)
+                loop = TrainingLoop(run, train_data, test_data, bound.by_key, events, checkpointer, printer)
                 cleanup.enter_context(printer.showing(lengths, test_lengths))
                 if saved is not None:
                     loop.load(saved)
@@ -247,11 +249,6 @@ class Model:
     def _data(self, name: str, dataset: Any) -> DataSource:
         return DataSource(name, dataset, is_shard=self._network.group.size > 1)
 
-    def _saved_run(self, resume: Path | bool) -> SavedRun | None:
-        if isinstance(resume, Path):
-            return self._checkpointer.read(resume)
-        return self._checkpointer.snapshot() if resume else None
-
     def _column_names(self, has_test: bool) -> tuple[str, ...]:
         names = ["loss", *(meter.name for meter in self._metrics.meters)]
         return "epoch", *names, *(f"val_{name}" for name in names if has_test), "lr", "nonfinite", "seconds"
@@ -267,43 +264,29 @@ class Model:
             yield
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """One call of `Model.train`, as its callbacks see it."""
+    """One call of `Model.train`, as its callbacks see it.
 
-    __slots__ = ("_context", "_model")
+    Attributes:
+        model: The model that is training.
+        n_epoch: The number of epochs in the whole run.
+        names: The keys of each epoch's `logs`.
+        comm: The processes that take part in the run. Without `comm=`, it is this one alone.
+        rank: This process's rank in `comm`.
+    """
 
-    def __init__(self, model: Model, context: RunContext) -> None:
-        self._model, self._context = model, context
-
-    @property
-    def model(self) -> Model:
-        """The model that is training."""
-        return self._model
-
-    @property
-    def n_epoch(self) -> int:
-        """The number of epochs in the whole run."""
-        return self._context.n_epoch
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The keys of each epoch's `logs`."""
-        return self._context.names
+    model: Model
+    n_epoch: int
+    names: tuple[str, ...]
+    comm: Communicator
+    rank: int
+    _context: RunContext
 
     @property
     def resumed(self) -> bool:
         """Whether this call continues an earlier run."""
         return self._context.resumed
-
-    @property
-    def comm(self) -> Communicator:
-        """The processes that take part in the run. Without `comm=`, it is this one alone."""
-        return self._context.network.strategy.comm
-
-    @property
-    def rank(self) -> int:
-        """This process's rank in `comm`."""
-        return self.comm.rank
 
     @property
     def epoch(self) -> int:

@@ -19,14 +19,22 @@ from unistep._batch_weight import BatchWeight, Call
 from unistep._batches import as_tensors
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.strategies.select import evaluation_strategy
-from unistep._model.batches import Batch, BatchConverter, ReturnsOwnLoss, host_copy, wrap_with_loss
+from unistep._model.batches import (
+    Batch,
+    ReturnsOwnLoss,
+    as_batch,
+    check_label,
+    check_signature,
+    host_copy,
+    wrap_with_loss,
+)
 from unistep._model.data import NO_BATCH, RawBatch
 from unistep._model.signals import RankSignals
 from unistep._steps.state import StepState
 from unistep._steps.state_lock import StateLock, at_rest
 from unistep._steps.train_one_step import TrainOneStep, state_of
 from unistep._steps.weighing import LossProbe, Weigher, analyzer_class
-from unistep._steps.with_loss import WithLoss, evaluation_mode, given_loss, with_penalties
+from unistep._steps.with_loss import WithLoss, given_loss, with_penalties
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._utils.random_state import RandomGenerators, RandomSource
 from unistep.backends import _registry
@@ -112,12 +120,22 @@ class Network:
         with self.signals.around_loader():
             return next(batches, NO_BATCH)
 
-    def converter(self, name: str, *, labelled: bool = True) -> BatchConverter:
-        """For the batches of the dataset called `name`."""
-        tensors = self.backend.tensors
+    def converter(self, name: str, *, labelled: bool = True) -> Callable[[RawBatch], Batch]:
+        """A function that converts and checks the batches of the dataset called `name`."""
+        tensors, is_first = self.backend.tensors, True
         device = next((tensors.describe(weight).device for weight in self.weights()), "")
-        receiver = self.with_loss.backbone_network if labelled and self.returns_own_loss else None
-        return BatchConverter(name, tensors, device, needs_label=labelled and self._needs_label, receiver=receiver)
+
+        def convert(raw: RawBatch) -> Batch:
+            nonlocal is_first
+            batch = as_batch(raw, tensors, device)
+            if labelled and self._needs_label:
+                check_label(name, raw, batch)
+            elif labelled and is_first and self.returns_own_loss:
+                check_signature(name, self.with_loss.backbone_network, batch)
+            is_first = False
+            return batch
+
+        return convert
 
     def as_tensors(self, tree: Any) -> Any:
         return as_tensors(self.backend.tensors, tree, self.weights)
@@ -142,14 +160,8 @@ class Network:
         """A context in which the weights hold the step's EMA, or else the optimizer's average, if there is one."""
         return contextlib.nullcontext() if self.step is None else self.step_state.evaluation_weights(wanted)
 
-    @contextlib.contextmanager
-    def evaluating(self, averaged: bool) -> Iterator[Callable[..., Any]]:
-        """Evaluation mode. It yields what to call in place of the backbone."""
-        with self.averaged(averaged), evaluation_mode(self.backend, self.with_loss) as backbone:
-            yield backbone
-
     def eval_batch(self, batch: Batch) -> tuple[float, Any, BatchWeight]:
-        """Inside `evaluating`: a batch's loss, its output for the metrics, and its weight in the mean."""
+        """In evaluation mode: a batch's loss, its output for the metrics, and its weight in the mean."""
         weigher, call = self._eval_weigher, Call(*batch)
         weight = None if weigher.needs_structure else weigher.from_arguments(call)
         loss, output, structure = self._forward(batch)

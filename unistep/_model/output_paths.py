@@ -61,9 +61,14 @@ class OutputPath(NamedTuple):
             seen.add(place)
             if i == len(a) or j == len(b):
                 return True
-            if _characters(a[i], self.digits) & _characters(b[j], other.digits):
-                waiting |= set(itertools.product(_next_positions(a, i), _next_positions(b, j))) - seen
+            (in_a, after_a), (in_b, after_b) = self._step(a, i), other._step(b, j)
+            if in_a & in_b:
+                waiting |= set(itertools.product(after_a, after_b)) - seen
         return False
+
+    def _step(self, path: str, index: int) -> tuple[frozenset[str], list[int]]:
+        """The characters that can stand at `index`, and the indices that can follow it."""
+        return (self.digits, [index, index + 1]) if path[index] == _NUMBER else (frozenset(path[index]), [index + 1])
 
     def _existing_redirects(self) -> list[OutputPath]:
         """The existing paths that match it, as `run3` does `run{epoch}`, and are folders or lead through a link."""
@@ -110,11 +115,3 @@ def prepare_folder(path: Path) -> None:
             raise OSError("It exists and is not a regular file")
         if not os.access(real.parent, os.W_OK | os.X_OK):
             raise OSError(f"Its folder {real.parent} is read-only")
-
-
-def _characters(symbol: str, digits: frozenset[str]) -> frozenset[str]:
-    return digits if symbol == _NUMBER else frozenset(symbol)
-
-
-def _next_positions(path: str, index: int) -> tuple[int, ...]:
-    return (index, index + 1) if path[index] == _NUMBER else (index + 1,)

@@ -65,7 +65,7 @@ class ProgressPrinter:
 
     def advance(self, metrics: MetricAggregator) -> None:
         if self._bar is not None:
-            self._bar.update(self._task, advance=1, note=f"loss {metrics.loss:.4g}")
+            self._bar.update(self._task, advance=1, note=f"loss {metrics.loss.value:.4g}")
             if time.monotonic() - self._refreshed_at > _SECONDS_PER_REFRESH:
                 self._bar.refresh()
                 self._refreshed_at = time.monotonic()

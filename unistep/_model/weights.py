@@ -17,7 +17,6 @@ from unistep._distributed.buckets import Broadcast
 from unistep._distributed.process_group import ProcessGroup
 from unistep._distributed.strategies.replica_check import can_broadcast
 from unistep._model.network import Network
-from unistep._networks import adapters_unmerged
 from unistep._steps.checkpoint import LoadReport
 from unistep._steps.used_models import UsedModels
 from unistep._utils.errors import InvalidValueError, UnsupportedError, some, warn
@@ -44,7 +43,7 @@ def save(network: Network, path: Path, averaged: bool) -> None:
         model = _tensors_of(network)
         states, of_states = extra_states.gathered(model)
         manifest = model.manifest() | states | {"step": None, "extra": None}
-    with network.averaged(averaged), _unfolded(model):
+    with network.averaged(averaged), _unmerged(model):
         network.strategy.write_checkpoint(path, manifest, model.sources() | of_states, dict)
 
 
@@ -56,15 +55,12 @@ def load(network: Network, path: Path, converter: Converter) -> LoadReport:
                 network.step_state.refuse_while_averaged("weights cannot be loaded")
             saved = held.enter_context(file.reading(path))
         strategy.check_same_file(saved)
-        with DeferSignals(), _unfolded(_tensors_of(network)):
+        with DeferSignals(), _unmerged(_tensors_of(network)):
             with contextlib.ExitStack() as undo:
                 with group.together(LOADING), file.well_formed():
-                    aligned, lost = _used_models(network).match_file(
-                        strategy.local_part(saved),
-                        undo,
-                        by_name=converter.goes_by_name,
-                        with_others=_is_function(network),
-                    )
+                    used, own = _used_models(network), strategy.local_part(saved)
+                    by_name, with_others = converter.goes_by_name, _is_function(network)
+                    aligned, lost = used.match_file(own, undo, by_name=by_name, with_others=with_others)
                     contents, model, not_carried, differences = converter(aligned.contents, aligned.model)
                     model.check(contents)
                     lost, extra = aligned.lacking + lost, contents.manifest["extra"]
@@ -82,7 +78,7 @@ def load(network: Network, path: Path, converter: Converter) -> LoadReport:
 def snapshot(network: Network, averaged: bool) -> dict[str, Any]:
     """A copy on the host, which takes no device memory. Rank 0's is complete, so any number of ranks can restore it."""
     model, gather = _tensors_of(network), network.strategy.gather_to_first
-    with network.averaged(averaged), _unfolded(model):
+    with network.averaged(averaged), _unmerged(model):
         arrays = {name: tensor_io.to_host(network.backend.tensors, each) for name, each in model.named().items()}
     return gather(arrays) | {_EXTRA_STATES: gather(extra_states.encoded(model))}
 
@@ -95,11 +91,10 @@ def restore(network: Network, arrays: Mapping[str, Any]) -> None:
         names = _used_models(network).present_names(arrays.keys() - {_EXTRA_STATES})
         old_names = arrays.keys() if any(old != new for old, new in names.items()) else ()
         arrays = {**arrays, **{new: arrays[old] for old, new in names.items() if new not in arrays}}
-    with DeferSignals(), _unfolded(model):
+    with DeferSignals(), _unmerged(model):
         with contextlib.ExitStack() as undo:
-            extra_states.restore_form(
-                model, functools.partial(_tensors_of, network), _reshaped_state(model, arrays), undo
-            )
+            rescan = functools.partial(_tensors_of, network)
+            extra_states.restore_form(model, rescan, _reshaped_state(model, arrays), undo)
             _check_snapshot(model := _tensors_of(network), arrays, old_names)
             undo.pop_all()
         _fill(model, arrays, model.named())
@@ -191,8 +186,8 @@ def _fill(model: ModelTensors, arrays: Mapping[str, Any], names: Collection[str]
     model.after_write()
 
 
-def _unfolded(model: ModelTensors) -> contextlib.AbstractContextManager[None]:
-    return adapters_unmerged(model.backend, model.modules.values())
+def _unmerged(model: ModelTensors) -> contextlib.AbstractContextManager[None]:
+    return _networks.adapters_unmerged(model.backend, model.modules.values())
 
 
 def _forget_old_weights(network: Network, model: ModelTensors) -> None:

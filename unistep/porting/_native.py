@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from unistep import _networks, clipping, optimizers, schedules, transforms
+from unistep._recording.measure import as_real
 from unistep._tracing.program import MASTER, Program
 from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, type_name, warn
@@ -79,9 +80,8 @@ def from_native(
     backend = _backend_of(optimizer, model)
     infos = None if model is None else _networks.weights_of(model)[1]
     trainable = [info.weight for info in infos or () if info.trainable]
-    options = NativeOptions(
-        scheduler, trainable, list(_networks.modules_of(backend, model).values()), _features(without)
-    )
+    modules = list(_networks.modules_of(backend, model).values())
+    options = NativeOptions(scheduler, trainable, modules, _features(without))
     native = backend.require(NATIVE).read(optimizer, options)
     if scheduler is not None and not native.takes_scheduler:
         raise InvalidValueError("scheduler= is for torch's schedulers. Leave it out: other optimizers hold their own.")
@@ -125,11 +125,8 @@ def _require_in_model(backend: Backend, weights: Sequence[NativeWeight], infos: 
     if weights[0].weight is None:
         raise InvalidValueError(_networks.NO_WEIGHTS)
     known = {backend.tensors.identity(info.weight) for info in infos}
-    if shapes := [
-        tuple(w.weight.shape)
-        for w in weights
-        if w.weight is not None and backend.tensors.identity(w.weight) not in known
-    ]:
+    held = [each.weight for each in weights if each.weight is not None]
+    if shapes := [tuple(weight.shape) for weight in held if backend.tensors.identity(weight) not in known]:
         raise InvalidValueError(
             f"The model lacks {len(shapes)} of the optimizer's weights; the first has shape {shapes[0]}. Pass the "
             "model that it trains, or a WithLoss or a dict by name that holds them all."
@@ -183,7 +180,7 @@ def _split_into_groups(
 ) -> tuple[dict[str, Any], list[Group]]:
     """The optimizer's arguments and groups. The settings that cover the most elements are the defaults."""
     classes = _by_settings(weights)
-    base = max(classes, key=lambda each: (each[0].rate_scale == 1, _size(each[1])))[0]
+    base, _ = max(classes, key=lambda each: (each[0].rate_scale == 1, _size(each[1])))
     decays = any(each.kind == "WeightDecay" for each in weights[0].transforms)  # Group.no_decay() refuses that.
     identity, groups = backend.tensors.identity, []
     held = {identity(each.weight) for each in weights}
@@ -191,8 +188,8 @@ def _split_into_groups(
     exempt = {key for key, info in known.items() if is_bias_or_norm(info)}
     sizes, places = _layer_sizes(known.values()), {key: place for place, key in enumerate(known)}
 
-    def in_order(keys: set[int]) -> list[WeightInfo]:
-        return [known[key] for key in sorted(filter(known.__contains__, keys), key=places.__getitem__)]
+    def globs(keys: set[int]) -> list[str]:
+        return _select([known[key] for key in sorted(known.keys() & keys, key=places.__getitem__)], sizes)
 
     for settings, members in classes:
         overrides = {name: value for name, value in settings.arguments.items() if value != base.arguments[name]}
@@ -208,9 +205,9 @@ def _split_into_groups(
         if overrides.get("weight_decay") == 0 and chosen == exempt and not decays:
             groups.append(Group.no_decay(**overrides))
         else:
-            groups.append(Group(_select(in_order(chosen), sizes), **overrides))
+            groups.append(Group(globs(chosen), **overrides))
     if untrained := known.keys() - held:
-        groups.append(Group(_select(in_order(untrained), sizes), frozen=True))
+        groups.append(Group(globs(untrained), frozen=True))
     return {"lr": rates.make(base.rate), **base.arguments}, groups
 
 
@@ -288,7 +285,15 @@ class _Rates:
     def __init__(self, native: NativeOptimizer, cadence: str | None) -> None:
         distinct = {id(each.rate): each for each in native.weights}.values()
         takes_metric = any(isinstance(each.rate, Spec) and each.rate.state for each in distinct)
-        _check_cadence(native, cadence, takes_metric)
+        if native.scheduler_steps is None and cadence is not None:
+            raise InvalidValueError("cadence is for a torch or Paddle scheduler, and there is none here. Leave it out.")
+        if takes_metric and cadence == "update":
+            raise InvalidValueError("A schedule that watches a metric must be stepped with it. Pass cadence='manual'.")
+        if native.scheduler_steps is not None and cadence is None and not takes_metric:
+            raise InvalidValueError(
+                "Say when the loop steps this scheduler. With cadence='update' it moves by itself after every update. "
+                "With cadence='manual' it moves when you call optimizer.lr.step(), such as once an epoch."
+            )
         self._scheduler_steps = native.scheduler_steps
         self._manual = cadence == "manual" and not takes_metric
         self._stepped = cadence == "manual" or takes_metric
@@ -338,18 +343,6 @@ class _Rates:
             )
         if isinstance(rate, Spec) and rate.state and (rate.state["best"] or 0) < 0 and made.threshold_mode == "rel":
             refuse_schedule("a relative threshold on a negative metric, which the framework turns the wrong way")
-
-
-def _check_cadence(native: NativeOptimizer, cadence: str | None, takes_metric: bool) -> None:
-    if native.scheduler_steps is None and cadence is not None:
-        raise InvalidValueError("cadence is for a torch or Paddle scheduler, and there is none here. Leave it out.")
-    if takes_metric and cadence == "update":
-        raise InvalidValueError("A schedule that watches a metric must be stepped with it. Pass cadence='manual'.")
-    if native.scheduler_steps is not None and cadence is None and not takes_metric:
-        raise InvalidValueError(
-            "Say when the loop steps this scheduler. With cadence='update' it moves by itself after every update. "
-            "With cadence='manual' it moves when you call optimizer.lr.step(), such as once an epoch."
-        )
 
 
 def _instantiate(value: Any, name: str = "") -> Any:
@@ -442,6 +435,4 @@ def _converted_state(backend: Backend, native: NativeWeight, program: Program, l
 def _as_reals(backend: Backend, value: Any, dtype: str) -> Array:
     """A copy on the host, in the type of the rule's arithmetic."""
     array = backend.tensors.to_numpy(value) if backend.tensors.owns(value) else np.array(value)
-    if array.dtype.kind == "c":
-        array = np.stack([array.real, array.imag], axis=-1)
-    return array.astype(dtype, copy=False)
+    return as_real(array).astype(dtype, copy=False)

@@ -21,6 +21,20 @@ SCHEDULE_ADVICE = (
 # Methods that a subclass may override, since they do not affect an update.
 _HARMLESS = frozenset({"get_config", "from_config", "state_dict", "load_state_dict", "zero_grad", "clear_grad"})
 
+_ADAM = "betas eps weight_decay"
+# For the optimizers that torch and `mindspore.experimental` share: unistep's rule, and the keys of a param group.
+TORCH_STYLE_RULES = {
+    "SGD": ("SGD", "momentum dampening weight_decay nesterov"),
+    "Adam": ("Adam", f"{_ADAM} amsgrad"),
+    "AdamW": ("AdamW", f"{_ADAM} amsgrad"),
+    "Adamax": ("Adamax", _ADAM),
+    "NAdam": ("Nadam", f"{_ADAM} momentum_decay"),
+    "RAdam": ("RAdam", _ADAM),
+    "Adagrad": ("Adagrad", "lr_decay eps weight_decay"),
+    "Adadelta": ("Adadelta", "rho eps weight_decay"),
+    "RMSprop": ("RMSprop", "alpha eps momentum centered weight_decay"),
+}
+
 
 class Spec(NamedTuple):
     """A schedule, clip or transform: the name of unistep's class, and its arguments."""
@@ -153,12 +167,29 @@ def count_from_powers(powers: Sequence[tuple[float, float]]) -> tuple[int, bool]
     return count, power > FLOAT32_FLOOR
 
 
-def torch_style_arguments(group: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+def torch_style_arguments(group: Mapping[str, Any], keys: str) -> dict[str, Any]:
     """The values of `keys` in a param group of torch or `mindspore.experimental`, under unistep's names."""
-    found = {"rho" if key == "alpha" else key: group[key] for key in keys if key in group}
+    found = {"rho" if key == "alpha" else key: group[key] for key in keys.split() if key in group}
     if "betas" in found:
         found["beta_1"], found["beta_2"] = map(float, found.pop("betas"))
     return found
+
+
+def attributes_of(native: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(native, name) for name in names.split()}
+
+
+def exponential_decay(lr: float, factor: float, steps: int, staircase: bool) -> Spec:
+    """Keras's and MindSpore's form, in which the rate falls by `factor` in every `steps` updates."""
+    if staircase:
+        return spec("StepDecay", learning_rate=lr, step_size=steps, gamma=factor)
+    return spec("ExponentialDecay", learning_rate=lr, gamma=factor ** (1 / steps))
+
+
+def cosine_restarts(native: Any, lr: float) -> Spec:
+    if native.T_cur % 1:
+        refuse_schedule("a CosineAnnealingWarmRestarts that is stepped by fractions of an epoch")
+    return spec("CosineRestarts", learning_rate=lr, **attributes_of(native, "T_0 T_mult eta_min"))
 
 
 def one_cycle(first: float, peak: float, last: float, warmup_steps: float, total_steps: int, **shape: Any) -> Spec:

@@ -14,12 +14,15 @@ from mindspore.nn.optim.optimizer import _ConvertToCell, _IteratorLearningRate
 from unistep._utils.errors import warn
 from unistep.backends._capabilities.native import (
     SCHEDULE_ADVICE,
+    TORCH_STYLE_RULES,
     LearningRate,
     NativeOptimizer,
     NativeOptions,
     NativeWeight,
     as_written,
+    attributes_of,
     count_from_powers,
+    exponential_decay,
     known_class,
     refuse,
     refuse_schedule,
@@ -40,23 +43,17 @@ _RULES = {
     "RMSProp": ("RMSprop", {"mean_square": "ms", "mean": "mg", "velocity": "moment"}),
     "FTRL": ("Ftrl", {"sum_of_squares": "moments", "linear": "linear"}),
 }
-_ADAM = "betas eps weight_decay"
 _MOMENTS = {"mean": "exp_avg", "variance": "exp_avg_sq"}
-# unistep's rule, the keys of a param group that it takes, and the attributes that hold the state.
-_EXPERIMENTAL_RULES = {
-    "SGD": ("SGD", "momentum dampening weight_decay nesterov", {"velocity": "accum"}),
-    "Adam": ("Adam", _ADAM, _MOMENTS),
-    "AdamW": ("AdamW", f"{_ADAM} amsgrad", _MOMENTS | {"max_variance": "max_exp_avg_sq"}),
-    "Adamax": ("Adamax", _ADAM, {"mean": "exp_avg", "peak": "exp_inf"}),
-    "NAdam": ("Nadam", f"{_ADAM} momentum_decay", _MOMENTS | {"momentum_product": "mu_product"}),
-    "RAdam": ("RAdam", _ADAM, _MOMENTS),
-    "Adagrad": ("Adagrad", "lr_decay eps weight_decay", {"sum_of_squares": "accum"}),
-    "Adadelta": ("Adadelta", "rho eps weight_decay", {"variance": "accum", "step_variance": "accum_update"}),
-    "RMSprop": (
-        "RMSprop",
-        "alpha eps momentum centered weight_decay",
-        {"mean_square": "mean_square", "mean": "mean_grad", "velocity": "moment"},
-    ),
+_EXPERIMENTAL_STATE = {
+    "SGD": {"velocity": "accum"},
+    "Adam": _MOMENTS,
+    "AdamW": _MOMENTS | {"max_variance": "max_exp_avg_sq"},
+    "Adamax": {"mean": "exp_avg", "peak": "exp_inf"},
+    "NAdam": _MOMENTS | {"momentum_product": "mu_product"},
+    "RAdam": _MOMENTS,
+    "Adagrad": {"sum_of_squares": "accum"},
+    "Adadelta": {"variance": "accum", "step_variance": "accum_update"},
+    "RMSprop": {"mean_square": "mean_square", "mean": "mean_grad", "velocity": "moment"},
 }
 _SCHEDULES = [
     "ExponentialDecayLR",
@@ -69,7 +66,7 @@ _SCHEDULES = [
 
 
 def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
-    if isinstance(optimizer, nn.Cell) and _has_hooks(optimizer):
+    if isinstance(optimizer, nn.Cell) and (optimizer._forward_pre_hook or optimizer._forward_hook):  # noqa: SLF001
         options.require_omitted("hooks", "the hooks on this optimizer", "Call them round the update yourself.")
     if isinstance(optimizer, optim.Optimizer):
         return _read_experimental(optimizer, options)
@@ -88,10 +85,6 @@ def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
         state = {name: tensors[index] for name, tensors in held.items()}
         weights.append(NativeWeight(weight, rule, arguments | {"weight_decay": decay}, rate, current, step, state))
     return NativeOptimizer(weights, count)
-
-
-def _has_hooks(cell: Any) -> bool:
-    return bool(cell._forward_pre_hook or cell._forward_hook)  # noqa: SLF001
 
 
 def _check_shared(optimizer: Any, options: NativeOptions) -> None:
@@ -113,9 +106,8 @@ def _corrected_steps(kind: str, optimizer: Any, arguments: dict[str, Any], count
     betas = {"Adam": (1, 2), "AdaMax": (1,)}.get(kind)
     if not betas:
         return count
-    step, exact = count_from_powers(
-        [(arguments[f"beta_{n}"], _number(getattr(optimizer, f"beta{n}_power"))) for n in betas]
-    )
+    powers = [(arguments[f"beta_{n}"], _number(getattr(optimizer, f"beta{n}_power"))) for n in betas]
+    step, exact = count_from_powers(powers)
     return step if exact else max(step, count)
 
 
@@ -123,11 +115,7 @@ def _arguments(kind: str, optimizer: Any) -> dict[str, Any]:
     on_cpu = mindspore.get_context("device_target") == "CPU"
     match kind:
         case "SGD":
-            return {
-                "momentum": _number(optimizer.momentum),
-                "dampening": optimizer.dampening,
-                "nesterov": optimizer.nesterov,
-            }
+            return {"momentum": _number(optimizer.momentum), **attributes_of(optimizer, "dampening nesterov")}
         case "Momentum":
             if optimizer.use_nesterov and on_cpu:
                 warn("MindSpore's Momentum ignores use_nesterov on the CPU, so it is taken over with nesterov=False.")
@@ -182,8 +170,8 @@ def _rmsprop(optimizer: Any, on_cpu: bool) -> dict[str, Any]:
 
 def _read_experimental(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
     """The optimizers of `mindspore.experimental.optim` have torch's arguments, but not always its maths."""
-    kind = known_class(optimizer, optim, _EXPERIMENTAL_RULES)
-    rule, keys, lists = _EXPERIMENTAL_RULES[kind]
+    kind = known_class(optimizer, optim, _EXPERIMENTAL_STATE)
+    (rule, keys), lists = TORCH_STYLE_RULES[kind], _EXPERIMENTAL_STATE[kind]
     if any("initial_lr" in group for group in optimizer.param_groups) and not options.omits("schedule"):
         refuse_schedule("the scheduler of mindspore.experimental.optim that is attached to this optimizer")
     counters = [getattr(optimizer, name) for name in ("state_step", "step_t") if hasattr(optimizer, name)]
@@ -191,10 +179,10 @@ def _read_experimental(optimizer: Any, options: NativeOptions) -> NativeOptimize
     held = {name: getattr(optimizer, key) for name, key in lists.items()}
     weights: list[NativeWeight] = []
     for group, stored_rate in zip(optimizer.param_groups, optimizer.lrs, strict=True):
-        arguments = torch_style_arguments(group, keys.split())
+        arguments = torch_style_arguments(group, keys)
         if kind == "Adam":
             arguments["bias_correction"] = "rate"
-            if group["amsgrad"]:
+            if arguments.pop("amsgrad"):
                 warn("MindSpore's experimental Adam ignores amsgrad, so it is taken over with amsgrad=False.")
         if kind == "Adagrad":
             arguments["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
@@ -253,10 +241,8 @@ def _schedule(native: Any) -> LearningRate:
             return spec("PolynomialDecay", **ends, **shape)
     lr, decay, steps = native.learning_rate, native.decay_rate, native.decay_steps
     match kind, native.is_stair:
-        case "ExponentialDecayLR", True:
-            return spec("StepDecay", learning_rate=lr, step_size=steps, gamma=decay)
-        case "ExponentialDecayLR", False:
-            return spec("ExponentialDecay", learning_rate=lr, gamma=decay ** (1 / steps))
+        case "ExponentialDecayLR", staircase:
+            return exponential_decay(lr, decay, steps, staircase)
         case "NaturalExpDecayLR", True:
             return spec("StepDecay", learning_rate=lr, step_size=steps, gamma=math.exp(-decay * steps))
         case "NaturalExpDecayLR", False:  # MindSpore then makes no use of decay_steps.

@@ -21,6 +21,8 @@ from unistep.backends._capabilities.native import (
     NativeOptions,
     NativeWeight,
     Spec,
+    attributes_of,
+    cosine_restarts,
     count_from_powers,
     known_class,
     one_cycle,
@@ -292,32 +294,22 @@ def _schedule(native: Any) -> Spec:
             if isinstance(after, lr.ReduceOnPlateau | lr.LinearLR):
                 refuse_schedule(f"a LinearWarmup of a {type(after).__name__}")
             after = _schedule(after) if isinstance(after, lr.LRScheduler) else float(after)
-            return spec(kind, learning_rate=after, **_attributes(native, "warmup_steps start_lr end_lr"))
+            return spec(kind, learning_rate=after, **attributes_of(native, "warmup_steps start_lr end_lr"))
         case "LinearLR":
             start, end = first * native.start_factor, first * native.end_factor
             return spec("PolynomialDecay", learning_rate=start, decay_steps=native.total_steps, end_lr=end)
         case "CosineAnnealingWarmRestarts":
-            if native.T_cur % 1:
-                refuse_schedule("a CosineAnnealingWarmRestarts that is stepped by fractions of an epoch")
-            return spec("CosineRestarts", learning_rate=first, **_attributes(native, "T_0 T_mult eta_min"))
+            return cosine_restarts(native, first)
         case "OneCycleLR":
-            return _one_cycle(native)
-    found = spec(kind, learning_rate=first, **_attributes(native, _SAME_SCHEDULES[kind]))
+            first, peak, *_, last = native._lr_config
+            if not last:
+                refuse_schedule("a OneCycleLR that ends at a rate of 0")
+            strategy = "cos" if native.anneal_func == native._cos_annealing else "linear"
+            shape = {"anneal_strategy": strategy, "three_phase": len(native._lr_config) == 4}
+            return one_cycle(first, peak, last, native._step_config[1] + 1, native.total_steps, **shape)
+    found = spec(kind, learning_rate=first, **attributes_of(native, _SAME_SCHEDULES[kind]))
     if kind == "ReduceOnPlateau":
         best = None if native.best is None else float(native.best)
         counts = {"bad_steps": native.num_bad_epochs, "cooldown_left": native.cooldown_counter}
         return found._replace(state={"lr": native.last_lr, "best": best, **counts})
     return found
-
-
-def _attributes(native: Any, names: str) -> dict[str, Any]:
-    return {name: getattr(native, name) for name in names.split()}
-
-
-def _one_cycle(native: Any) -> Spec:
-    first, peak, *_, last = native._lr_config
-    if not last:
-        refuse_schedule("a OneCycleLR that ends at a rate of 0")
-    strategy = "cos" if native.anneal_func == native._cos_annealing else "linear"
-    shape = {"anneal_strategy": strategy, "three_phase": len(native._lr_config) == 4}
-    return one_cycle(first, peak, last, native._step_config[1] + 1, native.total_steps, **shape)

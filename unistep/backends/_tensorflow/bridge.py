@@ -31,8 +31,7 @@ def _value(tensor: Tensor) -> Tensor:
 
 def view(tensor: Tensor) -> Array:
     tensor = _value(tensor)
-    shares = "CPU" in tensor.backing_device and hasattr(tensor, "__dlpack__")
-    array = np.from_dlpack(tensor) if shares else np.array(tensor.numpy())
+    array = np.from_dlpack(tensor) if "CPU" in tensor.backing_device else np.array(tensor.numpy())
     array.flags.writeable = False  # Constants and variables may be using the same buffer.
     return array
 
@@ -109,14 +108,8 @@ class BridgedLayer(BridgedLayerMixin, keras.Layer):  # type: ignore[misc]
         super().__init__(autocast=False)
         self._mirror = mirror
         for name, value, trainable in mirror.copies():
-            variable = self.add_weight(
-                shape=tuple(value.shape),
-                initializer="zeros",
-                dtype=value.dtype.name,
-                trainable=trainable,
-                autocast=False,
-                name=name,
-            )
+            form = {"shape": tuple(value.shape), "dtype": value.dtype.name, "trainable": trainable}
+            variable = self.add_weight(name=name, initializer="zeros", autocast=False, **form)
             variable.assign(value)
             setattr(self, name, variable)
         self.built = True

@@ -19,6 +19,7 @@ from unistep.backends._capabilities.native import (
     NativeWeight,
     Spec,
     as_written,
+    exponential_decay,
     known_class,
     refuse,
     refuse_schedule,
@@ -76,6 +77,7 @@ def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
         arguments["decoupled_weight_decay"] = True
     rate, current = _rate(optimizer, options)
     count, clip, weights = int(optimizer.iterations), _clip(optimizer), []
+    step = count if optimizer.built else 0
     for index, weight in enumerate(optimizer._trainable_variables or options.weights or [None]):
         if getattr(weight, "overwrite_with_gradient", False):
             refuse(f"overwrite_with_gradient, which {weight.path} has")
@@ -83,11 +85,10 @@ def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
         if kind == "Nadam" and optimizer.built:
             state["momentum_product"] = optimizer._u_product
         own = arguments | fixed | {"weight_decay": decay if decay and _decays(optimizer, weight) else 0.0}
-        weights.append(
-            NativeWeight(weight, rule, own, rate, current, count if optimizer.built else 0, state, clip=clip)
-        )
+        weights.append(NativeWeight(weight, rule, own, rate, current, step, state, clip=clip))
+    has_embedding = any(getattr(each.weight, "name", None) == "embeddings" for each in weights)
     # These three rules are linear in a gradient, or make it dense first.
-    if (clip or kind not in ("SGD", "Adamax", "Lion")) and any(_is_embedding(each.weight) for each in weights):
+    if has_embedding and (clip or kind not in ("SGD", "Adamax", "Lion")):
         warn(
             "Where a batch uses a row of an embedding twice, Keras squares and clips the two gradients apart. "
             "unistep adds them up first, so updates will differ there."
@@ -103,15 +104,10 @@ def _check_step_options(optimizer: Any, options: NativeOptions) -> None:
         advice = f"TrainOneStep(ema={optimizer.ema_momentum}) starts a new average, which never overwrites the weights."
         options.require_omitted("ema", "use_ema=True", advice)
     if steps := optimizer.gradient_accumulation_steps:
-        options.require_omitted(
-            "accumulate", f"gradient_accumulation_steps={steps}", f"Give TrainOneStep accumulate={steps}."
-        )
+        advice = f"Give TrainOneStep accumulate={steps}."
+        options.require_omitted("accumulate", f"gradient_accumulation_steps={steps}", advice)
         if pending := int(optimizer._iterations) % steps:
             refuse(f"an accumulation that has {pending} of its {steps} gradients", "Take over just after an update.")
-
-
-def _is_embedding(weight: Tensor | None) -> bool:
-    return getattr(weight, "name", None) == "embeddings"
 
 
 def _decays(optimizer: Any, weight: Tensor | None) -> bool:
@@ -159,10 +155,8 @@ def _schedule(native: Any) -> Spec:
         return spec("CosineRestarts", learning_rate=lr, T_0=first, T_mult=growth, eta_min=native.alpha * lr)
     steps = native.decay_steps
     match kind:
-        case "ExponentialDecay" if native.staircase:
-            return spec("StepDecay", learning_rate=lr, step_size=steps, gamma=native.decay_rate)
         case "ExponentialDecay":
-            return spec("ExponentialDecay", learning_rate=lr, gamma=native.decay_rate ** (1 / steps))
+            return exponential_decay(lr, native.decay_rate, steps, native.staircase)
         case "InverseTimeDecay" if native.staircase:
             refuse_schedule("InverseTimeDecay(staircase=True)")
         case "InverseTimeDecay":

@@ -16,11 +16,14 @@ from torch.optim import lr_scheduler
 from unistep._utils.errors import InvalidValueError, warn
 from unistep.backends._capabilities.native import (
     SCHEDULE_ADVICE,
+    TORCH_STYLE_RULES,
     LearningRate,
     NativeOptimizer,
     NativeOptions,
     NativeWeight,
     Spec,
+    attributes_of,
+    cosine_restarts,
     known_class,
     one_cycle,
     refuse_schedule,
@@ -28,19 +31,8 @@ from unistep.backends._capabilities.native import (
     torch_style_arguments,
 )
 
-_ADAM = "betas eps weight_decay"
-# unistep's rule, and the keys of a param group that it takes.
-_RULES = {
-    "SGD": ("SGD", "momentum dampening weight_decay nesterov"),
-    "Adam": ("Adam", f"{_ADAM} amsgrad"),
-    "AdamW": ("AdamW", f"{_ADAM} amsgrad"),
+_RULES = TORCH_STYLE_RULES | {
     "SparseAdam": ("Adam", "betas eps"),
-    "Adamax": ("Adamax", _ADAM),
-    "NAdam": ("Nadam", f"{_ADAM} momentum_decay decoupled_weight_decay"),
-    "RAdam": ("RAdam", f"{_ADAM} decoupled_weight_decay"),
-    "Adagrad": ("Adagrad", "lr_decay eps weight_decay"),
-    "Adadelta": ("Adadelta", "rho eps weight_decay"),
-    "RMSprop": ("RMSprop", "alpha eps momentum centered weight_decay"),
     "Adafactor": ("Adafactor", "weight_decay"),
     "Muon": ("Muon", "weight_decay momentum nesterov ns_coefficients eps ns_steps"),
 }
@@ -84,13 +76,11 @@ def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
     weights = []
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         rule, arguments = _rule(kind, group, optimizer.defaults)
-        transforms = (spec("Maximize"),) if group.get("maximize") else ()
+        current, transforms = float(group["lr"]), (spec("Maximize"),) if group.get("maximize") else ()
         for weight in group["params"]:
             # `state` is a defaultdict, so indexing it would change the optimizer.
             step, state = _state_of(kind, optimizer.state.get(weight, {}))
-            weights.append(
-                NativeWeight(weight, rule, arguments, rate, float(group["lr"]), step, state, transforms=transforms)
-            )
+            weights.append(NativeWeight(weight, rule, arguments, rate, current, step, state, transforms=transforms))
     if kind == "Muon":
         warn("torch's Muon iterates in bfloat16 and unistep's in float32, so updates will differ by that rounding.")
     count = None if kind in ("SGD", "Muon") else max((each.step for each in weights), default=0)
@@ -99,9 +89,11 @@ def read(optimizer: Any, options: NativeOptions) -> NativeOptimizer:
 
 def _rule(kind: str, group: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     rule, keys = _RULES[kind]
-    arguments = torch_style_arguments(group, keys.split())
+    arguments = torch_style_arguments(group, keys)
     if kind in ("Adam", "AdamW"):
         rule = "AdamW" if group.get("decoupled_weight_decay", kind == "AdamW") else "Adam"
+    elif kind in ("NAdam", "RAdam"):
+        arguments |= torch_style_arguments(group, "decoupled_weight_decay")
     elif kind == "SparseAdam":
         arguments.update(lazy=True, bias_correction="rate")
     elif kind == "Adagrad":
@@ -130,7 +122,10 @@ def _has_hooks(optimizer: Any) -> bool:
 def _rates(optimizer: Any, options: NativeOptions) -> tuple[list[LearningRate], int | None]:
     groups, scheduler = optimizer.param_groups, options.scheduler
     if scheduler is not None:
-        return _schedules(scheduler, optimizer, options), int(scheduler.last_epoch)
+        known_class(scheduler, lr_scheduler, _SCHEDULERS, SCHEDULE_ADVICE)
+        if scheduler.optimizer is not optimizer:
+            raise InvalidValueError("This scheduler belongs to another optimizer.")
+        return [_schedule(scheduler, index, options) for index in range(len(groups))], int(scheduler.last_epoch)
     # Every scheduler but ReduceLROnPlateau leaves this key.
     is_scheduled = any("initial_lr" in group for group in groups) or _has_plateau(optimizer)
     if is_scheduled and not options.omits("schedule"):
@@ -147,14 +142,6 @@ def _has_plateau(optimizer: Any) -> bool:
     return any(issubclass(type(each), kind) and vars(each).get("optimizer") is optimizer for each in gc.get_objects())
 
 
-def _schedules(scheduler: Any, optimizer: Any, options: NativeOptions) -> list[LearningRate]:
-    """The schedule of each param group."""
-    known_class(scheduler, lr_scheduler, _SCHEDULERS, SCHEDULE_ADVICE)
-    if scheduler.optimizer is not optimizer:
-        raise InvalidValueError("This scheduler belongs to another optimizer.")
-    return [_schedule(scheduler, index, options) for index in range(len(optimizer.param_groups))]
-
-
 def _schedule(native: Any, index: int, options: NativeOptions) -> LearningRate:
     kind, group = known_class(native, lr_scheduler, _SCHEDULERS, SCHEDULE_ADVICE), native.optimizer.param_groups[index]
     if kind == "SequentialLR":
@@ -169,11 +156,8 @@ def _schedule(native: Any, index: int, options: NativeOptions) -> LearningRate:
             return spec("StepDecay", learning_rate=lr, step_size=native.step_size, gamma=native.gamma)
         case "MultiStepLR":
             milestones = sorted(native.milestones.elements())
-            return (
-                spec("MultiStepDecay", learning_rate=lr, milestones=milestones, gamma=native.gamma)
-                if milestones
-                else lr
-            )
+            decay = spec("MultiStepDecay", learning_rate=lr, milestones=milestones, gamma=native.gamma)
+            return decay if milestones else lr
         case "ExponentialLR":
             return spec("ExponentialDecay", learning_rate=lr, gamma=native.gamma)
         case "ConstantLR":
@@ -182,17 +166,12 @@ def _schedule(native: Any, index: int, options: NativeOptions) -> LearningRate:
             first, last = lr * native.start_factor, lr * native.end_factor
             return spec("PolynomialDecay", learning_rate=first, decay_steps=native.total_iters, end_lr=last)
         case "PolynomialLR":
-            return spec(
-                "PolynomialDecay", learning_rate=lr, decay_steps=native.total_iters, end_lr=0.0, power=native.power
-            )
+            steps = native.total_iters
+            return spec("PolynomialDecay", learning_rate=lr, decay_steps=steps, end_lr=0.0, power=native.power)
         case "CosineAnnealingLR":
             return spec("CosineAnnealingDecay", learning_rate=lr, T_max=native.T_max, eta_min=native.eta_min)
         case "CosineAnnealingWarmRestarts":
-            if native.T_cur % 1:
-                refuse_schedule("a CosineAnnealingWarmRestarts that is stepped by fractions of an epoch")
-            return spec(
-                "CosineRestarts", learning_rate=lr, T_0=native.T_0, T_mult=native.T_mult, eta_min=native.eta_min
-            )
+            return cosine_restarts(native, lr)
         case "OneCycleLR":
             return _one_cycle(native, group, options)
     function = native.lr_lambdas[index]
@@ -223,17 +202,11 @@ def _one_cycle(native: Any, group: Any, options: NativeOptions) -> Spec:
 def _plateau(native: Any, lr: float, index: int) -> Spec:
     if native.cooldown:
         refuse_schedule("a ReduceLROnPlateau with a cooldown, during which torch goes on recording the best metric")
-    arguments = {name: getattr(native, name) for name in ("mode", "factor", "patience", "threshold", "threshold_mode")}
-    return Spec(
-        "ReduceOnPlateau",
-        arguments | {"learning_rate": lr, "min_lr": native.min_lrs[index], "epsilon": native.eps},
-        {
-            "lr": lr,
-            "best": native.best if math.isfinite(native.best) else None,
-            "bad_steps": native.num_bad_epochs,
-            "cooldown_left": 0,
-        },
-    )
+    arguments = attributes_of(native, "mode factor patience threshold threshold_mode")
+    arguments |= {"learning_rate": lr, "min_lr": native.min_lrs[index], "epsilon": native.eps}
+    best = native.best if math.isfinite(native.best) else None
+    state = {"lr": lr, "best": best, "bad_steps": native.num_bad_epochs, "cooldown_left": 0}
+    return Spec("ReduceOnPlateau", arguments, state)
 
 
 def _from_transformers(function: Any, lr: float) -> LearningRate | None:

@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unistep import _networks
-from unistep._networks import has_constraint
 from unistep._utils import checks, trees
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, type_name, warn
 from unistep.backends import _registry
-from unistep.backends._capabilities import attributes as _attributes
+from unistep.backends._capabilities import attributes
 from unistep.backends._interface.backend import Backend, Module, WeightInfo
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.weights import BRIDGED_PREFIX, BridgedModule, with_layouts
@@ -68,10 +67,8 @@ class Bridge:
         self._device_weight: list[Tensor] | None = None  # The function runs on the device of its first weight.
 
     def __repr__(self) -> str:
-        function = self._callee.function
-        return (
-            f"bridge({getattr(function, '__name__', type(function).__name__)}, backend={self._callee.backend.name!r})"
-        )
+        function, backend = self._callee.function, self._callee.backend
+        return f"bridge({getattr(function, '__name__', type(function).__name__)}, backend={backend.name!r})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # MindSpore's compiler stops in this call and quotes its line, so the comment there is for the user.
@@ -122,29 +119,24 @@ class _Mirror:
                 f"{' and has one' if callee.backward else ''}. Pass a function its weights as arguments instead."
             )
         self._callee, self._caller = callee, caller
-        self._require_plain_weights()
+        # The caller's optimizer sees only the copies, which have no constraints and no per-weight settings.
+        if _networks.has_constraint(backend, module):
+            raise UnsupportedError(
+                f"A weight of the module has a constraint, which training in {caller.name} would not apply. "
+                "Remove the constraint, or freeze the weight."
+            )
         self.names: list[str] = []
         for info in self._state():
+            if info.trainable and attributes.reader(backend)(info.name, info.weight) != attributes.NO_ATTRIBUTES:
+                raise UnsupportedError(
+                    f"Weight {info.name!r} has a learning_rate, a regularizer or need_clip=False, which training in "
+                    f"{caller.name} would not apply. Remove it and use a Group, or freeze the weight."
+                )
             # The frameworks give a meaning to dots and slashes. The prefix keeps clear of a layer's attributes.
             name = BRIDGED_PREFIX + re.sub(r"\W", "_", info.name)
             while name in self.names:
                 name += "_"
             self.names.append(name)
-
-    def _require_plain_weights(self) -> None:
-        """The caller's optimizer sees only the copies, which have no constraints and no per-weight settings."""
-        backend, read = self._callee.backend, _attributes.reader(self._callee.backend)
-        if has_constraint(backend, self._callee.function):
-            raise UnsupportedError(
-                f"A weight of the module has a constraint, which training in {self._caller.name} would not apply. "
-                "Remove the constraint, or freeze the weight."
-            )
-        for info in self._state():
-            if info.trainable and read(info.name, info.weight) != _attributes.NO_ATTRIBUTES:
-                raise UnsupportedError(
-                    f"Weight {info.name!r} has a learning_rate, a regularizer or need_clip=False, which training in "
-                    f"{self._caller.name} would not apply. Remove it and use a Group, or freeze the weight."
-                )
 
     def _state(self) -> list[WeightInfo]:
         """Found afresh each time, since a module may replace a tensor."""

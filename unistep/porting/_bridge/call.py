@@ -50,7 +50,12 @@ def call_across(
     """
     transfer.require_eager(caller)
     transfer.require_eager(callee.backend)
-    arguments = _arguments(callee.backend, caller, (args, kwargs))
+    # The tensors that must cross, each once. The callee's own are passed as they are.
+    arguments = {
+        id(leaf): _argument(backend, caller, leaf, "An argument")
+        for leaf in trees.leaves((args, kwargs))
+        if (backend := transfer.backend_of(leaf)) and (backend is caller or backend is not callee.backend)
+    }
     described = [(_argument(caller, caller, copy, "A weight"), weight) for copy, weight in mirrored]
     weights = [(copy, weight) for copy, weight in described if copy.wanted]
     sources = [*(argument for argument in arguments.values() if argument.wanted), *(copy for copy, _ in weights)]
@@ -74,15 +79,6 @@ def call_across(
         for place, linked in zip(call.floats, transfer.support(caller).attach(inputs, outputs, backward), strict=True):
             results[place] = linked
     return trees.with_leaves(call.output, results)
-
-
-def _arguments(callee: Backend, caller: Backend, nest: Any) -> dict[int, _Argument]:
-    """The tensors that must cross, each once, by identity. The callee's own are passed as they are."""
-    return {
-        id(leaf): _argument(backend, caller, leaf, "An argument")
-        for leaf in trees.leaves(nest)
-        if (backend := transfer.backend_of(leaf)) and (backend is caller or backend is not callee)
-    }
 
 
 def _argument(backend: Backend, caller: Backend, tensor: Tensor, label: str) -> _Argument:
@@ -244,9 +240,8 @@ def _custom_pullback(
 
 def _is_wrapped(argument: Any, returned: Any) -> bool:
     """Whether the gradient of a lone argument has come in a tuple of its own."""
-    if not (isinstance(returned, tuple) and len(returned) == 1):
-        return False
-    return not isinstance(argument, tuple | list) or isinstance(returned[0], tuple | list)
+    is_single = isinstance(returned, tuple) and len(returned) == 1
+    return is_single and (not isinstance(argument, tuple | list) or isinstance(returned[0], tuple | list))
 
 
 def _members(tree: Any) -> Mapping[Any, Any] | None:

@@ -32,8 +32,7 @@ def backend_named(label: str, given: object) -> Backend:
 
 def backend_of(leaf: object) -> Backend | None:
     """The backend of a tensor or an array. NumPy's scalars count as plain numbers."""
-    name = None if isinstance(leaf, np.generic) else _registry.name_of(leaf)
-    if name is None:
+    if isinstance(leaf, np.generic) or (name := _registry.name_of(leaf)) is None:
         return None
     backend = _registry.load(name)
     if backend.tensors.owns(leaf):
@@ -99,11 +98,9 @@ def from_host(backend: Backend, array: Array, dtype: str, device: str) -> Tensor
 
 def share(backend: Backend, array: Array, dtype: str, device: str) -> Tensor:
     """A tensor for reading only, which shares the array's memory if the framework can use that as it is."""
-    if array.size and array.flags.aligned and array.dtype.name == dtype:
-        tensor = support(backend).borrow(array, device)
-        if tensor is not None:
-            return tensor
-    return from_host(backend, array, dtype, device)
+    can_share = array.size and array.flags.aligned and array.dtype.name == dtype
+    tensor = support(backend).borrow(array, device) if can_share else None
+    return from_host(backend, array, dtype, device) if tensor is None else tensor
 
 
 def watch_copy(backend: Backend, tensor: Tensor, original: Array) -> Callable[[], bool]:
