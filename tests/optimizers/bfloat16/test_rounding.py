@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -136,7 +137,7 @@ def test_state_follows_a_weight_to_a_device_without_operations_on_bits(framework
 
 def test_a_backend_that_compiles_and_has_no_operations_on_bits_refuses(monkeypatch):
     kind = type(_registry.load("numpy").tensors)
-    monkeypatch.setattr(kind, "compiler", "toycc")
+    monkeypatch.setattr(kind, "compiler", SimpleNamespace(name="toycc"))
     monkeypatch.setattr(kind, "bitwise", lambda self, device: None)
     with pytest.raises(UnsupportedError, match="cannot take effect on numpy: it compiles its updates with toycc"):
         keep().apply_gradients([(draw(2), draw(2))])
