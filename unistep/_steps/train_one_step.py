@@ -31,7 +31,7 @@ from unistep._steps.state import StepReport, StepState
 from unistep._steps.weighing import Weigher
 from unistep._transform import check_clip
 from unistep._utils import checks
-from unistep._utils.errors import CommunicationError, InvalidTypeError, InvalidValueError, UnsupportedError, type_name
+from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._utils.files import as_path
 from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.backend import Gradients
@@ -468,7 +468,7 @@ def join_once(step: TrainOneStep) -> bool:
 
 def _joinable_step(group: ProcessGroup, number: int) -> TrainOneStep:
     if (step := _JOINABLE.get((group, number))) is None:
-        raise CommunicationError("Other ranks are calling a step that this one no longer has. Keep it until flush().")
+        raise group.out_of_sync("Other ranks are calling a step that this one no longer has. Keep it until flush().")
     return step
 
 

@@ -23,7 +23,7 @@ from unistep._configurable import Edits
 from unistep._distributed.buckets import Broadcast, stays_on_device
 from unistep._distributed.process_group import ProcessGroup, digest
 from unistep._distributed.strategies.base import Replica
-from unistep._utils.errors import CommunicationError, InvalidValueError
+from unistep._utils.errors import InvalidValueError
 from unistep.backends._interface.tensors import PART_TYPE, Tensor, TensorInfo
 from unistep.optimizers._base import core_of
 
@@ -82,7 +82,7 @@ class GatheredMetadata:
         places = {(each.phase, each.number) for each in self.active}
         places = places or {(Phase.JOINING, each.flushing) for each in self.by_rank}
         if len(places) > 1:
-            raise CommunicationError(
+            raise group.out_of_sync(
                 "The ranks are calling different steps. Make and call them in the same order on every rank."
             )
         self.phase, self.number = places.pop()  # Those of the active ranks, if there are any.
