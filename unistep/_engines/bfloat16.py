@@ -13,6 +13,7 @@ A resumed run must draw the same bits as an uninterrupted one, so none of the co
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -78,23 +79,18 @@ def keys(integers: Integers, program: Program, count: Any) -> list[Any]:
     return found
 
 
-def _rounded_pair(integers: Integers, values: Sequence[Any], counters: Any, key: Any) -> list[Any]:
-    """One hash serves two entries."""
-    noise, found = _hashed(integers, integers.apply("add", counters, key)), []
-    for bits, half in zip(values, (("shift", 16), ("and", 0xFFFF)), strict=False):
-        raised = integers.apply("add", bits, integers.apply(half[0], noise, half[1]))
-        size = integers.apply("and", bits, _MAGNITUDE)
-        # Beyond the largest bfloat16 a carry would give infinity, and from a NaN it can give anything.
-        found.append(
-            integers.where_below(size, _INFINITY + 1, integers.where_below(size, _LARGEST, raised, bits), _NAN)
-        )
-    return found
-
-
 def rounded(integers: Integers, values: Sequence[Any], counters: Any, keys: Sequence[Any]) -> list[Any]:
     """Rounds the entries' float32 bits stochastically. The upper half of each result is a bfloat16."""
-    pairs = (_rounded_pair(integers, values[2 * pair : 2 * pair + 2], counters, key) for pair, key in enumerate(keys))
-    return [each for pair in pairs for each in pair]
+    found = []
+    for pair, key in enumerate(keys):
+        noise = _hashed(integers, integers.apply("add", counters, key))  # Each half of it serves one entry.
+        for bits, half in zip(values[2 * pair :], (("shift", 16), ("and", 0xFFFF)), strict=False):
+            raised = integers.apply("add", bits, integers.apply(half[0], noise, half[1]))
+            size = integers.apply("and", bits, _MAGNITUDE)
+            # Beyond the largest bfloat16 a carry would give infinity, and from a NaN it can give anything.
+            limited = integers.where_below(size, _LARGEST, raised, bits)
+            found.append(integers.where_below(size, _INFINITY + 1, limited, _NAN))
+    return found
 
 
 def _hashed(integers: Integers, value: Any) -> Any:
@@ -129,7 +125,7 @@ class Counters(NamedTuple):
         if not axes or 0 in self.shape:
             return signed(SPACING), []
         span, jumps = 1, []
-        for inner, outer in zip(axes[::-1], axes[-2::-1] if len(axes) > 1 else (), strict=False):
+        for inner, outer in itertools.pairwise(reversed(axes)):
             span *= self.shape[inner]
             if jump := signed(self.steps[outer] - self.shape[inner] * self.steps[inner]):
                 jumps.append((span, jump))

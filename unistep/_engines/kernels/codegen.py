@@ -8,20 +8,16 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import TypeAlias
 
 from unistep._engines.kernels.passes import Pass, Stream, streams
-from unistep._tracing.graph import Node
 from unistep._tracing.program import Program
 from unistep._tracing.value import Level
 
 # Blue's method for a float64 norm: squares that would underflow or overflow are scaled, and summed separately.
 _SMALL, _LARGE, _SCALE = 1e-150, 1e150, 2.0**600
-
-
-class Emit(Protocol):
-    def __call__(self, operation: str, /, *operands: str | float) -> str:
-        """Emits one of the graph's operations in float64, on values and numbers, and returns the result."""
+# Takes the name of one of the graph's operations, then values and numbers. It emits that, and returns the result.
+Emit: TypeAlias = Callable[..., str]
 
 
 class Accumulator(abc.ABC):
@@ -68,13 +64,14 @@ class Accumulator(abc.ABC):
 
 
 class PassGenerator(abc.ABC):
-    """Generates one pass. A subclass emits the loops, and spells loads and operations for its target."""
+    """Generates one pass. A subclass emits the loops, and spells the loads for its target."""
 
     def __init__(self, program: Program, grad_type: str, memory_pass: Pass) -> None:
         self.program, self.order, self.reductions = program, memory_pass.nodes, memory_pass.reductions
         self.streams = streams(program, grad_type)
         self.rounds = bool(program.rounded) and not self.reductions  # Whether it writes bfloat16 state.
         self.accumulators: Mapping[int, Accumulator] = {}
+        self.scalars: Mapping[int, str] = {}  # The chunk's, as the elementwise nodes read them.
 
     @abc.abstractmethod
     def _load_input(self, position: int) -> str:
@@ -88,19 +85,7 @@ class PassGenerator(abc.ABC):
     def _load_by_tensor(self, index: int) -> str:
         """The result of a reduction node for the chunk's tensor, from an earlier pass."""
 
-    @abc.abstractmethod
-    def _scalar_operation(self, node: Node, operands: Sequence[str]) -> str:
-        """In float64."""
-
-    @abc.abstractmethod
-    def _vector_operation(self, node: Node, operands: Sequence[str]) -> str:
-        """In the program's arithmetic type."""
-
-    @abc.abstractmethod
-    def _to_storage(self, value: str, storage: str) -> str:
-        """Rounds a vector to the nearest values of a storage type."""
-
-    def _chunk_scalars(self) -> dict[int, str]:
+    def _chunk_scalars(self, emit: Emit) -> dict[int, str]:
         """The nodes that are the same for a whole chunk, in float64."""
         program, scalars = self.program, {}
         for index in self.order:
@@ -112,35 +97,35 @@ class PassGenerator(abc.ABC):
             elif node.is_reduction:
                 scalars[index] = self._load_by_tensor(index)
             elif node.level is Level.REDUCED:
-                scalars[index] = self._scalar_operation(node, [scalars[each] for each in node.arguments])
+                scalars[index] = emit(node.operation, *(scalars[each] for each in node.arguments))
         return scalars
 
     def _load_count(self) -> str:
         """The weight's count of updates, which keys the stochastic rounding."""
         return self._load_input(self.program.host_inputs.index(self.program.count))
 
-    def _compute(
-        self, order: Iterable[int], scalars: Mapping[int, str], load: Callable[[Stream], str], mask: str | None
-    ) -> dict[int, str]:
-        """Evaluates the elementwise nodes for one vector of every stream, and feeds the accumulators."""
-        nodes, values = self.program.nodes, dict(scalars)
+    def _compute(self, emit: Emit, order: Iterable[int], load: Callable[[Stream], str], mask: str | None) -> list[str]:
+        """Evaluates one vector of every stream, and feeds the accumulators. Returns the outputs, if it writes."""
+        nodes, values = self.program.nodes, dict(self.scalars)
         for index in order:
             node = nodes[index]
             if node.level is Level.TENSOR and node.arguments:
-                values[index] = self._vector_operation(node, [values[each] for each in node.arguments])
+                values[index] = emit(node.operation, *map(values.__getitem__, node.arguments), attribute=node.attribute)
             elif node.level is Level.TENSOR:
                 values[index] = load((node.operation, node.attribute))
         for index, accumulator in self.accumulators.items():
             accumulator.add(values[nodes[index].arguments[0]], mask)
-        return values
+        return [] if self.reductions else [values[index] for index in self.program.outputs]
 
     def _stores(
-        self, values: Mapping[int, str], round_stochastically: Callable[[list[str]], list[str]]
+        self,
+        values: Sequence[str],
+        to_storage: Callable[[str, str], str],
+        round_state: Callable[[list[str]], list[str]],
     ) -> Iterator[tuple[Stream, str]]:
         """The weight's stream and each state entry's, with the new vector in its storage type."""
-        outputs = dict(zip(list(self.streams)[1:], map(values.__getitem__, self.program.outputs), strict=True))
+        outputs = dict(zip(list(self.streams)[1:], values, strict=True))
         rounded: list[Stream] = [("state", name) for name in self.program.rounded]
-        bits = round_stochastically([outputs[stream] for stream in rounded]) if rounded else []
+        bits = round_state([outputs[stream] for stream in rounded]) if rounded else []
         for stream, value in outputs.items():
-            is_rounded = stream in rounded
-            yield stream, bits[rounded.index(stream)] if is_rounded else self._to_storage(value, self.streams[stream])
+            yield stream, bits[rounded.index(stream)] if stream in rounded else to_storage(value, self.streams[stream])

@@ -7,7 +7,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,21 +31,15 @@ _ELEMENTS_PER_FRAMEWORK_THREAD, _ELEMENTS_PER_POOL_THREAD = 1 << 14, 1 << 16
 _COMBINE = {"sum": np.add, "max": np.maximum, "norm": np.hypot}
 
 
-class _CompiledPass(NamedTuple):
-    address: int
-    owner: object  # Keeps the code alive.
-
-
 @functools.lru_cache(maxsize=256)
-def kernel(program: Program, grad_type: str) -> tuple[_CompiledPass, ...]:
-    """The program's compiled passes, in order."""
+def _kernel(program: Program, grad_type: str) -> tuple[list[int], object]:
+    """The addresses of the program's compiled passes, and an object that keeps their code alive."""
     return _compile(generate(program, grad_type), len(passes_of(program)))
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(source: str, count: int) -> tuple[_CompiledPass, ...]:
-    addresses, owner = _llvm.compile_functions(source, [f"pass{number}" for number in range(count)])
-    return tuple(_CompiledPass(address, owner) for address in addresses)
+def _compile(source: str, count: int) -> tuple[list[int], object]:
+    return _llvm.compile_functions(source, [f"pass{number}" for number in range(count)])
 
 
 @functools.cache
@@ -62,9 +56,8 @@ class CpuRunner(Runner):
     def __init__(
         self, tensors: Tensors, tasks: Sequence[Task], indices: Sequence[int], cohorts: Sequence[Cohort], grad_type: str
     ) -> None:
-        self._kernels = tensors.kernels
-        program = tasks[0].program
-        self._functions = kernel(program, grad_type)
+        self._kernels, program = tensors.kernels, tasks[0].program
+        functions, self._code = _kernel(program, grad_type)
         rows = reduction_rows(program)
 
         width = len(program.host_inputs)
@@ -87,33 +80,15 @@ class CpuRunner(Runner):
             reduction: (program.nodes[i].operation, self._by_chunk[rows[i]])
             for reduction, i in program.global_reductions
         }
-        self._total_offsets = {reduction: offset for offset, reduction in enumerate(self._global)}
         self._passes = [
             (function, each, [(_COMBINE[program.nodes[i].operation], rows[i]) for i in each.by_tensor])
-            for function, each in zip(self._functions[:-1], passes_of(program)[:-1], strict=True)
+            for function, each in zip(functions[:-1], passes_of(program)[:-1], strict=True)
         ]
         self._next_pass = 0
 
-        self._job = self._make_job()
-        self._writing_job = (ctypes.c_int64 * len(JobField))(*self._job)
-        least = _ELEMENTS_PER_FRAMEWORK_THREAD if tensors.kernels.thread_launcher() else _ELEMENTS_PER_POOL_THREAD
-        self._max_threads = max(1, self._elements // least)
-        self._driver = KernelDriver()
-        self._write = self._functions[-1].address, ctypes.addressof(self._writing_job)
-        # `KernelDriver.update`, if the only reduction is the gradient norm. It is for a plan with no other runner.
-        self.update_in_one_call: Callable[[bool, float], float] | None = None
-        if len(rows) == 1 and GRADIENT_NORM in self._global and not self._passes[0][2]:
-            norm = self._functions[0].address, ctypes.addressof(self._job)
-            self._driver.prepare_update(norm, self._write, self._by_chunk[0], self._totals)
-            self.update_in_one_call = self._driver.update
-        self._use_threads(1)
-
-    def _make_job(self) -> ctypes.Array[ctypes.c_int64]:
-        """The argument of a pass, without its batches."""
-        job = (ctypes.c_int64 * len(JobField))()
-        for field, value in {
+        job = dict.fromkeys(JobField, 0) | {  # `_make_batches` fills in the rest.
             JobField.CHUNK_COUNT: len(self._chunks),
-            JobField.TENSOR_COUNT: len(self._state),
+            JobField.TENSOR_COUNT: len(tasks),
             JobField.CHUNKS: self._chunks.ctypes.data,
             JobField.TENSORS: self._table.ctypes.data,
             JobField.GRADS: self._grads.ctypes.data,
@@ -121,9 +96,19 @@ class CpuRunner(Runner):
             JobField.TOTALS: ctypes.addressof(self._totals),
             JobField.BY_CHUNK: self._by_chunk.ctypes.data,
             JobField.BY_TENSOR: self._by_tensor.ctypes.data,
-        }.items():
-            job[field] = value
-        return job
+        }
+        self._job, self._writing_job = ((ctypes.c_int64 * len(job))(*job.values()) for _ in range(2))
+        least = _ELEMENTS_PER_FRAMEWORK_THREAD if tensors.kernels.thread_launcher() else _ELEMENTS_PER_POOL_THREAD
+        self._max_threads = max(1, self._elements // least)
+        self._driver = KernelDriver()
+        self._write = functions[-1], ctypes.addressof(self._writing_job)
+        # `KernelDriver.update`, if the only reduction is the gradient norm. It is for a plan with no other runner.
+        self.update_in_one_call: Callable[[bool, float], float] | None = None
+        if len(rows) == 1 and GRADIENT_NORM in self._global and not self._passes[0][2]:
+            norm = functions[0], ctypes.addressof(self._job)
+            self._driver.prepare_update(norm, self._write, self._by_chunk[0], self._totals)
+            self.update_in_one_call = self._driver.update
+        self._use_threads(1)
 
     def _use_threads(self, count: int) -> None:
         self._threads: tuple[int, int] | None = None  # The count and the process that the batches are for.
@@ -173,14 +158,13 @@ class CpuRunner(Runner):
 
     def _reduce(self, totals: HostTotals, before: ReductionId | None) -> None:
         """Runs the remaining reducing passes that need only totals from before the reduction `before`."""
-        for reduction, total in totals.items():
-            if reduction in self._total_offsets:
-                self._totals[self._total_offsets[reduction]] = total
-        while self._next_pass < len(self._passes):
-            function, each, combinations = self._passes[self._next_pass]
+        for position, reduction in enumerate(self._global):
+            if reduction in totals:
+                self._totals[position] = totals[reduction]
+        for function, each, combinations in self._passes[self._next_pass :]:
             if not each.can_run(before):
                 return
-            self._driver.launch(function.address, ctypes.addressof(self._job))
+            self._driver.launch(function, ctypes.addressof(self._job))
             self._next_pass += 1
             for ufunc, row in combinations:
                 with np.errstate(all="ignore"):

@@ -19,7 +19,6 @@ from typing import NamedTuple
 from unistep._engines import bfloat16
 from unistep._engines.kernels.codegen import Accumulator, PassGenerator
 from unistep._engines.kernels.passes import Pass, Stream, chunk_width, passes_of, reduction_rows
-from unistep._tracing.graph import Node
 from unistep._tracing.program import Program
 
 _BINARY = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
@@ -66,24 +65,21 @@ class _LlvmPass(PassGenerator):
         # Some CPUs lower their clock for 512-bit vectors. Only stochastic rounding has enough arithmetic to repay that.
         width = 512 if self.program.rounded else 256
         w.line(f'define void @{name}(ptr %job) nounwind "min-legal-vector-width"="{width}" {{\nentry:')
-        self.job = {
-            field: self._load("ptr" if field >= JobField.BATCHES else "i64", "%job", int(field))
-            for field in JobField
-            if field
-        }
+        kinds = {field: "ptr" if field >= JobField.BATCHES else "i64" for field in JobField if field}
+        self.job = {field: w.load(kind, "%job", field.value) for field, kind in kinds.items()}
         nodes, dtype = self.program.nodes, self.program.dtype
         accumulators = {i: _LlvmAccumulator(w, nodes[i].operation, dtype, self.kind) for i in self.reductions}
         self.accumulators = accumulators
         w.line("br label %claim\nclaim:")
         batch = w.value("atomicrmw add ptr %job, i64 1 monotonic")
-        self._branch(f"slt i64 {batch}, {self.job[JobField.BATCH_COUNT]}", "batch", "done")
+        w.branch(f"slt i64 {batch}, {self.job[JobField.BATCH_COUNT]}", "batch", "done")
 
         w.line("batch:")
-        first = self._load("i64", self.job[JobField.BATCHES], batch)
-        end = self._load("i64", self.job[JobField.BATCHES], w.value(f"add i64 {batch}, 1"))
+        first = w.load("i64", self.job[JobField.BATCHES], batch)
+        end = w.load("i64", self.job[JobField.BATCHES], w.value(f"add i64 {batch}, 1"))
         w.line("br label %chunks\nchunks:")
         w.line(f"%chunk = phi i64 [{first}, %batch], [%next.chunk, %close]")
-        self._branch(f"slt i64 %chunk, {end}", "open", "claim")
+        w.branch(f"slt i64 %chunk, {end}", "open", "claim")
 
         w.line("open:")
         length = self._open_chunk()
@@ -92,18 +88,17 @@ class _LlvmPass(PassGenerator):
         whole = w.value(f"and i64 {length}, {-self.kind.lanes}")
         w.line("br label %vectors\nvectors:")
         w.line("%at = phi i64 [0, %open], [%next.at, %advance]")
-        self._branch(f"slt i64 %at, {whole}", "vector", "rest")
+        w.branch(f"slt i64 %at, {whole}", "vector", "rest")
         w.line("vector:")
         self._vector(None)
         w.line(f"br label %advance\nadvance:\n%next.at = add i64 %at, {self.kind.lanes}\nbr label %vectors")
 
         w.line("rest:")
-        self._branch(f"slt i64 %at, {length}", "tail", "close")
+        w.branch(f"slt i64 %at, {length}", "tail", "close")
         w.line("tail:")
         counts = self.kind.of("i32")
         left = w.splat(counts, w.value(f"trunc i64 {w.value(f'sub i64 {length}, %at')} to i32"), "i32")
-        lanes = ", ".join(f"i32 {lane}" for lane in range(self.kind.lanes))
-        self._vector(w.value(f"icmp slt {counts} <{lanes}>, {left}"))
+        self._vector(w.value(f"icmp slt {counts} {counts.indices}, {left}"))
         w.line("br label %close\nclose:")
         for index, accumulator in accumulators.items():
             cell = self._cell(JobField.BY_CHUNK, JobField.CHUNK_COUNT, index, "%chunk")
@@ -114,50 +109,43 @@ class _LlvmPass(PassGenerator):
         """Locates the chunk's streams and computes its scalars. Returns its length."""
         w, program = self.writer, self.program
         chunk = self._row(JobField.CHUNKS, "%chunk", chunk_width(program))
-        tensor, start, length = (self._load("i64", chunk, column) for column in range(3))
+        tensor, start, length = (w.load("i64", chunk, column) for column in range(3))
         row = self._row(JobField.TENSORS, tensor, 1 + len(self.streams))
-        bases = [self._load("ptr", self.job[JobField.GRADS], self._load("i64", row, 0))]
-        bases += [self._load("ptr", row, column) for column in range(2, 1 + len(self.streams))]
+        bases = [w.load("ptr", self.job[JobField.GRADS], w.load("i64", row, 0))]
+        bases += [w.load("ptr", row, column) for column in range(2, 1 + len(self.streams))]
         self.starts = {
-            stream: self._offset(ELEMENT[storage], base, start)
+            stream: w.offset(ELEMENT[storage], base, start)
             for (stream, storage), base in zip(self.streams.items(), bases, strict=True)
         }
-        self.inputs, self.tensor = self._offset("double", self.job[JobField.SCALARS], self._load("i64", row, 1)), tensor
-        self.splats = {index: w.splat(self.kind, scalar) for index, scalar in self._chunk_scalars().items()}
+        self.inputs, self.tensor = w.offset("double", self.job[JobField.SCALARS], w.load("i64", row, 1)), tensor
+        wide = self._chunk_scalars(functools.partial(w.operation, DOUBLE))
+        self.scalars = {index: w.splat(self.kind, scalar) for index, scalar in wide.items()}
         if self.rounds:
-            record = self._offset("i64", self.job[JobField.TENSORS], self._load("i64", chunk, 3))
+            record = w.offset("i64", self.job[JobField.TENSORS], w.load("i64", chunk, 3))
             self.rounder = _LlvmRounder(w, self.kind, program, record, self._load_count())
         return length
 
     def _vector(self, mask: str | None) -> None:
         """One vector of every stream. All loads come before the first store."""
-        values = self._compute(self.order, self.splats, lambda stream: self._read(stream, mask), mask)
-        if not self.reductions:
-            for stream, raw in self._stores(values, lambda entries: self.rounder.rounded(entries, "%at")):
+        emit = functools.partial(self.writer.operation, self.kind)
+        if outputs := self._compute(emit, self.order, lambda stream: self._read(stream, mask), mask):
+            to_storage = functools.partial(self.writer.to_storage, self.kind)
+            for stream, raw in self._stores(outputs, to_storage, lambda entries: self.rounder.rounded(entries, "%at")):
                 self._write(stream, raw, mask)
 
     def _load_input(self, position: int) -> str:
-        return self._load("double", self.inputs, position)
+        return self.writer.load("double", self.inputs, position)
 
     def _load_total(self, index: int) -> str:
         position = list(dict(self.program.global_reductions)).index(self.program.nodes[index].attribute)
-        return self._load("double", self.job[JobField.TOTALS], position)
+        return self.writer.load("double", self.job[JobField.TOTALS], position)
 
     def _load_by_tensor(self, index: int) -> str:
-        return self._load("double", self._cell(JobField.BY_TENSOR, JobField.TENSOR_COUNT, index, self.tensor), 0)
-
-    def _scalar_operation(self, node: Node, operands: Sequence[str]) -> str:
-        return self.writer.operation(node.operation, DOUBLE, operands)
-
-    def _vector_operation(self, node: Node, operands: Sequence[str]) -> str:
-        return self.writer.operation(node.operation, self.kind, operands, node.attribute)
-
-    def _to_storage(self, value: str, storage: str) -> str:
-        return self.writer.to_storage(self.kind, value, storage)
+        return self.writer.load("double", self._cell(JobField.BY_TENSOR, JobField.TENSOR_COUNT, index, self.tensor), 0)
 
     def _address(self, stream: Stream) -> tuple[LlvmType, str]:
         stored = self.kind.of(ELEMENT[self.streams[stream]])
-        return stored, self._offset(stored.element, self.starts[stream], "%at")
+        return stored, self.writer.offset(stored.element, self.starts[stream], "%at")
 
     def _read(self, stream: Stream, mask: str | None) -> str:
         w, (stored, address) = self.writer, self._address(stream)
@@ -176,21 +164,12 @@ class _LlvmPass(PassGenerator):
             arguments = (stored, raw), ("ptr", address), ("i32", "1"), (stored.of("i1"), mask)
             w.call("void", f"llvm.masked.store.{stored.suffix}.p0", *arguments)
 
-    def _offset(self, element: str, base: str, index: str | int) -> str:
-        return self.writer.value(f"getelementptr {element}, ptr {base}, i64 {index}")
-
-    def _load(self, element: str, base: str, index: str | int) -> str:
-        return self.writer.value(f"load {element}, ptr {self._offset(element, base, index)}")
-
     def _row(self, table: JobField, index: str, width: int) -> str:
-        return self._offset(f"[{width} x i64]", self.job[table], index)
+        return self.writer.offset(f"[{width} x i64]", self.job[table], index)
 
     def _cell(self, table: JobField, width: JobField, index: int, column: str) -> str:
         skipped = self.writer.value(f"mul i64 {self.job[width]}, {reduction_rows(self.program)[index]}")
-        return self._offset("double", self._offset("double", self.job[table], skipped), column)
-
-    def _branch(self, comparison: str, then: str, otherwise: str) -> None:
-        self.writer.line(f"br i1 {self.writer.value(f'icmp {comparison}')}, label %{then}, label %{otherwise}")
+        return self.writer.offset("double", self.writer.offset("double", self.job[table], skipped), column)
 
 
 class _LlvmAccumulator(Accumulator):
@@ -202,12 +181,12 @@ class _LlvmAccumulator(Accumulator):
 
     def reset(self) -> None:
         for cell in self._cells:
-            self._writer.line(f"store {self._wide} {self._wide.constant(self._neutral)}, ptr {cell}")
+            self._writer.line(f"store {self._wide} {self._wide.operand(self._neutral)}, ptr {cell}")
 
     def add(self, value: str, mask: str | None) -> None:
-        writer, wide, emit = self._writer, self._wide, functools.partial(self._emit, self._wide)
+        writer, wide, emit = self._writer, self._wide, functools.partial(self._writer.operation, self._wide)
         if mask is not None:
-            value = writer.select(self._kind, mask, value, self._kind.constant(self._neutral))
+            value = writer.select(self._kind, mask, value, self._neutral)
         if self._kind != wide:
             value = writer.value(f"fpext {self._kind} {value} to {wide}")
         for cell, term in zip(self._cells, self._terms(emit, value), strict=True):
@@ -220,11 +199,7 @@ class _LlvmAccumulator(Accumulator):
         if self._operation == "max":
             return writer.call(DOUBLE, f"llvm.vector.reduce.fmaximum.{wide.suffix}", lanes[0])
         sums = [writer.call(DOUBLE, f"llvm.vector.reduce.fadd.{wide.suffix}", (DOUBLE, "0.0"), x) for x in lanes]
-        return self._from_sums(functools.partial(self._emit, DOUBLE), sums)
-
-    def _emit(self, kind: LlvmType, operation: str, *operands: str | float) -> str:
-        values = [each if isinstance(each, str) else kind.constant(each) for each in operands]
-        return self._writer.operation(operation, kind, values)
+        return self._from_sums(functools.partial(writer.operation, DOUBLE), sums)
 
 
 class _LlvmRounder:
@@ -236,8 +211,8 @@ class _LlvmRounder:
     def __init__(self, writer: LlvmWriter, kind: LlvmType, program: Program, record: str, count: str) -> None:
         self._writer, self._floats, self._bits, self._record = writer, kind, kind.of("i32"), record
         self._keys = bfloat16.keys(self, program, self._splat(writer.value(f"fptoui double {count} to i64")))
-        self._first, self._step = (self._splat(self._word(record, column)) for column in range(2))
-        self._end = writer.value(f"getelementptr [3 x i64], ptr {record}, i64 {self._word(record, 2)}")
+        self._first, self._step = (self._splat(writer.load("i64", record, column)) for column in range(2))
+        self._end = writer.offset("[3 x i64]", record, writer.load("i64", record, 2))
 
     def rounded(self, values: Sequence[str], at: str) -> list[str]:
         """The bits in bfloat16 of the program's rounded entries, for the vector that starts `at` into the chunk."""
@@ -248,41 +223,33 @@ class _LlvmRounder:
         return [w.value(f"trunc {kind} {upper} to {kind.of('i16')}") for upper in uppers]
 
     def apply(self, operation: str, a: str, b: str | int, /) -> str:
-        return self._writer.value(f"{_INTEGER_INSTRUCTIONS[operation]} {self._bits} {a}, {self._operand(b)}")
+        return self._writer.value(f"{_INTEGER_INSTRUCTIONS[operation]} {self._bits} {a}, {self._bits.operand(b)}")
 
     def where_below(self, value: str, limit: int, a: str, b: str | int, /) -> str:
-        is_below = self._writer.value(f"icmp slt {self._bits} {value}, {self._operand(limit)}")
-        return self._writer.select(self._bits, is_below, a, self._operand(b))
+        is_below = self._writer.value(f"icmp slt {self._bits} {value}, {self._bits.operand(limit)}")
+        return self._writer.select(self._bits, is_below, a, b)
 
     def _counters(self, at: str) -> str:
         """The vector's counters, by a loop over the jumps. A weight with torch's layout in memory has no jumps."""
         w, kind, floats = self._writer, self._bits, self._floats
-        offsets = self.apply("add", self._splat(at), f"<{', '.join(f'i32 {lane}' for lane in range(kind.lanes))}>")
+        offsets = self.apply("add", self._splat(at), kind.indices)
         straight = self.apply("add", self.apply("multiply", offsets, self._step), self._first)
         name = w.unique("jumps")
         w.line(f"br label %{name}\n{name}:\nbr label %{name}.test\n{name}.test:")
         last = w.value(f"phi ptr [{self._record}, %{name}], [%{name}.jump, %{name}.add]")
         counters = w.value(f"phi {kind} [{straight}, %{name}], [%{name}.sum, %{name}.add]")
-        is_done = w.value(f"icmp eq ptr {last}, {self._end}")
-        w.line(f"br i1 {is_done}, label %{name}.done, label %{name}.add\n{name}.add:")
-        w.line(f"%{name}.jump = getelementptr i64, ptr {last}, i64 3")
-        *numbers, size = (self._splat(self._word(f"%{name}.jump", column)) for column in range(3))
+        w.branch(f"eq ptr {last}, {self._end}", f"{name}.done", f"{name}.add")
+        w.line(f"{name}.add:\n%{name}.jump = getelementptr i64, ptr {last}, i64 3")
+        *numbers, size = (self._splat(w.load("i64", f"%{name}.jump", column)) for column in range(3))
         phase, frequency = (w.value(f"bitcast {kind} {each} to {floats}") for each in numbers)
-        shifted = w.operation("add", floats, [w.value(f"sitofp {kind} {offsets} to {floats}"), phase])
-        spans = w.value(f"fptosi {floats} {w.operation('multiply', floats, [shifted, frequency])} to {kind}")
+        shifted = w.operation(floats, "add", w.value(f"sitofp {kind} {offsets} to {floats}"), phase)
+        spans = w.value(f"fptosi {floats} {w.operation(floats, 'multiply', shifted, frequency)} to {kind}")
         w.line(f"%{name}.sum = add {kind} {counters}, {self.apply('multiply', spans, size)}")
         w.line(f"br label %{name}.test\n{name}.done:")
         return counters
 
-    def _word(self, address: str, column: int) -> str:
-        w = self._writer
-        return w.value(f"load i64, ptr {w.value(f'getelementptr i64, ptr {address}, i64 {column}')}")
-
     def _splat(self, word: str) -> str:
         return self._writer.splat(self._bits, self._writer.value(f"trunc i64 {word} to i32"), "i32")
-
-    def _operand(self, value: str | int) -> str:
-        return value if isinstance(value, str) else self._bits.constant(value)
 
 
 class LlvmType(NamedTuple):
@@ -302,9 +269,16 @@ class LlvmType(NamedTuple):
         """How an intrinsic's name spells this type."""
         return (f"v{self.lanes}" if self.lanes else "") + _SUFFIX[self.element]
 
-    def constant(self, value: float) -> str:
+    @property
+    def indices(self) -> str:
+        return f"<{', '.join(f'{self.element} {lane}' for lane in range(self.lanes))}>"
+
+    def operand(self, value: str | float) -> str:
+        """A number as a constant of this type. The name of a value stays as it is."""
+        if isinstance(value, str):
+            return value
         is_integer = self.element.startswith("i")
-        text = str(int(value)) if is_integer else f"0x{struct.unpack('Q', struct.pack('d', value))[0]:016X}"
+        text = str(int(value)) if is_integer else f"0x{struct.pack('>d', value).hex().upper()}"
         return f"splat ({self.element} {text})" if self.lanes else text
 
 
@@ -341,22 +315,29 @@ class LlvmWriter:
         self.line(call)
         return ""
 
-    def select(self, kind: LlvmType, condition: str, a: str, b: str) -> str:
-        return self.value(f"select {kind.of('i1')} {condition}, {kind} {a}, {kind} {b}")
+    def offset(self, element: str, base: str, index: str | int) -> str:
+        return self.value(f"getelementptr {element}, ptr {base}, i64 {index}")
 
-    def compare(self, kind: LlvmType, predicate: str, a: str, b: float) -> str:
-        return self.value(f"fcmp {predicate} {kind} {a}, {kind.constant(b)}")
+    def load(self, element: str, base: str, index: str | int) -> str:
+        return self.value(f"load {element}, ptr {self.offset(element, base, index)}")
 
-    def operation(self, name: str, kind: LlvmType, operands: Sequence[str], attribute: object = None) -> str:
+    def branch(self, comparison: str, then: str, otherwise: str) -> None:
+        self.line(f"br i1 {self.value(f'icmp {comparison}')}, label %{then}, label %{otherwise}")
+
+    def select(self, kind: LlvmType, condition: str, a: str | float, b: str | float) -> str:
+        return self.value(f"select {kind.of('i1')} {condition}, {kind} {kind.operand(a)}, {kind} {kind.operand(b)}")
+
+    def operation(self, kind: LlvmType, name: str, *given: str | float, attribute: object = None) -> str:
+        operands = list(map(kind.operand, given))
         if name in _BINARY:
             return self.value(f"{_BINARY[name]} {kind} {operands[0]}, {operands[1]}")
         if name in _COMPARISONS:
             holds = self.value(f"fcmp {_COMPARISONS[name]} {kind} {operands[0]}, {operands[1]}")
-            return self.select(kind, holds, kind.constant(1), kind.constant(0))
+            return self.select(kind, holds, 1, 0)
         if name == "negative":
             return self.value(f"fneg {kind} {operands[0]}")
         if name == "where":
-            return self.select(kind, self.compare(kind, "une", operands[0], 0), operands[1], operands[2])
+            return self.select(kind, self.value(f"fcmp une {kind} {operands[0]}, {kind.operand(0)}"), *operands[1:])
         if name == "broadcast":
             return operands[0]
         if name == "round":
@@ -377,7 +358,7 @@ class LlvmWriter:
             # bfloat16 is the upper half of a float32. Integer operations need no support from the CPU.
             bits = kind.of("i32")
             widened = self.value(f"zext {kind.of('i16')} {stored} to {bits}")
-            shifted = self.value(f"shl {bits} {widened}, {bits.constant(16)}")
+            shifted = self.value(f"shl {bits} {widened}, {bits.operand(16)}")
             return self.value(f"bitcast {bits} {shifted} to {kind}")
         return stored
 
@@ -388,12 +369,12 @@ class LlvmWriter:
         if storage == "bfloat16":
             bits = kind.of("i32")
             raw = self.value(f"bitcast {kind} {value} to {bits}")
-            upper = self.value(f"lshr {bits} {raw}, {bits.constant(16)}")
-            odd = self.value(f"and {bits} {upper}, {bits.constant(1)}")
-            half_unit = self.value(f"add {bits} {odd}, {bits.constant(0x7FFF)}")
+            upper = self.value(f"lshr {bits} {raw}, {bits.operand(16)}")
+            odd = self.value(f"and {bits} {upper}, {bits.operand(1)}")
+            half_unit = self.value(f"add {bits} {odd}, {bits.operand(0x7FFF)}")
             raised = self.value(f"add {bits} {raw}, {half_unit}")
-            rounded = self.value(f"lshr {bits} {raised}, {bits.constant(16)}")
+            rounded = self.value(f"lshr {bits} {raised}, {bits.operand(16)}")
             is_nan = self.value(f"fcmp uno {kind} {value}, {value}")
-            chosen = self.select(bits, is_nan, bits.constant(0x7FC0), rounded)
+            chosen = self.select(bits, is_nan, 0x7FC0, rounded)
             return self.value(f"trunc {bits} {chosen} to {kind.of('i16')}")
         return value

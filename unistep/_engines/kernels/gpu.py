@@ -70,10 +70,6 @@ class GpuRunner(DeviceRunner):
 
         self._zero = self._memory.table(np.zeros(1, np.int64))  # A finite `found_inf`, and the start of a lone segment.
         self._partials = self._memory.allocate(len(self._groups))
-        self._groups_by_reduction: dict[ReductionId, list[_KernelGroup]] = {}
-        for group in self._groups:
-            for reduction in group.reductions:
-                self._groups_by_reduction.setdefault(reduction, []).append(group)
         self._stream = accelerator.stream()
         self._streams = {self._stream}
 
@@ -89,8 +85,8 @@ class GpuRunner(DeviceRunner):
             group.next_pass = 0
 
     def partial_on_device(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor | None:
-        groups = self._groups_by_reduction.get(reduction)
-        if groups is None:
+        groups = [group for group in self._groups if reduction in group.reductions]
+        if not groups:
             return None
         partial, stream = self._accelerator.scalar(), self._stream
         result = self._memory.address(partial)
@@ -121,10 +117,6 @@ class _DeviceMemory:
     def address(self, tensor: Tensor) -> int:
         return self.tensors.addresses((tensor,))[0]
 
-    def hold(self, tensors: Sequence[Tensor]) -> list[int]:
-        self.held += tensors
-        return self.tensors.addresses(tensors)
-
     def buffer(self, words: int) -> Tensor:
         self.held.append(self.accelerator.buffer(words * _WORD))
         return self.held[-1]
@@ -151,7 +143,8 @@ class _KernelGroup:
         scalar_offsets: Sequence[int],
     ) -> None:
         program, accelerator, self._addresses = tasks[0].program, memory.accelerator, memory.tensors.addresses
-        state = [memory.hold(task.state_tensors) for task in tasks]
+        memory.held += [entry for task in tasks for entry in task.state_tensors]
+        state = [self._addresses(task.state_tensors) for task in tasks]
         tables = lay_out(tasks, grad_indices, scalar_offsets, state, gpu_codegen.GEOMETRY.chunk)
         rows, chunks, firsts = reduction_rows(program), len(tables.chunks), memory.table(tables.first_chunks)
         by_chunk, by_tensor = memory.allocate(len(rows) * chunks), memory.allocate(len(rows) * len(tasks))

@@ -18,7 +18,6 @@ from typing import NamedTuple
 from unistep._engines import bfloat16
 from unistep._engines.kernels.codegen import Accumulator, PassGenerator
 from unistep._engines.kernels.passes import Pass, Stream, chunk_width, passes_of, reduction_rows
-from unistep._tracing.graph import Node
 from unistep._tracing.program import Program, ReductionId
 
 # bfloat16 is handled as the upper half of a float32's bits, which Triton's interpreter rounds as a GPU does.
@@ -165,7 +164,7 @@ class _TritonPass(PassGenerator):
         """The chunk's scalars that elementwise nodes read, computed in float64 and cast to the arithmetic type."""
         w, program = self.writer, self.program
         self.inputs = w.value(f"{pointer('inputs', 'tl.float64')} + tl.load(row + 1)")
-        wide = self._chunk_scalars()
+        wide = self._chunk_scalars(w.wide)
         if self.rounds:
             record = w.value(f"{pointer('tensors', 'tl.int64')} + tl.load(place + 3)")
             self.rounder = _TritonRounder(w, program, record, self._load_count())
@@ -183,11 +182,10 @@ class _TritonPass(PassGenerator):
 
         # Loads go first, so that all are under way before a division branches.
         loads_first = sorted(self.order, key=lambda index: bool(nodes[index].arguments))
-        values = self._compute(loads_first, self.scalars, load, mask)
-        if not self.reductions:
+        if outputs := self._compute(functools.partial(w.operation, self.program.dtype), loads_first, load, mask):
             if mask:  # Here Triton may have one thread load an element and another store it.
                 w.line("tl.debug_barrier()")
-            for stream, raw in self._stores(values, lambda entries: self.rounder.rounded(entries, offsets)):
+            for stream, raw in self._stores(outputs, w.to_storage, lambda state: self.rounder.rounded(state, offsets)):
                 w.line(f"tl.store({pointers[stream]}, {raw}{masked})")
 
     def _load_input(self, position: int) -> str:
@@ -198,15 +196,6 @@ class _TritonPass(PassGenerator):
 
     def _load_by_tensor(self, index: int) -> str:
         return self.writer.value(f"tl.load({self._cell('tensor', index)})")
-
-    def _scalar_operation(self, node: Node, operands: Sequence[str]) -> str:
-        return self.writer.wide(node.operation, *operands)
-
-    def _vector_operation(self, node: Node, operands: Sequence[str]) -> str:
-        return self.writer.operation(node.operation, self.program.dtype, operands, node.attribute)
-
-    def _to_storage(self, value: str, storage: str) -> str:
-        return self.writer.to_storage(value, storage)
 
     def _cell(self, scope: str, index: int) -> str:
         """The address of a reduction's result for this "chunk" or this "tensor"."""
@@ -258,9 +247,7 @@ class _TritonRounder:
         w = self._writer
         counters = w.value(f"{offsets}.to(tl.uint32) * {self._step} + {self._first}")
         with w.loop("3", self._end, 3) as jump:
-            phase, frequency = (
-                f"{self._word(f'{jump} + {column}')}.to(tl.float32, bitcast=True)" for column in range(2)
-            )
+            phase, frequency = (f"{self._word(f'{jump} + {i}')}.to(tl.float32, bitcast=True)" for i in range(2))
             spans = w.value(f"(({offsets}.to(tl.float32) + {phase}) * {frequency}).to(tl.uint32)")
             w.line(f"{counters} += {spans} * {self._word(f'{jump} + 2')}")
         bits = [w.value(f"{value}.to(tl.uint32, bitcast=True)") for value in values]
@@ -296,6 +283,7 @@ class TritonWriter:
     def __init__(self, name: str, parameters: Sequence[str]) -> None:
         self._lines = [f"def {name}({', '.join(parameters)}):"]
         self._depth = 1
+        self.wide = functools.partial(self.operation, "float64")
 
     def __str__(self) -> str:
         return "\n".join(self._lines) + "\n"
@@ -316,21 +304,18 @@ class TritonWriter:
         yield counter
         self._depth -= 1
 
-    def operation(self, name: str, dtype: str, operands: Sequence[str], attribute: object = None) -> str:
+    def operation(self, dtype: str, name: str, *given: str | float, attribute: object = None) -> str:
+        operands = [each if isinstance(each, str) else filled(each) for each in given]
         if name == "round":
             return self.from_storage(self.to_storage(operands[0], str(attribute)), str(attribute))
         if dtype == "float32" and name in _BY_LIBRARY and flushes_subnormals():
             # A quotient or a root in float64 rounds to the same bits.
-            wide = self.operation(name, "float64", [self.value(f"{each}.to(tl.float64)") for each in operands])
+            wide = self.wide(name, *(self.value(f"{each}.to(tl.float64)") for each in operands))
             return self.value(f"{wide}.to(tl.float32)")
         if name == "power":  # libdevice's functions do not broadcast.
             operands = [self.value(f"tl.broadcast({operands[0]}, {operands[1]})[{place}]") for place in range(2)]
         source = _IN_FLOAT32 if dtype == "float32" else _SOURCE
         return self.value(source[name].format(*operands, kind=ELEMENT[dtype]))
-
-    def wide(self, name: str, /, *operands: str | float) -> str:
-        """An operation in float64, on values and numbers."""
-        return self.operation(name, "float64", [x if isinstance(x, str) else filled(x) for x in operands])
 
     def from_storage(self, stored: str, storage: str) -> str:
         if storage == "float16":

@@ -15,7 +15,7 @@ import numpy as np
 from unistep._engines.kernels import gpu_codegen
 from unistep._engines.kernels.gpu import GpuRunner
 from unistep._engines.ops.runner import CompileCache, make_ops_runner
-from unistep._engines.runner import DeviceRunner, GlobalReductions
+from unistep._engines.runner import GlobalReductions
 from unistep._engines.state import place_state, placement_for
 from unistep._engines.tasks import Clock, Cohort, Order, ParameterState, Task
 from unistep._tracing.program import HALF_TYPES, MASTER, Program, ReductionId
@@ -99,11 +99,9 @@ class _ScratchUpdate:
         state = {entry.name: self._random.uniform(0.5, 1.5, shape) for entry in program.tensors}
         if MASTER in state:
             state[MASTER][::2] = values[::2]  # The other elements look overwritten by the user.
-        parameter = ParameterState(
-            weight, "", len(self._tasks), clock=Clock(1), state=state, address=tensors.addresses([weight])[0]
-        )
+        info, (address,) = tensors.describe(weight), tensors.addresses([weight])
+        parameter = ParameterState(weight, "", len(self._tasks), clock=Clock(1), state=state, address=address)
         parameter.narrow_type = grad_type if grad_type in HALF_TYPES else ""
-        info = tensors.describe(weight)
         task = Task(parameter, info, parameter.real_layout(info), program, 0)
         place_state(tensors, task, placement_for(tensors, task, self._order), defaultdict(lambda: 0.5))
         self._tasks.append(task)
@@ -121,7 +119,6 @@ class _ScratchUpdate:
             if self._program.rounded:
                 numbers[self._program.host_inputs.index(self._program.count)] = 3
             cohort.inputs = tuple(numbers.tolist())
-        runner: DeviceRunner
         if self._order is None:
             runner = make_ops_runner(tensors, tasks, range(len(tasks)), cohorts, reductions, CompileCache())
         else:
@@ -141,8 +138,6 @@ class _ScratchUpdate:
         found = [("a global reduction", program.dtype, tensors.to_numpy(total)) for total in self._totals.values()]
         for parameter in (task.parameter for task in self._tasks):
             found.append(("the weight", program.storage, tensors.to_numpy(parameter.weight)))
-            found += [
-                (f"the state {name!r}", program.type_of(name), parameter.array(tensors, name))
-                for name in parameter.state
-            ]
+            for name in parameter.state:
+                found.append((f"the state {name!r}", program.type_of(name), parameter.array(tensors, name)))
         return found

@@ -48,15 +48,10 @@ def passes_of(program: Program) -> list[Pass]:
             by_stage.setdefault(stages[-1], []).append(index)
     read = {index for node in nodes for index in node.arguments}
     known = [*program.host_inputs, *reduction_rows(program)]
-    reducing = [
-        Pass(
-            ancestors(nodes, [nodes[index].arguments[0] for index in indices], known=known),
-            tuple(indices),
-            tuple(index for index in indices if index in read),
-            after,
-        )
-        for (after, _), indices in sorted(by_stage.items())
-    ]
+    reducing = []
+    for (after, _), indices in sorted(by_stage.items()):
+        needed = ancestors(nodes, [nodes[index].arguments[0] for index in indices], known=known)
+        reducing.append(Pass(needed, tuple(indices), tuple(index for index in indices if index in read), after))
     return [*reducing, Pass(ancestors(nodes, list(program.outputs), known=known))]
 
 
