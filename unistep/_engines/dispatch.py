@@ -14,16 +14,8 @@ from unistep._engines.tasks import Cohort, Order, ParameterState, Task, weight_r
 from unistep._tracing.program import HALF_TYPES
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, some, warn
 from unistep.backends._interface.backend import Backend
-from unistep.backends._interface.tensor_info import (
-    ITEM_SIZE,
-    Tensor,
-    TensorInfo,
-    axis_order,
-    block_start,
-    overlapping,
-    overlaps_itself,
-)
-from unistep.backends._interface.tensors import Tensors
+from unistep.backends._interface.tensor_info import axis_order, block_start, overlapping, overlaps_itself
+from unistep.backends._interface.tensors import ITEM_SIZE, Tensor, TensorInfo, Tensors
 from unistep.backends._registry import require_tensor
 
 

@@ -56,9 +56,7 @@ class GradientReader:
         ranges = []
         for index, (task, info, order) in enumerate(zip(tasks, infos, orders, strict=True)):
             if task.parameter.by_rows:
-                self._conversions[index] = (
-                    functools.partial(_rows_in, tensors, task) if task.block else tensors.sparse.rows
-                )
+                self._conversions[index] = functools.partial(_rows_in, tensors, task)
             elif order is not None and (info.obstacle or axis_order(info) != order):
                 self._conversions[index] = functools.partial(_contiguous, tensors, order)
             elif info.sparse:
@@ -99,11 +97,9 @@ class GradientReader:
         addresses = np.array(tensors.addresses(addressed), np.int64)
         for position in self._aliases.find(addresses):
             index = self._addressed[position]
-            order = self._orders[index]
+            order, grad = self._orders[index], ready[index]
             with tensors.evaluating(self._devices[index]):
-                ready[index] = (
-                    tensors.copy(ready[index]) if order is None else _contiguous(tensors, order, ready[index])
-                )
+                ready[index] = tensors.copy(grad) if order is None else _contiguous(tensors, order, grad)
             addresses[position] = tensors.addresses([ready[index]])[0]
         if self._all_addressed:
             return ready, addresses
@@ -154,7 +150,10 @@ def _gradient_validator(tensors: Tensors, grads: Sequence[Tensor], infos: Sequen
 
 def _rows_in(tensors: Tensors, task: Task, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of a sparse gradient that lie in the task's block, and their values."""
-    (block,), (rows, values) = task.block, tensors.sparse.rows(grad)
+    rows, values = tensors.sparse.rows(grad)
+    if not task.block:
+        return rows, values
+    (block,) = task.block
     inside = (rows >= block.start) & (rows < block.stop)
     return rows[inside], values[inside]
 

@@ -107,11 +107,10 @@ def largest_outputs(program: Program) -> list[float]:
 
 def _fullness(program: Program, inputs: Array, sizes: Array) -> Array:
     """The largest output over some updates, as a fraction of what can be stored: by set of inputs, start and size."""
-    nodes, reductions = program.nodes, dict(program.global_reductions)
+    nodes = program.nodes
     given: dict[int, Any] = {index: inputs[:, place, None, None] for place, index in enumerate(program.host_inputs)}
-    given[nodes[reductions[GRADIENT_NORM]].arguments[0]] = (_SIGNS * sizes).astype(
-        program.dtype
-    )  # After any loss scale.
+    gradient = nodes[dict(program.global_reductions)[GRADIENT_NORM]].arguments[0]  # After any loss scale.
+    given[gradient] = (_SIGNS * sizes).astype(program.dtype)
     order = ancestors(nodes, program.outputs, known=given)
     names = [("weight", None), *(("state", entry.name) for entry in program.tensors)]
     present: dict[tuple[str, object], Any] = dict.fromkeys(names, _STARTS) | {("weight", None): 0.5}
@@ -164,9 +163,7 @@ class DryRun:
             for runner in self._runners:
                 runner.start(grads, addresses)
             totals, _ = reductions.totals([runner for runner, task in self._runners.items() if task.is_counted])
-            peaks = (
-                (reduction, runner.partial(reduction, totals)) for reduction in self._peaks for runner in self._runners
-            )
+            peaks = ((each, runner.partial(each, totals)) for each in self._peaks for runner in self._runners)
             return reductions.everywhere(all(peak is None or peak <= reduction[1] for reduction, peak in peaks))
         finally:
             for runner in self._runners:
@@ -190,6 +187,5 @@ def _measuring(program: Program) -> Program:
         zero = add("less", new, new)  # A constant would be one more input from the host.
         peak = add("max", add("where", add("equal", new, old), zero, add("abs", new)), level=Level.REDUCED)
         reductions.append(((_AFTER_ALL, int(largest), len(reductions)), peak))
-    return dataclasses.replace(
-        program, nodes=tuple(nodes), global_reductions=(*program.global_reductions, *sorted(reductions))
-    )
+    global_reductions = *program.global_reductions, *sorted(reductions)
+    return dataclasses.replace(program, nodes=tuple(nodes), global_reductions=global_reductions)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from unistep._engines import dispatch
@@ -18,7 +18,7 @@ from unistep._engines.kernels.cpu import CpuRunner
 from unistep._engines.ops.interpreter import reduce
 from unistep._engines.ops.runner import CompileCache, OpsRunner
 from unistep._engines.overflow import DryRun, NormLimit
-from unistep._engines.runner import DeviceRunner, GlobalReductions, Runner
+from unistep._engines.runner import DeviceRunner, DeviceTotals, GlobalReductions, Runner
 from unistep._engines.state import check_state, place_state, placement_for
 from unistep._engines.tasks import Cohort, Settings, Task
 from unistep._tracing.program import GRADIENT_NORM, ReductionId
@@ -101,11 +101,8 @@ class LocalPlan(UpdatePlan):
             check_state(task)
             task.parameter.by_rows = _goes_by_rows(task, info)
         choices = dispatch.choose_engines(tensors, tasks, engine, infos)
-        orders = [
-            axis_order(task.info) if choice.engine == "fused" else None
-            for task, choice in zip(tasks, choices, strict=True)
-        ]
-
+        are_fused = (choice.engine == "fused" for choice in choices)
+        orders = [axis_order(task.info) if fused else None for task, fused in zip(tasks, are_fused, strict=True)]
         for task, order in zip(tasks, orders, strict=True):
             place_state(tensors, task, placement_for(tensors, task, order), settings[task.group][0])
         cohorts = cohorts_of(tasks)
@@ -227,10 +224,8 @@ def evaluate(
     """The results of the tasks' programs as new tensors. Weights and state stay as they are."""
     # A plan moves state to its engine, so it gets copies of the objects that hold it.
     copies = [task._replace(parameter=dataclasses.replace(task.parameter, address=None)) for task in tasks]
-    infos = [
-        dispatch.describe_gradient(backend, t.parameter.name, t.info, grad)
-        for t, grad in zip(tasks, grads, strict=True)
-    ]
+    pairs = zip(tasks, grads, strict=True)
+    infos = [dispatch.describe_gradient(backend, task.parameter.name, task.info, grad) for task, grad in pairs]
     spec = PlanSpec(backend.tensors, copies, grads, infos, settings, "ops", CompileCache())
     return LocalPlan(spec).results(grads, settings)
 
@@ -240,7 +235,8 @@ def cohorts_of(tasks: Sequence[Task]) -> list[Cohort]:
     by_key: dict[tuple[object, ...], Cohort] = {}
     cohorts = []
     for task in tasks:
-        key = Cohort.key(task)
+        clock = task.parameter.clock
+        key = task.program, task.group, clock.step, *clock.scalars.items()
         cohorts.append(by_key.get(key) or by_key.setdefault(key, Cohort(task)))
         task.parameter.clock = cohorts[-1].clock
     return cohorts
@@ -276,18 +272,18 @@ class _DeviceQueue:
     """Runs an update with no value passing through the host. Reductions are combined on the first runner's device."""
 
     def __init__(self, runners: Sequence[DeviceRunner], reductions: GlobalReductions) -> None:
-        self._runners, self._reductions = runners, reductions
-        self._tensors, self._device = runners[0].tensors, runners[0].device
-        self._is_one_call = len(runners) == 1 and runners[0].is_compiled
+        first, *others = runners
+        self._runners, self._reductions, self._tensors, self._device = runners, reductions, first.tensors, first.device
+        self._lone = first if isinstance(first, OpsRunner) and first.is_compiled and not others else None
         self._skips_without_waiting = all(runner.skips_without_waiting for runner in runners)
         self._limit: tuple[float, Tensor, Tensor] | None = None  # The last limit, and it and infinity on the device.
 
     def queue(self, limit: float | None, found_inf: FoundInf | None, may_wait: bool) -> QueuedUpdate:
         """Call it once the runners have started. If `found_inf`, from another update, says so, this is skipped too."""
-        if self._is_one_call and found_inf is None:
-            norm = self._runners[0].update_in_one_call(limit)
+        if self._lone is not None and found_inf is None:
+            norm = self._lone.update_in_one_call(limit)
             return self._queued(norm, limit)._replace(found_inf=None if may_wait else self._found_inf(norm, limit))
-        totals = self._totals()
+        totals = self._reductions.on_device(self._total)
         # The norm's copy to the host is queued before the write, so that reading it need not wait for the write.
         queued = self._queued(norm := totals.get(GRADIENT_NORM), limit)
         if may_wait and not self._skips_without_waiting:
@@ -318,30 +314,22 @@ class _DeviceQueue:
                 self._limit = limit, tensors.scalar(limit, device), tensors.scalar(math.inf, device)
             return FoundInf(tensors.library.where(norm < self._limit[1], norm, self._limit[2]), device)
 
-    def _totals(self) -> dict[ReductionId, Tensor]:
-        totals: dict[ReductionId, Tensor] = {}
-        for reduction, operation in self._reductions.operations.items():
-            if (earlier := self._reductions.same_as.get(reduction)) is not None:
-                totals[reduction] = totals[earlier]
-                continue
-            partials = [
-                self._moved(partial, runner.device, self._device)
-                for runner in self._runners
-                if (partial := runner.partial_on_device(reduction, self._on_device_of(runner, totals))) is not None
-            ]
-            totals[reduction] = partials[0] if len(partials) == 1 else self._combined(operation, partials)
-        return totals
-
-    def _combined(self, operation: str, partials: Sequence[Tensor]) -> Tensor:
-        tensors, device = self._tensors, self._device
+    def _total(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor:
+        tensors, device, operation = self._tensors, self._device, self._reductions.operations[reduction]
+        partials = [
+            self._moved(partial, runner.device, device)
+            for runner in self._runners
+            if (partial := runner.partial_on_device(reduction, self._on_device_of(runner, totals))) is not None
+        ]
+        if len(partials) == 1:
+            return partials[0]
         if operation == "norm" and tensors.hypot is not None:
             return functools.reduce(tensors.hypot, partials)
         with tensors.evaluating(device):
-            return reduce(
-                tensors, device, operation, tensors.library.stack(partials), tensors.widest_type(device), None
-            )
+            stacked = tensors.library.stack(partials)
+            return reduce(tensors, device, operation, stacked, tensors.widest_type(device), None)
 
-    def _on_device_of(self, runner: DeviceRunner, totals: Mapping[ReductionId, Tensor]) -> Mapping[ReductionId, Tensor]:
+    def _on_device_of(self, runner: DeviceRunner, totals: DeviceTotals) -> DeviceTotals:
         if runner.device == self._device:
             return totals
         return {reduction: self._tensors.moved(total, runner.device) for reduction, total in totals.items()}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from unistep._tracing.program import GRADIENT_NORM, Program, ReductionId
@@ -52,7 +52,6 @@ class DeviceRunner(Runner):
     totals with those of the CPU kernels or of other ranks.
     """
 
-    is_compiled = False  # Whether it has `update_in_one_call`.
     skips_without_waiting = True  # False if a conditional write costs more than letting the host wait and decide.
 
     def __init__(self, tensors: Tensors, device: str) -> None:
@@ -65,13 +64,6 @@ class DeviceRunner(Runner):
     @abc.abstractmethod
     def write_on_device(self, totals: DeviceTotals, found_inf: Tensor | None) -> None:
         """As `write`. It changes nothing if `found_inf` is a scalar that is not finite."""
-
-    def update_in_one_call(self, limit: float | None) -> Tensor | None:
-        """All of an update that has no other runner. It writes unless the gradient norm is not below `limit`.
-
-        Returns that norm, if the programs measure it.
-        """
-        raise NotImplementedError
 
     def partial(self, reduction: ReductionId, totals: HostTotals) -> float | None:
         partial = self.partial_on_device(reduction, self._on_device(totals))
@@ -117,10 +109,8 @@ class GlobalReductions:
         self.same_as: dict[ReductionId, ReductionId] = {}
         first: dict[tuple[int | None, ...], ReductionId] = {}
         for reduction in self.operations:
-            earliest = first.setdefault(
-                tuple(dict(program.global_reductions).get(reduction) for program in programs), reduction
-            )
-            if earliest != reduction:
+            nodes = tuple(dict(program.global_reductions).get(reduction) for program in programs)
+            if (earliest := first.setdefault(nodes, reduction)) != reduction:
                 self.same_as[reduction] = earliest
 
     def totals(self, runners: Sequence[Runner], limit: float | None = None) -> tuple[dict[ReductionId, float], bool]:
@@ -135,6 +125,13 @@ class GlobalReductions:
             if limit is not None and reduction == GRADIENT_NORM and not totals[reduction] < lowest:
                 return totals, False
         return totals, True
+
+    def on_device(self, total: Callable[[ReductionId, DeviceTotals], Tensor]) -> dict[ReductionId, Tensor]:
+        """All totals as tensors. `total` computes one from those before it."""
+        totals: dict[ReductionId, Tensor] = {}
+        for each in self.operations:
+            totals[each] = totals[self.same_as[each]] if each in self.same_as else total(each, totals)
+        return totals
 
     def combined(self, reduction: ReductionId, partials: Sequence[float], limit: float) -> tuple[float, float]:
         """The total, and the lowest `limit` of any rank."""

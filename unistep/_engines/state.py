@@ -57,19 +57,14 @@ def place_state(tensors: Tensors, task: Task, placement: Placement, hyperparamet
     started = parameter.clock.step > 0
     if _is_misplaced(tensors, parameter):
         parameter.placement = parameter.placement._replace(device=_UNKNOWN_DEVICE, order=None)
-    if (
-        parameter.placement == placement
-        and started
-        and parameter.state.keys() == {entry.name for entry in program.tensors}
-    ):
+    names = {entry.name for entry in program.tensors}
+    if parameter.placement == placement and started and parameter.state.keys() == names:
         state = parameter.state
     else:
         missing = [entry for entry in program.tensors if not (started and entry.name in parameter.state)]
         with tensors.evaluating(task.info.device):
             first = _initial_values(tensors, task, missing, hyperparameters)
-            state = {
-                entry.name: _store(tensors, task, entry, first.get(entry.name), placement) for entry in program.tensors
-            }
+            state = {e.name: _store(tensors, task, e, first.get(e.name), placement) for e in program.tensors}
     parameter.state, parameter.placement, parameter.own_shaped = state, placement, program.own_shaped
     init_scalar_state(task, hyperparameters)
 
@@ -201,18 +196,16 @@ def _store(tensors: Tensors, task: Task, entry: Entry, first: Tensor | None, pla
         return present
     if placement.order is None or placement.order == tuple(sorted(placement.order)):
         return tensors.variable(first, placement.device)
-    return tensors.transpose(
-        tensors.variable(tensors.transpose(first, placement.order), placement.device), inverse(placement.order)
-    )
+    in_memory_order = tensors.variable(tensors.transpose(first, placement.order), placement.device)
+    return tensors.transpose(in_memory_order, inverse(placement.order))
 
 
 def _host_array(values: Array, placement: Placement) -> Array:
     """A copy of `values` that starts on a cache line, with its axes in memory in `placement.order`."""
     order = placement.order or tuple(range(values.ndim))
-    size = values.nbytes
-    block = np.empty(size + _CACHE_LINE, np.uint8)
+    block = np.empty(values.nbytes + _CACHE_LINE, np.uint8)
     start = -block.ctypes.data % _CACHE_LINE
-    flat = block[start : start + size].view(values.dtype)
+    flat = block[start : start + values.nbytes].view(values.dtype)
     array = flat.reshape([values.shape[axis] for axis in order]).transpose(inverse(order))
     array[...] = values
     return array

@@ -10,17 +10,8 @@ from unistep._engines import bfloat16
 from unistep._tracing.graph import host_function
 from unistep._tracing.program import Program
 from unistep.backends._interface.layout import Layout
-from unistep.backends._interface.tensor_info import (
-    PART_TYPE,
-    Array,
-    Axes,
-    Block,
-    ByteRange,
-    Tensor,
-    TensorInfo,
-    block_shape,
-)
-from unistep.backends._interface.tensors import Tensors
+from unistep.backends._interface.tensor_info import ByteRange
+from unistep.backends._interface.tensors import PART_TYPE, Array, Axes, Block, Tensor, TensorInfo, Tensors, block_shape
 
 
 @dataclasses.dataclass(eq=False)
@@ -148,18 +139,12 @@ class Cohort:
     def __init__(self, task: Task) -> None:
         program, clock = task.program, task.parameter.clock
         self.clock = Clock(clock.step, dict(clock.scalars))
-        self.program = program
+        self.program, self._group = program, task.group
         self.inputs: tuple[float, ...] = ()
-        self._group = task.group
         self._names = [entry.name for entry in program.scalars]
         self._count = len(program.host_inputs)
         self._function = host_function(program.nodes, (*program.host_inputs, *(e.next for e in program.scalars)))
         self._next: tuple[float, ...] = ()
-
-    @staticmethod
-    def key(task: Task) -> tuple[object, ...]:
-        clock = task.parameter.clock
-        return task.program, task.group, clock.step, *clock.scalars.items()
 
     def evaluate(self, settings: list[Settings]) -> None:
         """Computes `inputs` for the next update. The clock stays as it is until `advance`."""

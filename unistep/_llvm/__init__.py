@@ -56,6 +56,14 @@ def compile_permanently(source: str, names: Sequence[str]) -> list[int]:
     return addresses
 
 
+def load_words(array: str, words: Sequence[str]) -> str:
+    """IR that loads the first 8-byte words of an array. Each of `words` is a type and a name, such as "ptr %job"."""
+    return "\n  ".join(
+        f"{name}.cell = getelementptr i64, ptr {array}, i64 {index}\n  {name} = load {kind}, ptr {name}.cell"
+        for index, (kind, name) in enumerate(map(str.split, words))
+    )
+
+
 def address_of(function: Any) -> int:
     """The address of a ctypes function."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -9,38 +9,23 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any
 
 from numpy.typing import NDArray
 
 from unistep import _llvm
 
-
-class _Field(IntEnum):
-    """The words of the array that both functions take."""
-
-    LAUNCHER = 0
-    THREADS = 1
-    NORM_PASS = 2
-    NORM_JOB = 3
-    WRITING_PASS = 4
-    WRITING_JOB = 5
-    NORMS = 6  # One for each chunk.
-    NORM_COUNT = 7
-    TOTALS = 8  # The kernel's global reductions, all of which are the norm.
-    TOTAL_COUNT = 9
-
-
-_LOADS = "".join(
-    f"  %{field.name}.cell = getelementptr i64, ptr %fields, i64 {field.value}\n"
-    f"  %{field.name} = load {'i64' if field.name.endswith(('COUNT', 'THREADS')) else 'ptr'}, ptr %{field.name}.cell\n"
-    for field in _Field
+# The words of the array that both functions take. NORMS has one number for each chunk. TOTALS are the kernel's global
+# reductions, all of which are the norm.
+_FIELDS = (
+    *("ptr %LAUNCHER", "i64 %THREADS", "ptr %NORM_PASS", "ptr %NORM_JOB", "ptr %WRITING_PASS", "ptr %WRITING_JOB"),
+    *("ptr %NORMS", "i64 %NORM_COUNT", "ptr %TOTALS", "i64 %TOTAL_COUNT"),
 )
+_LOADS = _llvm.load_words("%fields", _FIELDS)
 _SOURCE = f"""
 define void @launch(ptr %fields, ptr %pass, ptr %job) nounwind noinline {{
 entry:
-{_LOADS}
+  {_LOADS}
   store i64 0, ptr %job  ; Resets its counter of claimed batches.
   %is.alone = icmp eq i64 %THREADS, 1
   br i1 %is.alone, label %alone, label %together
@@ -55,7 +40,7 @@ together:
 
 define double @update(ptr %fields, i32 %guard, double %limit) nounwind {{
 entry:
-{_LOADS}
+  {_LOADS}
   call void @launch(ptr %fields, ptr %NORM_PASS, ptr %NORM_JOB)
   br label %combine
 combine:
@@ -99,19 +84,19 @@ class KernelDriver:
     """
 
     def __init__(self) -> None:
-        self._fields = (ctypes.c_int64 * len(_Field))()
+        self._fields = (ctypes.c_int64 * len(_FIELDS))()
         launch, update = _compiled()
         self.launch: Callable[[int, int], None] = functools.partial(launch, self._fields)
         self.update: Callable[[bool, float], float] = functools.partial(update, self._fields)
         self.use_threads(0, 1)
 
     def use_threads(self, launcher: int, count: int) -> None:
-        self._fields[_Field.LAUNCHER], self._fields[_Field.THREADS] = launcher, count
+        self._fields[:2] = [launcher, count]
 
     def prepare_update(self, norm: tuple[int, int], write: tuple[int, int], norms: NDArray[Any], totals: Any) -> None:
         """`norm` and `write` are each a pass and its job. `norm` fills `norms`, and `write` reads `totals`."""
         tables = norms.ctypes.data, len(norms), ctypes.addressof(totals), len(totals)
-        self._fields[_Field.NORM_PASS :] = [*norm, *write, *tables]
+        self._fields[2:] = [*norm, *write, *tables]
 
 
 @functools.cache

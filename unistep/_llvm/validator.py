@@ -230,9 +230,6 @@ def _dlpack_function(tensor_type: type) -> int:
 
 @functools.cache
 def _compiled(loop: _Loop) -> Callable[[Any, list[Any]], int]:
-    loads = [
-        f"{name}.cell = getelementptr i64, ptr %arguments, i64 {index}\n  {name} = load {kind}, ptr {name}.cell"
-        for index, (kind, name) in enumerate(map(str.split, (*_ARGUMENTS, *loop.arguments)))
-    ]
-    (address,) = _llvm.compile_permanently(_SOURCE.format(loads="\n  ".join(loads), body=loop.body), ["scan"])
+    loads = _llvm.load_words("%arguments", (*_ARGUMENTS, *loop.arguments))
+    (address,) = _llvm.compile_permanently(_SOURCE.format(loads=loads, body=loop.body), ["scan"])
     return _SIGNATURE(address)

@@ -230,37 +230,29 @@ class FlatBucket(WeightBucket):
 
 def make_buckets(tensors: Tensors, tasks: Sequence[Task], cohorts: Sequence[int]) -> list[WeightBucket]:
     """Groups tasks into buckets, in the order of their first weights. Without multi-tensor operations each is alone."""
-    multi_tensor = tensors.multi_tensor(tasks[0].info.device)
-    if multi_tensor is None:
-        return [SingleWeight(tensors, task, cohorts[index], index) for index, task in enumerate(tasks)]
-    return [
-        FlatBucket(tensors, multi_tensor, {index: tasks[index] for index in group}, cohorts[group[0]])
-        if len(group) > 1
-        else SingleWeight(tensors, tasks[group[0]], cohorts[group[0]], group[0])
-        for group in _grouped(tensors, multi_tensor, tasks, cohorts)
-    ]
+    buckets: dict[int, WeightBucket] = {}
+    if multi_tensor := tensors.multi_tensor(tasks[0].info.device):
+        # Weights that share memory are updated one after the other, each from the result of the last.
+        shared, alike = overlapping(weight_ranges(tasks)), defaultdict(list)
+        for index, task in enumerate(tasks):
+            if index not in shared and _can_flatten(tensors, multi_tensor, task):
+                alike[cohorts[index], task.gradient_info.dtype].append((index, math.prod(task.state_shape)))
+        for (cohort, _), sized in alike.items():
+            for group in multi_tensor.buckets(sized):
+                if len(group) > 1:
+                    members = {index: tasks[index] for index in group}
+                    buckets |= dict.fromkeys(group, FlatBucket(tensors, multi_tensor, members, cohort))
+    by_task = (buckets.get(i) or SingleWeight(tensors, task, cohorts[i], i) for i, task in enumerate(tasks))
+    return list(dict.fromkeys(by_task))
 
 
-def _grouped(
-    tensors: Tensors, multi_tensor: MultiTensorOps, tasks: Sequence[Task], cohorts: Sequence[int]
-) -> list[list[int]]:
-    # Weights that share memory are updated one after the other, each from the result of the last.
-    shared, groups, alike = overlapping(weight_ranges(tasks)), [], defaultdict(list)
-    for index, task in enumerate(tasks):
-        is_whole = not (task.block or task.parameter.by_rows or index in shared)
-        is_flat = not task.program.not_elementwise and (multi_tensor.has_segments or not _needs_segments(task.program))
-        if is_whole and is_flat and _can_round_flat(tensors, task) and multi_tensor.accepts(task.parameter.weight):
-            alike[cohorts[index], task.gradient_info.dtype].append((index, math.prod(task.state_shape)))
-        else:
-            groups.append([index])
-    return sorted(groups + [group for sized in alike.values() for group in multi_tensor.buckets(sized)])
-
-
-def _can_round_flat(tensors: Tensors, task: Task) -> bool:
-    if not task.program.rounded:
-        return True
-    is_in_order = task.counters.flattened() == (signed(SPACING), [])
-    return is_in_order and tensors.bitwise(task.info.device) is not None
+def _can_flatten(tensors: Tensors, multi_tensor: MultiTensorOps, task: Task) -> bool:
+    program, device = task.program, task.info.device
+    if task.block or task.parameter.by_rows or program.not_elementwise:
+        return False
+    if program.rounded and not (task.counters.flattened() == (signed(SPACING), []) and tensors.bitwise(device)):
+        return False
+    return (multi_tensor.has_segments or not _needs_segments(program)) and multi_tensor.accepts(task.parameter.weight)
 
 
 def _needs_segments(program: Program) -> bool:

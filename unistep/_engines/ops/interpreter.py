@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,15 +26,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "divide": operator.truediv,
     "power": operator.pow,
     "negative": operator.neg,
+    "and": operator.and_,
+    "xor": operator.xor,
 }
 _COMPARISONS = {"less": operator.lt, "less_equal": operator.le, "equal": operator.eq}
-
-
-class _Evaluation(NamedTuple):
-    result: int
-    node: Node
-    shared: bool  # Whether it is the same for all the weights of a cohort.
-    last_uses: tuple[int, ...]
 
 
 class Script:
@@ -44,21 +39,15 @@ class Script:
         self.nodes, self.outputs = nodes, outputs
         inputs = host_inputs(nodes)
         order = [index for index in ancestors(nodes, outputs, known=inputs) if index not in inputs]
-        self.shared = set(inputs)
+        self.shared = set(inputs)  # The nodes that are the same for all the weights of a cohort.
         for index in order:
             node = nodes[index]
             if node.level is Level.REDUCED and self.shared.issuperset(node.arguments):
                 self.shared.add(index)
         last_use = {argument: index for index in order for argument in nodes[index].arguments}
-        self.evaluations = [
-            _Evaluation(
-                index,
-                nodes[index],
-                index in self.shared,
-                tuple({a for a in nodes[index].arguments if last_use[a] == index} - self.shared - set(outputs)),
-            )
-            for index in order
-        ]
+        self.freed_after: dict[int, list[int]] = {index: [] for index in order}  # In the order of evaluation.
+        for temporary in last_use.keys() - self.shared - set(outputs):
+            self.freed_after[last_use[temporary]].append(temporary)
 
 
 script = functools.lru_cache(maxsize=1024)(Script)
@@ -103,7 +92,8 @@ class Interpreter:
                 self._narrowed[index] = self._tensors.cast(self._shared[index], self._dtype)
             return (self._narrowed if narrow else self._shared)[index]
 
-        for index, node, shared, last_uses in script.evaluations:
+        for index, last_uses in script.freed_after.items():
+            node, shared = script.nodes[index], index in script.shared
             if shared and index in self._shared:
                 continue
             operands = [operand(argument, node.level is Level.TENSOR) for argument in node.arguments]
@@ -204,14 +194,6 @@ def _norm_scale(tensors: Tensors, device: str, largest: Tensor) -> Tensor:
     return library.minimum(library.maximum(largest, tensors.scalar(1 / limit, device)), tensors.scalar(limit, device))
 
 
-_INTEGER_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "add": operator.add,
-    "multiply": operator.mul,
-    "and": operator.and_,
-    "xor": operator.xor,
-}
-
-
 class OpsRounder:
     """Reads and rounds bfloat16 state, for one update of a cohort. It implements `bfloat16.Integers`.
 
@@ -245,9 +227,8 @@ class OpsRounder:
         found = self._constant(counters.first) if first is None else first
         for axis, (size, step) in enumerate(zip(counters.shape, counters.steps, strict=True)):
             indices = self._bitwise.arange(size) if axis or rows is None else self._integers(rows)
-            along = self._tensors.library.reshape(
-                indices, tuple(indices.shape) + (1,) * (len(counters.shape) - axis - 1)
-            )
+            shape = tuple(indices.shape) + (1,) * (len(counters.shape) - axis - 1)
+            along = self._tensors.library.reshape(indices, shape)
             found = self.apply("add", self.apply("multiply", along, step), found)
         return found
 
@@ -259,7 +240,7 @@ class OpsRounder:
     def apply(self, operation: str, a: Tensor, b: Any, /) -> Tensor:
         if operation == "shift":
             return self.apply("and", self._bitwise.shift(a, self._constant(b)), (1 << 32 - b) - 1)
-        return _INTEGER_OPERATORS[operation](a, self._operand(b))
+        return _OPERATORS[operation](a, self._operand(b))
 
     def where_below(self, value: Tensor, limit: int, a: Tensor, b: Any, /) -> Tensor:
         return self._tensors.library.where(value < self._constant(limit), a, self._operand(b))

@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -26,7 +25,6 @@ from unistep.backends._interface.tensor_info import Tensor
 from unistep.backends._interface.tensors import Tensors
 
 _CACHED_UPDATES = 8
-_CACHED_SIGNATURES = 1024
 _Draw: TypeAlias = tuple[int, tuple[int, ...]]  # A seed and a shape.
 
 
@@ -90,10 +88,7 @@ class OpsUpdate:
         With `guard`, it writes only if that norm is below the last of the inputs' scalars.
         """
         assert self.compiler is not None
-        totals: dict[ReductionId, Tensor] = {}
-        for reduction in self.reductions.operations:
-            earlier = self.reductions.same_as.get(reduction)
-            totals[reduction] = self.partial(reduction, inputs, totals) if earlier is None else totals[earlier]
+        totals = self.reductions.on_device(lambda reduction, earlier: self.partial(reduction, inputs, earlier))
         if guard:
             limit = inputs.scalars[inputs.scalars.shape[0] - 1]
             self.compiler.when(totals[GRADIENT_NORM] < limit, lambda: self.write(inputs, totals))
@@ -144,7 +139,7 @@ class CompileCache:
 
     def __init__(self) -> None:
         self.is_steady = True  # Whether the present set of weights has lasted long enough to be worth compiling for.
-        self._recent: OrderedDict[tuple[object, ...], OpsUpdate] = OrderedDict()
+        self._recent: dict[tuple[object, ...], OpsUpdate] = {}
 
     def reuse(self, update: OpsUpdate) -> OpsUpdate:
         if not update.tensors.compiler:
@@ -152,7 +147,7 @@ class CompileCache:
         key = update.key()
         self._recent[key] = update = self._recent.pop(key, update)
         if len(self._recent) > _CACHED_UPDATES:
-            self._recent.popitem(last=False)
+            del self._recent[next(iter(self._recent))]
         return update
 
 
@@ -174,6 +169,7 @@ class OpsRunner(DeviceRunner):
         self._grads, self._uploaded = [grads[index] for index in self._indices], None
 
     def update_in_one_call(self, limit: float | None) -> Tensor | None:
+        """`OpsUpdate.whole`, for a compiled update that has no other runner."""
         inputs = self._inputs(math.inf if limit is None else limit)
         return self._update.call(OpsUpdate.whole, (limit is not None,), inputs)
 
@@ -250,9 +246,8 @@ class PerWeightRunner(DeviceRunner):
             scalars = {cohort: tensors.upload(np.array(cohort.inputs, wide), device) for cohort in self._cohorts}
             for task, index, cohort, functions, variables, counters in self._weights:
                 noise = [_noise_for(tensors, task, functions.draws)]
-                self._calls.append(
-                    (functions, variables, UpdateInputs([grads[index]], scalars[cohort], noise, counters))
-                )
+                inputs = UpdateInputs([grads[index]], scalars[cohort], noise, counters)
+                self._calls.append((functions, variables, inputs))
 
     def partial_on_device(self, reduction: ReductionId, totals: DeviceTotals) -> Tensor | None:
         # Each call folds in the last one's result. Combining all at once would compile for each number of weights.
@@ -316,4 +311,4 @@ class _WeightFunctions:
         return {reduction: totals[reduction] for reduction in self.partials if reduction in totals}
 
 
-_functions_for = functools.lru_cache(maxsize=_CACHED_SIGNATURES)(_WeightFunctions)
+_functions_for = functools.lru_cache(maxsize=1024)(_WeightFunctions)

@@ -213,16 +213,11 @@ class UpdateCompiler(abc.ABC):
         """Inside a compiled function, makes the assignments of `action` only if a scalar is true."""
 
 
-class Segments(abc.ABC):
+class Segments(NamedTuple):
     """The consecutive ranges of a flat tensor that came from each of several tensors. None is empty."""
 
-    @abc.abstractmethod
-    def reduce(self, operation: str, flat: Tensor) -> Tensor:
-        """The "sum" or "max" of each segment, as a vector. NaNs propagate."""
-
-    @abc.abstractmethod
-    def expand(self, vector: Tensor) -> Tensor:
-        """A flat tensor in which each segment repeats its element of `vector`."""
+    reduce: Callable[[str, Tensor], Tensor]  # The "sum" or "max" of each segment, as a vector. NaNs propagate.
+    expand: Callable[[Tensor], Tensor]  # A flat tensor in which each segment repeats its element of a vector.
 
 
 class MultiTensorOps(abc.ABC):

@@ -277,10 +277,11 @@ class Tensors(HostTransfers, WeightHooks):
     sharding = TensorSharding()
     kernels = KernelSupport()
     compiler: UpdateCompiler | None = None
+    validators_class = Validators
 
     @property
     def validators(self) -> Validators:
-        return Validators(self.describe)
+        return self.validators_class(self.describe)
 
     def multi_tensor(self, device: str) -> MultiTensorOps | None:
         """None if the framework has no multi-tensor operations, or a compiler that makes them needless."""

@@ -36,7 +36,7 @@ def sharding_beside(weight: Tensor, shape: tuple[int, ...]) -> Any:
     return jax.NamedSharding(sharding.mesh, jax.P()) if isinstance(sharding, jax.NamedSharding) else None
 
 
-def cut_like(old: Tensor, new: Tensor) -> Tensor:
+def partitioned_like(old: Tensor, new: Tensor) -> Tensor:
     """Shard `new` like `old`, inside `jit`. XLA would otherwise follow the gradient, which may be replicated."""
     sharding = jax.typeof(old).sharding
     if sharding.mesh.explicit_axes:

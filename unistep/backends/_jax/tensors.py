@@ -97,12 +97,28 @@ class _JaxXla(UpdateCompiler):
         return _JittedUpdate(function)
 
     def compile_for_any(self, function: Callable[..., Any], *, writes: bool) -> Callable[..., Any]:
-        return _JittedForAny(function, writes)
+        def update(arrays: list[Tensor], arguments: Any) -> Any:
+            placeholders = [nnx.Variable(None, hijax=False, ref=False) for _ in arrays]
+            recording = _UpdateTrace(dict(zip(map(id, placeholders), arrays, strict=True)))
+            result = _recorded(function, recording, (placeholders, *arguments))
+            return (list(map(recording.get, placeholders)), result) if writes else result
+
+        if writes:
+            donating = jax.jit(update, donate_argnums=0, keep_unused=True)
+            return lambda variables, *arguments: ownership.replace(variables, donating, _values(arguments))
+        reading = jax.jit(update)
+        return lambda variables, *arguments: reading(list(map(held, variables)), _values(arguments))
 
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        """Uses `where`, which XLA fuses into the update. `lax.cond` would make a GPU wait for the host."""
         recording = _RECORDING.get()
         assert recording is not None
-        recording.when(condition, action)
+        outer = recording.condition
+        recording.condition = condition if outer is None else outer & condition
+        try:
+            action()
+        finally:
+            recording.condition = outer
 
 
 class _UpdateTrace:
@@ -110,7 +126,7 @@ class _UpdateTrace:
 
     def __init__(self, values: dict[int, Tensor]) -> None:
         self._values = values
-        self._condition: Tensor | None = None
+        self.condition: Tensor | None = None  # If set, an assignment takes effect only where it holds.
         self.read: dict[int, Any] = {}
         self.written: dict[int, Any] = {}
 
@@ -122,17 +138,8 @@ class _UpdateTrace:
 
     def set(self, variable: Any, value: Tensor) -> None:
         before = self.get(variable)
-        self.written[id(variable)], value = variable, devices.cut_like(before, value)
-        self._values[id(variable)] = value if self._condition is None else jnp.where(self._condition, value, before)
-
-    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
-        """Uses `where`, which XLA fuses into the update. `lax.cond` would make a GPU wait for the host."""
-        outer = self._condition
-        self._condition = condition if outer is None else outer & condition
-        try:
-            action()
-        finally:
-            self._condition = outer
+        self.written[id(variable)], value = variable, devices.partitioned_like(before, value)
+        self._values[id(variable)] = value if self.condition is None else jnp.where(self.condition, value, before)
 
 
 _RECORDING: ContextVar[_UpdateTrace | None] = ContextVar("recording", default=None)
@@ -150,25 +157,6 @@ def _values(arguments: Any) -> Any:
     # Variables are treated as leaves, because flattening one runs Python code.
     leaves, structure = jax.tree.flatten(arguments, is_leaf=is_variable)
     return structure.unflatten([held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
-
-
-class _JittedForAny:
-    """A function whose first argument lists its variables. It is traced with placeholder variables."""
-
-    def __init__(self, function: Callable[..., Any], writes: bool) -> None:
-        def update(arrays: list[Tensor], arguments: Any) -> Any:
-            variables = [nnx.Variable(None, hijax=False, ref=False) for _ in arrays]
-            recording = _UpdateTrace(dict(zip(map(id, variables), arrays, strict=True)))
-            result = _recorded(function, recording, (variables, *arguments))
-            return (list(map(recording.get, variables)), result) if writes else result
-
-        self._writes = writes
-        self._jitted = jax.jit(update, donate_argnums=0, keep_unused=True) if writes else jax.jit(update)
-
-    def __call__(self, variables: list[Any], *arguments: Any) -> Any:
-        if self._writes:
-            return ownership.replace(variables, self._jitted, _values(arguments))
-        return self._jitted(list(map(held, variables)), _values(arguments))
 
 
 class _JittedUpdate:
@@ -216,11 +204,8 @@ class JaxTensors(Tensors):
     loses_nan = frozenset({"maximum", "minimum", "max", "exp"})  # Under XLA on the CPU, at some sizes.
 
     sharding, kernels, compiler = _JaxSharding(), _JaxKernels(), _JaxXla()
+    validators_class = _JaxValidators
     reads_out_of_order = dispatches_asynchronously = True
-
-    @property
-    def validators(self) -> Validators:
-        return _JaxValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return is_array(held(thing)) if is_variable(thing) else isinstance(thing, jax.Array)
@@ -233,9 +218,8 @@ class JaxTensors(Tensors):
         if isinstance(array, jax.core.Tracer):
             return TensorInfo(shape, dtype, "")
         if array.is_deleted():
-            return TensorInfo(
-                shape, dtype, "", defect="has been deleted, as by a jitted function that it was donated to"
-            )
+            defect = "has been deleted, as by a jitted function that it was donated to"
+            return TensorInfo(shape, dtype, "", defect=defect)
         if (device := devices.holding(array)) != "cpu":
             return TensorInfo(shape, dtype, device, obstacle="" if device else "it is spread over several devices")
         if not internals.is_row_major(array):

@@ -27,25 +27,23 @@ class _MindSporeValidators(Validators):
         if any(info.strides is None for info in infos):
             return None
         ends, sizes = [info.extent[1] for info in infos], [tensor.itemsize for tensor in tensors]
-        return storage_validator(tensors, ends, sizes, _offsets, _storage_sizes)
+        return storage_validator(tensors, ends, sizes, _Core.storage_offset, _storage_sizes)
 
 
 class _MindSporeKernels(KernelSupport):
     def thread_count(self) -> int:
-        # A limit given to threads_num() cannot be read back, and one thread is within any limit.
-        return 1 if _has_thread_limit() else min(_runtime_threads() or 1, super().thread_count())
+        if _internals.RuntimeConf.get_instance().is_op_threads_num_configured():
+            return 1  # A limit given to threads_num() cannot be read back, and one thread is within any limit.
+        return min(_runtime_threads() or 1, super().thread_count())
 
 
 class MindSporeTensors(Tensors):
     library = ops
+    validators_class = _MindSporeValidators
     kernels = _MindSporeKernels()
     # Moving the weight to a buffer of its own would not help: compiled graphs would go on reading the old one.
     overlap_advice = "b.set_data(a) makes b use a's buffer. Copy the values with b.copy_(a) instead."
     loses_nan = frozenset({"maximum", "minimum", "max", "divide"})
-
-    @property
-    def validators(self) -> Validators:
-        return _MindSporeValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, mindspore.Tensor)
@@ -131,10 +129,6 @@ class MindSporeTensors(Tensors):
         return tensor
 
 
-def _offsets(tensors: Sequence[Tensor]) -> Iterator[int]:
-    return map(_Core.storage_offset, tensors)
-
-
 def _storage_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
     """On the meta device a storage claims a size, and has no address. The device itself is slow to read."""
     storages = list(map(_storage, tensors))
@@ -146,7 +140,3 @@ def _storage_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
 def _runtime_threads() -> int:
     """`get_context` takes longer than a small update does, so this reads the setting behind it."""
     return int(_internals.MSContext.get_instance().get_param(_internals.ms_ctx_param.runtime_num_threads))
-
-
-def _has_thread_limit() -> bool:
-    return bool(_internals.RuntimeConf.get_instance().is_op_threads_num_configured())

@@ -46,11 +46,8 @@ class _NumpyValidators(Validators):
 class NumpyTensors(Tensors):
     # NumPy's functions dispatch CuPy's arrays to CuPy. `concat` came with NumPy 2.
     library = types.SimpleNamespace(**vars(np) | {"concat": np.concatenate})
+    validators_class = _NumpyValidators
     reads_out_of_order = True
-
-    @property
-    def validators(self) -> Validators:
-        return _NumpyValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, np.ndarray | np.generic) or is_cupy(thing)
@@ -94,12 +91,7 @@ class NumpyTensors(Tensors):
         if not is_cupy(scalar):
             return super().read_later(scalar)
         download = devices.download_later(scalar)
-
-        @functools.cache
-        def read() -> Any:
-            return self.to_numpy(download())[()]
-
-        return read
+        return functools.cache(lambda: self.item(download()))
 
     def from_numpy(self, array: Array, device: str) -> Tensor:
         return np.array(array) if device in HOST else devices.uploaded(np.asarray(array), device)

@@ -38,8 +38,7 @@ class _PaddleValidators(Validators):
         chosen = list(map(_has_known_size, infos))
         first = list(compress(tensors, chosen))
         ends = [info.extent[1] * each.element_size() for each, info in zip(first, compress(infos, chosen), strict=True)]
-        readers = functools.partial(map, _offset), functools.partial(map, _storage_size)
-        within = storage_validator(first, ends, [1] * len(first), *readers)
+        within = storage_validator(first, ends, [1] * len(first), _offset, functools.partial(map, _storage_size))
         return within if all(chosen) else lambda others: within(list(compress(others, chosen)))
 
     def native(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> validator.NativeValidator | None:
@@ -58,11 +57,8 @@ class _PaddleSparse(SparseGradients):
     is_supported = True
 
     def is_sparse(self, thing: Any) -> bool:
-        return (
-            isinstance(thing, paddle.Tensor)
-            and bool(thing.is_selected_rows() or thing.is_sparse())
-            and _is_readable(thing)
-        )
+        is_tensor = isinstance(thing, paddle.Tensor)
+        return is_tensor and bool(thing.is_selected_rows() or thing.is_sparse()) and _is_readable(thing)
 
     def to_dense(self, tensor: Tensor) -> Tensor:
         if (found := _by_rows(tensor)) is None:
@@ -99,11 +95,8 @@ class _PaddleKernels(KernelSupport):
 
 class PaddleTensors(Tensors):
     library = paddle
+    validators_class = _PaddleValidators
     sparse, kernels = _PaddleSparse(), _PaddleKernels()
-
-    @property
-    def validators(self) -> Validators:
-        return _PaddleValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, paddle.Tensor)

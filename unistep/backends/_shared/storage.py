@@ -17,8 +17,7 @@ NOT_A_LEAF = (
     "is not a leaf of its graph, and autograd would not know of the update. Pass the weight that it was computed from, "
     "or a detached copy. To differentiate through an update, write it with the framework's operations"
 )
-# Returns one number for each tensor.
-_Reader = Callable[[Sequence[Tensor]], Iterable[int]]
+_Sizes = Callable[[Sequence[Tensor]], Iterable[int]]  # Gives the size of each tensor's storage.
 # The first and last addresses of memory that was found writable, by its owner's `id`. Asking takes six system calls.
 _WRITABLE: dict[int, tuple[tuple[int, int], object]] = {}
 
@@ -31,17 +30,17 @@ def within_storage(info: TensorInfo, item_size: int, start: int, size: int) -> T
 
 
 def storage_validator(
-    first: Sequence[Tensor], ends: Sequence[int], units: Iterable[int], offsets: _Reader, sizes: _Reader
+    first: Sequence[Tensor], ends: Sequence[int], units: Sequence[int], offset: Callable[[Tensor], int], sizes: _Sizes
 ) -> Validator:
     """Checks that tensors with the shapes and strides of the valid tensors `first` end within their storage.
 
     A tensor fits if `(offset + end) * unit <= size`, where the size is in bytes. Offsets and sizes may change: a
     gradient can be a slice of a tensor whose size depends on the batch.
     """
-    seen, units = (list(offsets(first)), list(sizes(first))), list(units)
+    seen = list(map(offset, first)), list(sizes(first))
 
     def validate(tensors: Sequence[Tensor]) -> bool:
-        starts, rooms = now = list(offsets(tensors)), list(sizes(tensors))
+        starts, rooms = now = list(map(offset, tensors)), list(sizes(tensors))
         return now == seen or all(map(le, map(mul, map(add, starts, ends), units), rooms))
 
     return validate

@@ -143,12 +143,9 @@ def _structure_of(nest: Any) -> Any:
 
 class TensorFlowTensors(Tensors):
     library = types.SimpleNamespace(log=tf.math.log, **{name: getattr(tf, name) for name in _FUNCTIONS.split()})
+    validators_class = _TensorFlowValidators
     sparse, compiler = _TensorFlowSparse(), _TensorFlowXla()
     loses_nan = frozenset({"maximum", "minimum", "max", "exp"})  # Under XLA on the CPU.
-
-    @property
-    def validators(self) -> Validators:
-        return _TensorFlowValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, (tf.Tensor, tf.Variable, keras.Variable, *_SPARSE))

@@ -46,7 +46,7 @@ class _TorchValidators(Validators):
         if guard is None:
             return super().for_gradients(tensors, infos)
         kinds, sizes = list(map(type, tensors)), [tensor.itemsize for tensor in tensors]
-        within = storage_validator(tensors, [info.extent[1] for info in infos], sizes, _offsets, _storage_sizes)
+        within = storage_validator(tensors, [info.extent[1] for info in infos], sizes, _offset, _storage_sizes)
         return lambda others: (
             list(map(type, others)) == kinds and not any(map(_is_nested, others)) and guard(*others) and within(others)
         )
@@ -103,6 +103,8 @@ class _TorchKernels(KernelSupport):
 
 
 class _TorchMultiTensor(MultiTensorOps):
+    flatten = staticmethod(internals.flatten)
+
     def __init__(self, device: str, upload: Callable[[Array, str], Tensor]) -> None:
         self._device, self._upload = device, upload
         # On the CPU the temporaries should stay in the cache. On a GPU a bucket should take longer than its launches.
@@ -110,47 +112,32 @@ class _TorchMultiTensor(MultiTensorOps):
         self.has_segments = device.partition(":")[0] in ("cpu", "cuda", "lazy")
 
     def accepts(self, tensor: Tensor) -> bool:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        return is_plain and not (tensor.is_inference() or tensor.is_neg() or tensor.is_conj())
-
-    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
-        return internals.flatten(tensors)
+        return type(tensor) in _PLAIN and not (tensor.is_inference() or tensor.is_neg() or tensor.is_conj())
 
     def unflatten_into(self, flat: Tensor, targets: Sequence[Tensor]) -> None:
         internals.copy_each(targets, internals.unflatten(flat, targets))
 
     def segments(self, sizes: Sequence[int]) -> Segments:
-        return _TorchSegments(self._upload(np.array(sizes, np.int64), self._device), sum(sizes))
-
-
-class _TorchSegments(Segments):
-    """Without `unsafe` and `output_size`, torch would read the lengths on the host, and so synchronize."""
-
-    def __init__(self, lengths: Tensor, total: int) -> None:
-        self._lengths, self._total = lengths, total
-
-    def reduce(self, operation: str, flat: Tensor) -> Tensor:
-        return torch.segment_reduce(flat, operation, lengths=self._lengths, unsafe=True)
-
-    def expand(self, vector: Tensor) -> Tensor:
-        return torch.repeat_interleave(vector, self._lengths, output_size=self._total)
+        lengths, total = self._upload(np.array(sizes, np.int64), self._device), sum(sizes)
+        # Without `unsafe` and `output_size`, torch would read the lengths on the host, and so synchronize.
+        return Segments(
+            lambda operation, flat: torch.segment_reduce(flat, operation, lengths=lengths, unsafe=True),
+            lambda vector: torch.repeat_interleave(vector, lengths, output_size=total),
+        )
 
 
 class TorchTensors(Tensors):
     library = torch
     sparse, sharding, kernels = _TorchSparse(), _TorchSharding(), _TorchKernels()
+    validators_class = _TorchValidators
     reads_out_of_order = True
     hypot = staticmethod(torch.hypot)
-
-    @property
-    def validators(self) -> Validators:
-        return _TorchValidators(self.describe)
 
     def owns(self, thing: object) -> bool:
         return isinstance(thing, torch.Tensor)
 
     def describe(self, tensor: Tensor) -> TensorInfo:
-        dtype, device = (str(tensor.dtype).removeprefix("torch."), "cpu" if tensor.is_cpu else str(tensor.device))
+        dtype, device = str(tensor.dtype).removeprefix("torch."), "cpu" if tensor.is_cpu else str(tensor.device)
         if torch.nn.parameter.is_lazy(tensor):
             return TensorInfo((), dtype, device, defect="has no shape yet; run the model once")
         if tensor.is_nested:
@@ -366,10 +353,6 @@ def _is_valid_compressed(tensor: Tensor) -> bool:
         and (starts.diff() >= 0).all()
         and ((indices >= 0) & (indices < length)).all()
     )
-
-
-def _offsets(tensors: Sequence[Tensor]) -> Iterator[int]:
-    return map(_offset, tensors)
 
 
 def _storage_sizes(tensors: Sequence[Tensor]) -> Iterator[int]:
