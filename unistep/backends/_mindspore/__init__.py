@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -98,9 +98,6 @@ class MindSporeBackend(LayerTreeBackend):
     def set_mode(self, module: Module, training: bool) -> None:
         module.set_train(training)
 
-    def no_gradients(self) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()  # Nothing is recorded outside value_and_grad.
-
     def mixed_precision(self, dtype: str, modules: Sequence[Module], device: str) -> AbstractContextManager[Caster]:
         if dtype == "bfloat16" and mindspore.get_context("device_target") == "CPU":
             raise UnsupportedError("MindSpore has no bfloat16 kernels on the CPU. Use precision='float16'.")
@@ -129,13 +126,6 @@ class MindSporeBackend(LayerTreeBackend):
 
     def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
         return functools.partial(tensor.assign_value, self.tensors.snapshot(tensor))
-
-    def set_trainable(
-        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
-    ) -> None:
-        for weight, flag in flags:
-            if self.is_trainable(weight) != flag:
-                weight.requires_grad = flag
 
     # Capabilities
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ class PaddleBackend(LayerTreeBackend):
     name = "paddle"
     tensors = PaddleTensors()
     layer_class, sequential = paddle.nn.Layer, paddle.nn.Sequential
-    statistics_are_weights = True
+    statistics_are_weights, trainable_flag = True, "trainable"
     children, transient = "_sub_layers", "_non_persistable_buffer_names_set"
 
     def __init__(self) -> None:
@@ -124,16 +124,6 @@ class PaddleBackend(LayerTreeBackend):
 
     def load_state_dict(self, layer: Module, state: Mapping[str, Any], *, is_root: bool) -> None:
         layer.set_state_dict(state)
-
-    def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
-        return functools.partial(self.tensors.assign, tensor, self.tensors.snapshot(tensor))
-
-    def set_trainable(
-        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
-    ) -> None:
-        for weight, flag in flags:
-            if self.is_trainable(weight) != flag:
-                weight.trainable = flag
 
     # Capabilities
 

@@ -47,6 +47,7 @@ class LayerTreeBackend(Backend):
     layer_class: ClassVar[Any]
     sequential: ClassVar[type]
     forward_method: ClassVar[str] = "forward"
+    trainable_flag: ClassVar[str] = "requires_grad"  # The attribute that freezes a weight.
     statistics_are_weights: ClassVar[bool] = False  # Whether BatchNorm keeps its running statistics as frozen weights.
     # The names of the private attributes that hold a layer's sublayers, its weights and its non-persistent buffers.
     children: ClassVar[str]
@@ -69,15 +70,16 @@ class LayerTreeBackend(Backend):
     def convolution_info(self, layer: Module) -> LayerInfo: ...
 
     @abc.abstractmethod
-    def no_gradients(self) -> AbstractContextManager[object]: ...
-
-    @abc.abstractmethod
     def set_mode(self, module: Module, training: bool) -> None:
         """Set the mode of a module and of its sublayers."""
 
-    @abc.abstractmethod
+    def no_gradients(self) -> AbstractContextManager[object]:
+        """By default it does nothing, for a framework that records a graph only on request."""
+        return contextlib.nullcontext()
+
     def snapshot_tensor(self, tensor: Tensor) -> Callable[[], None]:
         """A function that restores this tensor object to its current shape and values."""
+        return functools.partial(self.tensors.assign, tensor, self.tensors.snapshot(tensor))
 
     def layout(self, layer: Module, name: str, shape: tuple[int, ...]) -> Layout | None:
         """How one of a layer's weights maps onto torch's, or None if it is stored the same way."""
@@ -204,6 +206,14 @@ class LayerTreeBackend(Backend):
                     shapes = [] if buffer is None else [self.tensors.describe(buffer).shape, tuple(new.shape)]
                     if len(set(shapes)) < 2 or any(0 in shape for shape in shapes):
                         _put_buffer(layer, name, new, undo)
+
+    def set_trainable(
+        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
+    ) -> None:
+        for weight, flag in flags:
+            # The two differ for a weight that is not a leaf, whose flag cannot be set.
+            if self.is_trainable(weight) != flag and getattr(weight, self.trainable_flag) != flag:
+                setattr(weight, self.trainable_flag, flag)
 
     def _saved_buffers(self, layer: Module) -> list[tuple[str, Tensor | None]]:
         """The persistent buffers, None ones too. In a normalisation None means that it keeps no statistics."""

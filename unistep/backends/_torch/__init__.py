@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -143,13 +143,6 @@ class TorchBackend(LayerTreeBackend):
             tensor.__class__ = kind  # Undoes a lazy weight's `materialize`.
 
         return undo
-
-    def set_trainable(
-        self, module: Module, flags: Sequence[tuple[Tensor, bool]], frozen_layers: Collection[str] | None
-    ) -> None:
-        for weight, flag in flags:
-            if weight.requires_grad != flag and weight.is_leaf:
-                weight.requires_grad_(flag)
 
     # Capabilities
 
