@@ -16,14 +16,14 @@ import numpy as np
 
 from unistep._utils.signals import DeferSignals
 from unistep.backends._interface.tensors import Tensor
-from unistep.backends._jax.internals import held, hold, is_row_major, nnx
+from unistep.backends._jax.internals import is_row_major, nnx, raw_value, set_raw_value
 
 # An attribute of the arrays that updates make. Another array may be a second handle on memory, as after `device_put`.
 _OURS = "_unistep_made"
 
 
 def _references(variables: Iterable[Any]) -> list[int]:
-    return list(map(sys.getrefcount, map(held, variables)))
+    return list(map(sys.getrefcount, map(raw_value, variables)))
 
 
 _UNSHARED = _references([nnx.Variable(np.zeros(1))])[0]
@@ -44,16 +44,16 @@ def is_ours(array: object) -> bool:
 def give(variable: Any, array: Tensor) -> None:
     """Put an array whose memory no other array uses into a variable."""
     setattr(array, _OURS, True)
-    hold(variable, array)
+    set_raw_value(variable, array)
 
 
 def replace(variables: Sequence[Any], function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function(arrays, *arguments)`, which consumes the arrays and gives `(new arrays, result)`."""
     for variable, count in zip(variables, _references(variables), strict=True):
-        if count != _UNSHARED or not is_ours(held(variable)):
-            hold(variable, copied(held(variable)))
+        if count != _UNSHARED or not is_ours(raw_value(variable)):
+            set_raw_value(variable, copied(raw_value(variable)))
     with DeferSignals():  # In between, the variables have no values.
-        arrays, result = function(list(map(held, variables)), *arguments)
+        arrays, result = function(list(map(raw_value, variables)), *arguments)
         for variable, array in zip(variables, arrays, strict=True):
             give(variable, array)
     return result

@@ -27,7 +27,7 @@ from unistep.backends._interface.tensor_parts import (
 )
 from unistep.backends._interface.tensors import Array, Axes, Block, Tensor, TensorInfo, Tensors
 from unistep.backends._jax import devices, internals, ownership
-from unistep.backends._jax.internals import held, hold, is_tracing, is_variable, nnx
+from unistep.backends._jax.internals import is_tracing, is_variable, nnx, raw_value, set_raw_value
 
 _FUNCTIONS = "sqrt exp log tanh floor abs maximum minimum where reshape broadcast_to stack transpose"
 _HALF_TYPES = ("float16", "bfloat16")
@@ -41,7 +41,7 @@ def value_of(tensor: Tensor) -> Tensor:
     if not issubclass(type(tensor), internals.VARIABLES):  # Not `is_variable`: this runs for every gradient.
         return tensor
     recording = _RECORDING.get()
-    return held(tensor) if recording is None else recording.get(tensor)
+    return raw_value(tensor) if recording is None else recording.get(tensor)
 
 
 def is_array(thing: object) -> bool:
@@ -63,7 +63,7 @@ def _on_host(tensor: Tensor, copy: bool) -> Array:
 
 class _JaxValidators(Validators):
     def for_gradients(self, tensors: Sequence[Tensor], infos: Sequence[TensorInfo]) -> Validator:
-        read = held if all(map(is_variable, tensors)) else value_of
+        read = raw_value if all(map(is_variable, tensors)) else value_of
         kinds = _kinds(read, tensors)
         return lambda others: kinds is not None and _kinds(read, others) == kinds
 
@@ -107,7 +107,7 @@ class _JaxXla(UpdateCompiler):
             donating = jax.jit(update, donate_argnums=0, keep_unused=True)
             return lambda variables, *arguments: ownership.replace(variables, donating, _values(arguments))
         reading = jax.jit(update)
-        return lambda variables, *arguments: reading(list(map(held, variables)), _values(arguments))
+        return lambda variables, *arguments: reading(list(map(raw_value, variables)), _values(arguments))
 
     def when(self, condition: Tensor, action: Callable[[], None]) -> None:
         """Uses `where`, which XLA fuses into the update. `lax.cond` would make a GPU wait for the host."""
@@ -133,7 +133,7 @@ class _UpdateTrace:
     def get(self, variable: Any) -> Tensor:
         self.read[id(variable)] = variable
         if id(variable) not in self._values:
-            self._values[id(variable)] = jnp.zeros_like(held(variable))  # Only while finding the variables.
+            self._values[id(variable)] = jnp.zeros_like(raw_value(variable))  # Only while finding the variables.
         return self._values[id(variable)]
 
     def set(self, variable: Any, value: Tensor) -> None:
@@ -156,7 +156,7 @@ def _recorded(function: Callable[..., Any], recording: _UpdateTrace, arguments: 
 def _values(arguments: Any) -> Any:
     # Variables are treated as leaves, because flattening one runs Python code.
     leaves, structure = jax.tree.flatten(arguments, is_leaf=is_variable)
-    return structure.unflatten([held(leaf) if is_variable(leaf) else leaf for leaf in leaves])
+    return structure.unflatten([raw_value(leaf) if is_variable(leaf) else leaf for leaf in leaves])
 
 
 class _JittedUpdate:
@@ -175,7 +175,7 @@ class _JittedUpdate:
         arguments = _values(arguments)
         if self._jitted is None:
             self._jitted = self._compiled(arguments)
-        return ownership.replace(self.written, self._jitted, list(map(held, self.read)), arguments)
+        return ownership.replace(self.written, self._jitted, list(map(raw_value, self.read)), arguments)
 
     def _compiled(self, arguments: Any) -> Callable[..., Any]:
         function, found = weakref.proxy(self._function), _UpdateTrace({})
@@ -208,10 +208,10 @@ class JaxTensors(Tensors):
     reads_out_of_order = dispatches_asynchronously = True
 
     def owns(self, thing: object) -> bool:
-        return is_array(held(thing)) if is_variable(thing) else isinstance(thing, jax.Array)
+        return is_array(raw_value(thing)) if is_variable(thing) else isinstance(thing, jax.Array)
 
     def describe(self, tensor: Tensor) -> TensorInfo:
-        array = held(tensor) if is_variable(tensor) else tensor
+        array = raw_value(tensor) if is_variable(tensor) else tensor
         if isinstance(array, np.ndarray):
             array = ownership.copied(array)
         shape, dtype = tuple(array.shape), str(array.dtype)
@@ -231,7 +231,7 @@ class JaxTensors(Tensors):
         """Each variable gets memory that no other array shares, until its array is next read."""
         if variables := {id(tensor): tensor for tensor in tensors if issubclass(type(tensor), internals.VARIABLES)}:
             ownership.make_exclusive(list(variables.values()))
-            tensors = [held(tensor) if id(tensor) in variables else tensor for tensor in tensors]
+            tensors = [raw_value(tensor) if id(tensor) in variables else tensor for tensor in tensors]
         return [array.block_until_ready().unsafe_buffer_pointer() for array in tensors]
 
     def why_not_writable(self, weight: Tensor, info: TensorInfo) -> str:
@@ -280,10 +280,10 @@ class JaxTensors(Tensors):
         if recording := _RECORDING.get():
             recording.set(target, value)
             return
-        if getattr(held(target), "committed", False):
+        if getattr(raw_value(target), "committed", False):
             with jax.enable_x64(True):
-                value = jax.device_put(value, held(target).sharding, may_alias=False)
-        hold(target, value)
+                value = jax.device_put(value, raw_value(target).sharding, may_alias=False)
+        set_raw_value(target, value)
 
     def assign_block(self, target: Tensor, block: Block, value: Tensor) -> None:
         self.assign(target, self.detach(target).at[block].set(value))
