@@ -29,7 +29,7 @@ from unistep.backends._interface.tensor_info import Array
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._jax import autodiff, models, structure
 from unistep.backends._jax.compiling import JaxCompiler
-from unistep.backends._jax.internals import held, is_frozen, nnx
+from unistep.backends._jax.internals import is_frozen, nnx, raw_value
 from unistep.backends._jax.tensors import JaxTensors
 from unistep.backends._shared import unsupported
 from unistep.backends._shared.weights import with_aliases
@@ -49,7 +49,7 @@ class JaxBackend(Backend):
         unsupported.refuse_members("nnx", structure.everything_held(module))
         found: dict[int, WeightInfo] = {}
         for name, path, weight, owner in structure.variables(module, nnx.Param):
-            layout = structure.layout_of(owner, path[-1], tuple(held(weight).shape))
+            layout = structure.layout_of(owner, path[-1], tuple(raw_value(weight).shape))
             info = WeightInfo(name, weight, layout, normalizes(owner), not is_frozen(weight), from_layer=True)
             first = found.setdefault(id(weight), info)
             if layout is None:  # Tied between an embedding and a dense layer: torch has it as the embedding does.
@@ -101,7 +101,7 @@ class JaxBackend(Backend):
 
     def running_statistics(self, module: Module) -> list[Tensor]:
         found = structure.by_first_name(structure.variables(module, nnx.BatchStat)).values()
-        return [variable for variable in found if "float" in str(held(variable).dtype)]
+        return [variable for variable in found if "float" in str(raw_value(variable).dtype)]
 
     def dense_layer(self, weight: Array, bias: Array) -> Module:
         kernel, offset = jnp.array(weight.T, "float32"), jnp.array(bias, "float32")

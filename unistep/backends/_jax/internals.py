@@ -103,4 +103,4 @@ def is_tracing() -> bool:
     return bool(_current_trace() != _TOP_LEVEL)
 
 
-held, hold = raw_value, set_raw_value
+held = raw_value
