@@ -281,11 +281,6 @@ class _SingleProcess(Transport):
         return array[None]
 
 
-def is_out_of_sync(error: Exception) -> bool:
-    """Whether the ranks have diverged or lost contact, so that the others would not come to another collective."""
-    return isinstance(error, CommunicationError) and not isinstance(error, OtherRankError)
-
-
 def digest(value: object) -> float:
     """A hash of `repr(value)` that fits in a float, for comparing a value across ranks without sending it."""
     return float(int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest(), "little"))

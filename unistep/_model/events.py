@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from unistep._distributed.process_group import is_out_of_sync
 from unistep._model.aggregation import MetricAggregator
 from unistep._model.checkpointing import RunState
 from unistep._model.network import Network
@@ -104,7 +103,7 @@ class EventDispatcher:
                 if not self._signals.defer_interrupt():
                     raise
             except Exception as error:
-                if self._group.size == 1 or is_out_of_sync(error):
+                if self._group.size == 1 or self._group.is_out_of_sync(error):
                     raise
                 errors.append(error)  # The other ranks run the later callbacks, which may step a schedule.
             finally:

@@ -56,8 +56,9 @@ class BridgeSupport(Protocol):
     ) -> Pullback:
         """Call `function` once. Returns its reusable vector-Jacobian product, for `inputs` and then `weights`."""
 
-    def as_layer(self, mirror: ModuleMirror) -> Any:
-        """A layer of this framework that holds the mirror's copies, and calls the mirror."""
+    @property
+    def as_layer(self) -> Callable[[ModuleMirror], Any] | None:
+        """Makes a layer that holds a mirror's copies, and calls the mirror. None if the framework has no layers."""
 
 
 BRIDGE = Capability[BridgeSupport]("be bridged")

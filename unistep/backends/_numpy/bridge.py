@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from unistep._utils.errors import UnsupportedError
-from unistep.backends._capabilities.bridge import ModuleMirror, Pullback
+from unistep.backends._capabilities.bridge import Pullback
 from unistep.backends._interface.backend import Gradients
 from unistep.backends._interface.tensors import Array, Tensor
 from unistep.backends._numpy.devices import HOST, is_cupy
+
+as_layer = None
 
 
 def view(tensor: Tensor) -> Array:
@@ -40,10 +42,6 @@ def uncompiled(function: Callable[[], Any]) -> Any:
 
 def attach(inputs: Sequence[Tensor], outputs: Sequence[Tensor], pullback: Pullback) -> list[Tensor]:
     return list(outputs)
-
-
-def as_layer(mirror: ModuleMirror) -> Any:
-    raise UnsupportedError("The numpy backend cannot hold a bridged module as a layer.")
 
 
 def record(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Pullback:

@@ -101,7 +101,9 @@ class Bridge:
         From then on the layer's values count: each call writes them to the module, as does `layer.write_back()`.
         """
         caller = transfer.backend_named("backend", backend)
-        return transfer.support(caller).as_layer(_Mirror(self._callee, caller))
+        if (make_layer := transfer.support(caller).as_layer) is None:
+            raise UnsupportedError(f"The {caller.name} backend cannot hold a bridged module as a layer.")
+        return make_layer(_Mirror(self._callee, caller))
 
 
 class _Mirror:
