@@ -24,7 +24,11 @@ def _row(title, side, rounds, passes=(), checks_overlap=False):
     """`passes` has (object, name of a function) pairs. With `checks_overlap` they end during the checks."""
     timing.run(side, 3)
     (plan,) = (thing for thing in gc.get_objects() if type(thing) is LocalPlan)
-    parts = {"Kernel": [(plan, "_one_call")], "Checks": [(plan, "fits")], "Versions": [(plan.tensors, "after_update")]}
+    parts = {
+        "Kernel": [(plan, "_update_in_one_call")],
+        "Checks": [(plan, "fits")],
+        "Versions": [(plan.tensors, "after_update")],
+    }
     if passes:
         parts["Passes"] = [*passes, *(parts.pop("Checks") if checks_overlap else ())]
     seconds = collections.defaultdict(list)

@@ -41,11 +41,11 @@ _Value = TypeVar("_Value")
 
 
 class Traffic(NamedTuple):
-    """What a communicator has handed to its engine so far.
+    """What a communicator has handed to its communication library so far.
 
     Attributes:
         calls: The number of collectives, sends and receives.
-        bytes: The total size of their buffers. What crosses the network depends on the engine's algorithm.
+        bytes: The total size of their buffers. What crosses the network depends on the library's algorithm.
     """
 
     calls: int

@@ -157,7 +157,7 @@ class DryRun:
         self._peaks = [reduction for reduction in reductions.operations if reduction[0] == _AFTER_ALL]
         self._runners = make_runners(tensors, tasks, infos, orders, cohorts, reductions, compilations)
 
-    def passes(self, reductions: GlobalReductions, grads: Sequence[Any], addresses: Array) -> bool:
+    def stays_finite(self, reductions: GlobalReductions, grads: Sequence[Any], addresses: Array) -> bool:
         """Whether all results can be stored. The arguments are the plan's reductions and its runners' inputs."""
         try:
             for runner in self._runners:

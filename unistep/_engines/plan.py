@@ -115,7 +115,7 @@ class LocalPlan(UpdatePlan):
         self.can_enqueue = self._queue is not None
         first, *others = self._runners
         is_alone = not (others or self._reductions.spans_ranks)
-        self._one_call = first.update_in_one_call if is_alone and isinstance(first, CpuRunner) else None
+        self._update_in_one_call = first.update_in_one_call if is_alone and isinstance(first, CpuRunner) else None
 
         self._weights = [task.parameter.weight for task in tasks]
         lists = [self._weights, grads] if compilations.is_steady else []
@@ -193,20 +193,20 @@ class LocalPlan(UpdatePlan):
 
     def _write(self, limit: float | None) -> tuple[bool, float | None]:
         """Reduce and write, unless there is a limit and the gradients' norm is not below it."""
-        if self._one_call is not None:
-            norm = self._one_call(limit is not None, limit or 0.0)
+        if self._update_in_one_call is not None:  # It is `KernelDriver.update`.
+            norm = self._update_in_one_call(limit is not None, limit or 0.0)
             return limit is None or norm < limit, norm
         if self._queue is not None:
             return self._queue.queue(limit, None, may_wait=True).outcome()
-        totals, passes = self._reductions.totals(self._counted, limit)
-        if passes:
+        totals, is_below_limit = self._reductions.totals(self._counted, limit)
+        if is_below_limit:
             for runner in self._runners:
                 runner.write(totals)
-        return passes, totals.get(GRADIENT_NORM)
+        return is_below_limit, totals.get(GRADIENT_NORM)
 
     def _write_after_dry_run(self, norm: float, grads: Sequence[Any], addresses: Array) -> bool:
         """For a finite norm beyond the limit: write if a dry run shows that nothing overflows."""
-        if not self._dry_run.passes(self._reductions, grads, addresses):
+        if not self._dry_run.stays_finite(self._reductions, grads, addresses):
             return False
         self._limit.note_applied(norm)
         for runner in self._runners:

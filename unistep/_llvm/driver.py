@@ -26,7 +26,7 @@ _SOURCE = f"""
 define void @launch(ptr %fields, ptr %pass, ptr %job) nounwind noinline {{
 entry:
   {_LOADS}
-  store i64 0, ptr %job  ; Resets its counter of claimed batches.
+  store i64 0, ptr %job  ; Resets its counter of claimed spans.
   %is.alone = icmp eq i64 %THREADS, 1
   br i1 %is.alone, label %alone, label %together
 alone:

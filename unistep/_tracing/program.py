@@ -32,7 +32,7 @@ ReductionId: TypeAlias = tuple[int, ...]
 NO_REDUCTION: ReductionId = (-2, 0)  # Before any other.
 GRADIENT_NORM: ReductionId = (-1, 0)
 MASTER = "master.weight"
-GRADIENT_FACTOR = "step.factor"
+GRAD_SCALE = "step.factor"
 HALF_TYPES = ("float16", "bfloat16")
 _COUNT = Node("step", (), Level.HOST, None)
 
@@ -176,7 +176,7 @@ def trace(
     weight: Value = stored
     value: Value = TracedValue("grad", (), Level.TENSOR, shape)
     if scaled:
-        value = value * TracedValue("hyperparameter", (), Level.HOST, attribute=GRADIENT_FACTOR)
+        value = value * TracedValue("hyperparameter", (), Level.HOST, attribute=GRAD_SCALE)
     first: dict[str, TracedValue] = {}
     following: dict[str, Value] = {}
     if measure:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from unistep._configurable import Edits, float_hyperparameters, history_of, replaced
 from unistep._engines import dispatch
 from unistep._engines.tasks import Settings, Task
-from unistep._tracing.program import GRADIENT_FACTOR, Assumption, Part, Program, part_of, trace, with_bfloat16_state
+from unistep._tracing.program import GRAD_SCALE, Assumption, Part, Program, part_of, trace, with_bfloat16_state
 from unistep._transform import Clip, Transform
 from unistep._utils.errors import UnsupportedError, warn
 from unistep.backends._capabilities.attributes import NO_ATTRIBUTES, Attributes, Regularizer
@@ -133,7 +133,7 @@ class ProgramCache:
         settings: list[Settings] = []
         for _, _, numbers, rate, lr_scale, _, _ in self.param_groups:
             if grad_scale is not None:
-                numbers[GRADIENT_FACTOR] = grad_scale
+                numbers[GRAD_SCALE] = grad_scale
             settings.append((numbers, (lr if rate is None else rate_at(rate, count)) * lr_scale))
         return settings
 

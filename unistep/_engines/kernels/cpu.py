@@ -23,9 +23,9 @@ from unistep.backends._interface.tensor_info import Array
 from unistep.backends._interface.tensors import Tensors
 
 CHUNK = 1 << 13  # In elements. It fixes the order of sums, so it must not depend on the number of threads.
-# A small update has one batch for each thread, which then finds its tensors in its own cache next time. A large one
+# A small update has one span for each thread, which then finds its tensors in its own cache next time. A large one
 # has more, so that a slow thread does not hold the others up.
-_LARGEST_BATCH = 1 << 19
+_LARGEST_SPAN = 1 << 19
 # The fewest elements that are worth another thread: one of the framework's, which is awake, or one of the pool's.
 _ELEMENTS_PER_FRAMEWORK_THREAD, _ELEMENTS_PER_POOL_THREAD = 1 << 14, 1 << 16
 _COMBINE = {"sum": np.add, "max": np.maximum, "norm": np.hypot}
@@ -86,7 +86,7 @@ class CpuRunner(Runner):
         ]
         self._next_pass = 0
 
-        job = dict.fromkeys(JobField, 0) | {  # `_make_batches` fills in the rest.
+        job = dict.fromkeys(JobField, 0) | {  # `_make_spans` fills in the rest.
             JobField.CHUNK_COUNT: len(self._chunks),
             JobField.TENSOR_COUNT: len(tasks),
             JobField.CHUNKS: self._chunks.ctypes.data,
@@ -111,33 +111,33 @@ class CpuRunner(Runner):
         self._use_threads(1)
 
     def _use_threads(self, count: int) -> None:
-        self._threads: tuple[int, int] | None = None  # The count and the process that the batches are for.
-        self._make_batches(count)
+        self._threads: tuple[int, int] | None = None  # The count and the process that the spans are for.
+        self._make_spans(count)
         launcher = self._kernels.thread_launcher() or thread_pool.launcher(count) if count > 1 else 0
         self._driver.use_threads(launcher, count)
         self._threads = count, os.getpid()
 
-    def _make_batches(self, thread_count: int) -> None:
-        """Cuts the chunks into batches of about equal size."""
-        count = thread_count * max(1, math.ceil(self._elements / (thread_count * _LARGEST_BATCH)))
+    def _make_spans(self, thread_count: int) -> None:
+        """Cuts the chunks into spans of about equal size."""
+        count = thread_count * max(1, math.ceil(self._elements / (thread_count * _LARGEST_SPAN)))
         lengths = self._chunks[:, 2]
         cuts = (lengths.cumsum() - lengths / 2).searchsorted(np.arange(1, count) * self._elements / count)
-        batches = np.array([0, *cuts, len(lengths)], np.int64)
-        # With several batches a thread, the write starts from the last, whose gradients are still in the cache.
+        spans = np.array([0, *cuts, len(lengths)], np.int64)
+        # With several spans a thread, the write starts from the last, whose gradients are still in the cache.
         runs = np.split(self._chunks, cuts)[:: -1 if count > thread_count else 1]
-        tables = batches, np.concatenate(runs), np.cumsum([0, *map(len, runs)], dtype=np.int64)
+        tables = spans, np.concatenate(runs), np.cumsum([0, *map(len, runs)], dtype=np.int64)
         reading, writing = self._job, self._writing_job
-        # No batches meanwhile, so that an interruption cannot leave a job that points at freed tables.
-        reading[JobField.BATCH_COUNT] = writing[JobField.BATCH_COUNT] = 0
-        self._batch_tables = tables
+        # No spans meanwhile, so that an interruption cannot leave a job that points at freed tables.
+        reading[JobField.SPAN_COUNT] = writing[JobField.SPAN_COUNT] = 0
+        self._span_tables = tables
         addresses = [table.ctypes.data for table in tables]
-        reading[JobField.BATCHES], writing[JobField.CHUNKS], writing[JobField.BATCHES] = addresses
-        reading[JobField.BATCH_COUNT] = writing[JobField.BATCH_COUNT] = count
+        reading[JobField.SPANS], writing[JobField.CHUNKS], writing[JobField.SPANS] = addresses
+        reading[JobField.SPAN_COUNT] = writing[JobField.SPAN_COUNT] = count
 
     def start(self, grads: Sequence[Any], addresses: Array) -> None:
         self._grads[:] = addresses[: len(self._grads)]
-        for cohort, span in self._cohorts:
-            self._scalars[span] = cohort.inputs
+        for cohort, place in self._cohorts:
+            self._scalars[place] = cohort.inputs
         self._next_pass = 0
         if self._max_threads > 1:
             thread_count = min(self._max_threads, self._kernels.thread_count())

@@ -1,6 +1,6 @@
 """Generates a program's CPU kernel: LLVM IR with one function for each pass.
 
-Each is `void pass(int64 *job)`, and any number of threads may call it at once. They claim *batches*, which are runs of
+Each is `void pass(int64 *job)`, and any number of threads may call it at once. They claim *spans*, which are runs of
 chunks, from an atomic counter until none is left. A pass touches only the elements of its chunks: the last, short
 vector is loaded and stored under a mask.
 
@@ -31,13 +31,13 @@ _INTEGER_INSTRUCTIONS = {"add": "add", "multiply": "mul", "and": "and", "xor": "
 
 
 class JobField(IntEnum):
-    """The words of the array that a pass takes. From BATCHES on, each is the address of a table."""
+    """The words of the array that a pass takes. From SPANS on, each is the address of a table."""
 
-    NEXT_BATCH = 0  # The atomic counter by which threads claim batches.
-    BATCH_COUNT = 1
+    NEXT_SPAN = 0  # The atomic counter by which threads claim spans.
+    SPAN_COUNT = 1
     CHUNK_COUNT = 2
     TENSOR_COUNT = 3
-    BATCHES = 4  # Each batch's first chunk, then the number of chunks.
+    SPANS = 4  # Each span's first chunk, then the number of chunks.
     CHUNKS = 5  # As in `Tables`.
     TENSORS = 6  # As in `Tables`.
     GRADS = 7  # The gradients' addresses.
@@ -65,20 +65,20 @@ class _LlvmPass(PassGenerator):
         # Some CPUs lower their clock for 512-bit vectors. Only stochastic rounding has enough arithmetic to repay that.
         width = 512 if self.program.rounded else 256
         w.line(f'define void @{name}(ptr %job) nounwind "min-legal-vector-width"="{width}" {{\nentry:')
-        kinds = {field: "ptr" if field >= JobField.BATCHES else "i64" for field in JobField if field}
+        kinds = {field: "ptr" if field >= JobField.SPANS else "i64" for field in JobField if field}
         self.job = {field: w.load(kind, "%job", field.value) for field, kind in kinds.items()}
         nodes, dtype = self.program.nodes, self.program.dtype
         accumulators = {i: _LlvmAccumulator(w, nodes[i].operation, dtype, self.kind) for i in self.reductions}
         self.accumulators = accumulators
         w.line("br label %claim\nclaim:")
-        batch = w.value("atomicrmw add ptr %job, i64 1 monotonic")
-        w.branch(f"slt i64 {batch}, {self.job[JobField.BATCH_COUNT]}", "batch", "done")
+        span = w.value("atomicrmw add ptr %job, i64 1 monotonic")
+        w.branch(f"slt i64 {span}, {self.job[JobField.SPAN_COUNT]}", "span", "done")
 
-        w.line("batch:")
-        first = w.load("i64", self.job[JobField.BATCHES], batch)
-        end = w.load("i64", self.job[JobField.BATCHES], w.value(f"add i64 {batch}, 1"))
+        w.line("span:")
+        first = w.load("i64", self.job[JobField.SPANS], span)
+        end = w.load("i64", self.job[JobField.SPANS], w.value(f"add i64 {span}, 1"))
         w.line("br label %chunks\nchunks:")
-        w.line(f"%chunk = phi i64 [{first}, %batch], [%next.chunk, %close]")
+        w.line(f"%chunk = phi i64 [{first}, %span], [%next.chunk, %close]")
         w.branch(f"slt i64 %chunk, {end}", "open", "claim")
 
         w.line("open:")
