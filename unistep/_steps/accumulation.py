@@ -98,7 +98,7 @@ class AccumulationWindow:
         if isinstance(batch, Rerun):
             self.is_sum |= batch.is_sum
             return
-        weight = self.weight.combined(batch.weight) if self.count or not batch.weight.share else batch.weight
+        weight = self.weight.combined(batch.batch_weight)
         if not batch.share:
             batch.buffers.undo()  # A mean over no items is NaN, and even 0 × NaN would spoil the sums.
         else:
@@ -110,19 +110,19 @@ class AccumulationWindow:
                 self.buffers = batch.buffers
             elif self._is_edited:
                 self.buffers, self._is_edited = _merged(self.buffers, batch.buffers), False
-        self.losses.append((batch.loss, bool(batch.weight.share)))
+        self.losses.append((batch.loss, bool(batch.batch_weight.share)))
         self.count, self.local_share = self.count + 1, self.local_share + batch.local_share
-        self.weight, self.last_weight = weight, batch.weight
+        self.weight, self.last_weight = weight, batch.batch_weight
         self.is_sum = weight.is_sum if weight.share else self.is_sum
 
     def gradients(self) -> tuple[Gradients, list[Tensor], float | None]:
-        """The gradients, their weights, and any factor that they need to be the unscaled ones of the whole batch.
+        """The gradients, their weights, and any `grad_scale` that makes them the unscaled ones of the whole batch.
 
-        With other ranks, the factor makes them this rank's term in that.
+        With other ranks, it makes them this rank's term in that.
         """
         if (only := self._only) is not None:
-            scale = (1 if self.is_sum else only.share / only.weight.share) / only.loss_scale
-            return only.grads, only.weights, None if scale == 1 else scale
+            grad_scale = (1 if self.is_sum else only.share / only.batch_weight.share) / only.loss_scale
+            return only.grads, only.weights, None if grad_scale == 1 else grad_scale
         weights, is_mean = self._objective.weights(), not self.is_sum and self.weight.share
         return self.sums.totals(weights, self._optimizer.engine), weights, 1 / self.weight.share if is_mean else None
 

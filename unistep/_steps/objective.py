@@ -31,12 +31,12 @@ from unistep.backends._interface.backend import (
     BufferSnapshot,
     Caster,
     Gradients,
-    LazyMapping,
     Module,
     Problem,
     WeightInfo,
 )
 from unistep.backends._interface.tensor_info import ITEM_SIZE, Tensor
+from unistep.backends._libraries import joined_snapshots
 
 # A loss scale, or a function that is asked for one between the passes. In a graph, a tensor stands for the number.
 ScaleOrCallback: TypeAlias = float | Callable[[LossStructure | None], float]
@@ -129,7 +129,7 @@ class Objective:
         self.function, self._wrt = function, wrt
         self.has_aux, self._training = checks.flag("has_aux", has_aux), checks.flag("training", training)
         self.precision = checks.one_of("precision", precision, (None, "bfloat16", "float16"))
-        self.gradient_buffers: Mapping[int, Tensor] | None = None  # See `Strategy`.
+        self.bucket_views: Mapping[int, Tensor] | None = None  # See `Strategy`.
         self.has_fixed_weights = train_weights is not None
         self._is_pretrained = not wrt and pretrained.model_in(function) is not None
         self._is_with_loss = type(function).__call__ is WithLoss.__call__
@@ -242,7 +242,12 @@ class Objective:
         for prefix, module in (self._held.modules | self.used.trained | self.used.others).items():
             if (part := self.backend.snapshot_buffers(module)) is not EMPTY_SNAPSHOT:
                 parts[prefix] = part
-        return parts.get("", EMPTY_SNAPSHOT) if parts.keys() <= {""} else _combined(parts)
+        if parts.keys() <= {""}:
+            return parts.get("", EMPTY_SNAPSHOT)
+        return joined_snapshots(
+            list(parts.values()),
+            lambda: {prefix + name: value for prefix, part in parts.items() for name, value in part.values.items()},
+        )
 
     # The passes.
 
@@ -302,12 +307,12 @@ class Objective:
             if is_in_mode and not (self.precision or backend.has_penalties or inputs or probe):  # Nothing to set up.
                 function = compiled or (self.function.forward if self._is_with_loss else self.function)
                 forward: Callable[..., Any] = functools.partial(function, *args, **kwargs)
-                found = backend.differentiate(Problem(forward, split, (), current_weights, self.gradient_buffers))
+                found = backend.differentiate(Problem(forward, split, (), current_weights, self.bucket_views))
             else:
                 with self._training_mode() as function, self._mixed_precision() as cast:
                     forward = functools.partial(self._forward, compiled or function, args, kwargs)
                     forward = cast(probe.wrap(forward, (args, kwargs), self.weights) if probe else forward)
-                    problem = Problem(forward, split, inputs, current_weights, self.gradient_buffers)
+                    problem = Problem(forward, split, inputs, current_weights, self.bucket_views)
                     found = backend.differentiate(problem)
         finally:
             WEIGHT_PENALTIES.reset(token)
@@ -453,20 +458,3 @@ class Objective:
             return leaf
         # A weight would go on changing after it has been returned.
         return tensors.snapshot(leaf) if self.backend.is_trainable(leaf) else tensors.detach(leaf)
-
-
-def _combined(parts: Mapping[str, BufferSnapshot]) -> BufferSnapshot:
-    """One snapshot of several models, from theirs by prefix."""
-
-    def undo() -> None:
-        for part in parts.values():
-            part.undo()
-
-    def pairs() -> list[tuple[Tensor, Tensor]] | None:
-        found = [part.pairs() if part.pairs else None if part.values else [] for part in parts.values()]
-        return None if any(each is None for each in found) else [pair for each in found for pair in each or ()]
-
-    def values() -> dict[str, Tensor]:
-        return {prefix + name: value for prefix, part in parts.items() for name, value in part.values.items()}
-
-    return BufferSnapshot(LazyMapping(values), undo, pairs)

@@ -88,17 +88,17 @@ class Recorder:
         self,
         grads: Gradients,
         weights: Sequence[Tensor],
-        scale: float | None,
+        grad_scale: float | None,
         batches: int,
         divisor: float,
         loss_scale: float,
     ) -> None:
-        """`scale * grads` are the unscaled gradients of the window, which has these `batches` and `divisor`."""
+        """`grad_scale * grads` are the unscaled gradients of the window, which has these `batches` and `divisor`."""
         if self._writer is None:
             return
         try:
             with np.errstate(all="ignore"):
-                self._draft.weights = self._snapshot_weights(grads, weights, scale)
+                self._draft.weights = self._snapshot_weights(grads, weights, grad_scale)
                 self._draft.record = self._describe_update(batches, divisor, loss_scale)
         except Exception as error:
             self._draft.error = error
@@ -159,7 +159,7 @@ class Recorder:
         return StepRecord(count, loss, lr, False, float(loss_scale), precision, settings, inputs, [])
 
     def _snapshot_weights(
-        self, grads: Gradients, weights: Sequence[Tensor], scale: float | None
+        self, grads: Gradients, weights: Sequence[Tensor], grad_scale: float | None
     ) -> list[WeightSnapshot]:
         tensors, objective = self._tensors, self._objective
         by_weight = dict(zip(map(tensors.identity, weights), grads, strict=True))
@@ -178,7 +178,7 @@ class Recorder:
                 for entry in WeightSnapshot.of(tensors, infos[name], blocks, None, None).entries
             ]
         return [
-            WeightSnapshot.of(tensors, info, blocks, by_weight[tensors.identity(info.weight)], scale)
+            WeightSnapshot.of(tensors, info, blocks, by_weight[tensors.identity(info.weight)], grad_scale)
             for name, blocks in self._listing.blocks.items()
             if (info := infos[name]).trainable
         ]

@@ -1,6 +1,6 @@
 """The training step: forward, backward and update.
 
-`TrainOneStep.__call__` and `_update` are the whole algorithm. The parts that they call are listed in `StepState`.
+`TrainOneStep._train_on` and `_update` are the whole algorithm. The parts that they call are listed in `StepState`.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from unistep._checkpoint.convert.converter import Converter
 from unistep._checkpoint.distributed import LOADING, SAVING
 from unistep._distributed.communicator import Communicator
 from unistep._distributed.process_group import ProcessGroup
-from unistep._distributed.strategies.base import MicroBatch, Replica, Rerun, StepStatus
+from unistep._distributed.strategies.base import LocalResult, MicroBatch, Replica, Rerun
 from unistep._distributed.strategies.select import find_wrapping, training_strategy
 from unistep._steps import checkpoint
 from unistep._steps.accumulation import AccumulationWindow
@@ -34,7 +34,7 @@ from unistep._utils import checks
 from unistep._utils.errors import InvalidTypeError, InvalidValueError, UnsupportedError, type_name
 from unistep._utils.files import as_path
 from unistep._utils.signals import DeferSignals
-from unistep.backends._interface.backend import Gradients
+from unistep.backends._interface.backend import EMPTY_SNAPSHOT, Gradients
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared import unsupported
 from unistep.clipping import Clip, ClipByGlobalNorm
@@ -104,7 +104,7 @@ class TrainOneStep:
         if not isinstance(optimizer, Optimizer):
             found = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else type_name(optimizer)
             raise InvalidTypeError(f"optimizer must be one from unistep.optimizers, such as AdamW(), not {found}.")
-        self._clip: Clip | None = getattr(self, "_clip", None)  # A subclass may have set one.
+        self._clip: Clip | None = getattr(self, "_clip", None)  # Only `TrainOneStepWithGradientClipping` has one.
         objective = Objective("net_with_loss", net_with_loss, train_weights, has_aux, training, precision=precision)
         backend = objective.backend
         wrapping = find_wrapping(backend, objective.modules(), objective.weights())
@@ -135,63 +135,68 @@ class TrainOneStep:
             "A dynamic loss scale": scale.is_dynamic,
         }
         strategy.setup(Replica(objective, passes, optimizer, self._clip, window.size, options))
-        objective.gradient_buffers = strategy.gradient_buffers
+        objective.bucket_views = strategy.bucket_views
         if strategy.data_group.size > 1:
             _JOINABLE[strategy.data_group, strategy.number] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Train on one batch."""
+        state, local = self._state, None
+        with state.in_a_call:
+            self._check_ready()
+            with state.objective.prepared((*args, *kwargs.values())):
+                call, batch_weight = self._begin(args, kwargs)
+                while local is None:
+                    local = self._train_on(call, batch_weight)
+                loss = local.loss if state.queue or state.last is None else state.last.loss
+        return (loss, local.aux) if state.objective.has_aux else loss
+
+    def _train_on(self, call: Call, batch_weight: BatchWeight | None) -> LocalResult | None:
+        """None if all ranks must run their batch again, as when the passes have made weights that need a broadcast."""
         state = self._state
-        objective, strategy, window = state.objective, state.strategy, state.window
-        with state.in_a_call, objective.prepared((*args, *kwargs.values())):
-            call, known_weight, status = self._begin(args, kwargs)
-            while True:  # It repeats only for a `Rerun`, as when the passes have made weights that need a broadcast.
-                buffers, is_taken = objective.snapshot_buffers(), False
-                try:
-                    # Forward and backward.
-                    local = strategy.forward_backward(state.passes, call, known_weight, status)
-                    loss, aux, grads, weights, loss_scale, weight = local
-                    value = self._read_loss(loss)
-                    with _NO_SIGNALS:
-                        # Accumulate, weighted by this batch's part in the batches of all ranks.
-                        state.bind(weights)
-                        own = MicroBatch(value, grads, weights, loss_scale, weight, weight.share, weight.share, buffers)
-                        batch = strategy.gather_batch(own, status)
-                        window.add(batch)
-                        is_taken = True
-                        if isinstance(batch, Rerun):
-                            status = window.status(status.loss_scale, weighs_by_loss=status.weighs_by_loss)
-                            continue
-                        state.last_local = weight, None if callable(value) else value
-                        self._update(batch)
-                finally:
-                    if not is_taken:
-                        with _NO_SIGNALS:
-                            buffers.undo()
-                if state.queue is None and state.last is not None:
-                    loss = state.last.loss
-                return (loss, aux) if objective.has_aux else loss
+        strategy, window = state.strategy, state.window
+        status = window.status(state.loss_scale.value, weighs_by_loss=batch_weight is None)
+        buffers = state.objective.snapshot_buffers()
+        try:
+            # Forward and backward.
+            local = strategy.forward_backward(state.passes, call, batch_weight, status)
+            loss = self._read_loss(local.loss)
+            with _NO_SIGNALS:
+                # Accumulate, weighted by this batch's part in the batches of all ranks.
+                state.bind(local.weights)
+                batch = strategy.gather_batch(local.as_micro_batch(loss, buffers), status)
+                window.add(batch)
+                buffers = EMPTY_SNAPSHOT  # From here on, restoring them is the window's job.
+                if isinstance(batch, Rerun):
+                    return None
+                state.last_local = local.batch_weight, None if callable(loss) else loss
+                self._update(batch)
+                return local
+        except BaseException:
+            with _NO_SIGNALS:
+                buffers.undo()
+            raise
 
     def _update(self, batch: MicroBatch | None) -> None:
-        """Update the weights if `batch` has filled the window, or is None. That empties it, whatever comes of it."""
+        """Update if the window is full, and empty it whatever comes of that. A batch of None forces it, for `flush`."""
         state = self._state
         window, averages, recorder, core = state.window, state.averages, state.recorder, state.core
         count, losses, averaged = core.step_count, window.losses, None
         if recorder and batch:
-            recorder.after_batch(batch.weight.share, losses)
+            recorder.after_batch(batch.batch_weight.share, losses)
         if batch and window.count < window.size:
             state.finish(losses, UpdateResult(UpdateReport(None, state.optimizer.current_lr, False, False)))
             return
         try:
             # All-reduce.
-            grads, weights, scale = window.gradients()
-            grads, scale = state.strategy.all_reduce(grads, weights, scale)
+            grads, weights, grad_scale = window.gradients()
+            grads, grad_scale = state.strategy.all_reduce(grads, weights, grad_scale)
             if averages.decay is not None:
                 averaged = averages.start(grads, weights)
             if recorder:
-                recorder.before_update(grads, weights, scale, window.count, window.divisor, state.loss_scale.value)
+                recorder.before_update(grads, weights, grad_scale, window.count, window.divisor, state.loss_scale.value)
             # Unscale, check finite, clip, transforms, rule and constraints are one request to the optimizer.
-            result = self._apply(grads, weights, scale)
+            result = self._apply(grads, weights, grad_scale)
             if state.strategy.group.size > 1 and core.step_count > count:
                 state.strategy.sync_buffers(window.local_share / window.weight.share)
         finally:
@@ -335,12 +340,10 @@ class TrainOneStep:
                 "and on_nonfinite='ignore' would apply them. Drop that, or give loss_scale a number."
             )
 
-    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, BatchWeight | None, StepStatus]:
+    def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, BatchWeight | None]:
         """Start a call. The batch's weight is None if only its loss can tell it."""
         state, call = self._state, Call(args, kwargs)
         weigher, window = state.weigher, state.window
-        if self._clip is not None or state.is_averaged or state.core.is_averaged or state.loss_scale.is_dynamic:
-            self._check_ready()
         # A dynamic scale depends on the last update. And on most backends, a later read would wait for these passes.
         if state.queue and (state.loss_scale.is_dynamic or not state.objective.backend.tensors.reads_out_of_order):
             state.synchronize()
@@ -348,14 +351,11 @@ class TrainOneStep:
             call = state.strategy.whole_batch(call)
         if state.recorder:
             state.recorder.before_batch(call, window.count)
-        weight: BatchWeight | None
         if not weigher.is_needed:
-            weight = _ONLY_BATCH[window.is_sum]
-        elif not weigher.analyzes_loss:
-            weight = weigher.from_arguments(call)
-        else:
-            weight = weigher.by_rows(call, window.is_sum) if window.weighs_by_rows else None
-        return call, weight, window.status(state.loss_scale.value, weighs_by_loss=weight is None)
+            return call, _ONLY_BATCH[window.is_sum]
+        if not weigher.analyzes_loss:
+            return call, weigher.from_arguments(call)
+        return call, weigher.by_rows(call, window.is_sum) if window.weighs_by_rows else None
 
     def _read_loss(self, loss: Tensor) -> Any:
         """The loss on the host, or a function that waits for it. Reading it raises any error of queued passes."""
@@ -372,15 +372,13 @@ class TrainOneStep:
             state.synchronize()
         return value
 
-    def _apply(self, grads: Gradients, weights: list[Tensor], scale: float | None) -> UpdateResult:
+    def _apply(self, grads: Gradients, weights: list[Tensor], grad_scale: float | None) -> UpdateResult:
         state = self._state
         core, queue, losses = state.core, state.queue, state.window.losses
         # An update can stay queued on the device only if the device can also restore the buffers after a skip.
         rollback = queue.plan_rollback(state.window.buffers, weights) if queue and not state.recorder else None
-        is_expected = functools.partial(state.loss_scale.explains_overflow, losses)
-        request = UpdateRequest(
-            grads, weights, self._clip, scale, measure_norm=True, sync=rollback is None, overflow_expected=is_expected
-        )
+        request = UpdateRequest(grads, weights, self._clip, grad_scale, measure_norm=True, sync=rollback is None)
+        request.overflow_expected = functools.partial(state.loss_scale.explains_overflow, losses)
         if queue is None and callable(losses[-1][0]):
             with core.lock:
                 prepared = core.prepare(request)

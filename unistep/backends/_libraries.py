@@ -129,14 +129,14 @@ def former_endings(backend: Backend, weight: Tensor, position: int) -> list[str]
 
 
 def joined_snapshots(parts: Sequence[BufferSnapshot], values: Callable[[], dict[str, Tensor]]) -> BufferSnapshot:
-    """One snapshot for a model that has both a library's layers and the framework's. `values` names all buffers."""
+    """One snapshot of several models, or of a library's layers and the framework's. `values` names all buffers."""
 
     def undo() -> None:
         for part in parts:
             part.undo()
 
     def pairs() -> list[tuple[Tensor, Tensor]] | None:
-        found = [part.pairs() if part.pairs else [] for part in parts]
+        found = [part.pairs() if part.pairs else None if part.values else [] for part in parts]
         return None if any(each is None for each in found) else [pair for each in found for pair in each or ()]
 
     return BufferSnapshot(LazyMapping(values), undo, pairs)

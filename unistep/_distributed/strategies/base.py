@@ -26,17 +26,21 @@ class LocalResult(NamedTuple):
     grads: Gradients
     weights: list[Tensor]
     loss_scale: float  # The factor that `grads` carry. `loss` is without it.
-    weight: BatchWeight
+    batch_weight: BatchWeight
+
+    def as_micro_batch(self, loss: Any, buffers: BufferSnapshot) -> MicroBatch:
+        share = self.batch_weight.share
+        return MicroBatch(loss, self.grads, self.weights, self.loss_scale, self.batch_weight, share, share, buffers)
 
 
 class MicroBatch(NamedTuple):
-    """One call's contribution to an update. After `Strategy.gather_batch`, `loss` and `weight` cover all ranks."""
+    """One call's contribution to an update. `Strategy.gather_batch` extends `loss` and `batch_weight` to all ranks."""
 
     loss: Any  # A NumPy scalar, or a function that waits for one.
     grads: Gradients
     weights: list[Tensor]
     loss_scale: float
-    weight: BatchWeight
+    batch_weight: BatchWeight
     share: float  # What `grads` count for in the weighted sum over micro-batches and ranks.
     local_share: float  # What this rank's own batch counts for, and so its buffers.
     buffers: BufferSnapshot  # From before the forward pass.
@@ -51,7 +55,7 @@ class Rerun(NamedTuple):
 class Joined(NamedTuple):
     """What a rank without a batch has learnt from one `Strategy.join`."""
 
-    number: int  # Of the strategy whose `join` to call next.
+    number: int  # The number of the next strategy to join.
     batch: MicroBatch | Rerun | None = None  # What the other ranks' call has come to, if it has ended.
 
 
@@ -128,7 +132,7 @@ class Strategy:
     splits_layers = False  # Whether the ranks hold different layers, so that a forward pass needs them all.
     has_local_sums = False  # Whether accumulated gradients are only this rank's until `all_reduce`.
     number = -1  # Its place among the data-parallel strategies of its group, which is the same on every rank.
-    gradient_buffers: Mapping[int, Tensor] | None = None  # By weight, where the backward pass may write its gradient.
+    bucket_views: Mapping[int, Tensor] | None = None  # By weight, where the backward pass may write its gradient.
 
     def __init__(self, comm: Communicator | None = None, data_comm: Communicator | None = None) -> None:
         self.comm = comm or single_process()  # All ranks of the step.
@@ -156,10 +160,10 @@ class Strategy:
         return batch
 
     def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], scale: float | None
+        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
     ) -> tuple[Gradients, float | None]:
-        """Sum `scale * grads` over the ranks. Returns the sum, and any factor that it still needs."""
-        return grads, scale
+        """Sum `grad_scale * grads` over the ranks. Returns the sum, and any factor that it still needs."""
+        return grads, grad_scale
 
     def sync_buffers(self, fraction: float) -> None:
         """After an update, make the ranks' buffers equal. This rank had `fraction` of the data."""
@@ -214,9 +218,6 @@ class Strategy:
 class SingleProcess(Strategy):
     """One process, one device and no communication."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SingleProcess, ()
-
 
 class StrategyWrapper(Strategy):
     """Adds something to another strategy, to which it forwards the hooks of training."""
@@ -230,7 +231,7 @@ class StrategyWrapper(Strategy):
 
     def setup(self, replica: Replica) -> None:
         self.inner.setup(replica)
-        self.number, self.gradient_buffers = self.inner.number, self.inner.gradient_buffers
+        self.number, self.bucket_views = self.inner.number, self.inner.bucket_views
 
     def whole_batch(self, call: Call) -> Call:
         return self.inner.whole_batch(call)
@@ -244,9 +245,9 @@ class StrategyWrapper(Strategy):
         return self.inner.gather_batch(batch, status)
 
     def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], scale: float | None
+        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
     ) -> tuple[Gradients, float | None]:
-        return self.inner.all_reduce(grads, weights, scale)
+        return self.inner.all_reduce(grads, weights, grad_scale)
 
     def sync_buffers(self, fraction: float) -> None:
         self.inner.sync_buffers(fraction)

@@ -62,7 +62,7 @@ class DataParallel(Strategy):
         self._check.run()
         self.number = next(_NUMBERS.setdefault(self.group, itertools.count()))
         if replica.accumulate == 1:
-            self.gradient_buffers = self._reducer.buffers
+            self.bucket_views = self._reducer.bucket_views
 
     def forward_backward(
         self, passes: Passes, call: Call, weight: BatchWeight | None, status: StepStatus
@@ -77,19 +77,19 @@ class DataParallel(Strategy):
             signature=self._check.signature(batch.weights),
             loss=float(batch.loss),
             loss_bytes=batch.loss.itemsize,
-            weight=batch.weight,
+            weight=batch.batch_weight,
         )
         return self._combine(batch, gathered, status)
 
     def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], scale: float | None
+        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
     ) -> tuple[Gradients, float | None]:
-        scale = 1.0 if scale is None else scale
+        grad_scale = 1.0 if grad_scale is None else grad_scale
         if self._replica.accumulate > 1:
-            return self.sum_local(grads, weights), scale
+            return self.sum_local(grads, weights), grad_scale
         assert self._last is not None
         # A factor that is the same on all ranks is left to the update, where it costs no pass over the gradients.
-        now, later = (scale, 1.0) if self._last.differs("share") else (1.0, scale)
+        now, later = (grad_scale, 1.0) if self._last.differs("share") else (1.0, grad_scale)
         return self._reducer.sum(grads, now, same_pattern=not self._last.differs("pattern")), later
 
     def sync_buffers(self, fraction: float) -> None:
@@ -143,7 +143,7 @@ class DataParallel(Strategy):
             batch.buffers.undo()
             return Rerun(is_sum=True)
         self._last, self._reruns = gathered, 0
-        return batch._replace(loss=gathered.loss(), weight=gathered.weight)
+        return batch._replace(loss=gathered.loss(), batch_weight=gathered.weight)
 
     def _join_passes(self, gathered: GatheredMetadata, status: StepStatus) -> None:
         """This rank has no batch, and the others are before or between their passes."""
@@ -179,7 +179,7 @@ class GradientReducer:
 
     def __init__(self, group: ProcessGroup, replica: Replica) -> None:
         self._group, self._backend, self._core = group, replica.model.backend, core_of(replica.optimizer)
-        self.buffers: dict[int, Tensor] = {}  # By a weight's identity, its gradient's place in a bucket.
+        self.bucket_views: dict[int, Tensor] = {}  # By a weight's identity, its gradient's part of a bucket.
         self._buckets: tuple[list[int], buckets.AllReduce] | None = None  # With the indices of the weights in them.
         # What `pattern` saw last.
         self._weights: Sequence[Tensor] = ()
@@ -197,7 +197,7 @@ class GradientReducer:
             self._weights, self._infos = list(weights), [tensors.describe(weight) for weight in weights]
             self._same_weights = tensors.validators.for_weights(weights, self._infos)
             self._absent, self._buckets = [], None
-            self.buffers.clear()
+            self.bucket_views.clear()
         absent, present = [grad is None for grad in grads], [grad for grad in grads if grad is not None]
         if absent != self._absent or not self._same_grads(present):
             names = {tensors.identity(each.weight): each.name for each in self._core.parameters}
@@ -227,11 +227,11 @@ class GradientReducer:
     def _sum_dense(self, indices: list[int], values: Gradients, scale: float) -> list[Tensor]:
         if self._buckets is None or self._buckets[0] != indices:
             self._buckets = None  # Free the old buckets before allocating the new ones.
-            self.buffers.clear()
+            self.bucket_views.clear()
             like, infos = [self._weights[i] for i in indices], [self._infos[i] for i in indices]
             self._buckets = indices, buckets.AllReduce(self._group, self._backend.tensors, like, infos)
             identity = self._backend.tensors.identity
-            self.buffers.update((identity(like[index]), place) for index, place in self._buckets[1].views().items())
+            self.bucket_views.update((identity(like[i]), view) for i, view in self._buckets[1].views().items())
         return self._buckets[1](values, scale)
 
     def _sum_sparse(self, indices: list[int], grads: Gradients, scale: float) -> dict[int, Tensor]:

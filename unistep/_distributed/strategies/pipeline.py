@@ -57,14 +57,15 @@ class Pipeline(StrategyWrapper):
         if self._are_known(weights):
             signature = self._check.signature([weights[index] for index in self._replicated])
         progress = self._optimizer.step_count, status.pending, self._optimizer.current_lr, status.loss_scale
-        own = Metadata(Phase.AFTER_BACKWARD, 0, *progress, -1, signature, loss=float(batch.loss), weight=batch.weight)
+        loss, weight = batch.loss, batch.batch_weight
+        own = Metadata(Phase.AFTER_BACKWARD, 0, *progress, signature=signature, loss=float(loss), weight=weight)
         gathered = GatheredMetadata(self._stages, own)
         if gathered.needs_replica_check:
             self._check_model(weights)  # No rerun is needed: the other stages' replicas had no part in the passes.
         gathered.require_agreement()
         first = gathered.by_rank[0]
-        loss, weight = type(batch.loss)(first.loss), first.weight._replace(parts=batch.weight.parts)
-        batch = batch._replace(loss=loss, weight=weight, share=first.share, local_share=first.share)
+        loss, weight = type(loss)(first.loss), first.weight._replace(parts=weight.parts)
+        batch = batch._replace(loss=loss, batch_weight=weight, share=first.share, local_share=first.share)
         result = super().gather_batch(batch, status)
         if self.data_group.size > 1:
             reruns = self._stages.all_gather_numbers("a training step", isinstance(result, Rerun))[:, 0]
@@ -75,14 +76,14 @@ class Pipeline(StrategyWrapper):
         return result
 
     def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], scale: float | None
+        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
     ) -> tuple[Gradients, float | None]:
-        grads, scale = super().all_reduce(grads, weights, scale)
+        grads, grad_scale = super().all_reduce(grads, weights, grad_scale)
         indices = self._replicated if self._are_known(weights) else self._replicated_indices(weights)
         given = [None if self._stages.rank else grads[index] for index in indices]  # So their sum is a broadcast.
         self._reducer.pattern(given, [weights[index] for index in indices])
         of_first = dict(zip(indices, self._reducer.sum(given, 1.0, same_pattern=False), strict=True))
-        return [of_first.get(index, grad) for index, grad in enumerate(grads)], scale
+        return [of_first.get(index, grad) for index, grad in enumerate(grads)], grad_scale
 
     def sync_buffers(self, fraction: float) -> None:
         super().sync_buffers(fraction)

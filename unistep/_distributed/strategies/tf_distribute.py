@@ -69,18 +69,18 @@ class _MirroredPasses:
         before, after = list(map(tensors.snapshot, statistics)), []
         results: list[LocalResult] = []
         for index, part in enumerate(calls):
-            adds_penalties = penalties and not any(result.weight.is_sum for result in results)
+            adds_penalties = penalties and not any(result.batch_weight.is_sum for result in results)
             with self._wrapping.on_device(index):
                 results.append(self._by_device[index].run(part, None, loss_scale, adds_penalties))
             # Each device starts from the same statistics, as each rank does.
             after.append(list(map(tensors.snapshot, statistics)))
             for target, value in zip(statistics, before, strict=True):
                 tensors.assign(target, value)
-        whole = functools.reduce(BatchWeight.combined, (result.weight for result in results))
+        whole = functools.reduce(BatchWeight.combined, (result.batch_weight for result in results))
         if not whole.share:
             aux = _join_aux(tensors, results, sizes, [1.0] + [0.0] * len(calls[1:]))
-            return results[0]._replace(aux=aux, weight=weight or whole)
-        counts = [max(size, 1) for size in sizes] if whole.is_sum else [result.weight.share for result in results]
+            return results[0]._replace(aux=aux, batch_weight=weight or whole)
+        counts = [max(size, 1) for size in sizes] if whole.is_sum else [each.batch_weight.share for each in results]
         fractions = [count / sum(counts) for count in counts]
         factors = [1.0] * len(calls) if whole.is_sum else fractions
         with tensors.evaluating(self._wrapping.devices[0]):
@@ -91,7 +91,7 @@ class _MirroredPasses:
                 loss=_weighted_sum([result.loss for result in results], factors),
                 aux=_join_aux(tensors, results, sizes, factors),
                 grads=[_sum_gradients(tensors, grads, factors) for grads in by_weight],
-                weight=weight or (whole._replace(share=1.0) if whole.is_sum else whole),
+                batch_weight=weight or (whole._replace(share=1.0) if whole.is_sum else whole),
             )
 
 

@@ -138,7 +138,7 @@ class FSDP(DDP):
 
     def setup(self, replica: Replica) -> None:
         super().setup(replica)
-        self.gradient_buffers = None  # Writing to those would bypass FSDP2's reduce-scatter.
+        self.bucket_views = None  # Writing to those would bypass FSDP2's reduce-scatter.
         core_of(replica.optimizer).check_fsdp()
 
     def forward_backward(
@@ -146,12 +146,12 @@ class FSDP(DDP):
     ) -> LocalResult:
         gathered = self._gather_weights(Phase.BEFORE_FORWARD, status, weight or _UNKNOWN)
         result, found = self._run_on_all_ranks(gathered, call, status)
-        return result._replace(loss_scale=status.loss_scale, weight=weight or found)
+        return result._replace(loss_scale=status.loss_scale, batch_weight=weight or found)
 
     def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], scale: float | None
+        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
     ) -> tuple[Gradients, float | None]:
-        return grads, scale
+        return grads, grad_scale
 
     def _join_passes(self, gathered: GatheredMetadata, status: StepStatus) -> None:
         super()._join_passes(gathered, status)
@@ -213,7 +213,7 @@ class FSDP(DDP):
         if isinstance(combined, Rerun):
             return combined
         # The gradients are those of all ranks' batches as one, so they count for all of their weight.
-        share = 1.0 if combined.weight.is_sum else combined.weight.share
+        share = 1.0 if combined.batch_weight.is_sum else combined.batch_weight.share
         return combined._replace(grads=self._average_unsharded(combined.grads, combined.weights), share=share)
 
     def _average_unsharded(self, grads: Gradients, weights: list[Tensor]) -> Gradients:

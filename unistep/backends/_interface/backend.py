@@ -59,7 +59,7 @@ class Problem(NamedTuple):
         split: Checks that output, and returns `(loss, aux)`.
         inputs: What to differentiate with respect to. If it is empty, differentiate with respect to the weights.
         weights: Returns the weights. Call it after the forward pass, which may create some.
-        places: Internal. By a weight's `id`, its slot in an all-reduce bucket. The backward pass may write the
+        bucket_views: Internal. By a weight's `id`, its slot in an all-reduce bucket. The backward pass may write the
             gradient straight there.
     """
 
@@ -67,7 +67,7 @@ class Problem(NamedTuple):
     split: Callable[[Any], tuple[Tensor, Any]]
     inputs: Sequence[Tensor]
     weights: Callable[[], list[Tensor]]
-    places: Mapping[int, Tensor] | None = None
+    bucket_views: Mapping[int, Tensor] | None = None
 
 
 class BufferSnapshot(NamedTuple):

@@ -45,12 +45,12 @@ def differentiate(problem: Problem) -> tuple[Tensor, Any, Gradients]:
     if problem.inputs:
         inputs = [tensor.detach().requires_grad_() for tensor in problem.inputs]
         loss, aux = problem.split(problem.forward(*inputs))
-        return loss, aux, gradients(loss, inputs, problem.places)
+        return loss, aux, gradients(loss, inputs, problem.bucket_views)
     # Between its forward and its backward pass, FSDP2 swaps the sharded weights for gathered ones. So list them first.
-    before = problem.weights() if is_distributed() and not problem.places else ()
+    before = problem.weights() if is_distributed() and not problem.bucket_views else ()
     loss, aux = problem.split(problem.forward())
     if not any(map(internals.is_dtensor, before)):
-        return loss, aux, gradients(loss, problem.weights(), problem.places)
+        return loss, aux, gradients(loss, problem.weights(), problem.bucket_views)
     grads = gradients(loss, before)
     _check_not_gathered(problem, [weight for weight, grad in zip(before, grads, strict=True) if grad is None])
     return loss, aux, grads
@@ -63,20 +63,20 @@ def _check_not_gathered(problem: Problem, unused: Sequence[Tensor]) -> None:
         raise UnsupportedError("An earlier call has left FSDP2's weights gathered. Call model.reshard() first.")
 
 
-def gradients(loss: Tensor, targets: Sequence[Tensor], places: Mapping[int, Tensor] | None = None) -> Gradients:
-    """`places` is as in `Problem`. If there are any, the caller all-reduces the gradients, so DDP's hooks need not."""
+def gradients(loss: Tensor, targets: Sequence[Tensor], bucket_views: Mapping[int, Tensor] | None = None) -> Gradients:
+    """With `Problem.bucket_views`, the caller all-reduces the gradients, so DDP's hooks need not."""
     live = list(filter(_requires_grad, targets))
     if not (live and loss.requires_grad):
         return [None] * len(targets)
     nodes, before_ddp_hooks = _graph_nodes(loss), _BEFORE_DDP_HOOKS.get()
-    may_need_ddp_hooks = before_ddp_hooks is None and not places and is_distributed()
+    may_need_ddp_hooks = before_ddp_hooks is None and not bucket_views and is_distributed()
     needs_whole_graph = may_need_ddp_hooks or _REENTRANT_CHECKPOINT in map(_name_of, set(map(type, nodes)))
     if needs_whole_graph or ACCUMULATION_HOOKS.on_any(live):
         if before_ddp_hooks is not None:
             before_ddp_hooks()
         found = _backward_to_all_leaves(loss, live, nodes) if needs_whole_graph else _backward_to_targets(loss, live)
-    elif places:
-        with _writing_into_buckets(loss, live, places):
+    elif bucket_views:
+        with _writing_into_buckets(loss, live, bucket_views):
             found = internals.gradients(loss, live)
     else:
         found = internals.gradients(loss, live)
@@ -140,9 +140,11 @@ def _own_grad(target: Tensor) -> Tensor | None:
 
 
 @contextlib.contextmanager
-def _writing_into_buckets(loss: Tensor, weights: Sequence[Tensor], places: Mapping[int, Tensor]) -> Iterator[None]:
+def _writing_into_buckets(
+    loss: Tensor, weights: Sequence[Tensor], bucket_views: Mapping[int, Tensor]
+) -> Iterator[None]:
     """Copy each large gradient to its bucket as soon as it exists. Its memory, still in the cache, serves the next."""
-    large = [weight for weight in weights if weight.numel() >= _MIN_ELEMENTS_FOR_HOOK and id(weight) in places]
+    large = [weight for weight in weights if weight.numel() >= _MIN_ELEMENTS_FOR_HOOK and id(weight) in bucket_views]
     our_pass: list[int] = []
 
     def copy_to(place: Tensor, grad: Tensor) -> Tensor | None:
@@ -158,7 +160,7 @@ def _writing_into_buckets(loss: Tensor, weights: Sequence[Tensor], places: Mappi
         if large:
             with ACCUMULATION_HOOKS.ignoring():
                 for weight in large:
-                    hooks.enter_context(weight.register_hook(functools.partial(copy_to, places[id(weight)])))
+                    hooks.enter_context(weight.register_hook(functools.partial(copy_to, bucket_views[id(weight)])))
                 hooks.enter_context(loss.register_hook(lambda _: our_pass.append(internals.backward_pass_number())))
         yield
 
