@@ -155,6 +155,22 @@ def test_the_last_report_comes_back_from_an_epochs_short_window(tmp_path):
     assert resumed == unbroken
 
 
+@pytest.mark.parametrize("name", ["run", "run{epoch}"])
+def test_a_new_model_does_not_start_over_a_file_when_asked_to_resume(tmp_path, name):
+    """After a restart, True is an easy mistake for the file's path."""
+    models.mlp().train(2, models.batches(), callbacks=Checkpoint(tmp_path / name), resume=True)
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InvalidValueError, match="would overwrite"):
+        models.mlp(seed=1).train(1, models.batches(), callbacks=Checkpoint(tmp_path / name), resume=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+def test_swapped_arguments_do_not_print_the_dataset():
+    with pytest.raises(TypeError, match="n_epoch must be an integer") as caught:
+        models.mlp().train(models.batches() * 20, 2)
+    assert len(str(caught.value)) < 400
+
+
 def test_what_cannot_be_resumed_changes_nothing(tmp_path):
     model = models.mlp(optimizer=Adam())
     model.train(3, models.batches(), callbacks=[models.stop_after(5), Checkpoint(tmp_path / "run")])

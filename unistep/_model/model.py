@@ -145,6 +145,8 @@ class Model:
                     run = RunContext(network, self._metrics, state, n_epoch, names, averaged, resumed=bool(saved))
                     _check_epochs(run, train_data, test_data)
                     bound = _CallbackList(listed, Run(self, n_epoch, names, comm, comm.rank, run))
+                    if resume is True and saved is None:
+                        _refuse_to_start_over(bound.outputs)
                     may_test = test_data is None or state.epoch == n_epoch or test_data.may_have_batches()
 
                 settings = {"n_epoch": n_epoch, "resume": "a path" if path else bool(resume), "test_dataset": has_test}
@@ -392,13 +394,13 @@ class _CallbackList:
         self.saves_on_interrupt = any(spec.saves_on_interrupt for spec in specs)
         self.by_key: dict[str, Callback] = {}
         self.listeners: dict[str, Callable[[str], None]] = {}
-        outputs = []
+        self.outputs: list[OutputPath] = []
         for callback, spec in sorted(zip(callbacks, specs, strict=True), key=lambda pair: pair[1].order):
             key = _networks.free_name(spec.key, self.by_key)
             self.by_key[key], self.listeners[key] = callback, functools.partial(_notify, callback, spec, run)
-            outputs += [spec.output] if spec.output else []
+            self.outputs += [spec.output] if spec.output else []
 
-        log = context_of(run).network.step_state.log_path
+        log, outputs = context_of(run).network.step_state.log_path, self.outputs
         require_distinct([OutputPath(f"step.record({str(log)!r})", str(log)), *outputs] if log else outputs)
         for output in outputs if run.rank == 0 else ():
             output.make_folders()
@@ -415,6 +417,14 @@ def _notify(callback: Callback, spec: CallbackSpec, run: Run, event: str) -> Non
         callback.on_epoch_end(run, MappingProxyType(context_of(run).state.epochs.rows[-1]))
     else:
         getattr(callback, event)(run)
+
+
+def _refuse_to_start_over(outputs: Sequence[OutputPath]) -> None:
+    if paths := [path for output in outputs for path in output.existing_checkpoints()]:
+        raise InvalidValueError(
+            f"resume=True continues this Model's own latest run, and it has none. A new run would overwrite "
+            f"{paths[-1]}. Pass a file's path as resume, or leave resume out to start again."
+        )
 
 
 def _resume_path(resume: object) -> Path | None:

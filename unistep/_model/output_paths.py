@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from unistep._checkpoint.file import is_checkpoint
 from unistep._utils.errors import InvalidValueError
 from unistep._utils.files import named_os_errors
 
@@ -41,6 +42,15 @@ class OutputPath(NamedTuple):
         prepare_folder(Path(os.path.dirname(fixed), "*") if number else Path(fixed))
         for each in self._existing_redirects():
             prepare_folder(Path(each.path))
+
+    def existing_checkpoints(self) -> list[str]:
+        """The checkpoints that it could overwrite."""
+        found = []
+        for path in sorted(glob.glob(glob.escape(self.path).replace(_NUMBER, "*"))):
+            if os.path.isfile(path) and self.overlaps(self._replace(path=path)):
+                with named_os_errors(f"Cannot read {path}"), open(path, "rb") as file:
+                    found += [path] if is_checkpoint(file.read(256)) else []
+        return found
 
     def resolved(self) -> list[OutputPath]:
         """Each real path that it may lead to."""

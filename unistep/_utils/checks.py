@@ -28,7 +28,7 @@ def number(
     infinite: bool = False,
 ) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise InvalidTypeError(f"{name} must be a number, not {type_name(value)} ({value!r}).")
+        raise InvalidTypeError(f"{name} must be a number, not {type_name(value)} ({_shown(value)}).")
     result = float(value)
     if math.isnan(result) or (math.isinf(result) and not infinite):
         raise InvalidValueError(f"{name} must be {'a number' if infinite else 'finite'}, not {result}.")
@@ -46,7 +46,7 @@ def number(
 
 def integer(name: str, value: object, *, at_least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InvalidTypeError(f"{name} must be an integer, not {type_name(value)} ({value!r}).")
+        raise InvalidTypeError(f"{name} must be an integer, not {type_name(value)} ({_shown(value)}).")
     if int(value) < at_least:
         raise InvalidValueError(f"{name} must be at least {at_least}, not {value}.")
     return int(value)
@@ -54,13 +54,13 @@ def integer(name: str, value: object, *, at_least: int = 0) -> int:
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise InvalidTypeError(f"{name} must be True or False, not {value!r}.")
+        raise InvalidTypeError(f"{name} must be True or False, not {_shown(value)}.")
     return bool(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[object]) -> Any:
     if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
-        raise InvalidValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+        raise InvalidValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {_shown(value)}.")
     return value
 
 
@@ -82,3 +82,9 @@ def rate(name: str, value: Any) -> float | Callable[[int], float]:
         schedule: Callable[[int], float] = value
         return schedule
     return number(name, value, at_least=0)
+
+
+def _shown(value: object) -> str:
+    """A short repr, since a misplaced argument can be a whole dataset."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
