@@ -83,10 +83,10 @@ class AccumulationWindow:
         """What turns a sum over the micro-batches, weighted by their shares, into the whole batch's value."""
         return 1.0 if self.is_sum else self.weight.share or 1.0
 
-    def status(self, loss_scale: float, *, weighs_by_loss: bool) -> StepStatus:
+    def status(self, loss_scale: float, batch_weight: BatchWeight | None) -> StepStatus:
         # One large batch would count each weight penalty once. A mean of the micro-batches does that by itself.
         needs_penalties = not (self.is_sum and self.weight.share)
-        return StepStatus(self.count, loss_scale, self.is_sum, needs_penalties, weighs_by_loss)
+        return StepStatus(self.count, loss_scale, self.is_sum, needs_penalties, batch_weight)
 
     def track(self, infos: Sequence[WeightInfo]) -> None:
         """After an edit of the model, which has these weights."""

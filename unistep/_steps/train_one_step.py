@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal, SupportsIndex
 
-from unistep._batch_weight import BatchWeight, Call
+from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call
 from unistep._checkpoint.convert.converter import Converter
 from unistep._checkpoint.distributed import LOADING, SAVING
 from unistep._distributed.communicator import Communicator
@@ -155,11 +155,11 @@ class TrainOneStep:
         """None if all ranks must run their batch again, as when the passes have made weights that need a broadcast."""
         state = self._state
         strategy, window = state.strategy, state.window
-        status = window.status(state.loss_scale.value, weighs_by_loss=batch_weight is None)
+        status = window.status(state.loss_scale.value, batch_weight)
         buffers = state.objective.snapshot_buffers()
         try:
             # Forward and backward.
-            local = strategy.forward_backward(state.passes, call, batch_weight, status)
+            local = strategy.forward_backward(state.passes, call, status)
             loss = self._read_loss(local.loss)
             with _NO_SIGNALS:
                 # Accumulate, weighted by this batch's part in the batches of all ranks.
@@ -403,7 +403,7 @@ class TrainOneStep:
             with _NO_SIGNALS:
                 if weights:
                     state.bind(weights)
-                status = window.status(state.loss_scale.value, weighs_by_loss=weighs_by_loss)
+                status = window.status(state.loss_scale.value, None if weighs_by_loss else NO_WEIGHT)
                 if (joined := state.strategy.join(flushing, weights, status)) is None:
                     break
                 if joined.batch is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from unistep._batch_weight import BatchWeight, Call
 from unistep._checkpoint import distributed, file
@@ -16,6 +16,8 @@ from unistep._utils.errors import UnsupportedError
 from unistep.backends._interface.backend import Backend, BufferSnapshot, Gradients, Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.optimizers._base import Optimizer
+
+Reduced: TypeAlias = tuple[Gradients, float | None]  # Gradients, and any `grad_scale` that they still need.
 
 
 class LocalResult(NamedTuple):
@@ -66,7 +68,7 @@ class StepStatus(NamedTuple):
     loss_scale: float
     is_sum: bool  # Whether the loss is known to be a sum over its batch.
     needs_penalties: bool  # False once the window has a sum that includes the weight penalties.
-    weighs_by_loss: bool  # Whether a batch's weight is known only after its forward pass.
+    batch_weight: BatchWeight | None  # None if it is known only after the forward pass.
 
 
 class Passes(Protocol):
@@ -131,6 +133,7 @@ class Strategy:
     splits_batches = False  # Whether arguments can arrive in one part for each device. See `whole_batch`.
     splits_layers = False  # Whether the ranks hold different layers, so that a forward pass needs them all.
     has_local_sums = False  # Whether accumulated gradients are only this rank's until `all_reduce`.
+    trains_how = ""  # Completes "A step that trains", for one that cannot be copied.
     number = -1  # Its place among the data-parallel strategies of its group, which is the same on every rank.
     bucket_views: Mapping[int, Tensor] | None = None  # By weight, where the backward pass may write its gradient.
 
@@ -140,6 +143,8 @@ class Strategy:
         self.group, self.data_group = group_of(self.comm), group_of(self.data_comm)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.trains_how:
+            raise UnsupportedError(f"A step that trains {self.trains_how} cannot be copied. Save and load it.")
         return Strategy, (self.comm,) if self.group.size > 1 else ()
 
     def setup(self, replica: Replica) -> None:
@@ -149,20 +154,16 @@ class Strategy:
         """Join the arguments that come in parts. Called only if `splits_batches`."""
         return call
 
-    def forward_backward(
-        self, passes: Passes, call: Call, weight: BatchWeight | None, status: StepStatus
-    ) -> LocalResult:
-        """Run this rank's batch. `weight` is its weight, unless only its loss can tell."""
-        return passes.run(call, weight, status.loss_scale, status.needs_penalties)
+    def forward_backward(self, passes: Passes, call: Call, status: StepStatus) -> LocalResult:
+        """Run this rank's batch."""
+        return passes.run(call, status.batch_weight, status.loss_scale, status.needs_penalties)
 
     def gather_batch(self, batch: MicroBatch, status: StepStatus) -> MicroBatch | Rerun:
         """Give a micro-batch the loss and the weight of all ranks' batches."""
         return batch
 
-    def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
-    ) -> tuple[Gradients, float | None]:
-        """Sum `grad_scale * grads` over the ranks. Returns the sum, and any factor that it still needs."""
+    def all_reduce(self, grads: Gradients, weights: list[Tensor], grad_scale: float | None) -> Reduced:
+        """Sum `grad_scale * grads` over the ranks."""
         return grads, grad_scale
 
     def sync_buffers(self, fraction: float) -> None:
@@ -222,12 +223,11 @@ class SingleProcess(Strategy):
 class StrategyWrapper(Strategy):
     """Adds something to another strategy, to which it forwards the hooks of training."""
 
+    trains_how = "with other ranks"
+
     def __init__(self, inner: Strategy, comm: Communicator | None = None) -> None:
         super().__init__(comm or inner.comm, inner.data_comm)
         self.inner, self.has_local_sums, self.splits_batches = inner, inner.has_local_sums, inner.splits_batches
-
-    def __reduce__(self) -> NoReturn:
-        raise copy_error()
 
     def setup(self, replica: Replica) -> None:
         self.inner.setup(replica)
@@ -236,17 +236,13 @@ class StrategyWrapper(Strategy):
     def whole_batch(self, call: Call) -> Call:
         return self.inner.whole_batch(call)
 
-    def forward_backward(
-        self, passes: Passes, call: Call, weight: BatchWeight | None, status: StepStatus
-    ) -> LocalResult:
-        return self.inner.forward_backward(passes, call, weight, status)
+    def forward_backward(self, passes: Passes, call: Call, status: StepStatus) -> LocalResult:
+        return self.inner.forward_backward(passes, call, status)
 
     def gather_batch(self, batch: MicroBatch, status: StepStatus) -> MicroBatch | Rerun:
         return self.inner.gather_batch(batch, status)
 
-    def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
-    ) -> tuple[Gradients, float | None]:
+    def all_reduce(self, grads: Gradients, weights: list[Tensor], grad_scale: float | None) -> Reduced:
         return self.inner.all_reduce(grads, weights, grad_scale)
 
     def sync_buffers(self, fraction: float) -> None:
@@ -260,7 +256,3 @@ class StrategyWrapper(Strategy):
 
     def after_load(self) -> None:
         self.inner.after_load()
-
-
-def copy_error(how: str = "with other ranks") -> UnsupportedError:
-    return UnsupportedError(f"A step that trains {how} cannot be copied. Save and load it.")

@@ -10,11 +10,11 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import is_
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from unistep._batch_weight import NO_WEIGHT, BatchWeight, Call
+from unistep._batch_weight import NO_WEIGHT, Call
 from unistep._distributed import buckets
 from unistep._distributed.communicator import Communicator
 from unistep._distributed.process_group import ProcessGroup, digest
@@ -23,12 +23,12 @@ from unistep._distributed.strategies.base import (
     LocalResult,
     MicroBatch,
     Passes,
+    Reduced,
     Replica,
     Rerun,
     StepStatus,
     Strategy,
     StrategyWrapper,
-    copy_error,
 )
 from unistep._distributed.strategies.replica_check import GatheredMetadata, Metadata, Phase, ReplicaCheck
 from unistep._engines.dispatch import describe_gradient
@@ -47,14 +47,12 @@ class DataParallel(Strategy):
     """Weights each rank's gradients by its batch, so that an update is that of one process with all the data."""
 
     has_local_sums = True
+    trains_how = "with other ranks"
 
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm)
         self._last: GatheredMetadata | None = None  # Of the last micro-batch.
         self._reruns = 0
-
-    def __reduce__(self) -> NoReturn:
-        raise copy_error()
 
     def setup(self, replica: Replica) -> None:
         self._replica, self._model, self._backend = replica, replica.model, replica.model.backend
@@ -64,10 +62,8 @@ class DataParallel(Strategy):
         if replica.accumulate == 1:
             self.bucket_views = self._reducer.bucket_views
 
-    def forward_backward(
-        self, passes: Passes, call: Call, weight: BatchWeight | None, status: StepStatus
-    ) -> LocalResult:
-        return passes.run(call, weight, status.loss_scale, self._adds_penalties(status))
+    def forward_backward(self, passes: Passes, call: Call, status: StepStatus) -> LocalResult:
+        return passes.run(call, status.batch_weight, status.loss_scale, self._adds_penalties(status))
 
     def gather_batch(self, batch: MicroBatch, status: StepStatus) -> MicroBatch | Rerun:
         gathered = self._gather(
@@ -81,9 +77,7 @@ class DataParallel(Strategy):
         )
         return self._combine(batch, gathered, status)
 
-    def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
-    ) -> tuple[Gradients, float | None]:
+    def all_reduce(self, grads: Gradients, weights: list[Tensor], grad_scale: float | None) -> Reduced:
         grad_scale = 1.0 if grad_scale is None else grad_scale
         if self._replica.accumulate > 1:
             return self.sum_local(grads, weights), grad_scale

@@ -18,7 +18,15 @@ from unistep._checkpoint.tensor_io import Source
 from unistep._distributed.buckets import Broadcast
 from unistep._distributed.communicator import Communicator, group_of
 from unistep._distributed.layer_partition import LayerPartition, local_weight_ids
-from unistep._distributed.strategies.base import MicroBatch, Replica, Rerun, StepStatus, Strategy, StrategyWrapper
+from unistep._distributed.strategies.base import (
+    MicroBatch,
+    Reduced,
+    Replica,
+    Rerun,
+    StepStatus,
+    Strategy,
+    StrategyWrapper,
+)
 from unistep._distributed.strategies.data_parallel import GradientReducer
 from unistep._distributed.strategies.replica_check import NEEDS_CHECK, GatheredMetadata, Metadata, Phase, ReplicaCheck
 from unistep._utils.errors import InvalidValueError, UnsupportedError
@@ -75,9 +83,7 @@ class Pipeline(StrategyWrapper):
                 )
         return result
 
-    def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
-    ) -> tuple[Gradients, float | None]:
+    def all_reduce(self, grads: Gradients, weights: list[Tensor], grad_scale: float | None) -> Reduced:
         grads, grad_scale = super().all_reduce(grads, weights, grad_scale)
         indices = self._replicated if self._are_known(weights) else self._replicated_indices(weights)
         given = [None if self._stages.rank else grads[index] for index in indices]  # So their sum is a broadcast.

@@ -9,21 +9,13 @@ import copy
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from unistep._batch_weight import BatchWeight, Call
 from unistep._batches import batch_size, pack_masks, unpack_masks
-from unistep._distributed.strategies.base import (
-    LocalResult,
-    Passes,
-    Replica,
-    StepStatus,
-    Strategy,
-    StrategyWrapper,
-    copy_error,
-)
+from unistep._distributed.strategies.base import LocalResult, Passes, Replica, StepStatus, Strategy, StrategyWrapper
 from unistep._utils import trees
 from unistep._utils.errors import UnsupportedError
 from unistep.backends._capabilities.wrappers import Wrapping
@@ -33,12 +25,11 @@ from unistep.backends._interface.tensors import Tensor, Tensors
 class TFDistribute(StrategyWrapper):
     """Runs the passes once on each device. `inner` combines the workers, if there are several."""
 
+    trains_how = "on several devices"
+
     def __init__(self, inner: Strategy, wrapping: Wrapping) -> None:
         super().__init__(inner)
         self._wrapping, self.splits_batches = wrapping, True
-
-    def __reduce__(self) -> NoReturn:
-        raise copy_error("on several devices")
 
     def setup(self, replica: Replica) -> None:
         super().setup(replica)
@@ -51,10 +42,8 @@ class TFDistribute(StrategyWrapper):
 
         return Call(*trees.map_leaves(whole, tuple(call)))
 
-    def forward_backward(
-        self, passes: Passes, call: Call, weight: BatchWeight | None, status: StepStatus
-    ) -> LocalResult:
-        return super().forward_backward(self._passes, call, weight, status)
+    def forward_backward(self, passes: Passes, call: Call, status: StepStatus) -> LocalResult:
+        return super().forward_backward(self._passes, call, status)
 
 
 class _MirroredPasses:

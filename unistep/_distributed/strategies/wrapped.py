@@ -18,6 +18,7 @@ from unistep._distributed.strategies.base import (
     LocalResult,
     MicroBatch,
     Passes,
+    Reduced,
     Replica,
     Rerun,
     SingleProcess,
@@ -50,11 +51,9 @@ class SingleRankDDP(SingleProcess):
         super().__init__(comm)
         self._wrapping = wrapping
 
-    def forward_backward(
-        self, passes: Passes, call: Call, weight: BatchWeight | None, status: StepStatus
-    ) -> LocalResult:
+    def forward_backward(self, passes: Passes, call: Call, status: StepStatus) -> LocalResult:
         with self._wrapping.passes():
-            return super().forward_backward(passes, call, weight, status)
+            return super().forward_backward(passes, call, status)
 
 
 class DDP(DataParallel):
@@ -68,15 +67,13 @@ class DDP(DataParallel):
         super().setup(replica)
         attach(self._wrapping, self)
 
-    def forward_backward(
-        self, passes: Passes, call: Call, weight: BatchWeight | None, status: StepStatus
-    ) -> LocalResult:
+    def forward_backward(self, passes: Passes, call: Call, status: StepStatus) -> LocalResult:
         def scale_from(gathered: GatheredMetadata) -> float:
             return status.loss_scale * self._loss_factor([each.weight for each in gathered.by_rank])
 
-        before = self._gather_weights(Phase.BEFORE_FORWARD, status, weight or _UNKNOWN)
-        if weight is not None:
-            return self._run(call, weight, scale_from(before), status)
+        before = self._gather_weights(Phase.BEFORE_FORWARD, status, status.batch_weight or _UNKNOWN)
+        if status.batch_weight is not None:
+            return self._run(call, status.batch_weight, scale_from(before), status)
         return self._run_weighted(
             call, lambda own: scale_from(self._gather_weights(Phase.BEFORE_BACKWARD, status, own)), status
         )
@@ -141,16 +138,12 @@ class FSDP(DDP):
         self.bucket_views = None  # Writing to those would bypass FSDP2's reduce-scatter.
         core_of(replica.optimizer).check_fsdp()
 
-    def forward_backward(
-        self, passes: Passes, call: Call, weight: BatchWeight | None, status: StepStatus
-    ) -> LocalResult:
-        gathered = self._gather_weights(Phase.BEFORE_FORWARD, status, weight or _UNKNOWN)
+    def forward_backward(self, passes: Passes, call: Call, status: StepStatus) -> LocalResult:
+        gathered = self._gather_weights(Phase.BEFORE_FORWARD, status, status.batch_weight or _UNKNOWN)
         result, found = self._run_on_all_ranks(gathered, call, status)
-        return result._replace(loss_scale=status.loss_scale, batch_weight=weight or found)
+        return result._replace(loss_scale=status.loss_scale, batch_weight=status.batch_weight or found)
 
-    def all_reduce(
-        self, grads: Gradients, weights: list[Tensor], grad_scale: float | None
-    ) -> tuple[Gradients, float | None]:
+    def all_reduce(self, grads: Gradients, weights: list[Tensor], grad_scale: float | None) -> Reduced:
         return grads, grad_scale
 
     def _join_passes(self, gathered: GatheredMetadata, status: StepStatus) -> None:
@@ -170,7 +163,7 @@ class FSDP(DDP):
             weights[:] = map(BatchWeight.from_numbers, rows.tolist())
             return self._loss_scale(weights, status)
 
-        if status.weighs_by_loss:
+        if status.batch_weight is None:
             buffers, dummy = self._model.snapshot_buffers(), self._dummy_batch(weights, has_batch, own)
             result = self._run_weighted(own or dummy, scale_for, status)
             all_count = has_batch == [bool(weight.share) for weight in weights]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -118,14 +118,3 @@ def only_group(name: str, groups: Iterable[Processes]) -> Processes:
             "Give them all the same group."
         )
     return first
-
-
-@contextlib.contextmanager
-def attributes_set(things: Sequence[object], **values: object) -> Iterator[None]:
-    """Set attributes of several objects for the length of a block."""
-    with contextlib.ExitStack() as undo:
-        for thing in things:
-            for name, value in values.items():
-                undo.callback(setattr, thing, name, getattr(thing, name))
-                setattr(thing, name, value)
-        yield

@@ -11,17 +11,12 @@ import paddle
 
 from unistep._utils.errors import UnsupportedError, type_name
 from unistep.backends._capabilities.transport import Processes
-from unistep.backends._capabilities.wrappers import (
-    SyncBatchNormWrapping,
-    Wrapping,
-    attributes_set,
-    layers_around,
-    only_group,
-)
+from unistep.backends._capabilities.wrappers import SyncBatchNormWrapping, Wrapping, layers_around, only_group
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._paddle import transport
 from unistep.backends._shared.layer_tree import LayerTreeBackend
+from unistep.backends._shared.patching import patched
 
 
 def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence[Tensor]) -> Wrapping | None:
@@ -37,16 +32,13 @@ def find(backend: LayerTreeBackend, modules: Sequence[Module], weights: Sequence
                 "model, with shard_state=True to share out the optimizer's state."
             )
     wrappers = [layer for layer in layers if isinstance(layer, paddle.DataParallel) and hasattr(layer, "_reducer")]
-    if wrappers and any(getattr(weight, "no_sync", False) or weight.is_distributed for weight in _parameters(wrappers)):
+    wrapped = (weight for wrapper in wrappers for weight in wrapper.parameters())
+    if any(getattr(weight, "no_sync", False) or weight.is_distributed for weight in wrapped):
         raise UnsupportedError("This DataParallel has weights that differ by rank, and a step keeps them all equal.")
     if wrappers:
         return PaddleDataParallel(layers, wrappers)
     bare = SyncBatchNormWrapping(layers, paddle.nn.SyncBatchNorm)
     return bare if bare.synced_layers else None
-
-
-def _parameters(wrappers: Sequence[Module]) -> Iterator[Tensor]:
-    return (weight for wrapper in wrappers for weight in wrapper.parameters())
 
 
 def _processes(group: Any) -> Processes:
@@ -71,7 +63,7 @@ class PaddleDataParallel(SyncBatchNormWrapping):
     @contextlib.contextmanager
     def passes(self) -> Iterator[None]:
         self._waiting.clear()
-        with attributes_set(self._wrappers, grad_need_sync=False):  # As no_sync() does.
+        with patched((wrapper, "grad_need_sync", False) for wrapper in self._wrappers):  # As no_sync() does.
             yield
 
     def why_passes_communicate(self) -> str:

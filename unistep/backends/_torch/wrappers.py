@@ -14,16 +14,11 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from unistep._utils.errors import InvalidValueError, UnsupportedError
-from unistep.backends._capabilities.wrappers import (
-    SyncBatchNormWrapping,
-    Wrapping,
-    attributes_set,
-    layers_around,
-    only_group,
-)
+from unistep.backends._capabilities.wrappers import SyncBatchNormWrapping, Wrapping, layers_around, only_group
 from unistep.backends._interface.backend import Module
 from unistep.backends._interface.tensors import Tensor
 from unistep.backends._shared.layer_tree import LayerTreeBackend
+from unistep.backends._shared.patching import patched
 from unistep.backends._torch import autodiff, internals, shards
 from unistep.backends._torch.internals import is_dtensor
 
@@ -82,12 +77,12 @@ class TorchDataParallel(SyncBatchNormWrapping):
         for wrapper in self._wrappers:
             _refuse_bypassed_features(wrapper)
         self.reset()
+        static = list(filter(internals.ddp_awaits_static_graph, self._wrappers))
         # The first is what no_sync() sets. A static graph would reduce in its first pass even so.
+        switches = "require_backward_grad_sync", "static_graph"
         with (
-            autodiff.avoiding_hooks(
-                functools.partial(_forbid_own_passes, list(filter(internals.ddp_awaits_static_graph, self._wrappers)))
-            ),
-            attributes_set(self._wrappers, require_backward_grad_sync=False, static_graph=False),
+            autodiff.avoiding_hooks(functools.partial(_forbid_own_passes, static)),
+            patched((wrapper, name, False) for wrapper in self._wrappers for name in switches),
         ):
             yield
 
