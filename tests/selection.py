@@ -17,7 +17,11 @@ CORE = (
 )
 
 # What --quick runs: the conformance suite on every backend, and more on the two that start the quickest.
-QUICK = dict.fromkeys(frameworks.ALL, ("conformance/test_backends.py",))
+_CONFORMANCE = "conformance/test_backends.py"
+QUICK = dict.fromkeys(frameworks.ALL, (_CONFORMANCE,)) | {
+    "numpy": (_CONFORMANCE, "optimizers/", "schedules/", "steps/", "checkpoint/", "model/test_train.py"),
+    "torch": (_CONFORMANCE, "steps/", "checkpoint/test_resume.py", "model/test_train.py"),
+}
 
 # The shared test bodies that cannot run on JAX, by reason.
 NOT_ON_JAX = {
@@ -41,12 +45,6 @@ NOT_ON_JAX = {
         "engines/test_kinds_of_weights.py::test_lazy_is_never_silently_idle",
         "inverse/test_fields.py::test_gradients_of_gathers_are_made_dense",
         "model/test_train.py::test_evaluation_changes_nothing_and_drops_nothing_out",
-        "steps/test_accumulation.py::test_a_skip_puts_back_a_flag",
-        "steps/test_precision.py::test_a_precision_takes_effect_or_raises",
-        "steps/test_with_loss_and_grad.py::test_names_follow_the_structure_and_not_the_instance",
-    ),
-    "the body lists the frameworks whose matrices are transposed; the conformance suite checks JAX's gradients": (
-        "steps/test_with_loss_and_grad.py::test_gradients_are_right_and_do_not_pile_up",
     ),
 }
 
@@ -95,8 +93,9 @@ def needs_float64(item):
 
 def _is_long(item, backends):
     marker = item.get_closest_marker("long")
-    if marker is None or backends.isdisjoint(marker.args or ("tensorflow", "mindspore")) or _is_among(item, CORE):
+    if marker is None or backends.isdisjoint(marker.args or ("tensorflow", "mindspore")):
         return False
+    assert not _is_among(item, CORE), f"{item.nodeid} is part of the core contract, so it cannot be marked long."
     return not ("unless" in marker.kwargs and marker.kwargs["unless"](**_parameters(item)))
 
 

@@ -50,7 +50,6 @@ def expected_of(name):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("float64", 1e-12)])
-@pytest.mark.long(unless=lambda dtype, **_: dtype == "float32")
 def test_elementwise_functions_follow_numpy(framework, engine, name, dtype, tolerance):
     weight = framework.weight(A, dtype)
     optimizer = rule(lambda self, w, g, s: FUNCTIONS[name][0](w, g), on_nonfinite="ignore", engine=engine)

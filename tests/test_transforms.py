@@ -79,7 +79,6 @@ def test_every_clip_and_transform_has_a_case():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize(("transform", "formula"), CASES, ids=[repr(case[0]) for case in CASES])
-@pytest.mark.long(unless=lambda dtype, **_: dtype == "float32")
 def test_formula_alone_and_in_an_update(framework, transform, formula, dtype, tolerance):
     starts, values = arrays(0), arrays(1)
     expected = formula(values, starts)
@@ -120,7 +119,6 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("hook", CHAINER["final"])
-@pytest.mark.long
 def test_chainers_hooks(framework, engine, hook):
     weight, optimizer = (
         framework.weight(CHAINER["start"], "float64"),

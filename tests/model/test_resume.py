@@ -120,7 +120,6 @@ def test_ctrl_c_at_every_turn(tmp_path, place, presses):
         assert trap.train(path, resume=True) == unbroken, turn
 
 
-@pytest.mark.long
 def test_ctrl_c_at_random_moments(framework, tmp_path):
     timers = []
 

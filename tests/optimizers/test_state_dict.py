@@ -26,7 +26,6 @@ def fresh(framework, values=([[1, 1, 1]] * 2, [1, 1, 1]), dtype="float32"):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "complex64"])
 @pytest.mark.parametrize("when", ["before bind", "after bind", "after use"])
-@pytest.mark.long(unless=lambda when, **_: when == "after use")
 def test_a_resumed_run_equals_an_unbroken_one(framework, engine, dtype, when):
     def make():
         return AdamW(lambda count: 0.1 / (1 + count), amsgrad=True, grad_clip=ClipByGlobalNorm(1), engine=engine)

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import itertools
 import tracemalloc
 
@@ -296,6 +297,8 @@ def test_a_skip_puts_back_a_flag(autodiff):
     def forward(self, data):
         if autodiff.name == "tensorflow":
             self.seen.assign([True])
+        elif autodiff.name == "jax":
+            self.seen.set_value(autodiff.tensor([1], "bool"))
         else:
             self.register_buffer("seen", autodiff.tensor([1], "bool"))
         return autodiff.sum(self.w * data)
@@ -303,6 +306,8 @@ def test_a_skip_puts_back_a_flag(autodiff):
     model = autodiff.module(forward, w=autodiff.weight([1]))
     if autodiff.name == "tensorflow":
         model.seen = autodiff.library.Variable([False], trainable=False)
+    elif autodiff.name == "jax":
+        model.seen = importlib.import_module("flax.nnx").Variable(autodiff.tensor([0], "bool"))
     else:
         model.register_buffer("seen", autodiff.tensor([0], "bool"))
     with pytest.warns(NonFiniteWarning):

@@ -20,7 +20,7 @@ FINE = 1.000244140625
 def test_a_precision_takes_effect_or_raises(autodiff, precision):
     layer = autodiff.dense([[FINE]], [0.0])
     with_loss = WithLoss(layer, autodiff.mse)
-    if precision not in ON_CPU.get(autodiff.name, ()):
+    if precision not in (ON_CPU | {"jax": ("float16", "bfloat16")}).get(autodiff.name, ()):
         with pytest.raises(unistep.UnsupportedError, match=precision):
             TrainOneStep(with_loss, SGD(), precision=precision)
         return

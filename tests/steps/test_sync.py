@@ -50,7 +50,7 @@ def test_a_run_with_bad_batches_follows_the_float64_reference(framework, engine)
 
 
 @pytest.mark.filterwarnings("ignore::unistep.NonFiniteWarning")
-@pytest.mark.parametrize("accumulate", [1, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.parametrize("accumulate", [1, 2])
 def test_statistics_and_averages_are_right_before_the_host_has_heard_of_a_skip(autodiff, accumulate):
     runs = []
     for sync in (True, False):

@@ -26,7 +26,6 @@ def mlp_step(framework, make_step, dtype="float32"):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float64", 1e-10)])
-@pytest.mark.long("mindspore", unless=lambda engine, **_: engine == "auto")
 def test_fifty_clipped_steps_follow_the_float64_reference(framework, engine, dtype, tolerance):
     optimizer = AdamW(lr=0.01, weight_decay=0.1, grad_clip=ClipByGlobalNorm(1.0), engine=engine)
     step, weights = mlp_step(framework, lambda function, given: TrainOneStep(function, optimizer, given), dtype)

@@ -70,7 +70,7 @@ def test_gradients_are_right_and_do_not_pile_up(autodiff):
     first = [to_numpy(grad) for grad in with_grad(*batch)]
     loss, second = with_grad.value_and_grad(*batch)
     expected_loss, expected = reference.mlp_loss_and_grads(arrays, *batch)
-    transposed = autodiff.name in ("tensorflow", "paddle")
+    transposed = autodiff.name in ("tensorflow", "paddle", "jax")
     assert reference.relative_error(first, [grad.T if transposed else grad for grad in expected]) < 1e-5
     assert_allclose(to_numpy(loss), expected_loss, rtol=1e-6)
     for one, two, start, weight in zip(first, second, before, with_grad.train_weights, strict=True):
@@ -151,7 +151,7 @@ def test_names_follow_the_structure_and_not_the_instance(autodiff):
         assert list(map(id, unistep.named_weights(model).values())) == list(map(id, unistep.trainable_weights(model)))
         return set(unistep.named_weights(model))
 
-    matrix = "kernel" if autodiff.name == "tensorflow" else "weight"
+    matrix = "kernel" if autodiff.name in ("tensorflow", "jax") else "weight"
     assert names() == names() == {"scale", f"body.0.{matrix}", "body.0.bias", f"body.2.{matrix}", "body.2.bias"}
 
 

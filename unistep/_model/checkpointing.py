@@ -116,7 +116,11 @@ class RunCheckpointer:
 
     def __init__(self, network: Network, metrics: MetricAggregator) -> None:
         self._network, self._metrics = network, metrics
-        self.latest = LiveRun(RunState(), {}, {})
+        self.latest = self._no_run = LiveRun(RunState(), {}, {})
+
+    @property
+    def has_run(self) -> bool:
+        return self.latest is not self._no_run
 
     def snapshot(self) -> SavedRun:
         states = {key: state for key, callback in self.latest.callbacks.items() if (state := callback.state_dict())}

@@ -145,7 +145,7 @@ class Model:
                     run = RunContext(network, self._metrics, state, n_epoch, names, averaged, resumed=bool(saved))
                     _check_epochs(run, train_data, test_data)
                     bound = _CallbackList(listed, Run(self, n_epoch, names, comm, comm.rank, run))
-                    if resume is True and saved is None:
+                    if resume is True and not checkpointer.has_run:
                         _refuse_to_start_over(bound.outputs)
                     may_test = test_data is None or state.epoch == n_epoch or test_data.may_have_batches()
 

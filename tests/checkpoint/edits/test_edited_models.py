@@ -122,7 +122,6 @@ def test_resize_token_embeddings(framework, path, tied):
 
 
 @pytest.mark.parametrize(("rows", "sparse"), [(3, False), (1, True)])
-@pytest.mark.long(unless=lambda rows, **_: rows == 3)
 def test_the_surviving_rows_keep_their_state_their_average_and_their_sum(autodiff, rows, sparse):
     net = autodiff.module(lambda net, ids: autodiff.sum(net.table(ids)), table=autodiff.embedding([[1], [2]], sparse))
     options = {"accumulate": 2, "ema": 0.5, "loss_reduction": "sum", "compile": False}

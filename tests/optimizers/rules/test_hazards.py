@@ -41,7 +41,6 @@ def assert_survives_degenerate_inputs(framework, optimizer):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.long(unless=lambda name, **_: name in ("AdamW", "Adafactor", "Lamb", "Muon"))
 def test_degenerate_inputs_at_the_defaults(framework, engine, name):
     assert_survives_degenerate_inputs(framework, OPTIMIZERS[name](engine=engine))
 

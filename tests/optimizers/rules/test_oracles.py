@@ -17,12 +17,6 @@ from unistep.optimizers import Adafactor
 
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 both_types = pytest.mark.parametrize("dtype", TOLERANCE)
-# Every rule in float32 on the engine that it gets by default, and two of them in every way.
-plain_cases_first = pytest.mark.long(
-    unless=lambda case, dtype, engine, **_: (
-        not case.variant and ((dtype, engine) == ("float32", "auto") or case.name in ("AdamW", "Muon"))
-    )
-)
 CHAINER = json.loads(Path(__file__).with_name("chainer.json").read_text())
 FORMULAS = {case.name: case.formula for case in CASES}
 
@@ -34,7 +28,6 @@ def test_the_table_has_every_optimizer():
 
 @every_case
 @both_types
-@plain_cases_first
 def test_formula(framework, engine, case, dtype):
     found = runs.run(framework, engine, case, dtype).trajectories
     assert runs.worst_error(case, found, runs.expected(case, case.formula)) < TOLERANCE[dtype]
@@ -102,7 +95,6 @@ def test_chainers_names_map_as_the_migration_page_says(theirs, ours, arguments, 
 
 @every_case
 @both_types
-@plain_cases_first
 def test_elementwise_rules_are_fused(framework, engine, case, dtype):
     def is_elementwise(shape):
         if case.name == "Muon":
@@ -115,7 +107,6 @@ def test_elementwise_rules_are_fused(framework, engine, case, dtype):
 
 
 @every_case
-@pytest.mark.long(unless=lambda case, **_: str(case) in ("AdamW", "Nadam", "Adafactor"))
 def test_resumes_bit_for_bit(framework, engine, case):
     whole = runs.run(framework, engine, case, "float32")
     weights = [framework.weight(trajectory[HALFWAY - 1]) for trajectory in whole.trajectories]
