@@ -33,7 +33,7 @@ from unistep.backends._interface.layout import Layout
 from unistep.backends._interface.tensors import ITEM_SIZE, PART_TYPE, Array, Tensor, TensorInfo
 from unistep.backends._jax import structure
 from unistep.backends._jax.autodiff import refuse_narrowing
-from unistep.backends._jax.internals import held, is_variable
+from unistep.backends._jax.internals import is_variable, raw_value
 from unistep.backends._jax.tensors import JaxTensors, is_array
 from unistep.optimizers._averaging import AveragingOptimizer
 from unistep.optimizers._base import Optimizer, core_of
@@ -241,7 +241,7 @@ def _arrays_by_path(label: str, tree: Any) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_variable):
         path = _networks.free_name(jax.tree_util.keystr(keys, simple=True, separator=".") or "weight", found)
-        leaf = held(leaf) if is_variable(leaf) else leaf
+        leaf = raw_value(leaf) if is_variable(leaf) else leaf
         if not (is_array(leaf) and str(leaf.dtype) in ITEM_SIZE):
             kind = leaf.dtype if is_array(leaf) else type_name(leaf)
             raise InvalidTypeError(f"{path!r} in {label} is {kind}, not an array of floating-point numbers.")

@@ -101,6 +101,3 @@ with jax.ensure_compile_time_eval():  # This module may be imported under a tran
 
 def is_tracing() -> bool:
     return bool(_current_trace() != _TOP_LEVEL)
-
-
-held = raw_value
