@@ -35,7 +35,7 @@ def compile_functions(source: str, names: Sequence[str]) -> tuple[list[int], obj
 def _compile(source: str, names: Sequence[str]) -> tuple[list[int], object]:
     llvm = _binding()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(cpu=llvm.get_host_cpu_name(), features=_features(), opt=3, jit=True)
+    machine = target.create_target_machine(cpu=cpu_name(), features=_features(), opt=3, jit=True)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
     module.verify()
@@ -79,6 +79,10 @@ def obstacle() -> str:
     except OSError as error:
         return f"this system does not let LLVM run generated code ({error})"
     return ""
+
+
+def cpu_name() -> str:
+    return str(_binding().get_host_cpu_name())
 
 
 def converts_float16() -> bool:

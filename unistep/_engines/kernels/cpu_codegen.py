@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from unistep import _llvm
 from unistep._engines import bfloat16
 from unistep._engines.kernels.codegen import Accumulator, PassGenerator
 from unistep._engines.kernels.passes import Pass, Stream, chunk_width, passes_of, reduction_rows
@@ -28,6 +29,7 @@ _SUFFIX = {"half": "f16", "float": "f32", "double": "f64", "i16": "i16"}
 ELEMENT = {"float16": "half", "bfloat16": "i16", "float32": "float", "float64": "double"}
 
 _INTEGER_INSTRUCTIONS = {"add": "add", "multiply": "mul", "and": "and", "xor": "xor", "shift": "lshr"}
+_PREFETCH_DISTANCE = 128  # In elements.
 
 
 class JobField(IntEnum):
@@ -90,6 +92,8 @@ class _LlvmPass(PassGenerator):
         w.line("%at = phi i64 [0, %open], [%next.at, %advance]")
         w.branch(f"slt i64 %at, {whole}", "vector", "rest")
         w.line("vector:")
+        if self.rounds and _prefetch_pays():
+            self._prefetch()
         self._vector(None)
         w.line(f"br label %advance\nadvance:\n%next.at = add i64 %at, {self.kind.lanes}\nbr label %vectors")
 
@@ -124,6 +128,13 @@ class _LlvmPass(PassGenerator):
             record = w.offset("i64", self.job[JobField.TENSORS], w.load("i64", chunk, 3))
             self.rounder = _LlvmRounder(w, self.kind, program, record, self._load_count())
         return length
+
+    def _prefetch(self) -> None:
+        """Requests what a later vector will need. A prefetch cannot fault, even past the end of a tensor."""
+        for stream in self.streams:
+            stored, address = self._address(stream)
+            ahead = self._offset(stored.element, address, _PREFETCH_DISTANCE)
+            self.writer.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1"))
 
     def _vector(self, mask: str | None) -> None:
         """One vector of every stream. All loads come before the first store."""
@@ -170,6 +181,14 @@ class _LlvmPass(PassGenerator):
     def _cell(self, table: JobField, width: JobField, index: int, column: str) -> str:
         skipped = self.writer.value(f"mul i64 {self.job[width]}, {reduction_rows(self.program)[index]}")
         return self.writer.offset("double", self.writer.offset("double", self.job[table], skipped), column)
+
+
+def _prefetch_pays() -> bool:
+    """On AMD's Zen, the many instructions of stochastic rounding can keep the next vectors' loads from starting early.
+
+    On Intel's Skylake a prefetch makes the pass a fifth slower.
+    """
+    return _llvm.cpu_name().startswith("znver")
 
 
 class _LlvmAccumulator(Accumulator):
