@@ -39,7 +39,7 @@ NOT_ON_JAX = {
         "parallel/test_communicator.py::test_tensors_come_back_as_the_frameworks_own",
     ),
     "JAX has no data loader": ("model/test_loaders.py::test_loaders_are_read_whole",),
-    "the body names the frameworks one by one; backends/test_jax.py or porting/test_carrying_jax.py has JAX's form": (
+    "the body names the frameworks one by one; backends/test_jax.py or porting/test_conversion_jax.py has JAX's form": (
         "backends/test_layouts.py::test_convolutions",
         "backends/test_registry.py::test_names_and_aliases",
         "engines/test_kinds_of_weights.py::test_lazy_is_never_silently_idle",

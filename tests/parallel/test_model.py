@@ -13,8 +13,7 @@ from tests.model import models
 from tests.model.models import On, outcome
 from tests.model.test_metrics import Largest, bias
 from tests.parallel.jobs import scenario, shared_folder
-from tests.parallel.problems import agreed, assert_close, by_hand, clipped_adamw, error_of, joined
-from tests.parallel.teams import (
+from tests.parallel.model_jobs import (
     Median,
     calls,
     every_kind,
@@ -26,6 +25,7 @@ from tests.parallel.teams import (
     results,
     shards,
 )
+from tests.parallel.problems import agreed, assert_close, by_hand, clipped_adamw, error_of, joined
 from tests.parallel.test_wrapped_ranks import ddp, fsdp2
 from unistep import Model, metrics
 from unistep._model import aggregation

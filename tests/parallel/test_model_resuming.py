@@ -11,8 +11,7 @@ from tests.model import models
 from tests.model.models import On, outcome
 from tests.model.test_metrics import Largest, bias
 from tests.parallel.jobs import scenario, shared_folder
-from tests.parallel.problems import agreed, assert_close, by_hand, clipped_adamw
-from tests.parallel.teams import (
+from tests.parallel.model_jobs import (
     calls,
     every_kind,
     fit,
@@ -24,6 +23,7 @@ from tests.parallel.teams import (
     results,
     stop,
 )
+from tests.parallel.problems import agreed, assert_close, by_hand, clipped_adamw
 from unistep import to_numpy
 from unistep.callbacks import Callback, Checkpoint
 from unistep.optimizers import AdamW

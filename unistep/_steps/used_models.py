@@ -106,7 +106,7 @@ class UsedModels:
     ) -> tuple[alignment.Aligned, list[str]]:
         """Pair a file with the models' tensors, after giving the models its extra state and its buffers' shapes.
 
-        Also returns the extra state that could not be given. `undo` gets the way back.
+        Also returns the extra state that could not be given. Each change pushes its reverse on `undo`.
         """
         found = self._align(contents, with_others=with_others)
 

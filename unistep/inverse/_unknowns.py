@@ -1,4 +1,4 @@
-"""`x0` as one float64 vector, the way back to the user's tensors and networks, and the mask and bounds on it."""
+"""`x0` as one float64 vector, its mapping to the user's tensors and networks, and the mask and bounds on it."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from tests import frameworks
 from tests.porting import layers
 from tests.porting.layers import NAMES, convolution, dense, nn, output, randomise, recurrent
-from tests.porting.test_carrying import IMAGES, check_pairs, data, load_weights, save_weights, training
+from tests.porting.test_conversion import IMAGES, check_pairs, data, load_weights, save_weights, training
 from unistep import CheckpointError, TrainOneStep, WithLoss
 from unistep.optimizers import SGD, Adam
 from unistep.porting import FeatureMap, bridge, register_layout
