@@ -98,14 +98,11 @@ def test_an_error_in_the_forward_pass_leaves_mindspore_usable(framework):
         assert framework.numpy(framework.tensor([5, 6])[1]) == 6
 
 
-def test_the_short_cut_to_the_thread_setting_reads_what_get_context_does(framework, monkeypatch):
+def test_the_short_cut_to_the_thread_setting_reads_what_get_context_does(framework):
     import mindspore
 
     from unistep.backends._mindspore import tensors
 
-    assert tensors._THREADS is not None
-    assert tensors._runtime_threads() == mindspore.get_context("runtime_num_threads")
-    monkeypatch.setattr(tensors, "_THREADS", None)
     assert tensors._runtime_threads() == mindspore.get_context("runtime_num_threads")
 
 

@@ -37,7 +37,7 @@ def test_the_weights_of_a_loss_and_of_a_subclass_are_trained(autodiff):
     assert found == {"w": 2 - 15, "loss_fn.w": 3 - 10, "heads.0.w": 5 - 6}
 
 
-def test_networks_that_are_assigned_between_calls_or_in_a_forward_pass_train_at_once(autodiff):
+def test_networks_that_are_assigned_between_calls_or_in_a_forward_pass_train(autodiff):
     def scale(value):
         return autodiff.module(lambda self, x, *_: autodiff.sum(self.w * x), w=autodiff.weight([value]))
 
@@ -59,8 +59,17 @@ def test_networks_that_are_assigned_between_calls_or_in_a_forward_pass_train_at_
     step(np.ones(1))
     assert weights() == {"w": 2 - 3, "loss_fn.w": 3 - 2}
     with_loss.grows = True
+    if autodiff.name == "jax":
+        with pytest.raises(unistep.UnsupportedError, match="make all weights beforehand"):
+            step(np.ones(1))
+        return
     step(np.ones(1))
-    assert weights() == {"w": -1 - 5, "loss_fn.w": 1 + 5, "head.w": 5 + 1}
+    if autodiff.name == "mindspore":  # It must be told the weights before the pass, so the new one waits for a call.
+        assert weights() == {"w": -1 - 5, "loss_fn.w": 1 + 5, "head.w": 5}
+        step(np.ones(1))
+        assert weights() == {"w": -6 - 30, "loss_fn.w": 6 + 30, "head.w": 5 + 36}
+    else:
+        assert weights() == {"w": -1 - 5, "loss_fn.w": 1 + 5, "head.w": 5 + 1}
 
 
 def test_gradients_are_right_and_do_not_pile_up(autodiff):

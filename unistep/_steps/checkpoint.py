@@ -94,7 +94,7 @@ def save(
 
 
 def load(state: StepState, path: Path, convert: Converter, restores_random_state: bool) -> LoadReport:
-    """Check everything, with a way back from whatever that has to change; and only then write."""
+    """Check everything, and only then write. What the checks have to change is undone if one fails."""
     objective, strategy = state.objective, state.strategy
     objective.used.rescan()
     with contextlib.ExitStack() as held:

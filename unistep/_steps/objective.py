@@ -237,7 +237,7 @@ class Objective:
         )
 
     def snapshot_buffers(self) -> BufferSnapshot:
-        """The way back from what a forward pass does to the buffers of the models, as they were last looked up."""
+        """A snapshot of the buffers of the models, as they were last looked up, to undo what a forward pass does."""
         parts = {}
         for prefix, module in (self._held.modules | self.used.trained | self.used.others).items():
             if (part := self.backend.snapshot_buffers(module)) is not EMPTY_SNAPSHOT:

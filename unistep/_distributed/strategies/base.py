@@ -110,7 +110,7 @@ class LocalModel(Protocol):
         """All weights and buffers, by name."""
 
     def snapshot_buffers(self) -> BufferSnapshot:
-        """The way back from what a forward pass does to the buffers."""
+        """A snapshot that can undo what a forward pass does to the buffers."""
 
 
 class Replica(NamedTuple):
