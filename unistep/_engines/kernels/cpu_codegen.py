@@ -133,7 +133,7 @@ class _LlvmPass(PassGenerator):
         """Requests what a later vector will need. A prefetch cannot fault, even past the end of a tensor."""
         for stream in self.streams:
             stored, address = self._address(stream)
-            ahead = self._offset(stored.element, address, _PREFETCH_DISTANCE)
+            ahead = self.writer.offset(stored.element, address, _PREFETCH_DISTANCE)
             self.writer.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1"))
 
     def _vector(self, mask: str | None) -> None:
