@@ -148,7 +148,7 @@ def test_one_weights_overflow_stops_those_of_other_engines_and_groups():
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_ordinary_or_a_clipped_gradient_gets_no_second_look(name, monkeypatch):
-    monkeypatch.setattr(DryRun, "passes", lambda *_: pytest.fail("The update was worked out twice."))
+    monkeypatch.setattr(DryRun, "stays_finite", lambda *_: pytest.fail("The update was worked out twice."))
     clips = (ClipByGlobalNorm(1), ClipByNorm(1), ClipByValue(-1, 1), AdaptiveClip(0.1))
     for dtype, size, clip in [("float32", 1e8, None), ("float16", 100, None), *(("float32", 1e25, c) for c in clips)]:
         weight, optimizer = np.ones((2, 2), dtype), OPTIMIZERS[name](grad_clip=clip, engine="ops")

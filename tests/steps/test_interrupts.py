@@ -159,6 +159,27 @@ def test_a_handler_saves_a_state_between_two_calls(tmp_path):
     assert set(itertools.takewhile(bool, map(outcome, itertools.count(0, 29)))) == {(1, 1), (2, 0)}
 
 
+def test_a_handler_may_open_a_block_while_another_is_being_opened_or_closed():
+    """Until the last handler is replaced, and from when the first is back, a handler runs at once, and may save."""
+
+    def open_and_close(*_):
+        with DeferSignals():
+            pass
+
+    def run():
+        with DeferSignals():
+            assert signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+            assert signal.getsignal(signal.SIGUSR1) is not open_and_close
+
+    with handling(signal.SIGUSR1, open_and_close):
+        line = 0
+        while signalled_at(line, run, lambda: signal.raise_signal(signal.SIGUSR1)):
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            assert signal.getsignal(signal.SIGUSR1) is open_and_close
+            line += 1
+    assert line > 10
+
+
 def test_a_save_inside_a_call_raises_and_leaves_the_earlier_file(tmp_path):
     def rate(count):
         if count:

@@ -73,6 +73,7 @@ _main_thread = threading.main_thread().ident
 _blocks: list[DeferSignals] = []  # Those open on the main thread, outermost first.
 _pending: dict[int, _Pending] = {}
 _proxied: set[int] = set()
+_removals = 0  # How often the proxies have been removed.
 _raised: set[int] = set()  # The signals whose exception has been raised inside a `GracefulStop`.
 _atomic_code: set[CodeType] = set()
 
@@ -100,25 +101,35 @@ class DeferSignals:
             return
         # User code may have set a handler since an outer block opened. Looking takes microseconds, so only a long
         # block does it, unless its caller knows that no user code has run.
-        if not _blocks or (scan and self.allow_second_ctrl_c):
+        must_scan = not _blocks or (scan and self.allow_second_ctrl_c)
+        while must_scan:
+            removals = _removals
             for number in compress(_DEFERRABLE, map(callable, map(_get_handler, _DEFERRABLE))):
                 if type(handler := _get_handler(number)) is not _Proxy:
-                    _proxied.add(number)
-                    _swap_handler(number, _USUAL_CTRL_C if handler is _USUAL_CTRL_C.handler else _Proxy(handler))
+                    try:
+                        _swap_handler(number, _USUAL_CTRL_C if handler is _USUAL_CTRL_C.handler else _Proxy(handler))
+                    finally:
+                        _proxied.add(number)
                 elif _overruled_folders:
                     _swap_handler(number, handler)
+            # A handler that had no proxy yet may have run, and the end of a block of its own removes all proxies.
+            must_scan = removals != _removals
         _blocks.append(self)
 
     @signal_atomic
     def __exit__(self, *_: object) -> None:
+        global _removals
         if threading.get_ident() != _main_thread or self not in _blocks:  # A fork closes all blocks.
             return
         while _blocks.pop() is not self:  # A second Ctrl-C can make Python skip an inner block's `__exit__`.
             pass
         try:
-            while _proxied and not _blocks:
-                if type(proxy := _get_handler(number := _proxied.pop())) is _Proxy:
-                    _swap_handler(number, proxy.handler)
+            if not _blocks:
+                _removals += 1
+                for number in tuple(_proxied):  # A restored handler can run in this loop, and remove the others.
+                    _proxied.discard(number)
+                    if type(proxy := _get_handler(number)) is _Proxy:
+                        _swap_handler(number, proxy.handler)
         finally:
             if _pending:
                 _run_admitted(_callers_frame())
