@@ -14,7 +14,7 @@ pytestmark = pytest.mark.on("numpy")
 def test_a_prefetch_changes_no_result(monkeypatch):
     def run(prefetches):
         monkeypatch.setattr(cpu_codegen, "_prefetch_pays", lambda: prefetches)
-        cpu.kernel.cache_clear()
+        cpu._kernel.cache_clear()
         weight, optimizer = np.linspace(-1, 1, 1001, dtype="float32"), AdamW(lr=0.1, state_dtype="bfloat16")
         for _ in range(3):
             optimizer.apply_gradients([(np.cos(weight), weight)])
