@@ -46,10 +46,9 @@ class OutputPath(NamedTuple):
     def existing_checkpoints(self) -> list[str]:
         """The checkpoints that it could overwrite."""
         found = []
-        for path in sorted(glob.glob(glob.escape(self.path).replace(_NUMBER, "*"))):
-            if os.path.isfile(path) and self.overlaps(self._replace(path=path)):
-                with named_os_errors(f"Cannot read {path}"), open(path, "rb") as file:
-                    found += [path] if is_checkpoint(file.read(256)) else []
+        for path in filter(os.path.isfile, self.existing()):
+            with named_os_errors(f"Cannot read {path}"), open(path, "rb") as file:
+                found += [path] if is_checkpoint(file.read(256)) else []
         return found
 
     def resolved(self) -> list[OutputPath]:
@@ -80,15 +79,19 @@ class OutputPath(NamedTuple):
         """The characters that can stand at `index`, and the indices that can follow it."""
         return (self.digits, [index, index + 1]) if path[index] == _NUMBER else (frozenset(path[index]), [index + 1])
 
+    def existing(self) -> list[str]:
+        """The existing paths that match it, as `run3` does `run{epoch}`."""
+        found = glob.glob(glob.escape(self.path).replace(_NUMBER, "*"))
+        return sorted(path for path in found if self.overlaps(self._replace(path=path)))
+
     def _existing_redirects(self) -> list[OutputPath]:
-        """The existing paths that match it, as `run3` does `run{epoch}`, and are folders or lead through a link."""
+        """The existing paths that match it, and are folders or lead through a link."""
         if _NUMBER not in self.path:
             return []
         before, number, after = os.path.realpath(self.path).rpartition(_NUMBER)
         end, separator, rest = after.partition(os.sep)
         head = self._replace(path=before + number + end)
-        found = glob.glob(glob.escape(head.path).replace(_NUMBER, "*"))
-        paths = [each + separator + rest for each in found if head.overlaps(self._replace(path=each))]
+        paths = [each + separator + rest for each in head.existing()]
         return [self._replace(path=path) for path in paths if os.path.isdir(path) or os.path.realpath(path) != path]
 
 
